@@ -1,0 +1,252 @@
+/* libcomm: collective communication between GPUs, or between processes on host memory.
+ *
+ * A communicator joins ranks 0 to n-1. It belongs to the CUDA device that was current when it was
+ * created, or to host memory. On a GPU, operations are asynchronous on their stream, run in the
+ * order of the calls, and may be captured in a CUDA graph. On the host they ignore the stream and
+ * return when done (in a group, at its end). One thread at a time may issue operations on a
+ * communicator; comm_abort, comm_get_async_error and the queries are safe from any thread. */
+#ifndef COMM_H
+#define COMM_H
+
+#include <stddef.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define COMM_VERSION_MAJOR 0
+#define COMM_VERSION_MINOR 1
+#define COMM_VERSION_PATCH 0
+#define COMM_VERSION (COMM_VERSION_MAJOR * 10000 + COMM_VERSION_MINOR * 100 + COMM_VERSION_PATCH)
+
+#define COMM_API __attribute__((visibility("default")))
+
+typedef struct comm *comm_t;
+typedef struct comm_registration *comm_registration_t;
+typedef struct CUstream_st *comm_stream_t; /* the same type as cudaStream_t and CUstream */
+
+typedef struct {
+    char bytes[128];
+} comm_unique_id_t;
+
+typedef enum {
+    COMM_SUCCESS = 0,
+    COMM_ERROR_CUDA = 1,     /* a CUDA call failed */
+    COMM_ERROR_SYSTEM = 2,   /* a system call failed, or memory or descriptors ran out */
+    COMM_ERROR_INTERNAL = 3, /* a fault in libcomm */
+    COMM_ERROR_ARGUMENT = 4, /* a bad argument or setting; nothing was enqueued */
+    COMM_ERROR_USAGE = 5,    /* a call in the wrong state, or ranks that disagree */
+    COMM_ERROR_REMOTE = 6,   /* another rank failed, or cannot be reached */
+    COMM_IN_PROGRESS = 7,    /* a non-blocking init has not finished */
+    COMM_ERROR_TIMEOUT = 8,  /* a live rank did not arrive in time */
+    COMM_ERROR_ABORTED = 9   /* comm_abort ended the call */
+} comm_result_t;
+
+typedef enum {
+    COMM_INT8 = 0,
+    COMM_UINT8 = 1,
+    COMM_INT32 = 2,
+    COMM_UINT32 = 3,
+    COMM_INT64 = 4,
+    COMM_UINT64 = 5,
+    COMM_FLOAT16 = 6,
+    COMM_FLOAT32 = 7,
+    COMM_FLOAT64 = 8,
+    COMM_BFLOAT16 = 9,
+    COMM_FLOAT8_E4M3 = 10,
+    COMM_FLOAT8_E5M2 = 11
+} comm_type_t;
+
+/* Integers wrap; their average is the wrapped sum divided by the rank count, towards zero. Narrow
+ * floats accumulate in float32 within a step; 8-bit floats saturate. Minimum and maximum pass a
+ * NaN on. Values above COMM_AVG come from comm_op_create_premul_sum. */
+typedef enum {
+    COMM_SUM = 0,
+    COMM_PROD = 1,
+    COMM_MAX = 2,
+    COMM_MIN = 3,
+    COMM_AVG = 4,
+    COMM_OP_LIMIT = 0x7fffffff /* no operator: makes room for created ones */
+} comm_op_t;
+
+typedef enum {
+    COMM_MEMORY_AUTO = 0, /* the current CUDA device if there is a GPU, else the host */
+    COMM_MEMORY_HOST = 1,
+    COMM_MEMORY_GPU = 2
+} comm_memory_t;
+
+/* Start from COMM_CONFIG_INIT. Zero is every field's default, and later releases only append. */
+typedef struct {
+    size_t size;          /* sizeof(comm_config_t) as the caller compiled it */
+    comm_memory_t memory; /* where buffers live; the same on every rank */
+    int nonblocking;      /* init and split return COMM_IN_PROGRESS; poll comm_get_async_error */
+    int max_blocks;       /* most thread blocks an operation uses; the lowest rank's cap holds */
+    int reproducible;     /* as COMM_REPRODUCIBLE=1 */
+} comm_config_t;
+
+#define COMM_CONFIG_INIT                                                                           \
+    { sizeof(comm_config_t), COMM_MEMORY_AUTO, 0, 0, 0 }
+
+#define COMM_SPLIT_NO_COLOR (-1)
+#define COMM_DEVICE_HOST (-1)
+
+/* ---- The library ---- */
+
+/* Gives COMM_VERSION as the library was built. */
+COMM_API comm_result_t comm_get_version(int *version);
+
+/* Describes a result code in a few words. */
+COMM_API const char *comm_get_error_string(comm_result_t result);
+
+/* Gives the full message of the failure that broke `comm`; if there is none or `comm` is NULL, of
+ * the calling thread's latest error, else of the process's; else "". The text is valid until the
+ * thread calls this function again. */
+COMM_API const char *comm_get_last_error(comm_t comm);
+
+/* Gives the setting `name`, such as "COMM_TIMEOUT", a value for communicators that the process
+ * creates from now on. The environment still wins. NULL restores the built-in default. */
+COMM_API comm_result_t comm_set_default(const char *name, const char *value);
+
+/* ---- Communicators ---- */
+
+/* Makes the id of one new communicator and opens its rendezvous in this process. Send the id to
+ * every rank by any means. With COMM_ID set, every rank gets the same id by calling this itself. */
+COMM_API comm_result_t comm_get_unique_id(comm_unique_id_t *id);
+
+/* Joins the communicator `id` as `rank` and waits for all `nranks`. To create several ranks from
+ * one thread, put the calls in a group. */
+COMM_API comm_result_t comm_init_rank(comm_t *comm, int nranks, comm_unique_id_t id, int rank);
+
+/* As comm_init_rank; `config` may be NULL. `*comm` is written before any wait, so that another
+ * thread can abort it. If a blocking call fails, `*comm` is NULL. */
+COMM_API comm_result_t comm_init_rank_config(comm_t *comm, int nranks, comm_unique_id_t id,
+                                             int rank, const comm_config_t *config);
+
+/* Creates `nranks` ranks in this process, rank i on devices[i], which may repeat. NULL means
+ * devices 0 to nranks-1, or host memory on a machine without a GPU. */
+COMM_API comm_result_t comm_init_all(comm_t *comms, int nranks, const int *devices);
+
+/* Called by every rank: those with one `color` form a new communicator, ordered by `key`, then by
+ * old rank. COMM_SPLIT_NO_COLOR gets NULL. A NULL `config` inherits the parent's. */
+COMM_API comm_result_t comm_split(comm_t comm, int color, int key, comm_t *child,
+                                  const comm_config_t *config);
+
+/* Waits until this rank's operations are done. No operation may follow. */
+COMM_API comm_result_t comm_finalize(comm_t comm);
+
+/* Waits for this rank's operations, not for other ranks, and frees `comm`, which may be NULL.
+ * Launches of graphs that captured it must have finished. */
+COMM_API comm_result_t comm_destroy(comm_t comm);
+
+/* Ends this rank's operations, tells the other ranks, and frees `comm`, which may be NULL. It
+ * returns within a second and never synchronises the device. */
+COMM_API comm_result_t comm_abort(comm_t comm);
+
+/* Gives COMM_SUCCESS, COMM_IN_PROGRESS, or the failure that broke `comm`. Never blocks. */
+COMM_API comm_result_t comm_get_async_error(comm_t comm, comm_result_t *state);
+
+/* Gives the number of ranks. */
+COMM_API comm_result_t comm_count(comm_t comm, int *nranks);
+
+/* Gives this rank's number. */
+COMM_API comm_result_t comm_rank(comm_t comm, int *rank);
+
+/* Gives the CUDA device, or COMM_DEVICE_HOST. */
+COMM_API comm_result_t comm_device(comm_t comm, int *device);
+
+/* ---- Collectives ----
+ * Every rank makes the same calls in the same order, with the same count, type, operator and root.
+ * Counts are in elements. Buffers need only their element's alignment. A buffer that a rank does
+ * not use may be NULL. A failed operation fills its output with 0xFF bytes. */
+
+/* recv = the reduction of every rank's send, the same bits on all. In place: send == recv. */
+COMM_API comm_result_t comm_all_reduce(const void *send, void *recv, size_t count, comm_type_t type,
+                                       comm_op_t op, comm_t comm, comm_stream_t stream);
+
+/* Block i of recv = rank i's send. In place: send == recv + rank * send_count. */
+COMM_API comm_result_t comm_all_gather(const void *send, void *recv, size_t send_count,
+                                       comm_type_t type, comm_t comm, comm_stream_t stream);
+
+/* recv on rank i = the reduction of block i of every send. In place: recv == send + rank *
+ * recv_count. */
+COMM_API comm_result_t comm_reduce_scatter(const void *send, void *recv, size_t recv_count,
+                                           comm_type_t type, comm_op_t op, comm_t comm,
+                                           comm_stream_t stream);
+
+/* The root's recv = the reduction of every rank's send. In place: send == recv. */
+COMM_API comm_result_t comm_reduce(const void *send, void *recv, size_t count, comm_type_t type,
+                                   comm_op_t op, int root, comm_t comm, comm_stream_t stream);
+
+/* Every recv = the root's send. In place: send == recv. */
+COMM_API comm_result_t comm_broadcast(const void *send, void *recv, size_t count, comm_type_t type,
+                                      int root, comm_t comm, comm_stream_t stream);
+
+/* Block i of recv on rank j = block j of rank i's send; a block has `count` elements. The buffers
+ * must not overlap. */
+COMM_API comm_result_t comm_all_to_all(const void *send, void *recv, size_t count, comm_type_t type,
+                                       comm_t comm, comm_stream_t stream);
+
+/* Block i of the root's recv = rank i's send. In place: send == recv + root * count. */
+COMM_API comm_result_t comm_gather(const void *send, void *recv, size_t count, comm_type_t type,
+                                   int root, comm_t comm, comm_stream_t stream);
+
+/* recv on rank i = block i of the root's send. In place: recv == send + root * count. */
+COMM_API comm_result_t comm_scatter(const void *send, void *recv, size_t count, comm_type_t type,
+                                    int root, comm_t comm, comm_stream_t stream);
+
+/* ---- Point to point ----
+ * Sends and receives between two ranks pair up in order, and must agree on the size in bytes. A
+ * send may wait for its receive, so calls that depend on each other belong in one group. */
+
+/* Sends to `peer`, which may be this rank if the receive is in the same group. */
+COMM_API comm_result_t comm_send(const void *send, size_t count, comm_type_t type, int peer,
+                                 comm_t comm, comm_stream_t stream);
+
+/* Receives from `peer`. */
+COMM_API comm_result_t comm_recv(void *recv, size_t count, comm_type_t type, int peer, comm_t comm,
+                                 comm_stream_t stream);
+
+/* ---- Groups ---- */
+
+/* Defers this thread's inits, splits and operations to the outermost comm_group_end. */
+COMM_API comm_result_t comm_group_start(void);
+
+/* Starts the deferred calls so that they progress together. If one of them was refused, none
+ * starts, and its error is returned again. */
+COMM_API comm_result_t comm_group_end(void);
+
+/* ---- Operators ---- */
+
+/* Makes an operator that sums scalar * input, each product rounded to `type`; ranks may use
+ * different scalars. A COMM_MEMORY_HOST scalar is copied now. A COMM_MEMORY_GPU one lives where the
+ * communicator's buffers do, and is read when an operation runs. */
+COMM_API comm_result_t comm_op_create_premul_sum(comm_op_t *op, const void *scalar,
+                                                 comm_type_t type, comm_memory_t scalar_memory,
+                                                 comm_t comm);
+
+/* Frees an operator. Operations already issued, in an open group too, are not affected. */
+COMM_API comm_result_t comm_op_destroy(comm_op_t op, comm_t comm);
+
+/* ---- Memory ---- */
+
+/* Allocates memory that other ranks can map: on the current CUDA device, or on the host if the
+ * machine has no GPU. */
+COMM_API comm_result_t comm_mem_alloc(void **pointer, size_t bytes);
+
+/* Frees memory from comm_mem_alloc; NULL is allowed. Operations on it must have finished. */
+COMM_API comm_result_t comm_mem_free(void *pointer);
+
+/* Lets the ranks of this host use a buffer where it lies. The call is local. A large collective
+ * skips its copies when every rank's buffers are registered; results are the same either way.
+ * Memory that cannot be shared is accepted and left alone. */
+COMM_API comm_result_t comm_register(comm_t comm, void *pointer, size_t bytes,
+                                     comm_registration_t *registration);
+
+/* Ends a registration, which may be NULL. It succeeds on a broken communicator too. */
+COMM_API comm_result_t comm_deregister(comm_t comm, comm_registration_t registration);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

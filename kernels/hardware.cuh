@@ -1,0 +1,167 @@
+// Everything the kernels ask of the hardware: ordering between ranks, barriers and clocks.
+//
+// Another rank may be another GPU or a CPU, so every access that synchronises with one has system
+// scope. Only 8 bytes are atomic: a 16-byte access is two such words. Nothing that a peer writes is
+// read through the non-coherent cache, and atomics touch this rank's own GPU memory alone.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_fp8.h>
+#include <stdint.h>
+
+#define DEVICE __device__ __forceinline__
+#define DEVICE_COLD __device__ __noinline__
+#define BLOCK_SHARED __shared__
+#define KERNEL(name, threads, blocks_per_multiprocessor, Arguments)                                \
+    extern "C" __global__ void __launch_bounds__(threads, blocks_per_multiprocessor)               \
+        name(const __grid_constant__ Arguments arguments)
+
+struct alignas(16) Words {
+    uint64_t low, high;
+};
+
+// ---- Between ranks ----
+
+DEVICE uint64_t load_relaxed(const uint64_t *at) {
+    uint64_t value;
+    asm volatile("ld.relaxed.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(at) : "memory");
+    return value;
+}
+
+DEVICE uint64_t load_acquire(const uint64_t *at) {
+    uint64_t value;
+    asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(at) : "memory");
+    return value;
+}
+
+DEVICE Words load_words_relaxed(const void *at) {
+    Words value;
+    asm volatile("ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2];"
+                 : "=l"(value.low), "=l"(value.high)
+                 : "l"(at)
+                 : "memory");
+    return value;
+}
+
+DEVICE Words load_words_acquire(const void *at) {
+    Words value;
+    asm volatile("ld.acquire.sys.global.v2.u64 {%0, %1}, [%2];"
+                 : "=l"(value.low), "=l"(value.high)
+                 : "l"(at)
+                 : "memory");
+    return value;
+}
+
+DEVICE void store_relaxed(uint64_t *at, uint64_t value) {
+    asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(at), "l"(value) : "memory");
+}
+
+DEVICE void store_words_relaxed(void *at, Words value) {
+    asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};" ::"l"(at), "l"(value.low),
+                 "l"(value.high)
+                 : "memory");
+}
+
+// Makes the relaxed stores that follow release what this thread has done or seen.
+DEVICE void fence_release() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
+
+// ---- Bulk data, ordered by the above ----
+
+DEVICE Words load_bulk(const void *at) {
+    Words value;
+    asm volatile("ld.global.cg.v2.u64 {%0, %1}, [%2];"
+                 : "=l"(value.low), "=l"(value.high)
+                 : "l"(at)
+                 : "memory");
+    return value;
+}
+
+DEVICE void store_bulk(void *at, Words value) {
+    asm volatile("st.global.v2.u64 [%0], {%1, %2};" ::"l"(at), "l"(value.low), "l"(value.high)
+                 : "memory");
+}
+
+// ---- Between the blocks of one rank ----
+
+DEVICE uint32_t local_add(uint32_t *at, uint32_t value) { return atomicAdd(at, value); }
+DEVICE uint32_t local_exchange(uint32_t *at, uint32_t value) { return atomicExch(at, value); }
+// Counts from 0 to `last`, then starts again.
+DEVICE uint32_t local_count_round(uint32_t *at, uint32_t last) { return atomicInc(at, last); }
+DEVICE void local_fence() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
+
+// ---- Within a block ----
+
+DEVICE uint32_t thread_index() { return threadIdx.x; }
+DEVICE uint32_t thread_count() { return blockDim.x; }
+DEVICE uint32_t block_index() { return blockIdx.x; }
+DEVICE uint32_t block_count() { return gridDim.x; }
+
+// Waits for `threads` threads, whole warps, at barrier `id`; true if any of them passed true.
+DEVICE bool barrier_any(uint32_t id, uint32_t threads, bool vote) {
+    uint32_t any;
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; barrier.red.or.pred p, %1, %2, p;"
+                 "  selp.u32 %0, 1, 0, p; }"
+                 : "=r"(any)
+                 : "r"(id), "r"(threads), "r"((uint32_t)vote)
+                 : "memory");
+    return any;
+}
+
+// All 32 threads of a warp call these together.
+DEVICE uint32_t warp_ballot(bool vote) { return __ballot_sync(~0U, vote); }
+DEVICE uint64_t warp_read(uint64_t value, int lane) { return __shfl_sync(~0U, value, lane); }
+DEVICE void warp_barrier() { __syncwarp(); }
+
+DEVICE int lowest_bit(uint32_t mask) { return __ffs((int)mask) - 1; }
+DEVICE int count_bits(uint32_t mask) { return __popc(mask); }
+
+// ---- Waiting ----
+
+DEVICE uint64_t clock_ns() {
+    uint64_t now;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+    return now;
+}
+
+// Every pass of a spin loop calls this. A GPU needs nothing: its threads progress independently.
+DEVICE void spin_again() {}
+DEVICE void sleep_ns(uint32_t nanoseconds) { __nanosleep(nanoseconds); }
+
+// ---- Narrow floats, two at a time, the first in the low bits; rounding is to nearest even ----
+
+struct FloatPair {
+    float first, second;
+};
+
+DEVICE FloatPair widen_float16(uint32_t bits) {
+    float2 pair = __half22float2(*reinterpret_cast<__half2 *>(&bits));
+    return {pair.x, pair.y};
+}
+
+DEVICE uint32_t narrow_float16(FloatPair pair) {
+    __half2 halves = __floats2half2_rn(pair.first, pair.second);
+    return *reinterpret_cast<uint32_t *>(&halves);
+}
+
+DEVICE FloatPair widen_bfloat16(uint32_t bits) {
+    return {__uint_as_float(bits << 16), __uint_as_float(bits & 0xffff0000U)};
+}
+
+DEVICE uint32_t narrow_bfloat16(FloatPair pair) {
+    __nv_bfloat162 halves = __floats2bfloat162_rn(pair.first, pair.second);
+    return *reinterpret_cast<uint32_t *>(&halves);
+}
+
+template <bool e4m3>
+DEVICE FloatPair widen_float8(uint32_t bits) {
+    __half2_raw halves = __nv_cvt_fp8x2_to_halfraw2(bits, e4m3 ? __NV_E4M3 : __NV_E5M2);
+    return widen_float16(halves.x | (uint32_t)halves.y << 16);
+}
+
+// Saturates to the largest finite value.
+template <bool e4m3>
+DEVICE uint32_t narrow_float8(FloatPair pair) {
+    return __nv_cvt_float2_to_fp8x2({pair.first, pair.second}, __NV_SATFINITE,
+                                    e4m3 ? __NV_E4M3 : __NV_E5M2);
+}

@@ -1,0 +1,18 @@
+/* Sizes and names of element types, operators and collectives. */
+#ifndef COMM_CORE_TYPES_H
+#define COMM_CORE_TYPES_H
+
+#include "comm.h"
+#include "core/signature.h"
+
+static inline size_t type_bytes(comm_type_t type) {
+    static const uint8_t bytes[TYPE_COUNT] = {1, 1, 4, 4, 8, 8, 2, 4, 8, 2, 1, 1};
+    return bytes[type];
+}
+
+/* These accept any number, since it may come from another rank. */
+const char *type_name(int type); /* "float32", "float8_e4m3" */
+const char *op_name(int op);     /* "sum" */
+const char *kind_name(int kind); /* "all-reduce" */
+
+#endif

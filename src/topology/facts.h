@@ -1,0 +1,31 @@
+/* What a rank knows of its place in its machine: plain data, gathered from all ranks at init. */
+#ifndef COMM_TOPOLOGY_FACTS_H
+#define COMM_TOPOLOGY_FACTS_H
+
+#include "core/settings.h"
+
+/* Peer access is tracked among this many ranks of a host, in rank order; others go without. */
+enum { FACTS_MAX_PEERS = 64 };
+
+struct rank_facts {
+    /* Filled in by the caller of facts_detect. */
+    uint64_t host, process;
+    uint64_t peer_access; /* bit i: this rank can write the GPU memory of its host's i-th rank */
+    int32_t cores;        /* that this rank may run on */
+    int32_t device;       /* CUDA ordinal, or COMM_DEVICE_HOST */
+    int32_t multiprocessors;
+    uint8_t uuid[16];
+    char bus_id[16]; /* as in "0000:3b:00.0" */
+
+    /* Filled in by facts_detect. */
+    int32_t numa_node; /* -1 if unknown */
+};
+
+/* Adds what hwloc and NVML know of the rank's GPU. The machine is discovered once a process. */
+comm_result_t facts_detect(struct rank_facts *facts, const struct settings *settings);
+
+/* Move the calling thread, or memory not yet touched, near the rank's GPU, as far as allowed. */
+void facts_bind_thread(const struct rank_facts *facts);
+void facts_bind_memory(const struct rank_facts *facts, void *memory, size_t bytes);
+
+#endif

@@ -1,0 +1,75 @@
+/* From the facts of all ranks to paths, rings, trees and costs: a pure function, so that every rank
+ * arrives at the same plan. */
+#ifndef COMM_TOPOLOGY_PLAN_H
+#define COMM_TOPOLOGY_PLAN_H
+
+#include "core/settings.h"
+#include "core/signature.h"
+#include "topology/facts.h"
+
+enum {
+    PLAN_MAX_DIRECT_RANKS = 32,
+    PLAN_MAX_CHILDREN = 3, /* two hosts below, and the next rank of the own host */
+};
+
+/* How two ranks reach each other, best first. */
+enum path {
+    PATH_SAME_GPU,
+    PATH_NVSWITCH,
+    PATH_NVLINK,
+    PATH_PCIE_SWITCH,
+    PATH_HOST_BRIDGE,
+    PATH_ACROSS_SOCKETS,
+    PATH_HOST_MEMORY, /* ranks without a GPU on one host */
+    PATH_NETWORK,
+};
+
+/* The ways to run a collective. The direct algorithm has two. */
+enum pattern { PATTERN_RING, PATTERN_TREE, PATTERN_ONE_SHOT, PATTERN_TWO_SHOT, PATTERN_COUNT };
+
+struct choice {
+    enum pattern pattern;
+    enum protocol protocol;
+};
+
+struct plan {
+    int nranks, host_count;
+    const struct rank_facts *facts; /* borrowed, by rank */
+    bool on_gpu;
+    bool networked; /* some pair of ranks needs the network */
+    bool direct;    /* the direct patterns may be chosen, so every pair needs links */
+
+    int ring_count;  /* channel c runs ring c % ring_count */
+    int *rings;      /* ring_count orders of nranks ranks; data flows towards higher positions */
+    int *parents[2]; /* of each rank in the two trees; -1 at the root */
+
+    /* A thread block drives two channels, or both lanes of one in a tree. */
+    int blocks;            /* most an operation may use, the same on every rank; 1 on the host */
+    int channels;          /* twice `blocks` */
+    int transfer_channels; /* for sends and receives to one peer; at most `blocks` */
+    uint32_t slot_bytes;   /* payload of a slot: a power of two, 4 KiB or more */
+    uint32_t line_bytes;   /* the same in the latency protocol, which takes twice the memory; zero
+                              if it is not used: on the host, and with a network */
+};
+
+/* `settings` are those that the ranks have agreed on. */
+comm_result_t plan_create(struct plan **plan, const struct rank_facts *facts, int nranks,
+                          const struct settings *settings);
+void plan_destroy(struct plan *plan);
+
+enum path plan_path(const struct plan *plan, int a, int b);
+
+/* TRANSPORT_P2P, TRANSPORT_SHM or TRANSPORT_NETWORK; the same in both directions. */
+enum transport plan_transport(const struct plan *plan, int a, int b);
+
+/* The RDMA device that `rank` should use on `channel`, or NULL for no preference. */
+const char *plan_nic(const struct plan *plan, int rank, int channel);
+
+/* The quickest allowed way. `bytes` is the whole array: all ranks' blocks where there are blocks.
+ * It runs on every call, so it takes tens of nanoseconds. */
+struct choice plan_choose(const struct plan *plan, enum kind kind, uint64_t bytes);
+
+/* Logs this rank's part of the plan at the info level. */
+void plan_log(const struct plan *plan, int rank);
+
+#endif
