@@ -25,6 +25,9 @@ __attribute__((format(printf, 1, 2), cold)) void error_format_errno(const char *
 /* This thread's pending message, without the "libcomm rank N: " prefix. */
 const char *error_message(void);
 
+/* Sets the pending message to one that has been printed, so that error_report keeps quiet. */
+void error_recall(const char *message);
+
 /* Prints the pending message, keeps it for comm_get_last_error, and returns `result`. It does
  * nothing for COMM_SUCCESS and COMM_IN_PROGRESS. */
 comm_result_t error_report(int rank, comm_result_t result);

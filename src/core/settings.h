@@ -45,12 +45,16 @@ struct settings {
     char topo_file[SETTING_TEXT_BYTES];        /* COMM_TOPO_FILE */
 };
 
-/* The environment, over comm_set_default's values, over the built-in defaults. */
+/* The environment, over comm_set_default's values, over the built-in defaults. After an error the
+ * settings are still whole, with the default in place of each bad value. */
 comm_result_t settings_load(struct settings *settings);
 
 /* Whether a device passes a list such as "eth,ib" (prefixes), "=eth0" (whole names), "^docker"
  * (all but) or "mlx5_0:1" (with a port; pass 0 for a device without ports). "" passes all. */
 bool settings_list_matches(const char *list, const char *name, int port);
+
+/* Splits "host:port" or "[IPv6]:port". False if `text` is neither. */
+bool settings_split_host_port(const char *text, char host[SETTING_TEXT_BYTES], int *port);
 
 const char *settings_algorithm_name(enum algorithm algorithm);
 const char *settings_protocol_name(enum protocol protocol);

@@ -5,6 +5,7 @@
 #include "comm.h"
 #include <pthread.h>
 #include <stdint.h>
+#include <stdlib.h>
 
 int64_t system_now_ns(void);
 static inline int64_t system_now_ms(void) { return system_now_ns() / 1000000; }
