@@ -32,6 +32,11 @@ struct choice {
     enum protocol protocol;
 };
 
+/* A predicted time. It is infinite for a way that the plan does not allow. */
+struct cost {
+    float latency_us, us_per_byte;
+};
+
 struct plan {
     int nranks, host_count;
     const struct rank_facts *facts; /* borrowed, by rank */
@@ -50,6 +55,17 @@ struct plan {
     uint32_t slot_bytes;   /* payload of a slot: a power of two, 4 KiB or more */
     uint32_t line_bytes;   /* the same in the latency protocol, which takes twice the memory; zero
                               if it is not used: on the host, and with a network */
+
+    int *host_of;     /* by rank; hosts are numbered in the order of their lowest ranks */
+    int *local_index; /* by rank: its place among the ranks of its host */
+    int *members;     /* all ranks, by host and then by rank */
+    int *host_start;  /* host h has members[host_start[h]] up to members[host_start[h + 1]] */
+    int largest_host; /* most ranks on one host */
+    int transports;   /* those that the settings allow */
+
+    enum path local_route; /* the slowest step of a ring inside a host */
+    enum path worst_route; /* the slowest between any two ranks */
+    struct cost costs[COLLECTIVE_KINDS][PATTERN_COUNT][2]; /* latency protocol, then bandwidth */
 };
 
 /* `settings` are those that the ranks have agreed on. */
@@ -57,7 +73,15 @@ comm_result_t plan_create(struct plan **plan, const struct rank_facts *facts, in
                           const struct settings *settings);
 void plan_destroy(struct plan *plan);
 
+static inline int plan_host_size(const struct plan *plan, int host) {
+    return plan->host_start[host + 1] - plan->host_start[host];
+}
+
+/* The best path that the hardware has. */
 enum path plan_path(const struct plan *plan, int a, int b);
+
+/* The path that data takes, which is a worse one if the transport cannot use the best. */
+enum path plan_route(const struct plan *plan, int a, int b);
 
 /* TRANSPORT_P2P, TRANSPORT_SHM or TRANSPORT_NETWORK; the same in both directions. */
 enum transport plan_transport(const struct plan *plan, int a, int b);

@@ -1,0 +1,172 @@
+/* Groups ranks into hosts, gives each pair its path and transport, and runs the other steps. */
+#include "core/error.h"
+#include "core/log.h"
+#include "core/system.h"
+#include "topology/planner.h"
+#include <stdlib.h>
+#include <string.h>
+
+/* Beyond this, links between all pairs cost more than the direct patterns gain. */
+enum { AUTOMATIC_DIRECT_RANKS = 16 };
+
+enum path plan_path(const struct plan *plan, int a, int b) {
+    const struct rank_facts *first = &plan->facts[a], *second = &plan->facts[b];
+    if (first->host != second->host) return PATH_NETWORK;
+    if (!plan->on_gpu) return PATH_HOST_MEMORY;
+    if (memcmp(first->uuid, second->uuid, sizeof first->uuid) == 0) return PATH_SAME_GPU;
+    return PATH_HOST_BRIDGE;
+}
+
+static bool can_write(const struct plan *plan, int writer, int owner) {
+    int bit = plan->local_index[owner];
+    return bit < FACTS_MAX_PEERS && (plan->facts[writer].peer_access >> bit & 1);
+}
+
+enum transport plan_transport(const struct plan *plan, int a, int b) {
+    if (plan->host_of[a] != plan->host_of[b]) return TRANSPORT_NETWORK;
+    if (plan->on_gpu && (plan->transports & TRANSPORT_P2P) && can_write(plan, a, b) &&
+        can_write(plan, b, a))
+        return TRANSPORT_P2P;
+    return plan->transports & TRANSPORT_SHM ? TRANSPORT_SHM : TRANSPORT_NETWORK;
+}
+
+enum path plan_route(const struct plan *plan, int a, int b) {
+    enum transport transport = plan_transport(plan, a, b);
+    if (transport == TRANSPORT_NETWORK) return PATH_NETWORK;
+    enum path path = plan_path(plan, a, b);
+    return transport == TRANSPORT_SHM && path < PATH_HOST_BRIDGE ? PATH_HOST_BRIDGE : path;
+}
+
+const char *plan_nic(const struct plan *plan, int rank, int channel) {
+    (void)plan, (void)rank, (void)channel;
+    return NULL;
+}
+
+void plan_log(const struct plan *plan, int rank) {
+    log_info(rank, "%d ranks on %d hosts, %d channels", plan->nranks, plan->host_count,
+             plan->channels);
+}
+
+static comm_result_t check_memory_kinds(const struct plan *plan) {
+    for (int rank = 1; rank < plan->nranks; rank++)
+        if ((plan->facts[rank].device != COMM_DEVICE_HOST) != plan->on_gpu)
+            return error_set(COMM_ERROR_USAGE,
+                             "rank %d is on a GPU and rank %d is in host memory. Give every rank a "
+                             "GPU, or set the config's memory to COMM_MEMORY_HOST on all.",
+                             plan->on_gpu ? 0 : rank, plan->on_gpu ? rank : 0);
+    return COMM_SUCCESS;
+}
+
+static int compare_hosts(const void *left, const void *right, void *context) {
+    const struct rank_facts *facts = context;
+    int a = *(const int *)left, b = *(const int *)right;
+    if (facts[a].host == facts[b].host) return a - b;
+    return facts[a].host < facts[b].host ? -1 : 1;
+}
+
+static comm_result_t group_hosts(struct plan *plan) {
+    int nranks = plan->nranks;
+    COMM_TRY(SYSTEM_ALLOCATE(plan->host_of, nranks));
+    COMM_TRY(SYSTEM_ALLOCATE(plan->local_index, nranks));
+    COMM_TRY(SYSTEM_ALLOCATE(plan->members, nranks));
+    COMM_TRY(SYSTEM_ALLOCATE(plan->host_start, nranks + 1));
+
+    /* Tokens are random, so hosts are numbered by rank: host_of first names the lowest one. */
+    for (int rank = 0; rank < nranks; rank++) plan->members[rank] = rank;
+    qsort_r(plan->members, nranks, sizeof(int), compare_hosts, (void *)plan->facts);
+    for (int i = 0, first = 0; i < nranks; i++) {
+        int rank = plan->members[i];
+        if (plan->facts[rank].host != plan->facts[plan->members[first]].host) first = i;
+        plan->host_of[rank] = plan->members[first];
+        plan->local_index[rank] = i - first;
+        if (i - first >= plan->largest_host) plan->largest_host = i - first + 1;
+    }
+    for (int rank = 0; rank < nranks; rank++) {
+        int lowest = plan->host_of[rank];
+        plan->host_of[rank] = lowest == rank ? plan->host_count++ : plan->host_of[lowest];
+        plan->host_start[plan->host_of[rank] + 1]++;
+    }
+    for (int host = 0; host < plan->host_count; host++)
+        plan->host_start[host + 1] += plan->host_start[host];
+    for (int rank = 0; rank < nranks; rank++)
+        plan->members[plan->host_start[plan->host_of[rank]] + plan->local_index[rank]] = rank;
+    return COMM_SUCCESS;
+}
+
+static comm_result_t survey_pair(struct plan *plan, int a, int b) {
+    enum path route = plan_route(plan, a, b);
+    if (route > plan->worst_route) plan->worst_route = route;
+    if (route != PATH_NETWORK || (plan->transports & TRANSPORT_NETWORK)) return COMM_SUCCESS;
+    bool apart = plan->host_of[a] != plan->host_of[b];
+    const char *cause = apart          ? "they are on different hosts"
+                        : plan->on_gpu ? "their GPUs lack peer access"
+                                       : "p2p is only for GPUs";
+    return error_set(COMM_ERROR_ARGUMENT,
+                     "COMM_TRANSPORT leaves no transport between ranks %d and %d: %s. Add %s to "
+                     "it, or unset it.",
+                     a, b, cause, apart ? "tcp or verbs" : "shm");
+}
+
+static comm_result_t survey_pairs(struct plan *plan) {
+    if (!plan->on_gpu) plan->worst_route = PATH_HOST_MEMORY;
+    for (int host = 0; host < plan->host_count; host++) {
+        const int *ranks = plan->members + plan->host_start[host];
+        if (host > 0) COMM_TRY(survey_pair(plan, 0, ranks[0]));
+        for (int i = 1; i < plan_host_size(plan, host); i++)
+            for (int j = 0; j < i && j < FACTS_MAX_PEERS; j++)
+                COMM_TRY(survey_pair(plan, ranks[j], ranks[i]));
+    }
+    plan->networked = plan->worst_route == PATH_NETWORK;
+    return COMM_SUCCESS;
+}
+
+static comm_result_t allow_direct(struct plan *plan, const struct settings *settings) {
+    bool demanded = settings->reproducible || settings->algorithm == ALGORITHM_DIRECT;
+    if (demanded && plan->nranks > PLAN_MAX_DIRECT_RANKS)
+        return error_set(COMM_ERROR_ARGUMENT,
+                         "%s works with at most %d ranks, and this communicator has %d. Unset it.",
+                         settings->reproducible ? "reproducible mode (COMM_REPRODUCIBLE)"
+                                                : "COMM_ALGO=direct",
+                         PLAN_MAX_DIRECT_RANKS, plan->nranks);
+    plan->direct = demanded || (!plan->networked && plan->nranks <= AUTOMATIC_DIRECT_RANKS);
+    return COMM_SUCCESS;
+}
+
+static comm_result_t fill(struct plan *plan, const struct settings *settings) {
+    COMM_TRY(check_memory_kinds(plan));
+    COMM_TRY(group_hosts(plan));
+    COMM_TRY(survey_pairs(plan));
+    COMM_TRY(allow_direct(plan, settings));
+    COMM_TRY(rings_build(plan));
+    COMM_TRY(trees_build(plan));
+    COMM_TRY(sizing_choose(plan, settings));
+    model_predict(plan, settings);
+    return COMM_SUCCESS;
+}
+
+comm_result_t plan_create(struct plan **plan, const struct rank_facts *facts, int nranks,
+                          const struct settings *settings) {
+    COMM_TRY(SYSTEM_ALLOCATE(*plan, 1));
+    **plan = (struct plan){.nranks = nranks,
+                           .facts = facts,
+                           .on_gpu = facts[0].device != COMM_DEVICE_HOST,
+                           .transports = settings->transports};
+    comm_result_t result = fill(*plan, settings);
+    if (result != COMM_SUCCESS) {
+        plan_destroy(*plan);
+        *plan = NULL;
+    }
+    return result;
+}
+
+void plan_destroy(struct plan *plan) {
+    if (!plan) return;
+    free(plan->rings);
+    free(plan->parents[0]);
+    free(plan->parents[1]);
+    free(plan->host_of);
+    free(plan->local_index);
+    free(plan->members);
+    free(plan->host_start);
+    free(plan);
+}

@@ -1,0 +1,84 @@
+/* How many thread blocks and channels a communicator gets, and how large their slots are. */
+#include "core/error.h"
+#include "core/system.h"
+#include "topology/planner.h"
+#include "transport/fifo.h"
+#include <stdlib.h>
+#include <string.h>
+#include <sys/param.h>
+
+enum {
+    KIB = 1024,
+    GPU_BUDGET_BYTES = 56 << 20, /* for the links to all other ranks of the host */
+    SMALLEST_SLOT_BYTES = 4 * KIB,
+    EFFICIENT_SLOT_BYTES = 16 * KIB, /* below this, fewer blocks do better than smaller slots */
+};
+
+/* What it takes to fill each class of link, before the limits of the GPU and the budget. */
+static const struct {
+    int blocks;
+    uint32_t slot_bytes, line_bytes;
+} wanted[] = {
+    [PATH_SAME_GPU] = {64, 64 * KIB, 8 * KIB},    [PATH_NVSWITCH] = {32, 128 * KIB, 8 * KIB},
+    [PATH_NVLINK] = {12, 128 * KIB, 8 * KIB},     [PATH_PCIE_SWITCH] = {4, 128 * KIB, 8 * KIB},
+    [PATH_HOST_BRIDGE] = {4, 128 * KIB, 8 * KIB}, [PATH_ACROSS_SOCKETS] = {2, 256 * KIB, 8 * KIB},
+    [PATH_HOST_MEMORY] = {1, 64 * KIB, 0},        [PATH_NETWORK] = {4, 512 * KIB, 0},
+};
+
+static int compare_uuids(const void *left, const void *right, void *context) {
+    const struct rank_facts *facts = context;
+    return memcmp(facts[*(const int *)left].uuid, facts[*(const int *)right].uuid,
+                  sizeof facts->uuid);
+}
+
+/* Blocks spin on each other, so those of all ranks on a GPU must be resident together. Ranks that
+ * pose as different hosts may share a GPU too. */
+static comm_result_t limit_to_resident_blocks(struct plan *plan) {
+    int *ranks;
+    COMM_TRY(SYSTEM_ALLOCATE(ranks, plan->nranks));
+    memcpy(ranks, plan->members, plan->nranks * sizeof *ranks);
+    qsort_r(ranks, plan->nranks, sizeof *ranks, compare_uuids, (void *)plan->facts);
+    for (int i = 0, first = 0; i < plan->nranks; i++) {
+        if (compare_uuids(&ranks[first], &ranks[i], (void *)plan->facts) != 0) first = i;
+        int resident = 1 << (31 - __builtin_clz(MAX(plan->facts[ranks[i]].multiprocessors, 1)));
+        plan->blocks = MIN(plan->blocks, MAX(resident / (i - first + 1), 1));
+    }
+    free(ranks);
+    return COMM_SUCCESS;
+}
+
+static uint64_t link_bytes(const struct plan *plan) {
+    uint64_t per_block = 2 * (plan->slot_bytes + 2 * plan->line_bytes) + plan->slot_bytes;
+    return per_block * plan->blocks * FIFO_DEPTH * (plan->largest_host - 1);
+}
+
+/* Gives up what matters least; false if nothing is left to give. */
+static bool shrink(struct plan *plan) {
+    if (plan->line_bytes > SMALLEST_SLOT_BYTES && plan->slot_bytes <= 2 * plan->line_bytes)
+        plan->line_bytes /= 2;
+    else if (plan->slot_bytes <= EFFICIENT_SLOT_BYTES && plan->blocks > 1)
+        plan->blocks /= 2;
+    else if (plan->slot_bytes > SMALLEST_SLOT_BYTES)
+        plan->slot_bytes /= 2;
+    else
+        return false;
+    return true;
+}
+
+comm_result_t sizing_choose(struct plan *plan, const struct settings *settings) {
+    enum path route = plan->networked ? PATH_NETWORK : plan->local_route;
+    plan->blocks = wanted[route].blocks;
+    plan->slot_bytes = wanted[route].slot_bytes;
+    plan->line_bytes = wanted[route].line_bytes;
+    if (settings->max_blocks > 0) plan->blocks = MIN(plan->blocks, settings->max_blocks);
+    if (plan->on_gpu) {
+        COMM_TRY(limit_to_resident_blocks(plan));
+        while (link_bytes(plan) > GPU_BUDGET_BYTES && shrink(plan)) continue;
+    } else {
+        plan->blocks = 1;
+        plan->slot_bytes = MIN(plan->slot_bytes, 256 * KIB);
+    }
+    plan->channels = 2 * plan->blocks;
+    plan->transfer_channels = plan->blocks;
+    return COMM_SUCCESS;
+}
