@@ -13,3 +13,6 @@ $(TEST_SUPPORT): $(call objects_of,$(wildcard tests/support/*.c))
 $(BUILD)/tests/%_test: $(BUILD)/obj/tests/%_test.o $(TEST_SUPPORT) $(INTERNAL_LIBRARY)
 	$(call say,LINK)
 	$(Q)$(LINK) $(filter %.o,$^) $(filter %.a,$^) -lcmocka $(LIBRARY_LIBS) -o $@
+
+# cmocka passes every test a state that few of them need.
+$(BUILD)/obj/tests/%_test.o: WARNINGS += -Wno-unused-parameter

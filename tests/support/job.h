@@ -1,0 +1,45 @@
+/* Runs a function on several ranks, in child processes, and makes their fate the test's.
+ *
+ * The cmocka process only forks and waits. It must stay free of threads and of CUDA. */
+#ifndef TESTS_SUPPORT_JOB_H
+#define TESTS_SUPPORT_JOB_H
+
+#include "options.h"
+#include "rank.h"
+
+/* With threads or one thread, each posed host is one process. */
+enum job_mode {
+    JOB_THREADS,
+    JOB_PROCESSES,
+    JOB_ONE_THREAD, /* threads, but one of them makes all the calls that go through rank_issue */
+};
+
+enum { JOB_MAX_RANKS = 256, JOB_SHARED_BYTES = 1 << 20 };
+
+struct job {
+    void (*run)(struct rank *rank);
+    const void *argument;
+    int nranks;
+    enum job_mode mode;
+    int hosts;               /* if above 1, rank r has COMM_HOST_ID=host<r * hosts / nranks> */
+    const char *environment; /* "NAME=value NAME=value" for all ranks; "NAME=" unsets */
+    /* Runs first in each new process, with its lowest rank: for setenv, setns, setrlimit... */
+    void (*prepare)(int rank, const void *argument);
+    /* A bit for each rank whose process may die or hang. It is killed once the rest are done. */
+    uint64_t doomed;
+    int limit_s; /* 60 if zero */
+};
+
+/* Fails the test, printing the ranks' standard error, if a rank fails a check, dies or overruns. */
+void job_run(const struct job *job);
+
+/* Of the latest job: what the process of `rank` wrote to standard error, and rank->shared. */
+const char *job_stderr(int rank);
+void *job_shared(void);
+
+const char *job_mode_name(enum job_mode mode);
+
+/* Whether TEST_MODE lets the mode run. job_run itself does not ask. */
+bool job_mode_allowed(enum job_mode mode);
+
+#endif

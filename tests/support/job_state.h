@@ -1,0 +1,34 @@
+/* The memory that a job's ranks share with the cmocka process. Private to job.c and rank.c. */
+#ifndef TESTS_SUPPORT_JOB_STATE_H
+#define TESTS_SUPPORT_JOB_STATE_H
+
+#include "job.h"
+#include <pthread.h>
+#include <stdatomic.h>
+
+enum verdict { VERDICT_NONE, VERDICT_FAILED, VERDICT_SKIPPED };
+
+struct job_state {
+    struct job job;
+    pthread_barrier_t barrier;
+    comm_unique_id_t id;
+    _Atomic enum verdict verdict; /* whoever sets it writes `message`, then exits */
+    atomic_bool message_written;
+    char message[4096];
+    struct rank_state {
+        struct rank rank;
+        int leader; /* the lowest rank of its process */
+        _Atomic pid_t process;
+        rank_calls_t *calls;
+        void *calls_argument;
+        char note[512];
+    } ranks[JOB_MAX_RANKS];
+    _Alignas(64) char shared[JOB_SHARED_BYTES];
+};
+
+extern struct job_state *job_state;
+
+/* The life of a child process, which holds the ranks that have this leader. */
+__attribute__((noreturn)) void rank_run_process(int leader);
+
+#endif
