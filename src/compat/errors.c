@@ -1,0 +1,61 @@
+/* Results and messages as NCCL's callers expect them. */
+#include "compat/compat.h"
+#include <pthread.h>
+#include <stdarg.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { MESSAGE_BYTES = 1024 };
+
+/* Kept here, since libcomm knows neither the drop-in's own errors nor, when PyTorch asks with a
+ * NULL communicator, which one it has just seen fail. */
+static _Thread_local char thread_message[MESSAGE_BYTES];
+static char process_message[MESSAGE_BYTES];
+static pthread_mutex_t process_lock = PTHREAD_MUTEX_INITIALIZER;
+
+static void keep_message(const char *message) {
+    snprintf(thread_message, MESSAGE_BYTES, "%s", message);
+    pthread_mutex_lock(&process_lock);
+    memcpy(process_message, thread_message, MESSAGE_BYTES);
+    pthread_mutex_unlock(&process_lock);
+}
+
+static bool is_failure(comm_result_t result) {
+    return result != COMM_SUCCESS && result != COMM_IN_PROGRESS;
+}
+
+comm_result_t compat_state(comm_t comm, comm_result_t state) {
+    if (!is_failure(state)) return state;
+    keep_message(comm_get_last_error(comm));
+    if (state == COMM_ERROR_TIMEOUT) return COMM_ERROR_REMOTE;
+    return state == COMM_ERROR_ABORTED ? COMM_ERROR_USAGE : state;
+}
+
+comm_result_t compat_result(comm_result_t result) { return compat_state(NULL, result); }
+
+comm_result_t compat_fail(comm_result_t result, const char *format, ...) {
+    char message[MESSAGE_BYTES];
+    va_list values;
+    va_start(values, format);
+    vsnprintf(message, sizeof message, format, values);
+    va_end(values);
+    const char *debug = getenv("COMM_DEBUG");
+    if (!debug || !strcasestr(debug, "none")) fprintf(stderr, "libcomm: %s\n", message);
+    keep_message(message);
+    return result;
+}
+
+const char *ncclGetErrorString(comm_result_t result) { return comm_get_error_string(result); }
+
+const char *ncclGetLastError(comm_t comm) {
+    comm_result_t state;
+    if (comm && comm_get_async_error(comm, &state) == COMM_SUCCESS && is_failure(state))
+        return comm_get_last_error(comm);
+    static _Thread_local char copy[MESSAGE_BYTES];
+    pthread_mutex_lock(&process_lock);
+    memcpy(copy, thread_message[0] ? thread_message : process_message, MESSAGE_BYTES);
+    pthread_mutex_unlock(&process_lock);
+    return copy[0] ? copy : comm_get_last_error(NULL);
+}

@@ -1,0 +1,77 @@
+/* The calls of libnccl.so.2 that do real work, declared in comm.h's types. */
+#ifndef COMM_COMPAT_NCCL_API_H
+#define COMM_COMPAT_NCCL_API_H
+
+#include "comm.h"
+#include "compat/nccl_types.h"
+
+#pragma GCC visibility push(default)
+
+comm_result_t ncclGetVersion(int *version);
+const char *ncclGetErrorString(comm_result_t result);
+const char *ncclGetLastError(comm_t comm);
+
+comm_result_t ncclGetUniqueId(comm_unique_id_t *id);
+comm_result_t ncclCommInitRank(comm_t *comm, int nranks, comm_unique_id_t id, int rank);
+comm_result_t ncclCommInitRankConfig(comm_t *comm, int nranks, comm_unique_id_t id, int rank,
+                                     struct compat_config *config);
+comm_result_t ncclCommInitRankScalable(comm_t *comm, int nranks, int rank, int id_count,
+                                       comm_unique_id_t *ids, struct compat_config *config);
+comm_result_t ncclCommInitAll(comm_t *comms, int nranks, const int *devices);
+comm_result_t ncclCommSplit(comm_t comm, int color, int key, comm_t *child,
+                            struct compat_config *config);
+comm_result_t ncclCommFinalize(comm_t comm);
+comm_result_t ncclCommDestroy(comm_t comm);
+comm_result_t ncclCommAbort(comm_t comm);
+comm_result_t ncclCommGetAsyncError(comm_t comm, comm_result_t *state);
+comm_result_t ncclCommCount(comm_t comm, int *nranks);
+comm_result_t ncclCommUserRank(comm_t comm, int *rank);
+comm_result_t ncclCommCuDevice(comm_t comm, int *device);
+
+comm_result_t ncclMemAlloc(void **pointer, size_t bytes);
+comm_result_t ncclMemFree(void *pointer);
+comm_result_t ncclCommRegister(comm_t comm, void *pointer, size_t bytes, void **handle);
+comm_result_t ncclCommDeregister(comm_t comm, void *handle);
+comm_result_t ncclCommWindowRegister(comm_t comm, void *pointer, size_t bytes,
+                                     comm_registration_t *window, int flags);
+comm_result_t ncclCommWindowDeregister(comm_t comm, comm_registration_t window);
+
+comm_result_t ncclGroupStart(void);
+comm_result_t ncclGroupEnd(void);
+comm_result_t ncclRedOpCreatePreMulSum(comm_op_t *op, void *scalar, comm_type_t type,
+                                       enum compat_residence residence, comm_t comm);
+comm_result_t ncclRedOpDestroy(comm_op_t op, comm_t comm);
+
+comm_result_t ncclSend(const void *send, size_t count, comm_type_t type, int peer, comm_t comm,
+                       comm_stream_t stream);
+comm_result_t ncclRecv(void *recv, size_t count, comm_type_t type, int peer, comm_t comm,
+                       comm_stream_t stream);
+comm_result_t ncclBcast(void *buffer, size_t count, comm_type_t type, int root, comm_t comm,
+                        comm_stream_t stream);
+
+/* X(NCCL's name, ours, the parameters after `type`, their names). Each collective also has a
+ * twin, such as ncclAllReduceConfig, that takes a config last. */
+#define COMPAT_COLLECTIVES(X)                                                                      \
+    X(ncclAllReduce, comm_all_reduce, (comm_op_t op, comm_t comm), (op, comm))                     \
+    X(ncclReduceScatter, comm_reduce_scatter, (comm_op_t op, comm_t comm), (op, comm))             \
+    X(ncclReduce, comm_reduce, (comm_op_t op, int root, comm_t comm), (op, root, comm))            \
+    X(ncclBroadcast, comm_broadcast, (int root, comm_t comm), (root, comm))                        \
+    X(ncclGather, comm_gather, (int root, comm_t comm), (root, comm))                              \
+    X(ncclScatter, comm_scatter, (int root, comm_t comm), (root, comm))                            \
+    X(ncclAllGather, comm_all_gather, (comm_t comm), (comm))                                       \
+    X(ncclAlltoAll, comm_all_to_all, (comm_t comm), (comm))
+
+#define COMPAT_LIST(...) __VA_ARGS__
+#define COMPAT_PARAMETERS(own)                                                                     \
+    const void *send, void *recv, size_t count, comm_type_t type, COMPAT_LIST own,                 \
+        comm_stream_t stream
+#define COMPAT_DECLARE(name, ours, parameters, arguments)                                          \
+    comm_result_t name(COMPAT_PARAMETERS(parameters));                                             \
+    comm_result_t name##Config(COMPAT_PARAMETERS(parameters),                                      \
+                               const struct compat_call_config *config);
+
+COMPAT_COLLECTIVES(COMPAT_DECLARE)
+
+#pragma GCC visibility pop
+
+#endif

@@ -1,0 +1,46 @@
+/* NCCL's structs and constants, as far as the drop-in reads them.
+ *
+ * Its handles, unique id, element types, operators and results up to ncclInProgress are comm.h's
+ * in size and value. tests/nccl_abi_test.sh compares all of it with NCCL's own header. */
+#ifndef COMM_COMPAT_NCCL_TYPES_H
+#define COMM_COMPAT_NCCL_TYPES_H
+
+#include <limits.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#define COMPAT_VERSION 22809
+#define COMPAT_MAGIC 0xcafebeefU
+#define COMPAT_UNSET INT_MIN
+
+enum compat_residence { COMPAT_SCALAR_DEVICE = 0, COMPAT_SCALAR_HOST = 1 };
+
+/* The start of each of NCCL's growing structs. */
+struct compat_header {
+    size_t size;
+    unsigned magic;
+    unsigned version;
+};
+
+/* The start of ncclConfig_t. The rest is hints. */
+struct compat_config {
+    struct compat_header header;
+    int blocking;
+    int cluster_size;
+    int min_blocks;
+    int max_blocks;
+};
+
+/* ncclCollConfig_t. */
+struct compat_call_config {
+    struct compat_header header;
+    uint64_t hints[6];
+    void *launch_event;
+};
+
+/* ncclTeam_t. */
+struct compat_team {
+    int nranks, rank, stride;
+};
+
+#endif

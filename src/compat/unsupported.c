@@ -1,0 +1,91 @@
+/* The rest of NCCL's names, which say that they are not supported.
+ *
+ * They must exist: a missing one would stop a program from loading, or resolve into a real NCCL and
+ * hand it our communicator. None reads its arguments, so none declares them. */
+#include "compat/compat.h"
+
+static comm_result_t refuse(const char *name) {
+    return compat_fail(COMM_ERROR_USAGE,
+                       "%s is not supported by libcomm. Turn off the feature that calls it, or "
+                       "run this program with NCCL.",
+                       name);
+}
+
+#define RETURNING(type, name, value)                                                               \
+    COMM_API type name(void);                                                                      \
+    type name(void) {                                                                              \
+        refuse(#name);                                                                             \
+        return value;                                                                              \
+    }
+#define UNSUPPORTED(name) RETURNING(comm_result_t, name, COMM_ERROR_USAGE)
+#define NO_TEAM(name) RETURNING(struct compat_team, name, (struct compat_team){0})
+#define NO_NUMBER(name) RETURNING(int, name, -1)
+#define NO_EFFECT(name) RETURNING(void, name, )
+
+/* Changing a live communicator. */
+UNSUPPORTED(ncclCommShrink)
+UNSUPPORTED(ncclCommGrow)
+UNSUPPORTED(ncclCommGetUniqueId)
+UNSUPPORTED(ncclCommRevoke)
+UNSUPPORTED(ncclCommSuspend)
+UNSUPPORTED(ncclCommResume)
+UNSUPPORTED(ncclCommMemStats)
+
+/* One-sided calls. */
+UNSUPPORTED(ncclPutSignal)
+UNSUPPORTED(ncclSignal)
+UNSUPPORTED(ncclWaitSignal)
+
+/* The device API. */
+UNSUPPORTED(ncclCommQueryProperties)
+UNSUPPORTED(ncclDevCommCreate)
+UNSUPPORTED(ncclDevCommDestroy)
+UNSUPPORTED(ncclWinGetUserPtr)
+UNSUPPORTED(ncclGetLsaDevicePointer)
+UNSUPPORTED(ncclGetLsaMultimemDevicePointer)
+UNSUPPORTED(ncclGetMultimemDevicePointer)
+UNSUPPORTED(ncclGetPeerDevicePointer)
+UNSUPPORTED(ncclGetCftDeviceLeInfo)
+UNSUPPORTED(ncclGetMultimemDeviceLeInfo)
+UNSUPPORTED(ncclGetPeerDeviceLeInfo)
+UNSUPPORTED(ncclGinBarrierCreateRequirement)
+UNSUPPORTED(ncclGinInboxA2ACreateRequirement)
+UNSUPPORTED(ncclGinOutboxCreateRequirement)
+UNSUPPORTED(ncclLLA2ACreateRequirement)
+UNSUPPORTED(ncclLsaBarrierCreateRequirement)
+NO_NUMBER(ncclLLA2ACalcSlots)
+NO_NUMBER(ncclTeamRankToLsa)
+NO_NUMBER(ncclTeamRankToWorld)
+NO_TEAM(ncclTeamCft)
+NO_TEAM(ncclTeamCftMultimem)
+NO_TEAM(ncclTeamLsa)
+NO_TEAM(ncclTeamRail)
+NO_TEAM(ncclTeamWorld)
+
+/* NCCL's own parameters, logging and encryption. */
+UNSUPPORTED(ncclParamBind)
+UNSUPPORTED(ncclParamGet)
+UNSUPPORTED(ncclParamGetAllParameterKeys)
+UNSUPPORTED(ncclParamGetParameter)
+UNSUPPORTED(ncclParamGetStr)
+UNSUPPORTED(ncclParamGetI8)
+UNSUPPORTED(ncclParamGetI16)
+UNSUPPORTED(ncclParamGetI32)
+UNSUPPORTED(ncclParamGetI64)
+UNSUPPORTED(ncclParamGetU8)
+UNSUPPORTED(ncclParamGetU16)
+UNSUPPORTED(ncclParamGetU32)
+UNSUPPORTED(ncclParamGetU64)
+NO_EFFECT(ncclParamDumpAll)
+NO_EFFECT(ncclResetDebugInit)
+NO_EFFECT(ncclResetDebugInitInternal)
+UNSUPPORTED(ncclSetEncryption)
+
+/* It must still close the group, or the thread's later calls would wait in it for ever, and must
+ * start none of its calls. A refused call in the group sees to that. */
+COMM_API comm_result_t ncclGroupSimulateEnd(void);
+comm_result_t ncclGroupSimulateEnd(void) {
+    comm_send(NULL, 0, COMM_INT8, 0, NULL, NULL);
+    comm_group_end();
+    return refuse("ncclGroupSimulateEnd");
+}
