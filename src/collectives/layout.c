@@ -1,0 +1,154 @@
+#include "collectives/layout.h"
+#include "collectives/patterns.h"
+
+enum {
+    VECTOR_BYTES = 16, /* blocks and pieces start on these, so every element type fits */
+    CACHE_LINE_BYTES = 128,
+    /* Every channel of the exchange costs log n sockets, and large messages take the ring. */
+    NETWORK_EXCHANGE_CHANNELS = 2,
+    /* The least that makes another channel pay. */
+    MIN_LATENCY_PIECE_BYTES = 1024,
+    MIN_GPU_PIECE_BYTES = 4096,
+    MIN_HOST_PIECE_BYTES = 32 * 1024,
+    MIN_NETWORK_PIECE_BYTES = 128 * 1024,
+};
+
+static uint64_t lesser(uint64_t a, uint64_t b) { return a < b ? a : b; }
+static uint64_t divide_up(uint64_t a, uint64_t b) { return a <= b ? 1 : (a + b - 1) / b; }
+
+/* Whole cache lines, except where that would leave much of a small message in one part. */
+static uint64_t round_part(uint64_t bytes) {
+    uint64_t unit = bytes >= 4 * (uint64_t)CACHE_LINE_BYTES ? CACHE_LINE_BYTES : VECTOR_BYTES;
+    return (bytes + unit - 1) & ~(unit - 1);
+}
+
+static void find_tree_place(struct route *route, const int *parents) {
+    int children = 0;
+    for (int rank = 0; rank < route->nranks; rank++)
+        if (parents[rank] == route->rank) route->neighbours[children++] = rank;
+    route->neighbours[TREE_PARENT_PORT] = parents[route->rank];
+}
+
+static void find_ring_place(struct route *route, const int *ring) {
+    route->ring = ring;
+    while (ring[route->position] != route->rank) route->position++;
+    route->neighbours[RING_PREVIOUS] = ring[wrap(route->position - 1, route->nranks)];
+    route->neighbours[RING_NEXT] = ring[wrap(route->position + 1, route->nranks)];
+}
+
+void layout_routes(struct route *routes, const struct plan *plan, int rank) {
+    for (int i = 0; i < layout_route_count(plan); i++) {
+        routes[i] =
+            (struct route){.rank = rank, .nranks = plan->nranks, .neighbours = {-1, -1, -1, -1}};
+        if (i < TREE_COUNT)
+            find_tree_place(&routes[i], plan->parents[i]);
+        else
+            find_ring_place(&routes[i], plan->rings + (size_t)(i - TREE_COUNT) * plan->nranks);
+    }
+}
+
+int layout_channels(const struct plan *plan, enum shape shape) {
+    if (shape == SHAPE_ONE_SHOT || shape == SHAPE_TWO_SHOT)
+        return plan->direct ? plan->channels : 0;
+    if (shape == SHAPE_EXCHANGE && plan->networked)
+        return (int)lesser(plan->channels, NETWORK_EXCHANGE_CHANNELS);
+    return plan->channels;
+}
+
+/* The bit of the port that leads to `root`: the child whose subtree has it, else the parent. */
+static uint8_t toward_root(const struct route *route, const int *parents, int root) {
+    if (root == route->rank) return 0;
+    for (int below = root; below >= 0; below = parents[below])
+        for (int port = 0; port < TREE_PARENT_PORT; port++)
+            if (route->neighbours[port] == below) return (uint8_t)port_bit(port);
+    return (uint8_t)port_bit(TREE_PARENT_PORT);
+}
+
+struct cut {
+    uint64_t pieces;
+    uint32_t piece_bytes;
+    uint16_t channels;
+};
+
+/* Equal pieces, as many for each channel. */
+static struct cut cut_block(uint64_t bytes, uint64_t min_piece_bytes, uint32_t max_piece_bytes,
+                            int max_channels) {
+    uint64_t channels =
+        lesser(divide_up(bytes, lesser(min_piece_bytes, max_piece_bytes)), max_channels);
+    uint64_t rounds = divide_up(bytes, channels * max_piece_bytes);
+    uint64_t piece_bytes = round_part(divide_up(bytes, channels * rounds));
+    uint64_t pieces = divide_up(bytes, piece_bytes);
+    return (struct cut){pieces, (uint32_t)piece_bytes, (uint16_t)lesser(channels, pieces)};
+}
+
+static uint64_t min_piece_bytes(const struct plan *plan, bool networked) {
+    if (networked) return MIN_NETWORK_PIECE_BYTES;
+    return plan->on_gpu ? MIN_GPU_PIECE_BYTES : MIN_HOST_PIECE_BYTES;
+}
+
+static bool has_rank_blocks(enum kind kind) {
+    return kind == KIND_ALL_GATHER || kind == KIND_REDUCE_SCATTER;
+}
+
+static enum shape shape_for(const struct plan *plan, enum kind kind, enum pattern pattern,
+                            uint32_t slot_bytes) {
+    if (plan->nranks == 1) return SHAPE_ONE_SHOT;
+    switch (pattern) {
+    case PATTERN_RING: return SHAPE_RING;
+    case PATTERN_TREE:
+        if (!has_rank_blocks(kind)) return SHAPE_TREE;
+        /* A slot must hold a piece for half of the ranks. */
+        return slot_bytes >> (exchange_levels(plan->nranks) - 1) >= VECTOR_BYTES ? SHAPE_EXCHANGE
+                                                                                 : SHAPE_RING;
+    case PATTERN_TWO_SHOT: return has_rank_blocks(kind) ? SHAPE_ONE_SHOT : SHAPE_TWO_SHOT;
+    default: return SHAPE_ONE_SHOT;
+    }
+}
+
+static void cut_into_blocks(struct work *work, int nranks) {
+    work->block_bytes = work->total_bytes;
+    if (has_rank_blocks(work->kind))
+        work->block_bytes = work->total_bytes / nranks;
+    else if (work->shape == SHAPE_TWO_SHOT ||
+             (work->shape == SHAPE_RING && work->kind == KIND_ALL_REDUCE))
+        work->block_bytes = round_part(divide_up(work->total_bytes, nranks));
+    else
+        return;
+    work->input_stride = work->kind == KIND_ALL_GATHER ? 0 : work->block_bytes;
+    work->output_stride = work->kind == KIND_REDUCE_SCATTER ? 0 : work->block_bytes;
+}
+
+void layout_work(struct work *work, const struct plan *plan, const struct route *routes,
+                 struct choice choice) {
+    work->latency = choice.protocol == PROTOCOL_LATENCY && plan->line_bytes > 0;
+    uint32_t max_piece_bytes = work->latency ? plan->line_bytes : plan->slot_bytes;
+    work->shape = shape_for(plan, work->kind, choice.pattern, max_piece_bytes);
+    cut_into_blocks(work, plan->nranks);
+
+    int max_channels = plan->nranks == 1 ? plan->channels : layout_channels(plan, work->shape);
+    /* These give a whole thread block to each channel. */
+    if (plan->on_gpu &&
+        (pattern_lanes(work) == 2 || (work->shape == SHAPE_ONE_SHOT && work->latency)))
+        max_channels = plan->blocks;
+    if (work->shape == SHAPE_EXCHANGE) max_piece_bytes >>= exchange_levels(plan->nranks) - 1;
+
+    uint64_t min_bytes =
+        work->latency ? MIN_LATENCY_PIECE_BYTES : min_piece_bytes(plan, plan->networked);
+    struct cut cut = cut_block(work->block_bytes, min_bytes, max_piece_bytes, max_channels);
+    work->pieces = cut.pieces;
+    work->piece_bytes = cut.piece_bytes;
+    work->channels = cut.channels;
+
+    if (work->shape == SHAPE_TREE && work->kind != KIND_ALL_REDUCE)
+        for (int tree = 0; tree < TREE_COUNT; tree++)
+            work->toward_root[tree] = toward_root(&routes[tree], plan->parents[tree], work->root);
+}
+
+void layout_transfer(struct transfer *transfer, const struct plan *plan, int rank) {
+    bool networked =
+        transfer->peer != rank && plan_transport(plan, rank, transfer->peer) == TRANSPORT_NETWORK;
+    struct cut cut = cut_block(transfer->bytes, min_piece_bytes(plan, networked), plan->slot_bytes,
+                               plan->transfer_channels);
+    transfer->piece_bytes = cut.piece_bytes;
+    transfer->channels = cut.channels;
+}

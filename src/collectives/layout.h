@@ -1,0 +1,32 @@
+/* Lays operations out on a plan: this rank's routes, and each operation's pieces and channels. */
+#ifndef COMM_COLLECTIVES_LAYOUT_H
+#define COMM_COLLECTIVES_LAYOUT_H
+
+#include "collectives/work.h"
+#include "topology/plan.h"
+
+enum { TREE_COUNT = 2 };
+
+/* Routes are the trees, then the rings. */
+static inline int layout_route_count(const struct plan *plan) {
+    return TREE_COUNT + plan->ring_count;
+}
+
+static inline int layout_route_index(const struct plan *plan, enum shape shape, int channel) {
+    return shape == SHAPE_RING ? TREE_COUNT + channel % plan->ring_count : channel % TREE_COUNT;
+}
+
+/* Fills layout_route_count routes, which borrow from the plan. */
+void layout_routes(struct route *routes, const struct plan *plan, int rank);
+
+/* How many channels a shape may ever use, and so needs links on. */
+int layout_channels(const struct plan *plan, enum shape shape);
+
+/* Completes `work`, whose kind, root and total_bytes are set, for the chosen way to run it. */
+void layout_work(struct work *work, const struct plan *plan, const struct route *routes,
+                 struct choice choice);
+
+/* Completes `transfer`, whose peer and bytes are set. Both of its ends come to the same cut. */
+void layout_transfer(struct transfer *transfer, const struct plan *plan, int rank);
+
+#endif

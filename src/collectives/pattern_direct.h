@@ -1,0 +1,108 @@
+/* The direct algorithm, in which every rank talks to every other. Ports are ranks, so each fold
+ * runs from rank 0 to rank n-1 in one step, wherever it happens. Shared with kernels. */
+#ifndef COMM_COLLECTIVES_PATTERN_DIRECT_H
+#define COMM_COLLECTIVES_PATTERN_DIRECT_H
+
+#include "collectives/work.h"
+
+enum spread {
+    SPREAD_NONE,    /* one move, of the rank's own block */
+    SPREAD_SCATTER, /* a move to each target, of that rank's block */
+    SPREAD_GATHER,  /* a move from each source, of that rank's block */
+};
+
+/* One step. A rank with no part in it has neither sources nor targets. */
+struct phase {
+    uint32_t from, to;
+    uint32_t spread;
+    bool finishes;
+};
+
+PORTABLE struct phase direct_phase_of(bool takes_part, uint32_t from, uint32_t to,
+                                      enum spread spread, bool finishes) {
+    struct phase phase = {takes_part ? from : 0, takes_part ? to : 0, spread, finishes};
+    return phase;
+}
+
+PORTABLE uint32_t direct_everyone(const struct route *route) {
+    return ~0U >> (MAX_PORTS - route->nranks);
+}
+
+PORTABLE int direct_peer(const struct route *route, int port) {
+    return port < route->nranks && port != route->rank ? port : -1;
+}
+
+PORTABLE int direct_steps(const struct work *work) { return work->shape == SHAPE_ONE_SHOT ? 2 : 3; }
+
+/* Send everything that a rank needs straight to it, then receive. */
+PORTABLE struct phase direct_one_shot(const struct work *work, const struct route *route,
+                                      int index) {
+    uint32_t all = direct_everyone(route), own = port_bit(route->rank), others = all & ~own;
+    uint32_t root = port_bit(work->root);
+    if (index == 0) switch (work->kind) {
+        case KIND_ALL_REDUCE: return direct_phase_of(others, own, others, SPREAD_NONE, false);
+        case KIND_ALL_GATHER: return direct_phase_of(true, own, all, SPREAD_NONE, false);
+        case KIND_REDUCE_SCATTER: return direct_phase_of(true, own, others, SPREAD_SCATTER, false);
+        case KIND_REDUCE: return direct_phase_of(own != root, own, root, SPREAD_NONE, false);
+        default: return direct_phase_of(own == root, own, all, SPREAD_NONE, false);
+        }
+    switch (work->kind) {
+    case KIND_ALL_GATHER: return direct_phase_of(true, others, own, SPREAD_GATHER, false);
+    case KIND_BROADCAST: return direct_phase_of(own != root, root, own, SPREAD_NONE, false);
+    case KIND_REDUCE: return direct_phase_of(own == root, all, own, SPREAD_NONE, true);
+    default: return direct_phase_of(true, all, own, SPREAD_NONE, true);
+    }
+}
+
+/* The one move that a rank makes for its block, were all buffers within its reach. */
+PORTABLE struct phase direct_own_block(const struct work *work, const struct route *route) {
+    uint32_t all = direct_everyone(route), own = port_bit(route->rank), root = port_bit(work->root);
+    uint32_t from = work->kind == KIND_BROADCAST ? root : work->kind == KIND_ALL_GATHER ? own : all;
+    uint32_t to = work->kind == KIND_REDUCE ? root : work->kind == KIND_REDUCE_SCATTER ? own : all;
+    return direct_phase_of(true, from, to, SPREAD_NONE, true);
+}
+
+/* Scatter blocks to their owners, who fold them and pass them on; then gather. A broadcast's root
+ * fills its own output as it scatters, so nothing is sent back to it. */
+PORTABLE struct phase direct_two_shot(const struct work *work, const struct route *route,
+                                      int index) {
+    uint32_t own = port_bit(route->rank), others = direct_everyone(route) & ~own;
+    bool root = route->rank == work->root, broadcast = work->kind == KIND_BROADCAST;
+    if (index == 0)
+        return direct_phase_of(!broadcast || root, own, broadcast ? others | own : others,
+                               SPREAD_SCATTER, false);
+    if (index == 2)
+        return direct_phase_of(work->kind == KIND_ALL_REDUCE || broadcast != root, others, own,
+                               SPREAD_GATHER, false);
+    struct phase phase = direct_own_block(work, route);
+    if (broadcast && !root) phase.to &= ~port_bit(work->root);
+    return phase;
+}
+
+PORTABLE struct phase direct_phase(const struct work *work, const struct route *route, int index) {
+    return work->shape == SHAPE_ONE_SHOT ? direct_one_shot(work, route, index)
+                                         : direct_two_shot(work, route, index);
+}
+
+/* Ranks take their peers in different orders, so that they do not all write to one at a time. */
+PORTABLE struct move direct_move(const struct work *work, const struct route *route,
+                                 struct phase phase, uint64_t piece, int j) {
+    uint32_t own = port_bit(route->rank);
+    int block =
+        work->block_bytes == work->total_bytes && work->shape == SHAPE_ONE_SHOT ? 0 : route->rank;
+    if (phase.spread != SPREAD_NONE) block = wrap(route->rank + 1 + j, route->nranks);
+    if (phase.spread == SPREAD_SCATTER) phase.to &= port_bit(block) | own;
+    if (phase.spread == SPREAD_GATHER) phase.from = port_bit(block);
+    struct move move = work_move(work, block, piece, phase.from, phase.to);
+    move.finishes = phase.finishes;
+    return move;
+}
+
+PORTABLE struct step direct_step(const struct work *work, const struct route *route,
+                                 struct phase phase, uint64_t piece) {
+    struct step step = step_around(work_move(work, 0, piece, phase.from, phase.to), route->rank);
+    step.moves = !phase.from ? 0 : phase.spread == SPREAD_NONE ? 1 : route->nranks - 1;
+    return step;
+}
+
+#endif

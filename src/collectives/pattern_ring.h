@@ -1,0 +1,54 @@
+/* The ring: every step is one move, from the previous rank to the next. Shared with kernels. */
+#ifndef COMM_COLLECTIVES_PATTERN_RING_H
+#define COMM_COLLECTIVES_PATTERN_RING_H
+
+#include "collectives/work.h"
+
+enum { RING_LINK = 1, RING_OWN_PORT = 1, RING_OWN = 1 << RING_OWN_PORT };
+enum { RING_PREVIOUS, RING_NEXT };
+
+PORTABLE int ring_peer(const struct route *route, int port, bool sending) {
+    return port == 0 ? route->neighbours[sending ? RING_NEXT : RING_PREVIOUS] : -1;
+}
+
+PORTABLE int ring_steps(const struct work *work, const struct route *route) {
+    if (work->kind == KIND_REDUCE || work->kind == KIND_BROADCAST) return 1;
+    return work->kind == KIND_ALL_REDUCE ? 2 * route->nranks - 1 : route->nranks;
+}
+
+/* Reduce and broadcast cut the ring open at the root. */
+PORTABLE struct move ring_chain_move(const struct work *work, const struct route *route,
+                                     uint64_t piece) {
+    bool root = route->rank == work->root;
+    if (work->kind == KIND_BROADCAST) {
+        bool last = route->neighbours[RING_NEXT] == work->root;
+        return work_move(work, 0, piece, root ? RING_OWN : RING_LINK,
+                         RING_OWN | (last ? 0 : RING_LINK));
+    }
+    bool first = route->neighbours[RING_PREVIOUS] == work->root;
+    struct move move =
+        work_move(work, 0, piece, RING_OWN | (first ? 0 : RING_LINK), root ? RING_OWN : RING_LINK);
+    move.finishes = root;
+    return move;
+}
+
+/* A block travels once round the ring collecting inputs, is finished by its owner at hop n-1, and
+ * travels round again to be stored. Reduce-scatter is the first half, all-gather the second. */
+PORTABLE struct move ring_move(const struct work *work, const struct route *route, uint64_t piece,
+                               int index) {
+    if (work->kind == KIND_REDUCE || work->kind == KIND_BROADCAST)
+        return ring_chain_move(work, route, piece);
+    int n = route->nranks;
+    int hop = work->kind == KIND_ALL_GATHER ? index + n - 1 : index;
+    int owner = wrap(route->position - 1 - wrap(hop, n), n);
+    /* The blocks of an all-reduce belong to nobody, so positions can number them. */
+    int block = work->kind == KIND_ALL_REDUCE ? owner : route->ring[owner];
+    uint32_t from = (index > 0 ? RING_LINK : 0) | (hop < n ? RING_OWN : 0);
+    uint32_t to =
+        (index < ring_steps(work, route) - 1 ? RING_LINK : 0) | (hop >= n - 1 ? RING_OWN : 0);
+    struct move move = work_move(work, block, piece, from, to);
+    move.finishes = hop == n - 1;
+    return move;
+}
+
+#endif

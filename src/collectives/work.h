@@ -1,0 +1,121 @@
+/* One rank's share of a collective, and the words in which step patterns describe it.
+ *
+ * The array is cut into blocks, one for each rank or just one, and every block alike into pieces.
+ * Channel c takes pieces c, c + channels and so on, each through the same series of steps. A step
+ * waits for slots, moves data, and hands slots on. Shared with kernels. */
+#ifndef COMM_COLLECTIVES_WORK_H
+#define COMM_COLLECTIVES_WORK_H
+
+#include "core/signature.h"
+
+enum shape { SHAPE_RING, SHAPE_TREE, SHAPE_EXCHANGE, SHAPE_ONE_SHOT, SHAPE_TWO_SHOT };
+
+/* A pattern numbers a rank's neighbours as ports, and names sets of them by bits. One port stands
+ * for the rank's own buffers: the input as a source, the output as a target. */
+enum { MAX_PORTS = 32, TREE_PORTS = 4 };
+
+enum scaling { SCALE_NONE, SCALE_BY_VALUE, SCALE_BY_POINTER };
+
+/* The fields up to `shape` are the same on every rank. */
+struct work {
+    uint64_t signature;
+    uint64_t total_bytes, block_bytes;
+    uint64_t input_stride, output_stride; /* between blocks; zero in a buffer that holds one */
+    uint64_t pieces;
+    uint32_t piece_bytes;
+    int32_t root;
+    int32_t divisor; /* of a finished reduction */
+    uint16_t channels;
+    uint8_t kind, type;
+    uint8_t op;      /* sum, product, minimum or maximum */
+    uint8_t latency; /* the protocol */
+    uint8_t shape;
+
+    uint8_t toward_root[2]; /* in each tree, the bit of the port that leads to `root`, or zero */
+    uint8_t scaling;        /* the input is multiplied by `scale` as it is read */
+    uint64_t scale;         /* the bits of an accumulator, or the address of an element */
+    const char *input;
+    char *output;
+};
+
+/* A rank's place in one ring or tree; the other shapes need only the first two fields. */
+struct route {
+    int32_t rank, nranks;
+    int32_t position;
+    int32_t neighbours[TREE_PORTS]; /* ring: previous, next; tree: children, then parent; or -1 */
+    const int32_t *ring;            /* ranks by position */
+};
+
+/* Never includes the own port. A slot may be awaited in one step and released in a later one. */
+struct step {
+    uint32_t await, release, send;
+    uint32_t sent_bytes; /* covers all that the moves write into any one slot */
+    uint32_t moves;      /* independent of each other */
+};
+
+/* Folds the sources in port order, and writes the result to every target. */
+struct move {
+    uint32_t from, to;
+    uint32_t bytes;
+    uint32_t from_offset, to_offset; /* within slots */
+    bool finishes;                   /* the fold is complete, so the divisor applies */
+    uint64_t input_offset, output_offset;
+};
+
+PORTABLE uint32_t port_bit(int port) { return 1U << port; }
+
+/* `value` modulo `count`, for a value between -count and 2 * count: a GPU divides slowly. */
+PORTABLE int wrap(int value, int count) {
+    return value < 0 ? value + count : value >= count ? value - count : value;
+}
+
+PORTABLE uint32_t piece_length(uint64_t start, uint64_t end, uint32_t piece_bytes) {
+    return start >= end ? 0 : end - start < piece_bytes ? (uint32_t)(end - start) : piece_bytes;
+}
+
+/* Moves one piece of one block. The last blocks of an array may be short or empty. */
+PORTABLE struct move work_move(const struct work *work, int block, uint64_t piece, uint32_t from,
+                               uint32_t to) {
+    uint64_t start = piece * work->piece_bytes, before = block * work->block_bytes;
+    uint64_t end = before + work->block_bytes;
+    if (end > work->total_bytes) end = work->total_bytes;
+    struct move move = {from,
+                        to,
+                        piece_length(before + start, end, work->piece_bytes),
+                        0,
+                        0,
+                        false,
+                        block * work->input_stride + start,
+                        block * work->output_stride + start};
+    return move;
+}
+
+/* The step that consists of one move. */
+PORTABLE struct step step_around(struct move move, int own_port) {
+    uint32_t links = ~port_bit(own_port);
+    struct step step = {move.from & links, move.from & links, move.to & links, move.bytes, 1};
+    return step;
+}
+
+/* ---- Sends and receives: one block, cut the same way, over links of their own ---- */
+
+struct transfer {
+    const char *input; /* of a send */
+    char *output;      /* of a receive, or of a send to the own rank */
+    uint64_t bytes;
+    uint32_t piece_bytes;
+    int32_t peer;
+    uint16_t channels;
+    bool sending;
+};
+
+/* An empty transfer still takes one slot, so that it pairs with its other half. */
+PORTABLE bool transfer_has_piece(const struct transfer *transfer, uint64_t start) {
+    return start < transfer->bytes || start == 0;
+}
+
+PORTABLE uint64_t transfer_signature(const struct transfer *transfer) {
+    return signature_pack(transfer->bytes, KIND_TRANSFER, 0, 0);
+}
+
+#endif
