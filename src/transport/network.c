@@ -1,0 +1,126 @@
+#include "transport/network.h"
+
+#include "core/log.h"
+#include "core/system.h"
+#include "transport/proxy.h"
+#include <sched.h>
+#include <stdlib.h>
+
+enum { YIELD_FOR_MS = 2, SHORTEST_SLEEP_US = 50, LONGEST_SLEEP_US = 2000 };
+
+struct network {
+    struct pumps pumps;
+    struct pump **newest_of_peer; /* the receiving ends, by rank */
+    struct proxy *proxy;          /* NULL if not threaded */
+};
+
+static comm_result_t set_up(struct network *network) {
+    const struct network_owner *owner = &network->pumps.owner;
+    COMM_TRY(SYSTEM_ALLOCATE(network->newest_of_peer, owner->plan->nranks));
+    COMM_TRY(carrier_agree(&network->pumps.carrier, owner));
+    if (owner->rank == 0)
+        log_info(owner->rank, "between hosts: %s", network->pumps.carrier.table->name);
+    return owner->threaded ? proxy_start(&network->proxy, &network->pumps) : COMM_SUCCESS;
+}
+
+comm_result_t network_open(struct network **network, const struct network_owner *owner) {
+    COMM_TRY(SYSTEM_ALLOCATE(*network, 1));
+    (*network)->pumps.owner = *owner;
+    (*network)->pumps.arrivals = -1;
+    comm_result_t result = set_up(*network);
+    if (result != COMM_SUCCESS) {
+        network_close(*network);
+        *network = NULL;
+    }
+    return result;
+}
+
+void network_close(struct network *network) {
+    if (!network) return;
+    proxy_stop(network->proxy);
+    pumps_destroy(&network->pumps);
+    carrier_close(&network->pumps.carrier);
+    free(network->newest_of_peer);
+    free(network);
+}
+
+enum transport network_transport(const struct network *network) {
+    return network->pumps.carrier.kind;
+}
+
+bool network_takes_dma_buf(const struct network *network) {
+    return network->pumps.carrier.traits & COMM_TRANSPORT_DMA_BUF;
+}
+
+comm_result_t network_add_link(struct network *network, const struct network_link *link) {
+    struct pump *pump;
+    COMM_TRY(pumps_add(&network->pumps, link, &pump));
+    if (!link->sending) {
+        pump->older_of_peer = network->newest_of_peer[link->peer];
+        network->newest_of_peer[link->peer] = pump;
+    }
+    network_wake(network);
+    return COMM_SUCCESS;
+}
+
+void network_wake(struct network *network) {
+    if (network->proxy) proxy_wake(network->proxy);
+}
+
+bool network_progress(struct network *network) { return pumps_run(&network->pumps, false); }
+
+void network_expect(struct network *network, int peer, int channel) {
+    for (struct pump *pump = network->newest_of_peer[peer]; pump; pump = pump->older_of_peer)
+        if (pump->link.channel == channel)
+            atomic_store_explicit(&pump->wanted, true, memory_order_relaxed);
+}
+
+static void back_off(int64_t idle_ms) {
+    int64_t sleep_us = idle_ms * SHORTEST_SLEEP_US / YIELD_FOR_MS;
+    if (idle_ms < YIELD_FOR_MS)
+        sched_yield();
+    else
+        system_sleep_us(sleep_us < LONGEST_SLEEP_US ? sleep_us : LONGEST_SLEEP_US);
+}
+
+/* The journal does not show this wait, so it does its own warning and timing out. */
+static comm_result_t wait_while(struct network *network, bool (*is_pending)(const struct pump *),
+                                const char *awaited, int64_t timeout_ms) {
+    const struct network_owner *owner = &network->pumps.owner;
+    int64_t warning_ms = owner->settings->stall_warning_ms;
+    for (const struct pump *pump = network->pumps.newest; pump; pump = pump->older) {
+        if (!is_pending(pump)) continue;
+        network_wake(network);
+        for (int64_t began_ms = system_now_ms(), active_ms = began_ms; is_pending(pump);) {
+            COMM_TRY(failure_check(owner->failure));
+            if (!network->proxy && network_progress(network)) {
+                active_ms = system_now_ms();
+                continue;
+            }
+            int64_t now_ms = system_now_ms(), waited_ms = now_ms - began_ms;
+            if (timeout_ms > 0 && waited_ms >= timeout_ms)
+                return failure_raise(owner->failure,
+                                     error_set(COMM_ERROR_TIMEOUT, "rank %d did not %s in %.1f s",
+                                               pump->link.peer, awaited, waited_ms / 1e3));
+            if (warning_ms > 0 && waited_ms >= warning_ms) {
+                log_warn(owner->rank, "still waiting after %.1f s for rank %d to %s",
+                         waited_ms / 1e3, pump->link.peer, awaited);
+                warning_ms = 0;
+            }
+            back_off(now_ms - active_ms);
+        }
+    }
+    return failure_check(owner->failure);
+}
+
+static bool is_connecting(const struct pump *pump) { return pump->state != PUMP_RUNNING; }
+
+comm_result_t network_await_links(struct network *network) {
+    return wait_while(network, is_connecting, "connect",
+                      network->pumps.owner.settings->init_timeout_ms);
+}
+
+comm_result_t network_flush(struct network *network) {
+    return wait_while(network, pump_has_unsent, "receive what this rank sent",
+                      network->pumps.owner.settings->timeout_ms);
+}
