@@ -1,10 +1,12 @@
-/* The memory that a job's ranks share with the cmocka process. Private to job.c and rank.c. */
+/* The memory that a job's ranks share with the cmocka process. Private to the harness. */
 #ifndef TESTS_SUPPORT_JOB_STATE_H
 #define TESTS_SUPPORT_JOB_STATE_H
 
 #include "job.h"
 #include <pthread.h>
 #include <stdatomic.h>
+
+enum { JOB_CLAIMS = 1 << 14 };
 
 enum verdict { VERDICT_NONE, VERDICT_FAILED, VERDICT_SKIPPED };
 
@@ -23,6 +25,7 @@ struct job_state {
         void *calls_argument;
         char note[512];
     } ranks[JOB_MAX_RANKS];
+    _Atomic uint64_t claims[JOB_CLAIMS]; /* of rank_agrees: half a key, half a value */
     _Alignas(64) char shared[JOB_SHARED_BYTES];
 };
 

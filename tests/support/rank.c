@@ -1,5 +1,6 @@
 #include "device.h"
 #include "job_state.h"
+#include "reference.h"
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -44,6 +45,13 @@ void rank_note(const char *format, ...) {
 pid_t rank_process(int index) {
     while (!job_state->ranks[index].process) usleep(1000);
     return job_state->ranks[index].process;
+}
+
+bool rank_agrees(uint64_t key, uint64_t value) {
+    uint64_t place = random_at(key), own = place >> 32 << 32 | (uint32_t)random_at(value);
+    uint64_t other =
+        atomic_exchange_explicit(&job_state->claims[place % JOB_CLAIMS], own, memory_order_relaxed);
+    return other >> 32 != own >> 32 || other == own;
 }
 
 void rank_barrier(void) { pthread_barrier_wait(&job_state->barrier); }

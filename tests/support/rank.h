@@ -7,6 +7,7 @@
 
 #include "comm.h"
 #include <stdbool.h>
+#include <stdint.h>
 #include <sys/types.h>
 
 struct rank {
@@ -37,6 +38,9 @@ void rank_check_result(const char *file, int line, const char *call, comm_result
 __attribute__((format(printf, 1, 2))) void rank_note(const char *format, ...);
 
 pid_t rank_process(int index);
+
+/* False if the last rank to bring this key brought another value. It does not wait. */
+bool rank_agrees(uint64_t key, uint64_t value);
 
 /* Collective. */
 void rank_barrier(void);
