@@ -1,0 +1,32 @@
+# The simulated GPUs: a libcuda.so.1 for tests, which runs the kernels' source on the CPU.
+
+SIM_LIBRARY := $(BUILD)/tests/sim/libcuda.so.1
+SIM_SOURCES := $(wildcard tests/sim/*.cpp tests/sim/*.cu kernels/*.cu)
+
+# Never under SANITIZE, whose runtimes cannot follow fibres. The flags are GCC's.
+SIM_COMPILE = g++ -std=c++17 $(PROJECT_CPPFLAGS) -Itests/sim $(WARNINGS) -Wno-unknown-pragmas \
+	-pthread -fPIC -fvisibility=hidden -mtls-dialect=gnu2 -fcf-protection=none -ffp-contract=off \
+	-fno-strict-aliasing -MMD -MP
+# Makes every plain access call the checks in tests/sim/access.cpp.
+SIM_CHECK_ACCESSES := -fsanitize=kernel-address --param asan-instrumentation-with-call-threshold=0 \
+	--param asan-stack=0 --param asan-globals=0
+
+.PHONY: sim
+sim: $(SIM_LIBRARY)
+
+# The fibres switch with x86-64 instructions.
+ifeq ($(shell uname -m),x86_64)
+test-programs: $(SIM_LIBRARY)
+endif
+
+$(BUILD)/obj/sim/%.cpp.o: %.cpp
+	$(call say,CXX)
+	$(Q)$(SIM_COMPILE) -O2 -g1 -c $< -o $@
+
+$(BUILD)/obj/sim/%.cu.o: %.cu
+	$(call say,CXX)
+	$(Q)$(SIM_COMPILE) -O1 -g1 -fno-exceptions $(SIM_CHECK_ACCESSES) -x c++ -c $< -o $@
+
+$(SIM_LIBRARY): $(SIM_SOURCES:%=$(BUILD)/obj/sim/%.o)
+	$(call say,LINK)
+	$(Q)g++ -shared -pthread -Wl,-soname,$(@F),-z,now,-z,nodelete,-z,defs $^ -o $@

@@ -1,0 +1,64 @@
+// A running block: one system thread, on which each CUDA thread is a fibre.
+#pragma once
+
+#include "memory.h"
+#include <random>
+
+namespace sim {
+
+enum { WARP_THREADS = 32, MAX_THREADS = 1024, BARRIERS = 16, MAX_ARGUMENT_BYTES = 4096 };
+
+struct Launch {
+    const Kernel *kernel;
+    Device *device;
+    uint32_t blocks, threads;
+    std::string arguments;
+};
+
+struct Fibre {
+    void *stack_pointer;
+    uint64_t value; // what it brings to a barrier or warp operation, then what it takes away
+    uint32_t index;
+    uint32_t lane;       // that it reads from
+    uint32_t spun_round; // the block's round in which it last spun
+    uint16_t remote_polls;
+    bool loaded_remote; // since it last spun
+};
+
+struct Span {
+    bool holds(const void *at) const { return uintptr_t(at) - start < bytes; }
+
+    uintptr_t start, bytes;
+};
+
+// A region that the block has used, and how it gets there.
+struct Window {
+    enum Route { local, host, peer, broken_peer };
+
+    Span span;
+    Route route;
+    RegionPointer region;
+};
+
+struct Block {
+    const Launch *launch;
+    uint32_t index;
+    Fibre *fibre;         // the running one
+    unsigned idle_rounds; // since the block last stored something
+    Span stacks, shared, constants;
+    std::vector<Window> windows;
+    std::vector<std::pair<void *, Words>> late_stores;
+    std::minstd_rand random;
+};
+
+// The block of this thread.
+extern thread_local Block *block;
+
+void run_block(const Launch &launch, uint32_t index);
+
+// Lets the block's other threads run.
+void pause_fibre();
+
+[[noreturn]] __attribute__((format(printf, 1, 2))) void fail_in_kernel(const char *format, ...);
+
+} // namespace sim

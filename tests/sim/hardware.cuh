@@ -1,0 +1,111 @@
+// The twin of kernels/hardware.cuh, with which g++ compiles the kernels for the simulator.
+#pragma once
+
+#include "kernel.h"
+
+#define DEVICE inline
+#define DEVICE_COLD inline __attribute__((noinline))
+#define BLOCK_SHARED static thread_local
+#define KERNEL(name, threads, blocks_per_multiprocessor, Arguments)                                \
+    SIM_KERNEL(name, threads, blocks_per_multiprocessor, Arguments)
+#define SIM_KERNEL(name, threads, blocks_per_multiprocessor, Arguments)                            \
+    static void name(const Arguments &arguments);                                                  \
+    static void name##_run(const void *bytes) { name(*static_cast<const Arguments *>(bytes)); }    \
+    __attribute__((used, section("sim_kernels"))) static sim::Kernel name##_kernel = {             \
+        #name, name##_run, sizeof(Arguments), threads, blocks_per_multiprocessor};                 \
+    static void name(const Arguments &arguments)
+
+DEVICE uint64_t load_relaxed(const uint64_t *at) { return sim::load_word(at); }
+DEVICE uint64_t load_acquire(const uint64_t *at) { return sim::load_word(at); }
+DEVICE Words load_words_relaxed(const void *at) { return sim::load_words(at); }
+DEVICE Words load_words_acquire(const void *at) { return sim::load_words(at); }
+DEVICE void store_relaxed(uint64_t *at, uint64_t value) { sim::store_word(at, value); }
+DEVICE void store_words_relaxed(void *at, Words value) { sim::store_words(at, value); }
+DEVICE void fence_release() { sim::system_fence(); }
+
+DEVICE Words load_bulk(const void *at) { return sim::load_bulk(at); }
+DEVICE void store_bulk(void *at, Words value) { sim::store_bulk(at, value); }
+
+DEVICE uint32_t local_add(uint32_t *at, uint32_t value) {
+    return __atomic_fetch_add(sim::atomic_target(at), value, __ATOMIC_SEQ_CST);
+}
+
+DEVICE uint32_t local_exchange(uint32_t *at, uint32_t value) {
+    return __atomic_exchange_n(sim::atomic_target(at), value, __ATOMIC_SEQ_CST);
+}
+
+DEVICE uint32_t local_count_round(uint32_t *at, uint32_t last) {
+    uint32_t seen = 0;
+    while (!__atomic_compare_exchange_n(sim::atomic_target(at), &seen, seen >= last ? 0 : seen + 1,
+                                        false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST)) {
+    }
+    return seen;
+}
+
+DEVICE void local_fence() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
+
+DEVICE uint32_t thread_index() { return sim::position().thread; }
+DEVICE uint32_t thread_count() { return sim::position().threads; }
+DEVICE uint32_t block_index() { return sim::position().block; }
+DEVICE uint32_t block_count() { return sim::position().blocks; }
+
+DEVICE bool barrier_any(uint32_t id, uint32_t threads, bool vote) {
+    return sim::barrier(id, threads, vote);
+}
+
+DEVICE uint32_t warp_ballot(bool vote) {
+    return (uint32_t)sim::warp_operation(sim::WarpOperation::ballot, vote, 0);
+}
+
+DEVICE uint64_t warp_read(uint64_t value, int lane) {
+    return sim::warp_operation(sim::WarpOperation::read, value, lane);
+}
+
+DEVICE void warp_barrier() { sim::warp_operation(sim::WarpOperation::barrier, 0, 0); }
+
+DEVICE int lowest_bit(uint32_t mask) { return __builtin_ffs((int)mask) - 1; }
+DEVICE int count_bits(uint32_t mask) { return __builtin_popcount(mask); }
+
+DEVICE uint64_t clock_ns() { return sim::now_ns(); }
+DEVICE void spin_again() { sim::spin(); }
+DEVICE void sleep_ns(uint32_t) { sim::spin(); }
+
+struct FloatPair {
+    float first, second;
+};
+
+namespace sim {
+
+DEVICE FloatPair widen_pair(Format format, int width, uint32_t bits) {
+    return {widen(format, bits), widen(format, bits >> width)};
+}
+
+DEVICE uint32_t narrow_pair(Format format, int width, FloatPair pair) {
+    return narrow(format, pair.first) | narrow(format, pair.second) << width;
+}
+
+} // namespace sim
+
+DEVICE FloatPair widen_float16(uint32_t bits) { return widen_pair(sim::Format::float16, 16, bits); }
+
+DEVICE uint32_t narrow_float16(FloatPair pair) {
+    return narrow_pair(sim::Format::float16, 16, pair);
+}
+
+DEVICE FloatPair widen_bfloat16(uint32_t bits) {
+    return widen_pair(sim::Format::bfloat16, 16, bits);
+}
+
+DEVICE uint32_t narrow_bfloat16(FloatPair pair) {
+    return narrow_pair(sim::Format::bfloat16, 16, pair);
+}
+
+template <bool e4m3>
+DEVICE FloatPair widen_float8(uint32_t bits) {
+    return widen_pair(e4m3 ? sim::Format::e4m3 : sim::Format::e5m2, 8, bits);
+}
+
+template <bool e4m3>
+DEVICE uint32_t narrow_float8(FloatPair pair) {
+    return narrow_pair(e4m3 ? sim::Format::e4m3 : sim::Format::e5m2, 8, pair);
+}

@@ -1,0 +1,28 @@
+/* A simulated machine with several GPUs: a strict stand-in for libcuda.so.1.
+ *
+ * Put its directory on LD_LIBRARY_PATH. It runs the kernels' own source on CPU threads, and ends
+ * the process with a line that starts "sim:" at anything that CUDA forbids or that only works when
+ * all ranks share one GPU. Settings, read by cuInit:
+ *
+ *   SIM_DEVICES          how many (4); CUDA_VISIBLE_DEVICES picks and reorders them by number
+ *   SIM_MULTIPROCESSORS  of each device (4); a block waits until one has room for it
+ *   SIM_PEER_ACCESS      full (default); partial: within pairs; one-way: to higher numbers; none;
+ *                        broken: reported, but writes vanish and reads give ones; or a matrix of
+ *                        y, n and b with a row for each accessing device, such as yyb,yyn,nyy
+ *   SIM_STRESS           all, or any of tear: a 16-byte access is two, with a pause between;
+ *                        late: bulk stores that leave the device arrive only at a fence;
+ *                        jitter: blocks start late and threads run in random order;
+ *                        poison: fresh device memory is not zero
+ *   SIM_FAIL_ALLOCATION  the call that acquires the Nth resource runs out of memory
+ *
+ * Tests find the functions below with dlsym. */
+#ifndef COMM_TESTS_SIM_H
+#define COMM_TESTS_SIM_H
+
+/* Sets SIM_FAIL_ALLOCATION, counted from now; 0 for none. Gives what was left of the last count. */
+long sim_fail_allocation(long nth);
+
+/* Counts this process's allocations, mappings, registrations, streams, events and graphs. */
+long sim_live_resources(void);
+
+#endif

@@ -1,0 +1,196 @@
+// Virtual memory management. An allocation is a memory file, which other processes can map.
+#include "memory.h"
+#include <algorithm>
+#include <cstring>
+#include <fcntl.h>
+#include <map>
+#include <sys/mman.h>
+#include <unistd.h>
+
+using namespace sim;
+
+namespace {
+
+constexpr size_t GRANULE_BYTES = 2 << 20;
+
+// Follows the data in the file.
+struct Label {
+    char magic[8];
+    uint64_t process_token, bytes, device_number;
+};
+
+constexpr char MAGIC[8] = "sim-gpu";
+
+struct Allocation {
+    ~Allocation() { close(file); }
+
+    int file;
+    size_t bytes;
+    Device *owner;
+    bool exportable;
+    std::shared_ptr<void> backing; // null if imported
+};
+
+Handles<Allocation> allocations;
+auto &reservations = *new std::map<char *, size_t>;
+
+Allocation &allocation_of(const Call &call, cuda_allocation_t handle) {
+    return allocations.get(call, reinterpret_cast<Allocation *>(handle));
+}
+
+cuda_allocation_t handle_of(Allocation *allocation) {
+    return reinterpret_cast<cuda_allocation_t>(allocations.add(allocation));
+}
+
+std::vector<RegionPointer> mappings_in(void *start, size_t bytes) {
+    std::vector<RegionPointer> found;
+    for (size_t offset = 0; offset < bytes;) {
+        RegionPointer region = find_region((char *)start + offset);
+        if (region) found.push_back(region);
+        offset += region ? region->bytes : GRANULE_BYTES;
+    }
+    return found;
+}
+
+std::vector<RegionPointer> whole_mappings(const Call &call, void *start, size_t bytes) {
+    std::vector<RegionPointer> found = mappings_in(start, bytes);
+    size_t covered = 0;
+    for (const RegionPointer &region : found)
+        if (region->kind == Region::mapped && region->start == (char *)start + covered)
+            covered += region->bytes;
+    call.require(bytes > 0 && covered == bytes, "the range is not made of whole mappings");
+    return found;
+}
+
+void poison(int file, size_t bytes) {
+    std::string granule(GRANULE_BYTES, char(POISON_BYTE));
+    for (size_t offset = 0; offset < bytes; offset += GRANULE_BYTES)
+        if (pwrite(file, granule.data(), GRANULE_BYTES, offset) < 0) fail("cannot poison: %m");
+}
+
+} // namespace
+
+int cuMemGetAllocationGranularity(size_t *bytes, const cuda_allocation_properties *, int) {
+    *bytes = GRANULE_BYTES;
+    return CUDA_OK;
+}
+
+int cuMemCreate(cuda_allocation_t *handle, size_t bytes,
+                const cuda_allocation_properties *properties, unsigned long long) {
+    Call call;
+    call.require(bytes > 0 && bytes % GRANULE_BYTES == 0, "the size is not whole granules");
+    call.require(properties->type == CUDA_ALLOCATION_PINNED &&
+                     properties->location_type == CUDA_LOCATION_DEVICE,
+                 "the properties do not ask for device memory");
+    Device *device = device_at(properties->device);
+    if (!device) return INVALID_DEVICE;
+    std::shared_ptr<void> backing = charge(*device, bytes);
+    int file = backing ? memfd_create(MAGIC, MFD_CLOEXEC) : -1;
+    if (file < 0) return CUDA_OUT_OF_MEMORY;
+    Label label{{}, machine.process_token, bytes, uint64_t(device->number)};
+    memcpy(label.magic, MAGIC, sizeof MAGIC);
+    if (pwrite(file, &label, sizeof label, bytes) < 0) fail("cannot size a memory file: %m");
+    if (machine.poison) poison(file, bytes);
+    bool exportable = properties->handle_types & CUDA_HANDLE_DESCRIPTOR;
+    *handle = handle_of(new Allocation{file, bytes, device, exportable, backing});
+    return CUDA_OK;
+}
+
+int cuMemRelease(cuda_allocation_t handle) {
+    Call call;
+    return allocations.destroy(call, &allocation_of(call, handle));
+}
+
+int cuMemExportToShareableHandle(void *file, cuda_allocation_t handle, int type,
+                                 unsigned long long) {
+    Call call;
+    Allocation &allocation = allocation_of(call, handle);
+    if (type != CUDA_HANDLE_DESCRIPTOR || !allocation.exportable) return INVALID_VALUE;
+    int copy = allocation_fails() ? -1 : fcntl(allocation.file, F_DUPFD_CLOEXEC, 0);
+    if (copy < 0) return CUDA_OUT_OF_MEMORY;
+    *(int *)file = copy;
+    return CUDA_OK;
+}
+
+int cuMemImportFromShareableHandle(cuda_allocation_t *handle, void *descriptor, int type) {
+    Call call;
+    int file = int(intptr_t(descriptor));
+    Label label{};
+    call.require(type == CUDA_HANDLE_DESCRIPTOR &&
+                     pread(file, &label, sizeof label, lseek(file, 0, SEEK_END) - sizeof label) >
+                         0 &&
+                     memcmp(label.magic, MAGIC, sizeof MAGIC) == 0,
+                 "the descriptor is not an exported allocation");
+    call.require(label.process_token != machine.process_token,
+                 "the handle is imported in the process that exported it");
+    auto owner = std::find_if(machine.devices.begin(), machine.devices.end(), [&](Device &device) {
+        return uint64_t(device.number) == label.device_number;
+    });
+    if (owner == machine.devices.end()) return INVALID_DEVICE;
+    int copy = allocation_fails() ? -1 : fcntl(file, F_DUPFD_CLOEXEC, 0);
+    if (copy < 0) return CUDA_OUT_OF_MEMORY;
+    *handle = handle_of(new Allocation{copy, label.bytes, &*owner, false, nullptr});
+    return CUDA_OK;
+}
+
+int cuMemGetHandleForAddressRange(void *, void *, size_t, int, unsigned long long) {
+    return NOT_SUPPORTED;
+}
+
+int cuMemAddressReserve(void **start, size_t bytes, size_t alignment, void *, unsigned long long) {
+    Call call;
+    call.require(bytes > 0 && bytes % GRANULE_BYTES == 0, "the size is not whole granules");
+    if (allocation_fails()) return CUDA_OUT_OF_MEMORY;
+    *start = reserve_addresses(bytes, std::max(alignment, GRANULE_BYTES));
+    reservations[(char *)*start] = bytes;
+    machine.live_resources++;
+    return CUDA_OK;
+}
+
+int cuMemAddressFree(void *start, size_t bytes) {
+    Call call;
+    auto found = reservations.find((char *)start);
+    call.require(found != reservations.end() && found->second == bytes, "no such reservation");
+    call.require(mappings_in(start, bytes).empty(), "the addresses are freed while mapped");
+    reservations.erase(found);
+    machine.live_resources--;
+    return CUDA_OK;
+}
+
+int cuMemMap(void *start, size_t bytes, size_t offset, cuda_allocation_t handle,
+             unsigned long long) {
+    Call call;
+    Allocation &allocation = allocation_of(call, handle);
+    call.require(offset == 0 && bytes == allocation.bytes, "an allocation must be mapped whole");
+    auto reservation = reservations.upper_bound((char *)start);
+    call.require(reservation-- != reservations.begin() && uintptr_t(start) % GRANULE_BYTES == 0 &&
+                     (char *)start + bytes <= reservation->first + reservation->second,
+                 "the addresses are not reserved granules");
+    call.require(mappings_in(start, bytes).empty(), "the addresses are mapped already");
+    if (allocation_fails()) return CUDA_OUT_OF_MEMORY;
+    attach_pages(start, bytes, allocation.file);
+    add_region(Region::mapped, start, bytes, allocation.owner)->backing = allocation.backing;
+    return CUDA_OK;
+}
+
+int cuMemUnmap(void *start, size_t bytes) {
+    Call call;
+    for (const RegionPointer &region : whole_mappings(call, start, bytes)) remove_region(region);
+    return CUDA_OK;
+}
+
+int cuMemSetAccess(void *start, size_t bytes, const cuda_access *accesses, size_t count) {
+    Call call;
+    if (allocation_fails()) return CUDA_OUT_OF_MEMORY;
+    for (const RegionPointer &region : whole_mappings(call, start, bytes))
+        for (const cuda_access *access = accesses; access < accesses + count; access++) {
+            call.require(access->location_type == CUDA_LOCATION_DEVICE &&
+                             access->flags == CUDA_ACCESS_READ_WRITE,
+                         "only read and write access for a device is simulated");
+            Device *device = device_at(access->device);
+            if (!device || link_between(*device, *region->owner) == Link::none)
+                return INVALID_DEVICE;
+            region->admitted |= 1U << device->ordinal;
+        }
+    return CUDA_OK;
+}
