@@ -3,8 +3,14 @@
 TEST_PROGRAMS := $(patsubst %.c,$(BUILD)/%,$(wildcard tests/*_test.c))
 TEST_SUPPORT := $(BUILD)/obj/libtest_support.a
 
-.PHONY: test-programs
+.PHONY: test test-programs
 test-programs: $(TEST_PROGRAMS)
+
+# A make of its own builds, so that it finds what was just installed. TESTS="a b" picks tests.
+test:
+	@scripts/install-packages test
+	@$(MAKE) --no-print-directory $(if $(filter -j%,$(MAKEFLAGS)),,-j$(shell nproc)) all test-programs
+	@BUILD=$(BUILD) SANITIZE=$(SANITIZE) tests/run $(TESTS)
 
 $(TEST_SUPPORT): $(call objects_of,$(wildcard tests/support/*.c))
 	$(call say,AR)

@@ -1,4 +1,5 @@
 /* The five collectives against the reference, by algorithm, protocol, transport, type and operator.
+ * Runs on both engines.
  *
  * A CUDA process is slow to start, so one job of eight ranks runs many communicators in turn, and
  * the ranks that a communicator does not need sit it out. TEST_ALGO=ring,tree narrows the
