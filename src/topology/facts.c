@@ -1,14 +1,80 @@
 #include "topology/facts.h"
+#include "core/error.h"
+#include "core/log.h"
+#include "topology/machine.h"
+#include <pthread.h>
+#include <string.h>
 
-comm_result_t facts_detect(struct rank_facts *facts, const struct settings *settings) {
-    (void)settings;
-    facts->numa_node = -1;
+/* Kept for the life of the process, unless COMM_TOPO_FILE changes. The lock covers every use. */
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static struct machine *machine;
+static char machine_file[SETTING_TEXT_BYTES];
+
+bool facts_worth_detecting(const struct rank_facts *facts, int nranks,
+                           const struct settings *settings) {
+    if (settings->topo_file[0]) return true;
+    for (int rank = 1; rank < nranks && facts->device != COMM_DEVICE_HOST; rank++)
+        if (facts[rank].host != facts->host ||
+            memcmp(facts[rank].uuid, facts->uuid, sizeof facts->uuid) != 0)
+            return true;
+    return false;
+}
+
+static comm_result_t detect(struct rank_facts *facts, const struct settings *settings) {
+    const char *file = settings->topo_file;
+    if (!machine || strcmp(machine_file, file) != 0) {
+        struct machine *loaded;
+        comm_result_t result = machine_load(&loaded, file);
+        if (result != COMM_SUCCESS)
+            return *file ? error_set(result, "COMM_TOPO_FILE: %s", error_message()) : result;
+        machine_destroy(machine);
+        machine = loaded;
+        memcpy(machine_file, file, sizeof machine_file);
+    }
+    if (facts->device == COMM_DEVICE_HOST) return COMM_SUCCESS;
+    if (*file && !machine_find_gpu(machine, facts->bus_id))
+        log_warn(NO_RANK,
+                 "COMM_TOPO_FILE: %s has no GPU at %s, so that GPU's socket and NICs are unknown. "
+                 "Export the file on this kind of machine, with lstopo --whole-io.",
+                 file, facts->bus_id);
+    machine_describe(machine, facts, true, settings);
     return COMM_SUCCESS;
 }
 
-/* Without a NUMA node there is nowhere nearer to move. */
-void facts_bind_thread(const struct rank_facts *facts) { (void)facts; }
+comm_result_t facts_detect(struct rank_facts *facts, const struct settings *settings) {
+    if (facts->device == COMM_DEVICE_HOST && !settings->topo_file[0]) return COMM_SUCCESS;
+    pthread_mutex_lock(&lock);
+    comm_result_t result = detect(facts, settings);
+    pthread_mutex_unlock(&lock);
+    return result;
+}
 
+/* NULL if the facts were not detected, or there is no choice of node. */
+static hwloc_obj_t nearest_node(const struct rank_facts *facts) {
+    if (!machine || !facts->place.address || facts->place.numa_node < 0 ||
+        hwloc_get_nbobjs_by_type(machine->topology, HWLOC_OBJ_NUMANODE) < 2)
+        return NULL;
+    return hwloc_get_numanode_obj_by_os_index(machine->topology, facts->place.numa_node);
+}
+
+/* Only ever narrows the thread's cores, so a launcher's or a container's binding holds. */
+void facts_bind_thread(const struct rank_facts *facts) {
+    pthread_mutex_lock(&lock);
+    hwloc_obj_t node = nearest_node(facts);
+    hwloc_cpuset_t cores = node ? hwloc_bitmap_alloc() : NULL;
+    if (cores && hwloc_get_cpubind(machine->topology, cores, HWLOC_CPUBIND_THREAD) == 0 &&
+        hwloc_bitmap_and(cores, cores, node->cpuset) == 0 && !hwloc_bitmap_iszero(cores))
+        hwloc_set_cpubind(machine->topology, cores, HWLOC_CPUBIND_THREAD);
+    hwloc_bitmap_free(cores);
+    pthread_mutex_unlock(&lock);
+}
+
+/* Not strict: when the node is full or forbidden, pages come from another. */
 void facts_bind_memory(const struct rank_facts *facts, void *memory, size_t bytes) {
-    (void)facts, (void)memory, (void)bytes;
+    pthread_mutex_lock(&lock);
+    hwloc_obj_t node = nearest_node(facts);
+    if (node)
+        hwloc_set_area_membind(machine->topology, memory, bytes, node->nodeset, HWLOC_MEMBIND_BIND,
+                               HWLOC_MEMBIND_BYNODESET);
+    pthread_mutex_unlock(&lock);
 }

@@ -3,9 +3,27 @@
 #define COMM_TOPOLOGY_FACTS_H
 
 #include "core/settings.h"
+#include "topology/path.h"
 
 /* Peer access is tracked among this many ranks of a host, in rank order; others go without. */
 enum { FACTS_MAX_PEERS = 64 };
+
+enum { FACTS_MAX_NVLINK_PEERS = 8, FACTS_MAX_NICS = 4, NIC_NAME_BYTES = 32 };
+
+/* Speeds are those of one direction. */
+struct nvlinks {
+    uint32_t switch_gigabytes_s;
+    struct {
+        uint32_t address, gigabytes_s; /* unused entries are zero */
+    } peers[FACTS_MAX_NVLINK_PEERS];
+};
+
+/* The usable RDMA devices nearest to a GPU. GPUs that share some list a different one first. */
+struct nearest_nics {
+    uint8_t count, path;
+    uint16_t gigabytes_s; /* of the PCIe link of each */
+    char names[FACTS_MAX_NICS][NIC_NAME_BYTES];
+};
 
 struct rank_facts {
     /* Filled in by the caller of facts_detect. */
@@ -17,9 +35,15 @@ struct rank_facts {
     uint8_t uuid[16];
     char bus_id[16]; /* as in "0000:3b:00.0" */
 
-    /* Filled in by facts_detect. */
-    int32_t numa_node; /* -1 if unknown */
+    /* Filled in by facts_detect. Left zero, they describe a flat machine. */
+    struct place place;
+    struct nvlinks nvlinks;
+    struct nearest_nics nics;
 };
+
+/* Given what the callers filled in for all ranks: whether facts_detect could change anything. */
+bool facts_worth_detecting(const struct rank_facts *facts, int nranks,
+                           const struct settings *settings);
 
 /* Adds what hwloc and NVML know of the rank's GPU. The machine is discovered once a process. */
 comm_result_t facts_detect(struct rank_facts *facts, const struct settings *settings);

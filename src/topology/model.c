@@ -20,39 +20,79 @@ static const struct link_class {
     [PATH_NETWORK] = {4, {0, 15}, 3, {0, 3}},
 };
 
+/* The network's row above is TCP's. */
+static const float RDMA_HOP_US = 6;
+
+/* The share of a detected NVLink or NIC speed that the bandwidth protocol turns into payload. */
+static const float LINK_EFFICIENCY = 0.8F;
+
 /* What a pattern asks of its busiest rank. */
 struct demand {
-    float local_hops, far_hops; /* one after another: along a ring in a host, and to anyone */
+    float local_hops, far_hops; /* one after another: inside a host, and on the route below */
     float further_peers;
-    float volume; /* bytes sent, or received if that is more, for each byte of the array */
+    float volume; /* bytes over the busiest link, for each byte of the array */
+    enum path route;
+    float spread; /* the share of the rings' NVLinks and NICs that it uses */
 };
 
 static bool has_blocks(enum kind kind) {
     return kind == KIND_ALL_GATHER || kind == KIND_REDUCE_SCATTER;
 }
 
+static enum path ring_route(const struct plan *plan) {
+    return plan->host_count > 1 ? PATH_NETWORK : plan->local_route;
+}
+
+/* Where every rank sends to distant ones, many share the link out of a host or a socket. */
+static float crowding(const struct plan *plan) {
+    float n = plan->nranks;
+    if (plan->host_count > 1) return plan->largest_host;
+    bool shared = plan->worst_route == PATH_HOST_BRIDGE || plan->worst_route == PATH_ACROSS_SOCKETS;
+    return shared ? n * n / 4 / (n - 1) : 1;
+}
+
 static struct demand ring_demand(const struct plan *plan, enum kind kind) {
     float n = plan->nranks, passes = kind == KIND_ALL_REDUCE ? 2 : 1;
-    float far = plan->host_count > 1 ? fminf(plan->host_count, n - 1) : 0;
+    float far = fminf(plan->host_count, n - 1);
     float volume = kind == KIND_REDUCE || kind == KIND_BROADCAST ? 1 : passes * (n - 1) / n;
-    return (struct demand){passes * (n - 1 - far), passes * far, 0, volume};
+    return (struct demand){passes * (n - 1 - far), passes * far, 0, volume, ring_route(plan), 1};
 }
 
 /* Trees reach less of a link's bandwidth than rings, whose traffic is even and one-way. */
 static struct demand tree_demand(const struct plan *plan, enum kind kind) {
     const float unevenness = 1.3F;
     float n = plan->nranks, passes = kind == KIND_ALL_REDUCE ? 2 : 1;
-    if (has_blocks(kind)) return (struct demand){0, ceilf(log2f(n)), 0, unevenness * (n - 1) / n};
+    if (has_blocks(kind)) {
+        float volume = unevenness * crowding(plan) * (n - 1) / n;
+        return (struct demand){0, ceilf(log2f(n)), 0, volume, plan->worst_route, 1};
+    }
     bool one_host = plan->host_count == 1;
-    float chain = one_host ? 0 : plan->largest_host - 1;
-    float depth = floorf(log2f(one_host ? n : plan->host_count));
-    return (struct demand){passes * chain, passes * depth, passes * depth, passes * unevenness};
+    float chain = one_host ? 0 : passes * (plan->largest_host - 1);
+    float depth = passes * floorf(log2f(one_host ? n : plan->host_count));
+    float spread = fminf(2.0F / plan->ring_count, 1);
+    return (struct demand){chain, depth, depth, passes * unevenness, ring_route(plan), spread};
 }
 
 static struct demand direct_demand(const struct plan *plan, enum kind kind, float shots) {
     float n = plan->nranks;
     float volume = has_blocks(kind) ? (n - 1) / n : shots == 1 ? n - 1 : 2 * (n - 1) / n;
-    return (struct demand){0, shots, shots * fmaxf(n - 2, 0), volume};
+    return (struct demand){
+        0, shots, shots * fmaxf(n - 2, 0), volume * crowding(plan), plan->worst_route, 1};
+}
+
+/* The table's figures, with the speeds that were detected in their place. */
+static struct link_class detected_class(const struct plan *plan, enum path route, float spread) {
+    struct link_class link = classes[route];
+    if (route == PATH_NETWORK && plan->rdma_gigabytes_s) {
+        link.hop_us[BANDWIDTH] = RDMA_HOP_US;
+        link.gigabytes_s[BANDWIDTH] = LINK_EFFICIENCY * spread * plan->rdma_gigabytes_s;
+    } else if ((route == PATH_NVSWITCH || route == PATH_NVLINK) && plan->nvlink_gigabytes_s) {
+        float share = LINK_EFFICIENCY * (route == PATH_NVLINK ? spread : 1);
+        link.gigabytes_s[BANDWIDTH] = share * plan->nvlink_gigabytes_s;
+        link.gigabytes_s[LATENCY] =
+            fminf(link.gigabytes_s[LATENCY], link.gigabytes_s[BANDWIDTH] / 2);
+    }
+    return link;
 }
 
 static struct cost predict(const struct plan *plan, enum kind kind, enum pattern pattern,
@@ -61,13 +101,14 @@ static struct cost predict(const struct plan *plan, enum kind kind, enum pattern
                            : pattern == PATTERN_TREE
                                ? tree_demand(plan, kind)
                                : direct_demand(plan, kind, pattern == PATTERN_ONE_SHOT ? 1 : 2);
-    const struct link_class *local = &classes[plan->local_route];
-    const struct link_class *far = &classes[plan->worst_route];
-    const struct link_class *slowest = demand.far_hops > 0 ? far : local;
-    return (struct cost){local->start_us + demand.local_hops * local->hop_us[protocol] +
-                             demand.far_hops * far->hop_us[protocol] +
-                             demand.further_peers * far->peer_us,
-                         demand.volume / (1000 * slowest->gigabytes_s[protocol])};
+    struct link_class local = detected_class(plan, plan->local_route, demand.spread);
+    struct link_class far = detected_class(plan, demand.route, demand.spread);
+    float gigabytes_s = far.gigabytes_s[protocol];
+    if (plan->largest_host > 1) gigabytes_s = fminf(gigabytes_s, local.gigabytes_s[protocol]);
+    return (struct cost){local.start_us + demand.local_hops * local.hop_us[protocol] +
+                             demand.far_hops * far.hop_us[protocol] +
+                             demand.further_peers * far.peer_us,
+                         demand.volume / (1000 * gigabytes_s)};
 }
 
 static bool allows_pattern(const struct plan *plan, const struct settings *settings, enum kind kind,
@@ -99,15 +140,14 @@ void model_predict(struct plan *plan, const struct settings *settings) {
 }
 
 struct choice plan_choose(const struct plan *plan, enum kind kind, uint64_t bytes) {
-    struct choice best = {PATTERN_RING, PROTOCOL_BANDWIDTH};
-    float best_us = INFINITY, size = bytes;
-    for (int pattern = 0; pattern < PATTERN_COUNT; pattern++)
-        for (int protocol = LATENCY; protocol <= BANDWIDTH; protocol++) {
-            struct cost cost = plan->costs[kind][pattern][protocol];
-            float time_us = cost.latency_us + cost.us_per_byte * size;
+    struct choice best = {PATTERN_RING, PROTOCOL_BANDWIDTH}, way;
+    float best_us = INFINITY;
+    for (way.pattern = 0; way.pattern < PATTERN_COUNT; way.pattern++)
+        for (way.protocol = PROTOCOL_LATENCY; way.protocol <= PROTOCOL_BANDWIDTH; way.protocol++) {
+            float time_us = plan_time_us(plan, kind, way, bytes);
             if (time_us >= best_us) continue;
             best_us = time_us;
-            best = (struct choice){pattern, PROTOCOL_LATENCY + protocol};
+            best = way;
         }
     return best;
 }

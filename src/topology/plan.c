@@ -1,20 +1,38 @@
 /* Groups ranks into hosts, gives each pair its path and transport, and runs the other steps. */
 #include "core/error.h"
-#include "core/log.h"
 #include "core/system.h"
 #include "topology/planner.h"
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 
 /* Beyond this, links between all pairs cost more than the direct patterns gain. */
 enum { AUTOMATIC_DIRECT_RANKS = 16 };
+
+static int nvlink_towards(const struct rank_facts *from, const struct rank_facts *to) {
+    for (int i = 0; i < FACTS_MAX_NVLINK_PEERS; i++)
+        if (from->nvlinks.peers[i].address == to->place.address)
+            return from->nvlinks.peers[i].gigabytes_s;
+    return 0;
+}
+
+/* One end is enough to tell, since the other may lack NVML. */
+int plan_nvlink_gigabytes_s(const struct plan *plan, int a, int b) {
+    int there = nvlink_towards(&plan->facts[a], &plan->facts[b]);
+    int back = nvlink_towards(&plan->facts[b], &plan->facts[a]);
+    return MAX(there, back);
+}
 
 enum path plan_path(const struct plan *plan, int a, int b) {
     const struct rank_facts *first = &plan->facts[a], *second = &plan->facts[b];
     if (first->host != second->host) return PATH_NETWORK;
     if (!plan->on_gpu) return PATH_HOST_MEMORY;
     if (memcmp(first->uuid, second->uuid, sizeof first->uuid) == 0) return PATH_SAME_GPU;
-    return PATH_HOST_BRIDGE;
+    if (first->place.address == second->place.address) return PATH_HOST_BRIDGE; /* MIG instances */
+    if (first->nvlinks.switch_gigabytes_s && second->nvlinks.switch_gigabytes_s)
+        return PATH_NVSWITCH;
+    if (plan_nvlink_gigabytes_s(plan, a, b)) return PATH_NVLINK;
+    return path_over_pcie(first->place, second->place);
 }
 
 static bool can_write(const struct plan *plan, int writer, int owner) {
@@ -33,18 +51,14 @@ enum transport plan_transport(const struct plan *plan, int a, int b) {
 enum path plan_route(const struct plan *plan, int a, int b) {
     enum transport transport = plan_transport(plan, a, b);
     if (transport == TRANSPORT_NETWORK) return PATH_NETWORK;
-    enum path path = plan_path(plan, a, b);
-    return transport == TRANSPORT_SHM && path < PATH_HOST_BRIDGE ? PATH_HOST_BRIDGE : path;
+    if (transport == TRANSPORT_P2P || !plan->on_gpu) return plan_path(plan, a, b);
+    enum path staged = path_over_pcie(plan->facts[a].place, plan->facts[b].place);
+    return MAX(staged, PATH_HOST_BRIDGE);
 }
 
 const char *plan_nic(const struct plan *plan, int rank, int channel) {
-    (void)plan, (void)rank, (void)channel;
-    return NULL;
-}
-
-void plan_log(const struct plan *plan, int rank) {
-    log_info(rank, "%d ranks on %d hosts, %d channels", plan->nranks, plan->host_count,
-             plan->channels);
+    const struct nearest_nics *nics = &plan->facts[rank].nics;
+    return nics->count ? nics->names[channel / plan->ring_count % nics->count] : NULL;
 }
 
 static comm_result_t check_memory_kinds(const struct plan *plan) {

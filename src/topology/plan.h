@@ -12,18 +12,6 @@ enum {
     PLAN_MAX_CHILDREN = 3, /* two hosts below, and the next rank of the own host */
 };
 
-/* How two ranks reach each other, best first. */
-enum path {
-    PATH_SAME_GPU,
-    PATH_NVSWITCH,
-    PATH_NVLINK,
-    PATH_PCIE_SWITCH,
-    PATH_HOST_BRIDGE,
-    PATH_ACROSS_SOCKETS,
-    PATH_HOST_MEMORY, /* ranks without a GPU on one host */
-    PATH_NETWORK,
-};
-
 /* The ways to run a collective. The direct algorithm has two. */
 enum pattern { PATTERN_RING, PATTERN_TREE, PATTERN_ONE_SHOT, PATTERN_TWO_SHOT, PATTERN_COUNT };
 
@@ -63,9 +51,13 @@ struct plan {
     int largest_host; /* most ranks on one host */
     int transports;   /* those that the settings allow */
 
-    enum path local_route; /* the slowest step of a ring inside a host */
-    enum path worst_route; /* the slowest between any two ranks */
+    enum path local_route;  /* the slowest step of a ring inside a host */
+    enum path worst_route;  /* the slowest between any two ranks */
+    int nvlink_gigabytes_s; /* that all rings together may take from a GPU; zero without NVLink */
+    int rdma_gigabytes_s;   /* the same from a host; zero if some rank has no RDMA device */
     struct cost costs[COLLECTIVE_KINDS][PATTERN_COUNT][2]; /* latency protocol, then bandwidth */
+
+    const char *ring_reason, *tree_reason, *size_reason;
 };
 
 /* `settings` are those that the ranks have agreed on. */
@@ -83,11 +75,20 @@ enum path plan_path(const struct plan *plan, int a, int b);
 /* The path that data takes, which is a worse one if the transport cannot use the best. */
 enum path plan_route(const struct plan *plan, int a, int b);
 
+/* In each direction of the NVLinks that join the two GPUs without a switch. */
+int plan_nvlink_gigabytes_s(const struct plan *plan, int a, int b);
+
 /* TRANSPORT_P2P, TRANSPORT_SHM or TRANSPORT_NETWORK; the same in both directions. */
 enum transport plan_transport(const struct plan *plan, int a, int b);
 
 /* The RDMA device that `rank` should use on `channel`, or NULL for no preference. */
 const char *plan_nic(const struct plan *plan, int rank, int channel);
+
+static inline float plan_time_us(const struct plan *plan, enum kind kind, struct choice way,
+                                 uint64_t bytes) {
+    struct cost cost = plan->costs[kind][way.pattern][way.protocol - PROTOCOL_LATENCY];
+    return cost.latency_us + cost.us_per_byte * (float)bytes;
+}
 
 /* The quickest allowed way. `bytes` is the whole array: all ranks' blocks where there are blocks.
  * It runs on every call, so it takes tens of nanoseconds. */

@@ -4,6 +4,13 @@
 
 #include "topology/plan.h"
 
+/* Where a ring keeps a host's chain of ranks. Odd hosts are stored backwards, so that between like
+ * hosts the ring leaves and enters by the same NIC, and stays on one rail of the fabric. */
+static inline int *rings_chain_at(const struct plan *plan, int ring, int host, int step) {
+    int position = host % 2 ? plan->host_start[host + 1] - 1 - step : plan->host_start[host] + step;
+    return &plan->rings[ring * plan->nranks + position];
+}
+
 comm_result_t rings_build(struct plan *plan);
 comm_result_t trees_build(struct plan *plan);
 comm_result_t sizing_choose(struct plan *plan, const struct settings *settings);

@@ -1,19 +1,176 @@
-/* Ring orders that enter and leave each host once. */
+/* Rings: each host's best cycles, cut open next to its NICs and joined host to host. */
 #include "core/error.h"
 #include "core/system.h"
+#include "topology/cycles.h"
 #include "topology/planner.h"
+#include <limits.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
+
+enum { MOST_RINGS_ACROSS_HOSTS = 8 };
+
+/* The host being planned. One too large to search keeps the order of `ranks`. */
+struct host {
+    int index, size;
+    int *ranks; /* by place in the machine */
+    struct host_graph graph;
+    struct cycles cycles;
+    int entries[CYCLES_MAX_NODES], exits[CYCLES_MAX_NODES]; /* rings so far, by gateway */
+};
+
+static int compare_places(const void *left, const void *right, void *context) {
+    int first = *(const int *)left, second = *(const int *)right;
+    const struct rank_facts *facts = context, *a = &facts[first], *b = &facts[second];
+    if (a->place.socket != b->place.socket) return a->place.socket - b->place.socket;
+    if (a->place.root_port != b->place.root_port)
+        return a->place.root_port < b->place.root_port ? -1 : 1;
+    if (a->place.address != b->place.address) return a->place.address < b->place.address ? -1 : 1;
+    int by_gpu = memcmp(a->uuid, b->uuid, sizeof a->uuid);
+    return by_gpu ? by_gpu : first - second;
+}
+
+static bool is_searched(const struct plan *plan, int size) {
+    return plan->on_gpu && size <= CYCLES_MAX_NODES;
+}
+
+/* Ranks that reach the network by one NIC, or without any from one GPU, share a gateway. It is
+ * named by the first of them. */
+static int gateway_of(const struct plan *plan, const int *ranks, int node) {
+    const struct rank_facts *own = &plan->facts[ranks[node]];
+    for (int i = 0; i < node; i++) {
+        const struct rank_facts *other = &plan->facts[ranks[i]];
+        if (own->nics.count ? strcmp(own->nics.names[0], other->nics.names[0]) == 0
+                            : plan_path(plan, ranks[i], ranks[node]) == PATH_SAME_GPU)
+            return i;
+    }
+    return node;
+}
+
+/* Across hosts the network is the narrowest link, so there is a ring for each gateway. */
+static void count_rings_across_hosts(struct plan *plan) {
+    plan->rdma_gigabytes_s = plan->transports & TRANSPORT_VERBS ? INT_MAX : 0;
+    for (int host = 0; host < plan->host_count; host++) {
+        const int *ranks = plan->members + plan->host_start[host];
+        int size = plan_host_size(plan, host), gateways = 1;
+        for (int i = 1; i < size && is_searched(plan, size); i++)
+            gateways += gateway_of(plan, ranks, i) == i && gateways < MOST_RINGS_ACROSS_HOSTS;
+        plan->ring_count = MAX(plan->ring_count, gateways);
+        for (int i = 0; i < size; i++) {
+            const struct nearest_nics *nics = &plan->facts[ranks[i]].nics;
+            int gigabytes_s = nics->gigabytes_s * MAX(gateways, nics->count);
+            plan->rdma_gigabytes_s = MIN(plan->rdma_gigabytes_s, gigabytes_s);
+        }
+    }
+}
+
+static void search_host(const struct plan *plan, struct host *host) {
+    struct host_graph graph = {.nodes = host->size};
+    for (int i = 0; i < host->size; i++)
+        for (int j = 0; j < i; j++) {
+            int a = host->ranks[i], b = host->ranks[j];
+            graph.routes[i][j] = graph.routes[j][i] = plan_route(plan, a, b);
+            if (graph.routes[i][j] == PATH_NVLINK)
+                graph.gigabytes_s[i][j] = graph.gigabytes_s[j][i] =
+                    plan_nvlink_gigabytes_s(plan, a, b);
+        }
+    if (memcmp(&graph, &host->graph, sizeof graph) == 0) return; /* like the host before */
+    host->graph = graph;
+    cycles_find(&host->cycles, &graph);
+}
+
+static int64_t weight_to_nic(const struct plan *plan, int rank) {
+    const struct nearest_nics *nics = &plan->facts[rank].nics;
+    return nics->count ? path_weight(nics->path) : 0;
+}
+
+/* Where a ring enters the cycle; it leaves from the node before. The best cut drops the slowest
+ * step and has NICs near both ends. Among equals it uses the gateways with the fewest rings. */
+static int choose_cut(const struct plan *plan, struct host *host, const uint8_t *cycle) {
+    int best = 0, best_load = 0, *best_in = host->entries, *best_out = host->exits;
+    int64_t best_weight = INT64_MAX;
+    for (int cut = 0; cut < host->size; cut++) {
+        int first = cycle[cut], last = cycle[(cut + host->size - 1) % host->size];
+        int *in = &host->entries[gateway_of(plan, host->ranks, first)];
+        int *out = &host->exits[gateway_of(plan, host->ranks, last)];
+        int64_t weight = weight_to_nic(plan, host->ranks[first]) +
+                         weight_to_nic(plan, host->ranks[last]) -
+                         path_weight(host->graph.routes[last][first]);
+        if (weight > best_weight || (weight == best_weight && *in + *out >= best_load)) continue;
+        best = cut, best_weight = weight, best_load = *in + *out;
+        best_in = in, best_out = out;
+    }
+    ++*best_in, ++*best_out;
+    return best;
+}
+
+static void lay_out_host(const struct plan *plan, struct host *host) {
+    bool searched = is_searched(plan, host->size);
+    memset(host->entries, 0, sizeof host->entries);
+    memset(host->exits, 0, sizeof host->exits);
+    for (int ring = 0; ring < plan->ring_count; ring++) {
+        const uint8_t *cycle = searched ? host->cycles.orders[ring % host->cycles.count] : NULL;
+        int cut = cycle && plan->host_count > 1 ? choose_cut(plan, host, cycle) : 0;
+        for (int step = 0; step < host->size; step++)
+            *rings_chain_at(plan, ring, host->index, step) =
+                host->ranks[cycle ? cycle[(cut + step) % host->size] : step];
+    }
+}
+
+static void limit_nvlink_speed(struct plan *plan, int gigabytes_s) {
+    if (gigabytes_s && (!plan->nvlink_gigabytes_s || gigabytes_s < plan->nvlink_gigabytes_s))
+        plan->nvlink_gigabytes_s = gigabytes_s;
+}
+
+static void plan_hosts(struct plan *plan, struct host *host) {
+    for (host->index = 0; host->index < plan->host_count; host->index++) {
+        host->size = plan_host_size(plan, host->index);
+        memcpy(host->ranks, plan->members + plan->host_start[host->index],
+               host->size * sizeof(int));
+        qsort_r(host->ranks, host->size, sizeof(int), compare_places, (void *)plan->facts);
+        if (is_searched(plan, host->size)) {
+            search_host(plan, host);
+            if (plan->host_count == 1) plan->ring_count = host->cycles.count;
+            limit_nvlink_speed(plan, host->cycles.gigabytes_s);
+        }
+        limit_nvlink_speed(plan, plan->facts[host->ranks[0]].nvlinks.switch_gigabytes_s);
+        lay_out_host(plan, host);
+    }
+}
+
+static enum path slowest_local_step(const struct plan *plan) {
+    enum path slowest = plan->on_gpu ? PATH_SAME_GPU : PATH_HOST_MEMORY;
+    for (int ring = 0; ring < plan->ring_count; ring++)
+        for (int i = 0; i < plan->nranks; i++) {
+            const int *order = plan->rings + ring * plan->nranks;
+            int a = order[i], b = order[(i + 1) % plan->nranks];
+            if (a == b || plan->host_of[a] != plan->host_of[b]) continue;
+            enum path route = plan_route(plan, a, b);
+            slowest = MAX(slowest, route);
+        }
+    return slowest;
+}
+
+static const char *reason_for_rings(const struct plan *plan) {
+    if (plan->host_count > 1 && plan->ring_count > 1)
+        return "a ring for each way to the network; each visits a host once, from NIC to NIC";
+    if (plan->host_count > 1) return "the ring enters and leaves each host once";
+    if (plan->local_route == PATH_NVSWITCH) return "through the switch, one ring uses every NVLink";
+    if (plan->local_route == PATH_NVLINK) return "as many as the NVLinks carry, none overloaded";
+    if (!plan->on_gpu || plan->local_route == PATH_SAME_GPU) return "every order is as good";
+    return "the order that takes the slow paths least often";
+}
 
 comm_result_t rings_build(struct plan *plan) {
+    struct host host = {0};
     plan->ring_count = 1;
-    COMM_TRY(SYSTEM_ALLOCATE(plan->rings, plan->nranks));
-    memcpy(plan->rings, plan->members, plan->nranks * sizeof(int));
-    plan->local_route = plan->on_gpu ? PATH_SAME_GPU : PATH_HOST_MEMORY;
-    for (int i = 0; i < plan->nranks; i++) {
-        int a = plan->rings[i], b = plan->rings[(i + 1) % plan->nranks];
-        if (a == b || plan->host_of[a] != plan->host_of[b]) continue;
-        if (plan_route(plan, a, b) > plan->local_route) plan->local_route = plan_route(plan, a, b);
-    }
+    if (plan->host_count > 1) count_rings_across_hosts(plan);
+    int most_rings = plan->host_count > 1 ? plan->ring_count : CYCLES_MAX;
+    COMM_TRY(SYSTEM_ALLOCATE(plan->rings, most_rings * plan->nranks));
+    COMM_TRY(SYSTEM_ALLOCATE(host.ranks, plan->largest_host));
+    plan_hosts(plan, &host);
+    free(host.ranks);
+    plan->local_route = slowest_local_step(plan);
+    plan->ring_reason = reason_for_rings(plan);
     return COMM_SUCCESS;
 }

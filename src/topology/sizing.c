@@ -25,6 +25,12 @@ static const struct {
     [PATH_HOST_MEMORY] = {1, 64 * KIB, 0},        [PATH_NETWORK] = {4, 512 * KIB, 0},
 };
 
+static void limit_blocks(struct plan *plan, int blocks, const char *reason) {
+    if (blocks >= plan->blocks) return;
+    plan->blocks = blocks;
+    plan->size_reason = reason;
+}
+
 static int compare_uuids(const void *left, const void *right, void *context) {
     const struct rank_facts *facts = context;
     return memcmp(facts[*(const int *)left].uuid, facts[*(const int *)right].uuid,
@@ -41,7 +47,8 @@ static comm_result_t limit_to_resident_blocks(struct plan *plan) {
     for (int i = 0, first = 0; i < plan->nranks; i++) {
         if (compare_uuids(&ranks[first], &ranks[i], (void *)plan->facts) != 0) first = i;
         int resident = 1 << (31 - __builtin_clz(MAX(plan->facts[ranks[i]].multiprocessors, 1)));
-        plan->blocks = MIN(plan->blocks, MAX(resident / (i - first + 1), 1));
+        limit_blocks(plan, MAX(resident / (i - first + 1), 1),
+                     "the blocks of all ranks on a GPU must fit on it together");
     }
     free(ranks);
     return COMM_SUCCESS;
@@ -57,7 +64,8 @@ static bool shrink(struct plan *plan) {
     if (plan->line_bytes > SMALLEST_SLOT_BYTES && plan->slot_bytes <= 2 * plan->line_bytes)
         plan->line_bytes /= 2;
     else if (plan->slot_bytes <= EFFICIENT_SLOT_BYTES && plan->blocks > 1)
-        plan->blocks /= 2;
+        limit_blocks(plan, plan->blocks / 2,
+                     "more would not fit the GPU memory set aside for links");
     else if (plan->slot_bytes > SMALLEST_SLOT_BYTES)
         plan->slot_bytes /= 2;
     else
@@ -70,15 +78,20 @@ comm_result_t sizing_choose(struct plan *plan, const struct settings *settings) 
     plan->blocks = wanted[route].blocks;
     plan->slot_bytes = wanted[route].slot_bytes;
     plan->line_bytes = wanted[route].line_bytes;
-    if (settings->max_blocks > 0) plan->blocks = MIN(plan->blocks, settings->max_blocks);
+    plan->size_reason = "enough to fill the slowest link of a ring";
+    if (settings->max_blocks > 0)
+        limit_blocks(plan, settings->max_blocks, "COMM_MAX_BLOCKS or the config allows no more");
     if (plan->on_gpu) {
         COMM_TRY(limit_to_resident_blocks(plan));
         while (link_bytes(plan) > GPU_BUDGET_BYTES && shrink(plan)) continue;
+        while (2 * plan->blocks > plan->ring_count && 2 * plan->blocks % plan->ring_count)
+            limit_blocks(plan, plan->blocks - 1, "every ring gets the same number of channels");
     } else {
-        plan->blocks = 1;
+        limit_blocks(plan, 1, "the calling thread does the work");
         plan->slot_bytes = MIN(plan->slot_bytes, 256 * KIB);
     }
     plan->channels = 2 * plan->blocks;
     plan->transfer_channels = plan->blocks;
+    plan->ring_count = MIN(plan->ring_count, plan->channels);
     return COMM_SUCCESS;
 }

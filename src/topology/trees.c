@@ -16,31 +16,56 @@ static int binary_parent(int node, int count, int tree) {
     return (position - 1 - tree + count) % count;
 }
 
-static void span_ranks(const struct plan *plan, int tree, const int *order) {
+static void span_ranks(const struct plan *plan, int tree) {
     for (int i = 0; i < plan->nranks; i++) {
         int parent = binary_parent(i, plan->nranks, tree);
-        plan->parents[tree][order[i]] = parent < 0 ? -1 : order[parent];
+        plan->parents[tree][plan->rings[i]] = parent < 0 ? -1 : plan->rings[parent];
     }
 }
 
+/* Hangs a stretch of a ring below `parent`, by the linked rank nearest to its middle. There always
+ * is one, as the stretch ends next to the parent. */
+// NOLINTNEXTLINE(misc-no-recursion): as deep as a host has GPUs
+static void span_mesh(const struct plan *plan, int tree, const int *ranks, int count, int parent) {
+    int top = -1, middle = (count - tree) / 2;
+    for (int i = 0; i < count; i++)
+        if ((parent < 0 || plan_route(plan, parent, ranks[i]) <= PATH_NVLINK) &&
+            (top < 0 || abs(i - middle) < abs(top - middle)))
+            top = i;
+    if (top < 0) return;
+    plan->parents[tree][ranks[top]] = parent;
+    span_mesh(plan, tree, ranks, top, ranks[top]);
+    span_mesh(plan, tree, ranks + top + 1, count - top - 1, ranks[top]);
+}
+
 /* A host's chain is its stretch of a ring, so it starts at a NIC and follows the fastest links. */
-static void span_hosts(const struct plan *plan, int tree, const int *order) {
+static void span_hosts(const struct plan *plan, int tree, int ring) {
     for (int host = 0; host < plan->host_count; host++) {
-        const int *chain = order + plan->host_start[host];
         int above = binary_parent(host, plan->host_count, tree);
-        plan->parents[tree][chain[0]] = above < 0 ? -1 : order[plan->host_start[above]];
-        for (int i = 1; i < plan_host_size(plan, host); i++)
-            plan->parents[tree][chain[i]] = chain[i - 1];
+        int parent = above < 0 ? -1 : *rings_chain_at(plan, ring, above, 0);
+        for (int step = 0; step < plan_host_size(plan, host); step++) {
+            int rank = *rings_chain_at(plan, ring, host, step);
+            plan->parents[tree][rank] = parent;
+            parent = rank;
+        }
     }
 }
 
 comm_result_t trees_build(struct plan *plan) {
     for (int tree = 0; tree < 2; tree++) {
+        int ring = tree % plan->ring_count;
         COMM_TRY(SYSTEM_ALLOCATE(plan->parents[tree], plan->nranks));
-        if (plan->host_count > 1)
-            span_hosts(plan, tree, plan->rings + tree % plan->ring_count * plan->nranks);
-        else
-            span_ranks(plan, tree, plan->rings);
+        if (plan->host_count > 1) {
+            plan->tree_reason = "two binary trees over the hosts, with a chain inside each host";
+            span_hosts(plan, tree, ring);
+        } else if (plan->local_route <= PATH_NVLINK && plan->worst_route > PATH_NVLINK) {
+            plan->tree_reason = "two binary trees that keep to the NVLinks of the mesh";
+            span_mesh(plan, tree, plan->rings + ring * plan->nranks, plan->nranks, -1);
+        } else {
+            plan->tree_reason =
+                "two binary trees; a rank that forwards in one is a leaf of the other";
+            span_ranks(plan, tree);
+        }
     }
     return COMM_SUCCESS;
 }

@@ -1,0 +1,101 @@
+#include "topology/cycles.h"
+#include <limits.h>
+#include <stdbool.h>
+#include <string.h>
+#include <sys/param.h>
+
+enum { SEARCH_STEPS = 20000 };
+
+struct search {
+    const struct host_graph *graph;
+    int steps_left;
+    struct cycles trial, best;
+    int64_t best_weight;
+    int most_cycles;                                  /* that the links of every node allow */
+    uint8_t room[CYCLES_MAX_NODES][CYCLES_MAX_NODES]; /* for further cycles, by direction */
+};
+
+// NOLINTBEGIN(misc-no-recursion): at most CYCLES_MAX * CYCLES_MAX_NODES deep
+
+/* Branch and bound, trying better routes first. */
+static void find_lightest(struct search *search, int length, uint32_t visited, int64_t weight) {
+    uint8_t *order = search->trial.orders[0];
+    const uint8_t *routes = search->graph->routes[order[length - 1]];
+    if (length == search->graph->nodes) weight += path_weight(routes[0]);
+    if (weight >= search->best_weight || search->steps_left-- <= 0) return;
+    if (length == search->graph->nodes) {
+        search->best_weight = weight;
+        memcpy(search->best.orders[0], order, length);
+        return;
+    }
+    for (int route = 0; route <= PATH_NETWORK; route++)
+        for (int next = 0; next < search->graph->nodes; next++) {
+            if (routes[next] != route || (visited >> next & 1)) continue;
+            order[length] = next;
+            find_lightest(search, length + 1, visited | 1U << next, weight + path_weight(route));
+        }
+}
+
+/* Backtracks across cycles too, since an early cycle can leave links that form none. */
+static void pack(struct search *search, int cycle, int length, uint32_t visited) {
+    if (length == 1 && cycle > search->best.count) {
+        search->best = search->trial;
+        search->best.count = cycle;
+    }
+    if (search->best.count == search->most_cycles || search->steps_left-- <= 0) return;
+    uint8_t *order = search->trial.orders[cycle], *room = search->room[order[length - 1]];
+    if (length == search->graph->nodes && room[0] > 0) {
+        room[0]--;
+        pack(search, cycle + 1, 1, 1);
+        room[0]++;
+    }
+    for (int next = 1; next < search->graph->nodes; next++) {
+        if (room[next] == 0 || (visited >> next & 1)) continue;
+        order[length] = next;
+        room[next]--;
+        pack(search, cycle, length + 1, visited | 1U << next);
+        room[next]++;
+    }
+}
+
+// NOLINTEND(misc-no-recursion)
+
+/* Replaces `cycles` if cycles of `load` gigabytes a second each carry more. */
+static void pack_with_load(struct cycles *cycles, const struct host_graph *graph, int load) {
+    struct search search = {.graph = graph, .steps_left = SEARCH_STEPS, .most_cycles = CYCLES_MAX};
+    for (int a = 0; a < graph->nodes; a++) {
+        int total = 0;
+        for (int b = 0; b < graph->nodes; b++) {
+            search.room[a][b] = MIN(graph->gigabytes_s[a][b] / load, CYCLES_MAX);
+            total += search.room[a][b];
+        }
+        search.most_cycles = MIN(search.most_cycles, total);
+    }
+    if (search.most_cycles * load <= cycles->gigabytes_s) return;
+    pack(&search, 0, 1, 1);
+    search.best.gigabytes_s = search.best.count * load;
+    if (search.best.gigabytes_s > cycles->gigabytes_s) *cycles = search.best;
+}
+
+void cycles_find(struct cycles *cycles, const struct host_graph *graph) {
+    int nodes = graph->nodes, thinnest = INT_MAX;
+    bool gpu_shared = false;
+    struct search search = {.graph = graph, .steps_left = SEARCH_STEPS, .best.count = 1};
+    for (int a = 0; a < nodes; a++) {
+        search.best.orders[0][a] = a;
+        search.best_weight += path_weight(graph->routes[a][(a + 1) % nodes]);
+        for (int b = 0; b < a; b++) {
+            gpu_shared |= graph->routes[a][b] == PATH_SAME_GPU;
+            if (graph->gigabytes_s[a][b]) thinnest = MIN(thinnest, graph->gigabytes_s[a][b]);
+        }
+    }
+    *cycles = (struct cycles){0};
+    if (thinnest < INT_MAX && !gpu_shared) {
+        pack_with_load(cycles, graph, thinnest);
+        /* Some meshes, such as four GPUs all linked, only divide evenly into half loads. */
+        if (thinnest > 1) pack_with_load(cycles, graph, thinnest / 2);
+    }
+    if (cycles->count > 0) return;
+    find_lightest(&search, 1, 1, 0);
+    *cycles = search.best;
+}

@@ -1,0 +1,71 @@
+#include "topology/explain.h"
+#include "core/log.h"
+
+const char *explain_path(enum path path) {
+    static const char *const names[] = {
+        [PATH_SAME_GPU] = "same GPU",       [PATH_NVSWITCH] = "NVSwitch",
+        [PATH_NVLINK] = "NVLink",           [PATH_PCIE_SWITCH] = "PCIe switch",
+        [PATH_HOST_BRIDGE] = "host bridge", [PATH_ACROSS_SOCKETS] = "across sockets",
+        [PATH_HOST_MEMORY] = "host memory", [PATH_NETWORK] = "network",
+    };
+    return names[path];
+}
+
+const char *explain_pattern(enum pattern pattern) {
+    static const char *const names[PATTERN_COUNT] = {"ring", "tree", "one-shot", "two-shot"};
+    return names[pattern];
+}
+
+const char *explain_transport(const struct plan *plan, int a, int b) {
+    enum transport transport = plan_transport(plan, a, b);
+    return transport == TRANSPORT_NETWORK ? "network" : settings_transport_name(transport);
+}
+
+const char *explain_transport_reason(const struct plan *plan, int a, int b) {
+    enum transport transport = plan_transport(plan, a, b);
+    if (plan->host_of[a] != plan->host_of[b]) return "they are on different hosts";
+    if (transport == TRANSPORT_P2P) return "each can write the other's GPU memory";
+    if (transport == TRANSPORT_NETWORK) return "COMM_TRANSPORT rules out shm";
+    if (!plan->on_gpu) return "they share a host's memory";
+    if (!(plan->transports & TRANSPORT_P2P)) return "COMM_TRANSPORT rules out p2p";
+    return "their GPUs lack peer access in one direction or both";
+}
+
+static void log_ring(const struct plan *plan, int rank, int ring) {
+    const int *order = plan->rings + ring * plan->nranks;
+    int position = 0;
+    while (order[position] != rank) position++;
+    int next = order[(position + 1) % plan->nranks];
+    const char *nic =
+        plan->host_of[next] != plan->host_of[rank] ? plan_nic(plan, rank, ring) : NULL;
+    log_info(rank, "ring %d: %d -> %d -> %d, onwards by %s (%s%s%s), as %s", ring,
+             order[(position + plan->nranks - 1) % plan->nranks], rank, next,
+             explain_transport(plan, rank, next), explain_path(plan_route(plan, rank, next)),
+             nic ? ", " : "", nic ? nic : "", explain_transport_reason(plan, rank, next));
+}
+
+/* A line for each range of sizes, found among the powers of two. */
+static void log_all_reduce_choices(const struct plan *plan, int rank) {
+    struct choice before = {PATTERN_COUNT, PROTOCOL_AUTO};
+    for (int power = 0; power <= 32; power++) {
+        struct choice choice = plan_choose(plan, KIND_ALL_REDUCE, 1ULL << power);
+        if (choice.pattern == before.pattern && choice.protocol == before.protocol) continue;
+        log_info(rank, "all-reduce from %llu bytes: %s, %s protocol", 1ULL << power,
+                 explain_pattern(choice.pattern), settings_protocol_name(choice.protocol));
+        before = choice;
+    }
+}
+
+void plan_log(const struct plan *plan, int rank) {
+    if (!log_enabled(LOG_INFO) || plan->nranks == 1) return;
+    if (rank == 0) {
+        log_info(rank, "ranks: %d, hosts: %d, rings: %d (%s)", plan->nranks, plan->host_count,
+                 plan->ring_count, plan->ring_reason);
+        log_info(rank, "%d channels with slots of %u KiB (%s)", plan->channels,
+                 plan->slot_bytes >> 10, plan->size_reason);
+        log_all_reduce_choices(plan, rank);
+    }
+    for (int ring = 0; ring < plan->ring_count; ring++) log_ring(plan, rank, ring);
+    log_info(rank, "parents in the trees: %d and %d", plan->parents[0][rank],
+             plan->parents[1][rank]);
+}

@@ -1,0 +1,103 @@
+/* hwloc parses with libxml2 only where its plug-in is installed. Its own parser takes little but
+ * what lstopo writes, so the text is brought back to that first. */
+#include "topology/export.h"
+#include "core/error.h"
+#include "core/system.h"
+#include <ctype.h>
+#include <errno.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* The largest machines export a few megabytes. */
+enum { MOST_BYTES = 32 << 20 };
+
+#define REMEDY "Make one on the machine with: lstopo --whole-io --export-xml-flags v2 machine.xml"
+
+static comm_result_t read_file(const char *file, char *text, size_t *length) {
+    FILE *stream = fopen(file, "re");
+    int cause = errno;
+    if (stream) {
+        *length = fread(text, 1, MOST_BYTES, stream);
+        cause = ferror(stream) ? errno : *length == MOST_BYTES ? EFBIG : 0;
+        fclose(stream);
+    }
+    if (stream && !cause) return COMM_SUCCESS;
+    return error_set(COMM_ERROR_ARGUMENT, "cannot read the topology file %s: %s. " REMEDY, file,
+                     strerror(cause));
+}
+
+/* Keeps ASCII alone, in which all that matters is written. That drops byte order marks and turns
+ * UTF-16 into plain text. */
+static void keep_ascii(char *text, size_t length) {
+    char *out = text;
+    for (size_t i = 0; i < length; i++)
+        if (isascii(text[i]) && (isprint(text[i]) || isspace(text[i]))) *out++ = text[i];
+    *out = '\0';
+}
+
+/* Drops comments, and leaves one space for each run of white space but none around a tag's end. */
+static void normalise(char *text) {
+    char *out = text;
+    for (const char *in = text; *in;) {
+        if (strncmp(in, "<!--", 4) == 0) {
+            const char *end = strstr(in, "-->");
+            in = end ? end + 3 : strchr(in, '\0');
+        } else if (isspace(*in)) {
+            while (isspace(*in)) in++;
+            bool ends_tag = *in == '>' || strncmp(in, "/>", 2) == 0;
+            if (!ends_tag && out > text && out[-1] != '>') *out++ = ' ';
+        } else {
+            *out++ = *in++;
+        }
+    }
+    *out = '\0';
+}
+
+static comm_result_t parse(hwloc_topology_t topology, const char *file, char *text) {
+    static const char versioned[] = "<topology version=", closing[] = "</topology>";
+    char *start = strstr(text, "<topology");
+    if (!start)
+        return error_set(COMM_ERROR_ARGUMENT, "the topology file %s is %s. " REMEDY, file,
+                         *text ? "not an hwloc XML export" : "empty");
+    char *end = strstr(start, closing);
+    if (!end)
+        return error_set(COMM_ERROR_ARGUMENT,
+                         "the topology file %s is truncated: it ends before </topology>. Copy or "
+                         "export it again.",
+                         file);
+    if (strstr(end, "<topology"))
+        return error_set(COMM_ERROR_ARGUMENT,
+                         "the topology file %s holds several exports. Keep only this machine's.",
+                         file);
+    end[strlen(closing)] = '\0';
+    if (hwloc_topology_set_xmlbuffer(topology, start, strlen(start) + 1) == 0 &&
+        hwloc_topology_load(topology) == 0)
+        return COMM_SUCCESS;
+    bool has_version = strncmp(start, versioned, strlen(versioned)) == 0;
+    double version = has_version ? strtod(start + sizeof versioned, NULL) : 1;
+    if (version >= 3)
+        return error_set(COMM_ERROR_ARGUMENT,
+                         "the topology file %s is in hwloc's XML format %.1f, which hwloc 2 cannot "
+                         "read. " REMEDY,
+                         file, version);
+    return error_set(COMM_ERROR_ARGUMENT,
+                     "the topology file %s is damaged: hwloc rejects it, and says why with "
+                     "HWLOC_XML_VERBOSE=1. " REMEDY,
+                     file);
+}
+
+comm_result_t export_load(hwloc_topology_t topology, const char *file) {
+    char *text;
+    size_t length = 0;
+    COMM_TRY(SYSTEM_ALLOCATE(text, MOST_BYTES));
+    comm_result_t result = read_file(file, text, &length);
+    if (result == COMM_SUCCESS) {
+        keep_ascii(text, length);
+        normalise(text);
+        result = parse(topology, file, text);
+    }
+    free(text);
+    return result;
+}

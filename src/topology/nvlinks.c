@@ -1,0 +1,133 @@
+#include "topology/nvlinks.h"
+#include <dlfcn.h>
+#include <string.h>
+
+/* As in nvml.h, which the build does not need. Its functions return zero for success. */
+enum {
+    NVML_MAX_LINKS = 36,
+    NVML_REMOTE_GPU = 0,
+    NVML_REMOTE_SWITCH = 2,
+    NVML_LINK_VERSION_1 = 1,
+    NVML_LINK_VERSION_5 = 7,
+};
+
+struct nvml_pci_info {
+    char short_bus_id[16];
+    unsigned domain, bus, device, device_id, subsystem_id;
+    char bus_id[32];
+};
+
+struct nvml {
+    int (*init)(void);
+    int (*device_at)(const char *bus_id, void **device);
+    int (*link_active)(void *device, unsigned link, int *active);
+    int (*link_version)(void *device, unsigned link, unsigned *version);
+    int (*remote_type)(void *device, unsigned link, int *type);
+    int (*remote_pci)(void *device, unsigned link, struct nvml_pci_info *info);
+};
+
+/* Eight or more GPUs of these models in one machine are always on NVSwitches. */
+static const struct {
+    uint16_t device_id, gigabytes_s;
+} switched_models[] = {
+    {0x1db8, 150}, /* V100 SXM3 */
+    {0x20b0, 300}, /* A100 SXM4, 40 GB */
+    {0x20b2, 300}, /* A100 SXM4, 80 GB */
+    {0x2330, 450}, /* H100 SXM5 */
+    {0x2901, 900}, /* B200 */
+};
+
+static void add_link(struct nvlinks *nvlinks, uint32_t address, uint32_t gigabytes_s) {
+    for (int i = 0; i < FACTS_MAX_NVLINK_PEERS; i++) {
+        if (nvlinks->peers[i].gigabytes_s && nvlinks->peers[i].address != address) continue;
+        nvlinks->peers[i].address = address;
+        nvlinks->peers[i].gigabytes_s += gigabytes_s;
+        return;
+    }
+}
+
+static bool find_symbol(void *library, const char *name, void *function) {
+    void *address = dlsym(library, name);
+    memcpy(function, &address, sizeof address);
+    return address != NULL;
+}
+
+/* NVML stays loaded and initialised, which makes every call after the first cheap. */
+static bool load_nvml(struct nvml *nvml) {
+    void *library = dlopen("libnvidia-ml.so.1", RTLD_LAZY | RTLD_LOCAL);
+    return library && find_symbol(library, "nvmlInit_v2", &nvml->init) &&
+           find_symbol(library, "nvmlDeviceGetHandleByPciBusId_v2", &nvml->device_at) &&
+           find_symbol(library, "nvmlDeviceGetNvLinkState", &nvml->link_active) &&
+           find_symbol(library, "nvmlDeviceGetNvLinkVersion", &nvml->link_version) &&
+           find_symbol(library, "nvmlDeviceGetNvLinkRemoteDeviceType", &nvml->remote_type) &&
+           find_symbol(library, "nvmlDeviceGetNvLinkRemotePciInfo_v2", &nvml->remote_pci) &&
+           nvml->init() == 0;
+}
+
+static uint32_t link_gigabytes_s(const struct nvml *nvml, void *device, unsigned link) {
+    unsigned version;
+    if (nvml->link_version(device, link, &version) != 0) return 25;
+    return version == NVML_LINK_VERSION_1 ? 20 : version < NVML_LINK_VERSION_5 ? 25 : 50;
+}
+
+bool nvlinks_ask_nvml(struct nvlinks *nvlinks, const char *bus_id) {
+    struct nvml nvml;
+    void *device;
+    if (!load_nvml(&nvml) || nvml.device_at(bus_id, &device) != 0) return false;
+    *nvlinks = (struct nvlinks){0};
+    for (unsigned link = 0; link < NVML_MAX_LINKS; link++) {
+        int active, type;
+        struct nvml_pci_info remote;
+        if (nvml.link_active(device, link, &active) != 0 || !active) continue;
+        uint32_t gigabytes_s = link_gigabytes_s(&nvml, device, link);
+        /* A virtual machine may hide the far end of a link, which is then the host's switch. */
+        bool typed = nvml.remote_type(device, link, &type) == 0;
+        if (typed && type != NVML_REMOTE_GPU && type != NVML_REMOTE_SWITCH) continue;
+        if ((typed && type == NVML_REMOTE_SWITCH) || nvml.remote_pci(device, link, &remote) != 0)
+            nvlinks->switch_gigabytes_s += gigabytes_s;
+        else
+            add_link(nvlinks, pci_address(remote.domain, remote.bus, remote.device, 0),
+                     gigabytes_s);
+    }
+    return true;
+}
+
+static struct machine_gpu *gpu_of(const struct machine *machine, hwloc_obj_t object) {
+    if (object->type == HWLOC_OBJ_OS_DEVICE) object = object->parent;
+    for (int i = 0; i < machine->gpu_count; i++)
+        if (machine->gpus[i].device == object) return &machine->gpus[i];
+    return NULL;
+}
+
+/* The matrix is in megabytes a second, between GPUs, switches and processors. */
+static void read_matrix(const struct machine *machine, const struct hwloc_distances_s *matrix) {
+    for (unsigned row = 0; row < matrix->nbobjs; row++) {
+        struct machine_gpu *gpu = gpu_of(machine, matrix->objs[row]);
+        for (unsigned column = 0; gpu && column < matrix->nbobjs; column++) {
+            uint16_t gigabytes_s = matrix->values[row * matrix->nbobjs + column] / 1000;
+            const struct machine_gpu *peer = gpu_of(machine, matrix->objs[column]);
+            if (peer == gpu || gigabytes_s == 0) continue;
+            if (peer)
+                add_link(&gpu->nvlinks, peer->place.address, gigabytes_s);
+            else if (matrix->objs[column]->type == HWLOC_OBJ_PCI_DEVICE)
+                gpu->nvlinks.switch_gigabytes_s += gigabytes_s;
+        }
+    }
+}
+
+void nvlinks_read(struct machine *machine) {
+    struct hwloc_distances_s *matrix;
+    unsigned count = 1;
+    machine->nvlinks_recorded = hwloc_distances_get_by_name(machine->topology, "NVLinkBandwidth",
+                                                            &count, &matrix, 0) == 0 &&
+                                count > 0;
+    if (machine->nvlinks_recorded) {
+        read_matrix(machine, matrix);
+        hwloc_distances_release(machine->topology, matrix);
+        return;
+    }
+    for (int i = 0; i < machine->gpu_count && machine->gpu_count >= 8; i++)
+        for (size_t model = 0; model < sizeof switched_models / sizeof *switched_models; model++)
+            if (machine->gpus[i].device->attr->pcidev.device_id == switched_models[model].device_id)
+                machine->gpus[i].nvlinks.switch_gigabytes_s = switched_models[model].gigabytes_s;
+}
