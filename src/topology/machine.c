@@ -65,6 +65,12 @@ static struct place place_of(hwloc_topology_t topology, hwloc_obj_t object) {
     return place;
 }
 
+/* Zero if unknown or beyond belief. */
+static float link_gigabytes_s(hwloc_obj_t device) {
+    float speed = device->type == HWLOC_OBJ_PCI_DEVICE ? device->attr->pcidev.linkspeed : 0;
+    return speed > 0 && speed < 1000 ? speed : 0;
+}
+
 static bool is_gpu(hwloc_obj_t device) {
     const struct hwloc_pcidev_attr_s *pci = &device->attr->pcidev;
     return pci->vendor_id == VENDOR_NVIDIA &&
@@ -79,16 +85,12 @@ static comm_result_t list_devices(struct machine *machine) {
         SYSTEM_ALLOCATE(machine->nics, hwloc_get_nbobjs_by_type(topology, HWLOC_OBJ_OS_DEVICE)));
     for (hwloc_obj_t device = NULL; (device = hwloc_get_next_pcidev(topology, device));)
         if (is_gpu(device))
-            machine->gpus[machine->gpu_count++] =
-                (struct machine_gpu){.device = device, .place = place_of(topology, device)};
-    for (hwloc_obj_t device = NULL; (device = hwloc_get_next_osdev(topology, device));) {
-        if (device->attr->osdev.type != HWLOC_OBJ_OSDEV_OPENFABRICS || !device->name) continue;
-        bool on_pci = device->parent->type == HWLOC_OBJ_PCI_DEVICE;
-        float gigabytes_s = on_pci ? device->parent->attr->pcidev.linkspeed : 0;
-        machine->nics[machine->nic_count++] =
-            (struct machine_nic){device, place_of(topology, device),
-                                 gigabytes_s > 0 && gigabytes_s < 1000 ? gigabytes_s : 0};
-    }
+            machine->gpus[machine->gpu_count++] = (struct machine_gpu){
+                device, place_of(topology, device), .pcie_gigabytes_s = link_gigabytes_s(device)};
+    for (hwloc_obj_t device = NULL; (device = hwloc_get_next_osdev(topology, device));)
+        if (device->attr->osdev.type == HWLOC_OBJ_OSDEV_OPENFABRICS && device->name)
+            machine->nics[machine->nic_count++] = (struct machine_nic){
+                device, place_of(topology, device), link_gigabytes_s(device->parent)};
     nvlinks_read(machine);
     return COMM_SUCCESS;
 }

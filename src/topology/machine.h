@@ -9,6 +9,7 @@ struct machine_gpu {
     hwloc_obj_t device;
     struct place place;
     struct nvlinks nvlinks;
+    float pcie_gigabytes_s; /* only to show: an idle GPU slows its link down */
 };
 
 struct machine_nic {

@@ -64,7 +64,7 @@ static bool shrink(struct plan *plan) {
     if (plan->line_bytes > SMALLEST_SLOT_BYTES && plan->slot_bytes <= 2 * plan->line_bytes)
         plan->line_bytes /= 2;
     else if (plan->slot_bytes <= EFFICIENT_SLOT_BYTES && plan->blocks > 1)
-        limit_blocks(plan, plan->blocks / 2,
+        limit_blocks(plan, plan->blocks - 1,
                      "more would not fit the GPU memory set aside for links");
     else if (plan->slot_bytes > SMALLEST_SLOT_BYTES)
         plan->slot_bytes /= 2;

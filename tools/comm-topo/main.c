@@ -1,0 +1,80 @@
+/* comm-topo: shows how libcomm sees a machine, and what it would do on it. */
+#include "core/error.h"
+#include "survey.h"
+#include <getopt.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+enum { EXIT_USAGE = 2 };
+
+static const char usage[] =
+    "usage: comm-topo [--xml FILE] [--hosts N] [--json | --svg]\n"
+    "\n"
+    "Shows the GPUs and NICs of a machine, and the paths, rings, trees and algorithms that "
+    "libcomm\n"
+    "would use with a rank on each GPU. COMM_* settings apply as they do to the library.\n"
+    "\n"
+    "  --xml FILE  read an hwloc export (lstopo --whole-io FILE) in place of this machine\n"
+    "  --hosts N   plan a cluster of N such machines\n"
+    "  --json      write the plan as JSON\n"
+    "  --svg       draw the machine and its rings\n"
+    "  --help      show this\n";
+
+struct request {
+    const char *file;
+    long hosts;
+    void (*report)(const struct survey *survey);
+};
+
+static comm_result_t take_option(struct request *request, int option) {
+    char *end;
+    if (option == 'x') {
+        request->file = optarg;
+        if (!*optarg) return error_set(COMM_ERROR_ARGUMENT, "--xml needs the name of a file");
+    } else if (option == 'n') {
+        request->hosts = strtol(optarg, &end, 10);
+        if (*end || request->hosts < 1 || request->hosts > MAX_RANKS)
+            return error_set(COMM_ERROR_ARGUMENT, "--hosts needs a number from 1 to %d, not \"%s\"",
+                             MAX_RANKS, optarg);
+    } else {
+        if (request->report != report_text)
+            return error_set(COMM_ERROR_ARGUMENT, "give only one of --json and --svg");
+        request->report = option == 'j' ? report_json : report_svg;
+    }
+    return COMM_SUCCESS;
+}
+
+static int complain(int status) {
+    fprintf(stderr, "comm-topo: %s\n", error_message());
+    return status;
+}
+
+int main(int argc, char **argv) {
+    static const struct option options[] = {
+        {"xml", required_argument, NULL, 'x'}, {"hosts", required_argument, NULL, 'n'},
+        {"json", no_argument, NULL, 'j'},      {"svg", no_argument, NULL, 's'},
+        {"help", no_argument, NULL, 'h'},      {0}};
+    struct request request = {.hosts = 1, .report = report_text};
+    for (int option; (option = getopt_long(argc, argv, "h", options, NULL)) != -1;) {
+        if (option == 'h' || option == '?') {
+            fputs(usage, option == 'h' ? stdout : stderr);
+            return option == 'h' ? EXIT_SUCCESS : EXIT_USAGE;
+        }
+        if (take_option(&request, option) != COMM_SUCCESS) return complain(EXIT_USAGE);
+    }
+    if (optind < argc) {
+        error_format("unexpected argument \"%s\". To read an export, use --xml FILE.",
+                     argv[optind]);
+        return complain(EXIT_USAGE);
+    }
+
+    static struct survey survey;
+    comm_result_t result = survey_take(&survey, request.file, request.hosts);
+    if (result == COMM_SUCCESS) {
+        request.report(&survey);
+        if (fflush(stdout) != 0 || ferror(stdout))
+            result = error_from_errno("cannot write the report");
+    }
+    survey_release(&survey);
+    return result == COMM_SUCCESS ? EXIT_SUCCESS : complain(EXIT_FAILURE);
+}

@@ -1,0 +1,152 @@
+#include "survey.h"
+#include "core/cuda_driver.h"
+#include "core/error.h"
+#include "core/system.h"
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/param.h>
+
+/* For an export that does not say: enough not to limit the plan. */
+enum { ASSUMED_MULTIPROCESSORS = 64 };
+
+static void format_uuid(char *text, const uint8_t *uuid) {
+    text = stpcpy(text, "GPU");
+    for (int i = 0; i < 16; i++)
+        text +=
+            sprintf(text, i == 0 || (i >= 4 && i <= 10 && i % 2 == 0) ? "-%02x" : "%02x", uuid[i]);
+}
+
+static comm_result_t ask_cuda(struct survey *survey, int device) {
+    struct rank_facts *facts = &survey->facts[device];
+    struct gpu_details *gpu = &survey->gpus[device];
+    int major, minor, can_access;
+    CUDA_TRY(device_name, gpu->name, sizeof gpu->name, device);
+    CUDA_TRY(device_uuid, facts->uuid, device);
+    CUDA_TRY(device_bus_id, facts->bus_id, sizeof facts->bus_id, device);
+    CUDA_TRY(device_attribute, &gpu->multiprocessors, CUDA_MULTIPROCESSORS, device);
+    CUDA_TRY(device_attribute, &major, CUDA_CAPABILITY_MAJOR, device);
+    CUDA_TRY(device_attribute, &minor, CUDA_CAPABILITY_MINOR, device);
+    snprintf(gpu->capability, sizeof gpu->capability, "%d.%d", major, minor);
+    format_uuid(gpu->uuid, facts->uuid);
+    for (int peer = 0; peer < survey->gpu_count; peer++) {
+        if (peer == device) continue;
+        CUDA_TRY(device_can_access_peer, &can_access, device, peer);
+        facts->peer_access |= (uint64_t)(can_access != 0) << peer;
+    }
+    return COMM_SUCCESS;
+}
+
+/* From the devices that drivers show for a PCI function, else from the function itself. */
+static const char *recorded(hwloc_obj_t device, const char *key, const char *otherwise) {
+    const char *value = hwloc_obj_get_info_by_name(device, key);
+    for (hwloc_obj_t child = device->io_first_child; child && !value; child = child->next_sibling)
+        value = hwloc_obj_get_info_by_name(child, key);
+    return value ? value : otherwise;
+}
+
+static void ask_description(struct survey *survey, int index) {
+    hwloc_obj_t device = survey->machine->gpus[index].device;
+    const struct hwloc_pcidev_attr_s *pci = &device->attr->pcidev;
+    struct rank_facts *facts = &survey->facts[index];
+    struct gpu_details *gpu = &survey->gpus[index];
+    snprintf(gpu->name, sizeof gpu->name, "%s",
+             recorded(device, "GPUModel", recorded(device, "PCIDevice", "NVIDIA GPU")));
+    snprintf(gpu->uuid, sizeof gpu->uuid, "%s", recorded(device, "NVIDIAUUID", ""));
+    gpu->multiprocessors = strtol(recorded(device, "CUDAMultiProcessors", "0"), NULL, 10);
+    snprintf(facts->bus_id, sizeof facts->bus_id, "%04x:%02x:%02x.%x", pci->domain, pci->bus,
+             pci->dev, pci->func);
+    facts->peer_access = UINT64_MAX;
+}
+
+/* What a driver would most likely say: peer access everywhere but over PCIe across sockets. */
+static comm_result_t assume_peer_access(struct survey *survey) {
+    struct plan *plan;
+    struct settings any = {.transports = TRANSPORT_P2P | TRANSPORT_SHM};
+    COMM_TRY(plan_create(&plan, survey->facts, survey->gpu_count, &any));
+    for (int a = 0; a < survey->gpu_count; a++)
+        for (int b = 0; b < survey->gpu_count; b++)
+            if (plan_path(plan, a, b) == PATH_ACROSS_SOCKETS)
+                survey->facts[a].peer_access &= ~(UINT64_C(1) << b);
+    plan_destroy(plan);
+    return COMM_SUCCESS;
+}
+
+static comm_result_t describe_first_host(struct survey *survey) {
+    survey->facts[0].device = COMM_DEVICE_HOST;
+    for (int i = 0; i < survey->gpu_count; i++) {
+        struct rank_facts *facts = &survey->facts[i];
+        struct gpu_details *details = &survey->gpus[i];
+        if (survey->from_cuda)
+            COMM_TRY(ask_cuda(survey, i));
+        else
+            ask_description(survey, i);
+        machine_describe(survey->machine, facts, survey->from_cuda, &survey->settings);
+        const struct machine_gpu *gpu = machine_find_gpu(survey->machine, facts->bus_id);
+        details->pcie_gigabytes_s = gpu ? gpu->pcie_gigabytes_s : 0;
+        facts->device = i;
+        facts->multiprocessors =
+            details->multiprocessors > 0 ? details->multiprocessors : ASSUMED_MULTIPROCESSORS;
+        memcpy(facts->uuid, &i, sizeof i);
+    }
+    return survey->from_cuda || !survey->gpu_count ? COMM_SUCCESS : assume_peer_access(survey);
+}
+
+comm_result_t survey_take(struct survey *survey, const char *file, int hosts) {
+    COMM_TRY(settings_load(&survey->settings));
+    const char *description = file ? file : survey->settings.topo_file;
+    survey->source = *description ? description : "this machine";
+    COMM_TRY(machine_load(&survey->machine, description));
+    int devices = 0;
+    if (!file) COMM_TRY(cuda_load(&devices));
+    survey->from_cuda = devices > 0;
+    survey->gpu_count = MIN(devices ? devices : survey->machine->gpu_count, FACTS_MAX_PEERS);
+
+    int per_host = MAX(survey->gpu_count, 1), nranks = hosts * per_host;
+    if (nranks > MAX_RANKS)
+        return error_set(COMM_ERROR_ARGUMENT, "%d hosts make %d ranks, and the most is %d", hosts,
+                         nranks, MAX_RANKS);
+    COMM_TRY(SYSTEM_ALLOCATE(survey->facts, nranks));
+    COMM_TRY(describe_first_host(survey));
+    for (int rank = per_host; rank < nranks; rank++) {
+        survey->facts[rank] = survey->facts[rank % per_host];
+        survey->facts[rank].host = rank / per_host;
+        memcpy(survey->facts[rank].uuid, &rank, sizeof rank);
+    }
+    return plan_create(&survey->plan, survey->facts, nranks, &survey->settings);
+}
+
+void survey_release(struct survey *survey) {
+    plan_destroy(survey->plan);
+    free(survey->facts);
+    machine_destroy(survey->machine);
+}
+
+const char *survey_nvlink_source(const struct survey *survey) {
+    if (survey->machine->nvlinks_recorded) return "as the export records them";
+    if (survey->from_cuda) return "as NVML reports them, or without it as the GPUs' model implies";
+    if (survey->facts[0].nvlinks.switch_gigabytes_s) return "assumed from the GPUs' model";
+    return "none recorded; on the machine itself, NVML is asked";
+}
+
+struct prediction survey_predict(const struct survey *survey, enum kind kind, int size_index) {
+    static const int powers[SURVEY_SIZES] = {3, 10, 14, 18, 22, 26, 30};
+    const struct plan *plan = survey->plan;
+    uint64_t bytes = UINT64_C(1) << powers[size_index];
+    struct choice best = plan_choose(plan, kind, bytes), way;
+    struct prediction prediction = {
+        bytes, explain_pattern(best.pattern), settings_protocol_name(best.protocol),
+        plan_time_us(plan, kind, best, bytes), "the settings allow no other algorithm"};
+    bool latency_rules = 2 * plan_time_us(plan, kind, best, 0) > prediction.time_us;
+    float next_us = INFINITY;
+    for (way.pattern = 0; way.pattern < PATTERN_COUNT; way.pattern++)
+        for (way.protocol = PROTOCOL_LATENCY; way.protocol <= PROTOCOL_BANDWIDTH; way.protocol++) {
+            float time_us = plan_time_us(plan, kind, way, bytes);
+            if (way.pattern == best.pattern || time_us >= next_us) continue;
+            next_us = time_us;
+            snprintf(prediction.reason, sizeof prediction.reason, "mostly %s; %s takes %.1f us",
+                     latency_rules ? "steps" : "bytes", explain_pattern(way.pattern), time_us);
+        }
+    return prediction;
+}

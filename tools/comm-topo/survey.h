@@ -1,0 +1,51 @@
+/* What comm-topo reports on: a machine, a rank on each of its GPUs, and the library's plan. */
+#ifndef COMM_TOPO_SURVEY_H
+#define COMM_TOPO_SURVEY_H
+
+#include "topology/explain.h"
+#include "topology/machine.h"
+
+struct gpu_details {
+    char name[128];
+    char uuid[48];       /* "" if unknown */
+    char capability[8];  /* as in "9.0"; "" if unknown */
+    int multiprocessors; /* zero if unknown */
+    float pcie_gigabytes_s;
+};
+
+struct survey {
+    struct settings settings;
+    struct machine *machine;
+    const char *source;
+    bool from_cuda; /* else the GPUs are those of the description, and peer access is assumed */
+    int gpu_count;  /* of one host; without any, a host has one rank in host memory */
+    struct gpu_details gpus[FACTS_MAX_PEERS];
+    struct rank_facts *facts; /* rank r < gpu_count is GPU r of the first host */
+    struct plan *plan;
+};
+
+/* `file` is an export, or NULL for this machine. Finish with survey_release even on failure. */
+comm_result_t survey_take(struct survey *survey, const char *file, int hosts);
+void survey_release(struct survey *survey);
+
+/* Where the NVLinks of the report come from. */
+const char *survey_nvlink_source(const struct survey *survey);
+
+enum { SURVEY_SIZES = 7 };
+
+struct prediction {
+    uint64_t bytes;
+    const char *algorithm, *protocol;
+    float time_us;
+    char reason[128];
+};
+
+/* The plan's choice at one of SURVEY_SIZES sizes from 8 bytes to 1 GiB. */
+struct prediction survey_predict(const struct survey *survey, enum kind kind, int size_index);
+
+/* Each writes the whole report to standard output. */
+void report_text(const struct survey *survey);
+void report_json(const struct survey *survey);
+void report_svg(const struct survey *survey);
+
+#endif

@@ -1,0 +1,178 @@
+/* The report for people. */
+#include "core/types.h"
+#include "survey.h"
+#include "topology/nics.h"
+#include <stdio.h>
+#include <sys/param.h>
+
+/* Longer rings and trees are abridged; the JSON has them whole. */
+enum { MOST_RANKS_SHOWN = 32 };
+
+static void print_place(struct place place, float pcie_gigabytes_s) {
+    if (place.socket >= 0)
+        printf("socket %d", place.socket);
+    else
+        printf("socket unknown");
+    if (place.numa_node >= 0) printf(", NUMA node %d", place.numa_node);
+    if (pcie_gigabytes_s > 0) printf(", PCIe %.0f GB/s", pcie_gigabytes_s);
+}
+
+static void print_gpu(const struct survey *survey, int index) {
+    const struct gpu_details *gpu = &survey->gpus[index];
+    const struct rank_facts *facts = &survey->facts[index];
+    printf("  %2d  %s  %s", index, facts->bus_id, gpu->name);
+    if (*gpu->capability) printf(", compute capability %s", gpu->capability);
+    if (gpu->multiprocessors > 0) printf(", %d multiprocessors", gpu->multiprocessors);
+    printf("%s%s\n      ", *gpu->uuid ? ", " : "", gpu->uuid);
+    print_place(facts->place, gpu->pcie_gigabytes_s);
+    if (facts->nvlinks.switch_gigabytes_s)
+        printf(", NVSwitch %u GB/s", facts->nvlinks.switch_gigabytes_s);
+    for (int peer = 0, listed = 0; peer < survey->gpu_count; peer++) {
+        int gigabytes_s = plan_nvlink_gigabytes_s(survey->plan, index, peer);
+        if (gigabytes_s)
+            printf(", %sto %d at %d GB/s", listed++ ? "" : "NVLink ", peer, gigabytes_s);
+    }
+    printf("\n");
+}
+
+static void print_gpus(const struct survey *survey) {
+    printf("\nGPUs (NVLinks: %s)\n", survey_nvlink_source(survey));
+    for (int i = 0; i < survey->gpu_count; i++) print_gpu(survey, i);
+}
+
+/* A cell is a path and the first letter of a transport. Each kind of cell is explained once. */
+static void print_paths(const struct survey *survey) {
+    static const char *const codes[PATH_NETWORK] = {"-", "NVS", "NVL", "PCI", "HB", "SOC"};
+    struct {
+        int a, b;
+    } examples[PATH_NETWORK][TRANSPORT_NETWORK + 1] = {0};
+    const struct plan *plan = survey->plan;
+    printf("\nPaths and transports (peer access %s)\n    ",
+           survey->from_cuda ? "as CUDA reports it; a communicator also tests it"
+                             : "is assumed, except over PCIe across sockets");
+    for (int b = 0; b < survey->gpu_count; b++) printf("%6d", b);
+    for (int a = 0; a < survey->gpu_count; a++) {
+        printf("\n  %2d", a);
+        for (int b = 0; b < survey->gpu_count; b++) {
+            enum path path = plan_path(plan, a, b);
+            if (a == b) {
+                printf("%6s", "-");
+                continue;
+            }
+            printf("%4s/%c", codes[path], explain_transport(plan, a, b)[0]);
+            examples[path][plan_transport(plan, a, b)].a = a;
+            examples[path][plan_transport(plan, a, b)].b = b;
+        }
+    }
+    printf("\n");
+    for (int path = 0; path < PATH_NETWORK; path++)
+        for (int transport = 0; transport <= TRANSPORT_NETWORK; transport++) {
+            int a = examples[path][transport].a, b = examples[path][transport].b;
+            if (a == b) continue;
+            const char *name = explain_transport(plan, a, b);
+            printf("  %3s/%c  %s, by %s: %s\n", codes[path], name[0], explain_path(path), name,
+                   explain_transport_reason(plan, a, b));
+        }
+}
+
+static void print_nics(const struct survey *survey) {
+    printf("\nRDMA devices\n");
+    int usable = 0;
+    for (int i = 0; i < survey->machine->nic_count; i++) {
+        const struct machine_nic *nic = &survey->machine->nics[i];
+        const char *obstacle = nics_obstacle(nic, &survey->settings);
+        printf("  %-12s ", nic->device->name);
+        print_place(nic->place, nic->gigabytes_s);
+        printf("%s%s\n", obstacle ? "; not used: " : "", obstacle ? obstacle : "");
+        usable += !obstacle;
+    }
+    if (!usable) printf("  None is usable, so hosts talk by TCP or through a plug-in.\n");
+    for (int gpu = 0; gpu < survey->gpu_count; gpu++) {
+        const struct nearest_nics *nics = &survey->facts[gpu].nics;
+        if (nics->count == 0) continue;
+        printf("  GPU %d uses", gpu);
+        for (int i = 0; i < nics->count; i++) printf("%s %s", i ? "," : "", nics->names[i]);
+        printf(": the nearest (%s)\n", explain_path(nics->path));
+    }
+}
+
+static void print_rings(const struct plan *plan) {
+    printf("\nRings: %s\n", plan->ring_reason);
+    for (int ring = 0; ring < plan->ring_count; ring++) {
+        const int *order = plan->rings + ring * plan->nranks;
+        printf("  %2d:", ring);
+        for (int i = 0; i < MIN(plan->nranks, MOST_RANKS_SHOWN); i++) {
+            int rank = order[i], next = order[(i + 1) % plan->nranks];
+            const char *nic = plan_nic(plan, rank, ring);
+            printf(" %d", rank);
+            if (plan->host_of[rank] != plan->host_of[next]) printf(" [%s]", nic ? nic : "network");
+        }
+        printf("%s\n", plan->nranks > MOST_RANKS_SHOWN ? " ..." : "");
+    }
+    printf("  Blocks: %d (%s). Channels: %d. Slots: %u KiB.\n", plan->blocks, plan->size_reason,
+           plan->channels, plan->slot_bytes >> 10);
+}
+
+// NOLINTNEXTLINE(misc-no-recursion): at most MOST_RANKS_SHOWN deep
+static void print_children(const int *parents, int nranks, int parent) {
+    int count = 0;
+    for (int rank = 0; rank < nranks; rank++) {
+        if (parents[rank] != parent) continue;
+        printf("%s%d", count++ || parent < 0 ? " " : "(", rank);
+        print_children(parents, nranks, rank);
+    }
+    if (count && parent >= 0) printf(")");
+}
+
+static void print_trees(const struct plan *plan) {
+    printf("\nTrees: %s\n", plan->tree_reason);
+    for (int tree = 0; tree < 2; tree++) {
+        const int *parents = plan->parents[tree];
+        int root = 0, depth = 0;
+        for (int rank = 0; rank < plan->nranks; rank++) {
+            int steps = 0;
+            for (root = rank; parents[root] >= 0; root = parents[root]) steps++;
+            depth = MAX(depth, steps);
+        }
+        printf("  %2d: depth %d, from", tree, depth);
+        if (plan->nranks <= MOST_RANKS_SHOWN)
+            print_children(parents, plan->nranks, -1);
+        else
+            printf(" %d", root);
+        printf("\n");
+    }
+}
+
+static void print_predictions(const struct survey *survey) {
+    static const char *const units[] = {"B", "KiB", "MiB", "GiB"};
+    printf("\nAlgorithms, with times that a model predicts\n");
+    for (int kind = 0; kind < COLLECTIVE_KINDS; kind++) {
+        printf("  %s\n", kind_name(kind));
+        for (int size = 0; size < SURVEY_SIZES; size++) {
+            struct prediction row = survey_predict(survey, kind, size);
+            int unit = __builtin_ctzll(row.bytes) / 10;
+            printf("  %5d %-3s  %-8s  %-9s %10.1f us  %s\n", (int)(row.bytes >> 10 * unit),
+                   units[unit], row.algorithm, row.protocol, row.time_us, row.reason);
+        }
+    }
+}
+
+void report_text(const struct survey *survey) {
+    const struct plan *plan = survey->plan;
+    printf("Machine: %s\nGPUs on a host: %d. Hosts: %d. Ranks: %d.\n", survey->source,
+           survey->gpu_count, plan->host_count, plan->nranks);
+    if (survey->gpu_count > 0)
+        print_gpus(survey);
+    else
+        printf("No NVIDIA GPU is listed, so a host gets one rank in host memory. An export lists "
+               "GPUs if made with lstopo --whole-io.\n");
+    if (survey->gpu_count > 1) print_paths(survey);
+    print_nics(survey);
+    if (plan->nranks == 1) {
+        printf("\nOne rank only copies. Use --hosts N to see the plan for several.\n");
+        return;
+    }
+    print_rings(plan);
+    print_trees(plan);
+    print_predictions(survey);
+}
