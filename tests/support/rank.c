@@ -1,6 +1,8 @@
 #include "device.h"
 #include "job_state.h"
 #include "reference.h"
+#include <fcntl.h>
+#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -86,6 +88,21 @@ static void *run_rank(void *state) {
     return NULL;
 }
 
+static void enter_namespace(int rank) {
+    const char *list = getenv("TEST_NAMESPACES");
+    if (!list) return;
+    const char *entry = list;
+    for (int i = 0; i < rank; i++) {
+        entry += strcspn(entry, ",");
+        entry = entry[0] && entry[1] ? entry + 1 : list;
+    }
+    char path[256];
+    snprintf(path, sizeof path, "%.*s", (int)strcspn(entry, ","), entry);
+    int file = open(path, O_RDONLY | O_CLOEXEC);
+    CHECK_THAT(setns(file, CLONE_NEWNET) == 0, "cannot enter %s", path);
+    close(file);
+}
+
 static void prepare_environment(int leader, int count) {
     const struct job *job = &job_state->job;
     char text[64];
@@ -103,6 +120,7 @@ static void prepare_environment(int leader, int count) {
 void rank_run_process(int leader) {
     self = &job_state->ranks[leader];
     int count = ranks_led_by(leader);
+    enter_namespace(leader);
     prepare_environment(leader, count);
     pthread_t threads[JOB_MAX_RANKS];
     for (int i = 1; i < count; i++)
