@@ -18,7 +18,8 @@ enum {
     SOCKET_TOP = 44,
     SWITCH_TOP = 90,
     DEVICE_TOP = 136,
-    LEAST_WIDTH = 720,
+    GPU_BOTTOM = DEVICE_TOP + GPU_HEIGHT,
+    LEAST_WIDTH = 760,
     MOST_COLUMNS = 2 * FACTS_MAX_PEERS,
 };
 
@@ -36,8 +37,9 @@ struct picture {
     const struct survey *survey;
     struct column columns[MOST_COLUMNS];
     int column_count;
-    int centres[FACTS_MAX_PEERS]; /* by GPU */
-    int links_bottom;
+    int centres[FACTS_MAX_PEERS];             /* by GPU */
+    int bottom;                               /* of the devices and their NVLinks */
+    int switch_gigabytes_s, slowest, fastest; /* of NVLinks; zero if there are none */
 };
 
 /* Centred on x, or starting there if `size` is negative. */
@@ -89,7 +91,7 @@ static int compare_columns(const void *left, const void *right) {
 static void arrange(struct picture *picture) {
     const struct survey *survey = picture->survey;
     struct column *columns = picture->columns;
-    int count = 0, bottom = DEVICE_TOP + GPU_HEIGHT;
+    int count = 0, bottom = GPU_BOTTOM;
     for (; count < survey->gpu_count; count++)
         columns[count] = (struct column){survey->facts[count].place, count, 1};
     for (int i = 0; i < survey->machine->nic_count && count < MOST_COLUMNS; i++) {
@@ -104,7 +106,7 @@ static void arrange(struct picture *picture) {
     for (int i = 0; i < count; i++)
         if (columns[i].gpu >= 0) picture->centres[columns[i].gpu] = centre_of(i);
     picture->column_count = count;
-    picture->links_bottom = bottom;
+    picture->bottom = bottom;
 }
 
 static void draw_column(const struct picture *picture, int index) {
@@ -153,39 +155,62 @@ static void draw_pci_tree(const struct picture *picture) {
     }
 }
 
-static int arc_depth(const struct picture *picture, int a, int b) {
-    return 10 + abs(picture->centres[a] - picture->centres[b]) / 6;
+static void arc(int x1, int x2, int y, int depth, int gigabytes_s) {
+    printf("<path d=\"M%d %dQ%d %d %d %d\" fill=\"none\" stroke=\"%s\" stroke-width=\"%.1f\"/>\n",
+           x1, y, (x1 + x2) / 2, y + 2 * depth, x2, y, nvlink_colour, MIN(gigabytes_s / 16.0, 5));
 }
 
-/* Gives the bottom edge of what there is to draw. */
-static int lay_nvlinks(const struct picture *picture, bool drawing) {
+static int arc_depth(int x1, int x2) { return 10 + abs(x1 - x2) / 6; }
+
+/* Sets the edge below which the rings go, and notes the speeds for the legend. */
+static void measure_nvlinks(struct picture *picture) {
     const struct survey *survey = picture->survey;
-    int top = DEVICE_TOP + GPU_HEIGHT, switch_top = picture->links_bottom + 20;
-    int bottom = picture->links_bottom, switch_gigabytes_s = 0;
     for (int a = 0; a < survey->gpu_count; a++) {
-        int x = picture->centres[a];
-        if (survey->facts[a].nvlinks.switch_gigabytes_s) {
-            switch_gigabytes_s = survey->facts[a].nvlinks.switch_gigabytes_s;
-            bottom = MAX(bottom, switch_top + BAR_HEIGHT);
-            if (drawing) wire(x, top, x, switch_top, nvlink_colour);
-        }
+        int to_switch = survey->facts[a].nvlinks.switch_gigabytes_s;
+        picture->switch_gigabytes_s = MAX(picture->switch_gigabytes_s, to_switch);
         for (int b = 0; b < a; b++) {
-            int gigabytes_s = plan_nvlink_gigabytes_s(survey->plan, a, b);
-            if (!gigabytes_s) continue;
-            int depth = arc_depth(picture, a, b), other = picture->centres[b];
-            bottom = MAX(bottom, top + depth + 14);
-            if (!drawing) continue;
-            printf("<path d=\"M%d %dQ%d %d %d %d\" fill=\"none\" stroke=\"%s\" "
-                   "stroke-width=\"%.1f\"/>\n",
-                   x, top, (x + other) / 2, top + 2 * depth, other, top, nvlink_colour,
-                   MIN(gigabytes_s / 20.0, 5));
-            label((x + other) / 2, top + depth + 12, 9, "%d GB/s", gigabytes_s);
+            int speed = plan_nvlink_gigabytes_s(survey->plan, a, b);
+            int depth = speed ? arc_depth(picture->centres[a], picture->centres[b]) : 0;
+            picture->bottom = MAX(picture->bottom, GPU_BOTTOM + depth);
+            picture->fastest = MAX(picture->fastest, speed);
+            if (speed && (speed < picture->slowest || !picture->slowest)) picture->slowest = speed;
         }
     }
-    if (drawing && switch_gigabytes_s)
+    if (picture->switch_gigabytes_s) picture->bottom += 20 + BAR_HEIGHT;
+}
+
+static void draw_nvlinks(const struct picture *picture) {
+    const struct survey *survey = picture->survey;
+    int switch_top = picture->bottom - BAR_HEIGHT;
+    for (int a = 0; a < survey->gpu_count; a++) {
+        int x = picture->centres[a];
+        if (survey->facts[a].nvlinks.switch_gigabytes_s)
+            wire(x, GPU_BOTTOM, x, switch_top, nvlink_colour);
+        for (int b = 0; b < a; b++) {
+            int speed = plan_nvlink_gigabytes_s(survey->plan, a, b), other = picture->centres[b];
+            if (speed) arc(x, other, GPU_BOTTOM, arc_depth(x, other), speed);
+        }
+    }
+    if (picture->switch_gigabytes_s)
         label(bar(0, picture->column_count, switch_top, green), switch_top + 18, 13,
-              "NVSwitch, %d GB/s from each GPU", switch_gigabytes_s);
-    return bottom;
+              "NVSwitch, %d GB/s from each GPU", picture->switch_gigabytes_s);
+}
+
+/* Runs leftwards from `x`, in the title's row. */
+static void draw_legend(const struct picture *picture, int x) {
+    const struct survey *survey = picture->survey;
+    int speeds[] = {picture->fastest, picture->slowest < picture->fastest ? picture->slowest : 0};
+    for (int i = 0; i < 2 && speeds[i]; i++) {
+        x -= 140;
+        arc(x, x + 24, 24, 0, speeds[i]);
+        label(x + 30, 28, -12, "NVLink, %d GB/s", speeds[i]);
+    }
+    for (int i = 0; i < survey->machine->nic_count; i++) {
+        if (!nics_obstacle(&survey->machine->nics[i], &survey->settings)) continue;
+        box(x - 120, 17, 24, 14, "white");
+        label(x - 90, 28, -12, "NIC not used");
+        break;
+    }
 }
 
 /* The first host's stretch of a ring. Steps on NVLink are green. */
@@ -213,7 +238,8 @@ void report_svg(const struct survey *survey) {
     const struct plan *plan = survey->plan;
     struct picture picture = {.survey = survey};
     arrange(&picture);
-    int rings_top = lay_nvlinks(&picture, false) + 44;
+    measure_nvlinks(&picture);
+    int rings_top = picture.bottom + 44;
     int width = MAX(left_of(picture.column_count) - GAP + MARGIN,
                     MAX(survey->gpu_count * CHIP_PITCH + 360, LEAST_WIDTH));
     int height = rings_top + plan->ring_count * RING_PITCH + MARGIN;
@@ -226,7 +252,8 @@ void report_svg(const struct survey *survey) {
     else
         label(MARGIN, 28, -16, "No GPU");
     draw_pci_tree(&picture);
-    lay_nvlinks(&picture, true);
+    draw_nvlinks(&picture);
+    draw_legend(&picture, width - MARGIN);
     label(MARGIN, rings_top - 12, -13, "Rings: %s", plan->ring_reason);
     for (int ring = 0; ring < plan->ring_count; ring++)
         draw_ring(plan, ring, rings_top + ring * RING_PITCH);
