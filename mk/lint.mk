@@ -19,8 +19,7 @@ lint-shell:
 lint-python: $(PYTHON_TOOLS)/ruff
 	$(Q)$(PYTHON_TOOLS)/ruff check --quiet --no-cache
 	$(Q)$(PYTHON_TOOLS)/ruff format --quiet --no-cache --diff
-	$(Q)$(PYTHON_TOOLS)/mypy --cache-dir $(BUILD)/lint/mypy --no-error-summary \
-		$(call tracked,'*.py' ':!tests/' ':!*/tests/*')
+	$(Q)$(PYTHON_TOOLS)/mypy --cache-dir $(BUILD)/lint/mypy --no-error-summary
 
 $(PYTHON_TOOLS)/ruff: scripts/lint-requirements.txt
 	@echo "Installing ruff and mypy into $(dir $(@D))"

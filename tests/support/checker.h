@@ -1,0 +1,28 @@
+/* Runs the step patterns of all ranks on symbols instead of numbers.
+ *
+ * Lanes block on bounded FIFOs that have one lane at each end, so neither the results nor a
+ * deadlock depend on the schedule. Only a write over an input that is still needed does; for that,
+ * the operation runs once forwards and once with channels, lanes and moves reversed. */
+#ifndef TESTS_SUPPORT_CHECKER_H
+#define TESTS_SUPPORT_CHECKER_H
+
+#include "collectives/layout.h"
+#include "collectives/patterns.h"
+
+struct checked_operation {
+    const struct plan *plan;
+    const struct route *routes; /* layout_route_count for each rank */
+    enum kind kind;
+    int root;
+    uint64_t total_bytes;
+    struct choice choice;
+    bool forwards_only;
+    /* For planting bugs. */
+    void (*spoil_step)(const struct cursor *at, struct step *step);
+    void (*spoil_move)(const struct cursor *at, struct move *move);
+};
+
+/* Returns the first flaw in words, or NULL. */
+const char *checker_run(const struct checked_operation *operation);
+
+#endif
