@@ -1,0 +1,137 @@
+/* A rank's side of the rendezvous. It runs in the calling thread. */
+#include "bootstrap/control.h"
+#include "core/system.h"
+#include <stdio.h>
+#include <string.h>
+#include <sys/param.h>
+
+enum {
+    VERDICT_SLACK_MS = 3000, /* the rendezvous times out first, since it knows who is missing */
+    MAX_PAUSE_MS = 250,
+};
+
+struct arrival {
+    struct bootstrap *peers;
+    struct invitation *invitation;
+    struct join *join;
+    struct contact *neighbours;
+    struct channel channel;
+    enum { UNHEARD, HELD, TO_BE_CALLED } standing;
+    int64_t started_ms, deadline_ms, retry_ms, pause_ms;
+    char obstacle[ERROR_MESSAGE_BYTES / 2]; /* what ended the last try */
+};
+
+static void retry_later(struct arrival *arrival, const char *obstacle) {
+    snprintf(arrival->obstacle, sizeof arrival->obstacle, "%s", obstacle);
+    channel_close(&arrival->channel);
+    arrival->pause_ms = MIN(arrival->pause_ms * 3 / 2 + 1, MAX_PAUSE_MS);
+    arrival->retry_ms = system_now_ms() + arrival->pause_ms;
+}
+
+static void knock(struct arrival *arrival) {
+    struct invitation *invitation = arrival->invitation;
+    /* A host may get its name, or a new address, only once it has started. */
+    if (invitation->host[0] && contact_resolve(&invitation->contact, invitation->host)) {
+        retry_later(arrival, error_message());
+        return;
+    }
+    channel_dial(&arrival->channel, &invitation->contact, invitation->key,
+                 (struct greeting){.purpose = PURPOSE_JOIN, .rank = arrival->join->rank});
+    if (arrival->deadline_ms != NEVER)
+        arrival->join->patience_ms = MAX(1, arrival->deadline_ms - system_now_ms());
+    channel_send(&arrival->channel, MESSAGE_JOIN, arrival->join);
+}
+
+static comm_result_t hear(struct arrival *arrival, struct channel *channel) {
+    struct message message;
+    while (channel_receive(channel, &arrival->peers->poller, &message)) {
+        if (message.type == MESSAGE_HOLD) arrival->standing = HELD;
+        if (message.type == MESSAGE_CALL_BACK) arrival->standing = TO_BE_CALLED;
+        if (message.type == MESSAGE_FAILURE)
+            return error_set(message.notice.result, "%s", message.notice.text);
+        if (message.type == MESSAGE_START) {
+            memcpy(arrival->neighbours, message.neighbours, sizeof message.neighbours);
+            return COMM_SUCCESS;
+        }
+    }
+    return COMM_IN_PROGRESS;
+}
+
+static comm_result_t explain_ending(struct arrival *arrival) {
+    const struct channel *channel = &arrival->channel;
+    bool is_fixed = arrival->invitation->host[0];
+    if (channel->ending == COMM_ERROR_SYSTEM)
+        return error_set(COMM_ERROR_SYSTEM, "%s", channel->reason);
+    if (arrival->standing == TO_BE_CALLED) return COMM_IN_PROGRESS;
+    if (arrival->standing == HELD)
+        return error_set(COMM_ERROR_REMOTE, "%s died or exited during init: %s",
+                         is_fixed ? "rank 0" : "the process that made the unique id",
+                         channel->reason);
+    if (channel->ending == COMM_ERROR_USAGE)
+        return error_set(
+            COMM_ERROR_USAGE,
+            "the rendezvous refused this rank (%s). Give all ranks the same COMM_SECRET.",
+            channel->reason);
+    if (is_fixed || channel->was_open) {
+        retry_later(arrival, channel->reason);
+        return COMM_IN_PROGRESS;
+    }
+    if (channel->ending == COMM_ERROR_TIMEOUT)
+        return error_set(COMM_ERROR_REMOTE, "cannot reach the rendezvous (%s). " INTERFACE_ADVICE,
+                         channel->reason);
+    return error_set(COMM_ERROR_REMOTE,
+                     "the unique id has been used already, or the process that made it has exited "
+                     "(%s). Make a new id for each communicator.",
+                     channel->reason);
+}
+
+static comm_result_t check_deadline(struct arrival *arrival, int64_t now_ms) {
+    bool is_in_touch = arrival->channel.was_open;
+    if (now_ms - (is_in_touch ? VERDICT_SLACK_MS : 0) < arrival->deadline_ms)
+        return COMM_IN_PROGRESS;
+    if (is_in_touch)
+        error_format("it took this rank's call but gave no verdict");
+    else if (arrival->channel.dial && !arrival->obstacle[0])
+        dial_describe(arrival->channel.dial);
+    else
+        error_format("%s", arrival->obstacle);
+    return error_set(COMM_ERROR_TIMEOUT, "no answer from %s within %.1f s (COMM_INIT_TIMEOUT): %s",
+                     arrival->invitation->host[0] ? "rank 0 at COMM_ID"
+                                                  : "the process that made the unique id",
+                     (now_ms - arrival->started_ms) / 1e3, error_message());
+}
+
+static comm_result_t step(struct arrival *arrival) {
+    struct bootstrap *peers = arrival->peers;
+    comm_result_t result = failure_result(peers->owner.failure);
+    if (result != COMM_SUCCESS && result != (comm_result_t)arrival->join->result)
+        return failure_check(peers->owner.failure);
+    COMM_TRY(listener_step(peers->listener, &peers->poller));
+    if (arrival->channel.state == CHANNEL_UNUSED && system_now_ms() >= arrival->retry_ms)
+        knock(arrival);
+    result = hear(arrival, &arrival->channel);
+    if (result == COMM_IN_PROGRESS) result = hear(arrival, &peers->call_back);
+    if (result == COMM_IN_PROGRESS && arrival->channel.state == CHANNEL_ENDED)
+        result = explain_ending(arrival);
+    return result == COMM_IN_PROGRESS ? check_deadline(arrival, system_now_ms()) : result;
+}
+
+comm_result_t arrival_run(struct bootstrap *peers, struct invitation *invitation, struct join *join,
+                          struct contact neighbours[RANK_BITS]) {
+    struct arrival arrival = {peers, invitation, join, neighbours, .started_ms = system_now_ms()};
+    arrival.deadline_ms =
+        deadline_after(arrival.started_ms, peers->owner.settings->init_timeout_ms);
+    struct poller *poller = &peers->poller;
+    comm_result_t result;
+    while ((result = step(&arrival)) == COMM_IN_PROGRESS) {
+        listener_watch(peers->listener, poller);
+        channel_watch(&arrival.channel, poller);
+        channel_watch(&peers->call_back, poller);
+        if (arrival.channel.state == CHANNEL_UNUSED) poller_wake_at(poller, arrival.retry_ms);
+        poller_wake_at(poller, system_now_ms() + TICK_MS);
+        poller_wait(poller);
+    }
+    channel_close(&arrival.channel);
+    channel_close(&peers->call_back);
+    return result;
+}
