@@ -13,7 +13,17 @@ $(TEST_MACHINES)/cube_mesh.xml: tests/topology/machines.py
 	$(call say,GEN)
 	$(Q)python3 $< $(@D)
 
-test-programs: $(TOPO_TOOL) $(TEST_MACHINES)/cube_mesh.xml
+$(TEST_MACHINES)/root: tests/topology/sysfs.py
+	$(call say,GEN)
+	$(Q)python3 $< $@
+
+$(TEST_MACHINES)/libnvidia-ml.so.1: tests/topology/nvml.c
+	$(call say,CC)
+	$(Q)$(CC) -shared -fPIC -Wl,-soname,$(@F) $< -o $@
+
+$(patsubst %,$(BUILD)/tests/%_test,plan machines detection): $(BUILD)/obj/tests/topology/checks.o
+$(BUILD)/tests/machines_test: $(BUILD)/obj/tools/comm-topo/survey.o | $(TEST_MACHINES)/cube_mesh.xml
+$(BUILD)/tests/detection_test: | $(addprefix $(TEST_MACHINES)/,cube_mesh.xml root libnvidia-ml.so.1)
 
 docs/topology.svg: $(TOPO_TOOL) $(TEST_MACHINES)/cube_mesh.xml
 	$(TOPO_TOOL) --xml $(TEST_MACHINES)/cube_mesh.xml --svg >$@

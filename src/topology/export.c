@@ -58,16 +58,16 @@ static void normalise(char *text) {
 static comm_result_t parse(hwloc_topology_t topology, const char *file, char *text) {
     static const char versioned[] = "<topology version=", closing[] = "</topology>";
     char *start = strstr(text, "<topology");
-    if (!start)
+    if (!start && !strstr(text, "<!DOCTYPE topo"))
         return error_set(COMM_ERROR_ARGUMENT, "the topology file %s is %s. " REMEDY, file,
                          *text ? "not an hwloc XML export" : "empty");
-    char *end = strstr(start, closing);
+    char *end = start ? strstr(start, closing) : NULL;
     if (!end)
         return error_set(COMM_ERROR_ARGUMENT,
                          "the topology file %s is truncated: it ends before </topology>. Copy or "
                          "export it again.",
                          file);
-    if (strstr(end, "<topology"))
+    if (strstr(start + 1, "<topology"))
         return error_set(COMM_ERROR_ARGUMENT,
                          "the topology file %s holds several exports. Keep only this machine's.",
                          file);

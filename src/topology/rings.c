@@ -16,7 +16,19 @@ struct host {
     int *ranks; /* by place in the machine */
     struct host_graph graph;
     struct cycles cycles;
-    int entries[CYCLES_MAX_NODES], exits[CYCLES_MAX_NODES]; /* rings so far, by gateway */
+    int gateways[CYCLES_MAX_NODES];
+};
+
+/* A ring's way through a host: it enters a cycle at `start` and leaves from the node before. */
+struct cut {
+    int cycle, start;
+    int entry, exit; /* gateways */
+    int64_t weight;
+};
+
+/* Counts of rings. */
+struct load {
+    int cycles[CYCLES_MAX], entries[CYCLES_MAX_NODES], exits[CYCLES_MAX_NODES];
 };
 
 static int compare_places(const void *left, const void *right, void *context) {
@@ -66,6 +78,7 @@ static void count_rings_across_hosts(struct plan *plan) {
 
 static void search_host(const struct plan *plan, struct host *host) {
     struct host_graph graph = {.nodes = host->size};
+    for (int i = 0; i < host->size; i++) host->gateways[i] = gateway_of(plan, host->ranks, i);
     for (int i = 0; i < host->size; i++)
         for (int j = 0; j < i; j++) {
             int a = host->ranks[i], b = host->ranks[j];
@@ -84,36 +97,53 @@ static int64_t weight_to_nic(const struct plan *plan, int rank) {
     return nics->count ? path_weight(nics->path) : 0;
 }
 
-/* Where a ring enters the cycle; it leaves from the node before. The best cut drops the slowest
- * step and has NICs near both ends. Among equals it uses the gateways with the fewest rings. */
-static int choose_cut(const struct plan *plan, struct host *host, const uint8_t *cycle) {
-    int best = 0, best_load = 0, *best_in = host->entries, *best_out = host->exits;
-    int64_t best_weight = INT64_MAX;
-    for (int cut = 0; cut < host->size; cut++) {
-        int first = cycle[cut], last = cycle[(cut + host->size - 1) % host->size];
-        int *in = &host->entries[gateway_of(plan, host->ranks, first)];
-        int *out = &host->exits[gateway_of(plan, host->ranks, last)];
-        int64_t weight = weight_to_nic(plan, host->ranks[first]) +
-                         weight_to_nic(plan, host->ranks[last]) -
-                         path_weight(host->graph.routes[last][first]);
-        if (weight > best_weight || (weight == best_weight && *in + *out >= best_load)) continue;
-        best = cut, best_weight = weight, best_load = *in + *out;
-        best_in = in, best_out = out;
-    }
-    ++*best_in, ++*best_out;
+static struct cut weigh_cut(const struct plan *plan, const struct host *host, int cycle,
+                            int start) {
+    const uint8_t *order = host->cycles.orders[cycle];
+    int first = order[start], last = order[(start + host->size - 1) % host->size];
+    int64_t weight = weight_to_nic(plan, host->ranks[first]) +
+                     weight_to_nic(plan, host->ranks[last]) -
+                     path_weight(host->graph.routes[last][first]);
+    return (struct cut){cycle, start, host->gateways[first], host->gateways[last], weight};
+}
+
+/* Orders cuts by the rings on their cycle, then by those at their gateways. A ring that enters and
+ * leaves by one gateway comes first, as it leaves the others free both ways. */
+static int crowding(const struct load *load, struct cut cut) {
+    int at_gateways = load->entries[cut.entry] + load->exits[cut.exit];
+    return load->cycles[cut.cycle] << 8 | at_gateways << 1 | (cut.entry != cut.exit);
+}
+
+/* The best cut drops the slowest step and has NICs near both ends. */
+static struct cut choose_cut(const struct plan *plan, const struct host *host, struct load *load) {
+    struct cut best = {.weight = INT64_MAX};
+    int best_crowd = 0;
+    for (int cycle = 0; cycle < host->cycles.count; cycle++)
+        for (int start = 0; start < host->size; start++) {
+            struct cut cut = weigh_cut(plan, host, cycle, start);
+            int crowd = crowding(load, cut);
+            if (cut.weight > best.weight || (cut.weight == best.weight && crowd >= best_crowd))
+                continue;
+            best = cut;
+            best_crowd = crowd;
+        }
+    load->cycles[best.cycle]++;
+    load->entries[best.entry]++;
+    load->exits[best.exit]++;
     return best;
 }
 
-static void lay_out_host(const struct plan *plan, struct host *host) {
+static void lay_out_host(const struct plan *plan, const struct host *host) {
     bool searched = is_searched(plan, host->size);
-    memset(host->entries, 0, sizeof host->entries);
-    memset(host->exits, 0, sizeof host->exits);
+    struct load load = {0};
     for (int ring = 0; ring < plan->ring_count; ring++) {
-        const uint8_t *cycle = searched ? host->cycles.orders[ring % host->cycles.count] : NULL;
-        int cut = cycle && plan->host_count > 1 ? choose_cut(plan, host, cycle) : 0;
-        for (int step = 0; step < host->size; step++)
-            *rings_chain_at(plan, ring, host->index, step) =
-                host->ranks[cycle ? cycle[(cut + step) % host->size] : step];
+        struct cut cut = {.cycle = ring};
+        if (searched && plan->host_count > 1) cut = choose_cut(plan, host, &load);
+        for (int step = 0; step < host->size; step++) {
+            int node =
+                searched ? host->cycles.orders[cut.cycle][(cut.start + step) % host->size] : step;
+            *rings_chain_at(plan, ring, host->index, step) = host->ranks[node];
+        }
     }
 }
 

@@ -73,6 +73,12 @@ static bool shrink(struct plan *plan) {
     return true;
 }
 
+static void drop_rings_without_a_channel(struct plan *plan) {
+    int *speed = plan->host_count > 1 ? &plan->rdma_gigabytes_s : &plan->nvlink_gigabytes_s;
+    *speed = *speed * plan->channels / plan->ring_count;
+    plan->ring_count = plan->channels;
+}
+
 comm_result_t sizing_choose(struct plan *plan, const struct settings *settings) {
     enum path route = plan->networked ? PATH_NETWORK : plan->local_route;
     plan->blocks = wanted[route].blocks;
@@ -92,6 +98,6 @@ comm_result_t sizing_choose(struct plan *plan, const struct settings *settings) 
     }
     plan->channels = 2 * plan->blocks;
     plan->transfer_channels = plan->blocks;
-    plan->ring_count = MIN(plan->ring_count, plan->channels);
+    if (plan->ring_count > plan->channels) drop_rings_without_a_channel(plan);
     return COMM_SUCCESS;
 }
