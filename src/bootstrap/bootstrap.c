@@ -43,15 +43,25 @@ static comm_result_t prepare(struct bootstrap *peers, const struct invitation *i
     COMM_TRY(control_create_links(peers));
     struct contact *contact = &peers->contacts[peers->rank];
     COMM_TRY(contact_create(contact, settings));
-    peers->wakeup = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
-    if (peers->wakeup < 0) return error_from_errno("cannot create an event descriptor");
     struct listener_options options = {.secret = peers->secret,
                                        .port_range = settings->port_range,
                                        .reserved_port = invitation->contact.port,
                                        .also_local = true,
                                        .admit = control_admit,
                                        .context = peers};
-    return listener_open(&peers->listener, contact, &options);
+    COMM_TRY(listener_open(&peers->listener, contact, &options));
+    /* A spare descriptor is asked for now and given back, so that a rank that has run out can
+     * still dial the rendezvous to say so. */
+    peers->wakeup = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
+    int spare = peers->wakeup < 0 ? -1 : socket_open(AF_UNIX);
+    if (spare >= 0) {
+        socket_close(&spare);
+        return COMM_SUCCESS;
+    }
+    error_format_errno("cannot open the control plane's descriptors");
+    listener_close(peers->listener);
+    peers->listener = NULL;
+    return COMM_ERROR_SYSTEM;
 }
 
 static comm_result_t meet(struct bootstrap *peers, struct invitation *invitation,

@@ -1,0 +1,64 @@
+#include "fault.h"
+#include "core/system.h"
+#include "rank.h"
+#include <dirent.h>
+#include <netinet/in.h>
+#include <string.h>
+#include <sys/resource.h>
+
+static int count_entries(const char *path) {
+    DIR *directory = opendir(path);
+    CHECK_THAT(directory, "cannot list %s", path);
+    int count = 0;
+    for (const struct dirent *entry; (entry = readdir(directory));)
+        count += entry->d_name[0] != '.';
+    closedir(directory);
+    return count;
+}
+
+struct holdings holdings_now(void) {
+    return (struct holdings){count_entries("/proc/self/fd") - 1, count_entries("/proc/self/task")};
+}
+
+void holdings_check(struct holdings before) {
+    for (int64_t end_ms = system_now_ms() + 3000;; system_sleep_us(2000)) {
+        struct holdings now = holdings_now();
+        if (now.descriptors <= before.descriptors && now.threads <= before.threads) return;
+        CHECK_THAT(system_now_ms() < end_ms, "%d descriptors and %d threads leaked",
+                   now.descriptors - before.descriptors, now.threads - before.threads);
+    }
+}
+
+void limit_descriptors(int most) {
+    struct rlimit limit;
+    CHECK(getrlimit(RLIMIT_NOFILE, &limit) == 0);
+    limit.rlim_cur = most;
+    CHECK(setrlimit(RLIMIT_NOFILE, &limit) == 0);
+}
+
+static struct sockaddr_in loopback(int port) {
+    return (struct sockaddr_in){
+        .sin_family = AF_INET, .sin_port = htons(port), .sin_addr = {htonl(INADDR_LOOPBACK)}};
+}
+
+int reserve_port(int *keeper) {
+    struct sockaddr_in address = loopback(0);
+    *keeper = socket(AF_INET, SOCK_STREAM, 0);
+    setsockopt(*keeper, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int));
+    if (bind(*keeper, (struct sockaddr *)&address, sizeof address) != 0) abort();
+    getsockname(*keeper, (struct sockaddr *)&address, &(socklen_t){sizeof address});
+    return ntohs(address.sin_port);
+}
+
+int connect_to_loopback(int port) {
+    struct sockaddr_in address = loopback(port);
+    int connection = socket(AF_INET, SOCK_STREAM, 0);
+    CHECK(connect(connection, (struct sockaddr *)&address, sizeof address) == 0);
+    return connection;
+}
+
+int count_occurrences(const char *text, const char *word) {
+    int count = 0;
+    for (; (text = strstr(text, word)); text++) count++;
+    return count;
+}
