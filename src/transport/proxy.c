@@ -15,7 +15,7 @@ enum {
     SPIN_NS = 2 * 1000 * 1000,
     /* Work that nobody announces, as in a graph replay, waits for this share of the lull before. */
     NAP_DIVISOR = 32,
-    LONGEST_NAP_NS = 5 * 1000 * 1000,
+    LONGEST_NAP_NS = 10 * 1000 * 1000,
 };
 
 struct proxy {

@@ -9,7 +9,7 @@
 
 enum {
     CONNECT_POLL_NS = 100 * 1000,
-    GRACE_NS = 1000 * 1000 * 1000, /* for the control plane to say why a connection broke */
+    GRACE_NS = 1500 * 1000 * 1000, /* longer than the control plane takes to name a lost rank */
     BULK_BYTES = 32 * 1024,
 };
 

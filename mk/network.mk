@@ -1,0 +1,15 @@
+# The example plug-in, and what the network tests need besides their own programs.
+
+EXAMPLE_PLUGIN := $(BUILD)/examples/checksum_transport.so
+FAULTY_PLUGIN := $(BUILD)/tests/network/faulty_transport.so
+# These need namespaces or a guest around them, so a script starts them.
+NETWORK_PROGRAMS := $(patsubst %.c,$(BUILD)/%,$(wildcard tests/network/*_test.c))
+
+all: $(EXAMPLE_PLUGIN)
+
+$(EXAMPLE_PLUGIN) $(FAULTY_PLUGIN): $(BUILD)/%.so: $(BUILD)/obj/%.o
+	$(call say,LINK)
+	$(Q)$(LINK) -shared $< -ldl -o $@
+
+$(BUILD)/tests/transport_test $(BUILD)/tests/carrier_test: | $(EXAMPLE_PLUGIN) $(FAULTY_PLUGIN)
+test-programs: $(NETWORK_PROGRAMS)
