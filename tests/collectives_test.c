@@ -88,14 +88,14 @@ static void every_type_and_operator(struct round *round) {
         round->batch->delays = i / TRIALS_PER_BATCH % 2;
         if ((i + 1) % TRIALS_PER_BATCH == 0) batch_run(round->batch);
     }
-    add_large(round, round->turn % CALL_COLLECTIVES, MIN(option_scaled(1200000), 2 * MIB));
+    add_large(round, round->turn % CALL_COLLECTIVES, option_share(1200000));
     batch_run(round->batch);
 }
 
 static void large_messages(struct round *round) {
     size_t bytes = (option_on_gpu() ? 18 : 5) * (size_t)MIB;
     for (enum call call = 0; (int)call < CALL_COLLECTIVES; call++) {
-        add_large(round, call, MIN(option_scaled(bytes), bytes));
+        add_large(round, call, option_share(bytes));
         batch_run(round->batch);
     }
 }
@@ -104,7 +104,7 @@ static void graph_replays(struct round *round) {
     struct batch *batch = round->batch;
     comm_stream_t stream = batch->rank->stream;
     for (int i = 0; i < CALL_COLLECTIVES; i++) add_awkward(round, 13 * i + round->turn);
-    add_large(round, round->turn % CALL_COLLECTIVES, MIN(option_scaled(MIB), MIB));
+    add_large(round, round->turn % CALL_COLLECTIVES, option_share(MIB));
     device_begin_capture(stream);
     batch_issue(batch);
     cuda_graph_exec_t graph = device_end_capture(stream);
@@ -146,8 +146,7 @@ static void run_round(struct round *round, const struct sweep *sweep, const stru
     round->comm = rank_connect(rank, round->nranks, NULL);
     sweep->run(round);
     rank_note("%s: leaving %d ranks", settings, round->nranks);
-    rank_barrier();
-    CHECK_OK(comm_destroy(round->comm));
+    rank_leave(rank, round->comm);
     if (rank->index == 0) *(bool *)rank->shared = true;
 }
 
@@ -180,16 +179,16 @@ static void sweep_on_rank(struct rank *rank) {
 static void run_sweep(void **state) {
     const struct sweep *sweep = *state;
     if (sweep->needs_gpu && !option_on_gpu()) skip_because("the host engine has no such thing");
-    if (!job_mode_allowed(sweep->mode)) skip_because("TEST_MODE leaves it out");
     int nranks = 1;
     for (int size = 0; size < COUNT_OF(rank_counts); size++)
         if (option_allows_ranks(rank_counts[size])) nranks = rank_counts[size];
-    job_run(&(struct job){.run = sweep_on_rank,
-                          .argument = sweep,
-                          .nranks = nranks,
-                          .mode = sweep->mode,
-                          .hosts = sweep->mode == JOB_PROCESSES ? 0 : MIN(sweep->hosts, nranks),
-                          .limit_s = LIMIT_S});
+    struct job job = {.run = sweep_on_rank,
+                      .argument = sweep,
+                      .nranks = nranks,
+                      .mode = sweep->mode,
+                      .hosts = sweep->mode == JOB_PROCESSES ? 0 : MIN(sweep->hosts, nranks),
+                      .limit_s = LIMIT_S};
+    job_test(&(void *){&job});
     if (!*(bool *)job_shared()) skip_because("the filters leave nothing to run");
 }
 
@@ -214,9 +213,7 @@ static void reduce_a_huge_array(struct rank *rank) {
         rank_set_environment(rank, algorithms[round]);
         comm_t comm = rank_connect(rank, 2, NULL);
         CHECK_OK(comm_all_reduce(array, array, count, COMM_UINT8, COMM_SUM, comm, rank->stream));
-        device_wait(rank->stream);
-        rank_barrier();
-        CHECK_OK(comm_destroy(comm));
+        rank_leave(rank, comm);
     }
     for (size_t at = 0; at < count; at += STRIPE_BYTES) {
         size_t bytes = MIN(STRIPE_BYTES, count - at);
@@ -241,7 +238,7 @@ static void exercise_once(struct rank *rank) {
     struct batch *batch = batch_create(rank, MIB);
     comm_t comm = rank_connect(rank, rank->count, NULL);
     batch_exercise(batch, comm, 1000, 1);
-    CHECK_OK(comm_destroy(comm));
+    rank_leave(rank, comm);
     batch_destroy(batch);
 }
 

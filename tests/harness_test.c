@@ -33,8 +33,6 @@ static void hang(struct rank *rank) {
     if (rank->index == 1) pause();
 }
 
-static void run_job(void **job) { job_run(*job); }
-
 /* In a process of its own, with its report thrown away. */
 static bool passes(void (*run)(struct rank *), uint64_t doomed) {
     fflush(NULL);
@@ -42,9 +40,10 @@ static bool passes(void (*run)(struct rank *), uint64_t doomed) {
     if (process == 0) {
         if (!freopen("/dev/null", "w", stdout) || !freopen("/dev/null", "w", stderr)) abort();
         unsetenv("TEST_LIMIT");
+        unsetenv("TEST_MODE");
         struct job job = {.run = run, .nranks = 2, .mode = JOB_PROCESSES, .doomed = doomed};
         job.limit_s = run == hang && !doomed;
-        const struct CMUnitTest tests[] = {cmocka_unit_test_prestate(run_job, &job)};
+        const struct CMUnitTest tests[] = {cmocka_unit_test_prestate(job_test, &job)};
         cmocka_set_test_filter(NULL);
         _exit(cmocka_run_group_tests(tests, NULL, NULL));
     }

@@ -25,6 +25,11 @@ void batch_destroy(struct batch *batch) {
     free(batch);
 }
 
+void batch_name(const char *context, struct batch *batch, ...) {
+    batch->context = context;
+    rank_note("%s", context);
+}
+
 static char *reserve(struct batch *batch, size_t offset_bytes, size_t bytes) {
     size_t start = MAX(batch->used, GUARD_BYTES) + offset_bytes;
     batch->used = roundup(start + bytes, GUARD_BYTES) + GUARD_BYTES;

@@ -53,4 +53,9 @@ void batch_run_grouped(struct batch *batch);
  * Communicators of one size need different seeds. */
 void batch_exercise(struct batch *batch, comm_t comm, size_t count, uint64_t seed);
 
+/* Calls `function`, whose first argument is a batch, under its own name in reports. A job is slow
+ * to start on a GPU, so one job runs several scenarios. */
+#define SCENARIO(function, ...) (batch_name(#function, __VA_ARGS__), function(__VA_ARGS__))
+void batch_name(const char *context, struct batch *batch, ...);
+
 #endif

@@ -24,10 +24,6 @@ const char *job_mode_name(enum job_mode mode) {
     return names[mode];
 }
 
-bool job_mode_allowed(enum job_mode mode) {
-    return option_allows("TEST_MODE", job_mode_name(mode));
-}
-
 const char *job_stderr(int rank) { return children[job_state->ranks[rank].leader].log; }
 void *job_shared(void) { return job_state->shared; }
 
@@ -153,4 +149,10 @@ void job_run(const struct job *job) {
             job->hosts ? job->hosts : 1, job->environment ? job->environment : "",
             job_state->message);
     fail();
+}
+
+void job_test(void **job) {
+    if (!option_allows("TEST_MODE", job_mode_name(((struct job *)*job)->mode)))
+        skip_because("TEST_MODE leaves it out");
+    job_run(*job);
 }

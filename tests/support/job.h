@@ -33,13 +33,21 @@ struct job {
 /* Fails the test, printing the ranks' standard error, if a rank fails a check, dies or overruns. */
 void job_run(const struct job *job);
 
+/* An entry of cmocka's table that runs `function` as a job with the given fields, if TEST_MODE
+ * allows. The second form adds words to its name. */
+#define JOB_TEST(function, ...) JOB_TEST_AS(function, "", __VA_ARGS__)
+#define JOB_TEST_AS(function, suffix, ...)                                                         \
+    {                                                                                              \
+        .name = #function suffix, .test_func = job_test, .initial_state = &(struct job) {          \
+            .run = function, __VA_ARGS__                                                           \
+        }                                                                                          \
+    }
+void job_test(void **job);
+
 /* Of the latest job: what the process of `rank` wrote to standard error, and rank->shared. */
 const char *job_stderr(int rank);
 void *job_shared(void);
 
 const char *job_mode_name(enum job_mode mode);
-
-/* Whether TEST_MODE lets the mode run. job_run itself does not ask. */
-bool job_mode_allowed(enum job_mode mode);
 
 #endif

@@ -35,6 +35,10 @@ size_t option_scaled(size_t amount) {
     return scaled ? scaled : 1;
 }
 
+size_t option_share(size_t amount) {
+    return option_scaled(amount) < amount ? option_scaled(amount) : amount;
+}
+
 void skip_because(const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);

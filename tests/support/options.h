@@ -31,6 +31,9 @@ bool option_allows_ranks(int nranks);
 /* `amount` scaled by TEST_EFFORT, and at least 1. */
 size_t option_scaled(size_t amount);
 
+/* The same, but never more than `amount`: for sizes that must fit a buffer. */
+size_t option_share(size_t amount);
+
 /* Ends the current cmocka test as skipped, and prints why. */
 __attribute__((format(printf, 1, 2))) void skip_because(const char *format, ...);
 

@@ -60,4 +60,7 @@ void rank_issue(struct rank *rank, rank_calls_t *calls, void *argument);
  * NULL. */
 comm_t rank_connect(struct rank *rank, int nranks, const comm_config_t *config);
 
+/* Collective: destroys `comm`, which may be NULL, once every rank's stream is idle. */
+void rank_leave(const struct rank *rank, comm_t comm);
+
 #endif

@@ -62,3 +62,10 @@ comm_t rank_connect(struct rank *rank, int nranks, const comm_config_t *config) 
     rank_issue(rank, rank->index < nranks ? join : NULL, &joining);
     return joining.comm;
 }
+
+void rank_leave(const struct rank *rank, comm_t comm) {
+    device_wait(rank->stream);
+    rank_barrier();
+    CHECK_OK(comm_destroy(comm));
+    rank_barrier();
+}
