@@ -55,6 +55,19 @@ static void normalise(char *text) {
     *out = '\0';
 }
 
+/* hwloc 2.9 crashes on an object that has some of its four sets, as one written by hand may. */
+static bool has_partial_sets(const char *text) {
+    static const char *const sets[] = {
+        " cpuset=", " complete_cpuset=", " nodeset=", " complete_nodeset="};
+    for (const char *tag = text; (tag = strstr(tag, "<object ")); tag++) {
+        int found = 0;
+        for (int i = 0; i < 4; i++)
+            found += memmem(tag, strcspn(tag, ">"), sets[i], strlen(sets[i])) != NULL;
+        if (found % 4) return true;
+    }
+    return false;
+}
+
 static comm_result_t parse(hwloc_topology_t topology, const char *file, char *text) {
     static const char versioned[] = "<topology version=", closing[] = "</topology>";
     char *start = strstr(text, "<topology");
@@ -71,6 +84,12 @@ static comm_result_t parse(hwloc_topology_t topology, const char *file, char *te
         return error_set(COMM_ERROR_ARGUMENT,
                          "the topology file %s holds several exports. Keep only this machine's.",
                          file);
+    if (has_partial_sets(start))
+        return error_set(
+            COMM_ERROR_ARGUMENT,
+            "the topology file %s is damaged: an object has some but not all of cpuset, "
+            "complete_cpuset, nodeset and complete_nodeset. " REMEDY,
+            file);
     end[strlen(closing)] = '\0';
     if (hwloc_topology_set_xmlbuffer(topology, start, strlen(start) + 1) == 0 &&
         hwloc_topology_load(topology) == 0)

@@ -78,6 +78,10 @@ class Machine:
             self.element("Bridge", [port], bridge_type="0-1", bridge_pci=buses)
         )
 
+    def attach_flat(self, devices):
+        children = [self.device(kind, bus_id) for kind, bus_id in devices]
+        self.flat = [self.element("Bridge", children, bridge_type="0-1", bridge_pci="0000:[00-ff]")]
+
     def link(self, a, b, gigabytes_s):
         self.nvlinks[a, b] = self.nvlinks[b, a] = gigabytes_s * 1000
 
@@ -125,13 +129,23 @@ def nvswitch():
     return machine
 
 
-def cube_mesh():
+def link_as_cube(machine):
     """Two fully linked quads, joined corner to corner. Each GPU has six links of 25 GB/s."""
-    machine = four_switches(Machine("GPU in a hybrid cube mesh"), ["gpu", "gpu", "nic"])
     for links, pairs in ((1, "01 02 13 45 46 57 26 37"), (2, "03 12 23 47 56 67 04 15")):
         for a, b in pairs.split():
             machine.link(machine.gpus[int(a)], machine.gpus[int(b)], 25 * links)
     return machine
+
+
+def cube_mesh():
+    return link_as_cube(four_switches(Machine("GPU in a hybrid cube mesh"), ["gpu", "gpu", "nic"]))
+
+
+def simulated_mesh():
+    """The cube mesh, at the bus ids of the simulated GPUs."""
+    machine = Machine("Simulated GPU")
+    machine.attach_flat([("gpu", f"0000:e{i}:00.0") for i in range(8)])
+    return link_as_cube(machine)
 
 
 def pcie(model="GPU on PCIe", device_id=0x1234):
@@ -167,11 +181,10 @@ def flat():
     """A virtual machine that shows everything on one bus."""
     machine = Machine("GPU in a virtual machine", pcie_gigabytes_s=0)
     kinds = ["gpu"] * 4 + ["nic"] * 2
-    devices = [machine.device(kind, f"0000:00:{4 + i:02x}.0") for i, kind in enumerate(kinds)]
-    machine.flat = [machine.element("Bridge", devices, bridge_type="0-1", bridge_pci="0000:[00-00]")]
+    machine.attach_flat([(kind, f"0000:00:{4 + i:02x}.0") for i, kind in enumerate(kinds)])
     return machine
 
 
 if __name__ == "__main__":
-    for build in (nvswitch, cube_mesh, pcie, bridged, unrecorded, quad, flat):
+    for build in (nvswitch, cube_mesh, simulated_mesh, pcie, bridged, unrecorded, quad, flat):
         Path(sys.argv[1], f"{build.__name__}.xml").write_text(build().xml())

@@ -1,0 +1,107 @@
+"""comm-topo's three reports, its errors, and its view of the simulated GPUs."""
+
+import json
+import os
+import subprocess
+import tempfile
+import unittest
+from pathlib import Path
+from xml.etree import ElementTree
+
+BUILD = Path(os.environ.get("BUILD", "build"))
+MACHINES = BUILD / "tests/machines"
+MESH = MACHINES / "cube_mesh.xml"
+SIMULATOR = BUILD / "tests/sim/libcuda.so.1"
+
+
+def run(*arguments, **environment):
+    command = [BUILD / "bin/comm-topo", *arguments]
+    return subprocess.run(
+        command, env=os.environ | environment, capture_output=True, text=True, check=False
+    )
+
+
+def report(*arguments, **environment):
+    result = run(*arguments, **environment)
+    assert (result.returncode, result.stderr) == (0, ""), result
+    return result.stdout
+
+
+def picture_labels(*arguments):
+    return [element.text for element in ElementTree.fromstring(report("--svg", *arguments))]
+
+
+class Reports(unittest.TestCase):
+    def test_all_three_agree_on_every_machine(self):
+        for file in MACHINES.glob("*.xml"):
+            with self.subTest(file.name):
+                plan, text = json.loads(report("--xml", file, "--json")), report("--xml", file)
+                labels = picture_labels("--xml", file)
+                for gpu in plan["gpus"]:
+                    self.assertIn(gpu["bus_id"], text)
+                    self.assertIn(gpu["bus_id"], labels)
+                for ring in plan["rings"]:
+                    self.assertIn(" ".join(map(str, ring)), text)
+                rows = [row for rows in plan["predictions"].values() for row in rows]
+                reasons = [plan[f"{part}_reason"] for part in ("ring", "tree", "block")]
+                for reason in reasons + [choice["reason"] for choice in rows + plan["pairs"]]:
+                    self.assertIn(reason, text)
+
+    def test_a_cluster_is_listed_whole(self):
+        plan = json.loads(report("--xml", MESH, "--hosts", "512", "--json"))
+        self.assertEqual([sorted(ring) for ring in plan["rings"]], [list(range(4096))] * 4)
+        self.assertEqual([parents.count(None) for parents in plan["tree_parents"]], [1, 1])
+
+    def test_settings_apply(self):
+        text = report("--xml", MESH, COMM_TRANSPORT="shm,tcp", COMM_ALGO="tree")
+        self.assertIn("NVLink, by shm: COMM_TRANSPORT rules out p2p", text)
+        self.assertIn("not used: COMM_TRANSPORT rules out verbs", text)
+        self.assertIn("the settings allow no other algorithm", text)
+
+    def test_names_are_escaped(self):
+        with tempfile.TemporaryDirectory() as directory:
+            file = Path(directory, 'a "b\\".xml')
+            file.write_text(MESH.read_text().replace("GPU in a", "&quot;A&quot; &amp; &lt;B&gt;"))
+            plan = json.loads(report("--xml", file, "--json"))
+            self.assertEqual(plan["source"], str(file))
+            self.assertIn('8 x "A" & <B> hybrid cube mesh', picture_labels("--xml", file))
+
+    def test_this_machine_gets_a_plan(self):
+        plan = json.loads(report("--hosts", "3", "--json"))
+        self.assertEqual(len(plan["rings"][0]), 3 * max(len(plan["gpus"]), 1))
+
+    def test_the_documented_picture_is_current(self):
+        self.assertEqual(Path("docs/topology.svg").read_text(), report("--xml", MESH, "--svg"))
+
+    @unittest.skipUnless(SIMULATOR.exists(), "the simulated GPUs are not built")
+    def test_visible_devices_are_matched_by_bus_id(self):
+        output = report(
+            "--json",
+            LD_LIBRARY_PATH=str(SIMULATOR.parent),
+            SIM_DEVICES="8",
+            SIM_PEER_ACCESS="partial",
+            CUDA_VISIBLE_DEVICES="3,6,2",
+            COMM_TOPO_FILE=str(MACHINES / "simulated_mesh.xml"),
+        )
+        pairs = [(p["nvlink_gigabytes_s"], p["transport"]) for p in json.loads(output)["pairs"]]
+        self.assertEqual(pairs, [(0, "shm"), (50, "p2p"), (25, "shm")])
+
+    def test_mistakes_are_named(self):
+        for arguments, status, words in (
+            (["--xml", "absent.xml"], 1, "absent.xml: No such file"),
+            (["--xml", "tests"], 1, "tests: Is a directory"),
+            (["--xml", MESH, "--hosts", "100000"], 1, "800000 ranks"),
+            (["--hosts", "2x"], 2, "--hosts needs a number"),
+            (["--hosts", "0"], 2, "--hosts needs a number"),
+            (["--json", "--svg"], 2, "only one"),
+            (["machine.xml"], 2, "use --xml FILE"),
+            (["--colour"], 2, "usage:"),
+        ):
+            with self.subTest(arguments):
+                result = run(*arguments)
+                self.assertEqual((result.returncode, result.stdout), (status, ""))
+                self.assertIn(words, result.stderr)
+
+
+if __name__ == "__main__":
+    unittest.main()
