@@ -27,3 +27,7 @@ $(BUILD)/tests/detection_test: | $(addprefix $(TEST_MACHINES)/,cube_mesh.xml roo
 
 docs/topology.svg: $(TOPO_TOOL) $(TEST_MACHINES)/cube_mesh.xml
 	$(TOPO_TOOL) --xml $(TEST_MACHINES)/cube_mesh.xml --svg >$@
+
+.PHONY: hardware-check
+hardware-check: all
+	$(Q)BUILD=$(BUILD) scripts/hardware-check
