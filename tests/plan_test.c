@@ -67,7 +67,7 @@ static void draw_machines(int nranks, int hosts) {
         own->nics.names[0][0] = 'a' + draw(nics + 1);
         if (style == 0) own->device = COMM_DEVICE_HOST;
         if (style == 1) own->nvlinks.switch_gigabytes_s = draw(10) ? 300 : 0;
-        if (style == 2) own->peer_access = draw(1 << 30) | draw(1 << 30);
+        if (style == 2) own->peer_access = draw(2) ? UINT64_MAX : (uint64_t)draw(1 << 30);
         if (style == 3) give_gpu(rank, draw(4));
         for (int peer = rank - hosts; peer >= 0 && style >= 2; peer -= hosts)
             if (draw(100) < link_percent) link_gpus(rank, peer, 25 * (1 + draw(3)));

@@ -46,7 +46,7 @@ static void log_ring(const struct plan *plan, int rank, int ring) {
 
 /* A line for each range of sizes, found among the powers of two. */
 static void log_all_reduce_choices(const struct plan *plan, int rank) {
-    struct choice before = {PATTERN_COUNT, PROTOCOL_AUTO};
+    struct choice before = {PATTERN_RING, PROTOCOL_AUTO};
     for (int power = 0; power <= 32; power++) {
         struct choice choice = plan_choose(plan, KIND_ALL_REDUCE, 1ULL << power);
         if (choice.pattern == before.pattern && choice.protocol == before.protocol) continue;

@@ -79,10 +79,10 @@ static bool is_gpu(hwloc_obj_t device) {
 
 static comm_result_t list_devices(struct machine *machine) {
     hwloc_topology_t topology = machine->topology;
-    COMM_TRY(
-        SYSTEM_ALLOCATE(machine->gpus, hwloc_get_nbobjs_by_type(topology, HWLOC_OBJ_PCI_DEVICE)));
-    COMM_TRY(
-        SYSTEM_ALLOCATE(machine->nics, hwloc_get_nbobjs_by_type(topology, HWLOC_OBJ_OS_DEVICE)));
+    int functions = hwloc_get_nbobjs_by_type(topology, HWLOC_OBJ_PCI_DEVICE);
+    int system_devices = hwloc_get_nbobjs_by_type(topology, HWLOC_OBJ_OS_DEVICE);
+    COMM_TRY(SYSTEM_ALLOCATE(machine->gpus, functions));
+    COMM_TRY(SYSTEM_ALLOCATE(machine->nics, system_devices));
     for (hwloc_obj_t device = NULL; (device = hwloc_get_next_pcidev(topology, device));)
         if (is_gpu(device))
             machine->gpus[machine->gpu_count++] = (struct machine_gpu){

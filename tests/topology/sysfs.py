@@ -38,7 +38,9 @@ def function(parent, bus_id, socket, kind, vendor, buses=None):
 
 def add_socket(socket):
     mask, bus = 1 << socket, 0x10 + 0x80 * socket
-    siblings = dict.fromkeys(("core_cpus", "package_cpus", "core_siblings", "thread_siblings"), mask)
+    siblings = dict.fromkeys(
+        ("core_cpus", "package_cpus", "core_siblings", "thread_siblings"), mask
+    )
     cpu = f"sys/devices/system/cpu/cpu{socket}"
     write(f"{cpu}/topology", **siblings, core_id=0, physical_package_id=socket)
     link("sys/bus/cpu/devices", cpu)
