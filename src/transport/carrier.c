@@ -52,14 +52,19 @@ void carrier_close(struct carrier *carrier) {
 static void open_here(struct carrier *carrier, enum transport kind, const comm_transport_t *table,
                       struct verdict *verdict) {
     *carrier = (struct carrier){.kind = kind, .options = carrier->options};
-    error_format("%s", table ? "it gave no reason" : "COMM_TRANSPORT_PLUGIN is not set there");
-    if (table && (!table->open || table->open(&carrier->context, &carrier->options,
-                                              &carrier->traits) == COMM_SUCCESS))
+    const char *text = "COMM_TRANSPORT_PLUGIN is not set there";
+    verdict->state = VERDICT_ABSENT;
+    error_format("it gave no reason");
+    if (table && table->open &&
+        table->open(&carrier->context, &carrier->options, &carrier->traits) != COMM_SUCCESS) {
+        text = error_message();
+        if (!(carrier->traits & COMM_TRANSPORT_ABSENT)) verdict->state = VERDICT_UNUSABLE;
+    } else if (table) {
+        text = table->name;
+        verdict->state = VERDICT_USABLE;
         carrier->table = table;
-    bool absent = !table || carrier->traits & COMM_TRANSPORT_ABSENT;
-    verdict->state = carrier->table ? VERDICT_USABLE : absent ? VERDICT_ABSENT : VERDICT_UNUSABLE;
-    snprintf(verdict->text, sizeof verdict->text, "%s",
-             carrier->table ? table->name : error_message());
+    }
+    snprintf(verdict->text, sizeof verdict->text, "%.*s", (int)sizeof verdict->text - 1, text);
 }
 
 /* The first rank that stands in the way of a transport, or NO_RANK. */
