@@ -13,7 +13,7 @@
 /* The largest machines export a few megabytes. */
 enum { MOST_BYTES = 32 << 20 };
 
-#define REMEDY "Make one on the machine with: lstopo --whole-io --export-xml-flags v2 machine.xml"
+#define REMEDY "Make one on the machine with: lstopo --whole-io machine.xml"
 
 static comm_result_t read_file(const char *file, char *text, size_t *length) {
     FILE *stream = fopen(file, "re");
@@ -99,8 +99,9 @@ static comm_result_t parse(hwloc_topology_t topology, const char *file, char *te
     if (version >= 3)
         return error_set(COMM_ERROR_ARGUMENT,
                          "the topology file %s is in hwloc's XML format %.1f, which hwloc 2 cannot "
-                         "read. " REMEDY,
-                         file, version);
+                         "read. Convert it with the lstopo that wrote it: lstopo -i %s --whole-io "
+                         "--export-xml-flags v2 machine.xml",
+                         file, version, file);
     return error_set(COMM_ERROR_ARGUMENT,
                      "the topology file %s is damaged: hwloc rejects it, and says why with "
                      "HWLOC_XML_VERBOSE=1. " REMEDY,
