@@ -154,6 +154,23 @@ static void rings_avoid_an_nvlink_without_peer_access(void **state) {
     assert_int_equal(plan->nvlink_gigabytes_s, 100);
 }
 
+static void a_cube_mesh_is_filled_however_it_is_wired(void **state) {
+    static const char *const pairs[] = {"0102134546572637", "0312234756670415"};
+    int gpus[8] = {0, 1, 2, 3, 4, 5, 6, 7};
+    seed = 1;
+    for (int round = 0; round < 200; round++) {
+        int other = draw(8), moved = gpus[other];
+        gpus[other] = gpus[round % 8];
+        gpus[round % 8] = moved;
+        deal(8, 1);
+        for (int links = 1; links <= 2; links++)
+            for (const char *pair = pairs[links - 1]; *pair; pair += 2)
+                link_gpus(gpus[pair[0] - '0'], gpus[pair[1] - '0'], 25 * links);
+        make_plan(8);
+        assert_int_equal(plan->nvlink_gigabytes_s, 150);
+    }
+}
+
 static void instances_of_one_gpu_go_through_the_host(void **state) {
     deal(2, 1);
     facts[0].nvlinks.switch_gigabytes_s = 450;
@@ -238,6 +255,7 @@ int main(void) {
         cmocka_unit_test(no_host_forwards_in_both_trees),
         cmocka_unit_test(p2p_needs_peer_access_both_ways),
         cmocka_unit_test(rings_avoid_an_nvlink_without_peer_access),
+        cmocka_unit_test(a_cube_mesh_is_filled_however_it_is_wired),
         cmocka_unit_test(instances_of_one_gpu_go_through_the_host),
         cmocka_unit_test(blocks_of_ranks_that_share_a_gpu_fit_on_it),
         cmocka_unit_test(impossible_requests_name_their_cause),

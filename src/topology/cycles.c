@@ -1,6 +1,5 @@
 #include "topology/cycles.h"
 #include <limits.h>
-#include <stdbool.h>
 #include <string.h>
 #include <sys/param.h>
 
@@ -11,8 +10,9 @@ struct search {
     int steps_left;
     struct cycles trial, best;
     int64_t best_weight;
+    int best_route;                                   /* between any two nodes */
     int most_cycles;                                  /* that the links of every node allow */
-    uint8_t room[CYCLES_MAX_NODES][CYCLES_MAX_NODES]; /* for further cycles, by direction */
+    uint8_t room[CYCLES_MAX_NODES][CYCLES_MAX_NODES]; /* for further cycles */
 };
 
 // NOLINTBEGIN(misc-no-recursion): at most CYCLES_MAX * CYCLES_MAX_NODES deep
@@ -21,10 +21,12 @@ struct search {
 static void find_lightest(struct search *search, int length, uint32_t visited, int64_t weight) {
     uint8_t *order = search->trial.orders[0];
     const uint8_t *routes = search->graph->routes[order[length - 1]];
-    if (length == search->graph->nodes) weight += path_weight(routes[0]);
-    if (weight >= search->best_weight || search->steps_left-- <= 0) return;
-    if (length == search->graph->nodes) {
-        search->best_weight = weight;
+    int missing = search->graph->nodes - length;
+    int64_t least = weight + (missing ? (missing + 1) * path_weight(search->best_route)
+                                      : path_weight(routes[0]));
+    if (least >= search->best_weight || search->steps_left-- <= 0) return;
+    if (!missing) {
+        search->best_weight = least;
         memcpy(search->best.orders[0], order, length);
         return;
     }
@@ -36,6 +38,12 @@ static void find_lightest(struct search *search, int length, uint32_t visited, i
         }
 }
 
+/* Cycles come in pairs, one each way, so a step takes room in both directions. */
+static void change_room(struct search *search, int a, int b, int change) {
+    search->room[a][b] += change;
+    search->room[b][a] += change;
+}
+
 /* Backtracks across cycles too, since an early cycle can leave links that form none. */
 static void pack(struct search *search, int cycle, int length, uint32_t visited) {
     if (length == 1 && cycle > search->best.count) {
@@ -43,18 +51,21 @@ static void pack(struct search *search, int cycle, int length, uint32_t visited)
         search->best.count = cycle;
     }
     if (search->best.count == search->most_cycles || search->steps_left-- <= 0) return;
-    uint8_t *order = search->trial.orders[cycle], *room = search->room[order[length - 1]];
-    if (length == search->graph->nodes && room[0] > 0) {
-        room[0]--;
-        pack(search, cycle + 1, 1, 1);
-        room[0]++;
+    uint8_t *order = search->trial.orders[cycle];
+    int last = order[length - 1];
+    if (length == search->graph->nodes && search->room[last][0] > 0) {
+        uint8_t *reverse = search->trial.orders[cycle + 1];
+        for (int i = 1; i < length; i++) reverse[i] = order[length - i];
+        change_room(search, last, 0, -1);
+        pack(search, cycle + 2, 1, 1);
+        change_room(search, last, 0, 1);
     }
     for (int next = 1; next < search->graph->nodes; next++) {
-        if (room[next] == 0 || (visited >> next & 1)) continue;
+        if (search->room[last][next] == 0 || (visited >> next & 1)) continue;
         order[length] = next;
-        room[next]--;
+        change_room(search, last, next, -1);
         pack(search, cycle, length + 1, visited | 1U << next);
-        room[next]++;
+        change_room(search, last, next, 1);
     }
 }
 
@@ -69,7 +80,7 @@ static void pack_with_load(struct cycles *cycles, const struct host_graph *graph
             search.room[a][b] = MIN(graph->gigabytes_s[a][b] / load, CYCLES_MAX);
             total += search.room[a][b];
         }
-        search.most_cycles = MIN(search.most_cycles, total);
+        search.most_cycles = MIN(search.most_cycles, total / 2 * 2);
     }
     if (search.most_cycles * load <= cycles->gigabytes_s) return;
     pack(&search, 0, 1, 1);
@@ -79,18 +90,18 @@ static void pack_with_load(struct cycles *cycles, const struct host_graph *graph
 
 void cycles_find(struct cycles *cycles, const struct host_graph *graph) {
     int nodes = graph->nodes, thinnest = INT_MAX;
-    bool gpu_shared = false;
-    struct search search = {.graph = graph, .steps_left = SEARCH_STEPS, .best.count = 1};
+    struct search search = {
+        .graph = graph, .steps_left = SEARCH_STEPS, .best.count = 1, .best_route = PATH_NETWORK};
     for (int a = 0; a < nodes; a++) {
         search.best.orders[0][a] = a;
         search.best_weight += path_weight(graph->routes[a][(a + 1) % nodes]);
         for (int b = 0; b < a; b++) {
-            gpu_shared |= graph->routes[a][b] == PATH_SAME_GPU;
+            search.best_route = MIN(search.best_route, graph->routes[a][b]);
             if (graph->gigabytes_s[a][b]) thinnest = MIN(thinnest, graph->gigabytes_s[a][b]);
         }
     }
     *cycles = (struct cycles){0};
-    if (thinnest < INT_MAX && !gpu_shared) {
+    if (nodes > 2 && search.best_route == PATH_NVLINK) {
         pack_with_load(cycles, graph, thinnest);
         /* Some meshes, such as four GPUs all linked, only divide evenly into half loads. */
         if (thinnest > 1) pack_with_load(cycles, graph, thinnest / 2);
@@ -98,4 +109,5 @@ void cycles_find(struct cycles *cycles, const struct host_graph *graph) {
     if (cycles->count > 0) return;
     find_lightest(&search, 1, 1, 0);
     *cycles = search.best;
+    if (nodes == 2) cycles->gigabytes_s = graph->gigabytes_s[0][1];
 }
