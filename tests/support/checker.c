@@ -266,7 +266,7 @@ static bool run_channel(struct run *run, int channel) {
     const struct plan *plan = run->operation->plan;
     const struct work *common = &run->members[0].work;
     int lanes = pattern_lanes(common), link_count = run->nranks * run->ports;
-    struct link *links = calloc(link_count, sizeof *links);
+    struct link *links = calloc(MAX(link_count, 1), sizeof *links);
     for (int rank = 0; rank < run->nranks; rank++) {
         struct member *member = &run->members[rank];
         member->route = run->operation->routes + (size_t)rank * layout_route_count(plan) +
