@@ -1,7 +1,7 @@
 # The simulated GPUs: a libcuda.so.1 for tests, which runs the kernels' source on the CPU.
 
 SIM_LIBRARY := $(BUILD)/tests/sim/libcuda.so.1
-SIM_SOURCES := $(wildcard tests/sim/*.cpp tests/sim/*.cu kernels/*.cu)
+SIM_SOURCES := $(wildcard tests/sim/*.cpp tests/sim/*.cu kernels/*.cu bench/driver/*.cu)
 
 # Never under SANITIZE, whose runtimes cannot follow fibres. The flags are GCC's.
 SIM_COMPILE = g++ -std=c++17 $(PROJECT_CPPFLAGS) -Itests/sim $(WARNINGS) -Wno-unknown-pragmas \

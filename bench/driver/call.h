@@ -1,0 +1,35 @@
+/* One collective call, as the benchmark hands it to any library. */
+#ifndef BENCH_CALL_H
+#define BENCH_CALL_H
+
+#include "comm.h"
+#include <stdbool.h>
+
+enum collective {
+    ALL_REDUCE,
+    ALL_GATHER,
+    REDUCE_SCATTER,
+    BROADCAST,
+    REDUCE,
+    ALL_TO_ALL,
+    SEND_RECV, /* to the next rank, from the previous one */
+    COLLECTIVE_COUNT
+};
+
+struct call {
+    enum collective collective;
+    comm_type_t type;
+    comm_op_t op;
+    int root, rank, nranks;
+    size_t count; /* as comm.h takes it: of one block, where there are blocks */
+    bool in_place;
+    char *send, *recv;
+};
+
+static inline int call_next(const struct call *call) { return (call->rank + 1) % call->nranks; }
+
+static inline int call_previous(const struct call *call) {
+    return (call->rank + call->nranks - 1) % call->nranks;
+}
+
+#endif

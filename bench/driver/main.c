@@ -1,0 +1,96 @@
+/* The driver behind allreduce_perf and its siblings: sweeps what the command line asks for. */
+#include "contender.h"
+#include "fatal.h"
+#include "report.h"
+#include <stdlib.h>
+
+struct sweep {
+    struct worker worker;
+    struct contender contenders[MOST_VARIANTS];
+    bool reports;
+    struct table table;
+    struct json json;
+    uint64_t wrong;
+};
+
+static void sweep_sizes(struct sweep *sweep, struct row row) {
+    const struct options *options = sweep->worker.options;
+    if (sweep->reports) table_heading(&sweep->table, &row);
+    for (int i = 0; i < options->size_count; i++) {
+        row.asked_bytes = options->sizes[i];
+        row.call.count = workload_count(&row.call, row.asked_bytes);
+        FOR_EACH_IN(placement, options->placements) {
+            row.call.in_place = placement == IN_PLACE;
+            if (row.call.in_place && !shapes[row.call.collective].can_be_in_place) continue;
+            trial_run(sweep->contenders, &row.call, row.launch, row.results[placement]);
+            for (int j = 0; j < options->variant_count; j++)
+                sweep->wrong += row.results[placement][j].wrong;
+        }
+        if (!sweep->reports) continue;
+        table_row(&sweep->table, &row);
+        json_row(&sweep->json, &row);
+    }
+}
+
+static void sweep_roots(struct sweep *sweep, struct row row) {
+    struct worker *worker = &sweep->worker;
+    for (int local = 0; local < worker->local_ranks; local++) {
+        row.call.rank = worker->first_rank + local;
+        workload_load(worker_select(worker, local), &row.call);
+    }
+    int root = shapes[row.call.collective].has_root ? worker->options->root : 0;
+    for (row.call.root = 0; row.call.root < worker->nranks; row.call.root++)
+        if (root == EVERY_ROOT || root == row.call.root) sweep_sizes(sweep, row);
+}
+
+static void sweep_collective(struct sweep *sweep, enum collective collective, enum launch launch) {
+    const struct options *options = sweep->worker.options;
+    unsigned types = options->types, ops = options->ops;
+    if (!shapes[collective].reduces) {
+        ops = 1U << COMM_SUM;
+        /* Beside other collectives, one type is enough for those that only copy. */
+        if (options->collectives != 1U << collective) types &= -types;
+    }
+    FOR_EACH_IN(type, types) {
+        FOR_EACH_IN(op, ops) {
+            struct call call = {collective, type, op, .nranks = sweep->worker.nranks};
+            sweep_roots(sweep, (struct row){.call = call, .launch = launch});
+        }
+    }
+}
+
+static int work(const struct member *member, const void *argument) {
+    const struct options *options = argument;
+    struct sweep *sweep = allocate_or_die(1, sizeof *sweep);
+    sweep->reports = member->index == 0;
+    worker_open(&sweep->worker, member, options);
+    for (int i = 0; i < options->variant_count; i++)
+        contender_open(&sweep->contenders[i], &sweep->worker, &options->variants[i]);
+    if (sweep->reports) {
+        json_open(&sweep->json, sweep->contenders);
+        table_open(&sweep->table, sweep->contenders);
+    }
+    /* Graphs come last: once a communicator has been captured, its eager calls may cost more. */
+    FOR_EACH_IN(launch, options->launches) {
+        FOR_EACH_IN(collective, options->collectives) sweep_collective(sweep, collective, launch);
+    }
+    for (int i = 0; i < options->variant_count; i++) contender_close(&sweep->contenders[i]);
+    if (sweep->reports) {
+        table_close(&sweep->table, sweep->wrong);
+        json_close(&sweep->json);
+    }
+    team_barrier(member);
+    worker_close(&sweep->worker);
+    int status = sweep->wrong ? STATUS_WRONG : 0;
+    free(sweep);
+    return status;
+}
+
+int main(int argc, char **argv) {
+    static struct options options;
+    options_parse(&options, argc, argv);
+    /* Ranks of one process that share a GPU need a hardware queue each; the default is 8. */
+    if (options.threads * options.ranks_per_thread > 1)
+        setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 0);
+    return team_run(options.processes, options.threads, options.timeout_seconds, work, &options);
+}

@@ -1,0 +1,81 @@
+#include "pattern.h"
+#include "core/types.h"
+#include <math.h>
+
+/* A product has one factor up to 3 and at most this many twos, which even 8-bit types hold. */
+enum { MOST_TWOS = 4 };
+
+static const struct format {
+    int precision; /* every integer up to 2^precision is exact */
+    int exponent_bits;
+    bool is_unsigned;
+} formats[TYPE_COUNT] = {
+    [COMM_INT8] = {6},           [COMM_UINT8] = {7, 0, true},
+    [COMM_INT32] = {30},         [COMM_UINT32] = {31, 0, true},
+    [COMM_INT64] = {62},         [COMM_UINT64] = {62, 0, true},
+    [COMM_FLOAT16] = {11, 5},    [COMM_FLOAT32] = {24, 8},
+    [COMM_FLOAT64] = {53, 11},   [COMM_BFLOAT16] = {8, 8},
+    [COMM_FLOAT8_E4M3] = {4, 4}, [COMM_FLOAT8_E5M2] = {3, 5},
+};
+
+static uint64_t random_bits(uint64_t rank, uint64_t index) {
+    uint64_t bits = (rank << 32 | index) + 1;
+    for (int round = 0; round < 3; round++) bits = (bits ^ bits >> 31) * 0x9e3779b97f4a7c15;
+    return bits ^ bits >> 32;
+}
+
+static int64_t input_value(const struct call *call, int rank, int index) {
+    const struct format *format = &formats[call->type];
+    uint64_t bits = random_bits(rank, index), limit = 1ULL << format->precision;
+    /* An average's terms are positive: a tolerance in last places means nothing near zero. */
+    int64_t sign = !format->is_unsigned && call->op != COMM_AVG && bits >> 63 ? -1 : 1;
+    uint64_t turn = (rank + index) % call->nranks;
+    if (call->op == COMM_PROD)
+        return sign * (int64_t)(1 + bits % (turn == 0 ? 3 : turn <= MOST_TWOS ? 2 : 1));
+    if (call->op == COMM_MAX || call->op == COMM_MIN) return sign * (int64_t)(bits % limit);
+    if (turn >= limit) return 0; /* more ranks than the type can count take turns */
+    uint64_t share = limit / call->nranks;
+    return sign * (int64_t)(1 + bits % (share ? share : 1));
+}
+
+static int64_t combine(comm_op_t op, int64_t left, int64_t right) {
+    if (op == COMM_PROD) return left * right;
+    if (op == COMM_MAX) return left > right ? left : right;
+    if (op == COMM_MIN) return left < right ? left : right;
+    return left + right;
+}
+
+/* The bits of value / divisor, rounded towards zero. */
+static uint64_t encode(comm_type_t type, int64_t value, int divisor) {
+    const struct format *format = &formats[type];
+    if (format->exponent_bits == 0 || value == 0) return (uint64_t)(value / divisor);
+    double magnitude = fabs((double)value / divisor);
+    int fraction_bits = format->precision - 1, lowest = 2 - (1 << (format->exponent_bits - 1));
+    int exponent = ilogb(magnitude) > lowest ? ilogb(magnitude) : lowest;
+    /* A normal number's leading one carries into the exponent field. */
+    uint64_t bits = ((uint64_t)(exponent - lowest) << fraction_bits) +
+                    (uint64_t)ldexp(magnitude, fraction_bits - exponent);
+    return bits | (uint64_t)(value < 0) << (format->exponent_bits + fraction_bits);
+}
+
+void pattern_for_reduction(const struct call *call, void *input, void *result) {
+    int divisor = call->op == COMM_AVG ? call->nranks : 1;
+    uint32_t bytes = type_bytes(call->type);
+    for (int i = 0; i < TILE_ELEMENTS; i++) {
+        int64_t folded = input_value(call, 0, i);
+        for (int rank = 1; rank < call->nranks; rank++)
+            folded = combine(call->op, folded, input_value(call, rank, i));
+        element_store(input, i, bytes, encode(call->type, input_value(call, call->rank, i), 1));
+        element_store(result, i, bytes, encode(call->type, folded, divisor));
+    }
+}
+
+uint32_t pattern_tolerance(const struct call *call) {
+    bool power_of_two = (call->nranks & (call->nranks - 1)) == 0;
+    bool is_float = formats[call->type].exponent_bits > 0;
+    return call->op == COMM_AVG && is_float && !power_of_two ? call->nranks : 0;
+}
+
+void pattern_for_copy(void *tile) {
+    for (int i = 0; i < TILE_ELEMENTS; i++) element_store(tile, i, 8, random_bits(0, i));
+}

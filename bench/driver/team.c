@@ -1,0 +1,182 @@
+#include "team.h"
+#include "core/system.h"
+#include "fatal.h"
+#include <dlfcn.h>
+#include <errno.h>
+#include <math.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+enum { YIELD_NS = 2000000, NAP_US = 100, SURVIVOR_GRACE_US = 1000000 };
+
+/* Shared by the workers of this process and of those forked with it. */
+static struct board {
+    unsigned sharers;
+    atomic_uint arrived, round;
+    _Alignas(64) char messages[];
+} * board;
+
+static const struct mpi_module *mpi;
+
+struct job {
+    struct member member;
+    int (*work)(const struct member *, const void *);
+    const void *argument;
+    pthread_t thread;
+};
+
+const struct mpi_module *team_mpi(void) { return mpi; }
+
+static void wait_for_sharers(void) {
+    unsigned round = atomic_load(&board->round);
+    if (atomic_fetch_add(&board->arrived, 1) + 1 == board->sharers) {
+        atomic_store(&board->arrived, 0);
+        atomic_fetch_add(&board->round, 1);
+    }
+    for (int64_t start_ns = system_now_ns(); atomic_load(&board->round) == round;)
+        if (system_now_ns() - start_ns < YIELD_NS)
+            sched_yield();
+        else
+            usleep(NAP_US);
+}
+
+/* Gives every worker's message, readable until the caller next waits for its sharers. */
+static const void *exchange(const struct member *self, const void *mine, size_t bytes) {
+    memcpy(board->messages + self->index * bytes, mine, bytes);
+    wait_for_sharers();
+    if (mpi && self->thread == 0) mpi->gather_in_place(board->messages, bytes * board->sharers);
+    if (mpi) wait_for_sharers();
+    watchdog_progress();
+    return board->messages;
+}
+
+void team_gather(const struct member *self, const void *mine, void *all, size_t bytes) {
+    memcpy(all, exchange(self, mine, bytes), self->count * bytes);
+    wait_for_sharers();
+}
+
+void team_broadcast(const struct member *self, void *from_first, size_t bytes) {
+    memcpy(from_first, exchange(self, from_first, bytes), bytes);
+    wait_for_sharers();
+}
+
+static double fold(const struct member *self, double value, double (*combine)(double, double)) {
+    const double *values = exchange(self, &value, sizeof value);
+    value = values[0];
+    for (int i = 1; i < self->count; i++) value = combine(value, values[i]);
+    wait_for_sharers();
+    return value;
+}
+
+static double add(double left, double right) { return left + right; }
+
+double team_sum(const struct member *self, double value) { return fold(self, value, add); }
+double team_maximum(const struct member *self, double value) { return fold(self, value, fmax); }
+
+/* The second wait finds everyone awake, so that they leave together. */
+void team_barrier(const struct member *self) { team_sum(self, 0); }
+
+static void open_board(int workers, int sharers) {
+    board = mmap(NULL, sizeof *board + (size_t)workers * TEAM_MESSAGE_BYTES, PROT_READ | PROT_WRITE,
+                 MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    if (board == MAP_FAILED) fatal(STATUS_FAILED, "cannot map memory: %s", strerror(errno));
+    board->sharers = sharers;
+}
+
+static void *run_job(void *argument) {
+    struct job *job = argument;
+    job->work(&job->member, job->argument);
+    return NULL;
+}
+
+/* Every worker reaches the same verdict, so the first thread's stands for all. */
+static int run_threads(struct job job, int threads) {
+    struct job *jobs = allocate_or_die(threads, sizeof *jobs);
+    job.member.count = job.member.processes * threads;
+    for (int i = 0; i < threads; i++) {
+        jobs[i] = job;
+        jobs[i].member.thread = i;
+        jobs[i].member.index = job.member.process * threads + i;
+        if (i > 0 && pthread_create(&jobs[i].thread, NULL, run_job, &jobs[i]))
+            fatal(STATUS_FAILED, "cannot start thread %d", i);
+    }
+    int status = job.work(&jobs[0].member, job.argument);
+    for (int i = 1; i < threads; i++) pthread_join(jobs[i].thread, NULL);
+    free(jobs);
+    return status;
+}
+
+/* Gives the first failure's status. The others get a moment to say what they saw. */
+static int wait_for_children(pid_t *children, int count) {
+    int verdict = 0;
+    for (int left = count, status; left > 0; left--) {
+        pid_t ended = wait(&status);
+        int process = 0;
+        while (process < count && children[process] != ended) process++;
+        if (process < count) children[process] = 0;
+        if (status == 0 || verdict != 0) continue;
+        verdict = WIFEXITED(status) ? WEXITSTATUS(status) : STATUS_FAILED;
+        if (WIFSIGNALED(status))
+            fprintf(stderr, "%s: process %d: %s\n", program_invocation_short_name, process,
+                    strsignal(WTERMSIG(status)));
+        usleep(SURVIVOR_GRACE_US);
+        for (int i = 0; i < count; i++)
+            if (children[i]) kill(children[i], SIGKILL);
+    }
+    return verdict;
+}
+
+static int run_forked(struct job job, int threads, int timeout_seconds) {
+    int count = job.member.processes;
+    pid_t parent = getpid(), *children = allocate_or_die(count, sizeof *children);
+    open_board(count * threads, count * threads);
+    for (int i = 0; i < count; i++) {
+        children[i] = fork();
+        if (children[i] < 0) fatal(STATUS_FAILED, "cannot start rank %d: %s", i, strerror(errno));
+        if (children[i] > 0) continue;
+        free(children);
+        if (prctl(PR_SET_PDEATHSIG, SIGKILL) || getppid() != parent) _exit(STATUS_FAILED);
+        job.member.process = i;
+        watchdog_start(i, timeout_seconds);
+        return run_threads(job, threads);
+    }
+    int status = wait_for_children(children, count);
+    free(children);
+    return status;
+}
+
+static const struct mpi_module *load_mpi(void) {
+    /* Global, since MPI's own components look for its symbols. */
+    void *module = dlopen(MPI_MODULE_FILE, RTLD_NOW | RTLD_GLOBAL);
+    const struct mpi_module *functions = module ? dlsym(module, "mpi_module") : NULL;
+    if (!functions)
+        fatal(STATUS_FAILED,
+              "an MPI launcher started this process, but %s. Build with mpicc on the PATH, or use "
+              "--ranks.",
+              dlerror());
+    return functions;
+}
+
+int team_run(int processes, int threads, int timeout_seconds,
+             int (*work)(const struct member *, const void *), const void *argument) {
+    struct job job = {.member.processes = processes, .work = work, .argument = argument};
+    if (processes > 0) return run_forked(job, threads, timeout_seconds);
+    job.member.processes = 1;
+    if (getenv("OMPI_COMM_WORLD_SIZE") || getenv("PMI_SIZE") || getenv("PMIX_RANK")) {
+        mpi = load_mpi();
+        mpi->start(&job.member.process, &job.member.processes);
+    }
+    watchdog_start(job.member.process, timeout_seconds);
+    open_board(job.member.processes * threads, threads);
+    int status = run_threads(job, threads);
+    if (mpi) mpi->stop();
+    return status;
+}

@@ -1,0 +1,102 @@
+#include "workload.h"
+#include "core/types.h"
+#include "fatal.h"
+#include "pattern.h"
+#include <stdlib.h>
+
+/* How far the tile shifts from one draw, or one rank's copied data, to the next. */
+enum { DRAW_SHIFT = 4099, RANK_SHIFT = 1237 };
+
+const struct shape shapes[COLLECTIVE_COUNT] = {
+    [ALL_REDUCE] = {"allreduce", .reduces = true, .can_be_in_place = true},
+    [ALL_GATHER] = {"allgather", .can_be_in_place = true, .receives_blocks = true},
+    [REDUCE_SCATTER] = {"reducescatter", .reduces = true, .can_be_in_place = true,
+                        .sends_blocks = true},
+    [BROADCAST] = {"broadcast", .has_root = true, .can_be_in_place = true},
+    [REDUCE] = {"reduce", .reduces = true, .has_root = true, .can_be_in_place = true},
+    [ALL_TO_ALL] = {"alltoall", .sends_blocks = true, .receives_blocks = true},
+    [SEND_RECV] = {.name = "sendrecv"},
+};
+
+static size_t send_blocks(const struct call *call) {
+    return shapes[call->collective].sends_blocks ? call->nranks : 1;
+}
+
+static size_t recv_blocks(const struct call *call) {
+    return shapes[call->collective].receives_blocks ? call->nranks : 1;
+}
+
+static size_t most_blocks(const struct call *call) {
+    return send_blocks(call) > 1 ? send_blocks(call) : recv_blocks(call);
+}
+
+static size_t block_bytes(const struct call *call) { return call->count * type_bytes(call->type); }
+
+size_t workload_count(const struct call *call, size_t bytes) {
+    return bytes / type_bytes(call->type) / most_blocks(call);
+}
+
+size_t workload_bytes(const struct call *call) { return block_bytes(call) * most_blocks(call); }
+
+double workload_bus_factor(const struct call *call) {
+    const struct shape *shape = &shapes[call->collective];
+    double others = (call->nranks - 1.0) / call->nranks;
+    if (call->collective == ALL_REDUCE) return 2 * others;
+    return shape->sends_blocks || shape->receives_blocks ? others : 1;
+}
+
+void workload_place(struct call *call, char *send, char *recv) {
+    call->send = call->in_place ? recv : send;
+    call->recv = recv;
+    if (!call->in_place) return;
+    if (call->collective == ALL_GATHER) call->send += call->rank * block_bytes(call);
+    if (call->collective == REDUCE_SCATTER) call->recv += call->rank * block_bytes(call);
+}
+
+void workload_load(struct device *device, const struct call *call) {
+    void *input = allocate_or_die(TILE_BYTES, 1), *result = allocate_or_die(TILE_BYTES, 1);
+    if (shapes[call->collective].reduces) {
+        pattern_for_reduction(call, input, result);
+    } else {
+        pattern_for_copy(input);
+        pattern_for_copy(result);
+    }
+    device_set_tile(device, TILE_INPUT, input);
+    device_set_tile(device, TILE_RESULT, result);
+    free(input);
+    free(result);
+}
+
+/* Terms of a reduction differ by their tiles; data that is only copied, by its phase. */
+static uint64_t input_phase(const struct call *call, int rank, uint64_t draw) {
+    return draw * DRAW_SHIFT + (shapes[call->collective].reduces ? 0 : (uint64_t)rank * RANK_SHIFT);
+}
+
+void workload_prepare(const struct device *device, const struct call *call, uint64_t draw) {
+    device_poison(device, call->recv, recv_blocks(call) * block_bytes(call));
+    device_fill(device, (struct span){.data = call->send,
+                                      .tile = device->tiles[TILE_INPUT],
+                                      .count = send_blocks(call) * call->count,
+                                      .phase = input_phase(call, call->rank, draw),
+                                      .element_bytes = type_bytes(call->type)});
+}
+
+static int source_of_block(const struct call *call, int block) {
+    if (call->collective == BROADCAST) return call->root;
+    return call->collective == SEND_RECV ? call_previous(call) : block;
+}
+
+uint64_t workload_count_wrong(const struct device *device, const struct call *call, uint64_t draw) {
+    if (call->collective == REDUCE && call->rank != call->root) return 0;
+    uint64_t wrong = 0, start = send_blocks(call) > 1 ? call->rank * call->count : 0;
+    for (size_t block = 0; block < recv_blocks(call); block++) {
+        struct span span = {.data = call->recv + block * block_bytes(call),
+                            .tile = device->tiles[TILE_RESULT],
+                            .count = call->count,
+                            .phase = input_phase(call, source_of_block(call, block), draw) + start,
+                            .element_bytes = type_bytes(call->type),
+                            .tolerance = pattern_tolerance(call)};
+        wrong += device_count_wrong(device, span);
+    }
+    return wrong;
+}

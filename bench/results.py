@@ -1,0 +1,135 @@
+"""The file that measure.py writes and render.py reads: named runs of the benchmark driver."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+FIVE = ("allreduce", "allgather", "reducescatter", "broadcast", "reduce")
+OURS = "libcomm"
+
+
+class Case(NamedTuple):
+    """What was timed."""
+
+    collective: str
+    type: str
+    launch: str
+    size: int
+
+    def __str__(self) -> str:
+        return f"{self.collective} {self.type} {size_text(self.size)} {self.launch}"
+
+
+class Figure(NamedTuple):
+    """What a contender achieved on a case; `busbw` is in GB/s."""
+
+    time_us: float
+    host_us: float
+    busbw: float
+    wrong: int | None
+
+
+Filter = Callable[[Case], bool]
+
+
+@dataclass
+class Run:
+    """One launch of the driver. Only figures of the same run were taken side by side."""
+
+    name: str
+    command: str
+    date: str
+    seconds: float
+    status: int
+    device: str = ""
+    ranks: int = 0
+    contenders: dict[str, dict[str, Any]] = field(default_factory=dict)
+    figures: dict[str, dict[Case, Figure]] = field(default_factory=dict)
+
+    def take_driver_output(self, output: dict[str, Any]) -> None:
+        """Fill in the results from the driver's JSON."""
+        self.device, self.ranks = output["device"], output["ranks"]
+        self.contenders = {contender["name"]: contender for contender in output["contenders"]}
+        for row in output["results"]:
+            case = Case(*(row[name] for name in Case._fields))
+            figure = Figure(*(row[name] for name in Figure._fields))
+            self.figures.setdefault(row["contender"], {})[case] = figure
+
+    def of(self, contender: str) -> dict[Case, Figure]:
+        """Give the figures of a contender, which has none if the run lacked it."""
+        return self.figures.get(contender, {})
+
+    def wrong(self) -> int:
+        """Count the wrong elements of all contenders."""
+        return sum(f.wrong or 0 for cases in self.figures.values() for f in cases.values())
+
+
+class Curve(NamedTuple):
+    """A contender's float32 figures in a run; `style` is a matplotlib format."""
+
+    label: str
+    style: str
+    run: Run
+    contender: str
+    collective: str
+    launch: str
+
+
+@dataclass
+class Results:
+    """Runs by name, such as "sweep-8", and the size of the library for three architectures."""
+
+    runs: dict[str, Run] = field(default_factory=dict)
+    library_bytes: int | None = None
+
+    def family(self, prefix: str) -> list[Run]:
+        """Give the runs named `prefix`-something, fewest ranks first."""
+        runs = (run for name, run in self.runs.items() if name.startswith(f"{prefix}-"))
+        return sorted(runs, key=lambda run: (run.ranks, run.name))
+
+    def sound(self) -> Results:
+        """Keep the runs that finished with every result right: no other counts."""
+        runs = {name: run for name, run in self.runs.items() if run.status == 0}
+        return Results(runs, self.library_bytes)
+
+    def save(self, path: Path) -> None:
+        """Write the file, one run a line."""
+        lines = []
+        for run in self.runs.values():
+            rows = [
+                [contender, *case, *figure]
+                for contender, cases in run.figures.items()
+                for case, figure in cases.items()
+            ]
+            lines.append(json.dumps(vars(run) | {"figures": rows}, separators=(",", ":")))
+        runs = ",\n".join(lines)
+        path.write_text(
+            f'{{"library_bytes": {json.dumps(self.library_bytes)}, "runs": [\n{runs}]}}\n'
+        )
+
+
+def load(paths: Iterable[Path]) -> Results:
+    """Merge files; a later run replaces an earlier one of the same name."""
+    results = Results()
+    for path in paths:
+        document = json.loads(path.read_text())
+        results.library_bytes = document["library_bytes"] or results.library_bytes
+        for saved in document["runs"]:
+            run = results.runs[saved["name"]] = Run(**saved | {"figures": {}})
+            for contender, *row in saved["figures"]:
+                split = len(Case._fields)
+                run.figures.setdefault(contender, {})[Case(*row[:split])] = Figure(*row[split:])
+    return results
+
+
+def size_text(size: int) -> str:
+    """Write a size in the largest unit that divides it."""
+    for unit, name in ((GIB, "GiB"), (MIB, "MiB"), (KIB, "KiB")):
+        if size and size % unit == 0:
+            return f"{size // unit} {name}"
+    return f"{size} B"

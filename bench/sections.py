@@ -1,0 +1,147 @@
+"""Which launches of the benchmark driver the targets need, by section."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from results import FIVE, GIB, KIB, MIB
+
+# NCCL's sockets are fastest with other settings at each size, so several are tried.
+SOCKET_TUNINGS = {
+    "default": "",
+    "2x2": ",NCCL_SOCKET_NTHREADS=2,NCCL_NSOCKS_PERTHREAD=2",
+    "4x2": ",NCCL_SOCKET_NTHREADS=4,NCCL_NSOCKS_PERTHREAD=2",
+}
+FORCED = ("COMM_ALGO=ring", "COMM_ALGO=tree", "COMM_ALGO=direct")
+MISALIGNED = "offset=1"
+REPRODUCIBLE = "COMM_REPRODUCIBLE=1"
+ODD_BASES = (4 * KIB, MIB, 16 * MIB)
+
+ALL_FIVE = f"--collectives {','.join(FIVE)}"
+BOTH_LAUNCHES = "--launch eager,graph"
+BOTH_TYPES = "-d float,bfloat16"
+
+
+@dataclass
+class Launch:
+    """A run to be made."""
+
+    name: str
+    ranks: int
+    sizes: list[int]
+    flags: str
+    environment: dict[str, str] = field(default_factory=dict)
+    mpirun: str | None = None  # its flags, if it starts the ranks
+
+
+def steps(first: int, last: int, factor: int) -> list[int]:
+    """List the sizes from `first` to `last`."""
+    return [first, *steps(first * factor, last, factor)] if first <= last else []
+
+
+def odd_size(base: int, ranks: int) -> int:
+    """Give a size at which every rank's block has one float32 more."""
+    return base + 4 * ranks
+
+
+COARSE = sorted([8, 32 * KIB, *steps(KIB, 256 * MIB, 4)])
+HOST_SIZES = [8, KIB, 8 * KIB, *steps(32 * KIB, MIB, 2), 4 * MIB, 16 * MIB, 128 * MIB]
+
+
+def sweep(ranks: int) -> Iterator[Launch]:
+    """Every collective beside NCCL."""
+    flags = f"--collectives all {BOTH_TYPES} {BOTH_LAUNCHES} --compare nccl"
+    yield Launch(f"sweep-{ranks}", ranks, [8, 128, *steps(KIB, 256 * MIB, 2), GIB], flags)
+
+
+def registered(ranks: int) -> Iterator[Launch]:
+    """All-reduce beside NCCL's symmetric windows and the bare limits."""
+    peers = "--compare nccl,registered --compare empty-kernel --compare zero-copy"
+    flags = f"{BOTH_TYPES} {BOTH_LAUNCHES} --with registered {peers}"
+    yield Launch(f"registered-{ranks}", ranks, [*COARSE, GIB], flags)
+
+
+def algorithms(ranks: int) -> Iterator[Launch]:
+    """Ring against ring, and tree against tree, which NCCL has for all-reduce only."""
+    for name, collectives in (("ring", ALL_FIVE), ("tree", "")):
+        flags = (
+            f"{collectives} {BOTH_TYPES} {BOTH_LAUNCHES} --compare nccl,NCCL_ALGO={name.title()}"
+        )
+        yield Launch(f"{name}-{ranks}", ranks, COARSE, flags, {"COMM_ALGO": name})
+
+
+def capped(ranks: int) -> Iterator[Launch]:
+    """Eight blocks a rank for both libraries."""
+    flags = f"{ALL_FIVE} {BOTH_TYPES} --compare nccl,NCCL_MAX_CTAS=8"
+    yield Launch(f"capped-{ranks}", ranks, [256 * MIB], flags, {"COMM_MAX_BLOCKS": "8"})
+
+
+def shm(ranks: int) -> Iterator[Launch]:
+    """GPU buffers through host memory, beside plain copies of as many bytes."""
+    sizes = [16 * MIB, 256 * MIB]
+    yield Launch(f"shm-{ranks}", ranks, sizes, "--compare pcie", {"COMM_TRANSPORT": "shm"})
+
+
+def choice(ranks: int) -> Iterator[Launch]:
+    """The automatic choice beside forced ones, awkward buffers and reproducible mode."""
+    variants = " ".join(f"--with {words}" for words in (*FORCED, MISALIGNED, REPRODUCIBLE))
+    sizes = sorted(COARSE + [odd_size(base, ranks) for base in ODD_BASES])
+    flags = f"{ALL_FIVE if ranks == 8 else ''} --launch graph {variants}"
+    yield Launch(f"choice-{ranks}", ranks, sizes, flags)
+
+
+def tcp(ranks: int) -> Iterator[Launch]:
+    """GPU buffers over loopback, every rank posing as a host."""
+    sizes = [KIB, 32 * KIB, MIB, 16 * MIB, 64 * MIB, 256 * MIB]
+    for name, tuning in SOCKET_TUNINGS.items():
+        flags = f"--hosts {ranks} --budget 25 --compare nccl{tuning}"
+        yield Launch(f"tcp-{ranks}-{name}", ranks, sizes, flags, {"COMM_SOCKET_IFNAME": "lo"})
+
+
+def reproducible(ranks: int) -> Iterator[Launch]:
+    """What reproducible mode costs across two hosts."""
+    flags = f"--hosts 2 --budget 25 --with {REPRODUCIBLE}"
+    sizes = [KIB, MIB, 16 * MIB]
+    yield Launch(f"reproducible-{ranks}", ranks, sizes, flags, {"COMM_SOCKET_IFNAME": "lo"})
+
+
+def host(ranks: int) -> Iterator[Launch]:
+    """Host buffers beside Open MPI, over shared memory and over loopback."""
+    flags = "--memory host --budget 25 --compare mpi"
+    yield Launch(f"hostshm-{ranks}", ranks, HOST_SIZES, flags, mpirun="")
+    over_tcp = "--bind-to none --mca pml ob1 --mca btl self,tcp --mca btl_tcp_if_include lo"
+    environment = {"COMM_SOCKET_IFNAME": "lo"}
+    flags += f" --hosts {ranks}"
+    yield Launch(f"hosttcp-{ranks}", ranks, HOST_SIZES, flags, environment, over_tcp)
+
+
+def startup(ranks: int) -> Iterator[Launch]:
+    """Init time of many ranks on host memory."""
+    yield Launch(f"startup-{ranks}", ranks, [KIB], "--memory host --placement out -n 1")
+
+
+@dataclass
+class Section:
+    """Launches that belong together, and the rank counts that they use by default."""
+
+    launches: Callable[[int], Iterator[Launch]]
+    ranks: tuple[int, ...]
+    needs_gpu: bool = True
+
+
+SECTIONS = {
+    section.launches.__name__: section
+    for section in (
+        Section(sweep, (2, 4, 8)),
+        Section(registered, (2, 4, 8)),
+        Section(algorithms, (8,)),
+        Section(capped, (8,)),
+        Section(shm, (2,)),
+        Section(tcp, (2,)),
+        Section(host, (2,), needs_gpu=False),
+        Section(choice, (8, 2, 3, 4, 5, 6, 7)),
+        Section(reproducible, (4,)),
+        Section(startup, (8, 64, 256), needs_gpu=False),
+    )
+}

@@ -1,0 +1,263 @@
+"""The speed targets, and how measured runs fare against them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from results import FIVE, GIB, KIB, MIB, OURS, Case, Filter, Results, Run
+from sections import FORCED, MISALIGNED, ODD_BASES, REPRODUCIBLE, odd_size
+
+CLIFF = 1.25  # an awkward case that takes this much longer than its plain neighbour
+
+
+class Sample(NamedTuple):
+    """One value that a target applies to."""
+
+    value: float
+    where: str
+
+
+@dataclass
+class Target:
+    """A bound that every sample must keep."""
+
+    work: str
+    measure: str
+    bound: float
+    samples: list[Sample]
+    at_most: bool = False
+    unit: str = "x"
+
+    def misses(self) -> int:
+        """Count the samples beyond the bound."""
+        values = [sample.value for sample in self.samples]
+        return sum(value > self.bound if self.at_most else value < self.bound for value in values)
+
+    def worst(self) -> Sample:
+        """Give the sample nearest to the bound, or furthest beyond it."""
+        return max(self.samples) if self.at_most else min(self.samples)
+
+    def goal(self) -> str:
+        """Say what is asked."""
+        return f"{self.measure} {'<=' if self.at_most else '>='} {self.bound:.3g}{self.unit}"
+
+    def extent(self) -> str:
+        """Give the range of the samples."""
+        ends = dict.fromkeys(f"{pick(self.samples).value:.2f}" for pick in (min, max))
+        return " to ".join(ends) + self.unit
+
+    def verdict(self) -> str:
+        """Say "met", or how often it was missed."""
+        if not self.samples:
+            return "not measured"
+        return f"missed {self.misses()} of {len(self.samples)}" if self.misses() else "met"
+
+
+def cases(
+    collectives: Iterable[str] = FIVE, first: int = 0, last: int = GIB, launch: str | None = None
+) -> Filter:
+    """Select cases."""
+    return lambda case: (
+        case.collective in collectives
+        and first <= case.size <= last
+        and launch in (None, case.launch)
+    )
+
+
+def sample(value: float, run: Run, case: Case) -> Sample:
+    """Label a value."""
+    return Sample(value, f"{run.ranks} ranks {case}")
+
+
+def ratios(runs: Iterable[Run], over: str, under: str, wanted: Filter) -> list[Sample]:
+    """Divide one contender's times by another's, within each run."""
+    return [
+        sample(figure.time_us / run.of(under)[case].time_us, run, case)
+        for run in runs
+        for case, figure in run.of(over).items()
+        if wanted(case) and case in run.of(under)
+    ]
+
+
+def peer_of(run: Run) -> str:
+    """Name the run's first contender that is not libcomm."""
+    return next((name for name in run.contenders if not name.startswith(OURS)), "")
+
+
+def gains(runs: Iterable[Run], wanted: Filter) -> list[Sample]:
+    """Divide each run's peer's times by libcomm's."""
+    return [gain for run in runs for gain in ratios([run], peer_of(run), OURS, wanted)]
+
+
+def with_ranks(runs: Iterable[Run], ranks: int) -> list[Run]:
+    """Keep the runs of one rank count."""
+    return [run for run in runs if run.ranks == ranks]
+
+
+def variant(words: str) -> str:
+    """Name the contender that `--with words` makes."""
+    return f"{OURS},{words}"
+
+
+ALL_REDUCE = ("allreduce",)
+SMALL = 32 * KIB
+SPEED = "speed over NCCL"
+
+
+def latency_targets(results: Results) -> Iterator[Target]:
+    """Small and medium messages."""
+    sweeps, windows = results.family("sweep"), results.family("registered")
+    two_sizes = [g for s in (KIB, SMALL) for g in gains(sweeps, cases(ALL_REDUCE, s, s))]
+    yield Target("All-reduce, 1 KiB and 32 KiB", SPEED, 2, two_sizes)
+    graph, eager = (cases(ALL_REDUCE, last=SMALL, launch=launch) for launch in ("graph", "eager"))
+    for ranks, bound in ((2, 2), (4, 3), (8, 4)):
+        work = f"All-reduce to 32 KiB, graph, {ranks} ranks"
+        yield Target(work, SPEED, bound, gains(with_ranks(sweeps, ranks), graph))
+    work = "All-reduce to 32 KiB, graph"
+    yield Target(work, "speed over NCCL's symmetric windows", 1, gains(windows, graph))
+    work = "All-reduce to 32 KiB, eager"
+    yield Target(work, SPEED, 2.5, gains(sweeps, eager))
+    extra_cost = [
+        sample(run.of(OURS)[case].host_us - bare.host_us, run, case)
+        for run in windows
+        for case, bare in run.of("empty-kernel").items()
+        if eager(case)
+    ]
+    yield Target(work, "host cost above a bare launch", 1, extra_cost, at_most=True, unit=" us")
+    yield Target("All-reduce, 1 MiB", SPEED, 2, gains(sweeps, cases(ALL_REDUCE, MIB, MIB)))
+    others = gains(with_ranks(sweeps, 8), cases(FIVE[1:], last=MIB))
+    yield Target("The other four to 1 MiB, 8 ranks", SPEED, 2, others)
+
+
+def bandwidth_targets(results: Results) -> Iterator[Target]:
+    """Large messages, and targets that span every size."""
+    sweeps, windows = results.family("sweep"), results.family("registered")
+    yield Target("All five, 1 KiB to 256 MiB", SPEED, 1, gains(sweeps, cases(FIVE, KIB, 256 * MIB)))
+    yield Target("All five, 16 MiB to 1 GiB", SPEED, 1.3, gains(sweeps, cases(FIVE, 16 * MIB)))
+    ours, large = variant("registered"), cases(FIVE, 256 * MIB, 256 * MIB)
+    level = ratios(windows, "nccl,registered", ours, cases(ALL_REDUCE, 16 * MIB))
+    work = "All-reduce, registered"
+    yield Target(f"{work}, from 16 MiB", "speed over NCCL's symmetric windows", 1, level)
+    bare = ratios(windows, ours, "zero-copy", large)
+    yield Target(f"{work}, 256 MiB", "time over bare zero-copy", 1.1, bare, at_most=True)
+    for work, collective in (("All-to-all", "alltoall"), ("Send and receive", "sendrecv")):
+        yield Target(work, SPEED, 1, gains(sweeps, cases([collective])))
+    yield Target("Ring against NCCL's ring", SPEED, 1, gains(results.family("ring"), cases()))
+    yield Target("Tree against NCCL's tree", SPEED, 1, gains(results.family("tree"), cases()))
+    yield Target("8 blocks a rank, 256 MiB", SPEED, 1, gains(results.family("capped"), large))
+    through_host = gains(results.family("shm"), large)
+    yield Target("shm from GPU buffers, 256 MiB", "speed over PCIe copies", 0.8, through_host)
+
+
+def against_best_forced(run: Run) -> Iterator[Sample]:
+    """Divide the automatic choice's times by those of the fastest forced algorithm."""
+    for case, figure in run.of(OURS).items():
+        best_us = min(run.of(variant(words))[case].time_us for words in FORCED)
+        yield sample(figure.time_us / best_us, run, case)
+
+
+def against_round_sizes(run: Run) -> Iterator[Sample]:
+    """Divide the times at odd sizes by those at the round sizes just below."""
+    bases = {odd_size(base, run.ranks): base for base in ODD_BASES}
+    for case, figure in run.of(OURS).items():
+        if case.size in bases:
+            plain = run.of(OURS)[case._replace(size=bases[case.size])]
+            yield sample(figure.time_us / plain.time_us, run, case)
+
+
+def against_more_ranks(run: Run, runs: list[Run]) -> Iterator[Sample]:
+    """Divide the times of a rank count by those of the next power of two."""
+    for larger in with_ranks(runs, 1 << (run.ranks - 1).bit_length()):
+        for case, figure in run.of(OURS).items():
+            if larger is not run and case in larger.of(OURS):
+                yield sample(figure.time_us / larger.of(OURS)[case].time_us, run, case)
+
+
+def choice_targets(results: Results) -> Iterator[Target]:
+    """libcomm beside itself."""
+    runs = results.family("choice")
+    forced = [s for run in runs for s in against_best_forced(run)]
+    yield Target("The automatic choice", "time over the best forced", 1.1, forced, at_most=True)
+    odd = [s for run in runs for s in against_round_sizes(run)]
+    yield Target("Odd sizes", "time over the round size", CLIFF, odd, at_most=True)
+    misaligned = ratios(runs, variant(MISALIGNED), OURS, cases())
+    yield Target("Misaligned buffers", "time over aligned", CLIFF, misaligned, at_most=True)
+    uneven = [s for run in runs for s in against_more_ranks(run, runs)]
+    yield Target("3, 5, 6 and 7 ranks", "time over 4 or 8 ranks", CLIFF, uneven, at_most=True)
+    cost = ratios(
+        runs, variant(REPRODUCIBLE), OURS, cases(["allreduce", "reducescatter", "reduce"])
+    )
+    yield Target("Reproducible mode, one host", "time over the default", 1.1, cost, at_most=True)
+
+
+def against_best_tuning(runs: list[Run], wanted: Filter) -> list[Sample]:
+    """Give each case's gain in the run whose settings suited NCCL best."""
+    best: dict[tuple[int, Case], tuple[float, Sample]] = {}
+    for run in runs:
+        for case, figure in run.of(peer_of(run)).items():
+            entry = figure.time_us, sample(figure.time_us / run.of(OURS)[case].time_us, run, case)
+            if wanted(case):
+                best[run.ranks, case] = min(entry, best.get((run.ranks, case), entry))
+    return [gain for _, gain in best.values()]
+
+
+def host_and_network_targets(results: Results) -> Iterator[Target]:
+    """TCP, and buffers in host memory."""
+    tuned, measure = results.family("tcp"), "speed over NCCL's best tuning"
+    large, small = cases(first=16 * MIB), cases(first=KIB, last=KIB)
+    yield Target("GPU buffers, TCP, from 16 MiB", measure, 1.3, against_best_tuning(tuned, large))
+    yield Target("GPU buffers, TCP, 1 KiB", measure, 1, against_best_tuning(tuned, small))
+    tcp, shm, measure = results.family("hosttcp"), results.family("hostshm"), "speed over Open MPI"
+    yield Target("Host buffers, TCP, from 1 MiB", measure, 1, gains(tcp, cases(first=MIB)))
+    below = ratios(tcp, OURS, "mpi", cases(last=MIB - 1))
+    yield Target("Host buffers, TCP, below 1 MiB", "time over Open MPI", 1.2, below, at_most=True)
+    yield Target("Host buffers, shm, from 32 KiB", measure, 1.3, gains(shm, cases(first=SMALL)))
+    yield Target("Host buffers, shm, 1 KiB", measure, 1, gains(shm, small))
+
+
+def footprint_targets(results: Results) -> Iterator[Target]:
+    """Start-up, memory and size."""
+    pairs = [run.contenders for run in with_ranks(results.family("sweep"), 8)]
+    init = [
+        Sample(theirs / ours, f"{ours:.0f} ms against {theirs:.0f} ms")
+        for ours, theirs in ((pair[OURS]["init_ms"], pair["nccl"]["init_ms"]) for pair in pairs)
+    ]
+    yield Target("Init, 8 ranks", SPEED, 5, init)
+    memory = [Sample(p[OURS]["gpu_mib"], f"NCCL: {p['nccl']['gpu_mib']:.0f} MiB") for p in pairs]
+    yield Target("Init, 8 ranks", "GPU memory a rank", 64, memory, at_most=True, unit=" MiB")
+    size = [Sample(results.library_bytes / 1e6, "unstripped")] if results.library_bytes else []
+    yield Target("libcomm.so for sm_80, sm_90, sm_100", "size", 20, size, at_most=True, unit=" MB")
+
+
+def evaluate(results: Results) -> list[Target]:
+    """Hold the runs that finished, with every result right, against every target."""
+    sound = results.sound()
+    groups = (
+        latency_targets,
+        bandwidth_targets,
+        choice_targets,
+        host_and_network_targets,
+        footprint_targets,
+    )
+    return [target for group in groups for target in group(sound)]
+
+
+def summary(results: Results) -> str:
+    """Give a line for each target that was measured."""
+    everything = evaluate(results)
+    measured = [target for target in everything if target.samples]
+    lines = [
+        f"{t.verdict():17} {t.work}: {t.goal()}: {t.extent()}"
+        + (f" (worst: {t.worst().where})" if t.misses() else "")
+        for t in measured
+    ]
+    lines += [
+        f"FAILED {run.name}: exit status {run.status}, {run.wrong()} wrong elements"
+        for run in results.runs.values()
+        if run.status
+    ]
+    met, unmeasured = sum(not t.misses() for t in measured), len(everything) - len(measured)
+    lines.append(f"{met} targets met, {len(measured) - met} missed, {unmeasured} not measured")
+    return "\n".join(lines)

@@ -1,0 +1,59 @@
+# The benchmarks: one driver, which takes its collective from the name it is called by.
+
+BENCH_DRIVER := $(BUILD)/bench/allreduce_perf
+BENCH_SIBLINGS := $(addsuffix _perf,allgather reduce broadcast reducescatter alltoall sendrecv)
+BENCH_OBJECTS := $(call objects_of,$(filter-out %/mpi_module.c,$(wildcard bench/driver/*.c)))
+BENCH_FATBIN := $(BUILD)/obj/bench/driver/kernels.fatbin
+
+MPICC ?= $(shell command -v mpicc)
+MPICC := $(MPICC)
+BENCH_MPI_MODULE := $(if $(MPICC),$(BUILD)/bench/comm-perf-mpi.so)
+BENCH_PROGRAMS := $(BENCH_DRIVER) $(BENCH_SIBLINGS:%=$(BUILD)/bench/%) $(BENCH_MPI_MODULE)
+
+.PHONY: bench run
+all: bench
+bench: $(BENCH_PROGRAMS)
+ifeq ($(SANITIZE),)
+	$(Q)ln -sfr $(BENCH_DRIVER) bench/
+	$(Q)for name in $(BENCH_SIBLINGS); do ln -sf $(notdir $(BENCH_DRIVER)) bench/$$name; done
+endif
+
+# A rank for each GPU. One GPU gets two threads, since processes on it would need MPS.
+RUN_GPUS = $(if $(filter 1,$(CUDA)),$(shell nvidia-smi -L 2>/dev/null | grep -c ^GPU),0)
+run_flags = $(if $(filter 0,$(1)),--ranks 2 --memory host,$(if $(filter 1,$(1)),-t 2,--ranks $(1)))
+
+# A make of its own builds, so that it finds what was just installed.
+run:
+	@scripts/install-packages run
+	@$(MAKE) --no-print-directory $(if $(filter -j%,$(MAKEFLAGS)),,-j$(shell nproc)) all
+	$(BENCH_DRIVER) $(call run_flags,$(RUN_GPUS)) -b 8 -e 128M -f 4
+
+# The MPI module lies beside the driver. The old kind of search path also holds for a dlopen that a
+# sanitizer intercepts.
+BENCH_LINK = $(LINK) $^ -Wl,--disable-new-dtags,-rpath,'$$ORIGIN' $(LIBRARY_LIBS) -o $@
+
+$(BENCH_DRIVER): $(BENCH_OBJECTS) $(INTERNAL_LIBRARY)
+	$(call say,LINK)
+	$(Q)$(BENCH_LINK)
+
+$(BENCH_SIBLINGS:%=$(BUILD)/bench/%): | $(BENCH_DRIVER)
+	$(Q)ln -sf $(notdir $(BENCH_DRIVER)) $@
+
+$(BUILD)/bench/comm-perf-mpi.so: $(addprefix bench/driver/,mpi_module.c mpi_module.h call.h)
+	$(call say,MPICC)
+	$(Q)$(MPICC) $(PROJECT_CPPFLAGS) $(PROJECT_CFLAGS) $(CFLAGS) $(LDFLAGS) -shared $< -o $@
+
+ifeq ($(CUDA),1)
+$(BUILD)/obj/bench/driver/device.o: $(BENCH_FATBIN)
+$(BUILD)/obj/bench/driver/device.o: private PROJECT_CPPFLAGS += -DBENCH_FATBIN='"$(BENCH_FATBIN)"'
+
+$(BENCH_FATBIN): $(addprefix bench/driver/,kernels.cu kernels.h span.h) kernels/hardware.cuh
+	$(call say,NVCC)
+	$(Q)$(NVCC) -fatbin -std=c++17 -arch=all-major -Ikernels $< -o $@
+endif
+
+# The driver over a library with planted faults, to show that it notices them.
+test-programs: $(BUILD)/tests/faulty_perf
+$(BUILD)/tests/faulty_perf: $(BUILD)/obj/tests/bench/faults.o $(BENCH_OBJECTS) $(INTERNAL_LIBRARY)
+	$(call say,LINK)
+	$(Q)$(BENCH_LINK) $(patsubst %,-Xlinker --wrap=comm_%,all_reduce all_gather)

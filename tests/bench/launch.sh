@@ -1,0 +1,49 @@
+#!/usr/bin/env bash
+# What the tests of the benchmarks and the examples share. They source it.
+
+BUILD=${BUILD:-build}
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_MCA_rmaps_base_oversubscribe=1
+export OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,vader
+
+fail() {
+    echo "$*"
+    cat "$scratch/output"
+    exit 1
+}
+
+# Usage: expect STATUS PATTERN COMMAND...
+expect() {
+    local status=$1 pattern=$2
+    shift 2
+    timeout -k 5 120 "$@" >"$scratch/output" 2>&1 </dev/null
+    local found=$?
+    [ $found = "$status" ] || fail "$*: exit status $found, not $status"
+    grep -Eq -- "$pattern" "$scratch/output" || fail "$*: printed nothing like '$pattern'"
+}
+
+# Usage: need REASON CONDITION...
+need() {
+    "${@:2}" >/dev/null && return
+    echo "skipped: $1"
+    exit 77
+}
+
+need_simulator() { need "the simulated GPUs are not built" test -e "$BUILD/tests/sim/libcuda.so.1"; }
+need_mpi() { need "MPI is not installed" test -e "$BUILD/bench/comm-perf-mpi.so"; }
+
+# Runs each function, and reports it as cmocka would.
+run_cases() {
+    local name verdict=0
+    for name; do
+        echo "[ RUN      ] $name"
+        ("$name")
+        case $? in
+        0) echo "[       OK ] $name" ;;
+        77) echo "[  SKIPPED ] $name" ;;
+        *) echo "[  FAILED  ] $name" && verdict=1 ;;
+        esac
+    done
+    return $verdict
+}

@@ -1,0 +1,76 @@
+"""Verdicts and tables from made-up runs, whose right answers are known."""
+
+import tempfile
+import unittest
+from pathlib import Path
+
+import render
+import targets
+from results import KIB, MIB, Case, Figure, Results, Run, load
+
+
+def made_up(name, ranks, case, times, status=0):
+    run = Run(name, "a command", "a date", 1.0, status, "a device", ranks)
+    for contender, time_us in times.items():
+        run.contenders[contender] = {"version": "1", "init_ms": time_us, "gpu_mib": time_us}
+        run.figures[contender] = {case: Figure(time_us, time_us, 1.0, 0)}
+    return run
+
+
+def results_of(*runs):
+    return Results({run.name: run for run in runs})
+
+
+def judged(work, *runs):
+    found = [t for t in targets.evaluate(results_of(*runs)) if t.work.startswith(work)]
+    return [(t.verdict(), t.extent()) for t in found if t.samples]
+
+
+SMALL = Case("allreduce", "float32", "graph", KIB)
+LARGE = Case("allreduce", "float32", "eager", 256 * MIB)
+
+
+class Verdicts(unittest.TestCase):
+    def test_each_rank_count_has_its_own_bound(self):
+        runs = [made_up(f"sweep-{n}", n, SMALL, {"libcomm": 2, "nccl": 6}) for n in (2, 4, 8)]
+        expected = [("met", "3.00x"), ("met", "3.00x"), ("missed 1 of 1", "3.00x")]
+        self.assertEqual(judged("All-reduce to 32 KiB, graph,", *runs), expected)
+
+    def test_upper_bounds_are_missed_from_above(self):
+        run = made_up("sweep-8", 8, SMALL, {"libcomm": 65, "nccl": 650})
+        self.assertEqual(judged("Init", run), [("met", "10.00x"), ("missed 1 of 1", "65.00 MiB")])
+
+    def test_a_failed_run_meets_nothing(self):
+        run = made_up("sweep-8", 8, SMALL, {"libcomm": 1, "nccl": 100}, status=1)
+        self.assertEqual(judged("", run), [])
+        self.assertIn("FAILED sweep-8", targets.summary(results_of(run)))
+
+    def test_nccl_gets_its_best_socket_tuning(self):
+        default = made_up("tcp-2-default", 2, LARGE, {"libcomm": 10, "nccl": 40})
+        tuned = made_up("tcp-2-2x2", 2, LARGE, {"libcomm": 10, "nccl,tuned": 12})
+        self.assertEqual(judged("GPU buffers", default, tuned), [("missed 1 of 1", "1.20x")])
+
+    def test_the_choice_meets_the_fastest_forced_algorithm(self):
+        forced = zip(map(targets.variant, targets.FORCED), (20, 8, 10), strict=True)
+        run = made_up("choice-4", 4, SMALL, {"libcomm": 10, **dict(forced)})
+        self.assertEqual(judged("The automatic choice", run), [("missed 1 of 1", "1.25x")])
+
+
+class Page(unittest.TestCase):
+    def test_later_files_win_and_only_the_marked_part_changes(self):
+        with tempfile.TemporaryDirectory() as folder:
+            early, late, page = (Path(folder, name) for name in ("early", "late", "page"))
+            results_of(made_up("capped-8", 8, LARGE, {"libcomm": 900, "nccl": 450})).save(early)
+            results_of(made_up("capped-8", 8, LARGE, {"libcomm": 300, "nccl": 450})).save(late)
+            page.write_text(f"before\n{render.BEGIN}\nstale\n{render.END}\nafter\n")
+            render.rewrite(page, load([early, late]))
+            text = page.read_text()
+        self.assertRegex(text, r"(?s)^before\n<!--.*-->\nafter\n$")
+        self.assertNotIn("stale", text)
+        self.assertIn("| 1.50x | met |", text)
+        self.assertIn("| allreduce | 8 | `libcomm` | 300 |", text)
+        self.assertIn("| not measured |", text)
+
+
+if __name__ == "__main__":
+    unittest.main()

@@ -1,0 +1,155 @@
+#!/usr/bin/env bash
+# The benchmarks: their flags, their output, their launchers, and that they notice faults.
+# shellcheck source=tests/bench/launch.sh
+. tests/bench/launch.sh
+
+perf=$BUILD/bench/allreduce_perf faulty=$BUILD/tests/faulty_perf
+quick=(--memory host -n 1 -w 0)
+simulated=(env "LD_LIBRARY_PATH=$BUILD/tests/sim" SIM_DEVICES=2 SIM_MULTIPROCESSORS=2)
+json=$scratch/results.json
+right='Out of bounds values : 0 OK'
+
+# Asserts a Python expression over the JSON: `run` is the document, and `rows` its results.
+holds() {
+    python3 -c 'import json, sys
+run = json.load(open(sys.argv[1]))
+rows = run["results"]
+column = lambda name: [row[name] for row in rows]
+sys.exit(not eval(f"({sys.argv[2]})"))' "$json" "$1" || fail "the JSON does not satisfy: $1"
+}
+
+each_program_times_its_own_collective() {
+    for name in allreduce allgather reduce broadcast reducescatter alltoall sendrecv; do
+        expect 0 "^# $name +eager" "$BUILD/bench/${name}_perf" --ranks 2 "${quick[@]}" --sizes 1K
+    done
+    expect 0 '^# Buffers in host memory' "$perf" "${quick[@]}" --sizes 1K
+    expect 0 '^Usage: reduce_perf' "$BUILD/bench/reduce_perf" --help
+    expect 0 '^allreduce_perf \(libcomm\) [0-9]+\.[0-9]+\.[0-9]+$' "$perf" --version
+}
+
+table_and_json_follow_the_flags() {
+    local figures='( +[0-9.]+){3} +0'
+    expect 0 "^ +2048 +256 +half +max +-1$figures$figures\$" "$BUILD/bench/reducescatter_perf" \
+        --ranks 4 --memory host -b 8 -e 2K -f 16 -d half -o max -n 3 -J "$json"
+    holds 'run["complete"] and run["ranks"] == 4 and run["memory"] == "host"'
+    holds 'column("size") == [8, 8, 128, 128, 2048, 2048] and set(column("calls")) == {3}'
+    holds 'all(abs(r["bytes"] / r["time_us"] / 1e3 * 3 / 4 / r["busbw"] - 1) < 1e-4 for r in rows)'
+    expect 0 "$right" "$BUILD/bench/broadcast_perf" --ranks 3 "${quick[@]}" -b 0 -e 200 -i 100 \
+        -r all --placement in -J "$json"
+    holds 'column("size") == [0, 100, 200] * 3 and column("root") == sorted([0, 1, 2] * 3)'
+    expect 0 'N/A$' "$perf" --memory host --sizes 8 -c 0 --budget 50 -J "$json"
+    holds 'set(column("wrong")) == {None} and min(column("calls")) > 1'
+}
+
+every_type_and_operator_is_checked() {
+    expect 0 "$right" "$perf" --ranks 3 "${quick[@]}" --sizes 70001 -d all -o all --offset 1 -J "$json"
+    holds 'len(rows) == 12 * 5 * 2 and set(column("wrong")) == {0}'
+    expect 0 "$right" "$perf" -g 10 "${quick[@]}" --sizes 999 -d int8,f8e5m2 -o all
+}
+
+ranks_may_be_processes_threads_and_groups() {
+    expect 0 '8 ranks in 2 processes' "$perf" --ranks 2 -t 2 -g 2 "${quick[@]}" --sizes 4K \
+        --collectives all
+}
+
+variants_get_their_own_settings() {
+    expect 0 '^# size +libcomm +ring,latency +hosts=2 +reg$' "$perf" --ranks 2 "${quick[@]}" \
+        --sizes 4K --with COMM_ALGO=ring,COMM_PROTO=latency --with hosts=2 --with registered
+    expect 3 'libcomm,COMM_ALGO=star' "$perf" "${quick[@]}" --sizes 8 --with COMM_ALGO=star
+    expect 3 'opening libcomm,hosts=2' "$perf" --ranks 2 "${quick[@]}" --sizes 8 \
+        --with COMM_TRANSPORT=shm,p2p --with hosts=2,COMM_TRANSPORT=shm
+}
+
+mpirun_starts_ranks_and_mpi_is_a_peer() {
+    need_mpi
+    expect 0 '^# size +libcomm +mpi +x' mpirun -np 3 "$perf" "${quick[@]}" --sizes 8,100K \
+        --collectives all -r 1 --placement out,in --compare mpi -J "$json"
+    holds 'run["ranks"] == 3 and set(column("wrong")) == {0} and column("contender").count("mpi") == 22'
+}
+
+a_copy_runs_without_mpi() {
+    cp "$perf" "$scratch"
+    ! ldd "$perf" | grep libmpi || fail "the driver is linked with MPI"
+    expect 0 "$right" "$scratch/allreduce_perf" --ranks 2 "${quick[@]}" --sizes 8
+    expect 3 'Build with mpicc' env PMI_SIZE=2 "$scratch/allreduce_perf"
+}
+
+simulated_gpus_run_graphs_peers_and_limits() {
+    need_simulator
+    expect 0 '^# Buffers in GPU memory' "${simulated[@]}" "$perf" --ranks 2 -n 2 -w 0 --sizes 4K \
+        --collectives allreduce,alltoall --launch all -R 1 --compare nccl \
+        --nccl "$BUILD/lib/compat/libnccl.so.2" --compare empty-kernel --compare zero-copy \
+        --compare pcie -J "$json"
+    holds 'len(rows) == 18 and column("wrong").count(0) == 8'
+    expect 0 "$right" "${simulated[@]}" "$perf" -g 2 -n 2 -G 3 --sizes 1K -J "$json"
+    holds 'set(column("launch")) == {"graph"} and set(column("calls")) == {6}'
+}
+
+a_wrong_result_fails_the_run() {
+    local flags=(--ranks 2 "${quick[@]}" --sizes 100K --placement in)
+    expect 0 "$right" "$faulty" "${flags[@]}"
+    expect 1 ': 1 FAILED' env FAULT=one-bit "$faulty" "${flags[@]}"
+    expect 1 FAILED env FAULT=same-block "$faulty" "${flags[@]}" --collectives allgather -d int8
+    expect 1 FAILED env FAULT=operator "$faulty" "${flags[@]}" -d all -o all -J "$json"
+    holds 'len(rows) == 60 and min(column("wrong")) > 0'
+}
+
+a_wrong_result_on_a_gpu_fails_the_run() {
+    local where=("${simulated[@]}")
+    if [ "${TEST_HAS_GPU:-0}" = 1 ]; then where=(env); else need_simulator; fi
+    # Two ranks each miss one element, in the single call and in the last batch.
+    expect 1 ': 4 FAILED' "${where[@]}" FAULT=last-element "$faulty" -t 2 -n 1 -G 1 --sizes 4K \
+        --placement out
+}
+
+a_hang_or_a_crash_ends_the_run() {
+    local flags=(--ranks 2 "${quick[@]}" --sizes "4,8" -J "$json")
+    expect 3 'process [01]' env FAULT=crash "$faulty" "${flags[@]}"
+    expect 4 'allreduce of 8 bytes .*no progress for 1 s' env FAULT=hang "$faulty" "${flags[@]}" -T 1
+    holds 'not run["complete"] and set(column("size")) == {4}'
+}
+
+bad_usage_is_explained() {
+    local message flags
+    while IFS='|' read -r message flags; do
+        # shellcheck disable=SC2086 # the flags are several words
+        expect 2 "$message" "$perf" --memory host $flags
+    done <<'END'
+-b: '1X' is not a number|-b 1X
+-n: '-1' is not a number|-n -1
+-e: '99999999999999999999G' is not|-e 99999999999999999999G
+-b 2048 is above -e 1024|-b 2K -e 1K
+more than 4096 sizes|-b 0 -i 1
+unknown value 'quad'|-d float,quad
+unrecognized option|--fast
+unexpected argument '8'|8
+beyond the last|-r 1
+graphs need a GPU|-G 1
+needs mpirun|--compare mpi
+'gloo' is none of|--compare gloo
+'ring' is none of NAME=VALUE|--with ring
+a process for each|--hosts 2
+exceed this host's memory|--sizes 60000G
+need separate runs|--compare nccl --compare nccl,NCCL_ALGO=Ring
+END
+    expect 3 'cannot load NCCL' "$perf" --memory host --compare nccl --nccl "$scratch/none.so"
+    expect 3 'cannot write' "$perf" --memory host --sizes 8 -J "$scratch/none/results.json"
+}
+
+targets_are_judged_and_rendered() {
+    expect 0 '^OK' env PYTHONPATH=bench PYTHONDONTWRITEBYTECODE=1 python3 tests/bench/report_test.py
+}
+
+one_command_measures_and_one_renders() {
+    need_mpi
+    expect 0 'Host buffers, TCP, below 1 MiB' bench/measure.py host --build "$BUILD" --largest 8 \
+        -o "$json"
+    expect 0 'Host buffers, TCP, below 1 MiB' bench/render.py --summary "$json"
+}
+
+run_cases each_program_times_its_own_collective table_and_json_follow_the_flags \
+    every_type_and_operator_is_checked ranks_may_be_processes_threads_and_groups \
+    variants_get_their_own_settings mpirun_starts_ranks_and_mpi_is_a_peer a_copy_runs_without_mpi \
+    simulated_gpus_run_graphs_peers_and_limits a_wrong_result_fails_the_run \
+    a_wrong_result_on_a_gpu_fails_the_run a_hang_or_a_crash_ends_the_run bad_usage_is_explained \
+    targets_are_judged_and_rendered one_command_measures_and_one_renders
