@@ -11,7 +11,8 @@ BENCH_MPI_MODULE := $(if $(MPICC),$(BUILD)/bench/comm-perf-mpi.so)
 BENCH_PROGRAMS := $(BENCH_DRIVER) $(BENCH_SIBLINGS:%=$(BUILD)/bench/%) $(BENCH_MPI_MODULE)
 
 .PHONY: bench run
-all: bench
+HAS_API := $(shell grep -ls "^comm_result_t comm_all_reduce" src/core/*.c src/collectives/*.c src/api/*.c)
+all: $(if $(HAS_API),bench)
 bench: $(BENCH_PROGRAMS)
 ifeq ($(SANITIZE),)
 	$(Q)ln -sfr $(BENCH_DRIVER) bench/
@@ -53,7 +54,7 @@ $(BENCH_FATBIN): $(addprefix bench/driver/,kernels.cu kernels.h span.h) kernels/
 endif
 
 # The driver over a library with planted faults, to show that it notices them.
-test-programs: $(BUILD)/tests/faulty_perf
+test-programs: $(if $(HAS_API),$(BUILD)/tests/faulty_perf)
 $(BUILD)/tests/faulty_perf: $(BUILD)/obj/tests/bench/faults.o $(BENCH_OBJECTS) $(INTERNAL_LIBRARY)
 	$(call say,LINK)
 	$(Q)$(BENCH_LINK) $(patsubst %,-Xlinker --wrap=comm_%,all_reduce all_gather)

@@ -48,7 +48,7 @@ every_type_and_operator_is_checked() {
 }
 
 ranks_may_be_processes_threads_and_groups() {
-    expect 0 '8 ranks in 2 processes' "$perf" --ranks 2 -t 2 -g 2 "${quick[@]}" --sizes 4K \
+    expect 0 'Ranks: 8, processes: 2' "$perf" --ranks 2 -t 2 -g 2 "${quick[@]}" --sizes 4K \
         --collectives all
 }
 

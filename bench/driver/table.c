@@ -13,11 +13,10 @@ void table_open(struct table *table, const struct contender *contenders) {
     const struct worker *worker = contenders[0].worker;
     const struct options *options = worker->options;
     *table = (struct table){.contenders = contenders, .options = options};
-    printf("# %s, libcomm %s: %d ranks in %d processes on %d hosts\n",
-           program_invocation_short_name, contenders[0].version, worker->nranks,
-           worker->member->processes, worker->hosts);
+    printf("# %s, libcomm %s. Ranks: %d, processes: %d, hosts: %d\n", program_invocation_short_name,
+           contenders[0].version, worker->nranks, worker->member->processes, worker->hosts);
     if (worker_on_gpu(worker))
-        printf("# Buffers in GPU memory: %s, %d ranks a GPU\n", worker->devices[0].name,
+        printf("# Buffers in GPU memory: %s. Ranks on each: %d\n", worker->devices[0].name,
                worker->ranks_per_gpu);
     else
         printf("# Buffers in host memory\n");
