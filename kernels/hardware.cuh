@@ -82,10 +82,43 @@ DEVICE void store_bulk(void *at, Words value) {
                  : "memory");
 }
 
+// For the caller's buffers, which pass through once: the cache should keep the FIFOs instead.
+DEVICE Words load_streaming(const void *at) {
+    Words value;
+    asm volatile("ld.global.cs.v2.u64 {%0, %1}, [%2];"
+                 : "=l"(value.low), "=l"(value.high)
+                 : "l"(at)
+                 : "memory");
+    return value;
+}
+
+DEVICE void store_streaming(void *at, Words value) {
+    asm volatile("st.global.cs.v2.u64 [%0], {%1, %2};" ::"l"(at), "l"(value.low), "l"(value.high)
+                 : "memory");
+}
+
+// ---- Between the kernels of one stream ----
+
+// A kernel may be launched while the one before it still runs, and touches no memory until this.
+DEVICE void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// The next kernel's blocks may now take their places, so this one must need no more to finish.
+DEVICE void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 // ---- Between the blocks of one rank ----
 
 DEVICE uint32_t local_add(uint32_t *at, uint32_t value) { return atomicAdd(at, value); }
-DEVICE uint32_t local_exchange(uint32_t *at, uint32_t value) { return atomicExch(at, value); }
+DEVICE uint64_t local_exchange(uint64_t *at, uint64_t value) {
+    return atomicExch(reinterpret_cast<unsigned long long *>(at), value);
+}
 // Counts from 0 to `last`, then starts again.
 DEVICE uint32_t local_count_round(uint32_t *at, uint32_t last) { return atomicInc(at, last); }
 DEVICE void local_fence() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }

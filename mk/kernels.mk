@@ -1,5 +1,42 @@
-# Finds the CUDA toolkit.
+# Compiles each file in kernels/ to a fat binary, which src/core/kernels.c embeds.
 
 NVCC ?= $(shell command -v nvcc || ls $${CUDA_HOME:-/usr/local/cuda}/bin/nvcc 2>/dev/null)
 NVCC := $(NVCC)
 CUDA ?= $(if $(NVCC),1,0)
+
+KERNEL_SOURCES := $(wildcard kernels/*.cu)
+KERNEL_EMBEDDER := $(call objects_of,src/core/kernels.c)
+
+ifeq ($(CUDA),1)
+local_archs = $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | \
+	sed -n 's/^\([0-9]*\)\.\([0-9]\)$$/\1\2/p' | sort -nu)
+common_archs = $(filter 80 90 100,$(subst sm_,,$(shell $(NVCC) --list-gpu-code)))
+ARCHS ?= $(or $(local_archs),$(common_archs))
+ARCHS := $(strip $(ARCHS))
+
+# Machine code for each architecture, and PTX of the last one for later GPUs.
+GENCODE := $(foreach arch,$(ARCHS),-gencode arch=compute_$(arch),code=sm_$(arch)) \
+	-gencode arch=compute_$(lastword $(ARCHS)),code=compute_$(lastword $(ARCHS))
+KERNEL_FLAGS := -std=c++17 -Ikernels -Isrc -Iinclude -fmad=false $(if $(WERROR),-Werror all-warnings)
+KERNEL_IMAGES := $(patsubst kernels/%.cu,$(BUILD)/obj/kernels/%.fatbin,$(KERNEL_SOURCES))
+
+$(BUILD)/obj/kernels/%.fatbin: kernels/%.cu $(BUILD)/obj/kernels/choice
+	$(call say,NVCC)
+	$(Q)$(NVCC) $(KERNEL_FLAGS) $(GENCODE) $(NVCCFLAGS) -MMD -MP -MF $@.d -fatbin $< -o $@
+
+$(KERNEL_EMBEDDER): $(KERNEL_IMAGES)
+$(KERNEL_EMBEDDER): private PROJECT_CPPFLAGS += -DKERNEL_IMAGES='"$(BUILD)/obj/kernels"'
+KERNEL_NOTICE := kernels for $(addprefix sm_,$(ARCHS))
+else ifeq ($(CUDA),sim)
+$(KERNEL_EMBEDDER): private PROJECT_CPPFLAGS += -DKERNEL_PLACEHOLDER='"simulated"'
+KERNEL_NOTICE := for the simulated GPUs of the tests only
+else
+KERNEL_NOTICE := host-only build ($(if $(NVCC),CUDA=0,nvcc was not found)): no GPU support
+endif
+
+# Changes only when the choice does, and then rebuilds what depends on it.
+.PHONY: always
+$(KERNEL_EMBEDDER): $(BUILD)/obj/kernels/choice
+$(BUILD)/obj/kernels/choice: always
+	@mkdir -p $(@D); echo '$(KERNEL_NOTICE)' | cmp -s - $@ || \
+		{ echo 'libcomm: $(KERNEL_NOTICE)'; echo '$(KERNEL_NOTICE)' >$@; }

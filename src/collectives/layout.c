@@ -1,5 +1,6 @@
 #include "collectives/layout.h"
 #include "collectives/patterns.h"
+#include "core/error.h"
 
 enum {
     VECTOR_BYTES = 16, /* blocks and pieces start on these, so every element type fits */
@@ -11,6 +12,9 @@ enum {
     MIN_GPU_PIECE_BYTES = 4096,
     MIN_HOST_PIECE_BYTES = 32 * 1024,
     MIN_NETWORK_PIECE_BYTES = 128 * 1024,
+    /* From here, asking whether buffers are registered costs little beside the copies. */
+    MIN_GPU_ZERO_COPY_BYTES = 4 << 20,
+    MIN_HOST_ZERO_COPY_BYTES = 256 * 1024,
 };
 
 static uint64_t lesser(uint64_t a, uint64_t b) { return a < b ? a : b; }
@@ -48,11 +52,36 @@ void layout_routes(struct route *routes, const struct plan *plan, int rank) {
 }
 
 int layout_channels(const struct plan *plan, enum shape shape) {
-    if (shape == SHAPE_ONE_SHOT || shape == SHAPE_TWO_SHOT)
-        return plan->direct ? plan->channels : 0;
+    if (shape_is_direct(shape)) return plan->direct ? plan->channels : 0;
     if (shape == SHAPE_EXCHANGE && plan->networked)
         return (int)lesser(plan->channels, NETWORK_EXCHANGE_CHANNELS);
     return plan->channels;
+}
+
+comm_result_t layout_each_link(const struct plan *plan, const struct route *routes,
+                               comm_result_t (*visit)(void *, const struct layout_link *),
+                               void *context) {
+    for (int shape = 0; shape < SHAPE_COUNT && plan->nranks > 1; shape++)
+        for (int channel = 0; channel < layout_channels(plan, shape); channel++) {
+            const struct route *route = &routes[layout_route_index(plan, shape, channel)];
+            for (int end = 0; end < 2 * MAX_PORTS; end++) {
+                struct layout_link link = {shape, channel, end / 2, -1, end % 2};
+                link.peer = pattern_peer(shape, route, link.port, link.sending);
+                if (link.peer >= 0) COMM_TRY(visit(context, &link));
+            }
+        }
+    return COMM_SUCCESS;
+}
+
+bool layout_allows_zero_copy(const struct plan *plan) {
+    return plan->direct && !plan->networked && plan->nranks > 1;
+}
+
+static bool negotiates(const struct work *work, const struct plan *plan) {
+    uint64_t least_bytes = plan->on_gpu ? MIN_GPU_ZERO_COPY_BYTES : MIN_HOST_ZERO_COPY_BYTES;
+    return work->total_bytes >= least_bytes && shape_is_direct(work->shape) &&
+           work->block_bytes < work->total_bytes && !work->latency && work->scaling == SCALE_NONE &&
+           layout_allows_zero_copy(plan);
 }
 
 /* The bit of the port that leads to `root`: the child whose subtree has it, else the parent. */
@@ -86,28 +115,24 @@ static uint64_t min_piece_bytes(const struct plan *plan, bool networked) {
     return plan->on_gpu ? MIN_GPU_PIECE_BYTES : MIN_HOST_PIECE_BYTES;
 }
 
-static bool has_rank_blocks(enum kind kind) {
-    return kind == KIND_ALL_GATHER || kind == KIND_REDUCE_SCATTER;
-}
-
 static enum shape shape_for(const struct plan *plan, enum kind kind, enum pattern pattern,
                             uint32_t slot_bytes) {
     if (plan->nranks == 1) return SHAPE_ONE_SHOT;
     switch (pattern) {
     case PATTERN_RING: return SHAPE_RING;
     case PATTERN_TREE:
-        if (!has_rank_blocks(kind)) return SHAPE_TREE;
+        if (!kind_has_rank_blocks(kind)) return SHAPE_TREE;
         /* A slot must hold a piece for half of the ranks. */
         return slot_bytes >> (exchange_levels(plan->nranks) - 1) >= VECTOR_BYTES ? SHAPE_EXCHANGE
                                                                                  : SHAPE_RING;
-    case PATTERN_TWO_SHOT: return has_rank_blocks(kind) ? SHAPE_ONE_SHOT : SHAPE_TWO_SHOT;
+    case PATTERN_TWO_SHOT: return kind_has_rank_blocks(kind) ? SHAPE_ONE_SHOT : SHAPE_TWO_SHOT;
     default: return SHAPE_ONE_SHOT;
     }
 }
 
 static void cut_into_blocks(struct work *work, int nranks) {
     work->block_bytes = work->total_bytes;
-    if (has_rank_blocks(work->kind))
+    if (kind_has_rank_blocks(work->kind))
         work->block_bytes = work->total_bytes / nranks;
     else if (work->shape == SHAPE_TWO_SHOT ||
              (work->shape == SHAPE_RING && work->kind == KIND_ALL_REDUCE))
@@ -138,6 +163,7 @@ void layout_work(struct work *work, const struct plan *plan, const struct route 
     work->pieces = cut.pieces;
     work->piece_bytes = cut.piece_bytes;
     work->channels = cut.channels;
+    work->negotiates = negotiates(work, plan);
 
     if (work->shape == SHAPE_TREE && work->kind != KIND_ALL_REDUCE)
         for (int tree = 0; tree < TREE_COUNT; tree++)

@@ -22,7 +22,22 @@ void layout_routes(struct route *routes, const struct plan *plan, int rank);
 /* How many channels a shape may ever use, and so needs links on. */
 int layout_channels(const struct plan *plan, enum shape shape);
 
-/* Completes `work`, whose kind, root and total_bytes are set, for the chosen way to run it. */
+struct layout_link {
+    enum shape shape;
+    int channel, port, peer;
+    bool sending;
+};
+
+/* Visits every link that a collective may use, once for each shape that does. */
+comm_result_t layout_each_link(const struct plan *plan, const struct route *routes,
+                               comm_result_t (*visit)(void *, const struct layout_link *),
+                               void *context);
+
+/* Whether every rank can map the buffers of every other. */
+bool layout_allows_zero_copy(const struct plan *plan);
+
+/* Completes `work`, whose kind, root, scaling and total_bytes are set, for the chosen way to run
+ * it. */
 void layout_work(struct work *work, const struct plan *plan, const struct route *routes,
                  struct choice choice);
 

@@ -9,6 +9,7 @@
 #include "core/signature.h"
 
 enum shape { SHAPE_RING, SHAPE_TREE, SHAPE_EXCHANGE, SHAPE_ONE_SHOT, SHAPE_TWO_SHOT };
+enum { SHAPE_COUNT = SHAPE_TWO_SHOT + 1 };
 
 /* A pattern numbers a rank's neighbours as ports, and names sets of them by bits. One port stands
  * for the rank's own buffers: the input as a source, the output as a target. */
@@ -27,8 +28,9 @@ struct work {
     int32_t divisor; /* of a finished reduction */
     uint16_t channels;
     uint8_t kind, type;
-    uint8_t op;      /* sum, product, minimum or maximum */
-    uint8_t latency; /* the protocol */
+    uint8_t op;         /* sum, product, minimum or maximum */
+    uint8_t latency;    /* the protocol */
+    uint8_t negotiates; /* as zero_copy.h describes */
     uint8_t shape;
 
     uint8_t toward_root[2]; /* in each tree, the bit of the port that leads to `root`, or zero */
@@ -62,6 +64,10 @@ struct move {
     uint64_t input_offset, output_offset;
 };
 
+PORTABLE bool shape_is_direct(int shape) {
+    return shape == SHAPE_ONE_SHOT || shape == SHAPE_TWO_SHOT;
+}
+
 PORTABLE uint32_t port_bit(int port) { return 1U << port; }
 
 /* `value` modulo `count`, for a value between -count and 2 * count: a GPU divides slowly. */
@@ -88,6 +94,16 @@ PORTABLE struct move work_move(const struct work *work, int block, uint64_t piec
                         block * work->input_stride + start,
                         block * work->output_stride + start};
     return move;
+}
+
+PORTABLE uint64_t work_input_bytes(const struct work *work, int rank) {
+    if (work->kind == KIND_BROADCAST && rank != work->root) return 0;
+    return work->kind == KIND_ALL_GATHER ? work->block_bytes : work->total_bytes;
+}
+
+PORTABLE uint64_t work_output_bytes(const struct work *work, int rank) {
+    if (work->kind == KIND_REDUCE && rank != work->root) return 0;
+    return work->kind == KIND_REDUCE_SCATTER ? work->block_bytes : work->total_bytes;
 }
 
 /* The step that consists of one move. */

@@ -29,6 +29,7 @@ typedef unsigned long long cuda_allocation_t;
     X(CUDA_CAPABILITY_MINOR, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, 76)                     \
     X(CUDA_PAGEABLE_ACCESS, CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS, 88)                        \
     X(CUDA_SHAREABLE_MEMORY, CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED, 103) \
+    X(CUDA_RDMA_MEMORY, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED, 110)          \
     X(CUDA_DMA_BUF, CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED, 124)                                    \
     X(CUDA_POINTER_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_MEMORY_TYPE, 2)                               \
     X(CUDA_POINTER_ON_DEVICE, CU_POINTER_ATTRIBUTE_DEVICE_POINTER, 3)                              \
@@ -36,6 +37,8 @@ typedef unsigned long long cuda_allocation_t;
     X(CUDA_POINTER_IS_MANAGED, CU_POINTER_ATTRIBUTE_IS_MANAGED, 8)                                 \
     X(CUDA_MEMORY_DEVICE, CU_MEMORYTYPE_DEVICE, 2)                                                 \
     X(CUDA_FUNCTION_REGISTERS, CU_FUNC_ATTRIBUTE_NUM_REGS, 4)                                      \
+    X(CUDA_FUNCTION_PTX_VERSION, CU_FUNC_ATTRIBUTE_PTX_VERSION, 5)                                 \
+    X(CUDA_LAUNCH_OVERLAP, CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 6)               \
     X(CUDA_STREAM_NON_BLOCKING, CU_STREAM_NON_BLOCKING, 1)                                         \
     X(CUDA_EVENT_NO_TIMING, CU_EVENT_DISABLE_TIMING, 2)                                            \
     X(CUDA_CAPTURE_NONE, CU_STREAM_CAPTURE_STATUS_NONE, 0)                                         \
@@ -67,11 +70,27 @@ struct cuda_access { /* CUmemAccessDesc */
     int location_type, device, flags;
 };
 
+struct cuda_launch_attribute { /* CUlaunchAttribute */
+    int id;
+    union {
+        int enabled;
+        uint64_t padding[8];
+    } value;
+};
+
+struct cuda_launch { /* CUlaunchConfig */
+    unsigned grid[3], block[3], shared_bytes;
+    comm_stream_t stream;
+    struct cuda_launch_attribute *attributes;
+    unsigned attribute_count;
+};
+
 /* X(our name, the driver's symbol, parameters). Device addresses are pointers here, which the
  * 64-bit calling conventions pass as they pass a CUdeviceptr. All are in CUDA 12.0. */
 // clang-format off
 #define CUDA_FUNCTIONS(X)                                                                          \
     X(init, cuInit, unsigned)                                                                      \
+    X(driver_version, cuDriverGetVersion, int *)                                                   \
     X(error_string, cuGetErrorString, int, const char **)                                          \
     X(device_count, cuDeviceGetCount, int *)                                                       \
     X(device_attribute, cuDeviceGetAttribute, int *, int, int)                                     \
@@ -90,6 +109,8 @@ struct cuda_access { /* CUmemAccessDesc */
     X(function_attribute, cuFuncGetAttribute, int *, int, cuda_function_t)                         \
     X(launch, cuLaunchKernel, cuda_function_t, unsigned, unsigned, unsigned, unsigned, unsigned,   \
       unsigned, unsigned, comm_stream_t, void **, void **)                                         \
+    X(launch_with, cuLaunchKernelEx, const struct cuda_launch *, cuda_function_t, void **,         \
+      void **)                                                                                     \
     X(pointer_attributes, cuPointerGetAttributes, unsigned, const int *, void **, const void *)    \
     X(memory_info, cuMemGetInfo_v2, size_t *, size_t *)                                            \
     X(allocate, cuMemAlloc_v2, void **, size_t)                                                    \

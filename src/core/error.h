@@ -20,6 +20,7 @@ __attribute__((format(printf, 1, 2), cold)) void error_format_errno(const char *
 
 /* Macros, so that the compiler and the analyser see that the result is no success. */
 #define error_set(code, ...) (error_format(__VA_ARGS__), (code))
+#define error_null(what) error_set(COMM_ERROR_ARGUMENT, "the %s is NULL", what)
 #define error_from_errno(...) (error_format_errno(__VA_ARGS__), COMM_ERROR_SYSTEM)
 
 /* This thread's pending message, without the "libcomm rank N: " prefix. */

@@ -37,6 +37,11 @@ struct operation {
     int kind, type, op, root;
 };
 
+/* Whether the array has a block for each rank, and the call's count is that of one. */
+PORTABLE bool kind_has_rank_blocks(int kind) {
+    return kind == KIND_ALL_GATHER || kind == KIND_REDUCE_SCATTER;
+}
+
 /* Count, kind, type and operator in the low 60 bits of a word. */
 PORTABLE uint64_t signature_pack(uint64_t count, int kind, int type, int op) {
     return count | (uint64_t)(kind | type << 4 | op << 8) << COUNT_BITS;

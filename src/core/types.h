@@ -2,12 +2,17 @@
 #ifndef COMM_CORE_TYPES_H
 #define COMM_CORE_TYPES_H
 
-#include "comm.h"
+#include "core/error.h"
 #include "core/signature.h"
 
 static inline size_t type_bytes(comm_type_t type) {
     static const uint8_t bytes[TYPE_COUNT] = {1, 1, 4, 4, 8, 8, 2, 4, 8, 2, 1, 1};
     return bytes[type];
+}
+
+static inline comm_result_t type_check(comm_type_t type) {
+    if ((unsigned)type < TYPE_COUNT) return COMM_SUCCESS;
+    return error_set(COMM_ERROR_ARGUMENT, "%d is no element type", type);
 }
 
 /* These accept any number, since it may come from another rank. */

@@ -6,7 +6,7 @@
 #ifndef COMM_TRANSPORT_FIFO_H
 #define COMM_TRANSPORT_FIFO_H
 
-#include "core/signature.h"
+#include "core/journal.h"
 #include <stddef.h>
 
 enum {
@@ -76,6 +76,11 @@ PORTABLE struct fifo_header fifo_unseal(struct fifo_header header) {
 PORTABLE bool fifo_matches(struct fifo_header header, struct fifo_header stamp) {
     struct fifo_header theirs = fifo_unseal(header);
     return theirs.signature == stamp.signature && theirs.envelope == stamp.envelope;
+}
+
+PORTABLE struct journal_entry fifo_journal_entry(struct fifo_header stamp) {
+    return journal_pack_entry(stamp.signature, (int)(stamp.envelope % MAX_RANKS),
+                              stamp.envelope >> RANK_BITS);
 }
 
 #ifndef __cplusplus

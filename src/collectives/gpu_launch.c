@@ -1,0 +1,150 @@
+/* Packs tasks into as few kernel launches as will hold them. */
+#include "collectives/gpu_state.h"
+#include "collectives/patterns.h"
+#include "collectives/windows.h"
+#include "core/types.h"
+#include <sys/param.h>
+
+static comm_result_t launch(struct gpu_engine *engine, enum lane_of_work lane,
+                            cuda_function_t function, int blocks, int threads, void *arguments) {
+    COMM_TRY(kernels_launch(engine->comm->kernels, function, blocks, threads, arguments,
+                            engine->streams[lane]));
+    if (engine->rank.eager) engine->blocks_launched += blocks;
+    return COMM_SUCCESS;
+}
+
+/* ---- Collectives ---- */
+
+static cuda_function_t kernel_for(const struct gpu_engine *engine, enum kernel_family family,
+                                  const struct work *work) {
+    return engine->comm->kernels->functions[family][work->latency][work->type];
+}
+
+static comm_result_t launch_one_shot(struct gpu_engine *engine, const struct work *work) {
+    const struct route *route = engine->comm->routes;
+    struct gpu_one_shot arguments = {
+        engine->rank, *work, {direct_one_shot(work, route, 0), direct_one_shot(work, route, 1)}, 5};
+    /* A thread for each line, as far as they go. */
+    int lines = (int)howmany(work->piece_bytes, LINE_PAYLOAD_BYTES);
+    int moves = kind_has_rank_blocks(work->kind) ? MAX(route->nranks - 1, 1) : 1;
+    while (1 << arguments.spread_shift < lines &&
+           moves << (arguments.spread_shift + 1) <= BLOCK_THREADS)
+        arguments.spread_shift++;
+    int threads = MIN(moves << arguments.spread_shift, BLOCK_THREADS);
+    return launch(engine, LANE_COLLECTIVES, kernel_for(engine, KERNEL_ONE_SHOT, work),
+                  work->channels, threads + WARP_THREADS, &arguments);
+}
+
+static comm_result_t launch_batch(struct gpu_engine *engine, const struct task *tasks, int count) {
+    const struct work *first = &tasks->work;
+    if (count == 1 && first->shape == SHAPE_ONE_SHOT && first->latency)
+        return launch_one_shot(engine, first);
+    comm_t comm = engine->comm;
+    struct gpu_collectives arguments = {.me = engine->rank, .count = count};
+    for (int i = 0; i < count; i++) {
+        arguments.works[i] = tasks[i].work;
+        arguments.channels = MAX(arguments.channels, tasks[i].work.channels);
+    }
+    if (first->negotiates) {
+        struct gpu_scope scope = gpu_enter(&comm->gpu);
+        arguments.offer = windows_offer(comm->windows, first, !engine->rank.eager);
+        gpu_leave(&comm->gpu, scope);
+        arguments.windows = windows_table(comm->windows);
+    }
+    enum kernel_family family = shape_is_direct(first->shape) ? KERNEL_DIRECT
+                                : first->shape == SHAPE_RING  ? KERNEL_RING
+                                                              : KERNEL_TREE;
+    return launch(engine, LANE_COLLECTIVES, kernel_for(engine, family, first),
+                  MIN(arguments.channels, comm->plan->blocks), BLOCK_THREADS, &arguments);
+}
+
+static bool overlap(const char *a, uint64_t a_bytes, const char *b, uint64_t b_bytes) {
+    return (uintptr_t)a < (uintptr_t)b + b_bytes && (uintptr_t)b < (uintptr_t)a + a_bytes;
+}
+
+static bool writes_buffers_of(const struct work *writer, const struct work *other, int rank) {
+    uint64_t bytes = work_output_bytes(writer, rank);
+    return overlap(writer->output, bytes, other->output, work_output_bytes(other, rank)) ||
+           overlap(writer->output, bytes, other->input, work_input_bytes(other, rank));
+}
+
+/* Channels drift apart within a launch, so works that touch each other's buffers do not share one.
+ */
+static bool joins_batch(const struct task *batch, int count, const struct work *work, int rank) {
+    const struct work *first = &batch->work;
+    if (count == MAX_BATCH || first->negotiates || work->negotiates || work->kind != first->kind ||
+        work->shape != first->shape || work->latency != first->latency || work->type != first->type)
+        return false;
+    for (int i = 0; i < count; i++)
+        if (writes_buffers_of(work, &batch[i].work, rank) ||
+            writes_buffers_of(&batch[i].work, work, rank))
+            return false;
+    return true;
+}
+
+static comm_result_t launch_collectives(struct gpu_engine *engine, const struct task_list *list) {
+    const struct task *batch = list->collectives, *end = batch + list->collective_count;
+    while (batch < end) {
+        int count = 1;
+        while (batch + count < end &&
+               joins_batch(batch, count, &batch[count].work, engine->rank.rank))
+            count++;
+        COMM_TRY(launch_batch(engine, batch, count));
+        batch += count;
+    }
+    return COMM_SUCCESS;
+}
+
+/* ---- Sends and receives ---- */
+
+/* Peers start on different blocks, so that many small transfers do not all fall to the first. */
+static comm_result_t launch_transfer_batch(struct gpu_engine *engine, struct gpu_transfers *batch) {
+    int blocks = 1, limit = engine->comm->plan->blocks;
+    for (int sending = 0; sending < 2; sending++) {
+        int next_block = 0;
+        struct gpu_transfer *list = batch->lists[sending];
+        for (int i = 0; i < batch->counts[sending]; i++) {
+            bool alike = i > 0 && list[i - 1].transfer.peer == list[i].transfer.peer;
+            list[i].first_alike = alike ? list[i - 1].first_alike : i;
+            list[i].first_block = alike ? list[i - 1].first_block : next_block % limit;
+            if (!alike) next_block += list[i].transfer.channels;
+            blocks = MAX(blocks, MIN(list[i].first_block + list[i].transfer.channels, limit));
+        }
+    }
+    comm_result_t result = launch(engine, LANE_TRANSFERS,
+                                  engine->comm->kernels->functions[KERNEL_SEND_RECV][0][COMM_UINT8],
+                                  blocks, BLOCK_THREADS, batch);
+    batch->counts[0] = batch->counts[1] = 0;
+    return result;
+}
+
+/* The next transfer in a direction, from `*index` on, and its round; or nranks if there is none. */
+static int next_round(const struct task_list *list, int *index, bool sending) {
+    while (*index < list->transfer_count && list->transfers[*index].transfer.sending != sending)
+        ++*index;
+    if (*index == list->transfer_count) return list->comm->nranks;
+    return task_round(&list->transfers[*index].transfer, list->comm->rank, list->comm->nranks);
+}
+
+/* Where one launch cannot hold them all, every rank works through the rounds in the same order, and
+ * keeps a round's nth send with its nth receive. So none waits for a peer's later launch. */
+static comm_result_t launch_transfers(struct gpu_engine *engine, const struct task_list *list) {
+    struct gpu_transfers batch = {.me = engine->rank};
+    for (int next[2] = {0, 0};;) {
+        int rounds[2] = {next_round(list, &next[0], false), next_round(list, &next[1], true)};
+        int round = MIN(rounds[0], rounds[1]);
+        if (round == list->comm->nranks) return launch_transfer_batch(engine, &batch);
+        if ((rounds[0] == round && batch.counts[0] == MAX_TRANSFERS) ||
+            (rounds[1] == round && batch.counts[1] == MAX_TRANSFERS))
+            COMM_TRY(launch_transfer_batch(engine, &batch));
+        for (int sending = 0; sending < 2; sending++)
+            if (rounds[sending] == round)
+                batch.lists[sending][batch.counts[sending]++].transfer =
+                    list->transfers[next[sending]++].transfer;
+    }
+}
+
+comm_result_t gpu_launch_list(struct gpu_engine *engine, const struct task_list *list) {
+    COMM_TRY(launch_collectives(engine, list));
+    return list->transfer_count > 0 ? launch_transfers(engine, list) : COMM_SUCCESS;
+}

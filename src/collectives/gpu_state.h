@@ -1,0 +1,38 @@
+/* The GPU engine's state, shared by its parts: set-up, stream order and launches. */
+#ifndef COMM_COLLECTIVES_GPU_STATE_H
+#define COMM_COLLECTIVES_GPU_STATE_H
+
+#include "collectives/gpu_arguments.h"
+#include "collectives/gpu_engine.h"
+#include "core/communicator.h"
+
+enum lane_of_work { LANE_COLLECTIVES, LANE_TRANSFERS, LANES_OF_WORK };
+
+struct gpu_engine {
+    comm_t comm;
+    struct region *memory;
+    struct gpu_rank rank;
+    uint16_t *opened_channels; /* for transfers over the network, by peer and direction */
+    bool reaches_pageable;
+
+    uint32_t blocks_launched; /* outside graphs; gpu_status.blocks_done catches up with it */
+    uint32_t *blocks_seen;    /* a pinned copy of that */
+    unsigned long long last_stream_id; /* plus one; zero before the first launch */
+
+    uint64_t capture_id; /* of the latest capture, whose latest launch `captured` follows */
+    cuda_event_t captured;
+    atomic_int graphs;
+
+    /* For groups whose launches must not queue behind each other. */
+    comm_stream_t own_streams[LANES_OF_WORK];
+    cuda_event_t handover;
+    comm_stream_t streams[LANES_OF_WORK]; /* where the list in hand is launched */
+};
+
+/* Makes the links that the list's transfers are the first to use. */
+comm_result_t gpu_open_transfer_links(struct gpu_engine *engine, const struct task_list *list);
+
+/* Launches the list on engine->streams. */
+comm_result_t gpu_launch_list(struct gpu_engine *engine, const struct task_list *list);
+
+#endif

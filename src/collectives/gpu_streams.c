@@ -1,0 +1,141 @@
+/* Puts a group's launches in order: after the communicator's earlier ones on whatever stream, and
+ * beside each other. */
+#include "collectives/gpu_state.h"
+
+static int task_count(const struct task_list *list) {
+    return list->collective_count + list->transfer_count;
+}
+
+static comm_stream_t stream_of(const struct task_list *list, int index) {
+    return index < list->collective_count ? list->collectives[index].stream
+                                          : list->transfers[index - list->collective_count].stream;
+}
+
+bool gpu_engine_is_capturing(comm_t comm, comm_stream_t stream) {
+    int status = CUDA_CAPTURE_NONE;
+    cuda_context_t previous = gpu_switch(&comm->gpu);
+    cuda.capture_info(stream, &status, NULL, NULL, NULL, NULL);
+    gpu_switch_back(&comm->gpu, previous);
+    return status != CUDA_CAPTURE_NONE;
+}
+
+static comm_result_t hand_over(struct gpu_engine *engine, comm_stream_t from, comm_stream_t to) {
+    if (from == to) return COMM_SUCCESS;
+    CUDA_TRY(event_record, engine->handover, from);
+    return CUDA_CALL(stream_wait_event, to, engine->handover, 0);
+}
+
+static void forget_graph(void *engine) { ((struct gpu_engine *)engine)->graphs--; }
+
+static comm_result_t count_graph(struct gpu_engine *engine, cuda_graph_t graph) {
+    cuda_user_object_t object;
+    CUDA_TRY(user_object_create, &object, engine, forget_graph, 1, CUDA_USER_OBJECT_NO_SYNC);
+    engine->graphs++;
+    comm_result_t result =
+        CUDA_CALL(graph_retain_user_object, graph, object, 1, CUDA_USER_OBJECT_MOVE);
+    if (result != COMM_SUCCESS) cuda.user_object_release(object, 1);
+    return result;
+}
+
+/* Outside a capture, a change of stream waits for the count of finished blocks. That costs the
+ * usual case nothing, where an event after every launch would, and it never touches the old stream,
+ * which may be gone. */
+static comm_result_t follow_earlier_launches(struct gpu_engine *engine, comm_stream_t stream) {
+    int status;
+    uint64_t capture_id;
+    cuda_graph_t graph;
+    CUDA_TRY(capture_info, stream, &status, &capture_id, &graph, NULL, NULL);
+    engine->rank.eager = status == CUDA_CAPTURE_NONE;
+    if (!engine->rank.eager) {
+        if (capture_id == engine->capture_id)
+            return CUDA_CALL(stream_wait_event, stream, engine->captured, 0);
+        COMM_TRY(count_graph(engine, graph));
+        engine->capture_id = capture_id;
+        return CUDA_CALL(event_record, engine->captured, stream);
+    }
+    unsigned long long id;
+    CUDA_TRY(stream_id, stream, &id);
+    if (engine->last_stream_id != 0 && engine->last_stream_id != id + 1)
+        CUDA_TRY(stream_wait_value, stream, &engine->rank.status->blocks_done,
+                 engine->blocks_launched, CUDA_WAIT_AT_LEAST);
+    engine->last_stream_id = id + 1;
+    return COMM_SUCCESS;
+}
+
+/* Whether another communicator of the group would queue its kernels on the same stream. */
+static bool shares_stream(const struct task_list *lists, int count, int index) {
+    const struct task_list *list = &lists[index];
+    for (const struct task_list *other = lists; other < lists + count; other++) {
+        if (other == list || other->comm->gpu.context != list->comm->gpu.context) continue;
+        for (int i = 0; i < task_count(other); i++)
+            if (stream_of(other, i) == stream_of(list, 0)) return true;
+    }
+    return false;
+}
+
+static comm_result_t fork_lane(struct gpu_engine *engine, enum lane_of_work lane,
+                               comm_stream_t from) {
+    if (!engine->own_streams[lane])
+        CUDA_TRY(stream_create, &engine->own_streams[lane], CUDA_STREAM_NON_BLOCKING);
+    engine->streams[lane] = engine->own_streams[lane];
+    return hand_over(engine, from, engine->streams[lane]);
+}
+
+/* A list's first stream stands for all of its streams. */
+static comm_result_t before_launches(const struct task_list *lists, int count, int index) {
+    const struct task_list *list = &lists[index];
+    struct gpu_engine *engine = list->comm->gpu_engine;
+    comm_stream_t first = stream_of(list, 0);
+    if (list->comm->links.network) COMM_TRY(gpu_open_transfer_links(engine, list));
+    for (int i = 1; i < task_count(list); i++)
+        if (stream_of(list, i) != stream_of(list, i - 1))
+            COMM_TRY(hand_over(engine, stream_of(list, i), first));
+    COMM_TRY(follow_earlier_launches(engine, first));
+
+    engine->streams[LANE_COLLECTIVES] = engine->streams[LANE_TRANSFERS] = first;
+    bool shared = shares_stream(lists, count, index);
+    if (list->collective_count > 0 && shared) COMM_TRY(fork_lane(engine, LANE_COLLECTIVES, first));
+    if (list->transfer_count > 0 && (shared || list->collective_count > 0))
+        COMM_TRY(fork_lane(engine, LANE_TRANSFERS, first));
+    return COMM_SUCCESS;
+}
+
+static comm_result_t launches(const struct task_list *lists, int count, int index) {
+    (void)count;
+    comm_t comm = lists[index].comm;
+    comm_result_t result = gpu_launch_list(comm->gpu_engine, &lists[index]);
+    /* Some kernels may be out and others not, so the ranks are out of step for good. */
+    if (result != COMM_SUCCESS) return failure_raise(&comm->failure, result);
+    if (comm->links.network && comm->gpu_engine->rank.eager) network_wake(comm->links.network);
+    return COMM_SUCCESS;
+}
+
+static comm_result_t after_launches(const struct task_list *lists, int count, int index) {
+    (void)count;
+    const struct task_list *list = &lists[index];
+    struct gpu_engine *engine = list->comm->gpu_engine;
+    comm_stream_t first = stream_of(list, 0);
+    for (int lane = 0; lane < LANES_OF_WORK; lane++)
+        COMM_TRY(hand_over(engine, engine->streams[lane], first));
+    if (!engine->rank.eager) CUDA_TRY(event_record, engine->captured, first);
+    for (int i = 1; i < task_count(list); i++)
+        if (stream_of(list, i) != stream_of(list, i - 1))
+            COMM_TRY(hand_over(engine, first, stream_of(list, i)));
+    return COMM_SUCCESS;
+}
+
+/* Each stage covers all lists before the next begins: nothing that may block comes between two
+ * launches that wait for each other, and no join gets ahead of a launch in a hardware queue. */
+comm_result_t gpu_engine_run(const struct task_list *lists, int count) {
+    static comm_result_t (*const stages[])(const struct task_list *, int,
+                                           int) = {before_launches, launches, after_launches};
+    for (size_t stage = 0; stage < sizeof stages / sizeof *stages; stage++)
+        for (int index = 0; index < count; index++) {
+            const struct gpu *gpu = &lists[index].comm->gpu;
+            cuda_context_t previous = gpu_switch(gpu);
+            comm_result_t result = stages[stage](lists, count, index);
+            gpu_switch_back(gpu, previous);
+            COMM_TRY(result);
+        }
+    return COMM_SUCCESS;
+}

@@ -1,0 +1,37 @@
+/* How ranks agree, as a collective runs, to work straight on each other's registered buffers.
+ *
+ * Registration is local, so no rank knows beforehand what the others pass. On each channel all
+ * ranks exchange offers; if every offer is good, whether they can reach them all; and if so they
+ * make direct_own_block's move on the buffers, and exchange a last word to say that they are done.
+ * At the first no, all fall back to the FIFOs. Shared with kernels. */
+#ifndef COMM_COLLECTIVES_ZERO_COPY_H
+#define COMM_COLLECTIVES_ZERO_COPY_H
+
+#include "collectives/work.h"
+#include <stddef.h>
+
+/* Regions that one rank can have on offer. */
+enum { MAX_WINDOWS = 128 };
+
+/* A peer's region as this rank has mapped it. An id is never used twice, and zero is none. */
+struct __attribute__((aligned(16))) window {
+    uint64_t id;
+    char *base;
+};
+
+struct window_place {
+    uint64_t id, offset;
+};
+
+/* What goes into the slots, in all three exchanges. */
+struct __attribute__((aligned(16))) offer {
+    struct window_place input, output;
+    uint64_t yes, padding;
+};
+
+/* In a table of MAX_WINDOWS for each rank. */
+PORTABLE size_t window_index(int rank, uint64_t id) {
+    return (size_t)rank * MAX_WINDOWS + id % MAX_WINDOWS;
+}
+
+#endif

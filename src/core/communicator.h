@@ -1,0 +1,66 @@
+/* A communicator: what it owns, and the references that decide when it goes. */
+#ifndef COMM_CORE_COMMUNICATOR_H
+#define COMM_CORE_COMMUNICATOR_H
+
+#include "collectives/operators.h"
+#include "core/kernels.h"
+#include "transport/links.h"
+
+struct comm {
+    /* The user's handle holds one reference, and so does each call in progress. */
+    atomic_int references;
+    atomic_bool closed, initialising, released;
+    bool finalized;
+    struct comm *next; /* among those that have been closed */
+
+    int rank, nranks;
+    comm_config_t config;
+    struct failure failure;
+    struct settings settings;
+    struct gpu gpu;
+
+    const struct kernels *kernels;
+    comm_stream_t stream; /* for set-up; it never waits for a peer */
+    struct journal *journal;
+    struct bootstrap *peers;
+    struct rank_facts *facts;
+    struct plan *plan;
+    struct route *routes;
+    struct links links;
+    struct windows *windows;
+    struct host_engine *host_engine;
+    struct gpu_engine *gpu_engine;
+    struct operators operators;
+
+    /* Splits may run on threads of their own, but must use the bootstrap in the order of calls. */
+    atomic_int splits_called, splits_exchanged;
+};
+
+/* A blank that is `initialising`, with the user's reference. */
+comm_result_t communicator_create(comm_t *comm);
+
+/* Takes a reference, unless the handle is NULL or has been closed. */
+comm_result_t communicator_hold(comm_t comm);
+
+/* The same, once init has ended. */
+comm_result_t communicator_hold_initialised(comm_t comm);
+
+/* The same, if operations may be issued. */
+comm_result_t communicator_hold_usable(comm_t comm);
+
+/* The last reference frees everything. */
+void communicator_drop(comm_t comm);
+
+/* Drops the user's reference, if nobody has yet. */
+void communicator_close(comm_t comm);
+
+/* Ends an API call that holds `comm`: reports `result`, and returns it. */
+comm_result_t communicator_return(comm_t comm, comm_result_t result);
+
+/* Waits until this rank's operations have ended, or the communicator has failed. */
+comm_result_t communicator_drain(comm_t comm);
+
+/* Frees what aborted communicators had to leave to kernels and graphs that were still alive. */
+void communicator_sweep(void);
+
+#endif

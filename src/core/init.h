@@ -1,0 +1,12 @@
+/* Brings a blank communicator up. */
+#ifndef COMM_CORE_INIT_H
+#define COMM_CORE_INIT_H
+
+#include "core/communicator.h"
+
+/* Blocks until all ranks are connected. Rank, rank count, config and GPU are set. If
+ * `local_result` is an error, with its message pending, this rank only tells the others. */
+comm_result_t init_communicator(comm_t comm, const comm_unique_id_t *id,
+                                comm_result_t local_result);
+
+#endif

@@ -1,0 +1,166 @@
+#include "core/resident.h"
+#include "core/error.h"
+#include "core/system.h"
+#include <string.h>
+#include <sys/mman.h>
+
+/* With more than this pinned and unused, running out of memory is the greater danger. */
+static const size_t spare_limit_bytes = (size_t)1 << 30;
+
+struct context {
+    struct context *next;
+    struct gpu gpu;
+    struct kernels kernels;
+};
+
+struct pinned {
+    struct pinned *next;
+    const struct context *context;
+    void *memory;
+    size_t bytes;
+    bool shared, in_use;
+};
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static int users;
+static struct context *contexts;
+static struct pinned *blocks;
+static size_t spare_bytes;
+
+static struct context *find_context(const struct gpu *gpu) {
+    struct context *context = contexts;
+    while (context && context->gpu.context != gpu->context) context = context->next;
+    return context;
+}
+
+static comm_result_t add_context(const struct gpu *gpu) {
+    struct context *context;
+    COMM_TRY(SYSTEM_ALLOCATE(context, 1));
+    comm_result_t result = gpu_attach_like(&context->gpu, gpu);
+    if (result == COMM_SUCCESS) result = kernels_load(&context->kernels);
+    if (result != COMM_SUCCESS) {
+        gpu_detach(&context->gpu);
+        free(context);
+        return result;
+    }
+    context->next = contexts;
+    contexts = context;
+    return COMM_SUCCESS;
+}
+
+comm_result_t resident_acquire(const struct gpu *gpu, const struct kernels **kernels) {
+    pthread_mutex_lock(&lock);
+    comm_result_t result = find_context(gpu) ? COMM_SUCCESS : add_context(gpu);
+    if (result == COMM_SUCCESS) {
+        *kernels = &find_context(gpu)->kernels;
+        users++;
+    }
+    pthread_mutex_unlock(&lock);
+    return result;
+}
+
+static void unpin_spare_blocks(void) {
+    for (struct pinned **at = &blocks; *at;) {
+        struct pinned *block = *at;
+        if (block->in_use) {
+            at = &block->next;
+            continue;
+        }
+        struct gpu_scope scope = gpu_enter(&block->context->gpu);
+        cuda.host_unregister(block->memory);
+        gpu_leave(&block->context->gpu, scope);
+        munmap(block->memory, block->bytes);
+        *at = block->next;
+        free(block);
+    }
+    spare_bytes = 0;
+}
+
+void resident_release(void) {
+    pthread_mutex_lock(&lock);
+    if (--users == 0) unpin_spare_blocks();
+    while (users == 0 && contexts) {
+        struct context *context = contexts;
+        contexts = context->next;
+        struct gpu_scope scope = gpu_enter(&context->gpu);
+        kernels_unload(&context->kernels);
+        gpu_leave(&context->gpu, scope);
+        gpu_detach(&context->gpu);
+        free(context);
+    }
+    pthread_mutex_unlock(&lock);
+}
+
+static comm_result_t pin(void *memory, size_t bytes) {
+    if (CUDA_CALL(host_register, memory, bytes, CUDA_HOST_MAPPED) != COMM_SUCCESS)
+        return error_set(COMM_ERROR_CUDA, "cannot pin %zu bytes of host memory: %s", bytes,
+                         error_message());
+    void *on_device;
+    comm_result_t result = CUDA_CALL(host_device_pointer, &on_device, memory, 0);
+    if (result == COMM_SUCCESS && on_device != memory)
+        result = error_set(COMM_ERROR_CUDA, "this GPU does not share addresses with the host");
+    if (result != COMM_SUCCESS) cuda.host_unregister(memory);
+    return result;
+}
+
+static comm_result_t pin_and_list(const struct gpu *gpu, void *memory, size_t bytes, bool shared) {
+    struct pinned *block;
+    COMM_TRY(SYSTEM_ALLOCATE(block, 1));
+    comm_result_t result = pin(memory, bytes);
+    if (result != COMM_SUCCESS) {
+        free(block);
+        return result;
+    }
+    pthread_mutex_lock(&lock);
+    *block = (struct pinned){blocks, find_context(gpu), memory, bytes, shared, true};
+    blocks = block;
+    pthread_mutex_unlock(&lock);
+    return COMM_SUCCESS;
+}
+
+comm_result_t resident_map(const struct gpu *gpu, int descriptor, size_t offset, size_t bytes,
+                           void **memory) {
+    int flags = descriptor < 0 ? MAP_PRIVATE | MAP_ANONYMOUS : MAP_SHARED;
+    void *mapped = mmap(NULL, bytes, PROT_READ | PROT_WRITE, flags, descriptor, (off_t)offset);
+    if (mapped == MAP_FAILED) return error_from_errno("cannot map %zu bytes of memory", bytes);
+    /* After a fork, copy-on-write would part our pages from those that a device has pinned. */
+    madvise(mapped, bytes, MADV_DONTFORK);
+    comm_result_t result =
+        gpu->context ? pin_and_list(gpu, mapped, bytes, descriptor >= 0) : COMM_SUCCESS;
+    if (result == COMM_SUCCESS)
+        *memory = mapped;
+    else
+        munmap(mapped, bytes);
+    return result;
+}
+
+comm_result_t resident_allocate(const struct gpu *gpu, size_t bytes, void **memory) {
+    if (!gpu->context) return resident_map(gpu, -1, 0, bytes, memory);
+    pthread_mutex_lock(&lock);
+    struct pinned *block = blocks;
+    while (block && (block->in_use || block->shared || block->bytes != bytes ||
+                     block->context->gpu.context != gpu->context))
+        block = block->next;
+    if (block) {
+        block->in_use = true;
+        spare_bytes -= bytes;
+    }
+    pthread_mutex_unlock(&lock);
+    if (!block) return resident_map(gpu, -1, 0, bytes, memory);
+    *memory = memset(block->memory, 0, bytes);
+    return COMM_SUCCESS;
+}
+
+void resident_free(const struct gpu *gpu, void *memory, size_t bytes) {
+    if (!memory) return;
+    if (!gpu->context) {
+        munmap(memory, bytes);
+        return;
+    }
+    pthread_mutex_lock(&lock);
+    for (struct pinned *block = blocks; block; block = block->next)
+        if (block->memory == memory) block->in_use = false;
+    spare_bytes += bytes;
+    if (spare_bytes > spare_limit_bytes) unpin_spare_blocks();
+    pthread_mutex_unlock(&lock);
+}

@@ -1,0 +1,43 @@
+/* All of a rank's links, whatever carries them.
+ *
+ * Channels 0 to plan.channels-1 serve collectives; plan.transfer_channels more serve sends and
+ * receives. Links within a host exist from the start, and those to other hosts once asked for. */
+#ifndef COMM_TRANSPORT_LINKS_H
+#define COMM_TRANSPORT_LINKS_H
+
+#include "transport/network.h"
+#include "transport/p2p.h"
+#include "transport/shm.h"
+
+/* Starts zeroed, but for `me`. The caller opens `p2p` itself, as its outcome may change the plan.
+ */
+struct links {
+    struct member me;
+    struct p2p p2p;
+    struct shm shm;
+    struct network *network; /* NULL if the plan needs none */
+    bool gpu_direct;
+    struct staged_link **staged; /* a list for each peer */
+};
+
+/* Where a GPU's p2p and shm links for collectives start counting: a multiple of FIFO_DEPTH whose
+ * lap is not zero. Tests move it to just before the flags wrap. */
+extern uint64_t links_first_slot;
+
+/* Called by every rank. */
+comm_result_t links_open(struct links *links, const struct settings *settings,
+                         struct failure *failure);
+
+/* In two parts: the first needs the bootstrap, and the second must wait for running kernels. */
+void links_disconnect(struct links *links);
+void links_close(struct links *links);
+
+/* Never waits for the peer. */
+comm_result_t links_get(struct links *links, int peer, int channel, bool sending,
+                        struct fifo_end *end);
+
+static inline bool links_are_pumped(const struct links *links, int peer) {
+    return links->network && local_uses(&links->me, peer, TRANSPORT_NETWORK);
+}
+
+#endif

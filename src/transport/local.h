@@ -1,0 +1,53 @@
+/* What the transports within a host share: passing regions between ranks, and the layout of an
+ * inbox, which holds every FIFO that one rank receives from one other. */
+#ifndef COMM_TRANSPORT_LOCAL_H
+#define COMM_TRANSPORT_LOCAL_H
+
+#include "bootstrap/bootstrap.h"
+#include "core/gpu.h"
+#include "core/region.h"
+#include "topology/plan.h"
+#include "transport/fifo.h"
+
+/* The rank that links belong to. All pointers outlive them. */
+struct member {
+    struct bootstrap *peers;
+    const struct plan *plan;
+    const struct gpu *gpu;
+    int rank;
+};
+
+/* Enough for another rank of the host to map a region. */
+struct region_name {
+    uint64_t key, bytes;
+};
+
+static inline int local_count(const struct member *me) {
+    return plan_host_size(me->plan, me->plan->host_of[me->rank]);
+}
+
+/* The rank that is number `index` on this host. */
+static inline int local_rank(const struct member *me, int index) {
+    return me->plan->members[me->plan->host_start[me->plan->host_of[me->rank]] + index];
+}
+
+static inline bool local_uses(const struct member *me, int peer, enum transport transport) {
+    return peer != me->rank && plan_transport(me->plan, me->rank, peer) == transport;
+}
+
+/* Lets the ranks of this host open `region` until it is withdrawn. */
+comm_result_t local_offer(const struct member *me, struct region *region, struct region_name *name);
+void local_withdraw(const struct member *me, const struct region *region);
+
+/* Maps what `peer` offers, for use from `device`. Gives NULL if the offer has been withdrawn. */
+comm_result_t local_open(const struct member *me, int peer, struct region_name name, int device,
+                         struct region **region);
+
+/* Whole pages. */
+size_t local_inbox_bytes(const struct plan *plan);
+
+/* One end of a link between two ranks, given each one's inbox for the other. */
+struct fifo_end local_end(const struct plan *plan, char *own_inbox, char *peer_inbox, int channel,
+                          bool sending);
+
+#endif

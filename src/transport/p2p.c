@@ -1,0 +1,127 @@
+#include "transport/p2p.h"
+#include "core/log.h"
+#include "core/system.h"
+#include <string.h>
+
+/* An arena opens with a byte for each peer's test transfer. */
+enum { PROBE_AREA_BYTES = 4096, PROBE_VALUE = 0xA5 };
+
+/* The ordinal under which this process sees a GPU, or -1. */
+static int visible_device(const uint8_t *uuid) {
+    int count = 0;
+    cuda.device_count(&count);
+    for (int device = 0; device < count; device++) {
+        uint8_t candidate[16];
+        if (cuda.device_uuid(candidate, device) == CUDA_OK &&
+            memcmp(candidate, uuid, sizeof candidate) == 0)
+            return device;
+    }
+    return -1;
+}
+
+static bool may_access(const struct rank_facts *from, const struct rank_facts *to) {
+    if (from->process != to->process && !gpu_attribute(from->device, CUDA_SHAREABLE_MEMORY))
+        return false;
+    int device = visible_device(to->uuid), possible = 0;
+    if (device < 0 || device == from->device) return true;
+    return cuda.device_can_access_peer(&possible, from->device, device) == CUDA_OK && possible;
+}
+
+uint64_t p2p_query_access(const struct rank_facts *facts, int nranks, int rank) {
+    uint64_t access = 0;
+    for (int peer = 0, index = 0; peer < nranks && index < FACTS_MAX_PEERS; peer++)
+        if (facts[peer].host == facts[rank].host)
+            access |= (uint64_t)may_access(&facts[rank], &facts[peer]) << index++;
+    return access;
+}
+
+static int own_index(const struct member *me) { return me->plan->local_index[me->rank]; }
+
+static int tracked_count(const struct member *me) {
+    return local_count(me) < FACTS_MAX_PEERS ? local_count(me) : FACTS_MAX_PEERS;
+}
+
+static char *inbox(const struct p2p *p2p, const struct plan *plan, int receiver, int sender) {
+    int to = plan->local_index[receiver], from = plan->local_index[sender];
+    return p2p->arenas[to]->base + PROBE_AREA_BYTES +
+           (from < to ? from : from - 1) * local_inbox_bytes(plan);
+}
+
+static comm_result_t create_arena(struct p2p *p2p, const struct member *me, comm_stream_t stream,
+                                  struct region_name *name) {
+    bool needed = false;
+    for (int i = 0; i < tracked_count(me); i++)
+        needed |= local_uses(me, local_rank(me, i), TRANSPORT_P2P);
+    if (!needed) return COMM_SUCCESS;
+    struct region **arena = &p2p->arenas[own_index(me)];
+    size_t bytes = PROBE_AREA_BYTES + (tracked_count(me) - 1) * local_inbox_bytes(me->plan);
+    COMM_TRY(region_create(arena, bytes, me->gpu->device));
+    CUDA_TRY(fill_async, (*arena)->base, 0, bytes, stream);
+    CUDA_TRY(stream_synchronize, stream);
+    return local_offer(me, *arena, name);
+}
+
+/* A peer that CUDA refuses to map hears nothing from us, and so falls back with us. */
+static comm_result_t map_and_probe(struct p2p *p2p, const struct member *me, comm_stream_t stream,
+                                   const struct region_name *names) {
+    for (int i = 0; i < tracked_count(me); i++) {
+        int peer = local_rank(me, i);
+        if (!local_uses(me, peer, TRANSPORT_P2P)) continue;
+        comm_result_t result = local_open(me, peer, names[peer], me->gpu->device, &p2p->arenas[i]);
+        if (result == COMM_ERROR_CUDA)
+            log_info(me->rank, "cannot map the GPU memory of rank %d: %s", peer, error_message());
+        else
+            COMM_TRY(result);
+        if (p2p->arenas[i])
+            CUDA_TRY(fill_async, p2p->arenas[i]->base + own_index(me), PROBE_VALUE, 1, stream);
+    }
+    return CUDA_CALL(stream_synchronize, stream);
+}
+
+static comm_result_t read_probes(const struct region *arena, const struct member *me,
+                                 comm_stream_t stream, uint64_t *peer_access) {
+    uint8_t probes[FACTS_MAX_PEERS];
+    CUDA_TRY(copy_async, probes, arena->base, sizeof probes, stream);
+    CUDA_TRY(stream_synchronize, stream);
+    for (int i = 0; i < tracked_count(me); i++) {
+        int peer = local_rank(me, i);
+        if (!local_uses(me, peer, TRANSPORT_P2P) || probes[i] == PROBE_VALUE) continue;
+        log_warn(me->rank,
+                 "a test transfer from the GPU of rank %d did not arrive, so the two will not use "
+                 "peer access. Check PCIe ACS, the IOMMU and CUDA_VISIBLE_DEVICES.",
+                 peer);
+        *peer_access &= ~(1ULL << i);
+    }
+    return COMM_SUCCESS;
+}
+
+static comm_result_t exchange_arenas(struct p2p *p2p, const struct member *me, comm_stream_t stream,
+                                     struct region_name *names) {
+    COMM_TRY(create_arena(p2p, me, stream, &names[me->rank]));
+    COMM_TRY(bootstrap_all_gather(me->peers, names, sizeof *names));
+    COMM_TRY(map_and_probe(p2p, me, stream, names));
+    return bootstrap_all_gather(me->peers, NULL, 0);
+}
+
+comm_result_t p2p_open(struct p2p *p2p, const struct member *me, comm_stream_t stream,
+                       uint64_t *peer_access) {
+    struct region_name *names;
+    COMM_TRY(SYSTEM_ALLOCATE(names, me->plan->nranks));
+    comm_result_t result = exchange_arenas(p2p, me, stream, names);
+    free(names);
+    const struct region *arena =
+        own_index(me) < FACTS_MAX_PEERS ? p2p->arenas[own_index(me)] : NULL;
+    local_withdraw(me, arena);
+    return result == COMM_SUCCESS && arena ? read_probes(arena, me, stream, peer_access) : result;
+}
+
+void p2p_close(struct p2p *p2p) {
+    for (int i = 0; i < FACTS_MAX_PEERS; i++) region_release(p2p->arenas[i]);
+    *p2p = (struct p2p){0};
+}
+
+struct fifo_end p2p_end(const struct p2p *p2p, const struct member *me, int peer, int channel,
+                        bool sending) {
+    return local_end(me->plan, inbox(p2p, me->plan, me->rank, peer),
+                     inbox(p2p, me->plan, peer, me->rank), channel, sending);
+}

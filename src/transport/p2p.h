@@ -1,0 +1,24 @@
+/* Links in GPU memory, over NVLink or PCIe: each rank keeps its inboxes in one arena, which its
+ * peers map. */
+#ifndef COMM_TRANSPORT_P2P_H
+#define COMM_TRANSPORT_P2P_H
+
+#include "transport/local.h"
+
+struct p2p {
+    struct region *arenas[FACTS_MAX_PEERS]; /* by index on the host, the own one included */
+};
+
+/* The rank_facts.peer_access that CUDA promises `rank`, or at least does not rule out. */
+uint64_t p2p_query_access(const struct rank_facts *facts, int nranks, int rank);
+
+/* Called by every rank. Access control and IOMMUs can drop peer writes silently, so it proves each
+ * pair with a test transfer, and clears the bits of `peer_access` that fail. */
+comm_result_t p2p_open(struct p2p *p2p, const struct member *me, comm_stream_t stream,
+                       uint64_t *peer_access);
+void p2p_close(struct p2p *p2p);
+
+struct fifo_end p2p_end(const struct p2p *p2p, const struct member *me, int peer, int channel,
+                        bool sending);
+
+#endif
