@@ -17,7 +17,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import targets
-from results import Results, Run
+from results import Results, Run, size_text
 from sections import SECTIONS, Launch
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -64,7 +64,8 @@ def command_for(launch: Launch, options: argparse.Namespace, program: str) -> li
     else:
         start = ["mpirun", "-np", str(launch.ranks), *launch.mpirun.split(), program]
     budget = ["--budget", str(options.budget)]
-    return [*start, *budget, "--sizes", ",".join(map(str, sizes)), *launch.flags.split()]
+    listed = ",".join(size_text(size).replace(" ", "").rstrip("iB") for size in sizes)
+    return [*start, *budget, "--sizes", listed, *launch.flags.split()]
 
 
 def make_run(launch: Launch, options: argparse.Namespace, environment: dict[str, str]) -> Run:

@@ -11,8 +11,7 @@ BENCH_MPI_MODULE := $(if $(MPICC),$(BUILD)/bench/comm-perf-mpi.so)
 BENCH_PROGRAMS := $(BENCH_DRIVER) $(BENCH_SIBLINGS:%=$(BUILD)/bench/%) $(BENCH_MPI_MODULE)
 
 .PHONY: bench run
-HAS_API := $(shell grep -ls "^comm_result_t comm_all_reduce" src/core/*.c src/collectives/*.c src/api/*.c)
-all: $(if $(HAS_API),bench)
+all: bench
 bench: $(BENCH_PROGRAMS)
 ifeq ($(SANITIZE),)
 	$(Q)ln -sfr $(BENCH_DRIVER) bench/
@@ -21,7 +20,7 @@ endif
 
 # A rank for each GPU. One GPU gets two threads, since processes on it would need MPS.
 RUN_GPUS = $(if $(filter 1,$(CUDA)),$(shell nvidia-smi -L 2>/dev/null | grep -c ^GPU),0)
-run_flags = $(if $(filter 0,$(1)),--ranks 2 --memory host,$(if $(filter 1,$(1)),-t 2,--ranks $(1)))
+run_flags = $(if $(filter 0,$(1)),--ranks 2,$(if $(filter 1,$(1)),-t 2,--ranks $(1)))
 
 # A make of its own builds, so that it finds what was just installed.
 run:
@@ -44,17 +43,19 @@ $(BUILD)/bench/comm-perf-mpi.so: $(addprefix bench/driver/,mpi_module.c mpi_modu
 	$(call say,MPICC)
 	$(Q)$(MPICC) $(PROJECT_CPPFLAGS) $(PROJECT_CFLAGS) $(CFLAGS) $(LDFLAGS) -shared $< -o $@
 
+$(BUILD)/obj/bench/driver/device.o: $(BUILD)/obj/kernels/choice
 ifeq ($(CUDA),1)
 $(BUILD)/obj/bench/driver/device.o: $(BENCH_FATBIN)
 $(BUILD)/obj/bench/driver/device.o: private PROJECT_CPPFLAGS += -DBENCH_FATBIN='"$(BENCH_FATBIN)"'
 
-$(BENCH_FATBIN): $(addprefix bench/driver/,kernels.cu kernels.h span.h) kernels/hardware.cuh
+$(BENCH_FATBIN): $(addprefix bench/driver/,kernels.cu kernels.h span.h) kernels/hardware.cuh \
+		$(BUILD)/obj/kernels/choice
 	$(call say,NVCC)
-	$(Q)$(NVCC) -fatbin -std=c++17 -arch=all-major -Ikernels $< -o $@
+	$(Q)$(NVCC) -fatbin $(KERNEL_FLAGS) $(GENCODE) $< -o $@
 endif
 
 # The driver over a library with planted faults, to show that it notices them.
-test-programs: $(if $(HAS_API),$(BUILD)/tests/faulty_perf)
+test-programs: $(BUILD)/tests/faulty_perf
 $(BUILD)/tests/faulty_perf: $(BUILD)/obj/tests/bench/faults.o $(BENCH_OBJECTS) $(INTERNAL_LIBRARY)
 	$(call say,LINK)
 	$(Q)$(BENCH_LINK) $(patsubst %,-Xlinker --wrap=comm_%,all_reduce all_gather)

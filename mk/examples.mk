@@ -6,7 +6,7 @@ EXAMPLES := $(GPU_EXAMPLES) $(if $(MPICC),mpi_host)
 
 .PHONY: examples
 examples: $(EXAMPLES:%=$(BUILD)/examples/%)
-test-programs: $(if $(HAS_API),examples $(GPU_EXAMPLES:%=$(BUILD)/tests/simulated_%))
+test-programs: examples $(GPU_EXAMPLES:%=$(BUILD)/tests/simulated_%)
 
 EXAMPLE_BUILD = $(if $(filter mpi_%,$*),$(MPICC),$(CC)) -std=c11 -pthread -Iinclude $(WARNINGS) \
 	$(EXAMPLES_CUDA_HOME:%=-isystem %/include) $(SANITIZER_FLAGS) $(CFLAGS) $(LDFLAGS) \

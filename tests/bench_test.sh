@@ -96,7 +96,7 @@ a_wrong_result_fails_the_run() {
 
 a_wrong_result_on_a_gpu_fails_the_run() {
     local where=("${simulated[@]}")
-    if [ "${TEST_HAS_GPU:-0}" = 1 ]; then where=(env); else need_simulator; fi
+    if [ "${TEST_HAS_GPU:-0}" = 1 ]; then need_gpu_build && where=(env); else need_simulator; fi
     # Two ranks each miss one element, in the single call and in the last batch.
     expect 1 ': 4 FAILED' "${where[@]}" FAULT=last-element "$faulty" -t 2 -n 1 -G 1 --sizes 4K \
         --placement out

@@ -4,7 +4,7 @@
 . tests/bench/launch.sh
 
 need_toolkit() { need "there is no CUDA toolkit" test -e "$BUILD/examples/multi_gpu"; }
-need_gpu() { need "there is no GPU" test "${TEST_HAS_GPU:-0}" = 1; }
+need_gpu() { need_gpu_build && need "there is no GPU" test "${TEST_HAS_GPU:-0}" = 1; }
 simulated=(env "LD_LIBRARY_PATH=$BUILD/tests/sim")
 
 mpi_example_sums_host_memory() {

@@ -1,5 +1,6 @@
 #include "device.h"
 #include "core/error.h"
+#include "core/kernels.h"
 #include "fatal.h"
 #include <stdlib.h>
 #include <string.h>
@@ -20,8 +21,8 @@ void device_require(comm_result_t result) {
 }
 
 int device_gpu_count(void) {
-    int count;
-    device_require(cuda_load(&count));
+    int count = 0;
+    if (kernels_are_built()) device_require(cuda_load(&count));
     return count;
 }
 

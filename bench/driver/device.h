@@ -24,7 +24,7 @@ struct device {
 };
 
 void device_require(comm_result_t result);
-int device_gpu_count(void);
+int device_gpu_count(void); /* 0 in a host-only build */
 static inline bool device_is_gpu(const struct device *device) { return device->ordinal >= 0; }
 
 /* Opening makes the device current; the functions after device_select need it to be. */

@@ -68,7 +68,8 @@ static void check_request(const struct worker *worker, int gpus, int ranks_on_ho
     double host_bytes = (double)sysconf(_SC_PHYS_PAGES) * (double)sysconf(_SC_PAGESIZE);
     if (options->root >= worker->nranks) worker_refuse(worker, "-r names a rank beyond the last");
     if (gpus > 0) return;
-    if (options->memory == COMM_MEMORY_GPU) worker_refuse(worker, "--memory gpu: there is no GPU");
+    if (options->memory == COMM_MEMORY_GPU)
+        worker_refuse(worker, "--memory gpu: there is no GPU, or this is a host-only build");
     if (options->launches & 1U << LAUNCH_GRAPH)
         worker_refuse(worker, "graphs need a GPU, and the buffers are in host memory");
     if (2.0 * worker->buffer_bytes * ranks_on_host > host_bytes)

@@ -30,7 +30,11 @@ need() {
     exit 77
 }
 
-need_simulator() { need "the simulated GPUs are not built" test -e "$BUILD/tests/sim/libcuda.so.1"; }
+need_gpu_build() { need "this is a host-only build" grep -v host-only "$BUILD/obj/kernels/choice"; }
+need_simulator() {
+    need_gpu_build
+    need "the simulated GPUs are not built" test -e "$BUILD/tests/sim/libcuda.so.1"
+}
 need_mpi() { need "MPI is not installed" test -e "$BUILD/bench/comm-perf-mpi.so"; }
 
 # Runs each function, and reports it as cmocka would.
