@@ -55,6 +55,18 @@ SAME_FIELD(cuda_access, location_type, CUmemAccessDesc, location.type)
 SAME_FIELD(cuda_access, device, CUmemAccessDesc, location.id)
 SAME_FIELD(cuda_access, flags, CUmemAccessDesc, flags)
 
+SAME_STRUCT(cuda_launch_attribute, CUlaunchAttribute)
+SAME_FIELD(cuda_launch_attribute, id, CUlaunchAttribute, id)
+SAME_FIELD(cuda_launch_attribute, value, CUlaunchAttribute, value)
+
+SAME_STRUCT(cuda_launch, CUlaunchConfig)
+SAME_FIELD(cuda_launch, grid[0], CUlaunchConfig, gridDimX)
+SAME_FIELD(cuda_launch, block[0], CUlaunchConfig, blockDimX)
+SAME_FIELD(cuda_launch, shared_bytes, CUlaunchConfig, sharedMemBytes)
+SAME_FIELD(cuda_launch, stream, CUlaunchConfig, hStream)
+SAME_FIELD(cuda_launch, attributes, CUlaunchConfig, attrs)
+SAME_FIELD(cuda_launch, attribute_count, CUlaunchConfig, numAttrs)
+
 #define SAME_CONSTANT(ours, theirs, value)                                                         \
     static_assert(int(ours) == int(theirs), #ours " differs from " #theirs);
 CUDA_CONSTANTS(SAME_CONSTANT)

@@ -117,11 +117,9 @@ void system_fence() {
     std::atomic_thread_fence(std::memory_order_seq_cst);
 }
 
-uint32_t *atomic_target(uint32_t *at) {
-    if (!block->shared.holds(at) &&
-        route_to(at, sizeof *at, sizeof *at, "it updates") != Window::local)
+void check_atomic(const void *at, uint32_t bytes) {
+    if (!block->shared.holds(at) && route_to(at, bytes, bytes, "it updates") != Window::local)
         fail_in_kernel("an atomic operation on %p, which is not this device's memory", at);
-    return at;
 }
 
 } // namespace sim

@@ -5,6 +5,8 @@
 
 #define DEVICE inline
 #define DEVICE_COLD inline __attribute__((noinline))
+#define UNROLLED
+#define NOT_UNROLLED
 #define BLOCK_SHARED static thread_local
 #define KERNEL(name, threads, blocks_per_multiprocessor, Arguments)                                \
     SIM_KERNEL(name, threads, blocks_per_multiprocessor, Arguments)
@@ -25,12 +27,19 @@ DEVICE void fence_release() { sim::system_fence(); }
 
 DEVICE Words load_bulk(const void *at) { return sim::load_bulk(at); }
 DEVICE void store_bulk(void *at, Words value) { sim::store_bulk(at, value); }
+DEVICE Words load_streaming(const void *at) { return sim::load_bulk(at); }
+DEVICE void store_streaming(void *at, Words value) { sim::store_bulk(at, value); }
+DEVICE void prefetch(const void *) {}
+
+// The kernels of a stream never overlap here.
+DEVICE void await_previous_kernel() {}
+DEVICE void admit_next_kernel() {}
 
 DEVICE uint32_t local_add(uint32_t *at, uint32_t value) {
     return __atomic_fetch_add(sim::atomic_target(at), value, __ATOMIC_SEQ_CST);
 }
 
-DEVICE uint32_t local_exchange(uint32_t *at, uint32_t value) {
+DEVICE uint64_t local_exchange(uint64_t *at, uint64_t value) {
     return __atomic_exchange_n(sim::atomic_target(at), value, __ATOMIC_SEQ_CST);
 }
 

@@ -35,8 +35,13 @@ void store_word(void *at, uint64_t value);
 void store_words(void *at, Words value);
 void store_bulk(void *at, Words value);
 void system_fence();
-// Gives `at` if an atomic operation may use it.
-uint32_t *atomic_target(uint32_t *at);
+void check_atomic(const void *at, uint32_t bytes);
+
+template <typename Word>
+Word *atomic_target(Word *at) {
+    check_atomic(at, sizeof *at);
+    return at;
+}
 
 enum class Format { float16, bfloat16, e4m3, e5m2 };
 

@@ -159,9 +159,13 @@ void Call::wait_until(const std::function<bool()> &condition) {
 
 void Call::wait_for_device(Device &device) {
     auto idle = [&] { return device.unfinished_tasks == 0; };
-    if (machine.changed.wait_for(lock, std::chrono::seconds(10), idle)) return;
-    dprintf(STDERR_FILENO, "sim: %s still waits for all work on device %d\n", name, device.ordinal);
+    device.draining++;
+    if (!machine.changed.wait_for(lock, std::chrono::seconds(10), idle))
+        dprintf(STDERR_FILENO, "sim: %s still waits for all work on device %d\n", name,
+                device.ordinal);
     wait_until(idle);
+    device.draining--;
+    machine.changed.notify_all();
 }
 
 void InContext::require_current(const Call &call, const char *kind) const {
@@ -193,6 +197,11 @@ int cuInit(unsigned) {
     return machine.devices.empty() ? CUDA_NO_DEVICE : CUDA_OK;
 }
 
+int cuDriverGetVersion(int *version) {
+    *version = 13000;
+    return CUDA_OK;
+}
+
 int cuGetErrorString(int status, const char **text) {
     *text = status == CUDA_OUT_OF_MEMORY ? "out of memory" : "refused by the simulator";
     return CUDA_OK;
@@ -212,6 +221,7 @@ int cuDeviceGetAttribute(int *value, int attribute, int ordinal) {
         case CUDA_SHAREABLE_MEMORY: *value = 1; break;
         case CUDA_CAPABILITY_MINOR:
         case CUDA_PAGEABLE_ACCESS:
+        case CUDA_RDMA_MEMORY:
         case CUDA_DMA_BUF: *value = 0; break;
         default: fail("device attribute %d is not simulated", attribute);
         }

@@ -26,6 +26,7 @@ struct CUctx_st {
     int lifetime = 0; // counts the times that the context was destroyed
     size_t used_bytes = 0;
     long unfinished_tasks = 0;
+    int draining = 0;   // calls that wait for those, and hold up launches meanwhile
     long free_room = 0; // for blocks, in shares of a multiprocessor
 };
 

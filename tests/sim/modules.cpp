@@ -61,6 +61,7 @@ void run_when_resident(const Launch &launch, uint32_t index) {
 int cuModuleLoadData(cuda_module_t *module, const void *) {
     Call call;
     if (allocation_fails()) return CUDA_OUT_OF_MEMORY;
+    call.wait_for_device(call.device());
     *module = modules.add(new CUmod_st(call.device()));
     return CUDA_OK;
 }
@@ -93,18 +94,23 @@ int cuModuleGetFunction(cuda_function_t *function, cuda_module_t module, const c
 int cuFuncGetAttribute(int *value, int attribute, cuda_function_t function) {
     Call call;
     const Kernel &kernel = *current_function(call, function).kernel;
-    call.require(attribute == CUDA_FUNCTION_REGISTERS, "the attribute is not simulated");
-    *value = int(std::min(255U, 65536 / (kernel.max_threads * kernel.blocks_per_multiprocessor)));
+    uint32_t threads = kernel.max_threads * kernel.blocks_per_multiprocessor;
+    switch (attribute) {
+    case CUDA_FUNCTION_REGISTERS: *value = int(std::min(255U, 65536 / threads)); break;
+    case CUDA_FUNCTION_PTX_VERSION: *value = 90; break;
+    default: fail("function attribute %d is not simulated", attribute);
+    }
     return CUDA_OK;
 }
 
-int cuLaunchKernel(cuda_function_t function, unsigned blocks, unsigned grid_y, unsigned grid_z,
-                   unsigned threads, unsigned block_y, unsigned block_z, unsigned shared_bytes,
-                   comm_stream_t handle, void **parameters, void **extra) {
+int cuLaunchKernelEx(const cuda_launch *shape, cuda_function_t function, void **parameters,
+                     void **extra) {
     Call call;
-    Stream &stream = current_stream(call, handle);
+    Stream &stream = current_stream(call, shape->stream);
     const Kernel *kernel = current_function(call, function).kernel;
-    call.require(grid_y * grid_z * block_y * block_z == 1 && !shared_bytes && parameters && !extra,
+    unsigned blocks = shape->grid[0], threads = shape->block[0];
+    call.require(shape->grid[1] * shape->grid[2] * shape->block[1] * shape->block[2] == 1 &&
+                     !shape->shared_bytes && parameters && !extra,
                  "only one dimension, static shared memory and kernelParams are simulated");
     call.require(blocks > 0 && threads > 0 && threads <= kernel->max_threads,
                  "the launch is empty or exceeds the kernel's bounds");
@@ -115,6 +121,15 @@ int cuLaunchKernel(cuda_function_t function, unsigned blocks, unsigned grid_y, u
         if (!function->loaded) fail("%s runs after its module was unloaded", launch.kernel->name);
         run_when_resident(launch, index);
     };
+    call.wait_until([&] { return stream.capture || !stream.device.draining; });
     enqueue(call, stream, {&stream.device, blocks, run});
     return CUDA_OK;
+}
+
+int cuLaunchKernel(cuda_function_t function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
+                   unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared_bytes,
+                   comm_stream_t stream, void **parameters, void **extra) {
+    cuda_launch shape = {
+        {grid_x, grid_y, grid_z}, {block_x, block_y, block_z}, shared_bytes, stream, nullptr, 0};
+    return cuLaunchKernelEx(&shape, function, parameters, extra);
 }
