@@ -119,8 +119,7 @@ static comm_result_t step(struct arrival *arrival) {
 comm_result_t arrival_run(struct bootstrap *peers, struct invitation *invitation, struct join *join,
                           struct contact neighbours[RANK_BITS]) {
     struct arrival arrival = {peers, invitation, join, neighbours, .started_ms = system_now_ms()};
-    arrival.deadline_ms =
-        deadline_after(arrival.started_ms, peers->owner.settings->init_timeout_ms);
+    arrival.deadline_ms = deadline_after(arrival.started_ms, join->patience_ms);
     struct poller *poller = &peers->poller;
     comm_result_t result;
     while ((result = step(&arrival)) == COMM_IN_PROGRESS) {

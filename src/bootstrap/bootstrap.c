@@ -9,6 +9,9 @@
 /* How long leaving waits for last words to get out. */
 enum { LEAVE_MS = 5000, LEAVE_FAILED_MS = 200 };
 
+/* How long a rank 0 that cannot listen tries to tell whoever does. */
+enum { RIVAL_MS = 1000 };
+
 comm_result_t bootstrap_create_id(comm_unique_id_t *id, const struct settings *settings) {
     struct invitation invitation = {0};
     if (settings->id[0])
@@ -64,15 +67,17 @@ static comm_result_t prepare(struct bootstrap *peers, const struct invitation *i
     return COMM_ERROR_SYSTEM;
 }
 
+/* Keeps the first failure, with the pending message, for the other ranks. */
+static void note_failure(struct join *join, comm_result_t result) {
+    if (result == COMM_SUCCESS || join->result != COMM_SUCCESS) return;
+    join->result = result;
+    snprintf(join->text, sizeof join->text, "%s", error_message());
+}
+
 static comm_result_t meet(struct bootstrap *peers, struct invitation *invitation,
                           struct join *join) {
-    if (join->result == COMM_SUCCESS) {
-        join->result = prepare(peers, invitation);
-        if (join->result == COMM_SUCCESS)
-            join->contact = peers->contacts[peers->rank];
-        else
-            snprintf(join->text, sizeof join->text, "%s", error_message());
-    }
+    if (join->result == COMM_SUCCESS) note_failure(join, prepare(peers, invitation));
+    if (join->result == COMM_SUCCESS) join->contact = peers->contacts[peers->rank];
     struct contact neighbours[RANK_BITS];
     COMM_TRY(arrival_run(peers, invitation, join, neighbours));
     COMM_TRY((comm_result_t)join->result);
@@ -90,21 +95,46 @@ static comm_result_t join_by_id(struct bootstrap *peers, const comm_unique_id_t 
     COMM_TRY(read_invitation(&invitation, id, peers->owner.settings));
     peers->secret = invitation.key;
     bool is_host = invitation.host[0] && peers->rank == 0;
-    if (is_host && rendezvous_open(&invitation, peers->owner.settings) != COMM_SUCCESS)
-        return error_set(COMM_ERROR_SYSTEM,
-                         "%s. Is COMM_ID's port in use by another job, or by a second rank 0?",
-                         error_message());
+    if (is_host && rendezvous_open(&invitation, peers->owner.settings) != COMM_SUCCESS) {
+        /* If another rank 0 has the port, its rendezvous tells the other ranks. */
+        is_host = false;
+        join->patience_ms = RIVAL_MS;
+        error_format("%s. Is COMM_ID's port in use by another job, or by a second rank 0?",
+                     error_message());
+        note_failure(join, COMM_ERROR_SYSTEM);
+    }
     comm_result_t result = meet(peers, &invitation, join);
     if (is_host || !invitation.host[0]) rendezvous_release(&invitation);
     return result;
 }
 
+static void leave(struct bootstrap *peers) {
+    if (peers->has_thread) {
+        pthread_mutex_lock(&peers->lock);
+        peers->leave_by_ms =
+            system_now_ms() + (control_has_failed(peers) ? LEAVE_FAILED_MS : LEAVE_MS);
+        pthread_mutex_unlock(&peers->lock);
+        control_wake(peers);
+        pthread_join(peers->thread, NULL);
+    }
+    listener_close(peers->listener);
+    control_free_links(peers);
+    handover_free(peers);
+    poller_free(&peers->poller);
+    if (peers->wakeup >= 0) close(peers->wakeup);
+    pthread_cond_destroy(&peers->changed);
+    pthread_mutex_destroy(&peers->lock);
+    free(peers->contacts);
+    free(peers->sightings);
+    free(peers);
+}
+
 comm_result_t bootstrap_join(struct bootstrap **joined, const comm_unique_id_t *id, int rank,
                              int nranks, comm_result_t local_result,
                              const struct bootstrap_owner *owner) {
-    struct join join = {WIRE_VERSION, rank, nranks, local_result,
-                        .process = system_process_token()};
-    if (local_result != COMM_SUCCESS) snprintf(join.text, sizeof join.text, "%s", error_message());
+    struct join join = {WIRE_VERSION, rank, nranks, .process = system_process_token(),
+                        .patience_ms = owner->settings->init_timeout_ms};
+    note_failure(&join, local_result);
     struct bootstrap *peers;
     *joined = NULL;
     COMM_TRY(SYSTEM_ALLOCATE(peers, 1));
@@ -124,29 +154,11 @@ comm_result_t bootstrap_join(struct bootstrap **joined, const comm_unique_id_t *
         return result;
     }
     failure_raise(owner->failure, result);
-    bootstrap_leave(peers);
+    leave(peers);
     return failure_check(owner->failure);
 }
 
 void bootstrap_leave(struct bootstrap *peers) {
     /* A forked child has neither the thread nor the sockets, and must not speak for the rank. */
-    if (!peers || peers->process != system_process_token()) return;
-    if (peers->has_thread) {
-        pthread_mutex_lock(&peers->lock);
-        peers->leave_by_ms =
-            system_now_ms() + (control_has_failed(peers) ? LEAVE_FAILED_MS : LEAVE_MS);
-        pthread_mutex_unlock(&peers->lock);
-        control_wake(peers);
-        pthread_join(peers->thread, NULL);
-    }
-    listener_close(peers->listener);
-    control_free_links(peers);
-    handover_free(peers);
-    poller_free(&peers->poller);
-    if (peers->wakeup >= 0) close(peers->wakeup);
-    pthread_cond_destroy(&peers->changed);
-    pthread_mutex_destroy(&peers->lock);
-    free(peers->contacts);
-    free(peers->sightings);
-    free(peers);
+    if (peers && peers->process == system_process_token()) leave(peers);
 }

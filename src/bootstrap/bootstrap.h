@@ -23,8 +23,9 @@ comm_result_t bootstrap_create_id(comm_unique_id_t *id, const struct settings *s
 
 /* Blocks until all ranks have met. `local_result` is how this rank's preparations went, its
  * message pending: a rank that has already failed still comes, to tell the others why. From here
- * on a control thread spreads failures, watches the journal and sets its abort word. */
-comm_result_t bootstrap_join(struct bootstrap **peers, const comm_unique_id_t *id, int rank,
+ * on a control thread spreads failures, watches the journal and sets its abort word. An error is
+ * raised as the owner's failure, and leaves `*joined` NULL. */
+comm_result_t bootstrap_join(struct bootstrap **joined, const comm_unique_id_t *id, int rank,
                              int nranks, comm_result_t local_result,
                              const struct bootstrap_owner *owner);
 

@@ -134,7 +134,7 @@ static void note_loss(struct bootstrap *peers, struct notice loss) {
     peers->loss_ms = system_now_ms();
 }
 
-static void hear(struct bootstrap *peers, struct link *link, const struct message *message) {
+void control_hear(struct bootstrap *peers, struct link *link, const struct message *message) {
     link->has_spoken = true;
     switch (message->type) {
     case MESSAGE_GATHER: gather_hear(peers, link, message); break;
@@ -188,7 +188,7 @@ static bool step_links(struct bootstrap *peers, int64_t now_ms) {
     for (struct link *link = peers->links; link; link = link->next) {
         struct message message;
         while (channel_receive(&link->channel, &peers->poller, &message))
-            hear(peers, link, &message);
+            control_hear(peers, link, &message);
     }
     for (struct link **place = &peers->links, *link; (link = *place);) {
         if (link->channel.state == CHANNEL_ENDED && !link->is_finished) {

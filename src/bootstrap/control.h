@@ -125,6 +125,7 @@ listener_admit control_admit;
 comm_result_t control_create_links(struct bootstrap *peers);
 comm_result_t control_start(struct bootstrap *peers, const struct contact neighbours[RANK_BITS]);
 void control_wake(const struct bootstrap *peers);
+void control_hear(struct bootstrap *peers, struct link *link, const struct message *message);
 void control_free_links(struct bootstrap *peers);
 
 /* Fails the communicator with the pending message, which the other ranks get word for word. */

@@ -12,7 +12,7 @@
 struct dial;
 
 /* A descriptor is fetched over the contact's unix socket; all else goes over TCP. */
-comm_result_t dial_start(struct dial **dial, const struct contact *contact, struct key secret,
+comm_result_t dial_start(struct dial **created, const struct contact *contact, struct key secret,
                          struct greeting greeting);
 
 /* COMM_IN_PROGRESS, or success with the caller's new `*socket`, or an error that lists what was

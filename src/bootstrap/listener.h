@@ -22,7 +22,7 @@ struct listener_options {
 };
 
 /* Listens on every address of this host, and sets the contact's port. */
-comm_result_t listener_open(struct listener **listener, struct contact *contact,
+comm_result_t listener_open(struct listener **opened, struct contact *contact,
                             const struct listener_options *options);
 
 /* These three accept NULL. An error says that this process cannot take another connection. */

@@ -17,50 +17,50 @@ static const char *const transports[] = {"p2p", "shm", "tcp", "verbs", "plugin",
 #define FIELD(field) offsetof(struct settings, field)
 
 const struct setting settings_table[] = {
-    {"COMM_DEBUG", SETTING_CHOICE, FIELD(debug), "warn", .words = levels,
+    {"COMM_DEBUG", FIELD(debug), "warn", SETTING_CHOICE, .words = levels,
      .help =
          "What goes to standard error: nothing, errors and warnings, or also each choice made."},
-    {"COMM_ALGO", SETTING_CHOICE, FIELD(algorithm), "auto", .words = algorithms,
+    {"COMM_ALGO", FIELD(algorithm), "auto", SETTING_CHOICE, .words = algorithms,
      .help = "Forces an algorithm. The same on every rank."},
-    {"COMM_PROTO", SETTING_CHOICE, FIELD(protocol), "auto", .words = protocols,
+    {"COMM_PROTO", FIELD(protocol), "auto", SETTING_CHOICE, .words = protocols,
      .help = "Forces a protocol. The same on every rank."},
-    {"COMM_TRANSPORT", SETTING_SET, FIELD(transports), "all", .words = transports,
+    {"COMM_TRANSPORT", FIELD(transports), "all", SETTING_SET, .words = transports,
      .help = "The transports that may be used. The same on every rank."},
-    {"COMM_MAX_BLOCKS", SETTING_NUMBER, FIELD(max_blocks), "auto",
+    {"COMM_MAX_BLOCKS", FIELD(max_blocks), "auto", SETTING_NUMBER,
      .help = "The most thread blocks that an operation uses."},
-    {"COMM_REPRODUCIBLE", SETTING_SWITCH, FIELD(reproducible), "0",
+    {"COMM_REPRODUCIBLE", FIELD(reproducible), "0", SETTING_SWITCH,
      .help = "Reduces in one fixed order, so that the same inputs give the same bits."},
-    {"COMM_INIT_TIMEOUT", SETTING_DURATION, FIELD(init_timeout_ms), "10min",
+    {"COMM_INIT_TIMEOUT", FIELD(init_timeout_ms), "10min", SETTING_DURATION,
      .help = "How long init waits for a missing rank."},
-    {"COMM_STALL_WARNING", SETTING_DURATION, FIELD(stall_warning_ms), "60s",
+    {"COMM_STALL_WARNING", FIELD(stall_warning_ms), "60s", SETTING_DURATION,
      .help = "How long an operation waits before one report names the missing ranks."},
-    {"COMM_TIMEOUT", SETTING_DURATION, FIELD(timeout_ms), "30min",
+    {"COMM_TIMEOUT", FIELD(timeout_ms), "30min", SETTING_DURATION,
      .help = "How long an operation waits for a live rank before it fails."},
-    {"COMM_RELEASE_DELAY", SETTING_DURATION, FIELD(release_delay_ms), "off",
+    {"COMM_RELEASE_DELAY", FIELD(release_delay_ms), "off", SETTING_DURATION,
      .help = "How long failed operations hold their streams, so that a program that polls for "
              "errors sees the failure first."},
-    {"COMM_ID", SETTING_HOST_PORT, FIELD(id), "",
+    {"COMM_ID", FIELD(id), "", SETTING_HOST_PORT,
      .help = "Where rank 0 listens. With it, every rank calls comm_get_unique_id itself."},
-    {"COMM_SECRET", SETTING_TEXT, FIELD(secret), "",
+    {"COMM_SECRET", FIELD(secret), "", SETTING_TEXT,
      .help = "With COMM_ID, what a rank must know to join. Without it, anyone who can reach the "
              "port can."},
-    {"COMM_HOST_ID", SETTING_TEXT, FIELD(host_id), "",
+    {"COMM_HOST_ID", FIELD(host_id), "", SETTING_TEXT,
      .help = "Ranks with different values act as if they were on different hosts."},
-    {"COMM_SOCKET_IFNAME", SETTING_TEXT, FIELD(socket_ifname), "",
+    {"COMM_SOCKET_IFNAME", FIELD(socket_ifname), "", SETTING_TEXT,
      .help = "The interfaces whose addresses a rank offers: prefixes (eth,ib), whole names (=eth0) "
              "or all but some (^docker)."},
-    {"COMM_PORT_RANGE", SETTING_PORTS, FIELD(port_range), "any",
+    {"COMM_PORT_RANGE", FIELD(port_range), "any", SETTING_PORTS,
      .help = "The TCP ports to listen on: one for each rank of each communicator on a host, and "
              "one for each open unique id."},
-    {"COMM_IB_HCA", SETTING_TEXT, FIELD(ib_hca), "",
+    {"COMM_IB_HCA", FIELD(ib_hca), "", SETTING_TEXT,
      .help = "The verbs devices to use, listed like interfaces, with an optional port (mlx5_0:1)."},
-    {"COMM_IB_GID_INDEX", SETTING_NUMBER, FIELD(ib_gid_index), "auto", .automatic = -1,
+    {"COMM_IB_GID_INDEX", FIELD(ib_gid_index), "auto", SETTING_NUMBER, .automatic = -1,
      .help = "The entry of the GID table that RoCE uses."},
-    {"COMM_GPU_DIRECT", SETTING_SWITCH, FIELD(gpu_direct), "0",
+    {"COMM_GPU_DIRECT", FIELD(gpu_direct), "0", SETTING_SWITCH,
      .help = "Lets the NIC read and write GPU memory (GPUDirect RDMA by dma-buf)."},
-    {"COMM_TRANSPORT_PLUGIN", SETTING_TEXT, FIELD(transport_plugin), "",
+    {"COMM_TRANSPORT_PLUGIN", FIELD(transport_plugin), "", SETTING_TEXT,
      .help = "The path of a network transport to load."},
-    {"COMM_TOPO_FILE", SETTING_TEXT, FIELD(topo_file), "",
+    {"COMM_TOPO_FILE", FIELD(topo_file), "", SETTING_TEXT,
      .help = "An hwloc XML file that describes this machine, in place of discovery."},
     {0}};
 
@@ -81,7 +81,7 @@ static const struct setting *find_setting(const char *name) {
 static int edit_distance(const char *typed, const char *name) {
     int row[NAME_BYTES], length = (int)strnlen(name, NAME_BYTES - 1);
     for (int j = 0; j < NAME_BYTES; j++) row[j] = j;
-    for (; *typed; typed++) {
+    for (const char *end = typed + strnlen(typed, NAME_BYTES); typed < end; typed++) {
         int diagonal = row[0]++;
         for (int j = 1; j <= length; j++) {
             int replacing = diagonal + (toupper((unsigned char)*typed) != name[j - 1]);

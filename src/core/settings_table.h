@@ -17,12 +17,12 @@ enum setting_type {
 
 struct setting {
     const char *name;
-    enum setting_type type;
     size_t offset; /* in struct settings */
     const char *built_in;
-    const char *help;
-    const char *const *words; /* ends with NULL */
+    enum setting_type type;
     int automatic;
+    const char *const *words; /* ends with NULL */
+    const char *help;
 };
 
 /* Ends with a NULL name. */
