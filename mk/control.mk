@@ -1,5 +1,26 @@
-# The manual of settings, and the fuzzers.
+# The manual of settings, injected allocation failures, and the fuzzers.
 
 .PHONY: settings-manual
 settings-manual: $(BUILD)/tests/settings_test
 	$< --manual > docs/settings.md
+
+$(BUILD)/tests/exhaustion_test: LDFLAGS += -Wl,--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=mmap
+
+# tests/fuzz/NAME.c becomes $(BUILD)/fuzz/NAME. libFuzzer needs clang.
+FUZZ_CC ?= clang
+FUZZ_FLAGS := -std=c11 -O1 -g1 -pthread -fno-sanitize-recover=all
+FUZZERS := $(patsubst tests/%.c,$(BUILD)/%,$(wildcard tests/fuzz/*.c))
+FUZZED_SOURCES := $(wildcard src/bootstrap/*.c \
+	$(patsubst %,src/core/%.c,error failure log settings* system types))
+
+.PHONY: fuzzers
+fuzzers: $(FUZZERS)
+
+$(BUILD)/obj/fuzz/%.o: %.c
+	$(call say,CC)
+	$(Q)$(FUZZ_CC) $(PROJECT_CPPFLAGS) $(FUZZ_FLAGS) -fsanitize=fuzzer-no-link,address,undefined \
+		-MMD -MP -c $< -o $@
+
+$(BUILD)/fuzz/%: $(BUILD)/obj/fuzz/tests/fuzz/%.o $(FUZZED_SOURCES:%.c=$(BUILD)/obj/fuzz/%.o)
+	$(call say,LINK)
+	$(Q)$(FUZZ_CC) $(FUZZ_FLAGS) -fsanitize=fuzzer,address,undefined $^ -o $@
