@@ -1,0 +1,93 @@
+#include "outcome.h"
+#include "core/system.h"
+#include "device.h"
+#include <stdatomic.h>
+#include <string.h>
+
+static comm_result_t state_of(comm_t comm) {
+    comm_result_t state;
+    CHECK_OK(comm_get_async_error(comm, &state));
+    return state;
+}
+
+static comm_result_t issue(const struct batch *batch) {
+    comm_result_t result = COMM_SUCCESS;
+    if (batch->count > 1) CHECK_OK(comm_group_start());
+    for (int i = 0; i < batch->count && result == COMM_SUCCESS; i++) {
+        rank_note("%s %s", batch->context, trial_describe(&batch->trials[i]));
+        result = trial_call(&batch->trials[i], batch->rank->stream);
+    }
+    return batch->count > 1 ? comm_group_end() : result;
+}
+
+static bool is_poisoned(const char *output, size_t bytes) {
+    return bytes > 0 && (uint8_t)output[0] == 0xff && memcmp(output, output + 1, bytes - 1) == 0;
+}
+
+struct outcome outcome_run(struct batch *batch, bool replayed) {
+    comm_stream_t stream = batch->rank->stream;
+    batch_load(batch);
+    replayed &= option_on_gpu();
+    if (replayed) device_begin_capture(stream);
+    comm_result_t of_call = issue(batch);
+    cuda_graph_exec_t graph = replayed ? device_end_capture(stream) : NULL;
+    if (graph) CHECK_CUDA(graph_launch, graph, stream);
+    device_read(batch->rank, batch->fetched, batch->buffer, batch->used);
+    if (graph) CHECK_CUDA(graph_exec_destroy, graph);
+
+    struct outcome outcome = {of_call, 0};
+    for (const struct trial *trial = batch->trials; trial < batch->trials + batch->count; trial++) {
+        if (outcome.result == COMM_SUCCESS && option_on_gpu())
+            outcome.result = state_of(trial->comm);
+        size_t bytes = trial_recv_bytes(trial), start = bytes ? trial->recv - batch->buffer : 0;
+        const char *output = batch->fetched + start;
+        if (state_of(trial->comm) && outcome.result && is_poisoned(output, bytes))
+            outcome.poisoned++;
+        else if (bytes && (!of_call || memcmp(output, batch->loaded + start, bytes) != 0))
+            trial_check(trial, output);
+        memcpy(batch->loaded + start, output, bytes);
+    }
+    batch_check_untouched(batch);
+    batch_clear(batch);
+    return outcome;
+}
+
+struct trial *outcome_add(struct batch *batch, comm_t comm, enum call call, size_t count,
+                          int root) {
+    return batch_add(batch, comm,
+                     (struct trial){call, COMM_FLOAT32, COMM_SUM, count, root, .seed = count});
+}
+
+comm_result_t outcome_of(struct batch *batch, comm_t comm, enum call call, size_t count, int root) {
+    outcome_add(batch, comm, call, count, root);
+    return outcome_run(batch, false).result;
+}
+
+static _Atomic int64_t *fault_ms(const struct rank *rank) { return rank->shared; }
+
+void outcome_mark_fault(const struct rank *rank) { *fault_ms(rank) = system_now_ms(); }
+
+void outcome_await(const struct rank *rank, comm_t comm, comm_result_t result, const char *text) {
+    for (comm_result_t state = COMM_SUCCESS; state == COMM_SUCCESS; system_sleep_us(2000)) {
+        int64_t marked_ms = *fault_ms(rank), late_ms = system_now_ms() - marked_ms;
+        state = state_of(comm);
+        CHECK_THAT(!marked_ms || late_ms < OUTCOME_DEADLINE_MS,
+                   "state %d only %d ms after the fault", state, (int)late_ms);
+    }
+    const char *message = comm_get_last_error(comm);
+    CHECK_THAT(state_of(comm) == result && strstr(message, text),
+               "failed with %d \"%s\", expected %d \"%s\"", state_of(comm), message, result, text);
+    CHECK_RESULT(comm_broadcast(NULL, NULL, 0, COMM_INT8, 0, comm, rank->stream), result, text);
+}
+
+void outcome_run_job(struct job job) {
+    static int turn;
+    const int hosts[] = {1, 2, job.nranks};
+    job.mode = JOB_PROCESSES;
+    if (!option_allows("TEST_MODE", "processes"))
+        skip_because("faults need ranks in processes of their own");
+    for (int i = 0; i < (option_scaled(100) >= 300 ? 3 : 1); i++) {
+        job.hosts = hosts[turn++ % 3];
+        job_run(&job);
+    }
+}

@@ -1,0 +1,38 @@
+/* Operations that may fail, and what must hold of them either way. */
+#ifndef TESTS_SUPPORT_OUTCOME_H
+#define TESTS_SUPPORT_OUTCOME_H
+
+#include "batch.h"
+#include "job.h"
+
+/* How soon every rank must know of a fault. */
+enum { OUTCOME_DEADLINE_MS = 2000 };
+
+struct outcome {
+    comm_result_t result; /* of a call, or else of a communicator once the stream has drained */
+    int poisoned;         /* outputs that are all 0xFF */
+};
+
+/* Loads the batch, issues it (as one group if it has several trials, and on a GPU through a graph
+ * if `replayed`), waits and clears it. Every output must be right, or after an error poisoned, or
+ * after a refusal untouched; nothing else may change. */
+struct outcome outcome_run(struct batch *batch, bool replayed);
+
+/* Adds an out-of-place float32 sum, or the like for other calls. */
+struct trial *outcome_add(struct batch *batch, comm_t comm, enum call call, size_t count, int root);
+
+/* The two above in one, not replayed. */
+comm_result_t outcome_of(struct batch *batch, comm_t comm, enum call call, size_t count, int root);
+
+/* Records the moment of the fault for all ranks, in the first word of rank->shared. */
+void outcome_mark_fault(const struct rank *rank);
+
+/* Waits until `comm` has failed with `result` and `text`, within the deadline of the fault, and
+ * checks that a later call fails likewise. */
+void outcome_await(const struct rank *rank, comm_t comm, comm_result_t result, const char *text);
+
+/* Runs `job` as processes. Successive calls take turns among one host, two hosts and a host for
+ * each rank; from TEST_EFFORT=300, each call runs all three. */
+void outcome_run_job(struct job job);
+
+#endif
