@@ -1,0 +1,64 @@
+# make install, uninstall and dist, and the Python package. Nothing installed records PREFIX, so
+# an installation can be moved.
+
+PREFIX ?= /usr/local
+TOOLS := $(COMM_RUN) $(BUILD)/bin/comm-topo
+PACKAGE_FILES := $(patsubst %.in,$(BUILD)/%,$(wildcard packaging/*.in))
+
+# Calls $(1) with each folder under PREFIX, its files' mode or "link", and its files. The loader
+# does not search lib/libcomm, so the drop-in never shadows a system NCCL.
+define for_each_folder
+$(call $(1),bin,755,$(TOOLS))
+$(call $(1),include,644,$(wildcard include/*.h))
+$(call $(1),lib,644,$(STATIC_LIBRARY) $(SHARED_LIBRARY).$(VERSION))
+$(call $(1),lib,link,$(SHARED_LIBRARY) $(SHARED_LIBRARY).$(VERSION_MAJOR))
+$(call $(1),lib/libcomm,644,$(DROP_IN))
+$(call $(1),lib/pkgconfig,644,$(filter %.pc,$(PACKAGE_FILES)))
+$(call $(1),lib/cmake/comm,644,$(filter %.cmake,$(PACKAGE_FILES)))
+$(call $(1),libexec/libcomm,755,$(BENCH_DRIVER) $(BENCH_MPI_MODULE))
+$(call $(1),libexec/libcomm,link,$(BENCH_SIBLINGS:%=$(BUILD)/bench/%))
+$(call $(1),share/doc/libcomm,644,LICENSE README.md)
+$(call $(1),share/doc/libcomm/docs,644,$(wildcard docs/*.md))
+endef
+OWN_FOLDERS := lib/libcomm lib/cmake/comm libexec/libcomm share/doc/libcomm/docs share/doc/libcomm
+
+installed = "$(DESTDIR)$(PREFIX)/$(1)"
+copy_files = $(Q)$(if $(filter link,$(2)),cp -Pf,install -D -m $(2)) -t $(call installed,$(1)) $(3)
+remove_files = $(Q)rm -f $(foreach file,$(notdir $(3)),$(call installed,$(1)/$(file)))
+
+.PHONY: install uninstall dist version python-package
+
+install: all $(PACKAGE_FILES)
+	$(call for_each_folder,copy_files)
+	@echo Installed libcomm $(VERSION) in $(call installed,)
+
+uninstall:
+	$(call for_each_folder,remove_files)
+	$(Q)rmdir $(foreach folder,$(OWN_FOLDERS),$(call installed,$(folder))) 2>/dev/null || true
+
+$(BUILD)/packaging/%: packaging/%.in include/comm.h mk/library.mk
+	$(call say,GEN)
+	$(Q)sed -e 's/@VERSION@/$(VERSION)/; s/@VERSION_MAJOR@/$(VERSION_MAJOR)/' \
+		-e 's|@LIBS@|$(LIBRARY_LIBS) -pthread|' $< >$@
+
+dist:
+	@mkdir -p $(BUILD)
+	git archive --prefix=libcomm-$(VERSION)/ -o $(BUILD)/libcomm-$(VERSION).tar.gz HEAD
+
+version:
+	@echo $(VERSION)
+
+# What the wheel holds. PYTHONPATH=$(BUILD)/python imports it without an installation.
+PYTHON_PACKAGE := $(BUILD)/python/libcomm
+PYTHON_SOURCES := $(wildcard python/libcomm/*.py python/libcomm/py.typed)
+
+all: python-package
+python-package: $(PYTHON_PACKAGE)/py.typed
+
+$(PYTHON_PACKAGE)/py.typed: $(PYTHON_SOURCES) $(SHARED_LIBRARY) $(DROP_IN) $(TOOLS)
+	@printf '  %-5s %s\n' COPY $(@D)
+	$(Q)rm -rf $(@D)
+	$(Q)install -D -t $(@D)/bin $(TOOLS)
+	$(Q)install -D -t $(@D)/lib $(SHARED_LIBRARY)
+	$(Q)install -D -t $(@D)/lib/libcomm $(DROP_IN)
+	$(Q)install -m 644 -t $(@D) $(PYTHON_SOURCES)

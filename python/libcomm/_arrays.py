@@ -1,0 +1,153 @@
+"""Finds an array's memory through the protocol that it offers, without a copy."""
+
+import ctypes
+import math
+import sys
+from collections.abc import Sequence
+from ctypes import POINTER, c_char_p, c_int32, c_int64, c_uint64, c_void_p, py_object
+from typing import Any, NamedTuple
+
+from ._streams import DEFAULT_STREAM
+
+
+class View(NamedTuple):
+    address: int
+    length: int
+    type: str
+    contiguous: bool
+    writable: bool
+    stream: int | None  # None for host memory
+    owner: object  # keeps the memory alive
+
+
+class _Tensor(ctypes.Structure):
+    """DLTensor."""
+
+    _fields_ = (
+        ("data", c_void_p),
+        ("device", c_int32 * 2),
+        ("dimensions", c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", POINTER(c_int64)),
+        ("strides", POINTER(c_int64)),
+        ("offset", c_uint64),
+    )
+
+
+class _VersionedTensor(ctypes.Structure):
+    """DLManagedTensorVersioned."""
+
+    _fields_ = (
+        ("version", ctypes.c_uint32 * 2),
+        ("manager", c_void_p * 2),
+        ("flags", c_uint64),
+        ("tensor", _Tensor),
+    )
+
+
+_DLPACK_HOST = (1, 3)  # plain and pinned
+_DLPACK_GPU = (2, 13)  # plain and managed
+_DLPACK_READ_ONLY_OR_COPIED = 0b11
+_DLPACK_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
+_DLPACK_FLOAT8 = {10: "float8_e4m3", 12: "float8_e5m2"}
+_INTERFACE_KINDS = {"i": "int", "u": "uint", "f": "float"}
+_BUFFER_KINDS = {
+    letter: kind
+    for letters, kind in (("bhilqn", "int"), ("BHILQN", "uint"), ("efd", "float"))
+    for letter in letters
+}
+
+
+def _python_function(name: str, result: type | None, *parameters: type) -> Any:
+    return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
+
+
+_capsule_name = _python_function("PyCapsule_GetName", c_char_p, py_object)
+_capsule_pointer = _python_function("PyCapsule_GetPointer", c_void_p, py_object, c_char_p)
+_get_buffer = _python_function("PyObject_GetBuffer", None, py_object, c_void_p, ctypes.c_int)
+_release_buffer = _python_function("PyBuffer_Release", None, c_void_p)
+
+
+def _is_contiguous(shape: Sequence[int], strides: Sequence[int] | None, step: int) -> bool:
+    if not strides or 0 in shape:
+        return True
+    for size, stride in zip(reversed(shape), reversed(strides), strict=True):
+        if size > 1 and stride != step:
+            return False
+        step *= size
+    return True
+
+
+def _from_buffer(memory: memoryview) -> View:
+    address = 0
+    if memory.c_contiguous:
+        buffer = (c_void_p * 16)()  # room for a Py_buffer, which starts with the address
+        _get_buffer(memory, buffer, 0b1100)  # PyBUF_ND | PyBUF_FORMAT
+        address = buffer[0] or 0
+        _release_buffer(buffer)
+    kind = _BUFFER_KINDS.get(memory.format.lstrip("@=<"))
+    name = f"{kind}{8 * memory.itemsize}" if kind else f"buffer format {memory.format!r}"
+    length = math.prod(memory.shape or ())
+    return View(address, length, name, memory.c_contiguous, not memory.readonly, None, memory)
+
+
+def _from_interface(array: Any, interface: dict[str, Any]) -> View:
+    if interface.get("mask") is not None:
+        raise TypeError("masked arrays are not supported")
+    stream = interface.get("stream") or DEFAULT_STREAM
+    text, shape = interface["typestr"], interface["shape"]
+    kind = _INTERFACE_KINDS.get(text[1]) if text[0] != ">" else None
+    if not kind and hasattr(array, "__dlpack__"):  # only DLPack has a name for bfloat16
+        return _from_dlpack(array, stream)
+    element_bytes = int(text[2:]) if kind else 0
+    name = f"{kind}{8 * element_bytes}" if kind else repr(text)
+    address, read_only = interface["data"]
+    contiguous = _is_contiguous(shape, interface.get("strides"), element_bytes)
+    return View(address or 0, math.prod(shape), name, contiguous, not read_only, stream, array)
+
+
+def _from_dlpack(array: Any, gpu_stream: int) -> View:
+    device = array.__dlpack_device__()[0]
+    if device not in _DLPACK_HOST + _DLPACK_GPU:
+        raise TypeError("the array is neither in host memory nor on a CUDA device")
+    stream = gpu_stream if device in _DLPACK_GPU else None
+    try:
+        capsule = array.__dlpack__(stream=stream, max_version=(1, 0))
+    except TypeError:  # before DLPack 1.0, which exported no read-only arrays
+        capsule = array.__dlpack__(stream=stream)
+    label = _capsule_name(capsule)
+    pointer = _capsule_pointer(capsule, label)
+    if label == b"dltensor_versioned":
+        versioned = _VersionedTensor.from_address(pointer)
+        tensor, writable = versioned.tensor, not versioned.flags & _DLPACK_READ_ONLY_OR_COPIED
+    else:
+        tensor, writable = _Tensor.from_address(pointer), True
+    kind = _DLPACK_KINDS.get(tensor.code, f"DLPack code {tensor.code}, bits ")
+    name = _DLPACK_FLOAT8.get(tensor.code, f"{kind}{tensor.bits}")
+    name += f"x{tensor.lanes}" if tensor.lanes != 1 else ""
+    shape = tensor.shape[: tensor.dimensions]
+    strides = tensor.strides[: tensor.dimensions] if tensor.strides else None
+    address = (tensor.data or 0) + tensor.offset
+    contiguous = _is_contiguous(shape, strides, 1)
+    return View(address, math.prod(shape), name, contiguous, writable, stream, capsule)
+
+
+def view_of(array: Any) -> View:
+    torch = sys.modules.get("torch")
+    if torch and isinstance(array, torch.Tensor):
+        # Neither protocol tells which stream PyTorch is working on.
+        stream = torch.cuda.current_stream(array.device).cuda_stream if array.is_cuda else 0
+        return _from_dlpack(array.detach(), stream or DEFAULT_STREAM)
+    if interface := getattr(array, "__cuda_array_interface__", None):
+        return _from_interface(array, interface)
+    try:
+        return _from_buffer(memoryview(array))
+    except (TypeError, ValueError) as refusal:
+        if not hasattr(array, "__dlpack__"):
+            raise TypeError(
+                f"{type(array).__name__} is not an array: it has no buffer, "
+                "__cuda_array_interface__ or __dlpack__"
+            ) from refusal
+    return _from_dlpack(array, DEFAULT_STREAM)

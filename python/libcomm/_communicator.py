@@ -1,0 +1,292 @@
+"""The Communicator: it checks arrays against each other and hands their addresses to libcomm."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from . import _streams
+from ._arrays import View, view_of
+from ._library import (
+    MEMORIES,
+    OPS,
+    TYPES,
+    Config,
+    Memory,
+    Op,
+    UniqueId,
+    call,
+    check,
+    number_of,
+    query,
+)
+
+_Stream = int | _streams.Stream | None
+
+
+class _Operation(NamedTuple):
+    comm: Communicator
+    name: str
+    arguments: Sequence[int]
+    views: Sequence[View]
+    stream: int | None
+
+    def other_streams(self) -> Iterator[tuple[int, int, int]]:
+        """(device, its own stream, another) for each other stream that one of its arrays is on."""
+        for other in {view.stream for view in self.views} - {self.stream}:
+            if self.comm.device is not None and self.stream and other:
+                yield self.comm.device, self.stream, other
+
+    def start(self) -> None:
+        call(self.name, *self.arguments, self.comm._live_handle(), self.stream)
+
+
+class _Thread(threading.local):
+    deferred: list[_Operation] | None = None
+
+
+_thread = _Thread()
+
+
+def _run(operations: Sequence[_Operation]) -> None:
+    pairs = {pair for operation in operations for pair in operation.other_streams()}
+    for device, own, other in pairs:
+        _streams.order(device, other, own)
+    call("group_start")
+    try:
+        for operation in operations:
+            operation.start()
+    finally:
+        call("group_end")
+    for device, own, other in pairs:
+        _streams.order(device, own, other)
+
+
+@contextmanager
+def group() -> Iterator[None]:
+    """Starts the block's operations together at its end, or none of them if the block raises."""
+    if _thread.deferred is not None:
+        yield
+        return
+    operations = _thread.deferred = []
+    try:
+        yield
+    finally:
+        _thread.deferred = None
+    _run(operations)
+
+
+def unique_id() -> bytes:
+    """Makes the id of one new communicator. Send it to every rank by any means."""
+    result = UniqueId()
+    call("get_unique_id", result)
+    return bytes(result)
+
+
+def _destroy(handle: int, creator: int) -> None:
+    if os.getpid() == creator:  # a forked child has only a copy
+        call("destroy", handle)
+
+
+class Communicator:
+    """Rank `rank` of `nranks`, on the current CUDA device or on host memory.
+
+    Arrays must be C-contiguous and of one element type; their shapes do not matter. On a GPU an
+    operation is asynchronous. It runs on `stream`, by default its output's, after the work now on
+    its arrays' streams and before their later work. On the host it returns when done.
+    """
+
+    rank: int
+    nranks: int
+    device: int | None  # None on host memory
+
+    def __init__(
+        self,
+        nranks: int,
+        id: bytes,
+        rank: int,
+        *,
+        memory: Memory = "auto",
+        max_blocks: int = 0,
+        reproducible: bool = False,
+    ) -> None:
+        if len(id) != ctypes.sizeof(UniqueId):
+            raise ValueError(f"the id has {len(id)} bytes: it must be what unique_id() gave")
+        place = number_of(memory, MEMORIES, "memory")
+        config = Config(ctypes.sizeof(Config), place, 0, max_blocks, reproducible)
+        handle = ctypes.c_void_p()
+        call("init_rank_config", handle, nranks, UniqueId.from_buffer_copy(id), rank, config)
+        self._adopt(handle.value or 0)
+
+    def _adopt(self, handle: int) -> None:
+        self._handle = handle
+        self._finalizer = weakref.finalize(self, _destroy, handle, os.getpid())
+        self.rank, self.nranks = query("rank", handle), query("count", handle)
+        device = query("device", handle)
+        self.device = device if device >= 0 else None
+
+    def _live_handle(self) -> int:
+        if not self._finalizer.alive:
+            raise ValueError("the communicator is closed")
+        return self._handle
+
+    def split(self, color: int | None, key: int = 0) -> Communicator | None:
+        """Joins the ranks of one color, ordered by key. The color None takes part and gets None."""
+        handle = ctypes.c_void_p()
+        call("split", self._live_handle(), -1 if color is None else color, key, handle, None)
+        if not handle.value:
+            return None
+        child = Communicator.__new__(Communicator)
+        child._adopt(handle.value)
+        return child
+
+    def check(self) -> None:
+        """Raises the failure that broke the communicator, if one has. Never blocks."""
+        check(query("get_async_error", self._live_handle()), self._handle)
+
+    def close(self) -> None:
+        """Waits for this rank's operations and frees the communicator."""
+        self._finalizer()
+
+    def abort(self) -> None:
+        """Ends this rank's operations, tells the others, and frees it. Any thread may call it."""
+        if self._finalizer.detach():
+            call("abort", self._handle)
+
+    def __enter__(self) -> Communicator:  # noqa: PYI034, as Python 3.10 has no Self
+        return self
+
+    def __exit__(self, exception_type: type[BaseException] | None, *_: object) -> None:
+        if exception_type:
+            self.abort()
+        self.close()
+
+    def __reduce__(self) -> str:
+        raise TypeError("a communicator cannot be copied or pickled")
+
+    def _view(self, array: object, role: str) -> View:
+        view = view_of(array)
+        if view.type not in TYPES:
+            raise TypeError(f"the {role} holds {view.type}, which is none of {', '.join(TYPES)}")
+        if not view.contiguous:
+            raise ValueError(f"the {role} is not C-contiguous")
+        if role == "output" and not view.writable:
+            raise ValueError("the output is read-only")
+        if view.stream is not None and self.device is None:
+            raise ValueError(f"the {role} is on a GPU, but the communicator is on host memory")
+        if view.stream is None and self.device is not None:
+            raise ValueError(
+                f"the {role} is in host memory, but the communicator is on GPU {self.device}; "
+                'create one with memory="host"'
+            )
+        return view
+
+    def _submit(
+        self, name: str, arguments: Sequence[int], views: Sequence[View], stream: _Stream
+    ) -> None:
+        self._live_handle()
+        chosen = views[-1].stream if stream is None else _streams.handle_of(stream)
+        operation = _Operation(self, name, arguments, views, chosen)
+        if _thread.deferred is None:
+            _run([operation])
+        else:
+            _thread.deferred.append(operation)
+
+    def _collective(
+        self,
+        name: str,
+        send: object,
+        recv: object,
+        integers: Sequence[int],
+        stream: _Stream,
+        blocks: tuple[int, int] = (1, 1),
+    ) -> None:
+        """`blocks` says how many times the input and the output hold the operation's count."""
+        views, addresses, counts = [], [0, 0], []
+        for i, (array, role) in enumerate(((send, "input"), (recv, "output"))):
+            if array is not None:
+                view = self._view(array, role)
+                if view.length % blocks[i]:
+                    raise ValueError(
+                        f"{name}: the {role} has {view.length} elements, "
+                        f"which do not divide among {self.nranks} ranks"
+                    )
+                views.append(view)
+                addresses[i] = view.address
+                counts.append(view.length // blocks[i])
+        if not views:
+            raise TypeError(f"{name} needs an array, not None")
+        first, last = views[0], views[-1]
+        if first.type != last.type:
+            raise TypeError(f"{name}: the input holds {first.type}, but the output {last.type}")
+        if counts[0] != counts[-1]:
+            raise ValueError(
+                f"{name}: an input of {first.length} elements needs an output of "
+                f"{counts[0] * blocks[1]}, not {last.length}"
+            )
+        arguments = (*addresses, counts[0], TYPES.index(first.type), *integers)
+        self._submit(name, arguments, views, stream)
+
+    def _transfer(self, name: str, view: View, peer: int, stream: _Stream) -> None:
+        arguments = (view.address, view.length, TYPES.index(view.type), peer)
+        self._submit(name, arguments, [view], stream)
+
+    def all_reduce(
+        self, send: object, recv: object = None, *, op: Op = "sum", stream: _Stream = None
+    ) -> None:
+        """recv = the reduction of every rank's send. Without recv, in place."""
+        recv = send if recv is None else recv
+        self._collective("all_reduce", send, recv, [number_of(op, OPS, "op")], stream)
+
+    def reduce(
+        self,
+        send: object,
+        recv: object = None,
+        *,
+        root: int,
+        op: Op = "sum",
+        stream: _Stream = None,
+    ) -> None:
+        """The root's recv = the reduction of every rank's send. Without recv, in place."""
+        recv = send if recv is None and root == self.rank else recv
+        self._collective("reduce", send, recv, [number_of(op, OPS, "op"), root], stream)
+
+    def reduce_scatter(
+        self, send: object, recv: object, *, op: Op = "sum", stream: _Stream = None
+    ) -> None:
+        """recv on rank i = the reduction of block i of every send."""
+        integers = [number_of(op, OPS, "op")]
+        self._collective("reduce_scatter", send, recv, integers, stream, (self.nranks, 1))
+
+    def all_gather(self, send: object, recv: object, *, stream: _Stream = None) -> None:
+        """Block i of recv = rank i's send."""
+        self._collective("all_gather", send, recv, [], stream, (1, self.nranks))
+
+    def broadcast(self, array: object, *, root: int, stream: _Stream = None) -> None:
+        """Every rank's array = the root's."""
+        self._collective("broadcast", array, array, [root], stream)
+
+    def all_to_all(self, send: object, recv: object, *, stream: _Stream = None) -> None:
+        """Block i of recv on rank j = block j of rank i's send. The arrays must not overlap."""
+        self._collective("all_to_all", send, recv, [], stream, (self.nranks, self.nranks))
+
+    def gather(self, send: object, recv: object, *, root: int, stream: _Stream = None) -> None:
+        """Block i of the root's recv = rank i's send. Other ranks may pass None for recv."""
+        self._collective("gather", send, recv, [root], stream, (1, self.nranks))
+
+    def scatter(self, send: object, recv: object, *, root: int, stream: _Stream = None) -> None:
+        """recv on rank i = block i of the root's send. Other ranks may pass None for send."""
+        self._collective("scatter", send, recv, [root], stream, (self.nranks, 1))
+
+    def send(self, array: object, peer: int, *, stream: _Stream = None) -> None:
+        """Sends to `peer`. Sends and receives that depend on each other belong in a group()."""
+        self._transfer("send", self._view(array, "input"), peer, stream)
+
+    def recv(self, array: object, peer: int, *, stream: _Stream = None) -> None:
+        """Receives from `peer`, who must send as many bytes."""
+        self._transfer("recv", self._view(array, "output"), peer, stream)

@@ -1,0 +1,112 @@
+"""comm.h through ctypes, which releases the GIL for the length of each call."""
+
+import ctypes
+from ctypes import POINTER, c_char_p, c_int, c_size_t, c_void_p
+from pathlib import Path
+from typing import Literal
+
+Memory = Literal["auto", "host", "gpu"]
+Op = Literal["sum", "prod", "max", "min", "avg"]
+
+# In the order of comm_memory_t, comm_op_t and comm_type_t.
+MEMORIES = ("auto", "host", "gpu")
+OPS = ("sum", "prod", "max", "min", "avg")
+TYPES = (
+    *("int8", "uint8", "int32", "uint32", "int64", "uint64"),
+    *("float16", "float32", "float64", "bfloat16", "float8_e4m3", "float8_e5m2"),
+)
+
+
+class Error(RuntimeError):
+    """A failure with libcomm's message. `code` is its comm_result_t."""
+
+    def __init__(self, message: str, code: int) -> None:
+        super().__init__(message, code)
+        self.code = code
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+class UniqueId(ctypes.Structure):
+    _fields_ = (("bytes", ctypes.c_ubyte * 128),)
+
+
+class Config(ctypes.Structure):
+    _fields_ = (
+        ("size", c_size_t),
+        ("memory", c_int),
+        ("nonblocking", c_int),
+        ("max_blocks", c_int),
+        ("reproducible", c_int),
+    )
+
+
+def _operation(buffers: int, integers: int) -> list[type]:
+    """Buffers and a count; the type and other integers; the communicator and the stream."""
+    return [*[c_void_p] * buffers, c_size_t, *[c_int] * integers, c_void_p, c_void_p]
+
+
+_PARAMETERS: dict[str, list[type]] = {
+    "get_version": [POINTER(c_int)],
+    "get_last_error": [c_void_p],
+    "get_unique_id": [POINTER(UniqueId)],
+    "init_rank_config": [POINTER(c_void_p), c_int, UniqueId, c_int, POINTER(Config)],
+    "split": [c_void_p, c_int, c_int, POINTER(c_void_p), POINTER(Config)],
+    "destroy": [c_void_p],
+    "abort": [c_void_p],
+    "get_async_error": [c_void_p, POINTER(c_int)],
+    "count": [c_void_p, POINTER(c_int)],
+    "rank": [c_void_p, POINTER(c_int)],
+    "device": [c_void_p, POINTER(c_int)],
+    "group_start": [],
+    "group_end": [],
+    "all_reduce": _operation(2, 2),
+    "all_gather": _operation(2, 1),
+    "reduce_scatter": _operation(2, 2),
+    "reduce": _operation(2, 3),
+    "broadcast": _operation(2, 2),
+    "all_to_all": _operation(2, 1),
+    "gather": _operation(2, 2),
+    "scatter": _operation(2, 2),
+    "send": _operation(1, 2),
+    "recv": _operation(1, 2),
+}
+
+_library = ctypes.CDLL(str(Path(__file__).parent / "lib" / "libcomm.so"))
+_functions = {name: _library[f"comm_{name}"] for name in _PARAMETERS}
+for _name, _function in _functions.items():
+    _function.argtypes = _PARAMETERS[_name]
+_functions["get_last_error"].restype = c_char_p
+
+
+def check(result: int, handle: int | None = None) -> None:
+    if result:
+        raise Error(_functions["get_last_error"](handle).decode(errors="replace"), result)
+
+
+def call(name: str, *arguments: object) -> None:
+    """Calls comm_NAME, and raises its failure."""
+    for argument, parameter in zip(arguments, _PARAMETERS[name], strict=True):
+        # ctypes would wrap it without a word, into some other rank's number.
+        if parameter is c_int and isinstance(argument, int) and c_int(argument).value != argument:
+            raise OverflowError(f"{name}: {argument} does not fit a C int")
+    check(_functions[name](*arguments))
+
+
+def query(name: str, *arguments: object) -> int:
+    """Calls a function whose last parameter receives an int."""
+    value = c_int()
+    call(name, *arguments, value)
+    return value.value
+
+
+def number_of(word: str, words: tuple[str, ...], parameter: str) -> int:
+    if word not in words:
+        raise ValueError(f"{parameter} is {word!r}, but must be one of {', '.join(words)}")
+    return words.index(word)
+
+
+def version() -> str:
+    number = query("get_version")
+    return f"{number // 10000}.{number // 100 % 100}.{number % 100}"

@@ -1,0 +1,52 @@
+"""Orders CUDA streams, for an operation whose arrays are not all on one."""
+
+import ctypes
+import functools
+from contextlib import ExitStack
+from ctypes import byref, c_int, c_void_p
+from typing import Protocol
+
+from ._library import Error
+
+# CU_STREAM_LEGACY: the array protocols forbid 0 as the default stream's name.
+DEFAULT_STREAM = 1
+
+_EVENT_DISABLE_TIMING = 2
+_ERROR_CUDA = 1
+
+
+class Stream(Protocol):
+    def __cuda_stream__(self) -> tuple[int, int]: ...
+
+
+def handle_of(stream: int | Stream) -> int:
+    if isinstance(stream, int):
+        return stream or DEFAULT_STREAM
+    if not hasattr(stream, "__cuda_stream__"):
+        raise TypeError("stream must be a CUDA stream's handle, or have __cuda_stream__")
+    return stream.__cuda_stream__()[1] or DEFAULT_STREAM
+
+
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def _call(name: str, *arguments: object) -> None:
+    if status := getattr(_driver(), name)(*arguments):
+        raise Error(f"cannot order the arrays' streams: {name} gave error {status}", _ERROR_CUDA)
+
+
+def order(ordinal: int, first: int, then: int) -> None:
+    """Makes the stream `then` wait for what is now in `first`. The host does not wait."""
+    device, context, event = c_int(), c_void_p(), c_void_p()
+    with ExitStack() as cleanup:
+        _call("cuDeviceGet", byref(device), ordinal)
+        _call("cuDevicePrimaryCtxRetain", byref(context), device)
+        cleanup.callback(_call, "cuDevicePrimaryCtxRelease_v2", device)
+        _call("cuCtxPushCurrent_v2", context)
+        cleanup.callback(_call, "cuCtxPopCurrent_v2", byref(context))
+        _call("cuEventCreate", byref(event), _EVENT_DISABLE_TIMING)
+        cleanup.callback(_call, "cuEventDestroy_v2", event)
+        _call("cuEventRecord", event, c_void_p(first))
+        _call("cuStreamWaitEvent", c_void_p(then), event, 0)

@@ -1,0 +1,76 @@
+#!/usr/bin/env bash
+# What a user does, outside the checkout: install from the archive, build with pkg-config and
+# CMake, install the wheel from a git URL, and run the README's programs. Host-only, for speed.
+set -euo pipefail
+for tool in git cmake pkg-config python3; do
+    command -v $tool >/dev/null || { echo "skipped: no $tool"; exit 77; }
+done
+checkout=$PWD
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+trap 'echo "failed: $BASH_COMMAND"' ERR
+unset MAKEFLAGS MFLAGS MAKELEVEL BUILD SANITIZE PYTHONPATH LD_PRELOAD LD_LIBRARY_PATH
+export CUDA=0 CFLAGS=-O0 PIP_DISABLE_PIP_VERSION_CHECK=1
+
+sums_up() { [ "$("$@")" = "42 42" ]; }
+has_help_and_version() {
+    [[ $("$1" --help) == *[Uu]sage* && $("$1" --version) == *"$version"* ]]
+}
+readme_block() { sed -n "/^\`\`\`$1\$/,/^\`\`\`\$/{//!p}" "$checkout/README.md" | grep .; }
+
+# A repository of the tree as it is now, whether committed or not.
+excluded=$(git rev-parse --git-path info/exclude 2>/dev/null || echo /dev/null)
+git init -q "$work/repository"
+export GIT_DIR=$work/repository/.git
+git -c core.excludesFile="$excluded" --work-tree=. add -A
+git -c user.name=test -c user.email=test@localhost -c commit.gpgSign=false commit -qm snapshot
+unset GIT_DIR
+cd "$work"
+git -C repository reset -q --hard
+
+version=$(make -s -C repository version)
+make -s -C repository dist
+tar xf "repository/build/libcomm-$version.tar.gz"
+install=(make -s -j2 -C "libcomm-$version" DESTDIR="$work/stage" PREFIX=/opt/comm)
+"${install[@]}" install >/dev/null
+mv "libcomm-$version/build" out-of-reach
+prefix=$work/stage/opt/comm
+for program in "$prefix"/bin/* "$prefix"/libexec/libcomm/*_perf; do has_help_and_version "$program"; done
+[[ $("$prefix/bin/comm-run" cat /proc/self/maps) == *"$prefix/lib/libcomm/libnccl.so.2"* ]]
+[ ! -e "$prefix/lib/libnccl.so.2" ]
+echo "installed $version from the archive"
+
+export PKG_CONFIG_PATH=$prefix/lib/pkgconfig
+read -ra flags <<<"$(pkg-config --cflags --libs "comm = $version") -Wl,-rpath,$prefix/lib"
+read -ra static_flags <<<"$(pkg-config --cflags --libs --static comm)"
+cc -std=c99 -pedantic -Wall -Werror "$checkout/tests/install/all_reduce.c" "${flags[@]}" -o shared
+c++ -Wall -Werror -x c++ "$checkout/tests/install/all_reduce.c" "${static_flags[@]/#-lcomm/-l:libcomm.a}" -o static
+sums_up ./shared
+sums_up ./static
+readme_block c >readme.c
+cc -Wall -Werror readme.c "${flags[@]}" -o readme
+./readme >/dev/null
+echo "built and ran with pkg-config, the README's program too"
+
+cmake -S "$checkout/tests/install" -B cmake -DCMAKE_PREFIX_PATH="$prefix" >/dev/null
+cmake --build cmake >/dev/null
+sums_up cmake/shared
+sums_up cmake/static
+echo "built and ran with CMake"
+
+"${install[@]}" uninstall
+[ -z "$(find stage/opt/comm -mindepth 1 \( ! -type d -o -name '*comm*' \))" ]
+echo "uninstalled"
+
+python3 -m venv venv
+venv/bin/pip install -q --no-compile --retries 1 numpy pytest ||
+    { echo "skipped the wheel: pip cannot reach a package index"; exit 77; }
+venv/bin/pip install -q "git+file://$work/repository"
+for tool in comm-run comm-topo; do has_help_and_version venv/bin/$tool; done
+[[ $(venv/bin/comm-run cat /proc/self/maps) == *"$work"/venv/*/libnccl.so.2* ]]
+[ "$(venv/bin/comm-run grep SigIgn /proc/self/status)" = "$(grep SigIgn /proc/self/status)" ]
+[ "$(venv/bin/python -c 'import libcomm; print(libcomm.__version__)')" = "$version" ]
+readme_block python >readme.py
+venv/bin/python readme.py >/dev/null
+venv/bin/python -m pytest -q -rs -p no:cacheprovider repository/tests/python
+echo "installed the wheel from a git URL and ran it, the README's program too"

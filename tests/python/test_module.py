@@ -1,0 +1,220 @@
+"""The libcomm module on host memory. Ranks are threads, which would deadlock if it held the GIL.
+
+install_test.sh runs this against the wheel; by hand: PYTHONPATH=build/python pytest tests/python
+"""
+
+import array
+import copy
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import libcomm
+import numpy as np
+import pytest
+
+
+def on_ranks(nranks, function):
+    identity = libcomm.unique_id()
+
+    def rank_main(rank):
+        with libcomm.Communicator(nranks, identity, rank, memory="host") as comm:
+            return function(comm)
+
+    with ThreadPoolExecutor(nranks) as pool:
+        return list(pool.map(rank_main, range(nranks)))
+
+
+@pytest.fixture
+def alone():
+    with libcomm.Communicator(1, libcomm.unique_id(), 0, memory="host") as comm:
+        yield comm
+
+
+class OnlyDLPack:
+    def __init__(self, inner):
+        self.__dlpack__, self.__dlpack_device__ = inner.__dlpack__, inner.__dlpack_device__
+
+
+class OldDLPack(OnlyDLPack):
+    def __init__(self, inner):
+        super().__init__(inner)
+        self.__dlpack__ = lambda stream: inner.__dlpack__(stream=stream)
+
+
+class OnGpu:
+    def __init__(self, **changes):
+        interface = {"shape": (2, 3), "typestr": "<f4", "data": (4096, False), "version": 3}
+        self.__cuda_array_interface__ = interface | changes
+
+
+def test_every_collective_gives_its_result():
+    every = np.arange(18.0).reshape(3, 6) ** 2
+
+    def rank_main(comm):
+        rank, mine = comm.rank, every[comm.rank]
+        assert (comm.nranks, comm.device) == (3, None)
+
+        def gives(expected, method, send, **options):
+            recv = None if expected is None else np.zeros_like(expected)
+            method(send, recv, **options)
+            np.testing.assert_array_equal(recv, expected)
+
+        for op in ("sum", "prod", "max", "min"):
+            gives(getattr(every, op)(0), comm.all_reduce, mine, op=op)
+        gives(every.sum(0), comm.all_reduce, mine * 3, op="avg")
+        gives(every.max(0) if rank == 1 else None, comm.reduce, mine, root=1, op="max")
+        gives(every.sum(0).reshape(3, 2)[rank], comm.reduce_scatter, mine)
+        gives(every, comm.all_gather, mine)
+        gives(every.reshape(3, 3, 2)[:, rank].copy(), comm.all_to_all, mine)
+        gives(every if rank == 2 else None, comm.gather, mine, root=2)
+        gives(mine, comm.scatter, every if rank == 2 else None, root=2)
+        gives(np.zeros(0), comm.all_reduce, np.zeros(0))
+        in_place = mine.copy()
+        comm.reduce(in_place, root=1)
+        comm.broadcast(in_place, root=1)
+        np.testing.assert_array_equal(in_place, every.sum(0))
+
+    on_ranks(3, rank_main)
+
+
+@pytest.mark.parametrize("wrap", [np.asarray, OnlyDLPack, OldDLPack])
+def test_each_type_is_reduced_in_place_through_each_protocol(wrap):
+    def rank_main(comm):
+        for dtype in ("i1", "u1", "i4", "u4", "i8", "u8", "f2", "f4", "f8"):
+            both = np.array([[[9, -1, 2]], [[9, 3, -4]]]).astype(
+                dtype
+            )  # the sign tells types apart
+            values = both[comm.rank].copy()
+            comm.all_reduce(wrap(values[:, 1:]), op="max")
+            np.testing.assert_array_equal(values, both.max(0))
+
+    on_ranks(2, rank_main)
+
+
+def test_pytorch_tensors_are_reduced_in_place():
+    torch = pytest.importorskip("torch")
+
+    def rank_main(comm):
+        for dtype in (torch.float32, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2):
+            tensor = torch.tensor([7.0, 1.0 + comm.rank]).to(dtype).requires_grad_()
+            comm.all_reduce(tensor[1:])
+            assert tensor.float().tolist() == [7, 3]
+        with pytest.raises(ValueError, match="not C-contiguous"):
+            comm.all_reduce(torch.zeros(2, 3).T)
+
+    on_ranks(2, rank_main)
+
+
+def test_a_group_makes_transfers_progress_together_and_keeps_their_arrays():
+    def rank_main(comm):
+        received = array.array("B", bytes(1 << 24))
+        with libcomm.group():
+            with libcomm.group():
+                comm.send(bytes([comm.rank + 1]) * (1 << 24), 1 - comm.rank)
+            comm.recv(received, 1 - comm.rank)
+        return received.tobytes() == bytes([2 - comm.rank]) * (1 << 24)
+
+    assert on_ranks(2, rank_main) == [True, True]
+
+
+def test_a_group_that_raises_starts_nothing(alone):
+    output = np.zeros(1)
+    with pytest.raises(KeyError), libcomm.group():
+        alone.all_reduce(np.ones(1), output)
+        raise KeyError
+    with pytest.raises(libcomm.Error, match="root"), libcomm.group():
+        alone.all_reduce(np.ones(1), output)
+        alone.broadcast(output, root=5)
+    assert output == 0
+    alone.all_reduce(np.ones(1), output)
+    assert output == 1
+
+
+def test_split_orders_by_key_and_leaves_out_the_colorless():
+    def rank_main(comm):
+        child = comm.split(None if comm.rank == 1 else 0, -comm.rank)
+        return child and (child.rank, child.nranks)
+
+    assert on_ranks(3, rank_main) == [(1, 2), None, (0, 2)]
+
+
+READ_ONLY = np.frombuffer(bytes(32))
+
+
+@pytest.mark.parametrize(
+    ("arrays", "kind", "message"),
+    [
+        ([np.zeros(8)[::2]], ValueError, "input is not C-contiguous"),
+        ([np.zeros(6), np.zeros((2, 3)).T], ValueError, "output is not C-contiguous"),
+        ([OnlyDLPack(np.zeros(8)[::2])], ValueError, "not C-contiguous"),
+        ([OnGpu(strides=(4, 8))], ValueError, "not C-contiguous"),
+        ([READ_ONLY], ValueError, "output is read-only"),
+        ([OnlyDLPack(READ_ONLY)], ValueError, "output is read-only"),
+        ([np.zeros(6), OnGpu(data=(4096, True))], ValueError, "output is read-only"),
+        ([OnGpu(strides=(12, 4))], ValueError, "on a GPU, but the communicator is on host"),
+        ([OnGpu(mask=OnGpu())], TypeError, "masked"),
+        ([np.zeros(4), np.zeros(5)], ValueError, "needs an output of 4, not 5"),
+        ([np.zeros(4), np.zeros(4, "i8")], TypeError, "float64, but the output int64"),
+        ([np.zeros(4, "i2")], TypeError, "holds int16, which is none of"),
+        ([np.zeros(4, ">f4")], TypeError, "which is none of"),
+        ([np.zeros(4, bool)], TypeError, "which is none of"),
+        ([OnlyDLPack(np.zeros(4, "c8"))], TypeError, "holds complex64"),
+        ([[1.0]], TypeError, "list is not an array"),
+        ([None], TypeError, "needs an array"),
+    ],
+)
+def test_an_unfit_array_is_refused(alone, arrays, kind, message):
+    with pytest.raises(kind, match=message):
+        alone.all_reduce(*arrays)
+
+
+def test_bad_arguments_are_refused(alone):
+    with pytest.raises(ValueError, match="op is 'mean', but must be one of sum"):
+        alone.all_reduce(np.zeros(1), op="mean")
+    with pytest.raises(OverflowError):
+        alone.broadcast(np.zeros(1), root=1 << 32)
+    with pytest.raises(ValueError, match="the id has 2 bytes"):
+        libcomm.Communicator(1, b"id", 0)
+    with pytest.raises(TypeError, match="cannot be copied"):
+        copy.copy(alone)
+    alone.close()
+    with pytest.raises(ValueError, match="closed"):
+        alone.all_reduce(np.zeros(1))
+    with pytest.raises(ValueError, match="3 elements, which do not divide among 2 ranks"):
+        on_ranks(2, lambda comm: comm.all_to_all(np.zeros(3), np.zeros(3)))
+
+
+def test_a_mismatch_raises_the_librarys_message():
+    def rank_main(comm):
+        with pytest.raises(libcomm.Error, match="rank 0 passed 8.*rank 1 passed 9") as caught:
+            comm.all_reduce(np.zeros(8 + comm.rank))
+        with pytest.raises(libcomm.Error, match="rank 1 passed 9"):
+            comm.check()
+        return caught.value.code
+
+    assert on_ranks(2, rank_main) == [5, 5]
+
+
+def test_an_exception_in_one_rank_frees_the_other():
+    def rank_main(comm):
+        if comm.rank == 1:
+            raise KeyError
+        with pytest.raises(libcomm.Error, match="rank 1"):
+            comm.all_reduce(np.zeros(1))
+
+    with pytest.raises(KeyError):
+        on_ranks(2, rank_main)
+
+
+def test_abort_from_another_thread_ends_a_wait():
+    ended = threading.Event()
+
+    def rank_main(comm):
+        if comm.rank == 1:
+            return ended.wait(30)
+        threading.Timer(0.5, comm.abort).start()
+        with pytest.raises(libcomm.Error, match="abort"):
+            comm.recv(np.zeros(1), 1)
+        return ended.set()
+
+    assert on_ranks(2, rank_main)[1]
