@@ -1,0 +1,104 @@
+"""Runs the jobs that the selected tests need, once, and prints their figures last."""
+
+import os
+
+import jobs
+import pytest
+from jobs import Job
+
+REAL_NCCL = os.path.abspath(path) if (path := os.environ.get("TEST_NCCL")) else ""
+STEPS = 45
+
+# A hang becomes an error that names its cause, and PyTorch lives on to run the next check.
+IMPATIENT = {
+    "COMM_TIMEOUT": "8s",
+    "COMM_RELEASE_DELAY": "off",
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+}
+BLOCKING = {"TORCH_NCCL_BLOCKING_WAIT": "1"}
+
+
+def with_libcomm(nranks):
+    program = f"torch_job.py {STEPS} ddp fsdp2 collectives"
+    return Job(f"libcomm-{nranks}", program, nranks, environment=IMPATIENT)
+
+
+def with_nccl(nranks):
+    blocks = str(128 // nranks)
+    environment = {"NCCL_MIN_CTAS": blocks, "NCCL_MAX_CTAS": blocks, "NCCL_SOCKET_IFNAME": "lo"}
+    environment |= {"NCCL_MULTI_RANK_GPU_ENABLE": "1", "NCCL_IB_DISABLE": "1"}
+    environment |= {"NCCL_RAS_ENABLE": "0"}
+    program = f"torch_job.py {STEPS} ddp fsdp2"
+    return Job(f"nccl-{nranks}", program, nranks, nccl=REAL_NCCL, environment=environment)
+
+
+def fault(name, kind, environment):
+    """Without MPS, where a killed client can take the others with it."""
+    program = f"torch_fault_job.py {kind}"
+    return Job(name, program, 2, torchrun=False, mps=False, environment=environment)
+
+
+TURNS = [
+    [with_libcomm(2)],
+    [with_libcomm(4)],
+    [with_nccl(2)],
+    [with_nccl(4)],
+    [
+        Job("arrays", "arrays_job.py", 2, torchrun=False),
+        Job("no-mps", "torch_job.py 6 ddp", 2, mps=False, environment={"COMM_DEBUG": "info"}),
+        fault("killed", "kill", {}),
+        fault("killed-blocking", "kill", BLOCKING),
+        fault("mismatch-blocking", "mismatch", BLOCKING),
+    ],
+]
+JOBS = {job.name: job for turn in TURNS for job in turn}
+
+figures = []
+failed_jobs = set()
+
+
+def names_of_jobs(item):
+    return [name for key, name in item.callspec.params.items() if key in ("job", "baseline")]
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if not REAL_NCCL and any(name.startswith("nccl") for name in names_of_jobs(item)):
+            item.add_marker(pytest.mark.skip(reason="TEST_NCCL names no NCCL 2.32 or later"))
+
+
+@pytest.fixture(scope="session")
+def finished_jobs(request):
+    items = [item for item in request.session.items if not item.get_closest_marker("skip")]
+    needed = {name for item in items for name in names_of_jobs(item)}
+    jobs.run([[job for job in turn if job.name in needed] for turn in TURNS])
+    return JOBS
+
+
+@pytest.fixture
+def job(request, finished_jobs):
+    return finished_jobs[request.param]
+
+
+@pytest.fixture
+def baseline(request, finished_jobs):
+    return finished_jobs[request.param]
+
+
+@pytest.fixture
+def figure():
+    return figures.append
+
+
+def pytest_runtest_makereport(item, call):
+    if call.when == "call" and call.excinfo:
+        failed_jobs.update(names_of_jobs(item))
+        figures.append(f"FAILED {item.name}: {' '.join(call.excinfo.exconly().split())[:100]}")
+
+
+def pytest_terminal_summary(terminalreporter):
+    for name in sorted(failed_jobs):
+        terminalreporter.write_line(f"--- end of {JOBS[name].folder}/log")
+        terminalreporter.write_line(JOBS[name].log()[-4000 // len(failed_jobs) :])
+    for line in figures:
+        terminalreporter.write_line(line)

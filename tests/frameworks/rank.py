@@ -1,0 +1,56 @@
+"""A rank's side of a job (see jobs.py): waiting for its turn, and reporting."""
+
+import ctypes
+import faulthandler
+import json
+import os
+import time
+import traceback
+from contextlib import contextmanager
+from pathlib import Path
+
+RANK = int(os.environ["RANK"])
+NRANKS = int(os.environ["WORLD_SIZE"])
+FOLDER = Path(os.environ["TEST_JOB_FOLDER"])
+
+_problems = []
+
+
+def report(name, value):
+    with open(FOLDER / f"report-{RANK}", "a") as file:
+        print(json.dumps({name: value}), file=file)
+
+
+def wait_for_turn():
+    (FOLDER / f"ready-{RANK}").touch()
+    while not (FOLDER / "go").exists():
+        time.sleep(0.02)
+    faulthandler.enable()
+    faulthandler.dump_traceback_later(float(os.environ["TEST_JOB_LIMIT"]) - 2)
+
+
+def expect(holds, what):
+    """Unlike assert it goes on, so that this rank stays in step with the others."""
+    if not holds:
+        _problems.append(what)
+
+
+@contextmanager
+def check(name):
+    """Reports the block's problems as those of `name`. One that never ends stays unfinished."""
+    report(f"check {name}", ["unfinished"])
+    _problems.clear()
+    try:
+        yield
+    except Exception as error:  # noqa: BLE001
+        traceback.print_exc()
+        _problems.append(f"{type(error).__name__}: {error}")
+    report(f"check {name}", _problems[:3])
+
+
+def finish():
+    """Reports which file NCCL's names resolve to; PyTorch also loads its own NCCL, to lie unused."""
+    process, found = ctypes.CDLL(None), (ctypes.c_char_p * 4)()  # a Dl_info
+    process.dladdr(process.ncclAllReduce, found)
+    report("library", os.path.realpath(found[0].decode()))
+    report("finished", True)
