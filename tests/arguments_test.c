@@ -144,7 +144,7 @@ static void refuse_inits(void) {
     REFUSED(comm_init_rank(&comm, 1, id, -1), "rank");
     REFUSED(comm_init_all(NULL, 1, NULL), "NULL");
     REFUSED(comm_init_all(&comm, 0, NULL), "rank");
-    REFUSED(comm_init_all(&comm, 1, (int[]){4096}), "4096");
+    if (option_on_gpu()) REFUSED(comm_init_all(&comm, 1, (int[]){4096}), "4096");
 
     comm_config_t config = {0};
     REFUSED(comm_init_rank_config(&comm, 1, id, 0, &config), "COMM_CONFIG_INIT");

@@ -88,15 +88,17 @@ static void many_small_collectives_share_a_group(struct batch *batch, comm_t com
     batch_run_grouped(batch);
 }
 
-/* Ranks need not agree on where their transfers stand among the collectives. */
+/* Ranks need not agree on where their transfers stand among the five collectives. */
 static void transfers_and_collectives_mix(struct batch *batch, comm_t comm) {
     int index = batch->rank->index;
     add_transfer(batch, comm, index % 2 ? CALL_SEND : CALL_RECV, index + (index % 2 ? 1 : -1),
                  flood_bytes(), 30);
-    for (enum call call = 0; call <= CALL_SCATTER; call++)
+    for (enum call call = 0; (int)call < CALL_COLLECTIVES; call++)
         batch_draw(batch, comm, call, COMM_BFLOAT16, COMM_SUM, 999 << call % 4, 40 + call);
     add_transfer(batch, comm, index % 2 ? CALL_RECV : CALL_SEND, index + (index % 2 ? -1 : 1),
                  flood_bytes(), 30);
+    for (enum call call = CALL_ALL_TO_ALL; call <= CALL_SCATTER; call++)
+        batch_draw(batch, comm, call, COMM_FLOAT64, COMM_SUM, 333, 40 + call);
     batch_run_grouped(batch);
 }
 

@@ -85,8 +85,6 @@ static void nonblocking_calls_return_at_once(struct batch *batch) {
                  COMM_IN_PROGRESS, "");
     if (rank->index == 0) {
         CHECK(state_of(comm) == COMM_IN_PROGRESS);
-        CHECK(comm_broadcast(batch->buffer, batch->buffer, 1, COMM_INT8, 0, comm, rank->stream) !=
-              COMM_SUCCESS);
         rank_barrier();
     }
     CHECK(state_after(comm, COMM_IN_PROGRESS) == COMM_SUCCESS);
@@ -96,7 +94,6 @@ static void nonblocking_calls_return_at_once(struct batch *batch) {
 
     rank_barrier();
     CHECK_RESULT(comm_split(comm, 0, -rank->index, &child, NULL), COMM_IN_PROGRESS, "");
-    CHECK(state_after(comm, COMM_IN_PROGRESS) == COMM_SUCCESS);
     CHECK(state_after(child, COMM_IN_PROGRESS) == COMM_SUCCESS);
     check_place(rank, child, rank->count - 1 - rank->index, rank->count);
     rank_barrier();

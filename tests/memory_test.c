@@ -171,9 +171,10 @@ static void run_cycle(struct batch *batch, int cycle) {
 }
 
 static void two_hundred_cycles_leak_nothing(struct rank *rank) {
-    enum { WARM_UP = 8 };
+    /* The library keeps its latest 32 handles. On a GPU, the slack covers them. */
+    int warm_up = option_on_gpu() ? 8 : 40;
     struct batch *batch = batch_create(rank, MIB);
-    for (int cycle = 0; cycle < WARM_UP; cycle++) run_cycle(batch, cycle);
+    for (int cycle = 0; cycle < warm_up; cycle++) run_cycle(batch, cycle);
     system_sleep_us(100000);
     struct usage before = measure();
     for (int cycle = 0; (size_t)cycle < option_scaled(200); cycle++) run_cycle(batch, cycle);
