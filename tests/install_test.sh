@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # What a user does, outside the checkout: install from the archive, build with pkg-config and
 # CMake, install the wheel from a git URL, and run the README's programs. Host-only, for speed.
-set -euo pipefail
+set -Eeuo pipefail
 for tool in git cmake pkg-config python3; do
     command -v $tool >/dev/null || { echo "skipped: no $tool"; exit 77; }
 done
