@@ -18,7 +18,8 @@ static const char usage[] =
     "  --hosts N   plan a cluster of N such machines\n"
     "  --json      write the plan as JSON\n"
     "  --svg       draw the machine and its rings\n"
-    "  --help      show this\n";
+    "  --help      show this\n"
+    "  --version   show the version\n";
 
 struct request {
     const char *file;
@@ -50,15 +51,23 @@ static int complain(int status) {
 }
 
 int main(int argc, char **argv) {
-    static const struct option options[] = {
-        {"xml", required_argument, NULL, 'x'}, {"hosts", required_argument, NULL, 'n'},
-        {"json", no_argument, NULL, 'j'},      {"svg", no_argument, NULL, 's'},
-        {"help", no_argument, NULL, 'h'},      {0}};
+    static const struct option options[] = {{"xml", required_argument, NULL, 'x'},
+                                            {"hosts", required_argument, NULL, 'n'},
+                                            {"json", no_argument, NULL, 'j'},
+                                            {"svg", no_argument, NULL, 's'},
+                                            {"help", no_argument, NULL, 'h'},
+                                            {"version", no_argument, NULL, 'v'},
+                                            {0}};
     struct request request = {.hosts = 1, .report = report_text};
     for (int option; (option = getopt_long(argc, argv, "h", options, NULL)) != -1;) {
         if (option == 'h' || option == '?') {
             fputs(usage, option == 'h' ? stdout : stderr);
             return option == 'h' ? EXIT_SUCCESS : EXIT_USAGE;
+        }
+        if (option == 'v') {
+            printf("comm-topo (libcomm) %d.%d.%d\n", COMM_VERSION_MAJOR, COMM_VERSION_MINOR,
+                   COMM_VERSION_PATCH);
+            return EXIT_SUCCESS;
         }
         if (take_option(&request, option) != COMM_SUCCESS) return complain(EXIT_USAGE);
     }
