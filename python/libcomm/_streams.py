@@ -39,13 +39,14 @@ def _call(name: str, *arguments: object) -> None:
 
 def order(ordinal: int, first: int, then: int) -> None:
     """Makes the stream `then` wait for what is now in `first`. The host does not wait."""
-    device, context, event = c_int(), c_void_p(), c_void_p()
+    device, context, previous, event = c_int(), c_void_p(), c_void_p(), c_void_p()
     with ExitStack() as cleanup:
         _call("cuDeviceGet", byref(device), ordinal)
         _call("cuDevicePrimaryCtxRetain", byref(context), device)
         cleanup.callback(_call, "cuDevicePrimaryCtxRelease_v2", device)
-        _call("cuCtxPushCurrent_v2", context)
-        cleanup.callback(_call, "cuCtxPopCurrent_v2", byref(context))
+        _call("cuCtxGetCurrent", byref(previous))
+        _call("cuCtxSetCurrent", context)
+        cleanup.callback(_call, "cuCtxSetCurrent", previous)
         _call("cuEventCreate", byref(event), _EVENT_DISABLE_TIMING)
         cleanup.callback(_call, "cuEventDestroy_v2", event)
         _call("cuEventRecord", event, c_void_p(first))
