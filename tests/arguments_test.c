@@ -152,15 +152,16 @@ static void refuse_inits(void) {
     REFUSED(comm_init_rank_config(&comm, 1, id, 0, &config), "memory");
     config = (comm_config_t){.size = sizeof config, .max_blocks = -1};
     REFUSED(comm_init_rank_config(&comm, 1, id, 0, &config), "max_blocks");
-    config = (comm_config_t){.size = sizeof config, .memory = COMM_MEMORY_GPU};
-    if (!option_on_gpu()) {
-        CHECK(comm_init_rank_config(&comm, 1, id, 0, &config) != COMM_SUCCESS);
-        CHECK(strstr(comm_get_last_error(NULL), "GPU"));
-    }
 
     /* None of that has used the id up. */
     CHECK_OK(comm_init_rank(&comm, 1, id, 0));
     CHECK_OK(comm_destroy(comm));
+
+    if (option_on_gpu()) return;
+    CHECK_OK(comm_get_unique_id(&id));
+    config = (comm_config_t){.size = sizeof config, .memory = COMM_MEMORY_GPU};
+    CHECK(comm_init_rank_config(&comm, 1, id, 0, &config) != COMM_SUCCESS);
+    CHECK(strstr(comm_get_last_error(NULL), "GPU"));
 }
 
 /* Only rank 0 errs: had a call been enqueued or numbered, the ranks would be out of step after. */

@@ -160,25 +160,24 @@ static void premultiplied_sums_use_each_ranks_scalar(struct batch *batch, comm_t
 }
 
 /* Odd ranks name the communicators in the opposite order. */
-static void a_group_spans_communicators(struct batch *batch, comm_t comm) {
+static void a_group_spans_communicators(struct batch *batch, const comm_t *comms,
+                                        comm_stream_t second_stream) {
     struct rank *rank = batch->rank;
-    comm_t comms[] = {comm, rank_connect(rank, rank->count, NULL)};
     for (int i = 0; i < 2; i++) {
         int which = (i + rank->index) % 2;
         batch_draw(batch, comms[which], CALL_ALL_REDUCE, COMM_FLOAT32, COMM_SUM, flood_bytes() / 4,
                    60 + which);
         batch_draw(batch, comms[which], CALL_ALL_TO_ALL, COMM_INT64, COMM_SUM, 500, 62 + which);
     }
-    comm_stream_t streams[] = {rank->stream, device_create_stream()};
+    comm_stream_t streams[] = {rank->stream, second_stream};
     batch_load(batch);
     CHECK_OK(comm_group_start());
     for (const struct trial *trial = batch->trials; trial < batch->trials + batch->count; trial++)
-        CHECK_OK(trial_call(trial, streams[trial->comm != comm]));
+        CHECK_OK(trial_call(trial, streams[trial->comm != comms[0]]));
     CHECK_OK(comm_group_end());
     device_wait(streams[1]);
     batch_check(batch);
     batch_clear(batch);
-    rank_leave(rank, comms[1]);
 }
 
 static void groups_and_transfers_work(struct rank *rank) {
@@ -195,7 +194,11 @@ static void groups_and_transfers_work(struct rank *rank) {
     SCENARIO(only_the_outermost_end_starts_a_group, batch, comm);
     SCENARIO(grouped_collectives_keep_their_order, batch, comm);
     SCENARIO(premultiplied_sums_use_each_ranks_scalar, batch, comm);
-    SCENARIO(a_group_spans_communicators, batch, comm);
+    comm_t comms[] = {comm, rank_connect(rank, rank->count, NULL)};
+    comm_stream_t second_stream = device_create_stream();
+    SCENARIO(a_group_spans_communicators, batch, comms, second_stream);
+    SCENARIO(a_group_spans_communicators, batch, comms, rank->stream);
+    rank_leave(rank, comms[1]);
     rank_leave(rank, comm);
     batch_destroy(batch);
 }

@@ -297,7 +297,7 @@ static void nccl_variables_apply_unless_ours_are_set(void **state) {
     assert_string_equal(job_stderr(0), "");
     run(reject_the_variable, 1, "NCCL_MAX_CTAS=x");
     assert_non_null(strstr(job_stderr(0), "NCCL_MAX_CTAS stands for COMM_MAX_BLOCKS"));
-    run(reject_the_variable, 1, "NCCL_SOCKET_IFNAME==absent0");
+    run(reject_the_variable, 1, "COMM_SOCKET_IFNAME= NCCL_SOCKET_IFNAME==absent0");
     assert_non_null(strstr(job_stderr(0), "absent0"));
 }
 

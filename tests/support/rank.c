@@ -113,6 +113,8 @@ static void prepare_environment(int leader, int count) {
     assign(option_on_gpu() ? text : "CUDA_VISIBLE_DEVICES=-1");
     snprintf(text, sizeof text, "COMM_HOST_ID=host%d", leader * job->hosts / job->nranks);
     if (job->hosts > 1) assign(text);
+    /* Outside namespaces of their own, tests keep off the machine's real interfaces. */
+    if (!getenv("TEST_NAMESPACES")) setenv("COMM_SOCKET_IFNAME", "lo", 0);
     if (job->environment) assign(job->environment);
     if (job->prepare) job->prepare(leader, job->argument);
 }
