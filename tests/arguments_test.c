@@ -116,7 +116,7 @@ static void refuse_the_rest(struct batch *batch, comm_t comm) {
     REFUSED(comm_finalize(NULL), "NULL");
     REFUSED(comm_split(NULL, 0, 0, &child, NULL), "NULL");
     REFUSED(comm_split(comm, 0, 0, NULL, NULL), "NULL");
-    REFUSED(comm_split(comm, -2, 0, &child, NULL), "color");
+    REFUSED(comm_split(comm, -2, 0, &child, NULL), "-2");
     REFUSED(comm_mem_alloc(NULL, 1), "NULL");
     REFUSED(comm_mem_free(&number), "comm_mem_alloc");
     REFUSED(comm_register(NULL, batch->buffer, 64, &registration), "NULL");
