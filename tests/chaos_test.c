@@ -70,6 +70,7 @@ static comm_result_t play_step(struct player *player) {
                           (int)draw(&own, 4), &player->comms[player->comm_count++], NULL);
     for (unsigned left = draw(random, 2) ? 1 : MAX_GROUP; left > 0; left--)
         add_operation(player, player->comms[draw(random, player->comm_count)]);
+    batch_load(player->batch);
     return outcome_run(player->batch, /*replayed=*/draw(&own, 4) == 0).result;
 }
 

@@ -83,6 +83,7 @@ static void lose_a_rank(struct rank *rank) {
         struct outcome outcome = {0};
         while (ending->when != OTHERS_IDLE && outcome.result == COMM_SUCCESS) {
             outcome_add(batch, comm, CALL_ALL_REDUCE, LARGE, 0);
+            batch_load(batch);
             outcome = outcome_run(batch, ending->replayed);
         }
         if (ending->when == OTHERS_WAIT) CHECK(outcome.poisoned);

@@ -8,6 +8,7 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/param.h>
 
 enum { POOR_RANK = 1, PLENTY_OF_DESCRIPTORS = 1024 };
 
@@ -92,9 +93,9 @@ static void run_short(struct rank *rank) {
         cuda.host_register = refusable_pin;
     }
     struct holdings before = holdings_now();
-    int stride = (int)(100 / option_scaled(100)) + (option_scaled(100) > 100);
+    char context[32];
+    int stride = (int)howmany(100, option_scaled(100));
     for (int point = 1; board->last_reached >= point - stride; point += stride) {
-        char context[32];
         snprintf(context, sizeof context, "point %d", point);
         rank_note("%s", batch->context = context);
         comm_unique_id_t id = rank_share_id(rank);

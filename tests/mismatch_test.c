@@ -28,9 +28,10 @@ static void disagree(struct rank *rank) {
     struct batch *batch = batch_create(rank, BATCH_BYTES);
     comm_t comm = rank_connect(rank, rank->count, NULL);
     CHECK_OK(outcome_of(batch, comm, CALL_ALL_REDUCE, 10, 0));
-    rank_barrier();
     batch_add(batch, comm,
               (struct trial){side->call, side->type, side->op, side->count, .root = side->root});
+    batch_load(batch);
+    rank_barrier();
     outcome_mark_fault(rank);
     struct outcome outcome = outcome_run(batch, /*replayed=*/rank->index % 2);
     if (disagreement->spoils_all) CHECK(outcome.result == COMM_ERROR_USAGE);

@@ -26,7 +26,6 @@ static bool is_poisoned(const char *output, size_t bytes) {
 
 struct outcome outcome_run(struct batch *batch, bool replayed) {
     comm_stream_t stream = batch->rank->stream;
-    batch_load(batch);
     replayed &= option_on_gpu();
     if (replayed) device_begin_capture(stream);
     comm_result_t of_call = issue(batch);
@@ -60,6 +59,7 @@ struct trial *outcome_add(struct batch *batch, comm_t comm, enum call call, size
 
 comm_result_t outcome_of(struct batch *batch, comm_t comm, enum call call, size_t count, int root) {
     outcome_add(batch, comm, call, count, root);
+    batch_load(batch);
     return outcome_run(batch, false).result;
 }
 

@@ -5,15 +5,19 @@
 #include "batch.h"
 #include "job.h"
 
-/* How soon every rank must know of a fault. */
+/* How soon every rank must know of a fault. A sanitizer slows the checks that come first. */
+#if defined(__SANITIZE_THREAD__) || defined(__SANITIZE_ADDRESS__)
+enum { OUTCOME_DEADLINE_MS = 6000 };
+#else
 enum { OUTCOME_DEADLINE_MS = 2000 };
+#endif
 
 struct outcome {
     comm_result_t result; /* of a call, or else of a communicator once the stream has drained */
     int poisoned;         /* outputs that are all 0xFF */
 };
 
-/* Loads the batch, issues it (as one group if it has several trials, and on a GPU through a graph
+/* Issues a loaded batch (as one group if it has several trials, and on a GPU through a graph
  * if `replayed`), waits and clears it. Every output must be right, or after an error poisoned, or
  * after a refusal untouched; nothing else may change. */
 struct outcome outcome_run(struct batch *batch, bool replayed);
@@ -21,7 +25,7 @@ struct outcome outcome_run(struct batch *batch, bool replayed);
 /* Adds an out-of-place float32 sum, or the like for other calls. */
 struct trial *outcome_add(struct batch *batch, comm_t comm, enum call call, size_t count, int root);
 
-/* The two above in one, not replayed. */
+/* Adds, loads and runs one call, not replayed. */
 comm_result_t outcome_of(struct batch *batch, comm_t comm, enum call call, size_t count, int root);
 
 /* Records the moment of the fault for all ranks, in the first word of rank->shared. */
