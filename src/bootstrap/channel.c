@@ -53,9 +53,16 @@ static void end(struct channel *channel, comm_result_t ending) {
     snprintf(channel->reason, sizeof channel->reason, "%s", error_message());
 }
 
+/* Closing over unread input would reset the connection and lose what is on its way out. The bound
+ * is for a peer that keeps sending. */
+static void discard_input(int socket) {
+    char unread[4096];
+    for (int i = 0; i < 4096 && recv(socket, unread, sizeof unread, MSG_DONTWAIT) > 0; i++)
+        continue;
+}
+
 void channel_close(struct channel *channel) {
-    /* Closing over unread input would reset the connection and lose what is on its way out. */
-    if (channel->state == CHANNEL_OPEN) recv(channel->socket, NULL, INT_MAX, MSG_TRUNC);
+    if (channel->state == CHANNEL_OPEN) discard_input(channel->socket);
     hang_up(channel);
     buffer_free(&channel->input);
     buffer_free(&channel->output);
