@@ -25,7 +25,8 @@ SIZE_SECTION = "size"
 MOST_RANKS = 8
 MOST_FAILURES_IN_A_ROW = 3
 STALL_SECONDS = 15
-MPIRUN_ENVIRONMENT = {
+COMMON_ENVIRONMENT = {
+    "COMM_SOCKET_IFNAME": "lo",
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
     "OMPI_MCA_rmaps_base_oversubscribe": "1",
@@ -77,7 +78,7 @@ def make_run(launch: Launch, options: argparse.Namespace, environment: dict[str,
     with tempfile.NamedTemporaryFile("r") as output:
         ended = subprocess.run(
             [*command, "--nccl", options.nccl, "-T", str(STALL_SECONDS), "--json", output.name],
-            env=os.environ | MPIRUN_ENVIRONMENT | environment | launch.environment,
+            env=os.environ | COMMON_ENVIRONMENT | environment | launch.environment,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

@@ -96,14 +96,14 @@ def tcp(ranks: int) -> Iterator[Launch]:
     sizes = [KIB, 32 * KIB, MIB, 16 * MIB, 64 * MIB, 256 * MIB]
     for name, tuning in SOCKET_TUNINGS.items():
         flags = f"--hosts {ranks} --budget 25 --compare nccl{tuning}"
-        yield Launch(f"tcp-{ranks}-{name}", ranks, sizes, flags, {"COMM_SOCKET_IFNAME": "lo"})
+        yield Launch(f"tcp-{ranks}-{name}", ranks, sizes, flags)
 
 
 def reproducible(ranks: int) -> Iterator[Launch]:
     """What reproducible mode costs across two hosts."""
     flags = f"--hosts 2 --budget 25 --with {REPRODUCIBLE}"
     sizes = [KIB, MIB, 16 * MIB]
-    yield Launch(f"reproducible-{ranks}", ranks, sizes, flags, {"COMM_SOCKET_IFNAME": "lo"})
+    yield Launch(f"reproducible-{ranks}", ranks, sizes, flags)
 
 
 def host(ranks: int) -> Iterator[Launch]:
@@ -111,9 +111,8 @@ def host(ranks: int) -> Iterator[Launch]:
     flags = "--memory host --budget 25 --compare mpi"
     yield Launch(f"hostshm-{ranks}", ranks, HOST_SIZES, flags, mpirun="")
     over_tcp = "--bind-to none --mca pml ob1 --mca btl self,tcp --mca btl_tcp_if_include lo"
-    environment = {"COMM_SOCKET_IFNAME": "lo"}
     flags += f" --hosts {ranks}"
-    yield Launch(f"hosttcp-{ranks}", ranks, HOST_SIZES, flags, environment, over_tcp)
+    yield Launch(f"hosttcp-{ranks}", ranks, HOST_SIZES, flags, mpirun=over_tcp)
 
 
 def startup(ranks: int) -> Iterator[Launch]:

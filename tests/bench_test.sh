@@ -44,7 +44,7 @@ table_and_json_follow_the_flags() {
 every_type_and_operator_is_checked() {
     expect 0 "$right" "$perf" --ranks 3 "${quick[@]}" --sizes 70001 -d all -o all --offset 1 -J "$json"
     holds 'len(rows) == 12 * 5 * 2 and set(column("wrong")) == {0}'
-    expect 0 "$right" "$perf" -g 10 "${quick[@]}" --sizes 999 -d int8,f8e5m2 -o all
+    expect 0 "$right" "$perf" -g 11 "${quick[@]}" --sizes 999 -d int8,f8e5m2 -o all
 }
 
 ranks_may_be_processes_threads_and_groups() {

@@ -34,6 +34,7 @@ static void sweep_sizes(struct sweep *sweep, struct row row) {
 
 static void sweep_roots(struct sweep *sweep, struct row row) {
     struct worker *worker = &sweep->worker;
+    watchdog_activity("making inputs");
     for (int local = 0; local < worker->local_ranks; local++) {
         row.call.rank = worker->first_rank + local;
         workload_load(worker_select(worker, local), &row.call);

@@ -5,6 +5,9 @@
 /* A product has one factor up to 3 and at most this many twos, which even 8-bit types hold. */
 enum { MOST_TWOS = 4 };
 
+/* Terms from this one on are equal, so that no rank has to fold thousands of them. */
+enum { FILLER = 8 };
+
 static const struct format {
     int precision; /* every integer up to 2^precision is exact */
     int exponent_bits;
@@ -18,31 +21,48 @@ static const struct format {
     [COMM_FLOAT8_E4M3] = {4, 4}, [COMM_FLOAT8_E5M2] = {3, 5},
 };
 
-static uint64_t random_bits(uint64_t rank, uint64_t index) {
-    uint64_t bits = (rank << 32 | index) + 1;
+static bool is_sum(const struct call *call) { return call->op == COMM_SUM || call->op == COMM_AVG; }
+
+static uint64_t random_bits(uint64_t term, uint64_t index) {
+    uint64_t bits = (term << 32 | index) + 1;
     for (int round = 0; round < 3; round++) bits = (bits ^ bits >> 31) * 0x9e3779b97f4a7c15;
     return bits ^ bits >> 32;
 }
 
-static int64_t input_value(const struct call *call, int rank, int index) {
-    const struct format *format = &formats[call->type];
-    uint64_t bits = random_bits(rank, index), limit = 1ULL << format->precision;
-    /* An average's terms are positive: a tolerance in last places means nothing near zero. */
-    int64_t sign = !format->is_unsigned && call->op != COMM_AVG && bits >> 63 ? -1 : 1;
-    uint64_t turn = (rank + index) % call->nranks;
-    if (call->op == COMM_PROD)
-        return sign * (int64_t)(1 + bits % (turn == 0 ? 3 : turn <= MOST_TWOS ? 2 : 1));
-    if (call->op == COMM_MAX || call->op == COMM_MIN) return sign * (int64_t)(bits % limit);
-    if (turn >= limit) return 0; /* more ranks than the type can count take turns */
-    uint64_t share = limit / call->nranks;
-    return sign * (int64_t)(1 + bits % (share ? share : 1));
+/* At each index the ranks take the terms in another rotation. A sum has no more terms than its type
+ * can count; the other ranks add zero. */
+static int term_count(const struct call *call) {
+    int64_t limit = 1LL << formats[call->type].precision;
+    return is_sum(call) && limit < call->nranks ? (int)limit : call->nranks;
 }
 
-static int64_t combine(comm_op_t op, int64_t left, int64_t right) {
-    if (op == COMM_PROD) return left * right;
-    if (op == COMM_MAX) return left > right ? left : right;
-    if (op == COMM_MIN) return left < right ? left : right;
-    return left + right;
+static int64_t term_value(const struct call *call, int term, int index) {
+    const struct format *format = &formats[call->type];
+    if (term >= term_count(call)) return 0;
+    if (term >= FILLER && call->op == COMM_PROD) return 1;
+    uint64_t bits = random_bits(term < FILLER ? term : FILLER, index);
+    uint64_t limit = 1ULL << format->precision;
+    if (is_sum(call)) limit /= term_count(call);
+    if (call->op == COMM_PROD) limit = term == 0 ? 3 : term <= MOST_TWOS ? 2 : 1;
+    /* An average's terms are positive: a tolerance in last places means nothing near zero. */
+    bool negative = !format->is_unsigned && call->op != COMM_AVG && bits >> 63;
+    int64_t magnitude = (int64_t)(1 + bits % limit);
+    return negative ? -magnitude : magnitude;
+}
+
+static int64_t fold_terms(const struct call *call, int index) {
+    int terms = term_count(call);
+    int64_t folded = term_value(call, 0, index);
+    for (int term = 1; term < terms && term <= FILLER; term++) {
+        int64_t value = term_value(call, term, index);
+        if (is_sum(call))
+            folded += term == FILLER ? value * (terms - FILLER) : value;
+        else if (call->op == COMM_PROD)
+            folded *= value;
+        else if ((value > folded) == (call->op == COMM_MAX))
+            folded = value;
+    }
+    return folded;
 }
 
 /* The bits of value / divisor, rounded towards zero. */
@@ -62,11 +82,9 @@ void pattern_for_reduction(const struct call *call, void *input, void *result) {
     int divisor = call->op == COMM_AVG ? call->nranks : 1;
     uint32_t bytes = type_bytes(call->type);
     for (int i = 0; i < TILE_ELEMENTS; i++) {
-        int64_t folded = input_value(call, 0, i);
-        for (int rank = 1; rank < call->nranks; rank++)
-            folded = combine(call->op, folded, input_value(call, rank, i));
-        element_store(input, i, bytes, encode(call->type, input_value(call, call->rank, i), 1));
-        element_store(result, i, bytes, encode(call->type, folded, divisor));
+        int64_t own = term_value(call, (call->rank + i) % call->nranks, i);
+        element_store(input, i, bytes, encode(call->type, own, 1));
+        element_store(result, i, bytes, encode(call->type, fold_terms(call, i), divisor));
     }
 }
 

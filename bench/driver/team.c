@@ -3,6 +3,8 @@
 #include "fatal.h"
 #include <dlfcn.h>
 #include <errno.h>
+#include <limits.h>
+#include <linux/futex.h>
 #include <math.h>
 #include <sched.h>
 #include <signal.h>
@@ -12,10 +14,11 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum { YIELD_NS = 2000000, NAP_US = 100, SURVIVOR_GRACE_US = 1000000 };
+enum { YIELD_NS = 2000000, SURVIVOR_GRACE_US = 1000000 };
 
 /* Shared by the workers of this process and of those forked with it. */
 static struct board {
@@ -40,12 +43,13 @@ static void wait_for_sharers(void) {
     if (atomic_fetch_add(&board->arrived, 1) + 1 == board->sharers) {
         atomic_store(&board->arrived, 0);
         atomic_fetch_add(&board->round, 1);
+        syscall(SYS_futex, &board->round, FUTEX_WAKE, INT_MAX, NULL);
     }
     for (int64_t start_ns = system_now_ns(); atomic_load(&board->round) == round;)
         if (system_now_ns() - start_ns < YIELD_NS)
             sched_yield();
         else
-            usleep(NAP_US);
+            syscall(SYS_futex, &board->round, FUTEX_WAIT, round, NULL);
 }
 
 /* Gives every worker's message, readable until the caller next waits for its sharers. */

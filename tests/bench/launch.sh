@@ -5,7 +5,7 @@ BUILD=${BUILD:-build}
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_MCA_rmaps_base_oversubscribe=1
-export OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,vader
+export COMM_SOCKET_IFNAME=lo OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,vader
 
 fail() {
     echo "$*"
