@@ -38,7 +38,8 @@ static comm_unique_id_t share_id(const struct rank *rank) {
 
 static comm_result_t try_join(struct member *member, comm_unique_id_t id, int rank, int nranks) {
     *member = (struct member){.failure.rank = rank};
-    struct bootstrap_owner owner = {&member->settings, &member->failure, &member->journal};
+    struct bootstrap_owner owner = {&member->settings, &member->failure,
+                                    .journal = &member->journal};
     return bootstrap_join(&member->peers, &id, rank, nranks, settings_load(&member->settings),
                           &owner);
 }
@@ -174,13 +175,33 @@ static void a_rendezvous_serves_more_ranks_than_it_has_descriptors(void **state)
     job_run(&job);
 }
 
+static void wait_for_a_rank_of_a_failed_parent(struct rank *rank) {
+    comm_unique_id_t id = share_id(rank);
+    struct member member = {.failure.rank = rank->index};
+    struct failure *parent = (struct failure *)((comm_unique_id_t *)rank->shared + 1);
+    if (rank->index == 2) {
+        usleep(100000);
+        failure_raise(parent, error_set(COMM_ERROR_REMOTE, "rank 7 died"));
+        return;
+    }
+    struct bootstrap_owner owner = {&member.settings, &member.failure, &member.journal, parent};
+    CHECK(bootstrap_join(&member.peers, &id, rank->index, 3, COMM_SUCCESS, &owner) ==
+          COMM_ERROR_REMOTE);
+    CHECK_THAT(strstr(error_message(), "being split has failed: rank 7 died"), "%s",
+               error_message());
+}
+
+static void a_split_stops_waiting_when_its_parent_fails(void **state) {
+    job_run(&(struct job){wait_for_a_rank_of_a_failed_parent, .nranks = 3, .mode = JOB_THREADS});
+}
+
 static void join_as_a_later_release(struct rank *rank) {
     comm_unique_id_t id = share_id(rank);
     struct member member = {0};
     if (rank->index == 0) {
         CHECK(try_join(&member, id, 0, 2) == COMM_ERROR_USAGE);
     } else {
-        struct bootstrap peers = {.owner = {&member.settings, &member.failure}};
+        struct bootstrap peers = {.owner = {&member.settings, .failure = &member.failure}};
         struct invitation invitation;
         struct contact neighbours[RANK_BITS];
         struct join later = {.version = WIRE_VERSION + 1, .rank = 1, .nranks = 2};
@@ -277,6 +298,7 @@ int main(void) {
         cmocka_unit_test(sockets_reach_their_tag_and_no_child),
         cmocka_unit_test(descriptors_go_only_to_those_with_the_key),
         cmocka_unit_test(a_rendezvous_serves_more_ranks_than_it_has_descriptors),
+        cmocka_unit_test(a_split_stops_waiting_when_its_parent_fails),
         cmocka_unit_test(both_sides_learn_of_another_wire_version),
         cmocka_unit_test(strangers_neither_delay_nor_join),
         cmocka_unit_test(a_huge_length_is_refused_before_its_body),

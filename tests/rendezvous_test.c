@@ -115,8 +115,7 @@ static void abort_while_waiting(struct rank *rank) {
     comm_unique_id_t id = rank_share_id(rank);
     comm_t comm = NULL;
     if (rank->index == 0) {
-        CHECK_RESULT(comm_init_rank(&comm, 3, id, 0), COMM_ERROR_REMOTE,
-                     "rank 1 died, exited or ab");
+        CHECK_RESULT(comm_init_rank(&comm, 3, id, 0), COMM_ERROR_REMOTE, "rank 1 gave up init");
         return;
     }
     pthread_t thread;

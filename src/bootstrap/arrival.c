@@ -101,12 +101,29 @@ static comm_result_t check_deadline(struct arrival *arrival, int64_t now_ms) {
                      (now_ms - arrival->started_ms) / 1e3, error_message());
 }
 
-static comm_result_t step(struct arrival *arrival) {
+static comm_result_t check_own_health(const struct arrival *arrival) {
     struct bootstrap *peers = arrival->peers;
     comm_result_t result = failure_result(peers->owner.failure);
     if (result != COMM_SUCCESS && result != (comm_result_t)arrival->join->result)
         return failure_check(peers->owner.failure);
-    COMM_TRY(listener_step(peers->listener, &peers->poller));
+    result = peers->owner.parent ? failure_check(peers->owner.parent) : COMM_SUCCESS;
+    if (result != COMM_SUCCESS)
+        return error_set(result, "the communicator being split has failed: %s", error_message());
+    return listener_step(peers->listener, &peers->poller);
+}
+
+/* Says why this rank stops waiting, or the others would be told that it died. */
+static comm_result_t withdraw(struct arrival *arrival, comm_result_t result) {
+    struct notice notice = {result, arrival->join->rank, ""};
+    snprintf(notice.text, sizeof notice.text, "%s", error_message());
+    channel_send(&arrival->channel, MESSAGE_FAILURE, &notice);
+    return error_set(result, "%s", notice.text);
+}
+
+static comm_result_t step(struct arrival *arrival) {
+    struct bootstrap *peers = arrival->peers;
+    comm_result_t result = check_own_health(arrival);
+    if (result != COMM_SUCCESS) return withdraw(arrival, result);
     if (arrival->channel.state == CHANNEL_UNUSED && system_now_ms() >= arrival->retry_ms)
         knock(arrival);
     result = hear(arrival, &arrival->channel);

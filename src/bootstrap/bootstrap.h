@@ -11,11 +11,14 @@
 
 struct bootstrap;
 
-/* All three outlive the bootstrap. */
+/* These outlive the bootstrap. */
 struct bootstrap_owner {
     const struct settings *settings;
     struct failure *failure;
     struct journal *journal;
+    /* Of the communicator being split, or NULL. Until the ranks have met, only it can tell that one
+     * of them has died. It need only outlive bootstrap_join. */
+    const struct failure *parent;
 };
 
 /* Opens a rendezvous in this process, or with `settings->id` only encodes that address. */

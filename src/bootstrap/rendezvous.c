@@ -143,18 +143,21 @@ static void hear_join(struct rendezvous *meeting, struct guest *guest, const str
 static void hear_guest(struct rendezvous *meeting, struct guest *guest) {
     struct channel *channel = &guest->channel;
     struct message message;
-    while (channel_receive(channel, &meeting->poller, &message))
+    while (channel_receive(channel, &meeting->poller, &message)) {
         if (message.type == MESSAGE_JOIN && !guest->has_joined)
             hear_join(meeting, guest, &message.join);
+        if (message.type == MESSAGE_FAILURE && guest->has_joined)
+            fail(meeting, error_set(COMM_ERROR_REMOTE, "rank %d gave up init: %s", guest->rank,
+                                    message.notice.text));
+    }
     if (channel->state != CHANNEL_ENDED) return;
     if (channel->ending == COMM_ERROR_SYSTEM)
         fail(meeting, error_set(COMM_ERROR_REMOTE, "the rendezvous failed: %s", channel->reason));
     if (!channel->was_open)
         log_warn(NO_RANK, "the rendezvous cannot reach rank %d (%s)", guest->rank, channel->reason);
     if (guest->has_joined && !guest->is_done)
-        fail(meeting,
-             error_set(COMM_ERROR_REMOTE, "rank %d died, exited or aborted during init: %s",
-                       guest->rank, channel->reason));
+        fail(meeting, error_set(COMM_ERROR_REMOTE, "rank %d died or exited during init: %s",
+                                guest->rank, channel->reason));
     guest->is_done = true;
 }
 

@@ -64,7 +64,8 @@ static void run(struct creation *creation) {
     comm_result_t result = creation->parent ? split_parent(creation) : COMM_SUCCESS;
     if (result == COMM_SUCCESS && creation->comm) {
         error_format("%s", creation->message);
-        result = init_communicator(creation->comm, &creation->id, creation->result);
+        result = init_communicator(creation->comm, &creation->id, creation->result,
+                                   creation->parent ? &creation->parent->failure : NULL);
     }
     keep_result(creation, result);
 }

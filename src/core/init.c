@@ -29,14 +29,15 @@ static comm_result_t prepare(comm_t comm) {
     return resident_allocate(&comm->gpu, sizeof *comm->journal, (void **)&comm->journal);
 }
 
-static comm_result_t join(comm_t comm, const comm_unique_id_t *id, comm_result_t local_result) {
+static comm_result_t join(comm_t comm, const comm_unique_id_t *id, comm_result_t local_result,
+                          const struct failure *parent) {
     static struct journal unused; /* a rank that has failed runs nothing */
     if (local_result == COMM_SUCCESS)
         local_result = prepare(comm);
     else
         settings_load(&comm->settings);
     struct bootstrap_owner owner = {&comm->settings, &comm->failure,
-                                    comm->journal ? comm->journal : &unused};
+                                    comm->journal ? comm->journal : &unused, parent};
     return bootstrap_join(&comm->peers, id, comm->rank, comm->nranks, local_result, &owner);
 }
 
@@ -143,8 +144,8 @@ static void log_outcome(const struct comm *comm) {
 }
 
 static comm_result_t connect_ranks(comm_t comm, const comm_unique_id_t *id,
-                                   comm_result_t local_result) {
-    COMM_TRY(join(comm, id, local_result));
+                                   comm_result_t local_result, const struct failure *parent) {
+    COMM_TRY(join(comm, id, local_result, parent));
     COMM_TRY(agree_on_settings(comm));
     COMM_TRY(gather_facts(comm));
     COMM_TRY(plan_and_prove(comm));
@@ -154,10 +155,10 @@ static comm_result_t connect_ranks(comm_t comm, const comm_unique_id_t *id,
     return bootstrap_all_gather(comm->peers, NULL, 0);
 }
 
-comm_result_t init_communicator(comm_t comm, const comm_unique_id_t *id,
-                                comm_result_t local_result) {
+comm_result_t init_communicator(comm_t comm, const comm_unique_id_t *id, comm_result_t local_result,
+                                const struct failure *parent) {
     struct gpu_scope scope = gpu_enter(&comm->gpu);
-    comm_result_t result = connect_ranks(comm, id, local_result);
+    comm_result_t result = connect_ranks(comm, id, local_result, parent);
     gpu_leave(&comm->gpu, scope);
     return result;
 }

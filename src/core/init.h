@@ -5,8 +5,9 @@
 #include "core/communicator.h"
 
 /* Blocks until all ranks are connected. Rank, rank count, config and GPU are set. If
- * `local_result` is an error, with its message pending, this rank only tells the others. */
-comm_result_t init_communicator(comm_t comm, const comm_unique_id_t *id,
-                                comm_result_t local_result);
+ * `local_result` is an error, with its message pending, this rank only tells the others. `parent`
+ * is the failure of the communicator being split, or NULL. */
+comm_result_t init_communicator(comm_t comm, const comm_unique_id_t *id, comm_result_t local_result,
+                                const struct failure *parent);
 
 #endif

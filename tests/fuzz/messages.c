@@ -44,7 +44,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *input, size_t bytes) {
     struct sighting sightings[RANKS] = {0};
     char all[RANKS * BLOCK_BYTES] = {0};
     /* It knows no contacts, and so dials nobody. */
-    struct bootstrap peers = {.owner = {&settings, &failure, &journal},
+    struct bootstrap peers = {.owner = {&settings, &failure, .journal = &journal},
                               .nranks = RANKS,
                               .levels = 3,
                               .contacts = contacts,
