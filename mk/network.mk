@@ -13,3 +13,6 @@ $(EXAMPLE_PLUGIN) $(FAULTY_PLUGIN): $(BUILD)/%.so: $(BUILD)/obj/%.o
 
 $(BUILD)/tests/transport_test $(BUILD)/tests/carrier_test: | $(EXAMPLE_PLUGIN) $(FAULTY_PLUGIN)
 test-programs: $(NETWORK_PROGRAMS)
+
+$(BUILD)/fuzz/tcp: $(BUILD)/obj/fuzz/src/transport/tcp.o
+$(BUILD)/fuzz/tcp: private FUZZ_FLAGS += -Wl,--wrap=recvmsg,--wrap=setsockopt

@@ -16,6 +16,9 @@
 /* Of a work request: the only field that a failed completion is sure to keep. */
 enum purpose { PURPOSE_ARRIVAL, PURPOSE_PAYLOAD, PURPOSE_SLOT, PURPOSE_CREDIT, PURPOSE_FLUSH };
 
+/* A device may take four times as long over its retries as it was asked to. */
+enum { SILENCE_MS = 20 * 1000 };
+
 struct verbs_address {
     struct verbs_endpoint endpoint;
     uint64_t payload, slots;
@@ -38,6 +41,7 @@ struct verbs_link {
     uint64_t flushing; /* receiver: slots covered by the latest flush */
     uint64_t finished;
     uint32_t credits_in_flight;
+    int64_t silent_since_ms;  /* zero unless a request is in flight and nothing has come since */
     enum ibv_wc_status fault; /* the first */
     bool peer_left;
 };
@@ -165,8 +169,18 @@ static comm_result_t poll_completions(struct verbs_link *link) {
             return error_set(COMM_ERROR_SYSTEM, "%s has a broken completion queue",
                              link->port->name);
         for (int i = 0; i < count; i++) COMM_TRY(handle(link, &completions[i]));
+        if (count > 0) link->silent_since_ms = 0;
     }
     return COMM_SUCCESS;
+}
+
+/* The peer's device acknowledges by itself, so silence is never a matter of a slow rank. */
+static bool is_overdue(struct verbs_link *link) {
+    bool in_flight = link->posted > link->finished || link->credits_in_flight > 0;
+    if (!in_flight || link->fault != IBV_WC_SUCCESS) return false;
+    int64_t now_ms = system_now_ms();
+    if (!link->silent_since_ms) link->silent_since_ms = now_ms;
+    return now_ms - link->silent_since_ms > SILENCE_MS;
 }
 
 /* An end that is destroyed says on the socket how many slots reached it. Requests to it fail, which
@@ -207,7 +221,10 @@ static bool is_starved(const struct verbs_link *link, uint64_t offered) {
 
 static comm_result_t verbs_progress(void *opaque, uint64_t offered, uint64_t *done) {
     struct verbs_link *link = opaque;
+    bool overdue =
+        is_overdue(link); /* before polling, for the process may be stopped at any point */
     COMM_TRY(poll_completions(link));
+    if (overdue && link->silent_since_ms) link->fault = IBV_WC_RESP_TIMEOUT_ERR;
     if (is_starved(link, offered)) look_for_farewell(link);
     bool broken = link->fault != IBV_WC_SUCCESS || link->peer_left;
     COMM_TRY(broken ? judge_fault(link, offered) : post_work(link, offered));

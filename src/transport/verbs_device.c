@@ -15,9 +15,8 @@
 #include <sys/resource.h>
 
 enum {
-    /* Seven tries of 4.096 us << 18 outlast a 5 s outage, and end within 30 s even on a device
-     * that waits the fourfold that it may. A retry count of 7 is "for ever" to some. */
-    ACK_TIMEOUT = 18,
+    /* Seven tries of 4.096 us << 19 take 15 s. A retry count of 7 is "for ever" to some. */
+    ACK_TIMEOUT = 19,
     RETRY_COUNT = 6,
     RETRY_FOR_EVER = 7,
     RECEIVER_NOT_READY_640_US = 12,
