@@ -9,6 +9,9 @@
 /* Beyond this, links between all pairs cost more than the direct patterns gain. */
 enum { AUTOMATIC_DIRECT_RANKS = 16 };
 
+/* So few that the other patterns already hold a socket between every two of them. */
+enum { NETWORKED_DIRECT_RANKS = 3 };
+
 static int nvlink_towards(const struct rank_facts *from, const struct rank_facts *to) {
     for (int i = 0; i < FACTS_MAX_NVLINK_PEERS; i++)
         if (from->nvlinks.peers[i].address == to->place.address)
@@ -142,7 +145,8 @@ static comm_result_t allow_direct(struct plan *plan, const struct settings *sett
                          settings->reproducible ? "reproducible mode (COMM_REPRODUCIBLE)"
                                                 : "COMM_ALGO=direct",
                          PLAN_MAX_DIRECT_RANKS, plan->nranks);
-    plan->direct = demanded || (!plan->networked && plan->nranks <= AUTOMATIC_DIRECT_RANKS);
+    plan->direct = demanded || plan->nranks <= (plan->networked ? NETWORKED_DIRECT_RANKS
+                                                                : AUTOMATIC_DIRECT_RANKS);
     return COMM_SUCCESS;
 }
 
