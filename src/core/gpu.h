@@ -11,6 +11,7 @@ struct gpu {
     cuda_context_t context;
     int device;
     bool primary; /* the context is the device's primary one, and we hold a reference */
+    const struct rank_facts *facts; /* once they are known */
 };
 
 /* What gpu_enter replaced. */

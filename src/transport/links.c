@@ -36,7 +36,6 @@ static comm_result_t allocate_staging(const struct links *links, struct staged_l
     staged->host_bytes = STAGED_CONTROL_BYTES + (links->gpu_direct ? 0 : payload_bytes);
     void *memory;
     COMM_TRY(resident_allocate(me->gpu, staged->host_bytes, &memory));
-    facts_bind_memory(&me->plan->facts[me->rank], memory, staged->host_bytes);
     struct fifo_control *control = memory;
     staged->link.end =
         (struct fifo_end){control, (char *)memory + STAGED_CONTROL_BYTES, &control->credit};
