@@ -86,7 +86,8 @@ static void print_nics(const struct survey *survey) {
         printf("%s%s\n", obstacle ? "; not used: " : "", obstacle ? obstacle : "");
         usable += !obstacle;
     }
-    if (!usable) printf("  None is usable, so hosts talk by TCP or through a plug-in.\n");
+    if (!usable)
+        printf("  No usable one is on PCI. Hosts talk by TCP, a plug-in or a software device.\n");
     for (int gpu = 0; gpu < survey->gpu_count; gpu++) {
         const struct nearest_nics *nics = &survey->facts[gpu].nics;
         if (nics->count == 0) continue;
