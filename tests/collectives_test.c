@@ -159,7 +159,8 @@ static bool is_wanted(const struct sweep *sweep, int way, int size) {
     if (!option_allows_ranks(rank_counts[size])) return false;
     if (getenv("TEST_RANKS") || option_scaled(100) > 100) return true;
     int every = sweep->every * (option_scaled(100) < 50 ? 3 : 1);
-    return (way + size + sweep->mode + option_number("TEST_SEED", 1)) % every == 0;
+    int pair = way * COUNT_OF(rank_counts) + size;
+    return (pair + sweep->mode + option_number("TEST_SEED", 1)) % every == 0;
 }
 
 static void sweep_on_rank(struct rank *rank) {
