@@ -11,7 +11,9 @@
 #include <stdint.h>
 
 #define DEVICE __device__ __forceinline__
-#define DEVICE_COLD __device__ __noinline__
+#define DEVICE_CALLED __device__ __noinline__
+#define UNROLLED _Pragma("unroll")
+#define NOT_UNROLLED _Pragma("unroll 1")
 #define BLOCK_SHARED __shared__
 #define KERNEL(name, threads, blocks_per_multiprocessor, Arguments)                                \
     extern "C" __global__ void __launch_bounds__(threads, blocks_per_multiprocessor)               \
@@ -68,34 +70,47 @@ DEVICE void fence_release() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
 
 // ---- Bulk data, ordered by the above ----
 
-DEVICE Words load_bulk(const void *at) {
-    Words value;
-    asm volatile("ld.global.cg.v2.u64 {%0, %1}, [%2];"
-                 : "=l"(value.low), "=l"(value.high)
-                 : "l"(at)
+// How L2 is to treat an access. The caller's buffers stream through once, and should leave the
+// cache to the FIFOs.
+DEVICE uint64_t cache_policy(bool streaming) {
+    uint64_t passing = 0, staying = 0;
+#if __CUDA_ARCH__ >= 800
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(passing));
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(staying));
+#endif
+    return streaming ? passing : staying;
+}
+
+#if __CUDA_ARCH__ >= 800
+#define CACHE_HINT ".L2::cache_hint"
+#define CACHE_POLICY ", %4"
+#else
+#define CACHE_HINT ""
+#define CACHE_POLICY ""
+#endif
+
+// Gives zeros if it is not `wanted`. A branch would keep the compiler from issuing several loads
+// together, and an undefined result would hold its registers for the whole kernel.
+DEVICE Words load_bulk(const void *at, bool wanted, uint64_t policy) {
+    Words value = {0, 0};
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0;"
+                 "  @p ld.global.cg" CACHE_HINT ".v2.u64 {%0, %1}, [%2]" CACHE_POLICY "; }"
+                 : "+l"(value.low), "+l"(value.high)
+                 : "l"(at), "r"((uint32_t)wanted), "l"(policy)
                  : "memory");
     return value;
 }
 
-DEVICE void store_bulk(void *at, Words value) {
-    asm volatile("st.global.v2.u64 [%0], {%1, %2};" ::"l"(at), "l"(value.low), "l"(value.high)
+DEVICE void store_bulk(void *at, Words value, bool wanted, uint64_t policy) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0;"
+                 "  @p st.global" CACHE_HINT ".v2.u64 [%2], {%0, %1}" CACHE_POLICY
+                 "; }" ::"l"(value.low),
+                 "l"(value.high), "l"(at), "r"((uint32_t)wanted), "l"(policy)
                  : "memory");
 }
 
-// For the caller's buffers, which pass through once: the cache should keep the FIFOs instead.
-DEVICE Words load_streaming(const void *at) {
-    Words value;
-    asm volatile("ld.global.cs.v2.u64 {%0, %1}, [%2];"
-                 : "=l"(value.low), "=l"(value.high)
-                 : "l"(at)
-                 : "memory");
-    return value;
-}
-
-DEVICE void store_streaming(void *at, Words value) {
-    asm volatile("st.global.cs.v2.u64 [%0], {%1, %2};" ::"l"(at), "l"(value.low), "l"(value.high)
-                 : "memory");
-}
+// Only a hint, so any address will do.
+DEVICE void prefetch(const void *at) { asm volatile("prefetch.global.L1 [%0];" ::"l"(at)); }
 
 // ---- Between the kernels of one stream ----
 

@@ -9,8 +9,7 @@
 
 enum {
     WARP_THREADS = 32,
-    TEAM_THREADS = 256, /* drive one lane of one channel */
-    BLOCK_THREADS = 2 * TEAM_THREADS,
+    BLOCK_THREADS = 512, /* or half as many */
     LINE_PAYLOAD_BYTES = 8,
     MAX_BATCH = 12,               /* collectives in a launch */
     MAX_TRANSFERS = WARP_THREADS, /* in each direction, in a launch */
@@ -68,8 +67,9 @@ struct gpu_one_shot {
 
 struct gpu_transfer {
     struct transfer transfer;
-    uint16_t first_block; /* takes its channel 0 */
-    uint16_t first_alike; /* the first transfer of the list with the same peer */
+    uint16_t first_block;  /* takes its channel 0 */
+    uint16_t first_alike;  /* the first transfer of the list with the same peer */
+    uint16_t widest_alike; /* in that one: the most channels that any of them uses */
 };
 
 struct gpu_transfers {

@@ -13,6 +13,12 @@ static comm_result_t launch(struct gpu_engine *engine, enum lane_of_work lane,
     return COMM_SUCCESS;
 }
 
+/* A full block of the bandwidth protocol takes a whole multiprocessor. Where ranks share the GPU,
+ * two communicators could so fill it that neither has all its ranks running; half blocks cannot. */
+static int bandwidth_threads(const struct gpu_engine *engine, int blocks) {
+    return blocks <= engine->max_full_blocks ? BLOCK_THREADS : BLOCK_THREADS / 2;
+}
+
 /* ---- Collectives ---- */
 
 static cuda_function_t kernel_for(const struct gpu_engine *engine, enum kernel_family family,
@@ -54,8 +60,9 @@ static comm_result_t launch_batch(struct gpu_engine *engine, const struct task *
     enum kernel_family family = shape_is_direct(first->shape) ? KERNEL_DIRECT
                                 : first->shape == SHAPE_RING  ? KERNEL_RING
                                                               : KERNEL_TREE;
-    return launch(engine, LANE_COLLECTIVES, kernel_for(engine, family, first),
-                  MIN(arguments.channels, comm->plan->blocks), BLOCK_THREADS, &arguments);
+    int blocks = MIN(arguments.channels, comm->plan->blocks);
+    return launch(engine, LANE_COLLECTIVES, kernel_for(engine, family, first), blocks,
+                  first->latency ? BLOCK_THREADS : bandwidth_threads(engine, blocks), &arguments);
 }
 
 static bool overlap(const char *a, uint64_t a_bytes, const char *b, uint64_t b_bytes) {
@@ -107,13 +114,15 @@ static comm_result_t launch_transfer_batch(struct gpu_engine *engine, struct gpu
             bool alike = i > 0 && list[i - 1].transfer.peer == list[i].transfer.peer;
             list[i].first_alike = alike ? list[i - 1].first_alike : i;
             list[i].first_block = alike ? list[i - 1].first_block : next_block % limit;
+            struct gpu_transfer *first = &list[list[i].first_alike];
+            first->widest_alike = MAX(alike ? first->widest_alike : 0, list[i].transfer.channels);
             if (!alike) next_block += list[i].transfer.channels;
             blocks = MAX(blocks, MIN(list[i].first_block + list[i].transfer.channels, limit));
         }
     }
     comm_result_t result = launch(engine, LANE_TRANSFERS,
                                   engine->comm->kernels->functions[KERNEL_SEND_RECV][0][COMM_UINT8],
-                                  blocks, BLOCK_THREADS, batch);
+                                  blocks, bandwidth_threads(engine, blocks), batch);
     batch->counts[0] = batch->counts[1] = 0;
     return result;
 }

@@ -96,11 +96,21 @@ static comm_result_t create_state(struct gpu_engine *engine) {
     return result;
 }
 
+static int ranks_on_own_gpu(const struct comm *comm) {
+    const struct rank_facts *own = &comm->facts[comm->rank];
+    int count = 0;
+    for (int rank = 0; rank < comm->nranks; rank++)
+        count += memcmp(comm->facts[rank].uuid, own->uuid, sizeof own->uuid) == 0;
+    return count;
+}
+
 comm_result_t gpu_engine_create(comm_t comm) {
     COMM_TRY(SYSTEM_ALLOCATE(comm->gpu_engine, 1));
     struct gpu_engine *engine = comm->gpu_engine;
     engine->comm = comm;
     engine->reaches_pageable = gpu_attribute(comm->gpu.device, CUDA_PAGEABLE_ACCESS);
+    engine->max_full_blocks =
+        comm->facts[comm->rank].multiprocessors / (2 * ranks_on_own_gpu(comm));
     COMM_TRY(SYSTEM_ALLOCATE(engine->opened_channels, (size_t)comm->nranks * 2));
     COMM_TRY(resident_allocate(&comm->gpu, getpagesize(), (void **)&engine->blocks_seen));
     CUDA_TRY(event_create, &engine->captured, CUDA_EVENT_NO_TIMING);

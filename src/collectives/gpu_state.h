@@ -14,6 +14,7 @@ struct gpu_engine {
     struct gpu_rank rank;
     uint16_t *opened_channels; /* for transfers over the network, by peer and direction */
     bool reaches_pageable;
+    int max_full_blocks;
 
     uint32_t blocks_launched; /* outside graphs; gpu_status.blocks_done catches up with it */
     uint32_t *blocks_seen;    /* a pinned copy of that */

@@ -5,15 +5,12 @@
 #include "collectives/work.h"
 #include "topology/plan.h"
 
-enum { TREE_COUNT = 2 };
-
-/* Routes are the trees, then the rings. */
 static inline int layout_route_count(const struct plan *plan) {
     return TREE_COUNT + plan->ring_count;
 }
 
 static inline int layout_route_index(const struct plan *plan, enum shape shape, int channel) {
-    return shape == SHAPE_RING ? TREE_COUNT + channel % plan->ring_count : channel % TREE_COUNT;
+    return route_index(shape, channel, plan->ring_count);
 }
 
 /* Fills layout_route_count routes, which borrow from the plan. */

@@ -20,7 +20,7 @@ struct phase {
 
 PORTABLE struct phase direct_phase_of(bool takes_part, uint32_t from, uint32_t to,
                                       enum spread spread, bool finishes) {
-    struct phase phase = {takes_part ? from : 0, takes_part ? to : 0, spread, finishes};
+    struct phase phase = {takes_part ? from : 0, takes_part ? to : 0, (uint32_t)spread, finishes};
     return phase;
 }
 

@@ -48,6 +48,14 @@ struct route {
     const int32_t *ring;            /* ranks by position */
 };
 
+enum { TREE_COUNT = 2 };
+
+/* A rank's routes are the trees, then the rings. */
+PORTABLE int route_index(int shape, int channel, int ring_count) {
+    if (shape != SHAPE_RING) return channel % TREE_COUNT;
+    return TREE_COUNT + (ring_count > 1 ? channel % ring_count : 0);
+}
+
 /* Never includes the own port. A slot may be awaited in one step and released in a later one. */
 struct step {
     uint32_t await, release, send;

@@ -4,7 +4,7 @@
 #include "kernel.h"
 
 #define DEVICE inline
-#define DEVICE_COLD inline __attribute__((noinline))
+#define DEVICE_CALLED inline __attribute__((noinline))
 #define UNROLLED
 #define NOT_UNROLLED
 #define BLOCK_SHARED static thread_local
@@ -25,10 +25,13 @@ DEVICE void store_relaxed(uint64_t *at, uint64_t value) { sim::store_word(at, va
 DEVICE void store_words_relaxed(void *at, Words value) { sim::store_words(at, value); }
 DEVICE void fence_release() { sim::system_fence(); }
 
-DEVICE Words load_bulk(const void *at) { return sim::load_bulk(at); }
-DEVICE void store_bulk(void *at, Words value) { sim::store_bulk(at, value); }
-DEVICE Words load_streaming(const void *at) { return sim::load_bulk(at); }
-DEVICE void store_streaming(void *at, Words value) { sim::store_bulk(at, value); }
+DEVICE uint64_t cache_policy(bool) { return 0; }
+DEVICE Words load_bulk(const void *at, bool wanted, uint64_t) {
+    return wanted ? sim::load_bulk(at) : Words{0, 0};
+}
+DEVICE void store_bulk(void *at, Words value, bool wanted, uint64_t) {
+    if (wanted) sim::store_bulk(at, value);
+}
 DEVICE void prefetch(const void *) {}
 
 // The kernels of a stream never overlap here.

@@ -1,0 +1,63 @@
+// One end of a link, as the thread that minds it uses it.
+//
+// In the bandwidth protocol a header vouches for its slot, so a fence comes before it. In the
+// latency protocol every 8 bytes carry their own flag, and the header only vouches for the
+// operation. Both share one counter, but not their memory, so old payload never looks like a flag.
+#pragma once
+
+#include "move.cuh"
+#include "wait.cuh"
+
+// Flags repeat after 2^31 slots and are never zero, so lines are wiped twice in that time.
+constexpr uint32_t FLAG_BIT = 1U << 31, WIPE_PERIOD = 1U << 30;
+
+DEVICE char *lines_of(const gpu_rank &me, const gpu_link &link) {
+    return reinterpret_cast<char *>(link.end.control + 1) +
+           uint32_t(link.slot) % FIFO_DEPTH * 2 * me.line_bytes;
+}
+
+template <bool latency>
+DEVICE Slot slot_of(const gpu_rank &me, const gpu_link &link) {
+    if (latency) return {lines_of(me, link), uint32_t(link.slot) | FLAG_BIT};
+    return {link.end.payload + uint32_t(link.slot) % FIFO_DEPTH * me.slot_bytes, 0};
+}
+
+DEVICE bool has_room(gpu_link &link) {
+    if (fifo_has_room(link.credit, link.slot)) return true;
+    link.credit = load_acquire(link.end.credit);
+    return fifo_has_room(link.credit, link.slot);
+}
+
+// A slot of another operation never counts as arrived.
+template <bool latency>
+DEVICE bool has_arrived(const gpu_rank &me, const gpu_link &link, fifo_header stamp) {
+    const fifo_header *at = fifo_header_at(link.end.control, link.slot);
+    Words words = latency ? load_words_relaxed(at) : load_words_acquire(at);
+    fifo_header header = {words.low, words.high};
+    if (!fifo_has_arrived(header, link.slot)) return false;
+    if (fifo_matches(header, stamp)) return true;
+    record_fault(me, FAULT_MISMATCH, int(link.peer), stamp, fifo_unseal(header));
+    return false;
+}
+
+// The bandwidth protocol calls fence_release first.
+DEVICE void publish(gpu_link &link, fifo_header stamp, uint32_t bytes) {
+    fifo_header header = fifo_seal(stamp, link.slot, bytes);
+    store_words_relaxed(fifo_header_at(link.end.control, link.slot),
+                        {header.signature, header.envelope});
+    link.slot++;
+}
+
+// So does it here. The latency protocol need not: a line that was overwritten before it was read
+// would have shown the wrong flag, and every line has been accepted.
+DEVICE void release(gpu_link &link) { store_relaxed(link.end.credit, ++link.slot); }
+
+DEVICE void release_and_wipe(const gpu_rank &me, gpu_link &link) {
+    if (uint32_t(link.slot + FIFO_DEPTH) % WIPE_PERIOD < FIFO_DEPTH) {
+        char *lines = lines_of(me, link);
+        NOT_UNROLLED for (uint32_t at = 0; at < 2 * me.line_bytes; at += sizeof(Words))
+            store_words_relaxed(lines + at, {0, 0});
+        fence_release();
+    }
+    release(link);
+}

@@ -1,0 +1,66 @@
+// How every kernel begins and ends: it claims its channels, and leaves word of how it went.
+#pragma once
+
+#include "wait.cuh"
+
+constexpr uint64_t CLAIMED = ~0ULL;
+constexpr uint32_t BLOCK_BARRIER = 0;
+
+enum Exits { COLLECTIVE_EXITS, TRANSFER_EXITS };
+
+DEVICE bool block_any(bool vote) { return barrier_any(BLOCK_BARRIER, thread_count(), vote); }
+
+// For a whole warp: takes one of gpu_rank.sequences, and gives lane 0 what it held.
+DEVICE uint64_t claim(const gpu_rank &me, int word) {
+    return lane_index() == 0 ? local_exchange(&me.sequences[word], CLAIMED) : 0;
+}
+
+// Given what `claim` found. The channel
+// is taken if a graph was launched beside other work, and stays so after a failure, when its links
+// are in no known state. Either way the only way on is the abort.
+DEVICE bool claim_holds(const gpu_rank &me, uint64_t sequence) {
+    if (!warp_ballot(sequence == CLAIMED)) return true;
+    if (lane_index() == 0) record_fault(me, FAULT_OVERLAP);
+    while (!is_aborted(me)) spin_again();
+    return false;
+}
+
+// One thread, after a barrier with all that wrote the block's state.
+DEVICE void leave(const gpu_rank &me, Exits which) {
+    if (block_count() > 1) local_count_round(&me.status->exits[which].clean, block_count() - 1);
+    if (!me.eager) return;
+    local_fence();
+    local_add(&me.status->blocks_done, 1);
+}
+
+DEVICE void poison(char *output, uint64_t bytes) {
+    uint64_t head = -reinterpret_cast<uintptr_t>(output) % sizeof(Words);
+    uint64_t vectors = bytes > head ? (bytes - head) / sizeof(Words) : 0;
+    NOT_UNROLLED for (uint64_t i = thread_index(); i < vectors; i += thread_count())
+        store_bulk(output + head + i * sizeof(Words), {~0ULL, ~0ULL}, true, cache_policy(true));
+    uint64_t tail = head + vectors * sizeof(Words) + thread_index();
+    if (thread_index() < head && thread_index() < bytes) output[thread_index()] = char(0xFF);
+    if (tail < bytes) output[tail] = char(0xFF);
+}
+
+// All threads of a block that was aborted. Other blocks may have succeeded, or be writing still, so
+// the first to fail waits for the rest and then has `poison_outputs` cover the whole launch.
+template <class Poison>
+DEVICE void leave_failed(const gpu_rank &me, Exits which, Poison poison_outputs) {
+    constexpr uint32_t STRAGGLING_STORES_NS = 100000; // a clean exit has no fence
+    gpu_exits *exits = &me.status->exits[which];
+    local_fence();
+    if (block_any(thread_index() == 0 && local_add(&exits->failed, 1) == 0)) {
+        if (thread_index() == 0) {
+            while (local_add(&exits->clean, 0) + local_add(&exits->failed, 0) < block_count())
+                spin_again();
+            *exits = {0, 0};
+            sleep_ns(STRAGGLING_STORES_NS);
+        }
+        block_any(false);
+        poison_outputs();
+        local_fence();
+        block_any(false);
+    }
+    if (thread_index() == 0 && me.eager) local_add(&me.status->blocks_done, 1);
+}

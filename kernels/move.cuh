@@ -1,0 +1,28 @@
+// What the two protocols share in making a move: slots by port, and the threads that share it.
+#pragma once
+
+#include "collectives/gpu_arguments.h"
+#include "reduce.cuh"
+
+// The slot that a port stands for in this step.
+struct alignas(16) Slot {
+    char *at;
+    uint32_t flag; // of its lines, in the latency protocol
+};
+
+struct Slots {
+    Slot from[MAX_PORTS], to[MAX_PORTS];
+};
+
+// Whole warps.
+struct Crew {
+    uint32_t thread, threads;
+};
+
+DEVICE int lane_index() { return thread_index() % WARP_THREADS; }
+
+DEVICE int take_port(uint32_t &ports) {
+    int port = lowest_bit(ports);
+    ports &= ports - 1;
+    return port;
+}

@@ -1,0 +1,162 @@
+// The arithmetic of reductions, on units of any size up to 16 bytes.
+//
+// Kernels are compiled for each element type. The operator is a branch that all threads take alike,
+// once for each batch of loads, which costs nothing beside the memory and keeps the library small.
+#pragma once
+
+#include "collectives/work.h"
+#include "comm.h"
+#include <hardware.cuh>
+#include <string.h>
+#include <type_traits>
+
+template <class To, class From>
+DEVICE To same_bits(const From &from) {
+    static_assert(sizeof(To) <= sizeof(From), "takes the low bytes");
+    To to;
+    memcpy(&to, &from, sizeof to);
+    return to;
+}
+
+// An element type says how it is stored, what it accumulates in, and how many of it convert at a
+// time. A group of fewer is padded with zeros.
+template <class Number>
+struct Plain {
+    using Stored = Number;
+    using Value = Number;
+    using Group = Number;
+    static constexpr int group = 1;
+    static DEVICE void widen(Group bits, Value *values) { *values = bits; }
+
+    // Every NaN leaves with the same bits as on the host.
+    static DEVICE Group narrow(const Value *values) {
+        if constexpr (std::is_floating_point_v<Number>)
+            if (*values != *values) return same_bits<Number>(~0ULL >> (65 - 8 * sizeof(Number)));
+        return *values;
+    }
+};
+
+template <class Bits, class PairBits, FloatPair (*to_pair)(uint32_t),
+          uint32_t (*to_bits)(FloatPair)>
+struct NarrowFloat {
+    using Stored = Bits;
+    using Value = float;
+    using Group = PairBits;
+    static constexpr int group = 2;
+
+    static DEVICE void widen(Group bits, Value *values) {
+        FloatPair pair = to_pair(bits);
+        values[0] = pair.first;
+        values[1] = pair.second;
+    }
+
+    static DEVICE Group narrow(const Value *values) { return to_bits({values[0], values[1]}); }
+};
+
+using Float16 = NarrowFloat<uint16_t, uint32_t, widen_float16, narrow_float16>;
+using BFloat16 = NarrowFloat<uint16_t, uint32_t, widen_bfloat16, narrow_bfloat16>;
+using Float8E4M3 = NarrowFloat<uint8_t, uint16_t, widen_float8<true>, narrow_float8<true>>;
+using Float8E5M2 = NarrowFloat<uint8_t, uint16_t, widen_float8<false>, narrow_float8<false>>;
+
+// X(the name that type_name gives, element type)
+#define FOR_EACH_TYPE(X)                                                                           \
+    X(int8, Plain<int8_t>)                                                                         \
+    X(uint8, Plain<uint8_t>)                                                                       \
+    X(int32, Plain<int32_t>)                                                                       \
+    X(uint32, Plain<uint32_t>)                                                                     \
+    X(int64, Plain<int64_t>)                                                                       \
+    X(uint64, Plain<uint64_t>)                                                                     \
+    X(float16, Float16)                                                                            \
+    X(float32, Plain<float>)                                                                       \
+    X(float64, Plain<double>)                                                                      \
+    X(bfloat16, BFloat16)                                                                          \
+    X(float8_e4m3, Float8E4M3)                                                                     \
+    X(float8_e5m2, Float8E5M2)
+
+// Integers wrap, so they add and multiply without their sign.
+template <class Value>
+using Wrapping = typename std::conditional_t<std::is_integral_v<Value>, std::make_unsigned<Value>,
+                                             std::common_type<Value>>::type;
+
+template <int op, class Value>
+DEVICE Value combine(Value left, Value right) {
+    if constexpr (op == COMM_SUM) return Value(Wrapping<Value>(left) + Wrapping<Value>(right));
+    if constexpr (op == COMM_PROD) return Value(Wrapping<Value>(left) * Wrapping<Value>(right));
+    bool keeps_left = op == COMM_MIN ? left <= right : left >= right;
+    if constexpr (std::is_floating_point_v<Value>) keeps_left |= left != left;
+    return keeps_left ? left : right;
+}
+
+// Calls `body` with the operator as a compile-time constant.
+template <class Body>
+DEVICE void with_op(int op, Body body) {
+    if (op == COMM_SUM)
+        body(std::integral_constant<int, COMM_SUM>());
+    else if (op == COMM_MAX)
+        body(std::integral_constant<int, COMM_MAX>());
+    else if (op == COMM_MIN)
+        body(std::integral_constant<int, COMM_MIN>());
+    else
+        body(std::integral_constant<int, COMM_PROD>());
+}
+
+// One copy in each kernel: a division is many instructions, and only averages need it.
+template <class Value>
+DEVICE_CALLED Value divide_integer(Value value, int divisor) {
+    return Value(value / std::common_type_t<Value, int>(divisor));
+}
+
+// The elements of one unit, in their accumulator's type.
+template <class Element, class Unit>
+struct Values {
+    using Value = typename Element::Value;
+    using Group = typename Element::Group;
+    static constexpr int groups = (sizeof(Unit) + sizeof(Group) - 1) / sizeof(Group);
+    static constexpr int count = groups * Element::group;
+    Value at[count];
+
+    static DEVICE Values of(Unit unit) {
+        Group bits[groups] = {};
+        memcpy(bits, &unit, sizeof unit);
+        Values values;
+        UNROLLED for (int i = 0; i < groups; i++)
+            Element::widen(bits[i], &values.at[i * Element::group]);
+        return values;
+    }
+
+    DEVICE Unit rounded() const {
+        Group bits[groups];
+        UNROLLED for (int i = 0; i < groups; i++) bits[i] =
+            Element::narrow(&at[i * Element::group]);
+        return same_bits<Unit>(bits);
+    }
+
+    template <int op>
+    DEVICE void fold(const Values &right) {
+        UNROLLED for (int i = 0; i < count; i++) at[i] = combine<op>(at[i], right.at[i]);
+    }
+
+    DEVICE void divide(int divisor) {
+        UNROLLED for (int i = 0; i < count; i++) {
+            if constexpr (std::is_integral_v<Value>)
+                at[i] = divide_integer(at[i], divisor);
+            else
+                at[i] /= Value(divisor);
+        }
+    }
+};
+
+template <class Element>
+DEVICE typename Element::Value scale_of(const work &work) {
+    using Stored = typename Element::Stored;
+    if (work.scaling != SCALE_BY_POINTER) return same_bits<typename Element::Value>(work.scale);
+    return Values<Element, Stored>::of(*reinterpret_cast<const Stored *>(work.scale)).at[0];
+}
+
+// The input as a scaled work reads it. It is rounded, so a rank folds the bits that it also sends.
+template <class Element, class Unit>
+DEVICE Unit scaled(Unit unit, typename Element::Value scale) {
+    auto values = Values<Element, Unit>::of(unit);
+    UNROLLED for (auto &value : values.at) value = combine<COMM_PROD>(value, scale);
+    return values.rounded();
+}

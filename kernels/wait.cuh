@@ -1,0 +1,61 @@
+// Waiting for other ranks. Every wait watches the abort word, and none gives up by itself.
+#pragma once
+
+#include "move.cuh"
+
+// The journal is host memory, and far away.
+constexpr uint32_t PASSES_PER_LOOK = 256;
+
+DEVICE bool is_aborted(const gpu_rank &me) { return load_relaxed(&me.journal->abort) != 0; }
+
+// For one thread, while some warp of its team keeps the journal. False after an abort.
+DEVICE bool keep_waiting(const gpu_rank &me, uint32_t &passes) {
+    spin_again();
+    return ++passes % (8 * PASSES_PER_LOOK) != 0 || !is_aborted(me);
+}
+
+// A whole warp waits while `waiting` gives it reason to. That returns, for each lane, the peer that
+// the lane waits for, or -1. False after an abort.
+template <class Waiting>
+DEVICE bool warp_wait(const gpu_rank &me, wait_kind kind, Waiting waiting) {
+    uint64_t since_ns = 0;
+    bool recorded = false;
+    for (uint32_t passes = 1;; passes++) {
+        int peer = waiting();
+        uint32_t late = warp_ballot(peer >= 0);
+        if (!late) break;
+        spin_again();
+        if (passes % PASSES_PER_LOOK) continue;
+        if (warp_ballot(is_aborted(me))) return false;
+        if (since_ns == 0) since_ns = clock_ns();
+        uint64_t waited_ms = (clock_ns() - since_ns) / 1000000;
+        if (waited_ms < JOURNAL_WAIT_THRESHOLD_MS || lane_index() != lowest_bit(late)) continue;
+        store_relaxed(&me.journal->waits[kind], journal_pack_wait(peer, waited_ms));
+        recorded = true;
+    }
+    if (recorded) store_relaxed(&me.journal->waits[kind], 0);
+    return true;
+}
+
+DEVICE void store_entry(journal_entry *at, journal_entry entry) {
+    store_words_relaxed(at, {entry.signature, entry.position});
+}
+
+DEVICE void record_fault(const gpu_rank &me, fault what, int peer = 0, fifo_header mine = {},
+                         fifo_header theirs = {}) {
+    if (local_exchange(&me.status->fault_claimed, 1)) return;
+    store_entry(&me.journal->fault_mine, fifo_journal_entry(mine));
+    store_entry(&me.journal->fault_theirs, fifo_journal_entry(theirs));
+    store_relaxed(&me.journal->fault_peer, peer);
+    fence_release();
+    store_relaxed(&me.journal->fault, what);
+}
+
+// Enters a collective in the journal, and gives the header that its slots will carry.
+DEVICE fifo_header begin_collective(const gpu_rank &me, const work &work, uint64_t sequence,
+                                    bool keeps_journal) {
+    if (keeps_journal)
+        store_entry(&me.journal->started[sequence % JOURNAL_DEPTH],
+                    journal_pack_entry(work.signature, work.root, sequence));
+    return fifo_stamp(work.signature, work.root, sequence);
+}
