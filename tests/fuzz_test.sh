@@ -13,7 +13,7 @@ make -s -j2 fuzzers BUILD="$BUILD" >/dev/null
 
 for source in tests/fuzz/*.c; do
     fuzzer=$BUILD/fuzz/$(basename "$source" .c)
-    if ! "$fuzzer" -max_total_time="${FUZZ_SECONDS:-1}" -len_control=0 -max_len=1500 \
+    if ! "$fuzzer" -max_total_time="${FUZZ_SECONDS:-1}" -len_control=0 -max_len=1500 -print_funcs=0 \
         -artifact_prefix="$fuzzer-" >"$fuzzer.log" 2>&1; then
         tail -n 60 "$fuzzer.log"
         exit 1
