@@ -44,17 +44,20 @@ struct journal {
     struct journal_entry started[JOURNAL_DEPTH];
 };
 
+/* The first lap is 1, or the zeros of an unused entry would pass for its signature. */
+PORTABLE uint64_t journal_lap(uint64_t sequence) { return (sequence / JOURNAL_DEPTH + 1) % 16; }
+
 PORTABLE struct journal_entry journal_pack_entry(uint64_t signature, int root, uint64_t sequence) {
-    struct journal_entry entry = {signature | sequence / JOURNAL_DEPTH << 60,
+    struct journal_entry entry = {signature | journal_lap(sequence) << 60,
                                   sequence << RANK_BITS | (uint64_t)root};
     return entry;
 }
 
-/* False for an entry that is half written. An unused one has sequence number zero. */
+/* False for an entry that is unused or half written. */
 PORTABLE bool journal_unpack_entry(struct journal_entry entry, struct operation *operation) {
     uint64_t sequence = entry.position >> RANK_BITS;
     *operation = signature_unpack(entry.signature, (int)(entry.position % MAX_RANKS), sequence);
-    return entry.signature >> 60 == sequence / JOURNAL_DEPTH % 16;
+    return entry.signature >> 60 == journal_lap(sequence);
 }
 
 PORTABLE uint64_t journal_pack_wait(int peer, uint64_t waited_ms) {
