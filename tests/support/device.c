@@ -1,6 +1,7 @@
 #include "device.h"
 #include "core/error.h"
 #include "options.h"
+#include <dlfcn.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
@@ -19,6 +20,10 @@ void device_select(const struct rank *rank) {
     cuda_context_t context;
     CHECK_CUDA(primary_retain, &context, rank->device);
     CHECK_CUDA(context_set, context);
+}
+
+void *device_simulator_function(const char *name) {
+    return option_on_gpu() ? dlsym(dlopen("libcuda.so.1", RTLD_NOW), name) : NULL;
 }
 
 void device_open(struct rank *rank) {

@@ -28,6 +28,9 @@ cuda_graph_exec_t device_end_capture(comm_stream_t stream);
 /* Makes the rank's device current in this thread. */
 void device_select(const struct rank *rank);
 
+/* A function of tests/sim/sim.h; NULL unless the rank runs on the simulator. */
+void *device_simulator_function(const char *name);
+
 /* For the harness: once for each rank, and once for each process. */
 void device_open(struct rank *rank);
 void device_close(void);
