@@ -111,12 +111,11 @@ void create_scheduler() {
     dl_iterate_phdr(find_own_memory, nullptr);
 }
 
-// Shared memory starts as garbage. It is all the thread-local storage, but for two variables.
-void reset_shared_memory(Scheduler &self) {
+// Shared memory is all the thread-local storage. Of the rest, a worker only needs `block` back.
+void poison_shared_memory(Scheduler &self) {
     memset((void *)self.shared.start, POISON_BYTE, self.shared.bytes);
     asm volatile("" ::: "memory");
     block = &self;
-    memcpy(arguments, self.launch->arguments.data(), self.launch->arguments.size());
 }
 
 void create_fibres(Scheduler &self) {
@@ -141,7 +140,8 @@ void run_block(const Launch &launch, uint32_t index) {
     self.index = index;
     self.idle_rounds = 0;
     if (machine.jitter && self.random() % 4 == 0) usleep(self.random() % 1000);
-    reset_shared_memory(self);
+    if (machine.poison) poison_shared_memory(self);
+    memcpy(arguments, launch.arguments.data(), launch.arguments.size());
     create_fibres(self);
     self.fibre = self.queue[self.head++];
     sim_switch_stacks(&self.worker_stack_pointer, self.fibre->stack_pointer);

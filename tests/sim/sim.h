@@ -12,7 +12,7 @@
  *   SIM_STRESS           all, or any of tear: a 16-byte access is two, with a pause between;
  *                        late: bulk stores that leave the device arrive only at a fence;
  *                        jitter: blocks start late and threads run in random order;
- *                        poison: fresh device memory is not zero
+ *                        poison: fresh device and shared memory is not zero
  *   SIM_FAIL_ALLOCATION  the call that acquires the Nth resource runs out of memory
  *
  * Tests find the functions below with dlsym. */
