@@ -1,0 +1,29 @@
+#!/bin/bash
+# The PTX of the kernels that were built is safe between GPUs, and planted mistakes are found.
+set -euo pipefail
+
+build=${BUILD:-build}
+nvcc=${NVCC:-$(command -v nvcc || echo "${CUDA_HOME:-/usr/local/cuda}/bin/nvcc")}
+if ! grep -qs 'sm_' "$build/obj/kernels/choice"; then
+    echo "the kernels were not built"
+    exit 77
+fi
+
+for source in kernels/*.cu; do
+    python3 tests/cuda/check_ptx.py "$build/obj/kernels/$(basename "$source" .cu)".*ptx
+done
+
+planted=$build/obj/planted.ptx
+"$nvcc" -std=c++17 -Ikernels -arch=compute_75 -ptx tests/cuda/planted.cu -o "$planted"
+if complaints=$(python3 tests/cuda/check_ptx.py "$planted"); then
+    echo "the planted mistakes passed"
+    exit 1
+fi
+sed -n 's/.*\.entry \(\w*\).*/\1/p' "$planted" | while read -r kernel; do
+    complaint=$(sed -n "s/.*: $kernel: \([^:]*\):.*/\1/p" <<<"$complaints" | sort -u)
+    if [[ -z $complaint || $kernel != "${complaint//[ -]/_}"* ]]; then
+        echo "$kernel drew the complaint '$complaint'"
+        exit 1
+    fi
+    echo "found $kernel"
+done
