@@ -1,0 +1,30 @@
+#!/bin/bash
+# The collective suite on simulated machines whose GPUs are linked in different ways, with stores
+# that tear and arrive late. tests/run covers the plain machine of four GPUs with full access.
+set -euo pipefail
+
+build=${BUILD:-build}
+if [ ! -e "$build/tests/sim/libcuda.so.1" ] || grep -q host-only "$build/obj/kernels/choice"; then
+    echo "it needs the simulator, and a build with nvcc or CUDA=sim"
+    exit 77
+fi
+export LD_LIBRARY_PATH=$build/tests/sim TEST_ENGINE=gpu TEST_EFFORT=${TEST_EFFORT:-5} SIM_STRESS=all
+export TEST_SEED=${TEST_SEED:-1}
+
+# Usage: on_machine SETTING... Each machine draws other cases.
+on_machine() {
+    echo "== $*"
+    TEST_SEED=$((TEST_SEED + 1))
+    for filter in 'threads_match*' 'processes_match*'; do
+        env "$@" TEST_FILTER="$filter" "$build/tests/collectives_test"
+    done
+    env "$@" TEST_FILTER='registered*' "$build/tests/memory_test"
+}
+
+on_machine SIM_PEER_ACCESS=full SIM_DEVICES=8
+on_machine SIM_PEER_ACCESS=partial
+on_machine SIM_PEER_ACCESS=one-way CUDA_VISIBLE_DEVICES=2,0,3,1
+on_machine SIM_PEER_ACCESS=none
+on_machine SIM_PEER_ACCESS=broken
+on_machine SIM_PEER_ACCESS=yyb,yyy,yny SIM_DEVICES=3
+on_machine SIM_DEVICES=1 SIM_MULTIPROCESSORS=16
