@@ -36,12 +36,12 @@ static void log_ring(const struct plan *plan, int rank, int ring) {
     int position = 0;
     while (order[position] != rank) position++;
     int next = order[(position + 1) % plan->nranks];
-    const char *nic =
-        plan->host_of[next] != plan->host_of[rank] ? plan_nic(plan, rank, ring) : NULL;
-    log_info(rank, "ring %d: %d -> %d -> %d, onwards by %s (%s%s%s), as %s", ring,
+    enum path route = plan_route(plan, rank, next);
+    const char *way = route == PATH_NETWORK ? plan_nic(plan, rank, ring) : explain_path(route);
+    log_info(rank, "ring %d: %d -> %d -> %d, onwards by %s (%s), as %s", ring,
              order[(position + plan->nranks - 1) % plan->nranks], rank, next,
-             explain_transport(plan, rank, next), explain_path(plan_route(plan, rank, next)),
-             nic ? ", " : "", nic ? nic : "", explain_transport_reason(plan, rank, next));
+             explain_transport(plan, rank, next), way ? way : "any NIC",
+             explain_transport_reason(plan, rank, next));
 }
 
 /* A line for each range of sizes, found among the powers of two. */

@@ -1,0 +1,18 @@
+#!/bin/bash
+# On eight simulated GPUs in a cube mesh, a checked all-reduce runs on the six planned rings.
+set -euo pipefail
+
+if [ ! -e "$BUILD/tests/sim/libcuda.so.1" ] || grep -q host-only "$BUILD/obj/kernels/choice"; then
+    echo "this build cannot run on simulated GPUs"
+    exit 77
+fi
+export LD_LIBRARY_PATH=$BUILD/tests/sim
+log=$(mktemp)
+trap 'rm -f "$log"' EXIT
+trap 'cat "$log"' ERR
+
+# Peer access exists only along the NVLinks, and a hop by shm would show in the log.
+SIM_DEVICES=8 SIM_PEER_ACCESS=yyyyynnn,yyyynynn,yyyynnyn,yyyynnny,ynnnyyyy,nynnyyyy,nnynyyyy,nnnyyyyy \
+    COMM_TOPO_FILE=$BUILD/tests/machines/simulated_mesh.xml COMM_ALGO=ring COMM_DEBUG=info \
+    "$BUILD/bench/allreduce_perf" -t 8 --sizes 2M -n 1 -w 0 --placement out >"$log" 2>&1
+[ "$(grep -c 'ring [0-5]: .* by p2p (NVLink)' "$log")" = 48 ]
