@@ -29,8 +29,10 @@ def target_table(results: Results) -> str:
     for target in targets.evaluate(results):
         verdict = f"**{target.verdict()}**" if target.misses() else target.verdict()
         figures = [target.extent(), target.worst().where] if target.samples else ["", ""]
-        rows.append([target.work, target.goal(), figures[0], verdict, figures[1]])
-    return table(["Work", "Target", "Measured", "Verdict", "Worst case"], rows)
+        rows.append(
+            [target.work, target.goal(), target.coverage(), figures[0], verdict, figures[1]]
+        )
+    return table(["Work", "Target", "Ranks", "Measured", "Verdict", "Worst case"], rows)
 
 
 def time_cell(run: Run, contender: str, collective: str, size: int) -> str:

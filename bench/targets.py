@@ -17,6 +17,7 @@ class Sample(NamedTuple):
 
     value: float
     where: str
+    ranks: int | None = None
 
 
 @dataclass
@@ -48,6 +49,10 @@ class Target:
         ends = dict.fromkeys(f"{pick(self.samples).value:.2f}" for pick in (min, max))
         return " to ".join(ends) + self.unit
 
+    def coverage(self) -> str:
+        """List the rank counts that were measured."""
+        return ", ".join(map(str, sorted({s.ranks for s in self.samples if s.ranks})))
+
     def verdict(self) -> str:
         """Say "met", or how often it was missed."""
         if not self.samples:
@@ -68,7 +73,7 @@ def cases(
 
 def sample(value: float, run: Run, case: Case) -> Sample:
     """Label a value."""
-    return Sample(value, f"{run.ranks} ranks {case}")
+    return Sample(value, f"{run.ranks} ranks {case}", run.ranks)
 
 
 def ratios(runs: Iterable[Run], over: str, under: str, wanted: Filter) -> list[Sample]:

@@ -67,7 +67,7 @@ class Page(unittest.TestCase):
             text = page.read_text()
         self.assertRegex(text, r"(?s)^before\n<!--.*-->\nafter\n$")
         self.assertNotIn("stale", text)
-        self.assertIn("| 1.50x | met |", text)
+        self.assertIn("| 8 | 1.50x | met |", text)
         self.assertIn("| allreduce | 8 | `libcomm` | 300 |", text)
         self.assertIn("| not measured |", text)
 
