@@ -116,6 +116,8 @@ static void explain_fault(struct bootstrap *peers, uint64_t fault, int64_t now_m
     struct operation mine, theirs;
     journal_unpack_entry(load_entry(&journal->fault_mine), &mine);
     journal_unpack_entry(load_entry(&journal->fault_theirs), &theirs);
+    /* A slot's number is its channel's, cut short. */
+    if (operations_agree(&mine, &peers->watchdog.latest)) mine = peers->watchdog.latest;
     int peer = (int)(load(&journal->fault_peer) % peers->nranks);
     /* The slot may be from an earlier or later call of the peer's, which its history would show. */
     int64_t *seen_ms = &peers->watchdog.fault_seen_ms;
