@@ -156,6 +156,8 @@ static void exit_when_done(struct rank *rank) {
     comm_t comm = rank_connect(rank, rank->count, NULL);
     CHECK_OK(outcome_of(batch, comm, CALL_BROADCAST, LARGE, 0));
     CHECK_OK(outcome_of(batch, comm, CALL_ALL_REDUCE, SMALL, 0));
+    /* A kernel may end before the proxy has sent its last data. */
+    if (option_on_gpu() && getenv("COMM_HOST_ID")) CHECK_OK(comm_finalize(comm));
     _exit(0);
 }
 
@@ -218,7 +220,7 @@ static void abort_stuck_communicators(struct rank *rank) {
     for (const int *order = rank->argument; *order >= 0; order++) {
         int64_t start_ms = system_now_ms();
         CHECK_OK(comm_abort(all[*order].comm));
-        CHECK(system_now_ms() - start_ms < 1000);
+        CHECK(system_now_ms() - start_ms < 1000 * outcome_slowdown());
     }
     if (rank->index == 1) return;
     for (int i = 0; i < STUCK; i++) {

@@ -76,7 +76,7 @@ static comm_result_t live_once(struct batch *batch, comm_unique_id_t id, const c
         CHECK_THAT(rank->index == POOR_RANK ? strcasestr(message, cause) != NULL
                                             : strstr(message, "rank 1") != NULL,
                    "error %d says \"%s\"", result, message);
-    CHECK_OK(comm_abort(comm));
+    CHECK_OK((result == COMM_SUCCESS ? comm_destroy : comm_abort)(comm));
     return result;
 }
 

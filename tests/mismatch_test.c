@@ -3,7 +3,9 @@
 #include "support/fault.h"
 #include "support/outcome.h"
 #include <signal.h>
+#include <stdio.h>
 #include <string.h>
+#include <sys/stat.h>
 
 enum { BATCH_BYTES = 24 << 20, ODD_RANK = 1 };
 
@@ -118,17 +120,36 @@ static void a_send_and_its_receive_of_different_sizes_are_named(void **state) {
 
 enum { LATE_RANK = 1, STOPPED_RANK = 3, STALL_RANKS = 5 };
 
-/* One rank sleeps and one is stopped, until the others' standard error has had time to fill. */
+static void await_report(void) {
+    for (int rank = 0;; rank = (rank + 1) % STALL_RANKS) {
+        char path[64];
+        struct stat output;
+        snprintf(path, sizeof path, "/proc/%d/fd/2", rank_process(rank));
+        CHECK(stat(path, &output) == 0);
+        if (output.st_size > 0) return;
+        system_sleep_us(5000);
+    }
+}
+
+static const char *short_limit(const char *name) {
+    static char assignment[64];
+    snprintf(assignment, sizeof assignment, "%s=%dms", name, 500 * outcome_slowdown());
+    return assignment;
+}
+
+/* One rank sleeps and one is stopped, until a little after some rank has reported. */
 static void come_late(struct rank *rank) {
     bool times_out = *(const bool *)rank->argument;
     struct batch *batch = batch_create(rank, 1 << 20);
     comm_t comm = rank_connect(rank, rank->count, NULL);
+    rank_barrier();
     CHECK_OK(outcome_of(batch, comm, CALL_ALL_GATHER, 10, 0));
     system_sleep_us(600000); /* for the news of it to reach the next rank */
     rank_barrier();
     if (rank->index == STOPPED_RANK) raise(SIGSTOP);
     if (rank->index == LATE_RANK) {
-        system_sleep_us(2000000);
+        await_report();
+        system_sleep_us(300000); /* a second report would show */
         kill(rank_process(STOPPED_RANK), SIGCONT);
     }
     comm_result_t result = outcome_of(batch, comm, CALL_ALL_REDUCE, 10, 0);
@@ -149,7 +170,7 @@ static void assert_names_the_missing(const char *report) {
 
 static void one_warning_names_late_and_stopped_ranks_and_the_job_goes_on(void **state) {
     outcome_run_job((struct job){come_late, &(bool){false}, .nranks = STALL_RANKS,
-                                 .environment = "COMM_STALL_WARNING=300ms"});
+                                 .environment = short_limit("COMM_STALL_WARNING")});
     int reports = 0;
     for (int rank = 0; rank < STALL_RANKS; rank++) {
         int own = count_occurrences(job_stderr(rank), "has been waiting");
@@ -161,7 +182,7 @@ static void one_warning_names_late_and_stopped_ranks_and_the_job_goes_on(void **
 
 static void a_timeout_names_late_and_stopped_ranks(void **state) {
     outcome_run_job((struct job){come_late, &(bool){true}, .nranks = STALL_RANKS,
-                                 .environment = "COMM_TIMEOUT=300ms"});
+                                 .environment = short_limit("COMM_TIMEOUT")});
     for (int rank = 0; rank < STALL_RANKS; rank++) assert_names_the_missing(job_stderr(rank));
 }
 
@@ -178,7 +199,7 @@ static void both_receive(struct rank *rank) {
 static void a_timeout_shows_receives_that_wait_for_each_other(void **state) {
     for (int layout = 0; layout < 2; layout++)
         outcome_run_job(
-            (struct job){both_receive, .nranks = 2, .environment = "COMM_TIMEOUT=300ms"});
+            (struct job){both_receive, .nranks = 2, .environment = short_limit("COMM_TIMEOUT")});
 }
 
 int main(void) {

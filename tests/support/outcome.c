@@ -63,6 +63,16 @@ comm_result_t outcome_of(struct batch *batch, comm_t comm, enum call call, size_
     return outcome_run(batch, false).result;
 }
 
+int outcome_slowdown(void) {
+    const char *libraries = getenv("LD_LIBRARY_PATH");
+    if (option_on_gpu() && libraries && strstr(libraries, "tests/sim")) return 5;
+#if defined(__SANITIZE_THREAD__) || defined(__SANITIZE_ADDRESS__)
+    return 3;
+#else
+    return 1;
+#endif
+}
+
 static _Atomic int64_t *fault_ms(const struct rank *rank) { return rank->shared; }
 
 void outcome_mark_fault(const struct rank *rank) { *fault_ms(rank) = system_now_ms(); }
@@ -71,7 +81,7 @@ void outcome_await(const struct rank *rank, comm_t comm, comm_result_t result, c
     for (comm_result_t state = COMM_SUCCESS; state == COMM_SUCCESS; system_sleep_us(2000)) {
         int64_t marked_ms = *fault_ms(rank), late_ms = system_now_ms() - marked_ms;
         state = state_of(comm);
-        CHECK_THAT(!marked_ms || late_ms < OUTCOME_DEADLINE_MS,
+        CHECK_THAT(!marked_ms || late_ms < 2000 * outcome_slowdown(),
                    "state %d only %d ms after the fault", state, (int)late_ms);
     }
     const char *message = comm_get_last_error(comm);

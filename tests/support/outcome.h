@@ -5,13 +5,6 @@
 #include "batch.h"
 #include "job.h"
 
-/* How soon every rank must know of a fault. A sanitizer slows the checks that come first. */
-#if defined(__SANITIZE_THREAD__) || defined(__SANITIZE_ADDRESS__)
-enum { OUTCOME_DEADLINE_MS = 6000 };
-#else
-enum { OUTCOME_DEADLINE_MS = 2000 };
-#endif
-
 struct outcome {
     comm_result_t result; /* of a call, or else of a communicator once the stream has drained */
     int poisoned;         /* outputs that are all 0xFF */
@@ -28,10 +21,13 @@ struct trial *outcome_add(struct batch *batch, comm_t comm, enum call call, size
 /* Adds, loads and runs one call, not replayed. */
 comm_result_t outcome_of(struct batch *batch, comm_t comm, enum call call, size_t count, int root);
 
+/* What a test's time limits are multiplied by: 1, but for sanitizers and simulated GPUs. */
+int outcome_slowdown(void);
+
 /* Records the moment of the fault for all ranks, in the first word of rank->shared. */
 void outcome_mark_fault(const struct rank *rank);
 
-/* Waits until `comm` has failed with `result` and `text`, within the deadline of the fault, and
+/* Waits until `comm` has failed with `result` and `text`, within 2 s of the fault, and
  * checks that a later call fails likewise. */
 void outcome_await(const struct rank *rank, comm_t comm, comm_result_t result, const char *text);
 
