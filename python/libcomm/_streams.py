@@ -3,7 +3,7 @@
 import ctypes
 import functools
 from contextlib import ExitStack
-from ctypes import byref, c_int, c_void_p
+from ctypes import byref, c_void_p
 from typing import Protocol
 
 from ._library import Error
@@ -37,11 +37,10 @@ def _call(name: str, *arguments: object) -> None:
         raise Error(f"cannot order the arrays' streams: {name} gave error {status}", _ERROR_CUDA)
 
 
-def order(ordinal: int, first: int, then: int) -> None:
+def order(device: int, first: int, then: int) -> None:
     """Makes the stream `then` wait for what is now in `first`. The host does not wait."""
-    device, context, previous, event = c_int(), c_void_p(), c_void_p(), c_void_p()
+    context, previous, event = c_void_p(), c_void_p(), c_void_p()
     with ExitStack() as cleanup:
-        _call("cuDeviceGet", byref(device), ordinal)
         _call("cuDevicePrimaryCtxRetain", byref(context), device)
         cleanup.callback(_call, "cuDevicePrimaryCtxRelease_v2", device)
         _call("cuCtxGetCurrent", byref(previous))
