@@ -151,7 +151,7 @@ static void broadcast_into_the_void(struct rank *rank) {
     int value = 0;
     CHECK_OK(comm_broadcast(&value, &value, 1, COMM_INT32, 0, comm, NULL));
     rank_barrier();
-    if (rank->index == 0) SHELL("ip link set roce1 down");
+    if (rank->index == 0) SHELL(CUT);
     rank_barrier();
     int64_t began_ms = system_now_ms();
     CHECK_RESULT(comm_broadcast(&value, &value, 1, COMM_INT32, 0, comm, NULL), COMM_ERROR_REMOTE,
