@@ -4,6 +4,8 @@ tracked = $(wildcard $(shell git ls-files $(1) 2>/dev/null))
 PYTHON_TOOLS := $(BUILD)/lint/python/bin
 TIDY_STAMPS := $(patsubst %,$(BUILD)/lint/%.tidy,$(call tracked,'*.c'))
 TIDY_INCLUDES = $(shell mpicc --showme:incdirs 2>/dev/null) $(if $(NVCC),$(dir $(NVCC))../include)
+# At its default of 225000 nodes a function, the analyser alone takes five processor minutes.
+TIDY_FLAGS += -Xclang -analyzer-config -Xclang max-nodes=30000
 
 .PHONY: lint lint-format lint-tidy lint-shell lint-python
 lint:
