@@ -37,7 +37,7 @@ struct comm {
 };
 
 /* A blank that is `initialising`, with the user's reference. */
-comm_result_t communicator_create(comm_t *comm);
+comm_result_t communicator_create(comm_t *created);
 
 /* Takes a reference, unless the handle is NULL or has been closed. */
 comm_result_t communicator_hold(comm_t comm);

@@ -42,10 +42,11 @@ comm_result_t comm_get_async_error(comm_t comm, comm_result_t *state) {
 }
 
 static comm_result_t query(comm_t comm, int *answer, size_t field_offset) {
-    if (!answer) return error_report(NO_RANK, error_null("place for the answer"));
+    if (!comm || !answer)
+        return error_report(NO_RANK, error_null(comm ? "place for the answer" : "communicator"));
     /* A split's child learns its place only as it initialises. */
-    comm_result_t result = comm && comm->config.nonblocking ? communicator_hold_initialised(comm)
-                                                            : communicator_hold(comm);
+    comm_result_t result =
+        comm->config.nonblocking ? communicator_hold_initialised(comm) : communicator_hold(comm);
     if (result != COMM_SUCCESS) return error_report(NO_RANK, result);
     *answer = *(const int *)((const char *)comm + field_offset);
     return communicator_return(comm, COMM_SUCCESS);

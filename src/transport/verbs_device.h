@@ -7,12 +7,12 @@
 #include <stdbool.h>
 
 /* The exported functions. Posting and polling are inline, and reach the driver by themselves. */
+// clang-format off
 #define VERBS_FUNCTIONS(X)                                                                         \
-    X(fork_init)                                                                                   \
-    X(get_device_list)                                                                             \
-    X(free_device_list) X(open_device) X(close_device) X(query_device) X(query_port) X(query_gid)  \
-        X(alloc_pd) X(dealloc_pd) X(reg_mr_iova2) X(dereg_mr) X(create_cq) X(destroy_cq)           \
-            X(create_qp) X(modify_qp) X(destroy_qp) X(wc_status_str)
+    X(fork_init) X(get_device_list) X(free_device_list) X(open_device) X(close_device)             \
+    X(query_device) X(query_port) X(query_gid) X(alloc_pd) X(dealloc_pd) X(reg_mr_iova2)           \
+    X(dereg_mr) X(create_cq) X(destroy_cq) X(create_qp) X(modify_qp) X(destroy_qp) X(wc_status_str)
+// clang-format on
 
 struct verbs_library {
 #define DECLARE(name) __typeof__(ibv_##name) *(name);

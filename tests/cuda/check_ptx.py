@@ -86,7 +86,7 @@ def faults(code):
 def main(paths):
     functions = ordered = problems = 0
     for path in paths:
-        text = re.sub(r"//.*|^\s*\.loc\s.*", "", Path(path).read_text(), flags=re.M)
+        text = re.sub(r"//.*|^\s*\.loc\s.*", "", Path(path).read_text(), flags=re.MULTILINE)
         for name, body in FUNCTION.findall(text):
             code = [Instruction(*parts) for parts in STATEMENT.findall(body)]
             functions += 1
