@@ -316,6 +316,7 @@ static void a_rank_takes_little_gpu_memory(struct rank *rank) {
     int devices, sharers = 0;
     CHECK_CUDA(device_count, &devices);
     for (int i = 0; i < rank->count; i++) sharers += i % devices == rank->device;
+    CHECK(sharers > 0);
     bytes_taken(batch, 8); /* the driver keeps code and stacks from the first launch on */
     int64_t of_eight = bytes_taken(batch, 8) / sharers, of_one = bytes_taken(batch, 1);
     CHECK_THAT(of_eight <= 64 * MIB && of_one <= 2 * MIB, "%ld bytes at 8 ranks, %ld at 1",

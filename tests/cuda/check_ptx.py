@@ -7,7 +7,9 @@ import re
 import sys
 from pathlib import Path
 
-FUNCTION = re.compile(r"\.(?:entry|func)\s+(?:\([^)]*\)\s*)?([\w$]+)[^{;]*\{(.*?)^\}", re.S | re.M)
+FUNCTION = re.compile(
+    r"\.(?:entry|func)\s+(?:\([^)]*\)\s*)?([\w$]+)[^{;]*\{(.*?)^\}", re.DOTALL | re.MULTILINE
+)
 STATEMENT = re.compile(r"([\w$]+):(?!:)|(@!?%?\w+\s+)?([\w.:]+)([^;]*);")
 ORDERED = {"relaxed", "acquire", "release"}
 
@@ -74,9 +76,9 @@ def faults(code):
             yield "non-coherent load", instruction
         if instruction.is_ordered and not instruction.has_system_scope:
             yield "access below system scope", instruction
-        if instruction.is_fence and not instruction.has_system_scope:
-            if store := unfenced_store_after(code, index):
-                yield "fence below system scope", store
+        is_local_fence = instruction.is_fence and not instruction.has_system_scope
+        if is_local_fence and (store := unfenced_store_after(code, index)):
+            yield "fence below system scope", store
         if instruction.is_atomic:
             address = wide_registers(re.search(r"\[.*\]", instruction.operands)[0])
             if instruction.has_system_scope or address & pointers:
