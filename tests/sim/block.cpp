@@ -22,6 +22,8 @@ namespace {
 // Not a power of two, which would put the top of every stack in the same cache sets.
 constexpr size_t STACK_BYTES = 32 * 1024 + 320;
 constexpr int SAVED_REGISTERS = 6;
+// In a long wait. Kernels look for an abort only every few hundred passes, which must stay prompt.
+constexpr unsigned ROUNDS_PER_PAUSE = 16;
 
 // Threads that wait for each other.
 struct Meeting {
@@ -176,7 +178,9 @@ void spin() {
     fibre.loaded_remote = false;
     if (fibre.remote_polls > 2) fail_in_kernel("it polls another device's memory");
     if (fibre.spun_round == self.round) {
-        back_off(self.idle_rounds++);
+        if (self.idle_rounds < ROUNDS_PER_PAUSE || self.idle_rounds % ROUNDS_PER_PAUSE == 0)
+            back_off(self.idle_rounds);
+        self.idle_rounds++;
         self.round++;
     }
     fibre.spun_round = self.round;
