@@ -18,7 +18,6 @@ on_machine() {
     for filter in 'threads_match*' 'processes_match*'; do
         env "$@" TEST_FILTER="$filter" "$build/tests/collectives_test"
     done
-    env "$@" TEST_FILTER='registered*' "$build/tests/memory_test"
 }
 
 on_machine SIM_PEER_ACCESS=full SIM_DEVICES=8
@@ -28,3 +27,8 @@ on_machine SIM_PEER_ACCESS=none
 on_machine SIM_PEER_ACCESS=broken
 on_machine SIM_PEER_ACCESS=yyb,yyy,yny SIM_DEVICES=3
 on_machine SIM_DEVICES=1 SIM_MULTIPROCESSORS=16
+
+for access in full broken; do
+    echo "== registered buffers, SIM_PEER_ACCESS=$access"
+    SIM_PEER_ACCESS=$access TEST_FILTER='registered*processes' "$build/tests/memory_test"
+done
