@@ -239,7 +239,7 @@ static void exercise_and_kill_one(struct rank *rank) {
 }
 
 static void shm_survives_a_full_dev_shm_and_a_kill(void **state) {
-    if (option_on_gpu()) skip_because("the CUDA driver itself uses /dev/shm under MPS");
+    if (option_on_gpu()) skip_because("the CUDA driver may need /dev/shm itself");
     job_run(&(struct job){.run = exercise_and_kill_one,
                           .nranks = 3,
                           .mode = JOB_PROCESSES,
