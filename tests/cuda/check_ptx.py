@@ -76,13 +76,8 @@ def faults(code):
             yield "non-coherent load", instruction
         if instruction.is_ordered and not instruction.has_system_scope:
             yield "access below system scope", instruction
-<<<<<<< HEAD
         is_local_fence = instruction.is_fence and not instruction.has_system_scope
         if is_local_fence and (store := unfenced_store_after(code, index)):
-=======
-        is_narrow_fence = instruction.is_fence and not instruction.has_system_scope
-        if is_narrow_fence and (store := unfenced_store_after(code, index)):
->>>>>>> afccc7c (Satisfy the linters in the GPU test and the PTX check)
             yield "fence below system scope", store
         if instruction.is_atomic:
             address = wide_registers(re.search(r"\[.*\]", instruction.operands)[0])
