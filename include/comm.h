@@ -79,7 +79,8 @@ typedef enum {
 typedef struct {
     size_t size;          /* sizeof(comm_config_t) as the caller compiled it */
     comm_memory_t memory; /* where buffers live; the same on every rank */
-    int nonblocking;      /* init and split return COMM_IN_PROGRESS; poll comm_get_async_error */
+    int nonblocking;      /* init and split return COMM_IN_PROGRESS: poll comm_get_async_error
+ on the new communicator, since other calls on it wait */
     int max_blocks;       /* most thread blocks an operation uses; the lowest rank's cap holds */
     int reproducible;     /* as COMM_REPRODUCIBLE=1 */
 } comm_config_t;
@@ -196,7 +197,8 @@ COMM_API comm_result_t comm_scatter(const void *send, void *recv, size_t count, 
 
 /* ---- Point to point ----
  * Sends and receives between two ranks pair up in order, and must agree on the size in bytes. A
- * send may wait for its receive, so calls that depend on each other belong in one group. */
+ * send may wait for its receive, so calls that depend on each other belong in one group.
+ * All-to-all, gather and scatter are made of sends and receives, and take their turn among them. */
 
 /* Sends to `peer`, which may be this rank if the receive is in the same group. */
 COMM_API comm_result_t comm_send(const void *send, size_t count, comm_type_t type, int peer,
@@ -237,7 +239,7 @@ COMM_API comm_result_t comm_mem_alloc(void **pointer, size_t bytes);
 COMM_API comm_result_t comm_mem_free(void *pointer);
 
 /* Lets the ranks of this host use a buffer where it lies. The call is local. A large collective
- * skips its copies when every rank's buffers are registered; results are the same either way.
+ * skips its copies when every rank's buffers are registered, and then folds in rank order.
  * Memory that cannot be shared is accepted and left alone. */
 COMM_API comm_result_t comm_register(comm_t comm, void *pointer, size_t bytes,
                                      comm_registration_t *registration);

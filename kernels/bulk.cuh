@@ -5,6 +5,9 @@
 #pragma once
 
 #include "move.cuh"
+#ifndef WIDE
+#define WIDE 2
+#endif
 
 // A move's addresses, spread over a warp: lane p holds those of port p.
 struct Ends {
@@ -173,7 +176,7 @@ DEVICE void copy_bulk(Ends ends, uint32_t bytes, Crew crew) {
     if (ends.from == own && ends.source_of(ends.own) == ends.target_of(ends.own)) ends.to &= ~own;
     if (!ends.to) return;
     uint32_t vectors_end = vector_bytes(ends, bytes);
-    if (vectors_end > 0) copy_units<Words, 16>(ends, {0, vectors_end, crew});
+    if (vectors_end > 0) copy_units<Words, 8 * WIDE>(ends, {0, vectors_end, crew});
     if (vectors_end < bytes) copy_units<Stored, 16>(ends, {vectors_end, bytes, crew});
 }
 
@@ -188,10 +191,13 @@ DEVICE void move_bulk(Ends ends, const work &work, const move &move, Crew crew) 
     Arithmetic<Element> arithmetic = {work.op, divisor, scales, scale_of<Element>(work)};
     uint32_t vectors_end = vector_bytes(ends, move.bytes);
     if (vectors_end > 0 && plain_sources == 2)
-        fold_two<Element, Words, 8>(ends, {0, vectors_end, crew}, work.op);
+        fold_two<Element, Words, 4 * WIDE>(ends, {0, vectors_end, crew}, work.op);
     else if (vectors_end > 0)
-        fold_many<Element, Words, sizeof(Stored) < 4 ? sizeof(Stored) : 4, 4>(
-            ends, {0, vectors_end, crew}, arithmetic);
+        fold_many<Element, Words,
+                  (sizeof(Stored) == 1  ? 1
+                   : sizeof(Stored) < 4 ? WIDE
+                                        : 2 * WIDE),
+                  4>(ends, {0, vectors_end, crew}, arithmetic);
     if (vectors_end < move.bytes)
         fold_many<Element, Stored, sizeof(Stored) < 8 ? 8 : 4, 2>(
             ends, {vectors_end, move.bytes, crew}, arithmetic);

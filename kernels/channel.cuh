@@ -4,6 +4,7 @@
 #include "bulk.cuh"
 #include "fifo.cuh"
 #include "lines.cuh"
+#include "negotiate.cuh"
 #include "team.cuh"
 
 // In shared memory, which keeps the registers for data.
@@ -13,6 +14,7 @@ struct ChannelState {
     fifo_header stamp;
     route place;
     uint64_t sequence;
+    uint32_t owed[WARP_THREADS]; // ports whose credit has yet to be given; each lane has a copy
 };
 
 template <class ElementType, bool uses_lines>
@@ -33,10 +35,8 @@ struct Channel {
         bool needs_room = send & port_bit(port), needs_slot = receive & port_bit(port);
         return warp_wait(me, WAIT_COLLECTIVE, [&] {
             if (needs_slot) needs_slot = !has_arrived<latency>(me, state.from[port], state.stamp);
-            if (needs_room) needs_room = !has_room(state.to[port]);
-            return needs_slot   ? int(state.from[port].peer)
-                   : needs_room ? int(state.to[port].peer)
-                                : -1;
+            if (needs_room) needs_room = !has_room(me, state.to[port]);
+            return needs_slot ? state.from[port].peer : needs_room ? state.to[port].peer : -1;
         });
     }
 
@@ -48,17 +48,35 @@ struct Channel {
     }
 
     DEVICE void publish_slots(const step &step) const {
-        int port = lane_index();
-        if (step.send & port_bit(port)) publish(state.to[port], state.stamp, step.sent_bytes);
+        gpu_link &link = state.to[lane_index()];
+        if (!(step.send & port_bit(lane_index()))) return;
+        publish(link, state.stamp, step.sent_bytes);
+        link.used = true;
     }
 
+    // A step that sends nothing needs a fence only for its credits. Those can wait for the next
+    // step or, since the end of a kernel orders as much, for the next kernel.
     DEVICE void hand_on(const step &step) const {
-        if (!latency && (step.send | step.release)) {
+        bool defers = !latency && !step.send;
+        if (!latency && step.send) {
             fence_release();
             publish_slots(step);
         }
-        int port = lane_index();
-        if (step.release & port_bit(port)) release_and_wipe(me, state.from[port]);
+        gpu_link &link = state.from[lane_index()];
+        if (step.release & port_bit(lane_index())) {
+            finish_slot(me, link);
+            link.used = true;
+            if (!defers) give_credit(link);
+        }
+        if (defers) state.owed[lane_index()] = step.release;
+    }
+
+    DEVICE void give_owed_credits() const {
+        uint32_t owed = state.owed[lane_index()];
+        if (latency || !owed) return;
+        fence_release();
+        if (owed & port_bit(lane_index())) give_credit(state.from[lane_index()]);
+        state.owed[lane_index()] = 0;
     }
 
     // ---- For the whole team; false after an abort ----
@@ -69,6 +87,7 @@ struct Channel {
     DEVICE bool take(const work &work, int own_port, const step &step, MoveAt move_at) const {
         bool going = true;
         if (Team::minds_links()) {
+            give_owed_credits();
             point_at_slots(step);
             going = await(step.send, latency ? 0 : step.await);
         }
@@ -79,13 +98,17 @@ struct Channel {
         }
         Team::share(step.moves, [&](int j, Crew crew) {
             move move = move_at(j);
-            if constexpr (latency)
+            if constexpr (latency) {
+                LineMove<Element> lines(work, own_port, move, crew);
                 going = going &&
-                        move_lines<Element, width>(me, state.slots, own_port, work, move, crew);
-            else
+                        (lines.is_long_copy()
+                             ? lines.template copy<4>(me, state.slots)
+                             : lines.template make<width>(me, state.slots, lines.first_input()));
+            } else {
                 move_bulk<Element>(
                     ends_of(state.slots, own_port, work, move, move.from_offset, move.to_offset),
                     work, move, crew);
+            }
         });
         if (Team::any(!going)) return false;
         if (Team::minds_links()) hand_on(step);
@@ -93,35 +116,50 @@ struct Channel {
     }
 };
 
-// Loads the links of a team's ports, and on the first lane claims the channel.
+// For the warp that minds the links: loads those of the team's ports.
 template <class Algorithm>
-DEVICE bool open_channel(const gpu_rank &me, const work &work, ChannelState &state, int channel,
-                         int lane) {
-    uint64_t sequence = lane == 0 ? claim(me, channel) : 0;
+DEVICE void load_links(const gpu_rank &me, const work &work, ChannelState &state, int channel) {
     route place = Algorithm::place(me, channel);
     int port = lane_index();
     int from = Algorithm::peer(work, &place, port, false);
     int to = Algorithm::peer(work, &place, port, true);
-    gpu_link none = {0, 0, {}, -1};
-    gpu_link from_link =
-        from < 0 ? none : me.links[gpu_link_index(me.nranks, channel, from, false)];
-    gpu_link to_link = to < 0 ? none : me.links[gpu_link_index(me.nranks, channel, to, true)];
+    gpu_link from_link = {}, to_link = {};
+    if (from >= 0) from_link = me.links[gpu_link_index(me.nranks, channel, from, false)];
+    if (to >= 0) to_link = me.links[gpu_link_index(me.nranks, channel, to, true)];
+
     state.from[port] = from_link;
     state.to[port] = to_link;
-    if (port == 0) {
-        state.place = place;
-        state.sequence = sequence;
-    }
-    return claim_holds(me, sequence);
+    state.owed[port] = 0;
+    if (port == 0) state.place = place;
 }
 
-// Two lanes load the same links but use different ones, so only those that moved on are stored.
-DEVICE void store_link(const gpu_rank &me, const gpu_link &link, uint64_t first_slot, int channel,
-                       bool sending) {
-    if (link.slot == first_slot) return;
-    gpu_link &stored = me.links[gpu_link_index(me.nranks, channel, int(link.peer), sending)];
-    stored.slot = link.slot;
-    stored.credit = link.credit;
+// Two lanes load the same links but use different ones.
+DEVICE void store_link(const gpu_rank &me, const gpu_link &link, int channel, bool sending) {
+    if (link.used)
+        store_counters(me.links[gpu_link_index(me.nranks, channel, link.peer, sending)], link);
+}
+
+// Runs a work on the FIFOs, unless the ranks agree to do without. False after an abort.
+template <class Algorithm, class Channel>
+DEVICE bool run_work(const Channel &channel, const work &work, const gpu_collectives &arguments) {
+    if constexpr (Algorithm::negotiates && !Channel::latency)
+        if (work.negotiates) {
+            ChannelState &state = channel.state;
+            Agreement agreed = try_zero_copy<typename Channel::Element>(
+                arguments, work, channel.index, state.stamp, state.slots);
+            if (agreed != USE_FIFOS) return agreed == USE_BUFFERS;
+            if (Team::minds_links()) load_links<Algorithm>(channel.me, work, state, channel.index);
+            Team::any(false);
+        }
+    return Algorithm::run(channel, work);
+}
+
+// Left among the arguments, all that derives from a work would be hoisted into registers.
+DEVICE void copy_works(work *works, const gpu_collectives &arguments) {
+    const auto *from = reinterpret_cast<const uint64_t *>(arguments.works);
+    if (thread_index() < arguments.count * sizeof(work) / sizeof *from)
+        reinterpret_cast<uint64_t *>(works)[thread_index()] = from[thread_index()];
+    static_assert(sizeof arguments.works / sizeof *from <= BLOCK_THREADS / 2, "a word a thread");
 }
 
 // The body of a collective's kernel. An Algorithm says how many lanes a work has, where a rank
@@ -129,48 +167,50 @@ DEVICE void store_link(const gpu_rank &me, const gpu_link &link, uint64_t first_
 template <class Algorithm, class Element, bool latency>
 DEVICE void run_collectives(const gpu_collectives &arguments) {
     BLOCK_SHARED ChannelState states[2];
-    BLOCK_SHARED uint64_t first_slots[2][2][MAX_PORTS];
+    BLOCK_SHARED work works[MAX_BATCH];
     const gpu_rank &me = arguments.me;
     ChannelState &state = states[Team::index()];
     bool paired = Algorithm::has_two_lanes(arguments.works[0]);
     int lane = paired ? Team::index() : 0, port = lane_index();
     int index = block_index() + (paired ? 0 : Team::index() * block_count());
     bool minds = Team::minds_links() && index < arguments.channels, going = true;
+    copy_works(works, arguments);
 
     await_previous_kernel();
     if (minds) {
-        going = open_channel<Algorithm>(me, arguments.works[0], state, index, lane);
-        first_slots[Team::index()][0][port] = state.from[port].slot;
-        first_slots[Team::index()][1][port] = state.to[port].slot;
+        uint64_t sequence = lane == 0 ? claim(me, index) : 0;
+        load_links<Algorithm>(me, arguments.works[0], state, index);
+        going = claim_holds(me, sequence);
+        if (going && state.from[port].end.credit) give_credit(state.from[port]); // may be owed
+        if (port == 0) state.sequence = sequence;
     }
     going = !block_any(!going);
 
     Channel<Element, latency> channel = {me, state, index, lane};
     int done = 0;
     NOT_UNROLLED for (int i = 0; going && i < arguments.count; i++) {
-        const work &work = arguments.works[i];
-        if (index >= work.channels) continue;
+        if (index >= works[i].channels) continue;
         done++;
         if (minds) {
             warp_barrier();
             if (port == 0)
                 state.stamp =
-                    begin_collective(me, work, states[Team::index() - lane].sequence + done,
+                    begin_collective(me, works[i], states[Team::index() - lane].sequence + done,
                                      index == 0 && lane == 0);
             warp_barrier();
         }
-        going = Algorithm::run(channel, work, arguments);
+        going = run_work<Algorithm>(channel, works[i], arguments);
     }
 
     if (block_any(!going))
         return leave_failed(me, COLLECTIVE_EXITS, [&] {
             for (int i = 0; i < arguments.count; i++)
-                poison(arguments.works[i].output, work_output_bytes(&arguments.works[i], me.rank));
+                poison(works[i].output, work_output_bytes(&works[i], me.rank));
         });
     admit_next_kernel();
     if (minds) {
-        store_link(me, state.from[port], first_slots[Team::index()][0][port], index, false);
-        store_link(me, state.to[port], first_slots[Team::index()][1][port], index, true);
+        store_link(me, state.from[port], index, false);
+        store_link(me, state.to[port], index, true);
         if (port == 0 && lane == 0) me.sequences[index] = state.sequence + done;
     }
     block_any(false);
@@ -179,7 +219,7 @@ DEVICE void run_collectives(const gpu_collectives &arguments) {
 
 // The bandwidth protocol needs all the registers that it can get, for loads in flight.
 #define COLLECTIVE_KERNELS(family, Algorithm, type, Element)                                       \
-    KERNEL(family##_bandwidth_##type, BLOCK_THREADS, 1, gpu_collectives) {                         \
+    KERNEL(family##_bandwidth_##type, BLOCK_THREADS, 2 / WIDE, gpu_collectives) {                  \
         run_collectives<Algorithm, Element, false>(arguments);                                     \
     }                                                                                              \
     KERNEL(family##_latency_##type, BLOCK_THREADS, 2, gpu_collectives) {                           \

@@ -13,30 +13,43 @@ constexpr uint32_t FLAG_BIT = 1U << 31, WIPE_PERIOD = 1U << 30;
 
 DEVICE char *lines_of(const gpu_rank &me, const gpu_link &link) {
     return reinterpret_cast<char *>(link.end.control + 1) +
-           uint32_t(link.slot) % FIFO_DEPTH * 2 * me.line_bytes;
+           (uint32_t(link.slot) & (me.depth - 1)) * 2 * me.line_bytes;
 }
 
 template <bool latency>
 DEVICE Slot slot_of(const gpu_rank &me, const gpu_link &link) {
     if (latency) return {lines_of(me, link), uint32_t(link.slot) | FLAG_BIT};
-    return {link.end.payload + uint32_t(link.slot) % FIFO_DEPTH * me.slot_bytes, 0};
+    return {link.end.payload + (uint32_t(link.slot) & (me.depth - 1)) * me.slot_bytes, 0};
 }
 
-DEVICE bool has_room(gpu_link &link) {
-    if (fifo_has_room(link.credit, link.slot)) return true;
+DEVICE bool has_room(const gpu_rank &me, gpu_link &link) {
+    if (fifo_has_room(link.credit, link.slot, me.depth)) return true;
     link.credit = load_acquire(link.end.credit);
-    return fifo_has_room(link.credit, link.slot);
+    return fifo_has_room(link.credit, link.slot, me.depth);
+}
+
+// For a whole warp, each lane with a link of its own. False after an abort.
+DEVICE bool await_room(const gpu_rank &me, gpu_link &link, bool sends) {
+    return warp_wait(me, WAIT_COLLECTIVE,
+                     [&] { return sends && !has_room(me, link) ? link.peer : -1; });
+}
+
+DEVICE void store_counters(gpu_link &stored, const gpu_link &link) {
+    stored.slot = link.slot;
+    stored.credit = link.credit;
 }
 
 // A slot of another operation never counts as arrived.
 template <bool latency>
-DEVICE bool has_arrived(const gpu_rank &me, const gpu_link &link, fifo_header stamp) {
+DEVICE bool has_arrived(const gpu_rank &me, const gpu_link &link, fifo_header stamp,
+                        uint32_t *bytes = nullptr) {
     const fifo_header *at = fifo_header_at(link.end.control, link.slot);
     Words words = latency ? load_words_relaxed(at) : load_words_acquire(at);
     fifo_header header = {words.low, words.high};
     if (!fifo_has_arrived(header, link.slot)) return false;
+    if (bytes) *bytes = fifo_payload_bytes(header);
     if (fifo_matches(header, stamp)) return true;
-    record_fault(me, FAULT_MISMATCH, int(link.peer), stamp, fifo_unseal(header));
+    record_fault(me, FAULT_MISMATCH, link.peer, stamp, fifo_unseal(header));
     return false;
 }
 
@@ -50,14 +63,20 @@ DEVICE void publish(gpu_link &link, fifo_header stamp, uint32_t bytes) {
 
 // So does it here. The latency protocol need not: a line that was overwritten before it was read
 // would have shown the wrong flag, and every line has been accepted.
-DEVICE void release(gpu_link &link) { store_relaxed(link.end.credit, ++link.slot); }
+DEVICE void give_credit(const gpu_link &link) { store_relaxed(link.end.credit, link.slot); }
 
-DEVICE void release_and_wipe(const gpu_rank &me, gpu_link &link) {
+// Moves past a slot of a link that has lines; its credit is then owed.
+DEVICE void finish_slot(const gpu_rank &me, gpu_link &link) {
     if (uint32_t(link.slot + FIFO_DEPTH) % WIPE_PERIOD < FIFO_DEPTH) {
         char *lines = lines_of(me, link);
         NOT_UNROLLED for (uint32_t at = 0; at < 2 * me.line_bytes; at += sizeof(Words))
             store_words_relaxed(lines + at, {0, 0});
         fence_release();
     }
-    release(link);
+    link.slot++;
+}
+
+DEVICE void release(const gpu_rank &me, gpu_link &link) {
+    finish_slot(me, link);
+    give_credit(link);
 }

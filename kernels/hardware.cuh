@@ -109,9 +109,6 @@ DEVICE void store_bulk(void *at, Words value, bool wanted, uint64_t policy) {
                  : "memory");
 }
 
-// Only a hint, so any address will do.
-DEVICE void prefetch(const void *at) { asm volatile("prefetch.global.L1 [%0];" ::"l"(at)); }
-
 // ---- Between the kernels of one stream ----
 
 // A kernel may be launched while the one before it still runs, and touches no memory until this.
@@ -135,7 +132,9 @@ DEVICE uint64_t local_exchange(uint64_t *at, uint64_t value) {
     return atomicExch(reinterpret_cast<unsigned long long *>(at), value);
 }
 // Counts from 0 to `last`, then starts again.
-DEVICE uint32_t local_count_round(uint32_t *at, uint32_t last) { return atomicInc(at, last); }
+DEVICE void local_count_round(uint32_t *at, uint32_t last) {
+    asm volatile("red.relaxed.gpu.global.inc.u32 [%0], %1;" ::"l"(at), "r"(last) : "memory");
+}
 DEVICE void local_fence() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 
 // ---- Within a block ----

@@ -30,7 +30,7 @@ DEVICE void leave(const gpu_rank &me, Exits which) {
     if (block_count() > 1) local_count_round(&me.status->exits[which].clean, block_count() - 1);
     if (!me.eager) return;
     local_fence();
-    local_add(&me.status->blocks_done, 1);
+    local_count_round(&me.status->blocks_done, ~0U);
 }
 
 DEVICE void poison(char *output, uint64_t bytes) {
@@ -62,5 +62,5 @@ DEVICE void leave_failed(const gpu_rank &me, Exits which, Poison poison_outputs)
         local_fence();
         block_any(false);
     }
-    if (thread_index() == 0 && me.eager) local_add(&me.status->blocks_done, 1);
+    if (thread_index() == 0 && me.eager) local_count_round(&me.status->blocks_done, ~0U);
 }

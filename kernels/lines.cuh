@@ -5,16 +5,6 @@
 #include "move.cuh"
 #include "wait.cuh"
 
-// A move, with what it takes to find its sources and targets.
-struct LineEnds {
-    const Slots &slots;
-    int own;
-    uint32_t from, to;
-    uint32_t from_offset, to_offset;
-    const char *input;
-    char *output;
-};
-
 template <class Stored>
 using BitsOf = std::conditional_t<
     sizeof(Stored) == 1, uint8_t,
@@ -49,102 +39,156 @@ DEVICE Words line_of(uint64_t payload, uint32_t flag) {
     return {uint32_t(payload) | uint64_t(flag) << 32, payload >> 32 | uint64_t(flag) << 32};
 }
 
-// Polls up to `width` of `ports` together, and takes them out of the set. The own port's place in
-// `payloads` is skipped. False after an abort.
-template <int width>
-DEVICE bool receive_lines(const gpu_rank &me, const LineEnds &ends, uint32_t &ports, uint32_t at,
-                          uint64_t (&payloads)[width]) {
-    uint32_t offset = 2 * (ends.from_offset + at), batch = ports;
-    for (uint32_t passes = 0;;) {
-        Words lines[width];
-        uint32_t flags[width], wrong = 0;
-        ports = batch;
-        UNROLLED for (int s = 0; s < width; s++) {
-            lines[s] = {0, 0};
-            flags[s] = 0;
-            if (!ports) continue;
-            int port = take_port(ports);
-            if (port == ends.own) continue;
-            Slot slot = ends.slots.from[port];
-            lines[s] = load_words_relaxed(slot.at + offset);
-            flags[s] = slot.flag;
-        }
-        UNROLLED for (int s = 0; s < width; s++) {
-            wrong |= (uint32_t(lines[s].low >> 32) ^ flags[s]) |
-                     (uint32_t(lines[s].high >> 32) ^ flags[s]);
-            payloads[s] = uint32_t(lines[s].low) | lines[s].high << 32;
-        }
-        if (!wrong) return true;
-        if (!keep_waiting(me, passes)) return false;
-    }
+// Non-zero unless the line has arrived whole.
+DEVICE uint32_t open_line(Words line, uint32_t flag, uint64_t &payload) {
+    payload = uint32_t(line.low) | line.high << 32;
+    return (uint32_t(line.low >> 32) ^ flag) | (uint32_t(line.high >> 32) ^ flag);
 }
 
-template <class Element, int width>
-DEVICE bool fold_lines(const gpu_rank &me, const LineEnds &ends, const work &work, int divisor,
-                       uint32_t at, uint64_t &payload) {
-    using Sums = Values<Element, uint64_t>;
-    uint64_t own = payload;
-    Sums sums = {};
-    for (uint32_t ports = ends.from; ports;) {
-        uint32_t batch = ports;
-        uint64_t payloads[width];
-        if (!receive_lines(me, ends, ports, at, payloads)) return false;
-        int count = count_bits(batch), own_index = -1;
-        if (batch & port_bit(ends.own)) own_index = count_bits(batch & (port_bit(ends.own) - 1));
-        with_op(work.op, [&](auto constant) {
-            UNROLLED for (int s = 0; s < width; s++) {
-                if (s >= count) break;
-                Sums next = Sums::of(s == own_index ? own : payloads[s]);
-                if (s == 0 && batch == ends.from)
-                    sums = next;
-                else
-                    sums.template fold<constant.value>(next);
-            }
-        });
-    }
-    if (divisor > 1) sums.divide(divisor);
-    payload = sums.rounded();
-    return true;
+DEVICE uint32_t read_line(const char *at, uint32_t flag, uint64_t &payload) {
+    return open_line(load_words_relaxed(at), flag, payload);
 }
 
-// `width` sources are polled at a time; zero is for a move whose only source is the input. False
-// after an abort.
-template <class Element, int width>
-DEVICE bool move_lines(const gpu_rank &me, const Slots &slots, int own_port, const work &work,
-                       const move &move, Crew crew) {
-    LineEnds ends = {slots,
-                     own_port,
-                     move.from,
-                     move.to,
-                     move.from_offset,
-                     move.to_offset,
-                     work.input + move.input_offset,
-                     work.output + move.output_offset};
+// A thread's share of a move: the payloads at `first`, `first + stride` and so on. Functions that
+// give a bool give false after an abort.
+template <class Element>
+struct LineMove {
     using Bits = BitsOf<typename Element::Stored>;
-    uint32_t own = port_bit(ends.own);
-    int divisor = move.finishes ? work.divisor : 1;
-    NOT_UNROLLED for (uint32_t at = crew.thread * LINE_PAYLOAD_BYTES; at < move.bytes;
-                      at += crew.threads * LINE_PAYLOAD_BYTES) {
-        uint64_t payload[1] = {0};
-        if (ends.from & own) {
-            *payload = load_payload<Bits>(ends.input + at, move.bytes - at);
-            if (work.scaling != SCALE_NONE)
-                *payload = scaled<Element>(*payload, scale_of<Element>(work));
-        }
-        if constexpr (width > 0) {
-            uint32_t ports = ends.from;
-            if (ports & (ports - 1) || divisor > 1) {
-                if (!fold_lines<Element, width>(me, ends, work, divisor, at, *payload))
-                    return false;
-            } else if (ports != own && !receive_lines(me, ends, ports, at, payload)) {
-                return false;
-            }
-        }
-        for (uint32_t ports = ends.to & ~own; ports;) {
-            Slot slot = ends.slots.to[take_port(ports)];
-            store_words_relaxed(slot.at + 2 * (ends.to_offset + at), line_of(*payload, slot.flag));
-        }
-        if (ends.to & own) store_payload<Bits>(ends.output + at, move.bytes - at, *payload);
+    using Sums = Values<Element, uint64_t>;
+
+    const work &operation;
+    uint32_t own, from, to; // port bits
+    uint32_t first, stride, bytes, from_offset, to_offset;
+    int divisor;
+    const char *input;
+    char *output;
+
+    DEVICE LineMove(const work &work, int own_port, const move &move, Crew crew)
+        : operation(work), own(port_bit(own_port)), from(move.from), to(move.to),
+          first(crew.thread * LINE_PAYLOAD_BYTES), stride(crew.threads * LINE_PAYLOAD_BYTES),
+          bytes(move.bytes), from_offset(move.from_offset), to_offset(move.to_offset),
+          divisor(move.finishes ? work.divisor : 1), input(work.input + move.input_offset),
+          output(work.output + move.output_offset) {}
+
+    DEVICE bool folds() const { return (from & (from - 1)) || divisor > 1; }
+
+    DEVICE uint64_t read_input(uint32_t at) const {
+        if (!(from & own) || at >= bytes) return 0;
+        uint64_t payload = load_payload<Bits>(input + at, bytes - at);
+        if (operation.scaling == SCALE_NONE) return payload;
+        return scaled<Element>(payload, scale_of<Element>(operation));
     }
-    return true;
-}
+
+    DEVICE uint64_t first_input() const { return read_input(first); }
+
+    // `count` payloads, a stride apart, from the one source.
+    template <int count>
+    DEVICE bool receive(const gpu_rank &me, const Slots &slots, uint32_t at,
+                        uint64_t (&payloads)[count]) const {
+        Slot slot = slots.from[lowest_bit(from)];
+        for (uint32_t passes = 0;;) {
+            Words lines[count];
+            UNROLLED for (int i = 0; i < count; i++) {
+                uint32_t offset = i == 0 || at + i * stride < bytes ? at + i * stride : at;
+                lines[i] = load_words_relaxed(slot.at + 2 * (from_offset + offset));
+            }
+            uint32_t wrong = 0;
+            UNROLLED for (int i = 0; i < count; i++) wrong |=
+                open_line(lines[i], slot.flag, payloads[i]);
+            if (!wrong) return true;
+            if (!keep_waiting(me, passes)) return false;
+        }
+    }
+
+    template <int count>
+    DEVICE void deliver(const Slots &slots, uint32_t at, const uint64_t (&payloads)[count]) const {
+        NOT_UNROLLED for (uint32_t ports = to & ~own; ports;) {
+            Slot slot = slots.to[take_port(ports)];
+            UNROLLED for (int i = 0; i < count; i++) if (i == 0 || at + i * stride < bytes)
+                store_words_relaxed(slot.at + 2 * (to_offset + at + i * stride),
+                                    line_of(payloads[i], slot.flag));
+        }
+        if (!(to & own)) return;
+        UNROLLED for (int i = 0; i < count; i++, at += stride) if (i == 0 || at < bytes)
+            store_payload<Bits>(output + at, bytes - at, payloads[i]);
+    }
+
+    // Polls the first `width` of `ports` together, and takes them out of the set.
+    template <int width>
+    DEVICE bool gather(const gpu_rank &me, const Slots &slots, uint32_t &ports, uint32_t at,
+                       uint64_t own_payload, uint64_t (&payloads)[width]) const {
+        for (uint32_t passes = 0, batch = ports;; ports = batch) {
+            Words lines[width];
+            uint32_t wrong = 0, again = batch;
+            UNROLLED for (auto &line : lines) {
+                line = {0, 0};
+                if (ports & -ports & ~own)
+                    line = load_words_relaxed(slots.from[lowest_bit(ports)].at +
+                                              2 * (from_offset + at));
+                ports &= ports - 1;
+            }
+            UNROLLED for (int s = 0; s < width; s++, again &= again - 1) {
+                payloads[s] = own_payload;
+                if (again & -again & ~own)
+                    wrong |= open_line(lines[s], slots.from[lowest_bit(again)].flag, payloads[s]);
+            }
+            if (!wrong) return true;
+            if (!keep_waiting(me, passes)) return false;
+        }
+    }
+
+    // `payload` comes in as the input's, and leaves as the result.
+    template <int width>
+    DEVICE bool fold(const gpu_rank &me, const Slots &slots, uint32_t at, uint64_t &payload) const {
+        Sums sums = {};
+        NOT_UNROLLED for (uint32_t ports = from; ports;) {
+            bool starts = ports == from;
+            int count = count_bits(ports);
+            uint64_t payloads[width];
+            if (!gather(me, slots, ports, at, payload, payloads)) return false;
+            with_op(operation.op, [&](auto constant) {
+                UNROLLED for (int s = 0; s < width; s++) {
+                    if (s == 0 && starts)
+                        sums = Sums::of(payloads[s]);
+                    else if (s < count)
+                        sums.template fold<constant.value>(Sums::of(payloads[s]));
+                }
+            });
+        }
+        if (divisor > 1) sums.divide(divisor);
+        payload = sums.rounded();
+        return true;
+    }
+
+    // A line at a time, polling `width` sources together; zero is for the input alone.
+    template <int width>
+    DEVICE bool make(const gpu_rank &me, const Slots &slots, uint64_t first_payload) const {
+        uint64_t payload[1] = {first_payload};
+        NOT_UNROLLED for (uint32_t at = first; at < bytes; at += stride) {
+            uint64_t next = read_input(at + stride);
+            if constexpr (width > 0)
+                if (folds() ? !fold<width>(me, slots, at, *payload)
+                            : from != own && !receive(me, slots, at, payload))
+                    return false;
+            deliver(slots, at, payload);
+            *payload = next;
+        }
+        return true;
+    }
+
+    // Where a thread has many lines and nothing to fold, several can be in flight.
+    DEVICE bool is_long_copy() const { return bytes > 2 * stride && !folds(); }
+
+    template <int count>
+    DEVICE bool copy(const gpu_rank &me, const Slots &slots) const {
+        NOT_UNROLLED for (uint32_t at = first; at < bytes; at += count * stride) {
+            uint64_t payloads[count];
+            if (from == own)
+                UNROLLED for (int i = 0; i < count; i++) payloads[i] = read_input(at + i * stride);
+            else if (!receive(me, slots, at, payloads))
+                return false;
+            deliver(slots, at, payloads);
+        }
+        return true;
+    }
+};

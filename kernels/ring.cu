@@ -3,6 +3,7 @@
 #include "collectives/pattern_ring.h"
 
 struct Ring {
+    static constexpr bool negotiates = true;
     static DEVICE bool has_two_lanes(const work &) { return false; }
 
     static DEVICE route place(const gpu_rank &me, int channel) {
@@ -14,14 +15,15 @@ struct Ring {
     }
 
     template <class Channel>
-    static DEVICE bool run(const Channel &channel, const work &work, const gpu_collectives &) {
-        for (uint64_t piece = channel.index; piece < work.pieces; piece += work.channels)
-            for (int hop = 0; hop < ring_steps(&work, channel.place()); hop++) {
-                move move = ring_move(&work, channel.place(), piece, hop);
-                if (!channel.template take<2>(work, RING_OWN_PORT, step_around(move, RING_OWN_PORT),
-                                              [&](int) { return move; }))
-                    return false;
-            }
+    static DEVICE bool run(const Channel &channel, const work &work) {
+        NOT_UNROLLED for (uint64_t piece = channel.index; piece < work.pieces;
+                          piece += work.channels)
+            NOT_UNROLLED for (int hop = 0; hop < ring_steps(&work, channel.place()); hop++) {
+            move move = ring_move(&work, channel.place(), piece, hop);
+            if (!channel.template take<2>(work, RING_OWN_PORT, step_around(move, RING_OWN_PORT),
+                                          [&](int) { return move; }))
+                return false;
+        }
         return true;
     }
 };

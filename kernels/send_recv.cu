@@ -45,9 +45,9 @@ struct Minder {
         bool next_on_link = unfinished && !(unfinished_lanes & alike_before);
         uint32_t ready = 0;
         warp_wait(me, sending ? WAIT_SEND : WAIT_RECEIVE, [&] {
-            ready = warp_ballot(
-                next_on_link &&
-                (is_local() || (sending ? has_room(link) : has_arrived<false>(me, link, stamp()))));
+            ready = warp_ballot(next_on_link &&
+                                (is_local() || (sending ? has_room(me, link)
+                                                        : has_arrived<false>(me, link, stamp()))));
             return next_on_link && !ready ? entry.transfer.peer : -1;
         });
         return ready;
@@ -57,7 +57,7 @@ struct Minder {
         const transfer &transfer = entry.transfer;
         if (!is_local() && sending)
             publish(link, stamp(), piece_length(start, transfer.bytes, transfer.piece_bytes));
-        if (!is_local() && !sending) release(link);
+        if (!is_local() && !sending) link.slot++;
         start += uint64_t(transfer.channels) * transfer.piece_bytes;
         unfinished = transfer_has_piece(&transfer, start);
     }
@@ -80,14 +80,19 @@ DEVICE bool run_transfers(Minder &minder, TransferState &state) {
         });
         Team::any(false);
         if (Team::minds_links()) {
-            fence_release();
+            if (minder.sending) fence_release();
             if (ready & lane) minder.hand_on();
+            // The last credits can wait for the next kernel, and then need no fence.
+            if (!minder.sending && warp_ballot(minder.unfinished)) {
+                fence_release();
+                if (ready & lane) give_credit(minder.link);
+            }
             warp_barrier();
         }
     }
 }
 
-KERNEL(send_recv_bandwidth_uint8, BLOCK_THREADS, 1, gpu_transfers) {
+KERNEL(send_recv_bandwidth_uint8, BLOCK_THREADS, 2 / WIDE, gpu_transfers) {
     BLOCK_SHARED TransferState states[2];
     const gpu_rank &me = arguments.me;
     bool sending = Team::index() == 0, minds = Team::minds_links();
@@ -110,7 +115,9 @@ KERNEL(send_recv_bandwidth_uint8, BLOCK_THREADS, 1, gpu_transfers) {
     if (keeps_link) minder.link = *stored;
     int word = me.channels + block_index();
     bool going = !(minds && sending) || claim_holds(me, claim(me, word));
-    going = !block_any(!going) && run_transfers(minder, state);
+    going = !block_any(!going);
+    if (going && keeps_link && !sending) give_credit(minder.link);
+    going = going && run_transfers(minder, state);
     if (keeps_link) *stored = minder.link;
 
     if (block_any(!going))

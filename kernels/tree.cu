@@ -4,6 +4,7 @@
 #include "collectives/pattern_tree.h"
 
 struct Tree {
+    static constexpr bool negotiates = false;
     static DEVICE bool has_two_lanes(const work &work) { return work.kind == KIND_ALL_REDUCE; }
 
     static DEVICE route place(const gpu_rank &me, int channel) {
@@ -16,21 +17,21 @@ struct Tree {
     }
 
     template <class Channel>
-    static DEVICE bool run(const Channel &channel, const work &work, const gpu_collectives &) {
+    static DEVICE bool run(const Channel &channel, const work &work) {
         const route *place = channel.place();
         bool tree = work.shape == SHAPE_TREE;
         int steps = tree ? tree_steps(place, channel.lane) : exchange_steps(place);
         int own = tree ? int(TREE_OWN_PORT) : int(EXCHANGE_OWN_PORT);
-        for (uint64_t piece = channel.index; piece < work.pieces; piece += work.channels)
-            for (int index = 0; index < steps; index++) {
-                auto move_at = [&](int j) {
-                    return tree ? tree_move(&work, place, channel.index, channel.lane, piece)
-                                : exchange_move(&work, place, piece, index, j);
-                };
-                step step =
-                    tree ? step_around(move_at(0), own) : exchange_step(&work, place, index);
-                if (!channel.template take<4>(work, own, step, move_at)) return false;
-            }
+        NOT_UNROLLED for (uint64_t piece = channel.index; piece < work.pieces;
+                          piece += work.channels)
+            NOT_UNROLLED for (int index = 0; index < steps; index++) {
+            auto move_at = [&](int j) {
+                return tree ? tree_move(&work, place, channel.index, channel.lane, piece)
+                            : exchange_move(&work, place, piece, index, j);
+            };
+            step step = tree ? step_around(move_at(0), own) : exchange_step(&work, place, index);
+            if (!channel.template take<4>(work, own, step, move_at)) return false;
+        }
         return true;
     }
 };

@@ -3,15 +3,25 @@
 
 #include "move.cuh"
 
-// The journal is host memory, and far away.
 constexpr uint32_t PASSES_PER_LOOK = 256;
 
-DEVICE bool is_aborted(const gpu_rank &me) { return load_relaxed(&me.journal->abort) != 0; }
+// The journal is host memory, which a GPU reads at about a word a microsecond. So whoever comes by
+// first reads it for all.
+DEVICE_CALLED bool is_aborted(gpu_status *status, const journal *journal) {
+    constexpr uint64_t LOOK_INTERVAL_NS = 1 << 20;
+    uint64_t period = clock_ns() / LOOK_INTERVAL_NS;
+    if (load_relaxed(&status->looked_at) != period &&
+        local_exchange(&status->looked_at, period) != period && load_relaxed(&journal->abort))
+        store_relaxed(&status->aborted, 1);
+    return load_relaxed(&status->aborted) != 0;
+}
+
+DEVICE bool is_aborted(const gpu_rank &me) { return is_aborted(me.status, me.journal); }
 
 // For one thread, while some warp of its team keeps the journal. False after an abort.
 DEVICE bool keep_waiting(const gpu_rank &me, uint32_t &passes) {
     spin_again();
-    return ++passes % (8 * PASSES_PER_LOOK) != 0 || !is_aborted(me);
+    return ++passes % PASSES_PER_LOOK != 0 || !is_aborted(me);
 }
 
 // A whole warp waits while `waiting` gives it reason to. That returns, for each lane, the peer that

@@ -17,7 +17,7 @@ ARCHS := $(strip $(ARCHS))
 # Machine code for each architecture, and PTX of the last one for later GPUs.
 GENCODE := $(foreach arch,$(ARCHS),-gencode arch=compute_$(arch),code=sm_$(arch)) \
 	-gencode arch=compute_$(lastword $(ARCHS)),code=compute_$(lastword $(ARCHS))
-KERNEL_FLAGS := -std=c++17 -Ikernels -Isrc -Iinclude -fmad=false $(if $(WERROR),-Werror all-warnings)
+KERNEL_FLAGS := -std=c++17 -Ikernels -Isrc -Iinclude -fmad=false -Xfatbin -compress-all $(if $(WERROR),-Werror all-warnings)
 KERNEL_IMAGES := $(patsubst kernels/%.cu,$(BUILD)/obj/kernels/%.fatbin,$(KERNEL_SOURCES))
 
 $(BUILD)/obj/kernels/%.fatbin: kernels/%.cu $(BUILD)/obj/kernels/choice

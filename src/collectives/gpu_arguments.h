@@ -18,7 +18,8 @@ enum {
 struct __attribute__((aligned(16))) gpu_link {
     uint64_t slot, credit; /* the next slot, and at a sender the credit last seen */
     struct fifo_end end;
-    int64_t peer;
+    int32_t peer;
+    uint32_t used; /* by the running kernel, in its own copy */
 };
 
 /* How the blocks of the running kernel have ended; zero between kernels. */
@@ -30,6 +31,7 @@ struct gpu_status {
     uint32_t blocks_done;      /* of all launches outside graphs: what another stream waits for */
     struct gpu_exits exits[2]; /* of collectives and of transfers, which may run side by side */
     uint64_t fault_claimed;
+    uint64_t aborted, looked_at; /* the journal's abort word, and when it was last read */
 };
 
 struct gpu_rank {
@@ -40,7 +42,7 @@ struct gpu_rank {
     struct gpu_status *status;
     struct journal *journal;
     int32_t rank, nranks, ring_count, channels;
-    uint32_t slot_bytes, line_bytes;
+    uint32_t depth, slot_bytes, line_bytes;
     uint32_t eager; /* the launch is not part of a graph */
 };
 

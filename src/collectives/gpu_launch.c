@@ -13,9 +13,9 @@ static comm_result_t launch(struct gpu_engine *engine, enum lane_of_work lane,
     return COMM_SUCCESS;
 }
 
-/* A full block of the bandwidth protocol takes a whole multiprocessor. Where ranks share the GPU,
+/* A full block of most kernels takes a whole multiprocessor. Where ranks share the GPU,
  * two communicators could so fill it that neither has all its ranks running; half blocks cannot. */
-static int bandwidth_threads(const struct gpu_engine *engine, int blocks) {
+static int block_threads(const struct gpu_engine *engine, int blocks) {
     return blocks <= engine->max_full_blocks ? BLOCK_THREADS : BLOCK_THREADS / 2;
 }
 
@@ -26,6 +26,11 @@ static cuda_function_t kernel_for(const struct gpu_engine *engine, enum kernel_f
     return engine->comm->kernels->functions[family][work->latency][work->type];
 }
 
+static bool fits_one_shot_kernel(const struct work *work, int nranks) {
+    return work->shape == SHAPE_ONE_SHOT && work->latency && work->pieces == work->channels &&
+           (!work_has_blocks(work) || nranks - 1 <= BLOCK_THREADS / 2 / WARP_THREADS);
+}
+
 static comm_result_t launch_one_shot(struct gpu_engine *engine, const struct work *work) {
     const struct route *route = engine->comm->routes;
     struct gpu_one_shot arguments = {
@@ -34,16 +39,16 @@ static comm_result_t launch_one_shot(struct gpu_engine *engine, const struct wor
     int lines = (int)howmany(work->piece_bytes, LINE_PAYLOAD_BYTES);
     int moves = kind_has_rank_blocks(work->kind) ? MAX(route->nranks - 1, 1) : 1;
     while (1 << arguments.spread_shift < lines &&
-           moves << (arguments.spread_shift + 1) <= BLOCK_THREADS)
+           moves << (arguments.spread_shift + 1) <= block_threads(engine, work->channels))
         arguments.spread_shift++;
-    int threads = MIN(moves << arguments.spread_shift, BLOCK_THREADS);
+    int threads = moves << arguments.spread_shift;
     return launch(engine, LANE_COLLECTIVES, kernel_for(engine, KERNEL_ONE_SHOT, work),
                   work->channels, threads + WARP_THREADS, &arguments);
 }
 
 static comm_result_t launch_batch(struct gpu_engine *engine, const struct task *tasks, int count) {
     const struct work *first = &tasks->work;
-    if (count == 1 && first->shape == SHAPE_ONE_SHOT && first->latency)
+    if (count == 1 && fits_one_shot_kernel(first, engine->rank.nranks))
         return launch_one_shot(engine, first);
     comm_t comm = engine->comm;
     struct gpu_collectives arguments = {.me = engine->rank, .count = count};
@@ -62,7 +67,7 @@ static comm_result_t launch_batch(struct gpu_engine *engine, const struct task *
                                                               : KERNEL_TREE;
     int blocks = MIN(arguments.channels, comm->plan->blocks);
     return launch(engine, LANE_COLLECTIVES, kernel_for(engine, family, first), blocks,
-                  first->latency ? BLOCK_THREADS : bandwidth_threads(engine, blocks), &arguments);
+                  first->latency ? BLOCK_THREADS : block_threads(engine, blocks), &arguments);
 }
 
 static bool overlap(const char *a, uint64_t a_bytes, const char *b, uint64_t b_bytes) {
@@ -122,7 +127,7 @@ static comm_result_t launch_transfer_batch(struct gpu_engine *engine, struct gpu
     }
     comm_result_t result = launch(engine, LANE_TRANSFERS,
                                   engine->comm->kernels->functions[KERNEL_SEND_RECV][0][COMM_UINT8],
-                                  blocks, bandwidth_threads(engine, blocks), batch);
+                                  blocks, block_threads(engine, blocks), batch);
     batch->counts[0] = batch->counts[1] = 0;
     return result;
 }

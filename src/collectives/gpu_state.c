@@ -88,6 +88,7 @@ static comm_result_t create_state(struct gpu_engine *engine) {
                                      .nranks = comm->nranks,
                                      .ring_count = plan->ring_count,
                                      .channels = plan->channels,
+                                     .depth = plan->depth,
                                      .slot_bytes = plan->slot_bytes,
                                      .line_bytes = plan->line_bytes};
     COMM_TRY(SYSTEM_ALLOCATE(draft.memory, draft.bytes));

@@ -8,9 +8,9 @@
          rest &= rest - 1)
 
 bool host_link_has_room(struct host_link *link, struct host_wait *wait, enum wait_kind kind) {
-    if (fifo_has_room(link->credit, link->slot)) return true;
+    if (fifo_has_room(link->credit, link->slot, FIFO_DEPTH)) return true;
     link->credit = __atomic_load_n(link->end.credit, __ATOMIC_ACQUIRE);
-    if (fifo_has_room(link->credit, link->slot)) return true;
+    if (fifo_has_room(link->credit, link->slot, FIFO_DEPTH)) return true;
     wait->peers[kind] = link->peer;
     return false;
 }

@@ -125,7 +125,8 @@ static void start_collective(struct host_engine *engine, const struct work *work
 
 static bool take_step(struct host_engine *engine, struct lane *lane) {
     if (lane->negotiation.stage != STAGE_OVER)
-        return host_negotiate(&lane->negotiation, &lane->at, lane->ports,
+        return host_negotiate(&lane->negotiation, &lane->at,
+                              &engine->ports[SHAPE_ONE_SHOT][lane->at.channel],
                               windows_table(engine->comm->windows), lane->stamp, &engine->wait);
     struct step step = pattern_step(&lane->at);
     if (!host_step_is_ready(lane->ports, step, lane->stamp, &engine->wait)) return false;

@@ -26,10 +26,10 @@ static bool resolve_offers(struct negotiation *negotiation, const struct cursor 
 }
 
 static void move_own_block(const struct negotiation *negotiation, struct cursor *at) {
-    struct phase phase = direct_own_block(at->work, at->route);
     int nranks = at->route->nranks;
-    for (; !cursor_done(at); at->piece += at->work->channels) {
-        struct move move = direct_move(at->work, at->route, phase, at->piece, 0);
+    for (at->piece = zero_copy_first_piece(at->work, at->route, at->channel); !cursor_done(at);
+         at->piece += zero_copy_stride(at->work, at->route)) {
+        struct move move = zero_copy_move(at->work, at->route, at->piece);
         const void *sources[MAX_PORTS];
         void *targets[MAX_PORTS];
         int source_count = 0, target_count = 0;

@@ -1,6 +1,7 @@
 #include "collectives/layout.h"
 #include "collectives/patterns.h"
 #include "core/error.h"
+#include <math.h>
 
 enum {
     VECTOR_BYTES = 16, /* blocks and pieces start on these, so every element type fits */
@@ -77,11 +78,16 @@ bool layout_allows_zero_copy(const struct plan *plan) {
     return plan->direct && !plan->networked && plan->nranks > 1;
 }
 
+/* A ring gives way to zero-copy only where traffic between all pairs does no harm. */
 static bool negotiates(const struct work *work, const struct plan *plan) {
     uint64_t least_bytes = plan->on_gpu ? MIN_GPU_ZERO_COPY_BYTES : MIN_HOST_ZERO_COPY_BYTES;
-    return work->total_bytes >= least_bytes && shape_is_direct(work->shape) &&
-           work->block_bytes < work->total_bytes && !work->latency && work->scaling == SCALE_NONE &&
-           layout_allows_zero_copy(plan);
+    if (work->total_bytes < least_bytes || work->latency || work->scaling != SCALE_NONE ||
+        !layout_allows_zero_copy(plan))
+        return false;
+    bool uniform = plan->worst_route <= PATH_NVSWITCH || !plan->on_gpu;
+    struct choice direct = {PATTERN_ONE_SHOT, PROTOCOL_BANDWIDTH};
+    return shape_is_direct(work->shape) || (work->shape == SHAPE_RING && uniform &&
+                                            isfinite(plan_time_us(plan, work->kind, direct, 0)));
 }
 
 /* The bit of the port that leads to `root`: the child whose subtree has it, else the parent. */

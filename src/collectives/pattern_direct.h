@@ -24,6 +24,11 @@ PORTABLE struct phase direct_phase_of(bool takes_part, uint32_t from, uint32_t t
     return phase;
 }
 
+PORTABLE struct route direct_route(int rank, int nranks) {
+    struct route route = {rank, nranks, 0, {0, 0, 0, 0}, 0};
+    return route;
+}
+
 PORTABLE uint32_t direct_everyone(const struct route *route) {
     return ~0U >> (MAX_PORTS - route->nranks);
 }
@@ -88,8 +93,7 @@ PORTABLE struct phase direct_phase(const struct work *work, const struct route *
 PORTABLE struct move direct_move(const struct work *work, const struct route *route,
                                  struct phase phase, uint64_t piece, int j) {
     uint32_t own = port_bit(route->rank);
-    int block =
-        work->block_bytes == work->total_bytes && work->shape == SHAPE_ONE_SHOT ? 0 : route->rank;
+    int block = work_has_blocks(work) ? route->rank : 0;
     if (phase.spread != SPREAD_NONE) block = wrap(route->rank + 1 + j, route->nranks);
     if (phase.spread == SPREAD_SCATTER) phase.to &= port_bit(block) | own;
     if (phase.spread == SPREAD_GATHER) phase.from = port_bit(block);

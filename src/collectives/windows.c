@@ -1,7 +1,6 @@
 #include "collectives/windows.h"
 #include "collectives/layout.h"
 #include "core/log.h"
-#include "core/resident.h"
 #include "core/system.h"
 
 struct board {
@@ -33,7 +32,8 @@ struct windows {
     struct comm_registration own[MAX_WINDOWS];
     int own_end; /* no registration from here on is in use */
     struct peer *peers;
-    struct window *table;
+    struct region *table; /* of struct window, in the memory that the engine works on */
+    comm_stream_t stream;
 };
 
 /* Stands for all memory that cannot be shared. */
@@ -49,20 +49,46 @@ static size_t table_bytes(const struct windows *windows) {
     return (size_t)member_of(windows)->plan->nranks * MAX_WINDOWS * sizeof(struct window);
 }
 
-comm_result_t windows_create(struct windows **windows, const struct links *links) {
+comm_result_t windows_create(struct windows **windows, const struct links *links,
+                             comm_stream_t stream) {
     if (!layout_allows_zero_copy(links->me.plan)) return COMM_SUCCESS;
     COMM_TRY(SYSTEM_ALLOCATE(*windows, 1));
     pthread_mutex_init(&(*windows)->lock, NULL);
     (*windows)->links = links;
+    (*windows)->stream = stream;
     return SYSTEM_ALLOCATE((*windows)->peers, links->me.plan->nranks);
 }
 
-/* A kernel may be reading the entry, and trusts the base once it sees the id. */
-static void set_window(struct windows *windows, int rank, int index, uint64_t id, char *base) {
-    struct window *window = &windows->table[window_index(rank, index)];
-    __atomic_store_n(&window->id, 0, __ATOMIC_SEQ_CST);
-    __atomic_store_n(&window->base, base, __ATOMIC_SEQ_CST);
-    __atomic_store_n(&window->id, id, __ATOMIC_SEQ_CST);
+static comm_result_t create_table(struct windows *windows) {
+    const struct gpu *gpu = member_of(windows)->gpu;
+    struct region *table;
+    COMM_TRY(region_create(&table, table_bytes(windows), gpu->device));
+    comm_result_t result = COMM_SUCCESS;
+    if (gpu->context) result = CUDA_CALL(fill_async, table->base, 0, table->bytes, windows->stream);
+    if (gpu->context && result == COMM_SUCCESS)
+        result = CUDA_CALL(stream_synchronize, windows->stream);
+    if (result == COMM_SUCCESS)
+        __atomic_store_n(&windows->table, table, __ATOMIC_RELEASE);
+    else
+        region_release(table);
+    return result;
+}
+
+static comm_result_t store_word(const struct windows *windows, void *at, uint64_t value) {
+    if (!member_of(windows)->gpu->context) {
+        __atomic_store_n((uint64_t *)at, value, __ATOMIC_RELEASE);
+        return COMM_SUCCESS;
+    }
+    CUDA_TRY(copy_async, at, &value, sizeof value, windows->stream);
+    return CUDA_CALL(stream_synchronize, windows->stream);
+}
+
+/* A kernel may be reading the entry, and trusts the base once it sees the id. The id that is
+ * replaced is in nobody's offer any more. */
+static comm_result_t set_window(struct windows *windows, int rank, uint64_t id, char *base) {
+    struct window *window = (struct window *)windows->table->base + window_index(rank, id);
+    COMM_TRY(store_word(windows, &window->base, (uintptr_t)base));
+    return store_word(windows, &window->id, id);
 }
 
 static comm_result_t map_posting(struct windows *windows, int rank, int index, uint64_t id) {
@@ -70,12 +96,10 @@ static comm_result_t map_posting(struct windows *windows, int rank, int index, u
     const struct posting *posting = &board_of(windows, rank)->postings[index];
     struct region_name name = {posting->key, posting->bytes};
     if (posting->id != id) return COMM_SUCCESS;
-    if (!windows->table)
-        COMM_TRY(resident_allocate(me->gpu, table_bytes(windows), (void **)&windows->table));
+    if (!windows->table) COMM_TRY(create_table(windows));
     struct region **region = &windows->peers[rank].regions[index];
     COMM_TRY(local_open(me, rank, name, me->gpu->device, region));
-    if (*region) set_window(windows, rank, index, id, (*region)->base);
-    return COMM_SUCCESS;
+    return *region ? set_window(windows, rank, id, (*region)->base) : COMM_SUCCESS;
 }
 
 /* A rank takes a posting down only after its operations on that buffer have ended, and they end
@@ -90,7 +114,7 @@ static void follow_board(struct windows *windows, int rank) {
         uint64_t id = board->postings[index].id;
         if (id == peer->ids[index]) continue;
         peer->ids[index] = id;
-        if (peer->regions[index]) set_window(windows, rank, index, 0, NULL);
+
         region_release(peer->regions[index]);
         peer->regions[index] = NULL;
         if (id && map_posting(windows, rank, index, id) != COMM_SUCCESS)
@@ -201,7 +225,9 @@ struct offer windows_offer(struct windows *windows, const struct work *work, boo
 }
 
 const struct window *windows_table(const struct windows *windows) {
-    return windows ? __atomic_load_n(&windows->table, __ATOMIC_ACQUIRE) : NULL;
+    const struct region *table =
+        windows ? __atomic_load_n(&windows->table, __ATOMIC_ACQUIRE) : NULL;
+    return table ? (const struct window *)table->base : NULL;
 }
 
 void windows_withdraw(struct windows *windows) {
@@ -217,7 +243,7 @@ void windows_destroy(struct windows *windows) {
         for (int rank = 0; windows->peers && rank < me->plan->nranks; rank++)
             region_release(windows->peers[rank].regions[index]);
     }
-    resident_free(me->gpu, windows->table, table_bytes(windows));
+    region_release(windows->table);
     pthread_mutex_destroy(&windows->lock);
     free(windows->peers);
     free(windows);

@@ -9,7 +9,8 @@
 struct windows;
 
 /* Gives NULL where the plan has no zero-copy path; the functions below accept that. */
-comm_result_t windows_create(struct windows **windows, const struct links *links);
+comm_result_t windows_create(struct windows **windows, const struct links *links,
+                             comm_stream_t stream);
 
 /* In two parts: the first needs the bootstrap, and the second must wait for running kernels. */
 void windows_withdraw(struct windows *windows);

@@ -104,6 +104,10 @@ PORTABLE struct move work_move(const struct work *work, int block, uint64_t piec
     return move;
 }
 
+PORTABLE bool work_has_blocks(const struct work *work) {
+    return (work->input_stride | work->output_stride) != 0;
+}
+
 PORTABLE uint64_t work_input_bytes(const struct work *work, int rank) {
     if (work->kind == KIND_BROADCAST && rank != work->root) return 0;
     return work->kind == KIND_ALL_GATHER ? work->block_bytes : work->total_bytes;

@@ -2,12 +2,12 @@
  *
  * Registration is local, so no rank knows beforehand what the others pass. On each channel all
  * ranks exchange offers; if every offer is good, whether they can reach them all; and if so they
- * make direct_own_block's move on the buffers, and exchange a last word to say that they are done.
+ * make their zero_copy_moves on the buffers, and exchange a last word to say that they are done.
  * At the first no, all fall back to the FIFOs. Shared with kernels. */
 #ifndef COMM_COLLECTIVES_ZERO_COPY_H
 #define COMM_COLLECTIVES_ZERO_COPY_H
 
-#include "collectives/work.h"
+#include "collectives/pattern_direct.h"
 #include <stddef.h>
 
 /* Regions that one rank can have on offer. */
@@ -32,6 +32,24 @@ struct __attribute__((aligned(16))) offer {
 /* In a table of MAX_WINDOWS for each rank. */
 PORTABLE size_t window_index(int rank, uint64_t id) {
     return (size_t)rank * MAX_WINDOWS + id % MAX_WINDOWS;
+}
+
+/* A channel covers the same pieces as it would on the FIFOs, so channels may decide differently.
+ * A rank takes its own block of each; where there is one block, the ranks take pieces in turn. */
+PORTABLE uint64_t zero_copy_first_piece(const struct work *work, const struct route *route,
+                                        int channel) {
+    int turn = work_has_blocks(work) ? 0 : (route->rank + channel) % route->nranks;
+    return (uint64_t)channel + (uint64_t)turn * work->channels;
+}
+
+PORTABLE uint64_t zero_copy_stride(const struct work *work, const struct route *route) {
+    return (uint64_t)work->channels * (work_has_blocks(work) ? 1 : route->nranks);
+}
+
+/* Ports are ranks, and stand for their buffers. */
+PORTABLE struct move zero_copy_move(const struct work *work, const struct route *route,
+                                    uint64_t piece) {
+    return direct_move(work, route, direct_own_block(work, route), piece, 0);
 }
 
 #endif

@@ -38,6 +38,7 @@ comm_result_t communicator_create(comm_t *created) {
 }
 
 static void free_resources(struct comm *comm) {
+
     struct gpu_scope scope = gpu_enter(&comm->gpu);
     gpu_engine_destroy(comm->gpu_engine);
     host_engine_destroy(comm->host_engine);
@@ -45,7 +46,7 @@ static void free_resources(struct comm *comm) {
     links_close(&comm->links);
     resident_free(&comm->gpu, comm->journal, sizeof *comm->journal);
     if (comm->stream) cuda.stream_destroy(comm->stream);
-    if (comm->kernels) resident_release();
+    if (comm->kernels) resident_release(!comm->aborted);
     gpu_leave(&comm->gpu, scope);
     gpu_detach(&comm->gpu);
     operators_free(&comm->operators);
@@ -105,11 +106,7 @@ static void release(struct comm *comm) {
     windows_withdraw(comm->windows);
     bootstrap_leave(comm->peers);
     comm->released = true;
-    /* Freeing may wait for the device, which an abort must not. */
-    if (comm->gpu_engine && failure_result(&comm->failure) == COMM_ERROR_ABORTED)
-        linger(comm);
-    else
-        free_or_linger(comm);
+    free_or_linger(comm);
 }
 
 void communicator_drop(comm_t comm) {

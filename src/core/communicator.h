@@ -9,7 +9,7 @@
 struct comm {
     /* The user's handle holds one reference, and so does each call in progress. */
     atomic_int references;
-    atomic_bool closed, initialising, released;
+    atomic_bool closed, initialising, aborted, released;
     bool finalized;
     struct comm *next; /* among those that have been closed */
 
@@ -60,7 +60,7 @@ comm_result_t communicator_return(comm_t comm, comm_result_t result);
 /* Waits until this rank's operations have ended, or the communicator has failed. */
 comm_result_t communicator_drain(comm_t comm);
 
-/* Frees what aborted communicators had to leave to kernels and graphs that were still alive. */
+/* Frees what closed communicators had to leave to kernels and graphs that were still alive. */
 void communicator_sweep(void);
 
 #endif

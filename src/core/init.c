@@ -131,7 +131,7 @@ static comm_result_t plan_and_prove(comm_t comm) {
 static comm_result_t start_engine(comm_t comm) {
     COMM_TRY(SYSTEM_ALLOCATE(comm->routes, layout_route_count(comm->plan)));
     layout_routes(comm->routes, comm->plan, comm->rank);
-    COMM_TRY(windows_create(&comm->windows, &comm->links));
+    COMM_TRY(windows_create(&comm->windows, &comm->links, comm->stream));
     COMM_TRY(comm->plan->on_gpu ? gpu_engine_create(comm) : host_engine_create(comm));
     return comm->links.network ? network_await_links(comm->links.network) : COMM_SUCCESS;
 }

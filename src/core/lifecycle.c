@@ -86,6 +86,7 @@ comm_result_t comm_destroy(comm_t comm) {
 
 comm_result_t comm_abort(comm_t comm) {
     if (!comm || communicator_hold(comm) != COMM_SUCCESS) return COMM_SUCCESS;
+    comm->aborted = true;
     failure_raise(&comm->failure, error_set(COMM_ERROR_ABORTED, "the communicator was aborted"));
     if (!comm->initialising && comm->journal)
         __atomic_store_n(&comm->journal->abort, 1, __ATOMIC_RELEASE);

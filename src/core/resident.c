@@ -49,17 +49,6 @@ static comm_result_t add_context(const struct gpu *gpu) {
     return COMM_SUCCESS;
 }
 
-comm_result_t resident_acquire(const struct gpu *gpu, const struct kernels **kernels) {
-    pthread_mutex_lock(&lock);
-    comm_result_t result = find_context(gpu) ? COMM_SUCCESS : add_context(gpu);
-    if (result == COMM_SUCCESS) {
-        *kernels = &find_context(gpu)->kernels;
-        users++;
-    }
-    pthread_mutex_unlock(&lock);
-    return result;
-}
-
 static void unpin_spare_blocks(void) {
     for (struct pinned **at = &blocks; *at;) {
         struct pinned *block = *at;
@@ -77,10 +66,9 @@ static void unpin_spare_blocks(void) {
     spare_bytes = 0;
 }
 
-void resident_release(void) {
-    pthread_mutex_lock(&lock);
-    if (--users == 0) unpin_spare_blocks();
-    while (users == 0 && contexts) {
+static void evict_all(void) {
+    unpin_spare_blocks();
+    while (contexts) {
         struct context *context = contexts;
         contexts = context->next;
         struct gpu_scope scope = gpu_enter(&context->gpu);
@@ -89,6 +77,24 @@ void resident_release(void) {
         gpu_detach(&context->gpu);
         free(context);
     }
+}
+
+comm_result_t resident_acquire(const struct gpu *gpu, const struct kernels **kernels) {
+    pthread_mutex_lock(&lock);
+    if (users == 0) evict_all(); /* what an abort left may be of a context that was reset since */
+    comm_result_t result = find_context(gpu) ? COMM_SUCCESS : add_context(gpu);
+    if (result == COMM_SUCCESS) {
+        *kernels = &find_context(gpu)->kernels;
+        users++;
+    }
+    pthread_mutex_unlock(&lock);
+    return result;
+}
+
+void resident_release(bool may_wait) {
+    pthread_mutex_lock(&lock);
+    if (--users == 0 && may_wait) evict_all();
+    if (spare_bytes > spare_limit_bytes && may_wait) unpin_spare_blocks();
     pthread_mutex_unlock(&lock);
 }
 
@@ -164,6 +170,5 @@ void resident_free(const struct gpu *gpu, void *memory, size_t bytes) {
     for (struct pinned *block = blocks; block; block = block->next)
         if (block->memory == memory) block->in_use = false;
     spare_bytes += bytes;
-    if (spare_bytes > spare_limit_bytes) unpin_spare_blocks();
     pthread_mutex_unlock(&lock);
 }

@@ -10,7 +10,7 @@
 
 /* Called in the GPU's context, once for each communicator, around all the calls below. */
 comm_result_t resident_acquire(const struct gpu *gpu, const struct kernels **kernels);
-void resident_release(void);
+void resident_release(bool may_wait); /* for the device */
 
 /* Zeroed host memory, which kernels reach at the same address if there is a GPU. */
 comm_result_t resident_allocate(const struct gpu *gpu, size_t bytes, void **memory);

@@ -40,9 +40,10 @@ struct plan {
     int blocks;            /* most an operation may use, the same on every rank; 1 on the host */
     int channels;          /* twice `blocks` */
     int transfer_channels; /* for sends and receives to one peer; at most `blocks` */
-    uint32_t slot_bytes;   /* payload of a slot: a power of two, 4 KiB or more */
-    uint32_t line_bytes;   /* the same in the latency protocol, which takes twice the memory; zero
-                              if it is not used: on the host, and with a network */
+    int depth; /* slots of a link: FIFO_DEPTH, or on GPUs without a network half as many */
+    uint32_t slot_bytes; /* payload of a slot: a power of two, 4 KiB or more */
+    uint32_t line_bytes; /* the same in the latency protocol, which takes twice the memory; zero
+                            if it is not used: on the host, and with a network */
 
     int *host_of;     /* by rank; hosts are numbered in the order of their lowest ranks */
     int *local_index; /* by rank: its place among the ranks of its host */

@@ -9,7 +9,7 @@
 
 enum {
     KIB = 1024,
-    GPU_BUDGET_BYTES = 56 << 20, /* for the links to all other ranks of the host */
+    GPU_BUDGET_BYTES = 50 << 20, /* for the links to all other ranks of the host */
     SMALLEST_SLOT_BYTES = 4 * KIB,
     EFFICIENT_SLOT_BYTES = 16 * KIB, /* below this, fewer blocks do better than smaller slots */
 };
@@ -19,7 +19,7 @@ static const struct {
     int blocks;
     uint32_t slot_bytes, line_bytes;
 } wanted[] = {
-    [PATH_SAME_GPU] = {64, 64 * KIB, 8 * KIB},    [PATH_NVSWITCH] = {32, 128 * KIB, 8 * KIB},
+    [PATH_SAME_GPU] = {64, 64 * KIB, 16 * KIB},   [PATH_NVSWITCH] = {32, 128 * KIB, 8 * KIB},
     [PATH_NVLINK] = {12, 128 * KIB, 8 * KIB},     [PATH_PCIE_SWITCH] = {4, 128 * KIB, 8 * KIB},
     [PATH_HOST_BRIDGE] = {4, 128 * KIB, 8 * KIB}, [PATH_ACROSS_SOCKETS] = {2, 256 * KIB, 8 * KIB},
     [PATH_HOST_MEMORY] = {1, 64 * KIB, 0},        [PATH_NETWORK] = {4, 512 * KIB, 0},
@@ -56,12 +56,12 @@ static comm_result_t limit_to_resident_blocks(struct plan *plan) {
 
 static uint64_t link_bytes(const struct plan *plan) {
     uint64_t per_block = 2 * (plan->slot_bytes + 2 * plan->line_bytes) + plan->slot_bytes;
-    return per_block * plan->blocks * FIFO_DEPTH * (plan->largest_host - 1);
+    return per_block * plan->blocks * plan->depth * (plan->largest_host - 1);
 }
 
 /* Gives up what matters least; false if nothing is left to give. */
 static bool shrink(struct plan *plan) {
-    if (plan->line_bytes > SMALLEST_SLOT_BYTES && plan->slot_bytes <= 2 * plan->line_bytes)
+    if (plan->line_bytes > SMALLEST_SLOT_BYTES && plan->slot_bytes <= 4 * plan->line_bytes)
         plan->line_bytes /= 2;
     else if (plan->slot_bytes <= EFFICIENT_SLOT_BYTES && plan->blocks > 1)
         limit_blocks(plan, plan->blocks - 1,
@@ -84,6 +84,9 @@ comm_result_t sizing_choose(struct plan *plan, const struct settings *settings) 
     plan->blocks = wanted[route].blocks;
     plan->slot_bytes = wanted[route].slot_bytes;
     plan->line_bytes = wanted[route].line_bytes;
+    /* A GPU pays microseconds for each step's fence, so its memory is better spent on long slots.
+     */
+    plan->depth = plan->on_gpu && !plan->networked ? FIFO_DEPTH / 2 : FIFO_DEPTH;
     plan->size_reason = "enough to fill the slowest link of a ring";
     if (settings->max_blocks > 0)
         limit_blocks(plan, settings->max_blocks, "COMM_MAX_BLOCKS or the config allows no more");

@@ -35,7 +35,7 @@ struct fifo_control {
 /* One end of a link, as its user addresses it. Zeroed memory is an empty link. */
 struct fifo_end {
     struct fifo_control *control; /* the headers; the latency protocol's lines follow them */
-    char *payload;                /* FIFO_DEPTH slots, each of the plan's slot_bytes */
+    char *payload;                /* the plan's `depth` slots, each of its slot_bytes */
     uint64_t *credit;             /* how many slots the receiver is done with */
 };
 
@@ -49,7 +49,10 @@ PORTABLE bool fifo_has_arrived(struct fifo_header header, uint64_t slot) {
     return ((header.signature ^ fifo_lap(slot)) | (header.envelope ^ fifo_lap(slot))) >> 60 == 0;
 }
 
-PORTABLE bool fifo_has_room(uint64_t credit, uint64_t slot) { return slot < credit + FIFO_DEPTH; }
+/* There are always FIFO_DEPTH headers, but a plan may have fewer slots behind them. */
+PORTABLE bool fifo_has_room(uint64_t credit, uint64_t slot, uint32_t depth) {
+    return slot < credit + depth;
+}
 
 /* The header of every slot of one operation, but for lap and length. */
 PORTABLE struct fifo_header fifo_stamp(uint64_t signature, int root, uint64_t sequence) {

@@ -36,14 +36,14 @@ comm_result_t local_open(const struct member *me, int peer, struct region_name n
 
 /* An inbox has the controls of all channels, the collectives' with their lines, then payloads. */
 static size_t control_offset(const struct plan *plan, int channel) {
-    size_t lines_bytes = (size_t)FIFO_DEPTH * 2 * plan->line_bytes;
+    size_t lines_bytes = (size_t)plan->depth * 2 * plan->line_bytes;
     return channel * sizeof(struct fifo_control) + MIN(channel, plan->channels) * lines_bytes;
 }
 
 static size_t payload_offset(const struct plan *plan, int channel) {
     size_t controls_bytes = control_offset(plan, plan->channels + plan->transfer_channels);
     return roundup(controls_bytes, (size_t)getpagesize()) +
-           (size_t)channel * FIFO_DEPTH * plan->slot_bytes;
+           (size_t)channel * plan->depth * plan->slot_bytes;
 }
 
 size_t local_inbox_bytes(const struct plan *plan) {

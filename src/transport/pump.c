@@ -124,7 +124,7 @@ static comm_result_t call_progress(struct pump *pump, uint64_t *done) {
 
 static comm_result_t ship(struct pump *pump, bool *moved) {
     uint64_t done = pump->done;
-    for (; fifo_has_room(done, pump->offered); pump->offered++) {
+    for (; fifo_has_room(done, pump->offered, FIFO_DEPTH); pump->offered++) {
         struct fifo_header header = fifo_load_header(pump->link.end.control, pump->offered);
         if (!fifo_has_arrived(header, pump->offered)) break;
         pump->slots[pump->offered % FIFO_DEPTH] = (comm_transport_slot_t){
@@ -209,7 +209,8 @@ bool pump_has_unsent(const struct pump *pump) {
 static bool has_work(const struct pump *pump, bool all_receivers) {
     if (pump->state != PUMP_RUNNING) return system_now_ns() >= pump->not_before_ns;
     if (pump->link.sending) return pump_has_unsent(pump);
-    return (all_receivers || pump->wanted) && fifo_has_room(load_credit(pump), pump->done);
+    return (all_receivers || pump->wanted) &&
+           fifo_has_room(load_credit(pump), pump->done, FIFO_DEPTH);
 }
 
 bool pumps_run(struct pumps *pumps, bool all_receivers) {

@@ -32,7 +32,6 @@ DEVICE Words load_bulk(const void *at, bool wanted, uint64_t) {
 DEVICE void store_bulk(void *at, Words value, bool wanted, uint64_t) {
     if (wanted) sim::store_bulk(at, value);
 }
-DEVICE void prefetch(const void *) {}
 
 // The kernels of a stream never overlap here.
 DEVICE void await_previous_kernel() {}

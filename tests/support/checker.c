@@ -187,7 +187,9 @@ static bool is_ready(struct run *run, const struct step *step) {
     }
     EACH_PORT(port, step->send) {
         REQUIRE((int)port < run->ports, "sends on a port that has no link");
-        if (!fifo_has_room(member->out[port].released, member->out[port].sent)) return false;
+        if (!fifo_has_room(member->out[port].released, member->out[port].sent,
+                           run->operation->plan->depth))
+            return false;
     }
     return true;
 }

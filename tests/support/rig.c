@@ -116,7 +116,8 @@ static struct contents next_contents(const struct rig *rig, const struct rig_lin
 }
 
 static bool try_send(const struct rig *rig, struct rig_link *end) {
-    if (!fifo_has_room(__atomic_load_n(end->link.end.credit, __ATOMIC_ACQUIRE), end->count))
+    if (!fifo_has_room(__atomic_load_n(end->link.end.credit, __ATOMIC_ACQUIRE), end->count,
+                       FIFO_DEPTH))
         return false;
     struct contents contents = next_contents(rig, end);
     for (uint32_t i = 0; i * 8 < contents.bytes; i++) contents.words[i] = contents.seed + i;

@@ -72,7 +72,7 @@ static const char *check_tree(const struct plan *plan, const int *parents) {
 static const char *check_sizes(const struct plan *plan) {
     uint64_t slot = plan->slot_bytes, line = plan->line_bytes;
     uint64_t held =
-        (plan->channels * (slot + 2 * line) + plan->transfer_channels * slot) * FIFO_DEPTH;
+        (plan->channels * (slot + 2 * line) + plan->transfer_channels * slot) * plan->depth;
     if (plan->on_gpu && held * (plan->largest_host - 1) > 56 << 20)
         return "links take too much memory";
     if (slot < 4096 || slot > FIFO_MAX_SLOT_BYTES || (slot & (slot - 1)))

@@ -1,0 +1,111 @@
+// The kernels' side of zero_copy.h. Lane p of the warp that minds the links speaks with rank p, in
+// the latency protocol; the yes or no rides in the header's length.
+#pragma once
+
+#include "bulk.cuh"
+#include "fifo.cuh"
+#include "lines.cuh"
+#include "team.cuh"
+
+enum Agreement { ABORTED, USE_FIFOS, USE_BUFFERS };
+
+struct Conversation {
+    const gpu_rank &me;
+    fifo_header stamp;
+    bool speaks;
+    gpu_link *stored, from, to;
+
+    DEVICE Conversation(const gpu_rank &rank, int channel, fifo_header operation)
+        : me(rank), stamp(operation), speaks(lane_index() < me.nranks && lane_index() != me.rank),
+          stored(&me.links[gpu_link_index(me.nranks, channel, lane_index(), false)]),
+          from(speaks ? stored[0] : gpu_link()), to(speaks ? stored[1] : gpu_link()) {}
+
+    // Tells every rank `yes` and `count` words, and replaces the words with the lane's rank's if
+    // everyone said yes. The headers are acquired.
+    template <int count>
+    DEVICE Agreement exchange(bool yes, uint64_t *words) {
+        int peer = lane_index();
+        if (!await_room(me, to, speaks)) return ABORTED;
+        Slot sent = slot_of<true>(me, to), received = slot_of<true>(me, from);
+        UNROLLED for (int i = 0; i < count; i++) if (speaks && yes)
+            store_words_relaxed(sent.at + i * sizeof(Words), line_of(words[i], sent.flag));
+        if (speaks) publish(to, stamp, yes);
+
+        uint32_t answer = yes;
+        auto has_heard = [&] {
+            if (!has_arrived<false>(me, from, stamp, &answer)) return false;
+            uint32_t wrong = 0;
+            UNROLLED for (int i = 0; i < count; i++) if (answer) wrong |=
+                read_line(received.at + i * sizeof(Words), received.flag, words[i]);
+            return wrong == 0;
+        };
+        if (!warp_wait(me, WAIT_COLLECTIVE, [&] { return speaks && !has_heard() ? peer : -1; }))
+            return ABORTED;
+        if (speaks) {
+            release(me, from);
+            stored[0].slot = from.slot;
+            stored[1].slot = to.slot;
+        }
+        return warp_ballot(!answer) ? USE_FIFOS : USE_BUFFERS;
+    }
+};
+
+DEVICE char *resolve(const window *table, window_place place) {
+    if (!table || !place.id) return nullptr;
+    const window *entry = &table[window_index(lane_index(), place.id)];
+    if (load_acquire(&entry->id) != place.id) return nullptr;
+    uint64_t base = load_relaxed(reinterpret_cast<const uint64_t *>(&entry->base));
+    return reinterpret_cast<char *>(base + place.offset);
+}
+
+// On agreement, `slots` stand for the other ranks' buffers.
+DEVICE_CALLED Agreement negotiate(const gpu_collectives &arguments, int channel, fifo_header stamp,
+                                  Slots &slots) {
+    const gpu_rank &me = arguments.me;
+    Conversation talk(me, channel, stamp);
+    const offer &mine = arguments.offer;
+    uint64_t words[] = {mine.input.id, mine.input.offset, mine.output.id, mine.output.offset};
+    Agreement agreed = talk.exchange<4>(mine.yes, words);
+    if (agreed != USE_BUFFERS) return agreed;
+
+    route place = direct_route(me.rank, me.nranks);
+    phase phase = direct_own_block(arguments.works, &place);
+    int rank = lane_index();
+    bool reads = talk.speaks && (phase.from & port_bit(rank));
+    bool writes = talk.speaks && (phase.to & port_bit(rank));
+    char *input = reads ? resolve(arguments.windows, {words[0], words[1]}) : nullptr;
+    char *output = writes ? resolve(arguments.windows, {words[2], words[3]}) : nullptr;
+    slots.from[rank].at = input;
+    slots.to[rank].at = output;
+    return talk.exchange<0>(!warp_ballot((reads && !input) || (writes && !output)), nullptr);
+}
+
+// No rank may return while another still reads or writes its buffers.
+DEVICE_CALLED bool take_leave(const gpu_rank &me, int channel, fifo_header stamp) {
+    Conversation talk(me, channel, stamp);
+    fence_release();
+    return talk.exchange<0>(true, nullptr) != ABORTED;
+}
+
+// For a whole team. If it gives USE_BUFFERS, the channel's part of the work is done.
+template <class Element>
+DEVICE Agreement try_zero_copy(const gpu_collectives &arguments, const work &work, int channel,
+                               const fifo_header &stamp, Slots &slots) {
+    const gpu_rank &me = arguments.me;
+    Agreement agreed =
+        Team::minds_links() ? negotiate(arguments, channel, stamp, slots) : USE_FIFOS;
+    if (Team::any(agreed == ABORTED)) return ABORTED;
+    if (!Team::any(agreed == USE_BUFFERS)) return USE_FIFOS;
+
+    route place = direct_route(me.rank, me.nranks);
+    NOT_UNROLLED for (uint64_t piece = zero_copy_first_piece(&work, &place, channel);
+                      piece < work.pieces; piece += zero_copy_stride(&work, &place)) {
+        move move = zero_copy_move(&work, &place, piece);
+        move_bulk<Element>(
+            ends_of(slots, me.rank, work, move, move.input_offset, move.output_offset), work, move,
+            {Team::thread(), Team::threads()});
+    }
+    Team::any(false);
+    return Team::any(Team::minds_links() && !take_leave(me, channel, stamp)) ? ABORTED
+                                                                             : USE_BUFFERS;
+}
