@@ -159,7 +159,7 @@ DEVICE void copy_works(work *works, const gpu_collectives &arguments) {
     const auto *from = reinterpret_cast<const uint64_t *>(arguments.works);
     if (thread_index() < arguments.count * sizeof(work) / sizeof *from)
         reinterpret_cast<uint64_t *>(works)[thread_index()] = from[thread_index()];
-    static_assert(sizeof arguments.works / sizeof *from <= BLOCK_THREADS / 2, "a word a thread");
+    static_assert(sizeof arguments.works <= BLOCK_THREADS / 2 * sizeof *from, "a word a thread");
 }
 
 // The body of a collective's kernel. An Algorithm says how many lanes a work has, where a rank

@@ -110,8 +110,9 @@ comm_result_t gpu_engine_create(comm_t comm) {
     struct gpu_engine *engine = comm->gpu_engine;
     engine->comm = comm;
     engine->reaches_pageable = gpu_attribute(comm->gpu.device, CUDA_PAGEABLE_ACCESS);
-    engine->max_full_blocks =
-        comm->facts[comm->rank].multiprocessors / (2 * ranks_on_own_gpu(comm));
+    int multiprocessors = comm->facts[comm->rank].multiprocessors, sharing = ranks_on_own_gpu(comm);
+    engine->max_full_blocks = multiprocessors / (2 * sharing);
+    engine->load = MIN((float)(comm->plan->blocks * sharing) / (float)multiprocessors, 0.5F);
     COMM_TRY(SYSTEM_ALLOCATE(engine->opened_channels, (size_t)comm->nranks * 2));
     COMM_TRY(resident_allocate(&comm->gpu, getpagesize(), (void **)&engine->blocks_seen));
     CUDA_TRY(event_create, &engine->captured, CUDA_EVENT_NO_TIMING);

@@ -14,7 +14,9 @@ struct gpu_engine {
     struct gpu_rank rank;
     uint16_t *opened_channels; /* for transfers over the network, by peer and direction */
     bool reaches_pageable;
-    int max_full_blocks;
+    int max_full_blocks; /* a launch of more has half blocks */
+    float
+        load; /* the most of the GPU that one launch takes, with those of the ranks that share it */
 
     uint32_t blocks_launched; /* outside graphs; gpu_status.blocks_done catches up with it */
     uint32_t *blocks_seen;    /* a pinned copy of that */

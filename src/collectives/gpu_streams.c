@@ -62,15 +62,28 @@ static comm_result_t follow_earlier_launches(struct gpu_engine *engine, comm_str
     return COMM_SUCCESS;
 }
 
-/* Whether another communicator of the group would queue its kernels on the same stream. */
-static bool shares_stream(const struct task_list *lists, int count, int index) {
-    const struct task_list *list = &lists[index];
-    for (const struct task_list *other = lists; other < lists + count; other++) {
-        if (other == list || other->comm->gpu.context != list->comm->gpu.context) continue;
-        for (int i = 0; i < task_count(other); i++)
-            if (stream_of(other, i) == stream_of(list, 0)) return true;
-    }
+static bool uses_stream(const struct task_list *list, comm_stream_t stream) {
+    for (int i = 0; i < task_count(list); i++)
+        if (stream_of(list, i) == stream) return true;
     return false;
+}
+
+/* Ranks of one communicator must not queue behind each other. Other communicators run side by side
+ * too, unless their blocks might not all fit on the GPU: then ranks could each start different ones
+ * and never the rest, so they take turns. */
+static bool needs_own_streams(const struct task_list *lists, int count, int index) {
+    const struct task_list *list = &lists[index];
+    bool shared = false;
+    float load = 0;
+    for (const struct task_list *other = lists; other < lists + count; other++) {
+        if (other->comm->gpu.context != list->comm->gpu.context) continue;
+        load += other->comm->gpu_engine->load *
+                (float)((other->collective_count > 0) + (other->transfer_count > 0));
+        if (other == list || !uses_stream(other, stream_of(list, 0))) continue;
+        if (other->comm->identity == list->comm->identity) return true;
+        shared = true;
+    }
+    return shared && load <= 1;
 }
 
 static comm_result_t fork_lane(struct gpu_engine *engine, enum lane_of_work lane,
@@ -93,17 +106,29 @@ static comm_result_t before_launches(const struct task_list *lists, int count, i
     COMM_TRY(follow_earlier_launches(engine, first));
 
     engine->streams[LANE_COLLECTIVES] = engine->streams[LANE_TRANSFERS] = first;
-    bool shared = shares_stream(lists, count, index);
+    bool shared = needs_own_streams(lists, count, index);
     if (list->collective_count > 0 && shared) COMM_TRY(fork_lane(engine, LANE_COLLECTIVES, first));
-    if (list->transfer_count > 0 && (shared || list->collective_count > 0))
-        COMM_TRY(fork_lane(engine, LANE_TRANSFERS, first));
+    if (list->transfer_count > 0 && shared) COMM_TRY(fork_lane(engine, LANE_TRANSFERS, first));
+    return COMM_SUCCESS;
+}
+
+/* Where lists take turns on a stream, each one's transfers run beside its own collectives only. */
+static comm_result_t launch_list(struct gpu_engine *engine, const struct task_list *list) {
+    comm_stream_t first = stream_of(list, 0);
+    if (list->collective_count == 0 || list->transfer_count == 0 ||
+        engine->streams[LANE_TRANSFERS] != first)
+        return gpu_launch_list(engine, list);
+    COMM_TRY(fork_lane(engine, LANE_TRANSFERS, first));
+    COMM_TRY(gpu_launch_list(engine, list));
+    COMM_TRY(hand_over(engine, engine->streams[LANE_TRANSFERS], first));
+    engine->streams[LANE_TRANSFERS] = first;
     return COMM_SUCCESS;
 }
 
 static comm_result_t launches(const struct task_list *lists, int count, int index) {
     (void)count;
     comm_t comm = lists[index].comm;
-    comm_result_t result = gpu_launch_list(comm->gpu_engine, &lists[index]);
+    comm_result_t result = launch_list(comm->gpu_engine, &lists[index]);
     /* Some kernels may be out and others not, so the ranks are out of step for good. */
     if (result != COMM_SUCCESS) return failure_raise(&comm->failure, result);
     if (comm->links.network && comm->gpu_engine->rank.eager) network_wake(comm->links.network);

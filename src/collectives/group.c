@@ -24,10 +24,13 @@ static comm_result_t run_lists(const struct task_list *lists, int count) {
     return on_gpu < count ? host_engine_run(lists + on_gpu, count - on_gpu) : COMM_SUCCESS;
 }
 
+/* Communicators come in the same order on all ranks, whatever the order of the calls. */
 static int compare_tasks(const void *left, const void *right) {
     const struct task *a = left, *b = right;
     if (!a->comm->gpu_engine != !b->comm->gpu_engine) return a->comm->gpu_engine ? -1 : 1;
-    if (a->comm != b->comm) return (uintptr_t)a->comm < (uintptr_t)b->comm ? -1 : 1;
+    if (a->comm->identity != b->comm->identity)
+        return a->comm->identity < b->comm->identity ? -1 : 1;
+    if (a->comm != b->comm) return a->comm->rank - b->comm->rank;
     if (a->is_transfer != b->is_transfer) return a->is_transfer ? 1 : -1;
     int rounds = !a->is_transfer ? 0
                                  : task_round(&a->transfer, a->comm->rank, a->comm->nranks) -

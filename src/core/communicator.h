@@ -14,6 +14,7 @@ struct comm {
     struct comm *next; /* among those that have been closed */
 
     int rank, nranks;
+    uint64_t identity; /* random, and the same on all ranks */
     comm_config_t config;
     struct failure failure;
     struct settings settings;

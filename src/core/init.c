@@ -12,7 +12,8 @@
 /* The settings that shape what is on the wire. */
 struct agreement {
     int32_t algorithm, protocol, transports, reproducible;
-    int32_t max_blocks;
+    int64_t max_blocks;
+    uint64_t identity; /* rank 0's holds */
 };
 
 static comm_result_t prepare(comm_t comm) {
@@ -50,16 +51,18 @@ static const char *first_difference(const struct agreement *a, const struct agre
 
 static comm_result_t compare_settings(comm_t comm, struct agreement *all) {
     struct settings *own = &comm->settings;
-    all[comm->rank] = (struct agreement){own->algorithm, own->protocol, own->transports,
-                                         own->reproducible, own->max_blocks};
+    all[comm->rank] = (struct agreement){own->algorithm,    own->protocol,   own->transports,
+                                         own->reproducible, own->max_blocks, 0};
+    COMM_TRY(system_random(&all[comm->rank].identity, sizeof all->identity));
     COMM_TRY(bootstrap_all_gather(comm->peers, all, sizeof *all));
+    comm->identity = all[0].identity;
     for (int rank = 0; rank < comm->nranks; rank++) {
         const char *setting = first_difference(&all[0], &all[rank]);
         if (setting)
             return error_set(COMM_ERROR_USAGE,
                              "rank 0 and rank %d differ in %s, which must be the same on all ranks",
                              rank, setting);
-        int cap = all[rank].max_blocks;
+        int cap = (int)all[rank].max_blocks;
         if (cap > 0 && (own->max_blocks <= 0 || cap < own->max_blocks)) own->max_blocks = cap;
     }
     return COMM_SUCCESS;

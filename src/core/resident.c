@@ -8,6 +8,8 @@
 /* With more than this pinned and unused, running out of memory is the greater danger. */
 static const size_t spare_limit_bytes = (size_t)1 << 30;
 
+enum { EVICTION_WAIT_MS = 200 };
+
 struct context {
     struct context *next;
     struct gpu gpu;
@@ -81,7 +83,7 @@ static void evict_all(void) {
 
 comm_result_t resident_acquire(const struct gpu *gpu, const struct kernels **kernels) {
     pthread_mutex_lock(&lock);
-    if (users == 0) evict_all(); /* what an abort left may be of a context that was reset since */
+
     comm_result_t result = find_context(gpu) ? COMM_SUCCESS : add_context(gpu);
     if (result == COMM_SUCCESS) {
         *kernels = &find_context(gpu)->kernels;
@@ -91,11 +93,32 @@ comm_result_t resident_acquire(const struct gpu *gpu, const struct kernels **ker
     return result;
 }
 
+static void *evict_unused(void *unused) {
+    pthread_mutex_lock(&lock);
+    if (users == 0) evict_all();
+    if (spare_bytes > spare_limit_bytes) unpin_spare_blocks();
+    pthread_mutex_unlock(&lock);
+    return unused;
+}
+
+/* An idle device lets the thread finish in time. If it cannot start, a later release evicts. */
+static void evict_in_background(void) {
+    pthread_t thread;
+    if (system_start_thread(&thread, "comm-evict", evict_unused, NULL) != COMM_SUCCESS) return;
+    for (int64_t end_ms = system_now_ms() + EVICTION_WAIT_MS; system_now_ms() < end_ms;
+         system_sleep_us(200))
+        if (pthread_tryjoin_np(thread, NULL) == 0) return;
+    pthread_detach(thread);
+}
+
 void resident_release(bool may_wait) {
     pthread_mutex_lock(&lock);
-    if (--users == 0 && may_wait) evict_all();
-    if (spare_bytes > spare_limit_bytes && may_wait) unpin_spare_blocks();
+    bool last = --users == 0;
     pthread_mutex_unlock(&lock);
+    if (may_wait)
+        evict_unused(NULL);
+    else if (last)
+        evict_in_background();
 }
 
 static comm_result_t pin(void *memory, size_t bytes) {
