@@ -5,9 +5,6 @@
 #pragma once
 
 #include "move.cuh"
-#ifndef WIDE
-#define WIDE 2
-#endif
 
 // A move's addresses, spread over a warp: lane p holds those of port p.
 struct Ends {
@@ -42,35 +39,38 @@ struct Share {
 };
 
 // A thread's part of one pass: `count` units, a warp's width apart. That distance is a constant, so
-// one address register serves them all.
-template <class Unit, int count>
+// one address register serves them all. Where the tiles are `whole`, no access needs a test; with
+// many accesses, the tests would cost more time than the memory.
+template <class UnitType, int unit_count, bool whole>
 struct Tile {
-    static constexpr int stride = WARP_THREADS * sizeof(Unit);
+    using Unit = UnitType;
+    static constexpr int count = unit_count, stride = WARP_THREADS * sizeof(Unit);
+    static constexpr int warp_bytes = count * stride;
     uint32_t first, pass_bytes;
-    int remaining; // from `first` to the end of the move
+    int remaining; // from `first` to the end of the share
 
     DEVICE explicit Tile(Share share)
-        : first(share.begin + share.crew.thread / WARP_THREADS * count * stride + lane_bytes()),
+        : first(share.begin + share.crew.thread / WARP_THREADS * warp_bytes + lane_bytes()),
           pass_bytes(share.crew.threads * count * sizeof(Unit)), remaining(int(share.end - first)) {
     }
 
     static DEVICE int lane_bytes() { return lane_index() * int(sizeof(Unit)); }
     DEVICE bool warp_has_any() const { return remaining + lane_bytes() > 0; }
+    DEVICE bool has(int i) const { return whole || i * stride < remaining; }
 
     DEVICE void advance() {
         first += pass_bytes;
         remaining -= int(pass_bytes);
     }
 
-    DEVICE void read(Unit (&units)[count], const Ends &ends, int port, bool wanted = true) const {
+    DEVICE void read(Unit (&units)[count], const Ends &ends, int port) const {
         const char *at = ends.source_of(port) + first;
-        int bytes = wanted ? remaining : 0;
-        uint64_t policy = cache_policy(port == ends.own);
+        uint64_t policy = cache_policy(whole && port == ends.own);
         UNROLLED for (int i = 0; i < count; i++, at += stride) {
             if constexpr (std::is_same_v<Unit, Words>)
-                units[i] = load_bulk(at, i * stride < bytes, policy);
+                units[i] = has(i) ? load_bulk(at, policy) : Words();
             else
-                units[i] = i * stride < bytes ? *reinterpret_cast<const Unit *>(at) : Unit();
+                units[i] = has(i) ? *reinterpret_cast<const Unit *>(at) : Unit();
         }
     }
 
@@ -78,21 +78,22 @@ struct Tile {
         NOT_UNROLLED for (uint32_t ports = ends.to; ports;) {
             int port = take_port(ports);
             char *at = ends.target_of(port) + first;
-            uint64_t policy = cache_policy(port == ends.own);
+            uint64_t policy = cache_policy(whole && port == ends.own);
             UNROLLED for (int i = 0; i < count; i++, at += stride) {
+                if (!has(i)) continue;
                 if constexpr (std::is_same_v<Unit, Words>)
-                    store_bulk(at, units[i], i * stride < remaining, policy);
-                else if (i * stride < remaining)
+                    store_bulk(at, units[i], policy);
+                else
                     *reinterpret_cast<Unit *>(at) = units[i];
             }
         }
     }
 };
 
-template <class Unit, int count>
-DEVICE_CALLED void copy_units(Ends ends, Share share) {
-    NOT_UNROLLED for (Tile<Unit, count> tile(share); tile.warp_has_any(); tile.advance()) {
-        Unit units[count];
+template <class Tile>
+DEVICE_CALLED void copy_tiles(Ends ends, Share share) {
+    NOT_UNROLLED for (Tile tile(share); tile.warp_has_any(); tile.advance()) {
+        typename Tile::Unit units[Tile::count];
         tile.read(units, ends, lowest_bit(ends.from));
         tile.write(ends, units);
     }
@@ -100,18 +101,19 @@ DEVICE_CALLED void copy_units(Ends ends, Share share) {
 
 // The ring's usual case needs no accumulator that outlives a unit, which leaves room for more
 // loads.
-template <class Element, class Unit, int count>
+template <class Element, class Tile>
 DEVICE_CALLED void fold_two(Ends ends, Share share, int op) {
-    NOT_UNROLLED for (Tile<Unit, count> tile(share); tile.warp_has_any(); tile.advance()) {
-        Unit left[count], right[count];
+    using Sums = Values<Element, typename Tile::Unit>;
+    NOT_UNROLLED for (Tile tile(share); tile.warp_has_any(); tile.advance()) {
+        typename Tile::Unit left[Tile::count], right[Tile::count];
         uint32_t ports = ends.from;
         tile.read(left, ends, take_port(ports));
         tile.read(right, ends, take_port(ports));
         with_op(op, [&](auto constant) {
-            UNROLLED for (int i = 0; i < count; i++) {
-                auto values = Values<Element, Unit>::of(left[i]);
-                values.template fold<constant.value>(Values<Element, Unit>::of(right[i]));
-                left[i] = values.rounded();
+            UNROLLED for (int i = 0; i < Tile::count; i++) {
+                Sums sums = Sums::of(left[i]);
+                sums.template fold<constant.value>(Sums::of(right[i]));
+                left[i] = sums.rounded();
             }
         });
         tile.write(ends, left);
@@ -126,17 +128,21 @@ struct Arithmetic {
 };
 
 // Any number of sources, `width` of them in flight at a time.
-template <class Element, class Unit, int count, int width>
+template <class Element, class Tile, int width>
 DEVICE_CALLED void fold_many(Ends ends, Share share, Arithmetic<Element> arithmetic) {
+    using Unit = typename Tile::Unit;
     using Sums = Values<Element, Unit>;
-    NOT_UNROLLED for (Tile<Unit, count> tile(share); tile.warp_has_any(); tile.advance()) {
+    constexpr int count = Tile::count;
+    NOT_UNROLLED for (Tile tile(share); tile.warp_has_any(); tile.advance()) {
         Sums sums[count] = {};
         Unit units[width][count];
         NOT_UNROLLED for (uint32_t ports = ends.from; ports;) {
             uint32_t batch = ports;
             UNROLLED for (auto &source : units) {
-                bool wanted = ports != 0;
-                tile.read(source, ends, wanted ? take_port(ports) : 0, wanted);
+                if (ports)
+                    tile.read(source, ends, take_port(ports));
+                else // or it would count as live, and hold its registers throughout
+                    UNROLLED for (auto &unit : source) unit = Unit();
             }
             UNROLLED for (int s = 0; s < width; s++) {
                 if (!batch) break;
@@ -161,23 +167,49 @@ DEVICE_CALLED void fold_many(Ends ends, Share share, Arithmetic<Element> arithme
     }
 }
 
+// Deals a move out to loops, the fastest first: each takes what it can, and leaves the rest.
+struct Dealer {
+    uint32_t done, bytes;
+    Crew crew;
+
+    template <class Loop>
+    DEVICE void deal(uint32_t grain_bytes, Loop loop) {
+        uint32_t end = bytes - (bytes - done) % grain_bytes;
+        if (end > done) loop(Share{done, end, crew});
+        done = end;
+    }
+};
+
 // Slots are aligned, so only callers' buffers can keep a move from 16-byte accesses. The bytes in a
 // slot are the same either way.
-DEVICE uint32_t vector_bytes(const Ends &ends, uint32_t bytes) {
+DEVICE bool is_aligned(const Ends &ends) {
     uint32_t lane = port_bit(lane_index());
     uintptr_t addresses = (ends.from & lane ? reinterpret_cast<uintptr_t>(ends.source) : 0) |
                           (ends.to & lane ? reinterpret_cast<uintptr_t>(ends.target) : 0);
-    return warp_ballot(addresses % sizeof(Words)) ? 0 : bytes - bytes % sizeof(Words);
+    return !warp_ballot(addresses % sizeof(Words));
 }
+
+// For callers' buffers that are not aligned.
+template <class Stored, int bytes_a_thread>
+using ElementTile =
+    Tile<Stored, (sizeof(Stored) < 4 ? bytes_a_thread / 4 : bytes_a_thread / sizeof(Stored)), true>;
 
 template <class Stored>
 DEVICE void copy_bulk(Ends ends, uint32_t bytes, Crew crew) {
     uint32_t own = port_bit(ends.own);
     if (ends.from == own && ends.source_of(ends.own) == ends.target_of(ends.own)) ends.to &= ~own;
     if (!ends.to) return;
-    uint32_t vectors_end = vector_bytes(ends, bytes);
-    if (vectors_end > 0) copy_units<Words, 8 * WIDE>(ends, {0, vectors_end, crew});
-    if (vectors_end < bytes) copy_units<Stored, 16>(ends, {vectors_end, bytes, crew});
+    Dealer dealer = {0, bytes, crew};
+    if (is_aligned(ends)) {
+        using Wide = Tile<Words, 16, true>;
+        dealer.deal(Wide::warp_bytes, [&](Share share) { copy_tiles<Wide>(ends, share); });
+        dealer.deal(sizeof(Words),
+                    [&](Share share) { copy_tiles<Tile<Words, 4, false>>(ends, share); });
+    } else {
+        using Wide = ElementTile<Stored, 256>;
+        dealer.deal(Wide::warp_bytes, [&](Share share) { copy_tiles<Wide>(ends, share); });
+    }
+    dealer.deal(1, [&](Share share) { copy_tiles<Tile<Stored, 4, false>>(ends, share); });
 }
 
 template <class Element>
@@ -188,17 +220,25 @@ DEVICE void move_bulk(Ends ends, const work &work, const move &move, Crew crew) 
     int plain_sources = scales || divisor > 1 ? 0 : count_bits(ends.from);
     if (plain_sources == 1) return copy_bulk<Stored>(ends, move.bytes, crew);
 
-    Arithmetic<Element> arithmetic = {work.op, divisor, scales, scale_of<Element>(work)};
-    uint32_t vectors_end = vector_bytes(ends, move.bytes);
-    if (vectors_end > 0 && plain_sources == 2)
-        fold_two<Element, Words, 4 * WIDE>(ends, {0, vectors_end, crew}, work.op);
-    else if (vectors_end > 0)
-        fold_many<Element, Words,
-                  (sizeof(Stored) == 1  ? 1
-                   : sizeof(Stored) < 4 ? WIDE
-                                        : 2 * WIDE),
-                  4>(ends, {0, vectors_end, crew}, arithmetic);
-    if (vectors_end < move.bytes)
-        fold_many<Element, Stored, sizeof(Stored) < 8 ? 8 : 4, 2>(
-            ends, {vectors_end, move.bytes, crew}, arithmetic);
+    Arithmetic<Element> how = {work.op, divisor, scales, scale_of<Element>(work)};
+    Dealer dealer = {0, move.bytes, crew};
+    if (is_aligned(ends)) {
+        using Pair = Tile<Words, 8, true>;
+        using Many = Tile<Words, (sizeof(Stored) < 4 ? sizeof(Stored) : 4), true>;
+        if (plain_sources == 2)
+            dealer.deal(Pair::warp_bytes,
+                        [&](Share share) { fold_two<Element, Pair>(ends, share, how.op); });
+        else
+            dealer.deal(Many::warp_bytes,
+                        [&](Share share) { fold_many<Element, Many, 4>(ends, share, how); });
+        dealer.deal(sizeof(Words), [&](Share share) {
+            fold_many<Element, Tile<Words, 1, false>, 2>(ends, share, how);
+        });
+    } else if (plain_sources == 2) {
+        using Pair = ElementTile<Stored, 128>;
+        dealer.deal(Pair::warp_bytes,
+                    [&](Share share) { fold_two<Element, Pair>(ends, share, how.op); });
+    }
+    dealer.deal(
+        1, [&](Share share) { fold_many<Element, Tile<Stored, 4, false>, 2>(ends, share, how); });
 }

@@ -219,7 +219,7 @@ DEVICE void run_collectives(const gpu_collectives &arguments) {
 
 // The bandwidth protocol needs all the registers that it can get, for loads in flight.
 #define COLLECTIVE_KERNELS(family, Algorithm, type, Element)                                       \
-    KERNEL(family##_bandwidth_##type, BLOCK_THREADS, 2 / WIDE, gpu_collectives) {                  \
+    KERNEL(family##_bandwidth_##type, BLOCK_THREADS, 1, gpu_collectives) {                         \
         run_collectives<Algorithm, Element, false>(arguments);                                     \
     }                                                                                              \
     KERNEL(family##_latency_##type, BLOCK_THREADS, 2, gpu_collectives) {                           \

@@ -83,29 +83,24 @@ DEVICE uint64_t cache_policy(bool streaming) {
 
 #if __CUDA_ARCH__ >= 800
 #define CACHE_HINT ".L2::cache_hint"
-#define CACHE_POLICY ", %4"
+#define CACHE_POLICY ", %3"
 #else
 #define CACHE_HINT ""
 #define CACHE_POLICY ""
 #endif
 
-// Gives zeros if it is not `wanted`. A branch would keep the compiler from issuing several loads
-// together, and an undefined result would hold its registers for the whole kernel.
-DEVICE Words load_bulk(const void *at, bool wanted, uint64_t policy) {
-    Words value = {0, 0};
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0;"
-                 "  @p ld.global.cg" CACHE_HINT ".v2.u64 {%0, %1}, [%2]" CACHE_POLICY "; }"
-                 : "+l"(value.low), "+l"(value.high)
-                 : "l"(at), "r"((uint32_t)wanted), "l"(policy)
+DEVICE Words load_bulk(const void *at, uint64_t policy) {
+    Words value;
+    asm volatile("ld.global.cg" CACHE_HINT ".v2.u64 {%0, %1}, [%2]" CACHE_POLICY ";"
+                 : "=l"(value.low), "=l"(value.high)
+                 : "l"(at), "l"(policy)
                  : "memory");
     return value;
 }
 
-DEVICE void store_bulk(void *at, Words value, bool wanted, uint64_t policy) {
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0;"
-                 "  @p st.global" CACHE_HINT ".v2.u64 [%2], {%0, %1}" CACHE_POLICY
-                 "; }" ::"l"(value.low),
-                 "l"(value.high), "l"(at), "r"((uint32_t)wanted), "l"(policy)
+DEVICE void store_bulk(void *at, Words value, uint64_t policy) {
+    asm volatile("st.global" CACHE_HINT ".v2.u64 [%2], {%0, %1}" CACHE_POLICY ";" ::"l"(value.low),
+                 "l"(value.high), "l"(at), "l"(policy)
                  : "memory");
 }
 

@@ -37,7 +37,7 @@ DEVICE void poison(char *output, uint64_t bytes) {
     uint64_t head = -reinterpret_cast<uintptr_t>(output) % sizeof(Words);
     uint64_t vectors = bytes > head ? (bytes - head) / sizeof(Words) : 0;
     NOT_UNROLLED for (uint64_t i = thread_index(); i < vectors; i += thread_count())
-        store_bulk(output + head + i * sizeof(Words), {~0ULL, ~0ULL}, true, cache_policy(true));
+        store_bulk(output + head + i * sizeof(Words), {~0ULL, ~0ULL}, cache_policy(true));
     uint64_t tail = head + vectors * sizeof(Words) + thread_index();
     if (thread_index() < head && thread_index() < bytes) output[thread_index()] = char(0xFF);
     if (tail < bytes) output[tail] = char(0xFF);

@@ -13,6 +13,7 @@ struct Copy {
 struct TransferState {
     gpu_link links[MAX_TRANSFERS]; // by first_alike
     Copy copies[MAX_TRANSFERS];
+    gpu_transfer entries[MAX_TRANSFERS];
     uint32_t copy_count;
 };
 
@@ -92,14 +93,17 @@ DEVICE bool run_transfers(Minder &minder, TransferState &state) {
     }
 }
 
-KERNEL(send_recv_bandwidth_uint8, BLOCK_THREADS, 2 / WIDE, gpu_transfers) {
+KERNEL(send_recv_bandwidth_uint8, BLOCK_THREADS, 1, gpu_transfers) {
     BLOCK_SHARED TransferState states[2];
     const gpu_rank &me = arguments.me;
     bool sending = Team::index() == 0, minds = Team::minds_links();
     TransferState &state = states[Team::index()];
-    const gpu_transfer &entry = arguments.lists[sending][minds ? lane_index() : 0];
-    int channel = wrap(int(block_index()) - entry.first_block, block_count());
+    // Arguments are slow to read where each lane wants a different one.
     bool listed = minds && lane_index() < arguments.counts[sending];
+    gpu_transfer &entry = state.entries[lane_index()];
+    if (minds) entry = arguments.lists[sending][listed ? lane_index() : 0];
+    block_any(false);
+    int channel = wrap(int(block_index()) - entry.first_block, block_count());
     Minder minder = {me,
                      entry,
                      state.links[entry.first_alike],

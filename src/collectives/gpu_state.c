@@ -99,9 +99,10 @@ static comm_result_t create_state(struct gpu_engine *engine) {
 
 static int ranks_on_own_gpu(const struct comm *comm) {
     const struct rank_facts *own = &comm->facts[comm->rank];
-    int count = 0;
+    int count = 1;
     for (int rank = 0; rank < comm->nranks; rank++)
-        count += memcmp(comm->facts[rank].uuid, own->uuid, sizeof own->uuid) == 0;
+        count +=
+            rank != comm->rank && memcmp(comm->facts[rank].uuid, own->uuid, sizeof own->uuid) == 0;
     return count;
 }
 

@@ -1,6 +1,7 @@
 #include "collectives/group.h"
 #include "collectives/gpu_engine.h"
 #include "collectives/host_engine.h"
+#include "collectives/windows.h"
 #include "core/system.h"
 #include <stdio.h>
 
@@ -70,7 +71,9 @@ static comm_result_t pair_own_transfers(struct task_list *list, struct task *tra
 
 static comm_result_t make_list(struct task_list *list, struct task *tasks, int count) {
     int collectives = 0;
-    while (collectives < count && !tasks[collectives].is_transfer) collectives++;
+    for (; collectives < count && !tasks[collectives].is_transfer; collectives++)
+        if (tasks[collectives].work.negotiates)
+            windows_decide(tasks->comm->windows, &tasks[collectives].work);
     *list = (struct task_list){tasks->comm, tasks, NULL, collectives, count - collectives};
     return pair_own_transfers(list, tasks + collectives);
 }

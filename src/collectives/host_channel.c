@@ -70,6 +70,7 @@ void host_step_finish(const struct host_ports *ports, struct step step, struct f
 
 void host_fold(const struct work *work, struct move move, const void **sources, int source_count,
                void **targets, int target_count) {
+    if (source_count == 0 || target_count == 0) return;
     int divisor = move.finishes ? work->divisor : 1;
     const void *result = sources[0];
     if (source_count > 1 || divisor > 1) {
@@ -93,7 +94,7 @@ static const char *own_source(const struct work *work, struct move move, char *s
 
 void host_move(const struct host_ports *ports, const struct work *work, struct move move,
                char *scratch) {
-    if (move.bytes == 0 || !move.from || !move.to) return;
+    if (move.bytes == 0) return;
     const void *sources[MAX_PORTS];
     void *targets[MAX_PORTS];
     int source_count = 0, target_count = 0;

@@ -29,6 +29,7 @@ struct transfer_progress {
 };
 
 struct host_engine {
+    struct lane lanes[CHANNELS * 2];
     comm_t comm;
     struct host_link *links; /* by peer, channel and direction */
     struct host_ports ports[SHAPE_COUNT][CHANNELS];
@@ -40,7 +41,6 @@ struct host_engine {
     /* The list in hand. */
     const struct task_list *list;
     int collectives_done, transfers_done;
-    struct lane lanes[CHANNELS * 2];
     int lane_count; /* zero between collectives */
     struct transfer_progress *transfers;
     int transfer_capacity;

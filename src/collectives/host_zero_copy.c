@@ -40,8 +40,7 @@ static void move_own_block(const struct negotiation *negotiation, struct cursor 
             if (move.to & port_bit(target))
                 targets[target_count++] = negotiation->outputs[target] + move.output_offset;
         }
-        if (source_count && target_count)
-            host_fold(at->work, move, sources, source_count, targets, target_count);
+        host_fold(at->work, move, sources, source_count, targets, target_count);
     }
 }
 

@@ -6,24 +6,28 @@
 enum {
     VECTOR_BYTES = 16, /* blocks and pieces start on these, so every element type fits */
     CACHE_LINE_BYTES = 128,
+    TILE_BYTES = 8192,
     /* Every channel of the exchange costs log n sockets, and large messages take the ring. */
     NETWORK_EXCHANGE_CHANNELS = 2,
     /* The least that makes another channel pay. */
-    MIN_LATENCY_PIECE_BYTES = 1024,
+    MIN_LATENCY_PIECE_BYTES = 2048,
     MIN_GPU_PIECE_BYTES = 4096,
     MIN_HOST_PIECE_BYTES = 32 * 1024,
     MIN_NETWORK_PIECE_BYTES = 128 * 1024,
-    /* From here, asking whether buffers are registered costs little beside the copies. */
-    MIN_GPU_ZERO_COPY_BYTES = 4 << 20,
+    /* From here, the copies that registered buffers save outweigh the talk about them. */
+    MIN_GPU_ZERO_COPY_BYTES = 2 << 20,
     MIN_HOST_ZERO_COPY_BYTES = 256 * 1024,
 };
 
 static uint64_t lesser(uint64_t a, uint64_t b) { return a < b ? a : b; }
 static uint64_t divide_up(uint64_t a, uint64_t b) { return a <= b ? 1 : (a + b - 1) / b; }
 
-/* Whole cache lines, except where that would leave much of a small message in one part. */
+/* In the largest of three units that adds little. Kernels have their fastest loops for the first.
+ */
 static uint64_t round_part(uint64_t bytes) {
-    uint64_t unit = bytes >= 4 * (uint64_t)CACHE_LINE_BYTES ? CACHE_LINE_BYTES : VECTOR_BYTES;
+    uint64_t unit = bytes > 2 * (uint64_t)TILE_BYTES          ? TILE_BYTES
+                    : bytes >= 4 * (uint64_t)CACHE_LINE_BYTES ? CACHE_LINE_BYTES
+                                                              : VECTOR_BYTES;
     return (bytes + unit - 1) & ~(unit - 1);
 }
 
@@ -108,8 +112,8 @@ struct cut {
 /* Equal pieces, as many for each channel. */
 static struct cut cut_block(uint64_t bytes, uint64_t min_piece_bytes, uint32_t max_piece_bytes,
                             int max_channels) {
-    uint64_t channels =
-        lesser(divide_up(bytes, lesser(min_piece_bytes, max_piece_bytes)), max_channels);
+    uint64_t channels = lesser(divide_up(bytes, lesser(min_piece_bytes, max_piece_bytes)),
+                               max_channels > 1 ? max_channels : 1);
     uint64_t rounds = divide_up(bytes, channels * max_piece_bytes);
     uint64_t piece_bytes = round_part(divide_up(bytes, channels * rounds));
     uint64_t pieces = divide_up(bytes, piece_bytes);

@@ -4,6 +4,9 @@
 #include "core/system.h"
 
 struct board {
+    /* On rank 0's board, for all: twice the number of works that some rank has decided not to
+     * negotiate, plus one once that number is final because a buffer has been posted. */
+    _Atomic uint64_t silence;
     _Atomic uint64_t version;
     struct posting {
         _Atomic uint64_t id; /* zero while the rest changes */
@@ -30,7 +33,8 @@ struct windows {
     pthread_mutex_t lock; /* frameworks register from their allocator's thread */
     const struct links *links;
     struct comm_registration own[MAX_WINDOWS];
-    int own_end; /* no registration from here on is in use */
+    int own_end;    /* no registration from here on is in use */
+    uint64_t works; /* that could have negotiated */
     struct peer *peers;
     struct region *table; /* of struct window, in the memory that the engine works on */
     comm_stream_t stream;
@@ -139,6 +143,7 @@ static comm_result_t post(struct windows *windows, int index, struct region *reg
     board->postings[index].key = name.key;
     board->postings[index].bytes = name.bytes;
     board->postings[index].id = id;
+    board_of(windows, 0)->silence |= 1;
     board->version++;
     return COMM_SUCCESS;
 }
@@ -207,6 +212,16 @@ static bool locate(struct windows *windows, const char *pointer, size_t bytes, b
         return true;
     }
     return false;
+}
+
+void windows_decide(struct windows *windows, struct work *work) {
+    _Atomic uint64_t *shared = &board_of(windows, 0)->silence;
+    uint64_t silence = *shared, number = ++windows->works;
+    while (silence % 2 == 0 && silence / 2 < number &&
+           !atomic_compare_exchange_weak(shared, &silence, 2 * number))
+        continue;
+    work->negotiates = silence % 2 == 1 && number > silence / 2;
+    if (work->negotiates) work->signature |= SIGNATURE_NEGOTIATES;
 }
 
 struct offer windows_offer(struct windows *windows, const struct work *work, bool captured) {

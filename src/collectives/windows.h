@@ -20,6 +20,10 @@ comm_result_t windows_register(struct windows *windows, void *pointer, size_t by
                                comm_registration_t *registration);
 comm_result_t windows_deregister(struct windows *windows, comm_registration_t registration);
 
+/* For each work that could negotiate, in order: settles whether it does, alike on all ranks. None
+ * does until some rank has registered a buffer, since the talk makes every rank wait for all. */
+void windows_decide(struct windows *windows, struct work *work);
+
 /* Catches up with the other ranks' boards, and makes this rank's offer for `work`. An offer that a
  * graph has `captured` stays good for the communicator's life. */
 struct offer windows_offer(struct windows *windows, const struct work *work, bool captured);

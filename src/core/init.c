@@ -116,7 +116,10 @@ static uint64_t count_peer_access(const struct comm *comm) {
 /* Plans again for as long as test transfers disprove peer access that the plan relied on. */
 static comm_result_t plan_and_prove(comm_t comm) {
     for (;;) {
-        COMM_TRY(plan_create(&comm->plan, comm->facts, comm->nranks, &comm->settings));
+        struct plan *plan;
+        COMM_TRY(plan_create(&plan, comm->facts, comm->nranks, &comm->settings));
+        plan_destroy(comm->plan);
+        comm->plan = plan;
         comm->links.me = (struct member){comm->peers, comm->plan, &comm->gpu, comm->rank};
         if (!comm->plan->on_gpu || comm->plan->largest_host == 1) return COMM_SUCCESS;
         uint64_t promised = count_peer_access(comm);
@@ -126,8 +129,6 @@ static comm_result_t plan_and_prove(comm_t comm) {
         COMM_TRY(share_facts(comm));
         if (count_peer_access(comm) == promised) return COMM_SUCCESS;
         p2p_close(&comm->links.p2p);
-        plan_destroy(comm->plan);
-        comm->plan = NULL;
     }
 }
 

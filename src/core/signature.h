@@ -42,16 +42,19 @@ PORTABLE bool kind_has_rank_blocks(int kind) {
     return kind == KIND_ALL_GATHER || kind == KIND_REDUCE_SCATTER;
 }
 
-/* Count, kind, type and operator in the low 60 bits of a word. */
+/* Marks a work that begins with the talk of zero_copy.h, so that it is never taken for data. */
+#define SIGNATURE_NEGOTIATES (1ULL << 59)
+
+/* Count, kind, type and operator in the low 59 bits of a word. */
 PORTABLE uint64_t signature_pack(uint64_t count, int kind, int type, int op) {
     return count | (uint64_t)(kind | type << 4 | op << 8) << COUNT_BITS;
 }
 
 PORTABLE struct operation signature_unpack(uint64_t signature, int root, uint64_t sequence) {
     int fields = (int)(signature >> COUNT_BITS);
-    struct operation operation = {sequence,         signature & ((1ULL << COUNT_BITS) - 1),
-                                  fields & 15,      fields >> 4 & 15,
-                                  fields >> 8 & 15, root};
+    struct operation operation = {sequence,        signature & ((1ULL << COUNT_BITS) - 1),
+                                  fields & 15,     fields >> 4 & 15,
+                                  fields >> 8 & 7, root};
     return operation;
 }
 

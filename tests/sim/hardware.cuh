@@ -26,12 +26,8 @@ DEVICE void store_words_relaxed(void *at, Words value) { sim::store_words(at, va
 DEVICE void fence_release() { sim::system_fence(); }
 
 DEVICE uint64_t cache_policy(bool) { return 0; }
-DEVICE Words load_bulk(const void *at, bool wanted, uint64_t) {
-    return wanted ? sim::load_bulk(at) : Words{0, 0};
-}
-DEVICE void store_bulk(void *at, Words value, bool wanted, uint64_t) {
-    if (wanted) sim::store_bulk(at, value);
-}
+DEVICE Words load_bulk(const void *at, uint64_t) { return sim::load_bulk(at); }
+DEVICE void store_bulk(void *at, Words value, uint64_t) { sim::store_bulk(at, value); }
 
 // The kernels of a stream never overlap here.
 DEVICE void await_previous_kernel() {}
