@@ -20,7 +20,8 @@ enum {
 };
 
 static uint64_t lesser(uint64_t a, uint64_t b) { return a < b ? a : b; }
-static uint64_t divide_up(uint64_t a, uint64_t b) { return a <= b ? 1 : (a + b - 1) / b; }
+/* Never less than one: even nothing takes a piece. */
+static uint64_t divide_up(uint64_t a, uint64_t b) { return a <= b || b == 0 ? 1 : (a + b - 1) / b; }
 
 /* In the largest of three units that adds little. Kernels have their fastest loops for the first.
  */
@@ -112,8 +113,8 @@ struct cut {
 /* Equal pieces, as many for each channel. */
 static struct cut cut_block(uint64_t bytes, uint64_t min_piece_bytes, uint32_t max_piece_bytes,
                             int max_channels) {
-    uint64_t channels = lesser(divide_up(bytes, lesser(min_piece_bytes, max_piece_bytes)),
-                               max_channels > 1 ? max_channels : 1);
+    uint64_t channels =
+        lesser(divide_up(bytes, lesser(min_piece_bytes, max_piece_bytes)), max_channels);
     uint64_t rounds = divide_up(bytes, channels * max_piece_bytes);
     uint64_t piece_bytes = round_part(divide_up(bytes, channels * rounds));
     uint64_t pieces = divide_up(bytes, piece_bytes);
