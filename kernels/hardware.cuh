@@ -114,6 +114,7 @@ DEVICE void await_previous_kernel() {
 }
 
 // The next kernel's blocks may now take their places, so this one must need no more to finish.
+// One thread speaks for its block.
 DEVICE void admit_next_kernel() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.launch_dependents;");

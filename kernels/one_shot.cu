@@ -38,7 +38,6 @@ DEVICE bool move_data(const gpu_one_shot &arguments, const Slots &slots) {
         send.template copy<4>(me, slots);
     else
         send.template make<0>(me, slots, to_send);
-    admit_next_kernel();
     if (receive.is_long_copy()) return !block_any(!receive.template copy<4>(me, slots));
     int sources = count_bits(receive.from);
     return !block_any(!(sources <= 2   ? receive.template make<2>(me, slots, to_fold)
@@ -75,7 +74,7 @@ DEVICE bool mind_links(const gpu_one_shot &arguments, Slots &slots) {
         if (sends) to.credit = load_relaxed(to.end.credit); // so that the next launch need not ask
         return receives && !has_arrived<true>(me, from, stamp) ? peer : -1;
     });
-    admit_next_kernel();
+    admit_next_kernel(); // the peers' blocks are running now, so nothing can crowd them out
     if (sends) store_counters(stored[1], to);
     if (block_any(!going)) return false;
 

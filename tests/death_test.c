@@ -156,9 +156,7 @@ static void exit_when_done(struct rank *rank) {
     comm_t comm = rank_connect(rank, rank->count, NULL);
     CHECK_OK(outcome_of(batch, comm, CALL_BROADCAST, LARGE, 0));
     CHECK_OK(outcome_of(batch, comm, CALL_ALL_REDUCE, SMALL, 0));
-    /* A kernel may end before the proxy has sent its last data. */
-    if (option_on_gpu() && getenv("COMM_HOST_ID")) CHECK_OK(comm_finalize(comm));
-    _exit(0);
+    exit(0);
 }
 
 static void ranks_that_exit_without_destroying_fail_no_operation(void **state) {

@@ -1,4 +1,5 @@
 /* Registered buffers give the same results, and nothing is left behind. Runs on both engines. */
+#include "core/communicator.h"
 #include "core/system.h"
 #include "core/types.h"
 #include "support/batch.h"
@@ -24,7 +25,11 @@ static void run_large(struct batch *batch, comm_t comm, uint64_t seed) {
     for (enum call call = 0; (int)call < CALL_COLLECTIVES; call++) {
         uint64_t draw = random_at(seed * CALL_COLLECTIVES + call + 1);
         comm_type_t type = draw % TYPE_COUNT;
-        size_t bytes = (option_on_gpu() && option_share(100) == 100 ? 8 : 1) * MIB + draw % 9999;
+        size_t bytes = (!option_on_gpu()           ? 1
+                        : option_share(100) == 100 ? 8
+                                                   : 3) *
+                           MIB +
+                       draw % 9999;
         if (call == CALL_ALL_GATHER || call == CALL_REDUCE_SCATTER) bytes /= batch->rank->count;
         comm_op_t op = (draw >> 8) % (COMM_AVG + 1);
         batch_draw(batch, comm, call, type, op, bytes / type_bytes(type), draw);
@@ -90,6 +95,37 @@ static void registered_buffers_give_the_same_results(struct rank *rank) {
     SCENARIO(a_buffer_reaches_past_its_registration, batch, comm);
     SCENARIO(new_memory_is_not_read_through_an_old_mapping, batch, comm);
     register_all(batch, comm); /* for comm_destroy to end */
+    rank_leave(rank, comm);
+    CHECK_OK(comm_mem_free(batch->buffer));
+    batch_destroy(batch);
+}
+
+/* How many slots of the first channel the other rank has taken from this one during an all-reduce.
+ */
+static uint64_t slots_of_all_reduce(struct batch *batch, comm_t comm) {
+    struct fifo_end end;
+    CHECK_OK(links_get(&comm->links, 1 - batch->rank->index, 0, true, &end));
+    uint64_t before, after;
+    device_read(batch->rank, &before, end.credit, sizeof before);
+    rank_barrier();
+    batch_draw(batch, comm, CALL_ALL_REDUCE, COMM_FLOAT32, COMM_SUM, MIB, 9);
+    batch_run(batch);
+    rank_barrier();
+    device_read(batch->rank, &after, end.credit, sizeof after);
+    return after - before;
+}
+
+static void registered_buffers_bypass_the_fifos(struct rank *rank) {
+    enum { TALK_SLOTS = 3 };
+    struct batch *batch = batch_create(rank, BATCH_BYTES);
+    comm_t comm = rank_connect(rank, 2, &(comm_config_t){sizeof(comm_config_t), .max_blocks = 1});
+    CHECK_OK(comm_mem_alloc((void **)&batch->buffer, BATCH_BYTES));
+    CHECK(slots_of_all_reduce(batch, comm) > 2 * TALK_SLOTS);
+    comm_registration_t registration = register_all(batch, comm);
+    slots_of_all_reduce(batch, comm); /* settles any credit still owed */
+    CHECK(slots_of_all_reduce(batch, comm) == TALK_SLOTS);
+    if (rank->index == 1) CHECK_OK(comm_deregister(comm, registration));
+    CHECK(slots_of_all_reduce(batch, comm) > 2 * TALK_SLOTS);
     rank_leave(rank, comm);
     CHECK_OK(comm_mem_free(batch->buffer));
     batch_destroy(batch);
@@ -254,6 +290,7 @@ int main(void) {
                     .mode = JOB_PROCESSES),
         JOB_TEST_AS(registered_buffers_give_the_same_results, "_in_reproducible_threads",
                     .nranks = 4, .argument = "reproducible"),
+        JOB_TEST(registered_buffers_bypass_the_fifos, .nranks = 2, .mode = JOB_PROCESSES),
         JOB_TEST(two_hundred_cycles_leak_nothing, .nranks = 2, .mode = JOB_PROCESSES,
                  .environment = "COMM_DEBUG=none", .limit_s = 200),
         JOB_TEST(one_rank_allocates_next_to_nothing, .nranks = 1),

@@ -10,7 +10,7 @@ static const struct link_class {
     float peer_us;        /* for each further peer that a rank serves in one hop */
     float gigabytes_s[2]; /* of payload that one rank sends, by protocol */
 } classes[] = {
-    [PATH_SAME_GPU] = {4, {0.8F, 2.5F}, 0.1F, {30, 120}},
+    [PATH_SAME_GPU] = {4, {2.6F, 4.9F}, 0.29F, {740, 1100}}, /* for all ranks together */
     [PATH_NVSWITCH] = {4, {1, 3}, 0.1F, {80, 240}},
     [PATH_NVLINK] = {4, {1, 3}, 0.1F, {40, 120}},
     [PATH_PCIE_SWITCH] = {4, {1.5F, 4}, 0.3F, {8, 22}},
@@ -19,6 +19,11 @@ static const struct link_class {
     [PATH_HOST_MEMORY] = {0.1F, {0, 0.5F}, 0.1F, {0, 5}},
     [PATH_NETWORK] = {4, {0, 15}, 3, {0, 3}},
 };
+
+/* Measured with ranks that share an H200, like the first row above. */
+static const float ONE_SHOT_SAVES_US = 3.2F;      /* by its own kernel, in the latency protocol */
+static const float SHARED_GPU_CROWDING = 1.6F;    /* FIFOs between all pairs outgrow the cache */
+static const float SHARED_GPU_CHAIN_HOPS = 0.46F; /* consecutive operations hide the rest */
 
 /* The network's row above is TCP's. */
 static const float RDMA_HOP_US = 6;
@@ -35,10 +40,6 @@ struct demand {
     float spread; /* the share of the rings' NVLinks and NICs that it uses */
 };
 
-static bool has_blocks(enum kind kind) {
-    return kind == KIND_ALL_GATHER || kind == KIND_REDUCE_SCATTER;
-}
-
 static enum path ring_route(const struct plan *plan) {
     return plan->host_count > 1 ? PATH_NETWORK : plan->local_route;
 }
@@ -47,6 +48,7 @@ static enum path ring_route(const struct plan *plan) {
 static float crowding(const struct plan *plan) {
     float n = plan->nranks;
     if (plan->host_count > 1) return plan->largest_host;
+    if (plan->worst_route == PATH_SAME_GPU) return SHARED_GPU_CROWDING;
     bool shared = plan->worst_route == PATH_HOST_BRIDGE || plan->worst_route == PATH_ACROSS_SOCKETS;
     return shared ? n * n / 4 / (n - 1) : 1;
 }
@@ -54,7 +56,9 @@ static float crowding(const struct plan *plan) {
 static struct demand ring_demand(const struct plan *plan, enum kind kind) {
     float n = plan->nranks, passes = kind == KIND_ALL_REDUCE ? 2 : 1;
     float far = fminf(plan->host_count, n - 1);
-    float volume = kind == KIND_REDUCE || kind == KIND_BROADCAST ? 1 : passes * (n - 1) / n;
+    bool chain = kind == KIND_REDUCE || kind == KIND_BROADCAST;
+    float volume = chain ? 1 : passes * (n - 1) / n;
+    if (chain && plan->worst_route == PATH_SAME_GPU) passes = SHARED_GPU_CHAIN_HOPS;
     return (struct demand){passes * (n - 1 - far), passes * far, 0, volume, ring_route(plan), 1};
 }
 
@@ -62,7 +66,7 @@ static struct demand ring_demand(const struct plan *plan, enum kind kind) {
 static struct demand tree_demand(const struct plan *plan, enum kind kind) {
     const float unevenness = 1.3F;
     float n = plan->nranks, passes = kind == KIND_ALL_REDUCE ? 2 : 1;
-    if (has_blocks(kind)) {
+    if (kind_has_rank_blocks(kind)) {
         float volume = unevenness * crowding(plan) * (n - 1) / n;
         return (struct demand){0, ceilf(log2f(n)), 0, volume, plan->worst_route, 1};
     }
@@ -75,7 +79,7 @@ static struct demand tree_demand(const struct plan *plan, enum kind kind) {
 
 static struct demand direct_demand(const struct plan *plan, enum kind kind, float shots) {
     float n = plan->nranks;
-    float volume = has_blocks(kind) ? (n - 1) / n : shots == 1 ? n - 1 : 2 * (n - 1) / n;
+    float volume = kind_has_rank_blocks(kind) ? (n - 1) / n : shots == 1 ? n - 1 : 2 * (n - 1) / n;
     return (struct demand){
         0, shots, shots * fmaxf(n - 2, 0), volume * crowding(plan), plan->worst_route, 1};
 }
@@ -83,7 +87,10 @@ static struct demand direct_demand(const struct plan *plan, enum kind kind, floa
 /* The table's figures, with the speeds that were detected in their place. */
 static struct link_class detected_class(const struct plan *plan, enum path route, float spread) {
     struct link_class link = classes[route];
-    if (route == PATH_NETWORK && plan->rdma_gigabytes_s) {
+    if (plan->worst_route == PATH_SAME_GPU) {
+        link.gigabytes_s[LATENCY] /= plan->nranks;
+        link.gigabytes_s[BANDWIDTH] /= plan->nranks;
+    } else if (route == PATH_NETWORK && plan->rdma_gigabytes_s) {
         link.hop_us[BANDWIDTH] = RDMA_HOP_US;
         link.gigabytes_s[BANDWIDTH] = LINK_EFFICIENCY * spread * plan->rdma_gigabytes_s;
     } else if ((route == PATH_NVSWITCH || route == PATH_NVLINK) && plan->nvlink_gigabytes_s) {
@@ -105,6 +112,7 @@ static struct cost predict(const struct plan *plan, enum kind kind, enum pattern
     struct link_class far = detected_class(plan, demand.route, demand.spread);
     float gigabytes_s = far.gigabytes_s[protocol];
     if (plan->largest_host > 1) gigabytes_s = fminf(gigabytes_s, local.gigabytes_s[protocol]);
+    if (pattern == PATTERN_ONE_SHOT && protocol == LATENCY) local.start_us -= ONE_SHOT_SAVES_US;
     return (struct cost){local.start_us + demand.local_hops * local.hop_us[protocol] +
                              demand.far_hops * far.hop_us[protocol] +
                              demand.further_peers * far.peer_us,
@@ -118,7 +126,7 @@ static bool allows_pattern(const struct plan *plan, const struct settings *setti
                          : pattern == PATTERN_TREE ? ALGORITHM_TREE
                                                    : ALGORITHM_DIRECT;
     if (own == ALGORITHM_DIRECT && !plan->direct) return false;
-    if (pattern == PATTERN_TWO_SHOT && has_blocks(kind)) return false;
+    if (pattern == PATTERN_TWO_SHOT && kind_has_rank_blocks(kind)) return false;
     return wanted == ALGORITHM_AUTO || wanted == own;
 }
 

@@ -5,14 +5,58 @@
 #include "transport/proxy.h"
 #include <sched.h>
 #include <stdlib.h>
+#include <unistd.h>
 
-enum { YIELD_FOR_MS = 2, SHORTEST_SLEEP_US = 50, LONGEST_SLEEP_US = 2000 };
+enum { YIELD_FOR_MS = 2, SHORTEST_SLEEP_US = 50, LONGEST_SLEEP_US = 2000, EXIT_FLUSH_MS = 5000 };
 
 struct network {
     struct pumps pumps;
     struct pump **newest_of_peer; /* the receiving ends, by rank */
     struct proxy *proxy;          /* NULL if not threaded */
+    struct network *next_threaded;
 };
+
+static pthread_mutex_t threaded_lock = PTHREAD_MUTEX_INITIALIZER;
+static struct network *threaded;
+static _Atomic pid_t threaded_process; /* a forked child has the list, but no proxies */
+
+static bool has_unsent(const struct network *network) {
+    if (failure_result(network->pumps.owner.failure) != COMM_SUCCESS) return false;
+    for (const struct pump *pump = network->pumps.newest; pump; pump = pump->older)
+        if (pump_has_unsent(pump)) return true;
+    return false;
+}
+
+/* A kernel ends when its last slots are with the proxy. Programs often exit right then, without
+ * destroying the communicator, and their peers still need that data. */
+__attribute__((destructor)) static void flush_at_exit(void) {
+    if (threaded_process != getpid()) return;
+    int64_t end_ms = system_now_ms() + EXIT_FLUSH_MS;
+    pthread_mutex_lock(&threaded_lock);
+    for (struct network *network = threaded; network; network = network->next_threaded)
+        for (network_wake(network); has_unsent(network) && system_now_ms() < end_ms;)
+            system_sleep_us(SHORTEST_SLEEP_US);
+    pthread_mutex_unlock(&threaded_lock);
+}
+
+static comm_result_t start_proxy(struct network *network) {
+    COMM_TRY(proxy_start(&network->proxy, &network->pumps));
+    pthread_mutex_lock(&threaded_lock);
+    network->next_threaded = threaded_process == getpid() ? threaded : NULL;
+    threaded = network;
+    threaded_process = getpid();
+    pthread_mutex_unlock(&threaded_lock);
+    return COMM_SUCCESS;
+}
+
+static void stop_proxy(struct network *network) {
+    pthread_mutex_lock(&threaded_lock);
+    struct network **at = &threaded;
+    while (*at && *at != network) at = &(*at)->next_threaded;
+    if (*at) *at = network->next_threaded;
+    pthread_mutex_unlock(&threaded_lock);
+    proxy_stop(network->proxy);
+}
 
 static comm_result_t set_up(struct network *network) {
     const struct network_owner *owner = &network->pumps.owner;
@@ -20,7 +64,7 @@ static comm_result_t set_up(struct network *network) {
     COMM_TRY(carrier_agree(&network->pumps.carrier, owner));
     if (owner->rank == 0)
         log_info(owner->rank, "between hosts: %s", network->pumps.carrier.table->name);
-    return owner->threaded ? proxy_start(&network->proxy, &network->pumps) : COMM_SUCCESS;
+    return owner->threaded ? start_proxy(network) : COMM_SUCCESS;
 }
 
 comm_result_t network_open(struct network **network, const struct network_owner *owner) {
@@ -37,7 +81,7 @@ comm_result_t network_open(struct network **network, const struct network_owner 
 
 void network_close(struct network *network) {
     if (!network) return;
-    proxy_stop(network->proxy);
+    stop_proxy(network);
     pumps_destroy(&network->pumps);
     carrier_close(&network->pumps.carrier);
     free(network->newest_of_peer);
