@@ -59,8 +59,8 @@ DEVICE char *resolve(const window *table, window_place place) {
 }
 
 // On agreement, `slots` stand for the other ranks' buffers.
-DEVICE_CALLED Agreement negotiate(const gpu_collectives &arguments, int channel, fifo_header stamp,
-                                  Slots &slots) {
+DEVICE Agreement negotiate(const gpu_collectives &arguments, int channel, fifo_header stamp,
+                           Slots &slots) {
     const gpu_rank &me = arguments.me;
     Conversation talk(me, channel, stamp);
     const offer &mine = arguments.offer;
@@ -81,7 +81,7 @@ DEVICE_CALLED Agreement negotiate(const gpu_collectives &arguments, int channel,
 }
 
 // No rank may return while another still reads or writes its buffers.
-DEVICE_CALLED bool take_leave(const gpu_rank &me, int channel, fifo_header stamp) {
+DEVICE bool take_leave(const gpu_rank &me, int channel, fifo_header stamp) {
     Conversation talk(me, channel, stamp);
     fence_release();
     return talk.exchange<0>(true, nullptr) != ABORTED;
