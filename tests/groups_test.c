@@ -5,6 +5,7 @@
 #include "support/device.h"
 #include "support/job.h"
 #include "support/reference.h"
+#include <stdlib.h>
 
 enum { BATCH_BYTES = 40 << 20 };
 
@@ -215,6 +216,32 @@ static void one_thread_exchanges_for_all_ranks(struct rank *rank) {
     batch_destroy(batch);
 }
 
+/* Large collectives begin to look for registered buffers at the same call on every rank. */
+static void a_refused_group_leaves_ranks_in_step(struct rank *rank) {
+    enum { COUNT = 1 << 18 };
+    comm_config_t config = {.size = sizeof config, .memory = COMM_MEMORY_HOST, .reproducible = 1};
+    comm_t comm = rank_connect(rank, rank->count, &config);
+    int *data = calloc(COUNT, sizeof *data);
+    CHECK(data != NULL);
+    if (rank->index == 0) {
+        CHECK_OK(comm_group_start());
+        CHECK_OK(comm_all_reduce(data, data, COUNT, COMM_INT32, COMM_SUM, comm, NULL));
+        CHECK_OK(comm_send(data, 1, COMM_INT32, 0, comm, NULL));
+        CHECK_RESULT(comm_group_end(), COMM_ERROR_USAGE, "pair up");
+    }
+    rank_barrier();
+    void *shareable;
+    comm_registration_t registration;
+    CHECK_OK(comm_mem_alloc(&shareable, 1));
+    CHECK_OK(comm_register(comm, shareable, 1, &registration));
+    data[COUNT - 1] = 1;
+    CHECK_OK(comm_all_reduce(data, data, COUNT, COMM_INT32, COMM_SUM, comm, NULL));
+    CHECK(data[COUNT - 1] == rank->count);
+    rank_leave(rank, comm);
+    CHECK_OK(comm_mem_free(shareable));
+    free(data);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         JOB_TEST_AS(groups_and_transfers_work, "_on_one_rank", .nranks = 1, .argument = ""),
@@ -227,6 +254,7 @@ int main(void) {
                     .environment = "COMM_TRANSPORT=shm COMM_ALGO=ring"),
         JOB_TEST_AS(groups_and_transfers_work, "_across_hosts", .nranks = 4, .hosts = 2),
         JOB_TEST(one_thread_exchanges_for_all_ranks, .nranks = 4, .mode = JOB_ONE_THREAD),
+        JOB_TEST(a_refused_group_leaves_ranks_in_step, .nranks = 2),
     };
     return RUN_TESTS(tests);
 }

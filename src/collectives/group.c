@@ -71,11 +71,16 @@ static comm_result_t pair_own_transfers(struct task_list *list, struct task *tra
 
 static comm_result_t make_list(struct task_list *list, struct task *tasks, int count) {
     int collectives = 0;
-    for (; collectives < count && !tasks[collectives].is_transfer; collectives++)
-        if (tasks[collectives].work.negotiates)
-            windows_decide(tasks->comm->windows, &tasks[collectives].work);
+    while (collectives < count && !tasks[collectives].is_transfer) collectives++;
     *list = (struct task_list){tasks->comm, tasks, NULL, collectives, count - collectives};
     return pair_own_transfers(list, tasks + collectives);
+}
+
+/* Ranks count these decisions alike, so they come only once no call can be refused any more. */
+static void decide_on_negotiation(struct task *tasks, int count) {
+    for (struct task *task = tasks; task < tasks + count; task++)
+        if (!task->is_transfer && task->work.negotiates)
+            windows_decide(task->comm->windows, &task->work);
 }
 
 static comm_result_t run_tasks(struct task *tasks, int count) {
@@ -92,7 +97,10 @@ static comm_result_t run_tasks(struct task *tasks, int count) {
         result = make_list(&lists[list], tasks + first, end - first);
         first = end;
     }
-    if (result == COMM_SUCCESS) result = run_lists(lists, list_count);
+    if (result == COMM_SUCCESS) {
+        decide_on_negotiation(tasks, count);
+        result = run_lists(lists, list_count);
+    }
     free(lists);
     return result;
 }
@@ -102,6 +110,7 @@ comm_result_t group_submit_task(const struct task *task) {
         struct task only = *task;
         struct task_list list;
         COMM_TRY(make_list(&list, &only, 1));
+        decide_on_negotiation(&only, 1);
         return run_lists(&list, 1);
     }
     if (group.task_count == group.task_capacity) {
