@@ -102,6 +102,20 @@ static void nonblocking_calls_return_at_once(struct batch *batch) {
     rank_leave(rank, comm);
 }
 
+/* Its init starts only at the group's end, so a call that waited for it would wait for ever. */
+static void a_group_cannot_use_what_it_creates(void) {
+    comm_unique_id_t id;
+    comm_config_t config = {.size = sizeof config, .memory = COMM_MEMORY_HOST};
+    comm_t comm;
+    CHECK_OK(comm_get_unique_id(&id));
+    CHECK_OK(comm_group_start());
+    CHECK_OK(comm_init_rank_config(&comm, 1, id, 0, &config));
+    CHECK_RESULT(comm_finalize(comm), COMM_ERROR_USAGE, "open group");
+    CHECK_OK(comm_group_end());
+    CHECK_OK(comm_finalize(comm));
+    CHECK_OK(comm_destroy(comm));
+}
+
 static void finalize_waits_and_ends_operations(struct batch *batch) {
     struct rank *rank = batch->rank;
     comm_t comm = rank_connect(rank, rank->count, NULL);
@@ -206,6 +220,7 @@ static void one_process_holds_all_ranks(struct rank *rank) {
     struct batch *batch = batch_create(rank, BATCH_BYTES);
     init_all_creates_them(batch);
     the_config_can_ask_for_host_memory(rank);
+    a_group_cannot_use_what_it_creates();
     batch_destroy(batch);
 }
 

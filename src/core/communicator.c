@@ -1,5 +1,6 @@
 #include "core/communicator.h"
 #include "collectives/gpu_engine.h"
+#include "collectives/group.h"
 #include "collectives/host_engine.h"
 #include "collectives/windows.h"
 #include "core/resident.h"
@@ -38,7 +39,6 @@ comm_result_t communicator_create(comm_t *created) {
 }
 
 static void free_resources(struct comm *comm) {
-
     struct gpu_scope scope = gpu_enter(&comm->gpu);
     gpu_engine_destroy(comm->gpu_engine);
     host_engine_destroy(comm->host_engine);
@@ -128,6 +128,9 @@ comm_result_t communicator_hold(comm_t comm) {
 }
 
 comm_result_t communicator_hold_initialised(comm_t comm) {
+    if (comm && comm->initialising && group_uses(comm))
+        return error_set(COMM_ERROR_USAGE, "the open group creates the communicator. End the "
+                                           "group before using it.");
     COMM_TRY(communicator_hold(comm));
     while (comm->initialising && failure_result(&comm->failure) == COMM_SUCCESS)
         system_sleep_us(POLL_US);
