@@ -118,7 +118,6 @@ static void follow_board(struct windows *windows, int rank) {
         uint64_t id = board->postings[index].id;
         if (id == peer->ids[index]) continue;
         peer->ids[index] = id;
-
         region_release(peer->regions[index]);
         peer->regions[index] = NULL;
         if (id && map_posting(windows, rank, index, id) != COMM_SUCCESS)

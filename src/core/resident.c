@@ -83,7 +83,6 @@ static void evict_all(void) {
 
 comm_result_t resident_acquire(const struct gpu *gpu, const struct kernels **kernels) {
     pthread_mutex_lock(&lock);
-
     comm_result_t result = find_context(gpu) ? COMM_SUCCESS : add_context(gpu);
     if (result == COMM_SUCCESS) {
         *kernels = &find_context(gpu)->kernels;

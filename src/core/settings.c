@@ -153,10 +153,6 @@ comm_result_t comm_set_default(const char *name, const char *value) {
 #define WORD_AT(words, index)                                                                      \
     ((size_t)(index) < sizeof(words) / sizeof *(words)-1 ? (words)[index] : "unknown")
 
-const char *settings_algorithm_name(enum algorithm algorithm) {
-    return WORD_AT(algorithms, algorithm);
-}
-
 const char *settings_protocol_name(enum protocol protocol) { return WORD_AT(protocols, protocol); }
 
 const char *settings_transport_name(enum transport transport) {

@@ -56,7 +56,6 @@ bool settings_list_matches(const char *list, const char *name, int port);
 /* Splits "host:port" or "[IPv6]:port". False if `text` is neither. */
 bool settings_split_host_port(const char *text, char host[SETTING_TEXT_BYTES], int *port);
 
-const char *settings_algorithm_name(enum algorithm algorithm);
 const char *settings_protocol_name(enum protocol protocol);
 const char *settings_transport_name(enum transport transport);
 
