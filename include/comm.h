@@ -79,9 +79,8 @@ typedef enum {
 typedef struct {
     size_t size;          /* sizeof(comm_config_t) as the caller compiled it */
     comm_memory_t memory; /* where buffers live; the same on every rank */
-    int nonblocking;      /* init and split return COMM_IN_PROGRESS: poll comm_get_async_error
- on the new communicator, since other calls on it wait */
-    int max_blocks;       /* most thread blocks an operation uses; the lowest rank's cap holds */
+    int nonblocking;      /* init and split return COMM_IN_PROGRESS; see comm_get_async_error */
+    int max_blocks;       /* most thread blocks an operation uses; the smallest cap of all holds */
     int reproducible;     /* as COMM_REPRODUCIBLE=1 */
 } comm_config_t;
 
@@ -143,7 +142,8 @@ COMM_API comm_result_t comm_destroy(comm_t comm);
  * returns within a second and never synchronises the device. */
 COMM_API comm_result_t comm_abort(comm_t comm);
 
-/* Gives COMM_SUCCESS, COMM_IN_PROGRESS, or the failure that broke `comm`. Never blocks. */
+/* Gives COMM_SUCCESS, COMM_IN_PROGRESS, or the failure that broke `comm`. Never blocks. Other
+ * calls on a communicator that is still in progress wait for it. */
 COMM_API comm_result_t comm_get_async_error(comm_t comm, comm_result_t *state);
 
 /* Gives the number of ranks. */

@@ -97,6 +97,42 @@ static void issue_order_holds_across_streams(struct rank *rank) {
     leave(batch, comm);
 }
 
+static void a_receive_from_oneself_orders_its_own_stream(struct rank *rank) {
+    comm_t comm = rank_connect(rank, 1, NULL);
+    comm_stream_t receiving = device_create_stream();
+    uint32_t *gate = pinned_page(), *words = device_allocate(2 * sizeof *words), sent = 7, received;
+    device_write(rank, words, &sent, sizeof sent);
+    close_gate(gate, rank->stream);
+    CHECK_OK(comm_group_start());
+    CHECK_OK(comm_send(words, 1, COMM_UINT32, 0, comm, rank->stream));
+    CHECK_OK(comm_recv(words + 1, 1, COMM_UINT32, 0, comm, receiving));
+    CHECK_OK(comm_group_end());
+    check_held_up(receiving);
+    open_gate(gate);
+    device_read(rank, &received, words + 1, sizeof received);
+    CHECK(received == sent);
+    CHECK_OK(comm_destroy(comm));
+}
+
+/* Rank 1 never comes, so the graph is still running when the call starts. */
+static void a_graph_launched_beside_other_work_is_an_error(struct rank *rank) {
+    comm_t comm = rank_connect(rank, 2, NULL);
+    struct batch *batch = load_all_reduces(rank, (comm_t[]){comm, comm}, 2);
+    if (rank->index == 0) {
+        comm_stream_t other = device_create_stream();
+        device_begin_capture(other);
+        issue(batch, 0, other);
+        cuda_graph_exec_t graph = device_end_capture(other);
+        CHECK_CUDA(graph_launch, graph, other);
+        issue(batch, 1, rank->stream);
+        device_wait(rank->stream);
+        device_wait(other);
+        CHECK(strstr(comm_get_last_error(comm), "ran at the same time"));
+        CHECK_CUDA(graph_exec_destroy, graph);
+    }
+    leave(batch, comm);
+}
+
 static void issue_order_holds_within_a_capture(struct rank *rank) {
     uint32_t *gate = pinned_page();
     comm_stream_t branch = device_create_stream();
@@ -371,11 +407,13 @@ static void running_out_of_memory_leaks_nothing(struct rank *rank) {
     rank_barrier();
     usleep(SETTLE_US);
     baseline = count_resources();
+    rank_barrier();
     for (nth = 1; init_with_failure(batch, nth); nth++) {
         rank_barrier();
         for (int64_t start_ms = system_now_ms(); count_resources() > baseline; usleep(1000))
             CHECK_THAT(system_now_ms() - start_ms < PATIENCE_MS, "%ld resources leaked",
                        count_resources() - baseline);
+        rank_barrier(); /* or a thread would count the next rendezvous */
     }
     batch_destroy(batch);
 }
@@ -408,6 +446,8 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         JOB("", issue_order_holds_across_streams, .nranks = 2),
         JOB("", issue_order_holds_within_a_capture, .nranks = 2),
+        JOB("", a_receive_from_oneself_orders_its_own_stream, .nranks = 1),
+        JOB("", a_graph_launched_beside_other_work_is_an_error, .nranks = 2),
         JOB("", ranks_of_a_group_may_share_a_stream, .nranks = 1),
         JOB("", a_waiting_communicator_does_not_hold_up_another, .nranks = 2),
         JOB("", no_kernel_is_loaded_while_another_spins, .nranks = 2,

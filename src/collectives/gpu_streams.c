@@ -2,13 +2,8 @@
  * beside each other. */
 #include "collectives/gpu_state.h"
 
-static int task_count(const struct task_list *list) {
-    return list->collective_count + list->transfer_count;
-}
-
 static comm_stream_t stream_of(const struct task_list *list, int index) {
-    return index < list->collective_count ? list->collectives[index].stream
-                                          : list->transfers[index - list->collective_count].stream;
+    return list->collectives[index].stream;
 }
 
 bool gpu_engine_is_capturing(comm_t comm, comm_stream_t stream) {
@@ -63,7 +58,7 @@ static comm_result_t follow_earlier_launches(struct gpu_engine *engine, comm_str
 }
 
 static bool uses_stream(const struct task_list *list, comm_stream_t stream) {
-    for (int i = 0; i < task_count(list); i++)
+    for (int i = 0; i < list->call_count; i++)
         if (stream_of(list, i) == stream) return true;
     return false;
 }
@@ -100,7 +95,7 @@ static comm_result_t before_launches(const struct task_list *lists, int count, i
     struct gpu_engine *engine = list->comm->gpu_engine;
     comm_stream_t first = stream_of(list, 0);
     if (list->comm->links.network) COMM_TRY(gpu_open_transfer_links(engine, list));
-    for (int i = 1; i < task_count(list); i++)
+    for (int i = 1; i < list->call_count; i++)
         if (stream_of(list, i) != stream_of(list, i - 1))
             COMM_TRY(hand_over(engine, stream_of(list, i), first));
     COMM_TRY(follow_earlier_launches(engine, first));
@@ -128,9 +123,7 @@ static comm_result_t launch_list(struct gpu_engine *engine, const struct task_li
 static comm_result_t launches(const struct task_list *lists, int count, int index) {
     (void)count;
     comm_t comm = lists[index].comm;
-    comm_result_t result = launch_list(comm->gpu_engine, &lists[index]);
-    /* Some kernels may be out and others not, so the ranks are out of step for good. */
-    if (result != COMM_SUCCESS) return failure_raise(&comm->failure, result);
+    COMM_TRY(launch_list(comm->gpu_engine, &lists[index]));
     if (comm->links.network && comm->gpu_engine->rank.eager) network_wake(comm->links.network);
     return COMM_SUCCESS;
 }
@@ -143,7 +136,7 @@ static comm_result_t after_launches(const struct task_list *lists, int count, in
     for (int lane = 0; lane < LANES_OF_WORK; lane++)
         COMM_TRY(hand_over(engine, engine->streams[lane], first));
     if (!engine->rank.eager) CUDA_TRY(event_record, engine->captured, first);
-    for (int i = 1; i < task_count(list); i++)
+    for (int i = 1; i < list->call_count; i++)
         if (stream_of(list, i) != stream_of(list, i - 1))
             COMM_TRY(hand_over(engine, first, stream_of(list, i)));
     return COMM_SUCCESS;

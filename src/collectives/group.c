@@ -15,14 +15,22 @@ static _Thread_local struct {
 } group;
 
 /* GPU work is only enqueued, so it goes first and runs beside the host's. */
-static comm_result_t run_lists(const struct task_list *lists, int count) {
+static comm_result_t run_on_engines(const struct task_list *lists, int count) {
     int on_gpu = 0;
-    for (int i = 0; i < count; i++) {
-        COMM_TRY(failure_check(&lists[i].comm->failure));
-        on_gpu += lists[i].comm->gpu_engine != NULL;
-    }
+    for (int i = 0; i < count; i++) on_gpu += lists[i].comm->gpu_engine != NULL;
     if (on_gpu > 0) COMM_TRY(gpu_engine_run(lists, on_gpu));
     return on_gpu < count ? host_engine_run(lists + on_gpu, count - on_gpu) : COMM_SUCCESS;
+}
+
+/* An engine that cannot start a list may have started part of it, and the other ranks will wait for
+ * the rest. So any error that has broken no communicator yet breaks them all. */
+static comm_result_t run_lists(const struct task_list *lists, int count) {
+    comm_result_t result = run_on_engines(lists, count);
+    if (result == COMM_SUCCESS) return result;
+    for (int i = 0; i < count; i++)
+        if (failure_result(&lists[i].comm->failure) == result) return result;
+    for (int i = 0; i < count; i++) failure_raise(&lists[i].comm->failure, result);
+    return result;
 }
 
 /* Communicators come in the same order on all ranks, whatever the order of the calls. */
@@ -63,16 +71,21 @@ static comm_result_t pair_own_transfers(struct task_list *list, struct task *tra
     }
     int first = count;
     for (int i = count - 1; i >= 0; i--)
-        if (transfers[i].transfer.sending) transfers[--first] = transfers[i];
+        if (transfers[i].transfer.sending) {
+            struct task send = transfers[i];
+            transfers[i] = transfers[--first];
+            transfers[first] = send;
+        }
     list->transfers = transfers + first;
     list->transfer_count -= first;
     return COMM_SUCCESS;
 }
 
 static comm_result_t make_list(struct task_list *list, struct task *tasks, int count) {
+    COMM_TRY(failure_check(&tasks->comm->failure));
     int collectives = 0;
     while (collectives < count && !tasks[collectives].is_transfer) collectives++;
-    *list = (struct task_list){tasks->comm, tasks, NULL, collectives, count - collectives};
+    *list = (struct task_list){tasks->comm, tasks, NULL, collectives, count - collectives, count};
     return pair_own_transfers(list, tasks + collectives);
 }
 

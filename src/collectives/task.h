@@ -22,6 +22,7 @@ struct task_list {
     comm_t comm;
     const struct task *collectives, *transfers;
     int collective_count, transfer_count;
+    int call_count; /* from `collectives` on; receives from the own rank count, for their streams */
 };
 
 /* In round d every rank sends to the rank d ahead, so a send and its receive share a round. */

@@ -189,14 +189,18 @@ comm_result_t windows_deregister(struct windows *windows, comm_registration_t re
     if (!registration || registration == &unshared) return COMM_SUCCESS;
     size_t index = windows ? ((uintptr_t)registration - (uintptr_t)windows->own) / sizeof unshared
                            : MAX_WINDOWS;
-    if (index >= MAX_WINDOWS || registration->users == 0)
-        return error_set(COMM_ERROR_ARGUMENT, "%p is no registration of this communicator",
-                         (void *)registration);
-    pthread_mutex_lock(&windows->lock);
-    if (--registration->users == 0 && !registration->captured) take_down(windows, (int)index);
-    follow_boards(windows);
-    pthread_mutex_unlock(&windows->lock);
-    return COMM_SUCCESS;
+    bool known = index < MAX_WINDOWS;
+    if (known) {
+        pthread_mutex_lock(&windows->lock);
+        known = registration->users > 0;
+        if (known && --registration->users == 0 && !registration->captured)
+            take_down(windows, (int)index);
+        follow_boards(windows);
+        pthread_mutex_unlock(&windows->lock);
+    }
+    return known ? COMM_SUCCESS
+                 : error_set(COMM_ERROR_ARGUMENT, "%p is no registration of this communicator",
+                             (void *)registration);
 }
 
 static bool locate(struct windows *windows, const char *pointer, size_t bytes, bool captured,

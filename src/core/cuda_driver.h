@@ -145,7 +145,6 @@ struct cuda_launch { /* CUlaunchConfig */
     X(event_create, cuEventCreate, cuda_event_t *, unsigned)                                       \
     X(event_destroy, cuEventDestroy_v2, cuda_event_t)                                              \
     X(event_record, cuEventRecord, cuda_event_t, comm_stream_t)                                    \
-    X(event_elapsed_ms, cuEventElapsedTime, float *, cuda_event_t, cuda_event_t)                   \
     X(capture_info, cuStreamGetCaptureInfo_v2, comm_stream_t, int *, uint64_t *, cuda_graph_t *,   \
       void *, size_t *)                                                                            \
     X(capture_exchange_mode, cuThreadExchangeStreamCaptureMode, int *)                             \

@@ -140,10 +140,10 @@ int cuStreamWaitEvent(comm_stream_t handle, cuda_event_t event, unsigned flags) 
     return CUDA_OK;
 }
 
-int cuEventCreate(cuda_event_t *event, unsigned flags) {
+int cuEventCreate(cuda_event_t *event, unsigned) {
     Call call;
     if (allocation_fails()) return CUDA_OUT_OF_MEMORY;
-    *event = events.add(new CUevent_st(call.device(), !(flags & CUDA_EVENT_NO_TIMING)));
+    *event = events.add(new CUevent_st(call.device()));
     return CUDA_OK;
 }
 

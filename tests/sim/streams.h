@@ -39,9 +39,7 @@ struct CUstream_st : sim::InContext, sim::Point {
 };
 
 struct CUevent_st : sim::InContext, sim::Point {
-    CUevent_st(sim::Device &owner, bool has_timing) : InContext(owner), timed(has_timing) {}
-
-    bool timed;
+    explicit CUevent_st(sim::Device &owner) : InContext(owner) {}
 };
 
 struct CUgraph_st {
