@@ -63,22 +63,45 @@ static bool uses_stream(const struct task_list *list, comm_stream_t stream) {
     return false;
 }
 
-/* Ranks of one communicator must not queue behind each other. Other communicators run side by side
- * too, unless their blocks might not all fit on the GPU: then ranks could each start different ones
- * and never the rest, so they take turns. */
+/* Whether the group's blocks might not all fit on this GPU. Ranks could then each start different
+ * kernels and never the rest, so communicators must take turns. */
+static bool is_crowded(const struct task_list *lists, int count, const struct gpu *gpu) {
+    float load = 0;
+    for (const struct task_list *list = lists; list < lists + count; list++)
+        if (list->comm->gpu.context == gpu->context)
+            load += list->comm->gpu_engine->load *
+                    (float)((list->collective_count > 0) + (list->transfer_count > 0));
+    return load > 1;
+}
+
+/* Ranks of one communicator must never queue behind each other. */
 static bool needs_own_streams(const struct task_list *lists, int count, int index) {
     const struct task_list *list = &lists[index];
     bool shared = false;
-    float load = 0;
     for (const struct task_list *other = lists; other < lists + count; other++) {
-        if (other->comm->gpu.context != list->comm->gpu.context) continue;
-        load += other->comm->gpu_engine->load *
-                (float)((other->collective_count > 0) + (other->transfer_count > 0));
-        if (other == list || !uses_stream(other, stream_of(list, 0))) continue;
+        if (other == list || other->comm->gpu.context != list->comm->gpu.context ||
+            !uses_stream(other, stream_of(list, 0)))
+            continue;
         if (other->comm->identity == list->comm->identity) return true;
         shared = true;
     }
-    return shared && load <= 1;
+    return shared && !is_crowded(lists, count, &list->comm->gpu);
+}
+
+/* The lists are in the same order on all ranks. */
+static comm_result_t await_turn(const struct task_list *lists, int index) {
+    comm_t comm = lists[index].comm;
+    struct gpu_engine *engine = comm->gpu_engine;
+    for (const struct task_list *other = lists; other < lists + index; other++) {
+        const struct gpu_engine *earlier = other->comm->gpu_engine;
+        bool same_graph = engine->rank.eager
+                              ? earlier->rank.eager
+                              : !earlier->rank.eager && earlier->capture_id == engine->capture_id;
+        if (other->comm->gpu.context == comm->gpu.context &&
+            other->comm->identity != comm->identity && same_graph)
+            COMM_TRY(hand_over(engine, stream_of(other, 0), stream_of(&lists[index], 0)));
+    }
+    return COMM_SUCCESS;
 }
 
 static comm_result_t fork_lane(struct gpu_engine *engine, enum lane_of_work lane,
@@ -121,8 +144,8 @@ static comm_result_t launch_list(struct gpu_engine *engine, const struct task_li
 }
 
 static comm_result_t launches(const struct task_list *lists, int count, int index) {
-    (void)count;
     comm_t comm = lists[index].comm;
+    if (index > 0 && is_crowded(lists, count, &comm->gpu)) COMM_TRY(await_turn(lists, index));
     COMM_TRY(launch_list(comm->gpu_engine, &lists[index]));
     if (comm->links.network && comm->gpu_engine->rank.eager) network_wake(comm->links.network);
     return COMM_SUCCESS;

@@ -160,14 +160,3 @@ int cuEventRecord(cuda_event_t event, comm_stream_t handle) {
     static_cast<Point &>(*event) = stream;
     return CUDA_OK;
 }
-
-int cuEventElapsedTime(float *elapsed_ms, cuda_event_t start, cuda_event_t end) {
-    Call call;
-    for (cuda_event_t event : {start, end}) {
-        call.require(events.get(call, event).timed && event->task && !event->capture,
-                     "the event has no time");
-        if (!event->task->done_ns) return CUDA_NOT_READY;
-    }
-    *elapsed_ms = float(int64_t(end->task->done_ns - start->task->done_ns)) / 1e6F;
-    return CUDA_OK;
-}
