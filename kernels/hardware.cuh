@@ -196,15 +196,22 @@ DEVICE uint32_t narrow_bfloat16(FloatPair pair) {
     return *reinterpret_cast<uint32_t *>(&halves);
 }
 
+// Before sm_89 these are long routines, and inlining them would take most of the build's time.
+#if __CUDA_ARCH__ >= 890
+#define FLOAT8_CONVERSION DEVICE
+#else
+#define FLOAT8_CONVERSION DEVICE_CALLED
+#endif
+
 template <bool e4m3>
-DEVICE FloatPair widen_float8(uint32_t bits) {
+FLOAT8_CONVERSION FloatPair widen_float8(uint32_t bits) {
     __half2_raw halves = __nv_cvt_fp8x2_to_halfraw2(bits, e4m3 ? __NV_E4M3 : __NV_E5M2);
     return widen_float16(halves.x | (uint32_t)halves.y << 16);
 }
 
 // Saturates to the largest finite value.
 template <bool e4m3>
-DEVICE uint32_t narrow_float8(FloatPair pair) {
+FLOAT8_CONVERSION uint32_t narrow_float8(FloatPair pair) {
     return __nv_cvt_float2_to_fp8x2({pair.first, pair.second}, __NV_SATFINITE,
                                     e4m3 ? __NV_E4M3 : __NV_E5M2);
 }
