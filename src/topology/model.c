@@ -10,7 +10,7 @@ static const struct link_class {
     float peer_us;        /* for each further peer that a rank serves in one hop */
     float gigabytes_s[2]; /* of payload that one rank sends, by protocol */
 } classes[] = {
-    [PATH_SAME_GPU] = {4, {2.6F, 4.9F}, 0.29F, {740, 1100}}, /* for all ranks together */
+    [PATH_SAME_GPU] = {4, {1.7F, 4}, 0.3F, {490, 1250}}, /* for all ranks together */
     [PATH_NVSWITCH] = {4, {1, 3}, 0.1F, {80, 240}},
     [PATH_NVLINK] = {4, {1, 3}, 0.1F, {40, 120}},
     [PATH_PCIE_SWITCH] = {4, {1.5F, 4}, 0.3F, {8, 22}},
@@ -21,9 +21,9 @@ static const struct link_class {
 };
 
 /* Measured with ranks that share an H200, like the first row above. */
-static const float ONE_SHOT_SAVES_US = 3.2F;      /* by its own kernel, in the latency protocol */
-static const float SHARED_GPU_CROWDING = 1.6F;    /* FIFOs between all pairs outgrow the cache */
-static const float SHARED_GPU_CHAIN_HOPS = 0.46F; /* consecutive operations hide the rest */
+static const float ONE_SHOT_SAVES_US = 2.7F;      /* by its own kernel, in the latency protocol */
+static const float SHARED_GPU_CROWDING = 1.7F;    /* slots beyond a ring's outgrow the cache */
+static const float SHARED_GPU_CHAIN_HOPS = 0.41F; /* consecutive operations hide the rest */
 
 /* The network's row above is TCP's. */
 static const float RDMA_HOP_US = 6;
@@ -48,7 +48,7 @@ static enum path ring_route(const struct plan *plan) {
 static float crowding(const struct plan *plan) {
     float n = plan->nranks;
     if (plan->host_count > 1) return plan->largest_host;
-    if (plan->worst_route == PATH_SAME_GPU) return SHARED_GPU_CROWDING;
+
     bool shared = plan->worst_route == PATH_HOST_BRIDGE || plan->worst_route == PATH_ACROSS_SOCKETS;
     return shared ? n * n / 4 / (n - 1) : 1;
 }
@@ -112,6 +112,8 @@ static struct cost predict(const struct plan *plan, enum kind kind, enum pattern
     struct link_class far = detected_class(plan, demand.route, demand.spread);
     float gigabytes_s = far.gigabytes_s[protocol];
     if (plan->largest_host > 1) gigabytes_s = fminf(gigabytes_s, local.gigabytes_s[protocol]);
+    if (plan->worst_route == PATH_SAME_GPU && pattern != PATTERN_RING && protocol == BANDWIDTH)
+        demand.volume *= SHARED_GPU_CROWDING;
     if (pattern == PATTERN_ONE_SHOT && protocol == LATENCY) local.start_us -= ONE_SHOT_SAVES_US;
     return (struct cost){local.start_us + demand.local_hops * local.hop_us[protocol] +
                              demand.far_hops * far.hop_us[protocol] +
