@@ -353,11 +353,13 @@ static void a_rank_takes_little_gpu_memory(struct rank *rank) {
     CHECK_CUDA(device_count, &devices);
     for (int i = 0; i < rank->count; i++) sharers += i % devices == rank->device;
     CHECK(sharers > 0);
-    bytes_taken(batch, 8); /* the driver keeps code and stacks from the first launch on */
+    /* Kernels are loaded once for all communicators, and stay as long as there is one. */
+    comm_t first = rank_connect(rank, 1, NULL);
+    bytes_taken(batch, 8); /* the driver keeps stacks from the first launch on */
     int64_t of_eight = bytes_taken(batch, 8) / sharers, of_one = bytes_taken(batch, 1);
     CHECK_THAT(of_eight <= 64 * MIB && of_one <= 2 * MIB, "%ld bytes at 8 ranks, %ld at 1",
                of_eight, of_one);
-    batch_destroy(batch);
+    leave(batch, first);
 }
 
 static void *simulator_function(const char *name) {

@@ -224,7 +224,8 @@ static void two_hundred_cycles_leak_nothing(struct rank *rank) {
 
 static void one_rank_allocates_next_to_nothing(struct rank *rank) {
     struct batch *batch = batch_create(rank, MIB);
-    rank_leave(rank, rank_connect(rank, 1, NULL)); /* loads the kernels */
+    comm_t first = rank_connect(rank, 1, NULL); /* holds the kernels, which all of them share */
+    batch_exercise(batch, first, 1000, 2);
     struct usage before = measure();
     comm_t comm = rank_connect(rank, 1, NULL);
     batch_exercise(batch, comm, 1000, 1);
@@ -233,6 +234,7 @@ static void one_rank_allocates_next_to_nothing(struct rank *rank) {
     before.mapped_shared += 2;
     check_usage(before, MIB / 4);
     rank_leave(rank, comm);
+    rank_leave(rank, first);
     batch_destroy(batch);
 }
 

@@ -1,8 +1,10 @@
 #include "core/cuda_driver.h"
 #include "core/error.h"
 #include <dlfcn.h>
+#include <fcntl.h>
 #include <pthread.h>
 #include <string.h>
+#include <unistd.h>
 
 /* What the toolkit's link-time stand-in for the driver answers. */
 enum { CUDA_STUB_LIBRARY = 34 };
@@ -53,6 +55,13 @@ comm_result_t cuda_load(int *device_count) {
 void cuda_describe(int status, const char *call) {
     for (int i = 0; i < FUNCTION_COUNT; i++)
         if (strcmp(call, functions[i].name) == 0) call = functions[i].symbol;
+    /* The driver does not say when it is descriptors that ran out. */
+    int spare = open("/", O_PATH | O_CLOEXEC);
+    if (spare < 0) {
+        error_format_errno("%s failed with CUDA error %d", call, status);
+        return;
+    }
+    close(spare);
     const char *text = NULL;
     cuda.error_string(status, &text);
     error_format("%s failed: %s (CUDA error %d)", call, text ? text : "unknown error", status);

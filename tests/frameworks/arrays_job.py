@@ -62,6 +62,7 @@ def cupy_array(comm, factor):
 
 
 def numba_array(comm, factor):
+    vars(numpy).setdefault("row_stack", numpy.vstack)  # NumPy 2.5 dropped it; numba-cuda wants it
     from numba import cuda
 
     cuda.select_device(DEVICE)
