@@ -43,6 +43,7 @@ struct sweep {
     const char *transport; /* or the library's choice */
     int hosts;             /* processes are dealt onto this many at random; threads in order */
     int every;             /* takes one in this many of the pairs of way and rank count */
+    int ranks;             /* only this rank count, or any */
     size_t batch_bytes;
     bool all_blocks; /* else some rounds get two, so that small messages wrap their FIFOs */
     bool needs_gpu;
@@ -150,6 +151,11 @@ static void run_round(struct round *round, const struct sweep *sweep, const stru
     if (rank->index == 0) *(bool *)rank->shared = true;
 }
 
+static void eager_then_graphs(struct round *round) {
+    every_type_and_operator(round);
+    graph_replays(round);
+}
+
 /* Less effort thins the rounds out as well as shortening them; more effort runs them all. */
 static bool is_wanted(const struct sweep *sweep, int way, int size) {
     bool has_protocols = option_on_gpu() && !sweep->hosts &&
@@ -157,6 +163,7 @@ static bool is_wanted(const struct sweep *sweep, int way, int size) {
     if (strcmp(ways[way].protocol, "latency") == 0 && !has_protocols) return false;
     if (!option_allows("TEST_ALGO", ways[way].algorithm)) return false;
     if (!option_allows_ranks(rank_counts[size])) return false;
+    if (sweep->ranks && sweep->ranks != rank_counts[size]) return false;
     if (getenv("TEST_RANKS") || option_scaled(100) > 100) return true;
     int every = sweep->every * (option_scaled(100) < 50 ? 3 : 1);
     int pair = way * COUNT_OF(rank_counts) + size;
@@ -183,6 +190,7 @@ static void run_sweep(void **state) {
     int nranks = 1;
     for (int size = 0; size < COUNT_OF(rank_counts); size++)
         if (option_allows_ranks(rank_counts[size])) nranks = rank_counts[size];
+    if (sweep->ranks) nranks = sweep->ranks;
     struct job job = {.run = sweep_on_rank,
                       .argument = sweep,
                       .nranks = nranks,
@@ -278,6 +286,10 @@ int main(void) {
               .needs_gpu = true),
         SWEEP(graphs_replay_across_hosts, graph_replays, JOB_PROCESSES, .hosts = 2, .every = 4,
               .needs_gpu = true),
+        SWEEP(two_hosts_of_one_rank, eager_then_graphs, JOB_THREADS, .hosts = 2, .ranks = 2,
+              .every = 1, .needs_gpu = true),
+        SWEEP(two_hosts_of_four_ranks, eager_then_graphs, JOB_THREADS, .hosts = 2, .ranks = 8,
+              .every = 1, .needs_gpu = true),
         cmocka_unit_test(counts_above_two_to_the_31_work),
         cmocka_unit_test(processes_share_a_gpu_without_mps),
     };
