@@ -76,13 +76,20 @@ def sample(value: float, run: Run, case: Case) -> Sample:
     return Sample(value, f"{run.ranks} ranks {case}", run.ranks)
 
 
-def ratios(runs: Iterable[Run], over: str, under: str, wanted: Filter) -> list[Sample]:
+def is_empty(run: Run, case: Case) -> bool:
+    """Say whether the size rounded down to nothing, as 8 bytes do in blocks for many ranks."""
+    return run.of(OURS)[case].busbw == 0 if case in run.of(OURS) else False
+
+
+def ratios(
+    runs: Iterable[Run], over: str, under: str, wanted: Filter, *, empty: bool = False
+) -> list[Sample]:
     """Divide one contender's times by another's, within each run."""
     return [
         sample(figure.time_us / run.of(under)[case].time_us, run, case)
         for run in runs
         for case, figure in run.of(over).items()
-        if wanted(case) and case in run.of(under)
+        if wanted(case) and case in run.of(under) and is_empty(run, case) == empty
     ]
 
 
@@ -134,6 +141,8 @@ def latency_targets(results: Results) -> Iterator[Target]:
     yield Target("All-reduce, 1 MiB", SPEED, 2, gains(sweeps, cases(ALL_REDUCE, MIB, MIB)))
     others = gains(with_ranks(sweeps, 8), cases(FIVE[1:], last=MIB))
     yield Target("The other four to 1 MiB, 8 ranks", SPEED, 2, others)
+    empty = ratios(sweeps, "nccl", OURS, lambda _: True, empty=True)
+    yield Target("Calls with a count of zero", SPEED, 1, empty)
 
 
 def bandwidth_targets(results: Results) -> Iterator[Target]:

@@ -36,6 +36,13 @@ class Verdicts(unittest.TestCase):
         expected = [("met", "3.00x"), ("met", "3.00x"), ("missed 1 of 1", "3.00x")]
         self.assertEqual(judged("All-reduce to 32 KiB, graph,", *runs), expected)
 
+    def test_an_empty_call_is_judged_apart(self):
+        case = Case("allgather", "float32", "graph", 8)
+        run = made_up("sweep-8", 8, case, {"libcomm": 4.0, "nccl": 1.0})
+        run.figures["libcomm"][case] = Figure(4.0, 4.0, 0.0, 0)
+        self.assertEqual(judged("The other four", run), [])
+        self.assertEqual(judged("Calls with a count of zero", run), [("missed 1 of 1", "0.25x")])
+
     def test_upper_bounds_are_missed_from_above(self):
         run = made_up("sweep-8", 8, SMALL, {"libcomm": 65, "nccl": 650})
         self.assertEqual(judged("Init", run), [("met", "10.00x"), ("missed 1 of 1", "65.00 MiB")])
