@@ -32,11 +32,15 @@ struct Channel {
 
     DEVICE bool await(uint32_t send, uint32_t receive) const {
         int port = lane_index();
-        bool needs_room = send & port_bit(port), needs_slot = receive & port_bit(port);
+        gpu_link &to = state.to[port];
+        bool needs_slot = receive & port_bit(port);
+        bool needs_room = (send & port_bit(port)) && !knows_of_room(me, to);
         return warp_wait(me, WAIT_COLLECTIVE, [&] {
+            uint64_t credit = needs_room ? load_credit<latency>(to) : 0;
             if (needs_slot) needs_slot = !has_arrived<latency>(me, state.from[port], state.stamp);
-            if (needs_room) needs_room = !has_room(me, state.to[port]);
-            return needs_slot ? state.from[port].peer : needs_room ? state.to[port].peer : -1;
+            if (needs_room) to.credit = credit;
+            needs_room = needs_room && !knows_of_room(me, to);
+            return needs_slot ? state.from[port].peer : needs_room ? to.peer : -1;
         });
     }
 
@@ -83,7 +87,7 @@ struct Channel {
 
     // With lines, data does not wait for headers. But a header goes out only after those that came
     // in have matched, so no rank downstream of a mismatch finishes.
-    template <int width, class MoveAt>
+    template <int usual_sources, class MoveAt>
     DEVICE bool take(const work &work, int own_port, const step &step, MoveAt move_at) const {
         bool going = true;
         if (Team::minds_links()) {
@@ -99,13 +103,14 @@ struct Channel {
         Team::share(step.moves, [&](int j, Crew crew) {
             move move = move_at(j);
             if constexpr (latency) {
-                LineMove<Element> lines(work, own_port, move, crew);
+                LineMove<Element> lines(work, own_port, move, crew, lines_for_each(move, crew));
                 going = going &&
-                        (lines.is_long_copy()
-                             ? lines.template copy<4>(me, state.slots)
-                             : lines.template make<width>(me, state.slots, lines.first_input()));
+                        (lines.folds()
+                             ? lines.template fold<(usual_sources > 4 ? 8 : 4), 1>(me, state.slots)
+                         : lines.lines_each > 1 ? lines.template copy<4>(me, state.slots)
+                                                : lines.template copy<1>(me, state.slots));
             } else {
-                move_bulk<Element>(
+                move_bulk<Element, usual_sources>(
                     ends_of(state.slots, own_port, work, move, move.from_offset, move.to_offset),
                     work, move, crew);
             }
@@ -188,7 +193,7 @@ DEVICE void run_collectives(const gpu_collectives &arguments) {
 
     Channel<Element, latency> channel = {me, state, index, lane};
     int done = 0;
-    NOT_UNROLLED for (int i = 0; going && i < arguments.count; i++) {
+    FOR_ROLLED (int i = 0; going && i < arguments.count; i++) {
         if (index >= works[i].channels) continue;
         done++;
         if (minds) {
@@ -217,11 +222,12 @@ DEVICE void run_collectives(const gpu_collectives &arguments) {
     if (thread_index() == 0) leave(me, COLLECTIVE_EXITS);
 }
 
-// The bandwidth protocol needs all the registers that it can get, for loads in flight.
+// The bandwidth protocol needs all the registers that it can get for loads in flight, and the
+// latency protocol so as not to spill.
 #define COLLECTIVE_KERNELS(family, Algorithm, type, Element)                                       \
     KERNEL(family##_bandwidth_##type, BLOCK_THREADS, 1, gpu_collectives) {                         \
         run_collectives<Algorithm, Element, false>(arguments);                                     \
     }                                                                                              \
-    KERNEL(family##_latency_##type, BLOCK_THREADS, 2, gpu_collectives) {                           \
+    KERNEL(family##_latency_##type, BLOCK_THREADS, 1, gpu_collectives) {                           \
         run_collectives<Algorithm, Element, true>(arguments);                                      \
     }

@@ -13,15 +13,15 @@ struct Direct {
     template <class Channel>
     static DEVICE bool run(const Channel &channel, const work &work) {
         const route *place = channel.place();
-        NOT_UNROLLED for (uint64_t piece = channel.index; piece < work.pieces;
-                          piece += work.channels)
-            NOT_UNROLLED for (int index = 0; index < direct_steps(&work); index++) {
-            phase phase = direct_phase(&work, place, index);
-            step step = direct_step(&work, place, phase, piece);
-            auto move_at = [&](int j) { return direct_move(&work, place, phase, piece, j); };
-            if (phase.from && !channel.template take<4>(work, channel.me.rank, step, move_at))
-                return false;
-        }
+        FOR_ROLLED (uint64_t piece = channel.index; piece < work.pieces; piece += work.channels)
+            FOR_ROLLED (int index = 0; index < direct_steps(&work); index++) {
+                phase phase = direct_phase(&work, place, index);
+                step step = direct_step(&work, place, phase, piece);
+                auto move_at = [&](int j) { return direct_move(&work, place, phase, piece, j); };
+                if (phase.from && !channel.template take<USUAL_DIRECT_RANKS>(work, channel.me.rank,
+                                                                             step, move_at))
+                    return false;
+            }
         return true;
     }
 };

@@ -22,10 +22,25 @@ DEVICE Slot slot_of(const gpu_rank &me, const gpu_link &link) {
     return {link.end.payload + (uint32_t(link.slot) & (me.depth - 1)) * me.slot_bytes, 0};
 }
 
-DEVICE bool has_room(const gpu_rank &me, gpu_link &link) {
-    if (fifo_has_room(link.credit, link.slot, me.depth)) return true;
-    link.credit = load_acquire(link.end.credit);
+// Lines need no ordering here, as give_credit explains.
+template <bool latency>
+DEVICE uint64_t load_credit(const gpu_link &link) {
+    return latency ? load_relaxed(link.end.credit) : load_acquire(link.end.credit);
+}
+
+DEVICE bool knows_of_room(const gpu_rank &me, const gpu_link &link) {
     return fifo_has_room(link.credit, link.slot, me.depth);
+}
+
+DEVICE bool has_room(const gpu_rank &me, gpu_link &link) {
+    if (!knows_of_room(me, link)) link.credit = load_credit<false>(link);
+    return knows_of_room(me, link);
+}
+
+// The link as it will be `slots` from now.
+DEVICE gpu_link link_after(gpu_link link, int slots) {
+    link.slot += slots;
+    return link;
 }
 
 // For a whole warp, each lane with a link of its own. False after an abort.
@@ -49,7 +64,7 @@ DEVICE bool has_arrived(const gpu_rank &me, const gpu_link &link, fifo_header st
     if (!fifo_has_arrived(header, link.slot)) return false;
     if (bytes) *bytes = fifo_payload_bytes(header);
     if (fifo_matches(header, stamp)) return true;
-    record_fault(me, FAULT_MISMATCH, link.peer, stamp, fifo_unseal(header));
+    record_fault(me.status, me.journal, FAULT_MISMATCH, link.peer, stamp, fifo_unseal(header));
     return false;
 }
 
@@ -65,14 +80,16 @@ DEVICE void publish(gpu_link &link, fifo_header stamp, uint32_t bytes) {
 // would have shown the wrong flag, and every line has been accepted.
 DEVICE void give_credit(const gpu_link &link) { store_relaxed(link.end.credit, link.slot); }
 
+DEVICE_CALLED void wipe_lines(char *lines, uint32_t bytes) {
+    FOR_ROLLED (uint32_t at = 0; at < bytes; at += sizeof(Words))
+        store_words_relaxed(lines + at, {0, 0});
+    fence_release();
+}
+
 // Moves past a slot of a link that has lines; its credit is then owed.
 DEVICE void finish_slot(const gpu_rank &me, gpu_link &link) {
-    if (uint32_t(link.slot + FIFO_DEPTH) % WIPE_PERIOD < FIFO_DEPTH) {
-        char *lines = lines_of(me, link);
-        NOT_UNROLLED for (uint32_t at = 0; at < 2 * me.line_bytes; at += sizeof(Words))
-            store_words_relaxed(lines + at, {0, 0});
-        fence_release();
-    }
+    if (uint32_t(link.slot + FIFO_DEPTH) % WIPE_PERIOD < FIFO_DEPTH)
+        wipe_lines(lines_of(me, link), 2 * me.line_bytes);
     link.slot++;
 }
 

@@ -12,8 +12,8 @@
 
 #define DEVICE __device__ __forceinline__
 #define DEVICE_CALLED __device__ __noinline__
-#define UNROLLED _Pragma("unroll")
-#define NOT_UNROLLED _Pragma("unroll 1")
+#define FOR_UNROLLED(...) _Pragma("unroll") for (__VA_ARGS__)
+#define FOR_ROLLED(...) _Pragma("unroll 1") for (__VA_ARGS__)
 #define BLOCK_SHARED __shared__
 #define KERNEL(name, threads, blocks_per_multiprocessor, Arguments)                                \
     extern "C" __global__ void __launch_bounds__(threads, blocks_per_multiprocessor)               \
@@ -65,13 +65,29 @@ DEVICE void store_words_relaxed(void *at, Words value) {
                  : "memory");
 }
 
+// Under an `if`, each of a series of accesses would get a branch, and wait for its own address.
+DEVICE void load_words_relaxed_if(bool wanted, const void *at, Words &value) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0;"
+                 "  @p ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2]; }"
+                 : "+l"(value.low), "+l"(value.high)
+                 : "l"(at), "r"((uint32_t)wanted)
+                 : "memory");
+}
+
+DEVICE void store_words_relaxed_if(bool wanted, void *at, Words value) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0;"
+                 "  @p st.relaxed.sys.global.v2.u64 [%0], {%1, %2}; }" ::"l"(at),
+                 "l"(value.low), "l"(value.high), "r"((uint32_t)wanted)
+                 : "memory");
+}
+
 // Makes the relaxed stores that follow release what this thread has done or seen.
 DEVICE void fence_release() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
 
 // ---- Bulk data, ordered by the above ----
 
-// How L2 is to treat an access. The caller's buffers stream through once, and should leave the
-// cache to the FIFOs.
+// How L2 is to treat an access. The caller's buffers stream through once, and a slot is dead once
+// read: both should leave the cache to the slots that are on their way.
 DEVICE uint64_t cache_policy(bool streaming) {
     uint64_t passing = 0, staying = 0;
 #if __CUDA_ARCH__ >= 800
@@ -89,18 +105,20 @@ DEVICE uint64_t cache_policy(bool streaming) {
 #define CACHE_POLICY ""
 #endif
 
-DEVICE Words load_bulk(const void *at, uint64_t policy) {
+template <bool streaming>
+DEVICE Words load_bulk(const void *at) {
     Words value;
     asm volatile("ld.global.cg" CACHE_HINT ".v2.u64 {%0, %1}, [%2]" CACHE_POLICY ";"
                  : "=l"(value.low), "=l"(value.high)
-                 : "l"(at), "l"(policy)
+                 : "l"(at), "l"(cache_policy(streaming))
                  : "memory");
     return value;
 }
 
-DEVICE void store_bulk(void *at, Words value, uint64_t policy) {
+template <bool streaming>
+DEVICE void store_bulk(void *at, Words value) {
     asm volatile("st.global" CACHE_HINT ".v2.u64 [%2], {%0, %1}" CACHE_POLICY ";" ::"l"(value.low),
-                 "l"(value.high), "l"(at), "l"(policy)
+                 "l"(value.high), "l"(at), "l"(cache_policy(streaming))
                  : "memory");
 }
 
@@ -194,6 +212,23 @@ DEVICE FloatPair widen_bfloat16(uint32_t bits) {
 DEVICE uint32_t narrow_bfloat16(FloatPair pair) {
     __nv_bfloat162 halves = __floats2bfloat162_rn(pair.first, pair.second);
     return *reinterpret_cast<uint32_t *>(&halves);
+}
+
+DEVICE uint32_t add_float16(uint32_t left, uint32_t right) {
+    uint32_t sums;
+    asm("add.rn.f16x2 %0, %1, %2;" : "=r"(sums) : "r"(left), "r"(right));
+    return sums;
+}
+
+DEVICE uint32_t add_bfloat16(uint32_t left, uint32_t right) {
+#if __CUDA_ARCH__ >= 900
+    uint32_t sums;
+    asm("add.rn.bf16x2 %0, %1, %2;" : "=r"(sums) : "r"(left), "r"(right));
+    return sums;
+#else
+    FloatPair a = widen_bfloat16(left), b = widen_bfloat16(right);
+    return narrow_bfloat16({a.first + b.first, a.second + b.second});
+#endif
 }
 
 // Before sm_89 these are long routines, and inlining them would take most of the build's time.

@@ -20,7 +20,7 @@ DEVICE uint64_t claim(const gpu_rank &me, int word) {
 // are in no known state. Either way the only way on is the abort.
 DEVICE bool claim_holds(const gpu_rank &me, uint64_t sequence) {
     if (!warp_ballot(sequence == CLAIMED)) return true;
-    if (lane_index() == 0) record_fault(me, FAULT_OVERLAP);
+    if (lane_index() == 0) record_fault(me.status, me.journal, FAULT_OVERLAP);
     while (!is_aborted(me)) spin_again();
     return false;
 }
@@ -36,8 +36,8 @@ DEVICE void leave(const gpu_rank &me, Exits which) {
 DEVICE void poison(char *output, uint64_t bytes) {
     uint64_t head = -reinterpret_cast<uintptr_t>(output) % sizeof(Words);
     uint64_t vectors = bytes > head ? (bytes - head) / sizeof(Words) : 0;
-    NOT_UNROLLED for (uint64_t i = thread_index(); i < vectors; i += thread_count())
-        store_bulk(output + head + i * sizeof(Words), {~0ULL, ~0ULL}, cache_policy(true));
+    FOR_ROLLED (uint64_t i = thread_index(); i < vectors; i += thread_count())
+        store_bulk<true>(output + head + i * sizeof(Words), {~0ULL, ~0ULL});
     uint64_t tail = head + vectors * sizeof(Words) + thread_index();
     if (thread_index() < head && thread_index() < bytes) output[thread_index()] = char(0xFF);
     if (tail < bytes) output[tail] = char(0xFF);

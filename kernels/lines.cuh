@@ -11,183 +11,258 @@ using BitsOf = std::conditional_t<
     std::conditional_t<sizeof(Stored) == 2, uint16_t,
                        std::conditional_t<sizeof(Stored) == 4, uint32_t, uint64_t>>>;
 
-DEVICE bool is_whole_word(const void *at, uint32_t bytes) {
-    return bytes >= sizeof(uint64_t) && reinterpret_cast<uintptr_t>(at) % sizeof(uint64_t) == 0;
-}
-
-// Up to 8 of the `bytes` that remain of a caller's buffer.
+// Up to 8 of the `bytes` that remain of a caller's buffer, which may be none or fewer, an element
+// at a time. No load waits for another.
 template <class Bits>
-DEVICE uint64_t load_payload(const char *at, uint32_t bytes) {
-    if (is_whole_word(at, bytes)) return *reinterpret_cast<const uint64_t *>(at);
-    uint64_t payload = 0;
-    UNROLLED for (uint32_t i = 0; i < sizeof payload; i += sizeof(Bits)) if (i < bytes) payload |=
-        uint64_t(*reinterpret_cast<const Bits *>(at + i)) << 8 * i;
-    return payload;
+DEVICE uint64_t load_elements(const char *at, int bytes) {
+    Bits elements[sizeof(uint64_t) / sizeof(Bits)];
+    FOR_UNROLLED (int i = 0; i < int(sizeof(uint64_t) / sizeof(Bits)); i++)
+        elements[i] = i * int(sizeof(Bits)) < bytes ? reinterpret_cast<const Bits *>(at)[i] : 0;
+    return same_bits<uint64_t>(elements);
 }
 
 template <class Bits>
-DEVICE void store_payload(char *at, uint32_t bytes, uint64_t payload) {
-    if (is_whole_word(at, bytes)) {
-        *reinterpret_cast<uint64_t *>(at) = payload;
-        return;
-    }
-    UNROLLED for (uint32_t i = 0; i < sizeof payload; i += sizeof(Bits)) if (i < bytes) *
-        reinterpret_cast<Bits *>(at + i) = Bits(payload >> 8 * i);
+DEVICE void store_elements(char *at, int bytes, uint64_t payload) {
+    FOR_UNROLLED (int i = 0; i < int(sizeof payload); i += sizeof(Bits))
+        if (i < bytes) *reinterpret_cast<Bits *>(at + i) = Bits(payload >> 8 * i);
 }
 
 DEVICE Words line_of(uint64_t payload, uint32_t flag) {
     return {uint32_t(payload) | uint64_t(flag) << 32, payload >> 32 | uint64_t(flag) << 32};
 }
 
+DEVICE uint64_t payload_of(Words line) { return uint32_t(line.low) | line.high << 32; }
+
 // Non-zero unless the line has arrived whole.
-DEVICE uint32_t open_line(Words line, uint32_t flag, uint64_t &payload) {
-    payload = uint32_t(line.low) | line.high << 32;
+DEVICE uint32_t wrong_flags(Words line, uint32_t flag) {
     return (uint32_t(line.low >> 32) ^ flag) | (uint32_t(line.high >> 32) ^ flag);
 }
 
-DEVICE uint32_t read_line(const char *at, uint32_t flag, uint64_t &payload) {
-    return open_line(load_words_relaxed(at), flag, payload);
+// What few operations need is kept out of the others' way.
+template <class Element>
+DEVICE_CALLED uint64_t scaled_payload(uint64_t payload, typename Element::Value scale) {
+    return scaled<Element>(payload, scale);
 }
 
-// A thread's share of a move: the payloads at `first`, `first + stride` and so on. Functions that
-// give a bool give false after an abort.
+template <class Element>
+DEVICE_CALLED uint64_t divided_payload(Values<Element, uint64_t> sums, int divisor) {
+    sums.divide(divisor);
+    return sums.rounded();
+}
+
+// The lowest port of a set and those within `width` of it, taken out of the set.
+template <int width>
+struct Window {
+    int base;
+    uint32_t ports; // from `base` on
+
+    DEVICE explicit Window(uint32_t &set) : base(lowest_bit(set)), ports(set >> base) {
+        set &= ~((port_bit(width) - 1) << base);
+    }
+
+    DEVICE bool has(int s) const { return ports & port_bit(s); }
+
+    DEVICE void load(const Slot *table, Slot (&slots)[width]) const {
+        FOR_UNROLLED (int s = 0; s < width; s++) slots[s] = load_slot(table[base + s]);
+    }
+};
+
+DEVICE uint32_t lines_for_each(const move &move, Crew crew) {
+    uint32_t pass_bytes = crew.threads * LINE_PAYLOAD_BYTES;
+    return move.bytes <= pass_bytes ? 1 : (move.bytes + pass_bytes - 1) / pass_bytes;
+}
+
+// A thread's share of a move. Each warp has a stretch of it that ends at `end`, and the thread the
+// payloads at `first`, `first + stride` and so on, `count` of them in flight at a time. Functions
+// that give a bool give false after an abort.
+//
+// One warp runs an instruction in about five cycles, so a microsecond is 400 of them. Hence ports
+// are taken in windows of `width` neighbours, whose slots lie at constant offsets, and nothing is
+// worked out inside a polling loop.
 template <class Element>
 struct LineMove {
     using Bits = BitsOf<typename Element::Stored>;
     using Sums = Values<Element, uint64_t>;
 
+    static constexpr uint32_t stride = WARP_THREADS * LINE_PAYLOAD_BYTES;
+
     const work &operation;
     uint32_t own, from, to; // port bits
-    uint32_t first, stride, bytes, from_offset, to_offset;
+    uint32_t lines_each, first, end, from_offset, to_offset;
     int divisor;
     const char *input;
     char *output;
 
-    DEVICE LineMove(const work &work, int own_port, const move &move, Crew crew)
-        : operation(work), own(port_bit(own_port)), from(move.from), to(move.to),
-          first(crew.thread * LINE_PAYLOAD_BYTES), stride(crew.threads * LINE_PAYLOAD_BYTES),
-          bytes(move.bytes), from_offset(move.from_offset), to_offset(move.to_offset),
-          divisor(move.finishes ? work.divisor : 1), input(work.input + move.input_offset),
-          output(work.output + move.output_offset) {}
+    DEVICE LineMove(const work &work, int own_port, const move &move, Crew crew, uint32_t lines)
+        : operation(work), own(port_bit(own_port)), from(move.from), to(move.to), lines_each(lines),
+          first(crew.thread / WARP_THREADS * lines * stride + lane_index() * LINE_PAYLOAD_BYTES),
+          end((crew.thread / WARP_THREADS + 1) * lines * stride), from_offset(move.from_offset),
+          to_offset(move.to_offset), divisor(move.finishes ? work.divisor : 1),
+          input(work.input + move.input_offset), output(work.output + move.output_offset) {
+        if (end > move.bytes) end = move.bytes;
+    }
 
     DEVICE bool folds() const { return (from & (from - 1)) || divisor > 1; }
+    DEVICE bool has(uint32_t at, int i) const { return i == 0 || i * stride < end - at; }
 
-    DEVICE uint64_t read_input(uint32_t at) const {
-        if (!(from & own) || at >= bytes) return 0;
-        uint64_t payload = load_payload<Bits>(input + at, bytes - at);
-        if (operation.scaling == SCALE_NONE) return payload;
-        return scaled<Element>(payload, scale_of<Element>(operation));
-    }
+    // ---- The caller's buffers ----
 
-    DEVICE uint64_t first_input() const { return read_input(first); }
-
-    // `count` payloads, a stride apart, from the one source.
-    template <int count>
-    DEVICE bool receive(const gpu_rank &me, const Slots &slots, uint32_t at,
-                        uint64_t (&payloads)[count]) const {
-        Slot slot = slots.from[lowest_bit(from)];
-        for (uint32_t passes = 0;;) {
-            Words lines[count];
-            UNROLLED for (int i = 0; i < count; i++) {
-                uint32_t offset = i == 0 || at + i * stride < bytes ? at + i * stride : at;
-                lines[i] = load_words_relaxed(slot.at + 2 * (from_offset + offset));
-            }
-            uint32_t wrong = 0;
-            UNROLLED for (int i = 0; i < count; i++) wrong |=
-                open_line(lines[i], slot.flag, payloads[i]);
-            if (!wrong) return true;
-            if (!keep_waiting(me, passes)) return false;
-        }
+    // Whether a batch can take whole words without a test for each.
+    DEVICE bool is_whole(const char *buffer, uint32_t at, int count) const {
+        return reinterpret_cast<uintptr_t>(buffer) % LINE_PAYLOAD_BYTES == 0 &&
+               (end % LINE_PAYLOAD_BYTES == 0 ||
+                at + (count - 1) * stride + LINE_PAYLOAD_BYTES <= end);
     }
 
     template <int count>
-    DEVICE void deliver(const Slots &slots, uint32_t at, const uint64_t (&payloads)[count]) const {
-        NOT_UNROLLED for (uint32_t ports = to & ~own; ports;) {
-            Slot slot = slots.to[take_port(ports)];
-            UNROLLED for (int i = 0; i < count; i++) if (i == 0 || at + i * stride < bytes)
-                store_words_relaxed(slot.at + 2 * (to_offset + at + i * stride),
-                                    line_of(payloads[i], slot.flag));
+    DEVICE void read_input(uint32_t at, uint64_t (&payloads)[count]) const {
+        FOR_UNROLLED (auto &payload : payloads) payload = 0;
+        if (!(from & own)) return;
+        if (is_whole(input, at, count)) {
+            FOR_UNROLLED (int i = 0; i < count; i++)
+                if (has(at, i))
+                    payloads[i] = *reinterpret_cast<const uint64_t *>(input + at + i * stride);
+        } else {
+            FOR_UNROLLED (int i = 0; i < count; i++)
+                payloads[i] = load_elements<Bits>(input + at + i * stride, end - (at + i * stride));
         }
+        if (operation.scaling == SCALE_NONE) return;
+        FOR_UNROLLED (auto &payload : payloads)
+            payload = scaled_payload<Element>(payload, scale_of<Element>(operation));
+    }
+
+    template <int count>
+    DEVICE void write_output(uint32_t at, const uint64_t (&payloads)[count]) const {
         if (!(to & own)) return;
-        UNROLLED for (int i = 0; i < count; i++, at += stride) if (i == 0 || at < bytes)
-            store_payload<Bits>(output + at, bytes - at, payloads[i]);
+        if (is_whole(output, at, count)) {
+            FOR_UNROLLED (int i = 0; i < count; i++)
+                if (has(at, i))
+                    *reinterpret_cast<uint64_t *>(output + at + i * stride) = payloads[i];
+        } else {
+            FOR_UNROLLED (int i = 0; i < count; i++)
+                store_elements<Bits>(output + at + i * stride, end - (at + i * stride),
+                                     payloads[i]);
+        }
     }
 
-    // Polls the first `width` of `ports` together, and takes them out of the set.
-    template <int width>
-    DEVICE bool gather(const gpu_rank &me, const Slots &slots, uint32_t &ports, uint32_t at,
-                       uint64_t own_payload, uint64_t (&payloads)[width]) const {
-        for (uint32_t passes = 0, batch = ports;; ports = batch) {
-            Words lines[width];
-            uint32_t wrong = 0, again = batch;
-            UNROLLED for (auto &line : lines) {
-                line = {0, 0};
-                if (ports & -ports & ~own)
-                    line = load_words_relaxed(slots.from[lowest_bit(ports)].at +
-                                              2 * (from_offset + at));
-                ports &= ports - 1;
-            }
-            UNROLLED for (int s = 0; s < width; s++, again &= again - 1) {
-                payloads[s] = own_payload;
-                if (again & -again & ~own)
-                    wrong |= open_line(lines[s], slots.from[lowest_bit(again)].flag, payloads[s]);
-            }
+    // ---- One slot ----
+
+    template <int count>
+    DEVICE void send(bool wanted, Slot slot, uint32_t at, const uint64_t (&payloads)[count]) const {
+        FOR_UNROLLED (int i = 0; i < count; i++)
+            store_words_relaxed_if(wanted && has(at, i),
+                                   slot.at + 2 * (to_offset + at) + 2 * i * stride,
+                                   line_of(payloads[i], slot.flag));
+    }
+
+    // A batch of lines that a thread waits for. Those that it does not want count as arrived.
+    template <int count>
+    struct Awaited {
+        const char *at;
+        uint32_t flag;
+        bool wanted;
+        Words lines[count];
+
+        DEVICE void expect(const LineMove &move, Slot slot, uint32_t offset, bool wants) {
+            at = slot.at + 2 * (move.from_offset + offset);
+            flag = slot.flag;
+            wanted = wants;
+            FOR_UNROLLED (auto &line : lines) line = line_of(0, flag);
+        }
+
+        DEVICE void look(const LineMove &move, uint32_t offset) {
+            FOR_UNROLLED (int i = 0; i < count; i++)
+                load_words_relaxed_if(wanted && move.has(offset, i), at + 2 * i * stride, lines[i]);
+        }
+
+        DEVICE uint32_t missing() const {
+            uint32_t wrong = 0;
+            FOR_UNROLLED (auto &line : lines) wrong |= wrong_flags(line, flag);
+            return wrong;
+        }
+    };
+
+    template <int count>
+    DEVICE void finish(Sums (&sums)[count], uint64_t (&payloads)[count]) const {
+        FOR_UNROLLED (int i = 0; i < count; i++) {
+            payloads[i] =
+                divisor > 1 ? divided_payload<Element>(sums[i], divisor) : sums[i].rounded();
+        }
+    }
+
+    // ---- Any number of slots ----
+
+    template <int width, int count>
+    DEVICE void deliver(const Slots &slots, uint32_t at, const uint64_t (&payloads)[count]) const {
+        FOR_ROLLED (uint32_t ports = to & ~own; ports;) {
+            Window<width> window(ports);
+            Slot targets[width];
+            window.load(slots.to, targets);
+            FOR_UNROLLED (int s = 0; s < width; s++) send(window.has(s), targets[s], at, payloads);
+        }
+        write_output(at, payloads);
+    }
+
+    template <int width, int count>
+    DEVICE bool gather(const gpu_rank &me, const Slots &slots, uint32_t at, Window<width> window,
+                       Awaited<count> (&sources)[width]) const {
+        window.ports &= ~(own >> window.base);
+        Slot places[width];
+        window.load(slots.from, places);
+        FOR_UNROLLED (int s = 0; s < width; s++)
+            sources[s].expect(*this, places[s], at, window.has(s));
+        for (uint32_t passes = 0;;) {
+            uint32_t wrong = 0;
+            FOR_UNROLLED (auto &source : sources) source.look(*this, at);
+            FOR_UNROLLED (auto &source : sources) wrong |= source.missing();
             if (!wrong) return true;
             if (!keep_waiting(me, passes)) return false;
         }
     }
 
-    // `payload` comes in as the input's, and leaves as the result.
-    template <int width>
-    DEVICE bool fold(const gpu_rank &me, const Slots &slots, uint32_t at, uint64_t &payload) const {
-        Sums sums = {};
-        NOT_UNROLLED for (uint32_t ports = from; ports;) {
-            bool starts = ports == from;
-            int count = count_bits(ports);
-            uint64_t payloads[width];
-            if (!gather(me, slots, ports, at, payload, payloads)) return false;
-            with_op(operation.op, [&](auto constant) {
-                UNROLLED for (int s = 0; s < width; s++) {
-                    if (s == 0 && starts)
-                        sums = Sums::of(payloads[s]);
-                    else if (s < count)
-                        sums.template fold<constant.value>(Sums::of(payloads[s]));
-                }
-            });
-        }
-        if (divisor > 1) sums.divide(divisor);
-        payload = sums.rounded();
-        return true;
-    }
-
-    // A line at a time, polling `width` sources together; zero is for the input alone.
-    template <int width>
-    DEVICE bool make(const gpu_rank &me, const Slots &slots, uint64_t first_payload) const {
-        uint64_t payload[1] = {first_payload};
-        NOT_UNROLLED for (uint32_t at = first; at < bytes; at += stride) {
-            uint64_t next = read_input(at + stride);
-            if constexpr (width > 0)
-                if (folds() ? !fold<width>(me, slots, at, *payload)
-                            : from != own && !receive(me, slots, at, payload))
-                    return false;
-            deliver(slots, at, payload);
-            *payload = next;
-        }
-        return true;
-    }
-
-    // Where a thread has many lines and nothing to fold, several can be in flight.
-    DEVICE bool is_long_copy() const { return bytes > 2 * stride && !folds(); }
-
+    // For a move with one source, whose bits pass unchanged.
     template <int count>
     DEVICE bool copy(const gpu_rank &me, const Slots &slots) const {
-        NOT_UNROLLED for (uint32_t at = first; at < bytes; at += count * stride) {
+        FOR_ROLLED (uint32_t at = first; at < end; at += count * stride) {
             uint64_t payloads[count];
-            if (from == own)
-                UNROLLED for (int i = 0; i < count; i++) payloads[i] = read_input(at + i * stride);
-            else if (!receive(me, slots, at, payloads))
-                return false;
-            deliver(slots, at, payloads);
+            if (from == own) {
+                read_input(at, payloads);
+            } else {
+                Awaited<count> source[1];
+                uint32_t ports = from;
+                if (!gather(me, slots, at, Window<1>(ports), source)) return false;
+                FOR_UNROLLED (int i = 0; i < count; i++) payloads[i] = payload_of(source->lines[i]);
+            }
+            deliver<(count > 2 ? 1 : 4)>(slots, at, payloads);
+        }
+        return true;
+    }
+
+    template <int width, int count>
+    DEVICE bool fold(const gpu_rank &me, const Slots &slots) const {
+        FOR_ROLLED (uint32_t at = first; at < end; at += count * stride) {
+            uint64_t payloads[count];
+            read_input(at, payloads);
+            Sums sums[count] = {};
+            FOR_ROLLED (uint32_t ports = from; ports;) {
+                bool starts = ports == from;
+                Window<width> window(ports);
+                Awaited<count> sources[width];
+                if (!gather(me, slots, at, window, sources)) return false;
+                with_op(operation.op, [&](auto constant) {
+                    FOR_UNROLLED (int s = 0; s < width; s++)
+                        FOR_UNROLLED (int i = 0; i < count; i++) {
+                            Sums next = Sums::of(sources[s].wanted ? payload_of(sources[s].lines[i])
+                                                                   : payloads[i]);
+                            if (s == 0 && starts)
+                                sums[i] = next;
+                            else if (window.has(s))
+                                sums[i].template fold<constant.value>(next);
+                        }
+                });
+            }
+            finish(sums, payloads);
+            deliver<width>(slots, at, payloads);
         }
         return true;
     }

@@ -10,8 +10,15 @@ struct alignas(16) Slot {
     uint32_t flag; // of its lines, in the latency protocol
 };
 
+// Read as two words, it takes one instruction.
+DEVICE Slot load_slot(const Slot &slot) {
+    Words words = *reinterpret_cast<const Words *>(&slot);
+    return {reinterpret_cast<char *>(words.low), uint32_t(words.high)};
+}
+
+// Ports are read up to eight at a time, and the surplus ignored.
 struct Slots {
-    Slot from[MAX_PORTS], to[MAX_PORTS];
+    Slot from[MAX_PORTS + 7], to[MAX_PORTS + 7];
 };
 
 // Whole warps.

@@ -27,16 +27,21 @@ struct Conversation {
         int peer = lane_index();
         if (!await_room(me, to, speaks)) return ABORTED;
         Slot sent = slot_of<true>(me, to), received = slot_of<true>(me, from);
-        UNROLLED for (int i = 0; i < count; i++) if (speaks && yes)
-            store_words_relaxed(sent.at + i * sizeof(Words), line_of(words[i], sent.flag));
+        FOR_UNROLLED (int i = 0; i < count; i++)
+            if (speaks && yes)
+                store_words_relaxed(sent.at + i * sizeof(Words), line_of(words[i], sent.flag));
         if (speaks) publish(to, stamp, yes);
 
         uint32_t answer = yes;
         auto has_heard = [&] {
             if (!has_arrived<false>(me, from, stamp, &answer)) return false;
             uint32_t wrong = 0;
-            UNROLLED for (int i = 0; i < count; i++) if (answer) wrong |=
-                read_line(received.at + i * sizeof(Words), received.flag, words[i]);
+            FOR_UNROLLED (int i = 0; i < count; i++)
+                if (answer) {
+                    Words line = load_words_relaxed(received.at + i * sizeof(Words));
+                    wrong |= wrong_flags(line, received.flag);
+                    words[i] = payload_of(line);
+                }
             return wrong == 0;
         };
         if (!warp_wait(me, WAIT_COLLECTIVE, [&] { return speaks && !has_heard() ? peer : -1; }))
@@ -98,12 +103,12 @@ DEVICE Agreement try_zero_copy(const gpu_collectives &arguments, const work &wor
     if (!Team::any(agreed == USE_BUFFERS)) return USE_FIFOS;
 
     route place = direct_route(me.rank, me.nranks);
-    NOT_UNROLLED for (uint64_t piece = zero_copy_first_piece(&work, &place, channel);
-                      piece < work.pieces; piece += zero_copy_stride(&work, &place)) {
+    FOR_ROLLED (uint64_t piece = zero_copy_first_piece(&work, &place, channel); piece < work.pieces;
+                piece += zero_copy_stride(&work, &place)) {
         move move = zero_copy_move(&work, &place, piece);
-        move_bulk<Element>(
-            ends_of(slots, me.rank, work, move, move.input_offset, move.output_offset), work, move,
-            {Team::thread(), Team::threads()});
+        Ends ends = ends_of(slots, me.rank, work, move, move.input_offset, move.output_offset);
+        ends.buffers = ~0U;
+        move_bulk<Element, USUAL_DIRECT_RANKS>(ends, work, move, {Team::thread(), Team::threads()});
     }
     Team::any(false);
     return Team::any(Team::minds_links() && !take_leave(me, channel, stamp)) ? ABORTED

@@ -87,17 +87,20 @@ DEVICE Value combine(Value left, Value right) {
     return keeps_left ? left : right;
 }
 
+template <int number>
+using Constant = std::integral_constant<int, number>;
+
 // Calls `body` with the operator as a compile-time constant.
 template <class Body>
 DEVICE void with_op(int op, Body body) {
     if (op == COMM_SUM)
-        body(std::integral_constant<int, COMM_SUM>());
+        body(Constant<COMM_SUM>());
     else if (op == COMM_MAX)
-        body(std::integral_constant<int, COMM_MAX>());
+        body(Constant<COMM_MAX>());
     else if (op == COMM_MIN)
-        body(std::integral_constant<int, COMM_MIN>());
+        body(Constant<COMM_MIN>());
     else
-        body(std::integral_constant<int, COMM_PROD>());
+        body(Constant<COMM_PROD>());
 }
 
 // One copy in each kernel: a division is many instructions, and only averages need it.
@@ -119,25 +122,25 @@ struct Values {
         Group bits[groups] = {};
         memcpy(bits, &unit, sizeof unit);
         Values values;
-        UNROLLED for (int i = 0; i < groups; i++)
+        FOR_UNROLLED (int i = 0; i < groups; i++)
             Element::widen(bits[i], &values.at[i * Element::group]);
         return values;
     }
 
     DEVICE Unit rounded() const {
         Group bits[groups];
-        UNROLLED for (int i = 0; i < groups; i++) bits[i] =
-            Element::narrow(&at[i * Element::group]);
+        FOR_UNROLLED (int i = 0; i < groups; i++)
+            bits[i] = Element::narrow(&at[i * Element::group]);
         return same_bits<Unit>(bits);
     }
 
     template <int op>
     DEVICE void fold(const Values &right) {
-        UNROLLED for (int i = 0; i < count; i++) at[i] = combine<op>(at[i], right.at[i]);
+        FOR_UNROLLED (int i = 0; i < count; i++) at[i] = combine<op>(at[i], right.at[i]);
     }
 
     DEVICE void divide(int divisor) {
-        UNROLLED for (int i = 0; i < count; i++) {
+        FOR_UNROLLED (int i = 0; i < count; i++) {
             if constexpr (std::is_integral_v<Value>)
                 at[i] = divide_integer(at[i], divisor);
             else
@@ -145,6 +148,24 @@ struct Values {
         }
     }
 };
+
+// Two 16-bit floats add to the same bits whether or not the sum passes through a float, which has
+// over twice their precision.
+template <class Element, int op, class Unit>
+DEVICE Unit fold_two(Unit left, Unit right) {
+    constexpr bool is_half = std::is_same_v<Element, Float16>;
+    if constexpr (op == COMM_SUM && sizeof(Unit) > 2 &&
+                  (is_half || std::is_same_v<Element, BFloat16>)) {
+        auto sums = Values<Plain<uint32_t>, Unit>::of(left), others = sums.of(right);
+        FOR_UNROLLED (int i = 0; i < sums.count; i++)
+            sums.at[i] = (is_half ? add_float16 : add_bfloat16)(sums.at[i], others.at[i]);
+        return sums.rounded();
+    } else {
+        auto sums = Values<Element, Unit>::of(left);
+        sums.template fold<op>(sums.of(right));
+        return sums.rounded();
+    }
+}
 
 template <class Element>
 DEVICE typename Element::Value scale_of(const work &work) {
@@ -157,6 +178,6 @@ DEVICE typename Element::Value scale_of(const work &work) {
 template <class Element, class Unit>
 DEVICE Unit scaled(Unit unit, typename Element::Value scale) {
     auto values = Values<Element, Unit>::of(unit);
-    UNROLLED for (auto &value : values.at) value = combine<COMM_PROD>(value, scale);
+    FOR_UNROLLED (auto &value : values.at) value = combine<COMM_PROD>(value, scale);
     return values.rounded();
 }

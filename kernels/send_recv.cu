@@ -34,9 +34,9 @@ struct Minder {
     // The caller's buffer is port 0, and the slot port 1.
     DEVICE Copy copy() const {
         const transfer &transfer = entry.transfer;
-        Ends ends = {transfer.input + start, transfer.output + start, 1, 1, 0};
-        if (!is_local() && sending) ends = {ends.source, slot_of<false>(me, link).at, 1, 2, 0};
-        if (!sending) ends = {slot_of<false>(me, link).at, ends.target, 2, 1, 0};
+        Ends ends = {transfer.input + start, transfer.output + start, 1, 1, 0, 1};
+        if (!is_local() && sending) ends = {ends.source, slot_of<false>(me, link).at, 1, 2, 0, 1};
+        if (!sending) ends = {slot_of<false>(me, link).at, ends.target, 2, 1, 0, 1};
         return {ends, piece_length(start, transfer.bytes, transfer.piece_bytes)};
     }
 

@@ -24,7 +24,8 @@ struct Team {
             (moves > 1) + (moves > 2) + (moves > 4 && threads() >= 8 * WARP_THREADS);
         uint32_t crew_threads = threads() >> halvings;
         Crew crew = {thread() & (crew_threads - 1), crew_threads};
-        NOT_UNROLLED for (uint32_t j = thread() >> lowest_bit(crew_threads); j < moves;
-                          j += 1 << halvings) make(int(j), crew);
+        FOR_ROLLED (uint32_t j = thread() >> lowest_bit(crew_threads); j < moves;
+                    j += 1 << halvings)
+            make(int(j), crew);
     }
 };

@@ -22,16 +22,16 @@ struct Tree {
         bool tree = work.shape == SHAPE_TREE;
         int steps = tree ? tree_steps(place, channel.lane) : exchange_steps(place);
         int own = tree ? int(TREE_OWN_PORT) : int(EXCHANGE_OWN_PORT);
-        NOT_UNROLLED for (uint64_t piece = channel.index; piece < work.pieces;
-                          piece += work.channels)
-            NOT_UNROLLED for (int index = 0; index < steps; index++) {
-            auto move_at = [&](int j) {
-                return tree ? tree_move(&work, place, channel.index, channel.lane, piece)
-                            : exchange_move(&work, place, piece, index, j);
-            };
-            step step = tree ? step_around(move_at(0), own) : exchange_step(&work, place, index);
-            if (!channel.template take<4>(work, own, step, move_at)) return false;
-        }
+        FOR_ROLLED (uint64_t piece = channel.index; piece < work.pieces; piece += work.channels)
+            FOR_ROLLED (int index = 0; index < steps; index++) {
+                auto move_at = [&](int j) {
+                    return tree ? tree_move(&work, place, channel.index, channel.lane, piece)
+                                : exchange_move(&work, place, piece, index, j);
+                };
+                step step =
+                    tree ? step_around(move_at(0), own) : exchange_step(&work, place, index);
+                if (!channel.template take<3>(work, own, step, move_at)) return false;
+            }
         return true;
     }
 };

@@ -24,26 +24,40 @@ DEVICE bool keep_waiting(const gpu_rank &me, uint32_t &passes) {
     return ++passes % PASSES_PER_LOOK != 0 || !is_aborted(me);
 }
 
+// Now and then during a wait, for a whole warp. Takes and gives the time when the wait was first
+// seen, or gives zero after an abort. Like all that is rarely run, it is a function of its own: a
+// short kernel spends much of its time fetching instructions, and more for each jump.
+DEVICE_CALLED uint64_t note_wait(gpu_status *status, journal *journal, wait_kind kind, int peer,
+                                 uint64_t since_ns) {
+    if (warp_ballot(is_aborted(status, journal))) return 0;
+    uint64_t now_ns = clock_ns();
+    if (since_ns == 0) since_ns = now_ns;
+    uint64_t waited_ms = (now_ns - since_ns) / 1000000;
+    peer = int(warp_read(peer, lowest_bit(warp_ballot(peer >= 0))));
+    if (lane_index() != 0 || waited_ms < JOURNAL_WAIT_THRESHOLD_MS) return since_ns;
+    store_relaxed(&journal->waits[kind], journal_pack_wait(peer, waited_ms));
+    return since_ns;
+}
+
+DEVICE_CALLED void end_wait(journal *journal, wait_kind kind, uint64_t since_ns) {
+    if (lane_index() == 0 && clock_ns() - since_ns >= JOURNAL_WAIT_THRESHOLD_MS * 1000000ULL)
+        store_relaxed(&journal->waits[kind], 0);
+}
+
 // A whole warp waits while `waiting` gives it reason to. That returns, for each lane, the peer that
 // the lane waits for, or -1. False after an abort.
 template <class Waiting>
 DEVICE bool warp_wait(const gpu_rank &me, wait_kind kind, Waiting waiting) {
     uint64_t since_ns = 0;
-    bool recorded = false;
     for (uint32_t passes = 1;; passes++) {
         int peer = waiting();
-        uint32_t late = warp_ballot(peer >= 0);
-        if (!late) break;
+        if (!warp_ballot(peer >= 0)) break;
         spin_again();
         if (passes % PASSES_PER_LOOK) continue;
-        if (warp_ballot(is_aborted(me))) return false;
-        if (since_ns == 0) since_ns = clock_ns();
-        uint64_t waited_ms = (clock_ns() - since_ns) / 1000000;
-        if (waited_ms < JOURNAL_WAIT_THRESHOLD_MS || lane_index() != lowest_bit(late)) continue;
-        store_relaxed(&me.journal->waits[kind], journal_pack_wait(peer, waited_ms));
-        recorded = true;
+        since_ns = note_wait(me.status, me.journal, kind, peer, since_ns);
+        if (since_ns == 0) return false;
     }
-    if (recorded) store_relaxed(&me.journal->waits[kind], 0);
+    if (since_ns) end_wait(me.journal, kind, since_ns);
     return true;
 }
 
@@ -51,14 +65,14 @@ DEVICE void store_entry(journal_entry *at, journal_entry entry) {
     store_words_relaxed(at, {entry.signature, entry.position});
 }
 
-DEVICE void record_fault(const gpu_rank &me, fault what, int peer = 0, fifo_header mine = {},
-                         fifo_header theirs = {}) {
-    if (local_exchange(&me.status->fault_claimed, 1)) return;
-    store_entry(&me.journal->fault_mine, fifo_journal_entry(mine));
-    store_entry(&me.journal->fault_theirs, fifo_journal_entry(theirs));
-    store_relaxed(&me.journal->fault_peer, peer);
+DEVICE_CALLED void record_fault(gpu_status *status, journal *journal, fault what, int peer = 0,
+                                fifo_header mine = {}, fifo_header theirs = {}) {
+    if (local_exchange(&status->fault_claimed, 1)) return;
+    store_entry(&journal->fault_mine, fifo_journal_entry(mine));
+    store_entry(&journal->fault_theirs, fifo_journal_entry(theirs));
+    store_relaxed(&journal->fault_peer, peer);
     fence_release();
-    store_relaxed(&me.journal->fault, what);
+    store_relaxed(&journal->fault, what);
 }
 
 // Enters a collective in the journal, and gives the header that its slots will carry.

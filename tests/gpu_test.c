@@ -434,36 +434,27 @@ static void counters_and_flags_may_wrap(struct rank *rank) {
     batch_destroy(batch);
 }
 
-static void run_job(void **job) {
-    if (!option_on_gpu()) skip_because("it needs a GPU or the simulator");
-    job_run(*job);
-}
-
-#define JOB(suffix, function, ...)                                                                 \
-    {                                                                                              \
-#function suffix, run_job, NULL, NULL, &(struct job) { .run = function, __VA_ARGS__ }      \
-    }
-
 int main(void) {
     const struct CMUnitTest tests[] = {
-        JOB("", issue_order_holds_across_streams, .nranks = 2),
-        JOB("", issue_order_holds_within_a_capture, .nranks = 2),
-        JOB("", a_receive_from_oneself_orders_its_own_stream, .nranks = 1),
-        JOB("", a_graph_launched_beside_other_work_is_an_error, .nranks = 2),
-        JOB("", ranks_of_a_group_may_share_a_stream, .nranks = 1),
-        JOB("", a_waiting_communicator_does_not_hold_up_another, .nranks = 2),
-        JOB("", no_kernel_is_loaded_while_another_spins, .nranks = 2,
-            .environment = "CUDA_MODULE_LOADING=LAZY"),
-        JOB("", a_graph_may_outlive_its_communicator, .nranks = 2),
-        JOB("", abort_ends_stuck_kernels_and_replays, .nranks = 2, .environment = "SIM_DEVICES=1"),
-        JOB("", host_memory_must_be_reachable, .nranks = 2),
-        JOB("", the_current_context_is_left_alone, .nranks = 2),
-        JOB("", a_rank_takes_little_gpu_memory, .nranks = 8,
-            .environment = "SIM_MULTIPROCESSORS=132 SIM_STRESS="),
-        JOB("_in_threads", running_out_of_memory_leaks_nothing, .nranks = 2),
-        JOB("_in_processes", running_out_of_memory_leaks_nothing, .nranks = 2,
-            .mode = JOB_PROCESSES),
-        JOB("", counters_and_flags_may_wrap, .nranks = 3, .environment = "COMM_MAX_BLOCKS=1"),
+        GPU_JOB_TEST(issue_order_holds_across_streams, .nranks = 2),
+        GPU_JOB_TEST(issue_order_holds_within_a_capture, .nranks = 2),
+        GPU_JOB_TEST(a_receive_from_oneself_orders_its_own_stream, .nranks = 1),
+        GPU_JOB_TEST(a_graph_launched_beside_other_work_is_an_error, .nranks = 2),
+        GPU_JOB_TEST(ranks_of_a_group_may_share_a_stream, .nranks = 1),
+        GPU_JOB_TEST(a_waiting_communicator_does_not_hold_up_another, .nranks = 2),
+        GPU_JOB_TEST(no_kernel_is_loaded_while_another_spins, .nranks = 2,
+                     .environment = "CUDA_MODULE_LOADING=LAZY"),
+        GPU_JOB_TEST(a_graph_may_outlive_its_communicator, .nranks = 2),
+        GPU_JOB_TEST(abort_ends_stuck_kernels_and_replays, .nranks = 2,
+                     .environment = "SIM_DEVICES=1"),
+        GPU_JOB_TEST(host_memory_must_be_reachable, .nranks = 2),
+        GPU_JOB_TEST(the_current_context_is_left_alone, .nranks = 2),
+        GPU_JOB_TEST(a_rank_takes_little_gpu_memory, .nranks = 8,
+                     .environment = "SIM_MULTIPROCESSORS=132 SIM_STRESS="),
+        GPU_JOB_TEST_AS(running_out_of_memory_leaks_nothing, "_in_threads", .nranks = 2),
+        GPU_JOB_TEST_AS(running_out_of_memory_leaks_nothing, "_in_processes", .nranks = 2,
+                        .mode = JOB_PROCESSES),
+        GPU_JOB_TEST(counters_and_flags_may_wrap, .nranks = 3, .environment = "COMM_MAX_BLOCKS=1"),
     };
     return RUN_TESTS(tests);
 }

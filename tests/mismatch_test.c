@@ -71,6 +71,24 @@ static void counts_that_pick_different_algorithms_are_named(void **state) {
                                   .spoils_all = true});
 }
 
+/* Where ranks share a GPU, 8 MiB start with a gate, whose part for each rank depends on the root.
+ */
+static void disagreements_at_a_gate_are_named(void **state) {
+    enum { GATED = 2 << 20 };
+    static const struct disagreement cases[] = {{4,
+                                                 {SUM(GATED), "passed 2097152 float32"},
+                                                 {SUM(GATED - 1), "rank 1 passed 2097151"},
+                                                 true},
+                                                {4,
+                                                 {FLOATS(CALL_REDUCE, GATED, 0), "with root 0"},
+                                                 {FLOATS(CALL_REDUCE, GATED, 2), "with root 2"},
+                                                 false}};
+    if (!option_on_gpu()) skip_because("the host engine has no gates");
+    for (size_t i = 0; i < sizeof cases / sizeof *cases; i++)
+        job_run(&(struct job){disagree, &cases[i], .nranks = 4, .mode = JOB_PROCESSES,
+                              .environment = "SIM_DEVICES=1 SIM_MULTIPROCESSORS=16"});
+}
+
 static void different_types_and_operators_are_named(void **state) {
     run((struct disagreement){
         3,
@@ -206,6 +224,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(different_counts_are_named),
         cmocka_unit_test(counts_that_pick_different_algorithms_are_named),
+        cmocka_unit_test(disagreements_at_a_gate_are_named),
         cmocka_unit_test(different_types_and_operators_are_named),
         cmocka_unit_test(different_collectives_are_named),
         cmocka_unit_test(roots_that_wait_for_each_other_are_named),

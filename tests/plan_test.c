@@ -189,6 +189,9 @@ static void blocks_of_ranks_that_share_a_gpu_fit_on_it(void **state) {
             for (int rank = 0; rank < nranks; rank++) give_gpu(rank, 0);
             make_plan(nranks);
             assert_true(plan->blocks * nranks <= 132);
+            assert_true(plan->waiting_blocks * (nranks - 1) <= 132 / 2);
+            assert_true(plan->waiting_blocks == plan->blocks ||
+                        plan->early_ranks * plan->blocks <= 132 / 2);
         }
 }
 
@@ -214,7 +217,8 @@ static void expect_only(enum pattern first, enum pattern last, enum protocol pro
     for (int kind = 0; kind < COLLECTIVE_KINDS; kind++)
         for (int power = 0; power < 40; power++) {
             struct choice choice = plan_choose(plan, kind, UINT64_C(1) << power);
-            assert_in_range(choice.pattern, first, last);
+            if (kind_reduces(kind) || !settings.reproducible)
+                assert_in_range(choice.pattern, first, last);
             assert_int_equal(choice.protocol, protocol);
         }
 }
@@ -228,6 +232,7 @@ static void settings_force_algorithm_and_protocol(void **state) {
     deal(8, 2);
     settings.reproducible = true, settings.protocol = PROTOCOL_LATENCY;
     expect_only(PATTERN_ONE_SHOT, PATTERN_TWO_SHOT, PROTOCOL_BANDWIDTH);
+    assert_int_equal(plan_choose(plan, KIND_ALL_GATHER, 1 << 30).pattern, PATTERN_RING);
 }
 
 /* No two hosts are alike, so none can reuse another's search. */

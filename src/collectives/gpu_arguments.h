@@ -11,6 +11,7 @@ enum {
     WARP_THREADS = 32,
     BLOCK_THREADS = 512, /* or half as many */
     LINE_PAYLOAD_BYTES = 8,
+    USUAL_DIRECT_RANKS = 8,       /* the quickest code is for up to this many */
     MAX_BATCH = 12,               /* collectives in a launch */
     MAX_TRANSFERS = WARP_THREADS, /* in each direction, in a launch */
 };
@@ -50,7 +51,7 @@ PORTABLE uint32_t gpu_link_index(int nranks, int channel, int peer, bool sending
     return (uint32_t)((channel * nranks + peer) * 2 + sending);
 }
 
-/* Works of one kind, shape, protocol and type. One that negotiates is alone. */
+/* Works of one kind, shape, protocol and type. One that negotiates or is gated is alone. */
 struct gpu_collectives {
     struct gpu_rank me;
     int32_t count, channels; /* the most that any of them uses */
@@ -59,12 +60,14 @@ struct gpu_collectives {
     struct work works[MAX_BATCH];
 };
 
-/* One small collective, with all that can be worked out beforehand. */
-struct gpu_one_shot {
+/* One direct collective, with all that can be worked out beforehand. */
+struct gpu_lone_direct {
     struct gpu_rank me;
     struct work work;
-    struct phase phases[2];
-    uint32_t spread_shift; /* a phase with a move for each peer gives each 2^this threads */
+    struct phase phases[MAX_PHASES]; /* the last is empty in a one-shot */
+    uint32_t spread_threads;         /* for each move, in a phase that has one for each peer */
+    uint32_t spread_reciprocal;      /* 2^16 over as many warps, rounded up */
+    bool is_gate;                    /* the collective itself is yet to run */
 };
 
 struct gpu_transfer {

@@ -1,5 +1,6 @@
 /* Packs tasks into as few kernel launches as will hold them. */
 #include "collectives/gpu_state.h"
+#include "collectives/layout.h"
 #include "collectives/patterns.h"
 #include "collectives/windows.h"
 #include "core/types.h"
@@ -13,7 +14,7 @@ static comm_result_t launch(struct gpu_engine *engine, enum lane_of_work lane,
     return COMM_SUCCESS;
 }
 
-/* A full block of most kernels takes a whole multiprocessor. Where ranks share the GPU,
+/* A full block takes a whole multiprocessor. Where ranks share the GPU,
  * two communicators could so fill it that neither has all its ranks running; half blocks cannot. */
 static int block_threads(const struct gpu_engine *engine, int blocks) {
     return blocks <= engine->max_full_blocks ? BLOCK_THREADS : BLOCK_THREADS / 2;
@@ -26,30 +27,50 @@ static cuda_function_t kernel_for(const struct gpu_engine *engine, enum kernel_f
     return engine->comm->kernels->functions[family][work->latency][work->type];
 }
 
-static bool fits_one_shot_kernel(const struct work *work, int nranks) {
-    return work->shape == SHAPE_ONE_SHOT && work->latency && work->pieces == work->channels &&
+/* Those kernels have a warp for each peer, and count pieces in 32 bits. */
+static bool runs_alone(const struct work *work, int nranks) {
+    return shape_is_direct(work->shape) && work->latency && work->pieces <= INT32_MAX &&
            (!work_has_blocks(work) || nranks - 1 <= BLOCK_THREADS / 2 / WARP_THREADS);
 }
 
-static comm_result_t launch_one_shot(struct gpu_engine *engine, const struct work *work) {
+static comm_result_t launch_lone_direct(struct gpu_engine *engine, const struct work *work) {
     const struct route *route = engine->comm->routes;
-    struct gpu_one_shot arguments = {
-        engine->rank, *work, {direct_one_shot(work, route, 0), direct_one_shot(work, route, 1)}, 5};
+    struct gpu_lone_direct arguments = {.me = engine->rank, .work = *work};
+    for (int index = 0; index < direct_steps(work); index++)
+        arguments.phases[index] = direct_phase(work, route, index);
+    int moves = work_has_blocks(work) ? MAX(route->nranks - 1, 1) : 1;
     /* A thread for each line, as far as they go. */
-    int lines = (int)howmany(work->piece_bytes, LINE_PAYLOAD_BYTES);
-    int moves = kind_has_rank_blocks(work->kind) ? MAX(route->nranks - 1, 1) : 1;
-    while (1 << arguments.spread_shift < lines &&
-           moves << (arguments.spread_shift + 1) <= block_threads(engine, work->channels))
-        arguments.spread_shift++;
-    int threads = moves << arguments.spread_shift;
-    return launch(engine, LANE_COLLECTIVES, kernel_for(engine, KERNEL_ONE_SHOT, work),
-                  work->channels, threads + WARP_THREADS, &arguments);
+    int warps = MAX((int)howmany(work->piece_bytes, WARP_THREADS * LINE_PAYLOAD_BYTES), 1);
+    int most_warps = block_threads(engine, work->channels) / WARP_THREADS / moves;
+    bool tiny = work->shape == SHAPE_ONE_SHOT && work->pieces == work->channels &&
+                route->nranks <= USUAL_DIRECT_RANKS && work->scaling == SCALE_NONE &&
+                warps <= most_warps;
+    warps = MIN(warps, most_warps);
+    arguments.spread_threads = warps * WARP_THREADS;
+    arguments.spread_reciprocal = howmany(1 << 16, warps);
+    return launch(engine, LANE_COLLECTIVES,
+                  kernel_for(engine, tiny ? KERNEL_TINY_DIRECT : KERNEL_SMALL_DIRECT, work),
+                  work->channels, (moves * warps + 1) * WARP_THREADS, &arguments);
+}
+
+/* A one-shot without data: every rank sends the work's header to those that are held. */
+static comm_result_t launch_gate(struct gpu_engine *engine, const struct work *work) {
+    uint32_t held = layout_held_at_gate(work, engine->comm->plan),
+             own = port_bit(engine->rank.rank);
+    struct gpu_lone_direct arguments = {
+        .me = engine->rank,
+        .work = {.signature = work->signature, .root = work->root, .latency = true},
+        .phases = {{.to = held}, {.from = held & own ? direct_everyone(engine->comm->routes) : 0}},
+        .is_gate = true};
+    return launch(engine, LANE_COLLECTIVES, kernel_for(engine, KERNEL_TINY_DIRECT, &arguments.work),
+                  1, 2 * WARP_THREADS, &arguments);
 }
 
 static comm_result_t launch_batch(struct gpu_engine *engine, const struct task *tasks, int count) {
     const struct work *first = &tasks->work;
-    if (count == 1 && fits_one_shot_kernel(first, engine->rank.nranks))
-        return launch_one_shot(engine, first);
+    if (count == 1 && runs_alone(first, engine->rank.nranks))
+        return launch_lone_direct(engine, first);
+    if (first->gated) COMM_TRY(launch_gate(engine, first));
     comm_t comm = engine->comm;
     struct gpu_collectives arguments = {.me = engine->rank, .count = count};
     for (int i = 0; i < count; i++) {
@@ -65,9 +86,9 @@ static comm_result_t launch_batch(struct gpu_engine *engine, const struct task *
     enum kernel_family family = shape_is_direct(first->shape) ? KERNEL_DIRECT
                                 : first->shape == SHAPE_RING  ? KERNEL_RING
                                                               : KERNEL_TREE;
-    int blocks = MIN(arguments.channels, comm->plan->blocks);
+    int blocks = MIN(arguments.channels, layout_blocks(first, comm->plan));
     return launch(engine, LANE_COLLECTIVES, kernel_for(engine, family, first), blocks,
-                  first->latency ? BLOCK_THREADS : block_threads(engine, blocks), &arguments);
+                  block_threads(engine, blocks), &arguments);
 }
 
 static bool overlap(const char *a, uint64_t a_bytes, const char *b, uint64_t b_bytes) {
@@ -80,12 +101,15 @@ static bool writes_buffers_of(const struct work *writer, const struct work *othe
            overlap(writer->output, bytes, other->input, work_input_bytes(other, rank));
 }
 
+static bool shares_launches(const struct work *work) { return !work->negotiates && !work->gated; }
+
 /* Channels drift apart within a launch, so works that touch each other's buffers do not share one.
  */
 static bool joins_batch(const struct task *batch, int count, const struct work *work, int rank) {
     const struct work *first = &batch->work;
-    if (count == MAX_BATCH || first->negotiates || work->negotiates || work->kind != first->kind ||
-        work->shape != first->shape || work->latency != first->latency || work->type != first->type)
+    if (count == MAX_BATCH || !shares_launches(first) || !shares_launches(work) ||
+        work->kind != first->kind || work->shape != first->shape ||
+        work->latency != first->latency || work->type != first->type)
         return false;
     for (int i = 0; i < count; i++)
         if (writes_buffers_of(work, &batch[i].work, rank) ||
@@ -111,7 +135,7 @@ static comm_result_t launch_collectives(struct gpu_engine *engine, const struct 
 
 /* Peers start on different blocks, so that many small transfers do not all fall to the first. */
 static comm_result_t launch_transfer_batch(struct gpu_engine *engine, struct gpu_transfers *batch) {
-    int blocks = 1, limit = engine->comm->plan->blocks;
+    int blocks = 1, limit = engine->comm->plan->waiting_blocks;
     for (int sending = 0; sending < 2; sending++) {
         int next_block = 0;
         struct gpu_transfer *list = batch->lists[sending];

@@ -47,10 +47,10 @@ bool host_link_has_arrived(struct host_link *link, struct fifo_header stamp, str
 bool host_step_is_ready(const struct host_ports *ports, struct step step, struct fifo_header stamp,
                         struct host_wait *wait) {
     bool ready = true;
-    FOR_EACH_PORT(port, step.send)
-    ready &= host_link_has_room(ports->to[port], wait, WAIT_COLLECTIVE);
-    FOR_EACH_PORT(port, step.await)
-    ready &= host_link_has_arrived(ports->from[port], stamp, wait, WAIT_COLLECTIVE);
+    FOR_EACH_PORT (port, step.send)
+        ready &= host_link_has_room(ports->to[port], wait, WAIT_COLLECTIVE);
+    FOR_EACH_PORT (port, step.await)
+        ready &= host_link_has_arrived(ports->from[port], stamp, wait, WAIT_COLLECTIVE);
     return ready;
 }
 
@@ -64,8 +64,8 @@ void host_link_release(struct host_link *link) {
 }
 
 void host_step_finish(const struct host_ports *ports, struct step step, struct fifo_header stamp) {
-    FOR_EACH_PORT(port, step.send) host_link_publish(ports->to[port], stamp, step.sent_bytes);
-    FOR_EACH_PORT(port, step.release) host_link_release(ports->from[port]);
+    FOR_EACH_PORT (port, step.send) host_link_publish(ports->to[port], stamp, step.sent_bytes);
+    FOR_EACH_PORT (port, step.release) host_link_release(ports->from[port]);
 }
 
 void host_fold(const struct work *work, struct move move, const void **sources, int source_count,
@@ -98,12 +98,12 @@ void host_move(const struct host_ports *ports, const struct work *work, struct m
     const void *sources[MAX_PORTS];
     void *targets[MAX_PORTS];
     int source_count = 0, target_count = 0;
-    FOR_EACH_PORT(port, move.from)
-    sources[source_count++] = (int)port == ports->own
-                                  ? own_source(work, move, scratch)
-                                  : host_link_slot(ports->from[port]) + move.from_offset;
+    FOR_EACH_PORT (port, move.from)
+        sources[source_count++] = (int)port == ports->own
+                                      ? own_source(work, move, scratch)
+                                      : host_link_slot(ports->from[port]) + move.from_offset;
     if (move.to & port_bit(ports->own)) targets[target_count++] = work->output + move.output_offset;
-    FOR_EACH_PORT(port, move.to & ~port_bit(ports->own))
-    targets[target_count++] = host_link_slot(ports->to[port]) + move.to_offset;
+    FOR_EACH_PORT (port, move.to & ~port_bit(ports->own))
+        targets[target_count++] = host_link_slot(ports->to[port]) + move.to_offset;
     host_fold(work, move, sources, source_count, targets, target_count);
 }

@@ -10,10 +10,11 @@ enum {
     /* Every channel of the exchange costs log n sockets, and large messages take the ring. */
     NETWORK_EXCHANGE_CHANNELS = 2,
     /* The least that makes another channel pay. */
-    MIN_LATENCY_PIECE_BYTES = 2048,
+    MIN_LATENCY_PIECE_BYTES = 1024,
     MIN_GPU_PIECE_BYTES = 4096,
     MIN_HOST_PIECE_BYTES = 32 * 1024,
     MIN_NETWORK_PIECE_BYTES = 128 * 1024,
+    MIN_GATED_BYTES = 8 << 20, /* from here, more blocks outweigh a gate */
     /* From here, the copies that registered buffers save outweigh the talk about them. */
     MIN_GPU_ZERO_COPY_BYTES = 2 << 20,
     MIN_HOST_ZERO_COPY_BYTES = 256 * 1024,
@@ -23,12 +24,12 @@ static uint64_t lesser(uint64_t a, uint64_t b) { return a < b ? a : b; }
 /* Never less than one: even nothing takes a piece. */
 static uint64_t divide_up(uint64_t a, uint64_t b) { return a <= b || b == 0 ? 1 : (a + b - 1) / b; }
 
-/* In the largest of three units that adds little. Kernels have their fastest loops for the first.
- */
-static uint64_t round_part(uint64_t bytes) {
-    uint64_t unit = bytes > 2 * (uint64_t)TILE_BYTES          ? TILE_BYTES
-                    : bytes >= 4 * (uint64_t)CACHE_LINE_BYTES ? CACHE_LINE_BYTES
-                                                              : VECTOR_BYTES;
+/* In the largest of three units that adds little. The first is for the bandwidth protocol, whose
+ * fastest loops take whole tiles. */
+static uint64_t round_part(uint64_t bytes, bool latency) {
+    uint64_t unit = bytes > 2 * (uint64_t)TILE_BYTES && !latency ? TILE_BYTES
+                    : bytes >= 4 * (uint64_t)CACHE_LINE_BYTES    ? CACHE_LINE_BYTES
+                                                                 : VECTOR_BYTES;
     return (bytes + unit - 1) & ~(unit - 1);
 }
 
@@ -89,7 +90,7 @@ static bool negotiates(const struct work *work, const struct plan *plan) {
     if (work->total_bytes < least_bytes || work->latency || work->scaling != SCALE_NONE ||
         !layout_allows_zero_copy(plan))
         return false;
-    bool uniform = plan->worst_route <= PATH_NVSWITCH || !plan->on_gpu;
+    bool uniform = plan->worst_route <= PATH_NVSWITCH || !plan->on_gpu || plan->nranks == 2;
     struct choice direct = {PATTERN_ONE_SHOT, PROTOCOL_BANDWIDTH};
     return shape_is_direct(work->shape) || (work->shape == SHAPE_RING && uniform &&
                                             isfinite(plan_time_us(plan, work->kind, direct, 0)));
@@ -112,11 +113,11 @@ struct cut {
 
 /* Equal pieces, as many for each channel. */
 static struct cut cut_block(uint64_t bytes, uint64_t min_piece_bytes, uint32_t max_piece_bytes,
-                            int max_channels) {
+                            int max_channels, bool latency) {
     uint64_t channels =
         lesser(divide_up(bytes, lesser(min_piece_bytes, max_piece_bytes)), max_channels);
     uint64_t rounds = divide_up(bytes, channels * max_piece_bytes);
-    uint64_t piece_bytes = round_part(divide_up(bytes, channels * rounds));
+    uint64_t piece_bytes = round_part(divide_up(bytes, channels * rounds), latency);
     uint64_t pieces = divide_up(bytes, piece_bytes);
     return (struct cut){pieces, (uint32_t)piece_bytes, (uint16_t)lesser(channels, pieces)};
 }
@@ -124,6 +125,29 @@ static struct cut cut_block(uint64_t bytes, uint64_t min_piece_bytes, uint32_t m
 static uint64_t min_piece_bytes(const struct plan *plan, bool networked) {
     if (networked) return MIN_NETWORK_PIECE_BYTES;
     return plan->on_gpu ? MIN_GPU_PIECE_BYTES : MIN_HOST_PIECE_BYTES;
+}
+
+/* A one-shot of blocks has a piece for every peer in hand at once. */
+static uint64_t min_line_bytes(const struct work *work) {
+    bool spread = work->shape == SHAPE_ONE_SHOT && work_has_blocks(work);
+    return MIN_LATENCY_PIECE_BYTES / (spread ? 2 : 1);
+}
+
+/* A gate talks to every rank, in the latency protocol. */
+static bool needs_gate(const struct work *work, const struct plan *plan) {
+    return work->total_bytes >= MIN_GATED_BYTES && !work->latency &&
+           plan->waiting_blocks < plan->blocks && plan->direct && plan->line_bytes > 0;
+}
+
+/* A chain runs best if its first ranks are ahead of the rest, so those are the ones left out. */
+uint32_t layout_held_at_gate(const struct work *work, const struct plan *plan) {
+    int start = 0;
+    while (plan->rings[start] != work->root) start++;
+    if (work->kind == KIND_REDUCE) start++;
+    uint32_t held = 0;
+    for (int i = plan->early_ranks; i < plan->nranks; i++)
+        held |= port_bit(plan->rings[(start + i) % plan->nranks]);
+    return held;
 }
 
 static enum shape shape_for(const struct plan *plan, enum kind kind, enum pattern pattern,
@@ -147,7 +171,7 @@ static void cut_into_blocks(struct work *work, int nranks) {
         work->block_bytes = work->total_bytes / nranks;
     else if (work->shape == SHAPE_TWO_SHOT ||
              (work->shape == SHAPE_RING && work->kind == KIND_ALL_REDUCE))
-        work->block_bytes = round_part(divide_up(work->total_bytes, nranks));
+        work->block_bytes = round_part(divide_up(work->total_bytes, nranks), work->latency);
     else
         return;
     work->input_stride = work->kind == KIND_ALL_GATHER ? 0 : work->block_bytes;
@@ -161,16 +185,18 @@ void layout_work(struct work *work, const struct plan *plan, const struct route 
     work->shape = shape_for(plan, work->kind, choice.pattern, max_piece_bytes);
     cut_into_blocks(work, plan->nranks);
 
-    int max_channels = plan->nranks == 1 ? plan->channels : layout_channels(plan, work->shape);
-    /* These give a whole thread block to each channel. */
-    if (plan->on_gpu &&
-        (pattern_lanes(work) == 2 || (work->shape == SHAPE_ONE_SHOT && work->latency)))
-        max_channels = plan->blocks;
+    work->gated = needs_gate(work, plan);
+    /* These give a whole thread block to each channel, and the others half of one. */
+    bool wide = pattern_lanes(work) == 2 || (shape_is_direct(work->shape) && work->latency);
+    int max_channels = layout_blocks(work, plan) * (plan->on_gpu && wide ? 1 : 2);
+    if (plan->nranks > 1)
+        max_channels = (int)lesser(max_channels, layout_channels(plan, work->shape));
     if (work->shape == SHAPE_EXCHANGE) max_piece_bytes >>= exchange_levels(plan->nranks) - 1;
 
     uint64_t min_bytes =
-        work->latency ? MIN_LATENCY_PIECE_BYTES : min_piece_bytes(plan, plan->networked);
-    struct cut cut = cut_block(work->block_bytes, min_bytes, max_piece_bytes, max_channels);
+        work->latency ? min_line_bytes(work) : min_piece_bytes(plan, plan->networked);
+    struct cut cut =
+        cut_block(work->block_bytes, min_bytes, max_piece_bytes, max_channels, work->latency);
     work->pieces = cut.pieces;
     work->piece_bytes = cut.piece_bytes;
     work->channels = cut.channels;
@@ -185,7 +211,7 @@ void layout_transfer(struct transfer *transfer, const struct plan *plan, int ran
     bool networked =
         transfer->peer != rank && plan_transport(plan, rank, transfer->peer) == TRANSPORT_NETWORK;
     struct cut cut = cut_block(transfer->bytes, min_piece_bytes(plan, networked), plan->slot_bytes,
-                               plan->transfer_channels);
+                               plan->transfer_channels, false);
     transfer->piece_bytes = cut.piece_bytes;
     transfer->channels = cut.channels;
 }

@@ -38,6 +38,14 @@ bool layout_allows_zero_copy(const struct plan *plan);
 void layout_work(struct work *work, const struct plan *plan, const struct route *routes,
                  struct choice choice);
 
+/* The most thread blocks that may run a completed work. */
+static inline int layout_blocks(const struct work *work, const struct plan *plan) {
+    return work->gated ? plan->blocks : plan->waiting_blocks;
+}
+
+/* The ranks, as bits, that start a gated work only once all ranks have come. */
+uint32_t layout_held_at_gate(const struct work *work, const struct plan *plan);
+
 /* Completes `transfer`, whose peer and bytes are set. Both of its ends come to the same cut. */
 void layout_transfer(struct transfer *transfer, const struct plan *plan, int rank);
 

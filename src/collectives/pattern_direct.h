@@ -5,6 +5,8 @@
 
 #include "collectives/work.h"
 
+enum { MAX_PHASES = 3 };
+
 enum spread {
     SPREAD_NONE,    /* one move, of the rank's own block */
     SPREAD_SCATTER, /* a move to each target, of that rank's block */

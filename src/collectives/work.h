@@ -31,6 +31,7 @@ struct work {
     uint8_t op;         /* sum, product, minimum or maximum */
     uint8_t latency;    /* the protocol */
     uint8_t negotiates; /* as zero_copy.h describes */
+    uint8_t gated;      /* see plan.waiting_blocks */
     uint8_t shape;
 
     uint8_t toward_root[2]; /* in each tree, the bit of the port that leads to `root`, or zero */

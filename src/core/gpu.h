@@ -11,7 +11,9 @@ struct gpu {
     cuda_context_t context;
     int device;
     bool primary; /* the context is the device's primary one, and we hold a reference */
-    const struct rank_facts *facts; /* once they are known */
+    /* Once the topology is known: moves untouched host memory near the GPU. */
+    const struct rank_facts *facts;
+    void (*bind_memory)(const struct rank_facts *facts, void *memory, size_t bytes);
 };
 
 /* What gpu_enter replaced. */

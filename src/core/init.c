@@ -101,6 +101,7 @@ static comm_result_t gather_facts(comm_t comm) {
     if (facts_worth_detecting(comm->facts, comm->nranks, &comm->settings))
         COMM_TRY(facts_detect(own, &comm->settings));
     comm->gpu.facts = own;
+    comm->gpu.bind_memory = facts_bind_memory;
     if (comm->gpu.context)
         own->peer_access = p2p_query_access(comm->facts, comm->nranks, comm->rank);
     return share_facts(comm);

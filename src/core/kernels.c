@@ -20,7 +20,8 @@
 EMBED(ring);
 EMBED(tree);
 EMBED(direct);
-EMBED(one_shot);
+EMBED(small_direct);
+EMBED(tiny_direct);
 EMBED(send_recv);
 
 /* Kernels are named family_protocol_type. */
@@ -31,7 +32,8 @@ static const struct family {
     [KERNEL_RING] = {"ring", ring_image, {true, true}, true},
     [KERNEL_TREE] = {"tree", tree_image, {true, true}, true},
     [KERNEL_DIRECT] = {"direct", direct_image, {true, true}, true},
-    [KERNEL_ONE_SHOT] = {"one_shot", one_shot_image, {false, true}, true},
+    [KERNEL_SMALL_DIRECT] = {"small_direct", small_direct_image, {false, true}, true},
+    [KERNEL_TINY_DIRECT] = {"tiny_direct", tiny_direct_image, {false, true}, true},
     [KERNEL_SEND_RECV] = {"send_recv", send_recv_image, {true, false}, false},
 };
 

@@ -6,7 +6,14 @@
 #include "core/signature.h"
 
 /* One for each file in kernels/. */
-enum kernel_family { KERNEL_RING, KERNEL_TREE, KERNEL_DIRECT, KERNEL_ONE_SHOT, KERNEL_SEND_RECV };
+enum kernel_family {
+    KERNEL_RING,
+    KERNEL_TREE,
+    KERNEL_DIRECT,
+    KERNEL_SMALL_DIRECT,
+    KERNEL_TINY_DIRECT,
+    KERNEL_SEND_RECV
+};
 enum { KERNEL_FAMILIES = KERNEL_SEND_RECV + 1 };
 
 struct kernels {

@@ -1,7 +1,6 @@
 #include "core/resident.h"
 #include "core/error.h"
 #include "core/system.h"
-#include "topology/facts.h"
 #include <string.h>
 #include <sys/mman.h>
 
@@ -155,7 +154,7 @@ comm_result_t resident_map(const struct gpu *gpu, int descriptor, size_t offset,
     /* After a fork, copy-on-write would part our pages from those that a device has pinned. */
     madvise(mapped, bytes, MADV_DONTFORK);
     /* Pinning places the pages for good. */
-    if (descriptor < 0 && gpu->facts) facts_bind_memory(gpu->facts, mapped, bytes);
+    if (descriptor < 0 && gpu->facts) gpu->bind_memory(gpu->facts, mapped, bytes);
     comm_result_t result =
         gpu->context ? pin_and_list(gpu, mapped, bytes, descriptor >= 0) : COMM_SUCCESS;
     if (result == COMM_SUCCESS)

@@ -42,6 +42,10 @@ PORTABLE bool kind_has_rank_blocks(int kind) {
     return kind == KIND_ALL_GATHER || kind == KIND_REDUCE_SCATTER;
 }
 
+PORTABLE bool kind_reduces(int kind) {
+    return kind == KIND_ALL_REDUCE || kind == KIND_REDUCE_SCATTER || kind == KIND_REDUCE;
+}
+
 /* Marks a work that begins with the talk of zero_copy.h, so that it is never taken for data. */
 #define SIGNATURE_NEGOTIATES (1ULL << 59)
 

@@ -10,7 +10,7 @@ static const struct link_class {
     float peer_us;        /* for each further peer that a rank serves in one hop */
     float gigabytes_s[2]; /* of payload that one rank sends, by protocol */
 } classes[] = {
-    [PATH_SAME_GPU] = {4, {1.7F, 4}, 0.3F, {490, 1250}}, /* for all ranks together */
+    [PATH_SAME_GPU] = {4, {1, 3.3F}, 0.18F, {700, 1750}}, /* for all ranks together */
     [PATH_NVSWITCH] = {4, {1, 3}, 0.1F, {80, 240}},
     [PATH_NVLINK] = {4, {1, 3}, 0.1F, {40, 120}},
     [PATH_PCIE_SWITCH] = {4, {1.5F, 4}, 0.3F, {8, 22}},
@@ -21,9 +21,12 @@ static const struct link_class {
 };
 
 /* Measured with ranks that share an H200, like the first row above. */
-static const float ONE_SHOT_SAVES_US = 2.7F;      /* by its own kernel, in the latency protocol */
-static const float SHARED_GPU_CROWDING = 1.7F;    /* slots beyond a ring's outgrow the cache */
-static const float SHARED_GPU_CHAIN_HOPS = 0.41F; /* consecutive operations hide the rest */
+static const float DIRECT_SAVES_US = 1.75F;       /* by its own kernels, in the latency protocol */
+static const float SHARED_GPU_CROWDING = 1.35F;   /* slots beyond a ring's outgrow the cache */
+static const float SHARED_GPU_CHAIN_HOPS = 0.37F; /* consecutive operations hide the rest */
+
+/* Measured with one GPU on PCIe 5. A ring's fused hops keep both directions busy. */
+static const float HOST_MEMORY_UNEVENNESS = 1.07F;
 
 /* The network's row above is TCP's. */
 static const float RDMA_HOP_US = 6;
@@ -50,7 +53,7 @@ static float crowding(const struct plan *plan) {
     if (plan->host_count > 1) return plan->largest_host;
 
     bool shared = plan->worst_route == PATH_HOST_BRIDGE || plan->worst_route == PATH_ACROSS_SOCKETS;
-    return shared ? n * n / 4 / (n - 1) : 1;
+    return shared ? fmaxf(n * n / 4 / (n - 1), HOST_MEMORY_UNEVENNESS) : 1;
 }
 
 static struct demand ring_demand(const struct plan *plan, enum kind kind) {
@@ -102,6 +105,12 @@ static struct link_class detected_class(const struct plan *plan, enum path route
     return link;
 }
 
+/* What a direct pattern's lines hold at once. */
+static uint64_t round_bytes(const struct plan *plan, enum kind kind, enum pattern pattern) {
+    bool has_blocks = kind_has_rank_blocks(kind) || pattern == PATTERN_TWO_SHOT;
+    return (uint64_t)plan->waiting_blocks * plan->line_bytes * (has_blocks ? plan->nranks : 1);
+}
+
 static struct cost predict(const struct plan *plan, enum kind kind, enum pattern pattern,
                            int protocol) {
     struct demand demand = pattern == PATTERN_RING ? ring_demand(plan, kind)
@@ -114,16 +123,19 @@ static struct cost predict(const struct plan *plan, enum kind kind, enum pattern
     if (plan->largest_host > 1) gigabytes_s = fminf(gigabytes_s, local.gigabytes_s[protocol]);
     if (plan->worst_route == PATH_SAME_GPU && pattern != PATTERN_RING && protocol == BANDWIDTH)
         demand.volume *= SHARED_GPU_CROWDING;
-    if (pattern == PATTERN_ONE_SHOT && protocol == LATENCY) local.start_us -= ONE_SHOT_SAVES_US;
+    bool direct_lines = pattern >= PATTERN_ONE_SHOT && protocol == LATENCY;
+    if (direct_lines) local.start_us -= DIRECT_SAVES_US;
     return (struct cost){local.start_us + demand.local_hops * local.hop_us[protocol] +
                              demand.far_hops * far.hop_us[protocol] +
                              demand.further_peers * far.peer_us,
-                         demand.volume / (1000 * gigabytes_s)};
+                         demand.volume / (1000 * gigabytes_s),
+                         direct_lines ? round_bytes(plan, kind, pattern) : UINT64_MAX};
 }
 
 static bool allows_pattern(const struct plan *plan, const struct settings *settings, enum kind kind,
                            enum pattern pattern) {
-    enum algorithm wanted = settings->reproducible ? ALGORITHM_DIRECT : settings->algorithm;
+    enum algorithm wanted =
+        settings->reproducible && kind_reduces(kind) ? ALGORITHM_DIRECT : settings->algorithm;
     enum algorithm own = pattern == PATTERN_RING   ? ALGORITHM_RING
                          : pattern == PATTERN_TREE ? ALGORITHM_TREE
                                                    : ALGORITHM_DIRECT;
@@ -146,7 +158,7 @@ void model_predict(struct plan *plan, const struct settings *settings) {
                     allows_pattern(plan, settings, kind, pattern) &&
                             allows_protocol(plan, settings, protocol)
                         ? predict(plan, kind, pattern, protocol)
-                        : (struct cost){INFINITY, 0};
+                        : (struct cost){INFINITY, 0, UINT64_MAX};
 }
 
 struct choice plan_choose(const struct plan *plan, enum kind kind, uint64_t bytes) {

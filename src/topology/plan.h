@@ -9,6 +9,7 @@
 
 enum {
     PLAN_MAX_DIRECT_RANKS = 32,
+    PLAN_MAX_DEPTH = 4,
     PLAN_MAX_CHILDREN = 3, /* two hosts below, and the next rank of the own host */
 };
 
@@ -23,6 +24,7 @@ struct choice {
 /* A predicted time. It is infinite for a way that the plan does not allow. */
 struct cost {
     float latency_us, us_per_byte;
+    uint64_t round_bytes; /* more takes a second round, which pays the latency again */
 };
 
 struct plan {
@@ -39,11 +41,16 @@ struct plan {
     /* A thread block drives two channels, or both lanes of one in a tree. */
     int blocks;            /* most an operation may use, the same on every rank; 1 on the host */
     int channels;          /* twice `blocks` */
-    int transfer_channels; /* for sends and receives to one peer; at most `blocks` */
+    int transfer_channels; /* for sends and receives to one peer */
     int depth; /* slots of a link: FIFO_DEPTH, or on GPUs without a network half as many */
     uint32_t slot_bytes; /* payload of a slot: a power of two, 4 KiB or more */
     uint32_t line_bytes; /* the same in the latency protocol, which takes twice the memory; zero
                             if it is not used: on the host, and with a network */
+
+    /* Blocks that wait for a late rank must leave it half of a shared GPU: a matrix product may
+     * need eight idle multiprocessors side by side. So either an operation keeps to
+     * `waiting_blocks`, or all ranks but `early_ranks` first pass a gate, a kernel of one block. */
+    int waiting_blocks, early_ranks;
 
     int *host_of;     /* by rank; hosts are numbered in the order of their lowest ranks */
     int *local_index; /* by rank: its place among the ranks of its host */
@@ -88,7 +95,8 @@ const char *plan_nic(const struct plan *plan, int rank, int channel);
 static inline float plan_time_us(const struct plan *plan, enum kind kind, struct choice way,
                                  uint64_t bytes) {
     struct cost cost = plan->costs[kind][way.pattern][way.protocol - PROTOCOL_LATENCY];
-    return cost.latency_us + cost.us_per_byte * (float)bytes;
+    return cost.latency_us * (bytes > cost.round_bytes ? 2.0F : 1.0F) +
+           cost.us_per_byte * (float)bytes;
 }
 
 /* The quickest allowed way. `bytes` is the whole array: all ranks' blocks where there are blocks.

@@ -2,7 +2,7 @@
 #include "core/error.h"
 #include "core/system.h"
 #include "topology/planner.h"
-#include "transport/fifo.h"
+#include <limits.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
@@ -21,7 +21,7 @@ static const struct {
 } wanted[] = {
     [PATH_SAME_GPU] = {64, 64 * KIB, 16 * KIB},   [PATH_NVSWITCH] = {32, 128 * KIB, 8 * KIB},
     [PATH_NVLINK] = {12, 128 * KIB, 8 * KIB},     [PATH_PCIE_SWITCH] = {4, 128 * KIB, 8 * KIB},
-    [PATH_HOST_BRIDGE] = {4, 128 * KIB, 8 * KIB}, [PATH_ACROSS_SOCKETS] = {2, 256 * KIB, 8 * KIB},
+    [PATH_HOST_BRIDGE] = {8, 128 * KIB, 8 * KIB}, [PATH_ACROSS_SOCKETS] = {2, 256 * KIB, 8 * KIB},
     [PATH_HOST_MEMORY] = {1, 64 * KIB, 0},        [PATH_NETWORK] = {4, 512 * KIB, 0},
 };
 
@@ -44,12 +44,19 @@ static comm_result_t limit_to_resident_blocks(struct plan *plan) {
     COMM_TRY(SYSTEM_ALLOCATE(ranks, plan->nranks));
     memcpy(ranks, plan->members, plan->nranks * sizeof *ranks);
     qsort_r(ranks, plan->nranks, sizeof *ranks, compare_uuids, (void *)plan->facts);
+    int half_gpu = INT_MAX;
     for (int i = 0, first = 0; i < plan->nranks; i++) {
         if (compare_uuids(&ranks[first], &ranks[i], (void *)plan->facts) != 0) first = i;
-        int resident = 1 << (31 - __builtin_clz(MAX(plan->facts[ranks[i]].multiprocessors, 1)));
-        limit_blocks(plan, MAX(resident / (i - first + 1), 1),
+        int multiprocessors = MAX(plan->facts[ranks[i]].multiprocessors, 1),
+            sharing = i - first + 1;
+        int resident = 1 << (31 - __builtin_clz(multiprocessors));
+        limit_blocks(plan, MAX(resident / sharing, 1),
                      "the blocks of all ranks on a GPU must fit on it together");
+        if ((sharing - 1) * plan->blocks <= multiprocessors / 2) continue;
+        plan->waiting_blocks = MIN(plan->waiting_blocks, MAX(multiprocessors / 2 / sharing, 1));
+        half_gpu = MIN(half_gpu, multiprocessors / 2);
     }
+    plan->early_ranks = MIN(half_gpu / plan->blocks, plan->nranks);
     free(ranks);
     return COMM_SUCCESS;
 }
@@ -81,12 +88,12 @@ static void drop_rings_without_a_channel(struct plan *plan) {
 
 comm_result_t sizing_choose(struct plan *plan, const struct settings *settings) {
     enum path route = plan->networked ? PATH_NETWORK : plan->local_route;
-    plan->blocks = wanted[route].blocks;
+    plan->blocks = plan->waiting_blocks = wanted[route].blocks;
     plan->slot_bytes = wanted[route].slot_bytes;
     plan->line_bytes = wanted[route].line_bytes;
     /* A GPU pays microseconds for each step's fence, so its memory is better spent on long slots.
      */
-    plan->depth = plan->on_gpu && !plan->networked ? FIFO_DEPTH / 2 : FIFO_DEPTH;
+    plan->depth = plan->on_gpu && !plan->networked ? PLAN_MAX_DEPTH / 2 : PLAN_MAX_DEPTH;
     plan->size_reason = "enough to fill the slowest link of a ring";
     if (settings->max_blocks > 0)
         limit_blocks(plan, settings->max_blocks, "COMM_MAX_BLOCKS or the config allows no more");
@@ -100,7 +107,7 @@ comm_result_t sizing_choose(struct plan *plan, const struct settings *settings) 
         plan->slot_bytes = MIN(plan->slot_bytes, 256 * KIB);
     }
     plan->channels = 2 * plan->blocks;
-    plan->transfer_channels = plan->blocks;
+    plan->transfer_channels = plan->waiting_blocks = MIN(plan->waiting_blocks, plan->blocks);
     if (plan->ring_count > plan->channels) drop_rings_without_a_channel(plan);
     return COMM_SUCCESS;
 }

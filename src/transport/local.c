@@ -2,6 +2,8 @@
 #include <sys/param.h>
 #include <unistd.h>
 
+_Static_assert((int)PLAN_MAX_DEPTH == (int)FIFO_DEPTH, "a link has a header for each slot");
+
 static bool same_process(const struct member *me, int peer) {
     return me->plan->facts[peer].process == me->plan->facts[me->rank].process;
 }

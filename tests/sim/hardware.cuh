@@ -5,8 +5,8 @@
 
 #define DEVICE inline
 #define DEVICE_CALLED inline __attribute__((noinline))
-#define UNROLLED
-#define NOT_UNROLLED
+#define FOR_UNROLLED(...) for (__VA_ARGS__)
+#define FOR_ROLLED(...) for (__VA_ARGS__)
 #define BLOCK_SHARED static thread_local
 #define KERNEL(name, threads, blocks_per_multiprocessor, Arguments)                                \
     SIM_KERNEL(name, threads, blocks_per_multiprocessor, Arguments)
@@ -25,9 +25,23 @@ DEVICE void store_relaxed(uint64_t *at, uint64_t value) { sim::store_word(at, va
 DEVICE void store_words_relaxed(void *at, Words value) { sim::store_words(at, value); }
 DEVICE void fence_release() { sim::system_fence(); }
 
-DEVICE uint64_t cache_policy(bool) { return 0; }
-DEVICE Words load_bulk(const void *at, uint64_t) { return sim::load_bulk(at); }
-DEVICE void store_bulk(void *at, Words value, uint64_t) { sim::store_bulk(at, value); }
+DEVICE void load_words_relaxed_if(bool wanted, const void *at, Words &value) {
+    if (wanted) value = sim::load_words(at);
+}
+
+DEVICE void store_words_relaxed_if(bool wanted, void *at, Words value) {
+    if (wanted) sim::store_words(at, value);
+}
+
+template <bool streaming>
+DEVICE Words load_bulk(const void *at) {
+    return sim::load_bulk(at);
+}
+
+template <bool streaming>
+DEVICE void store_bulk(void *at, Words value) {
+    sim::store_bulk(at, value);
+}
 
 // The kernels of a stream never overlap here.
 DEVICE void await_previous_kernel() {}
@@ -91,6 +105,11 @@ DEVICE uint32_t narrow_pair(Format format, int width, FloatPair pair) {
     return narrow(format, pair.first) | narrow(format, pair.second) << width;
 }
 
+DEVICE uint32_t add_pairs(Format format, uint32_t left, uint32_t right) {
+    FloatPair a = widen_pair(format, 16, left), b = widen_pair(format, 16, right);
+    return narrow_pair(format, 16, {a.first + b.first, a.second + b.second});
+}
+
 } // namespace sim
 
 DEVICE FloatPair widen_float16(uint32_t bits) { return widen_pair(sim::Format::float16, 16, bits); }
@@ -105,6 +124,14 @@ DEVICE FloatPair widen_bfloat16(uint32_t bits) {
 
 DEVICE uint32_t narrow_bfloat16(FloatPair pair) {
     return narrow_pair(sim::Format::bfloat16, 16, pair);
+}
+
+DEVICE uint32_t add_float16(uint32_t left, uint32_t right) {
+    return add_pairs(sim::Format::float16, left, right);
+}
+
+DEVICE uint32_t add_bfloat16(uint32_t left, uint32_t right) {
+    return add_pairs(sim::Format::bfloat16, left, right);
 }
 
 template <bool e4m3>

@@ -190,6 +190,11 @@ long sim_live_resources() {
     return machine.live_resources;
 }
 
+long sim_running_blocks() {
+    Call call;
+    return machine.running_blocks;
+}
+
 int cuInit(unsigned) {
     if (machine.forked) return NOT_INITIALIZED;
     std::lock_guard lock(machine.mutex);

@@ -57,6 +57,7 @@ struct Machine {
     std::vector<Device> devices; // the visible ones
     Link links[MAX_DEVICES][MAX_DEVICES] = {};
     int multiprocessors = 0;
+    long running_blocks = 0;
     bool tear = false, late = false, jitter = false, poison = false;
     long allocations_until_failure = 0, live_resources = 0;
     uint64_t process_token = 0;

@@ -49,11 +49,13 @@ void run_when_resident(const Launch &launch, uint32_t index) {
         machine.changed.wait(lock, fits);
     }
     free_room -= room;
+    machine.running_blocks++;
     lock.unlock();
     run_block(launch, index);
     lock.lock();
     if (!fits()) machine.changed.notify_all();
     free_room += room;
+    machine.running_blocks--;
 }
 
 } // namespace

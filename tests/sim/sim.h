@@ -25,4 +25,7 @@ long sim_fail_allocation(long nth);
 /* Counts this process's allocations, mappings, registrations, streams, events and graphs. */
 long sim_live_resources(void);
 
+/* Counts the thread blocks that hold a place on this process's devices. */
+long sim_running_blocks(void);
+
 #endif

@@ -156,3 +156,8 @@ void job_test(void **job) {
         skip_because("TEST_MODE leaves it out");
     job_run(*job);
 }
+
+void job_test_on_gpu(void **job) {
+    if (!option_on_gpu()) skip_because("it needs a GPU or the simulator");
+    job_run(*job);
+}

@@ -36,13 +36,21 @@ void job_run(const struct job *job);
 /* An entry of cmocka's table that runs `function` as a job with the given fields, if TEST_MODE
  * allows. The second form adds words to its name. */
 #define JOB_TEST(function, ...) JOB_TEST_AS(function, "", __VA_ARGS__)
-#define JOB_TEST_AS(function, suffix, ...)                                                         \
+#define JOB_TEST_AS(function, suffix, ...) JOB_ENTRY(job_test, function, suffix, __VA_ARGS__)
+void job_test(void **job);
+
+/* The same for a job that needs a GPU or the simulator; TEST_MODE does not narrow it. */
+#define GPU_JOB_TEST(function, ...) GPU_JOB_TEST_AS(function, "", __VA_ARGS__)
+#define GPU_JOB_TEST_AS(function, suffix, ...)                                                     \
+    JOB_ENTRY(job_test_on_gpu, function, suffix, __VA_ARGS__)
+void job_test_on_gpu(void **job);
+
+#define JOB_ENTRY(runner, function, suffix, ...)                                                   \
     {                                                                                              \
-        .name = #function suffix, .test_func = job_test, .initial_state = &(struct job) {          \
+        .name = #function suffix, .test_func = (runner), .initial_state = &(struct job) {          \
             .run = function, __VA_ARGS__                                                           \
         }                                                                                          \
     }
-void job_test(void **job);
 
 /* Of the latest job: what the process of `rank` wrote to standard error, and rank->shared. */
 const char *job_stderr(int rank);
