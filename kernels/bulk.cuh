@@ -31,7 +31,7 @@ DEVICE bool is_aligned(const Ends &ends) {
     uint32_t lane = port_bit(lane_index());
     uintptr_t addresses = (ends.from & lane ? reinterpret_cast<uintptr_t>(ends.source) : 0) |
                           (ends.to & lane ? reinterpret_cast<uintptr_t>(ends.target) : 0);
-    return !warp_ballot(addresses % sizeof(Words));
+    return !warp_ballot(addresses % sizeof(Vector));
 }
 
 // For callers' buffers that are not aligned.
@@ -46,10 +46,10 @@ DEVICE void copy_bulk(Ends ends, uint32_t bytes, Crew crew) {
     if (!ends.to) return;
     Dealer dealer = {0, bytes, crew};
     if (is_aligned(ends)) {
-        using Wide = Tile<Words, 16, true>;
+        using Wide = Tile<Vector, 16, true>;
         dealer.deal(Wide::warp_bytes, [&](Share share) { copy_tiles<Wide>(ends, share); });
-        dealer.deal(sizeof(Words),
-                    [&](Share share) { copy_tiles<Tile<Words, 4, false>>(ends, share); });
+        dealer.deal(sizeof(Vector),
+                    [&](Share share) { copy_tiles<Tile<Vector, 4, false>>(ends, share); });
     } else {
         using Wide = ElementTile<Stored, 256>;
         dealer.deal(Wide::warp_bytes, [&](Share share) { copy_tiles<Wide>(ends, share); });
@@ -57,27 +57,34 @@ DEVICE void copy_bulk(Ends ends, uint32_t bytes, Crew crew) {
     dealer.deal(1, [&](Share share) { copy_tiles<Tile<Stored, 4, false>>(ends, share); });
 }
 
+struct PlainFold {
+    int sources; // zero if it also scales or divides
+    int op;
+    bool finishes;
+};
+
 // False, with nothing dealt, unless the move has as many sources and targets as the loop takes.
 template <class Element, class Tile, int fewest, int width>
-DEVICE bool deal_few(Dealer &dealer, const Ends &ends, int sources, int op) {
-    if (sources < fewest || sources > width || count_bits(ends.to) > width ||
-        (width > 2 && op != COMM_SUM))
+DEVICE bool deal_few(Dealer &dealer, const Ends &ends, PlainFold fold) {
+    if (fold.sources < fewest || fold.sources > width || count_bits(ends.to) > width ||
+        (width > 2 && fold.op != COMM_SUM))
         return false;
-    dealer.deal(Tile::warp_bytes,
-                [&](Share share) { fold_few<Element, Tile, fewest, width>(ends, share, op); });
+    dealer.deal(Tile::warp_bytes, [&](Share share) {
+        fold_few<Element, Tile, fewest, width>(ends, share, fold.op, fold.finishes);
+    });
     return true;
 }
 
 // Sums of bytes would take too many registers for the wider loops.
 template <class Element, int usual_sources>
-DEVICE bool deal_aligned_few(Dealer &dealer, const Ends &ends, int sources, int op) {
+DEVICE bool deal_aligned_few(Dealer &dealer, const Ends &ends, PlainFold fold) {
     constexpr int widest = sizeof(typename Element::Stored) > 1 ? usual_sources : 2;
-    if (deal_few<Element, Tile<Words, 8, true>, 2, 2>(dealer, ends, sources, op)) return true;
+    if (deal_few<Element, Tile<Vector, 8, true>, 2, 2>(dealer, ends, fold)) return true;
     if constexpr (widest == 3)
-        return deal_few<Element, Tile<Words, 8, true>, 3, 3>(dealer, ends, sources, op);
+        return deal_few<Element, Tile<Vector, 8, true>, 3, 3>(dealer, ends, fold);
     if constexpr (widest > 3)
-        return deal_few<Element, Tile<Words, 4, true>, 3, 4>(dealer, ends, sources, op) ||
-               deal_few<Element, Tile<Words, 2, true>, 5, 8>(dealer, ends, sources, op);
+        return deal_few<Element, Tile<Vector, 4, true>, 3, 4>(dealer, ends, fold) ||
+               deal_few<Element, Tile<Vector, 2, true>, 5, 8>(dealer, ends, fold);
     return false;
 }
 
@@ -87,23 +94,22 @@ DEVICE void move_bulk(Ends ends, const work &work, const move &move, Crew crew) 
     using Stored = typename Element::Stored;
     bool scales = work.scaling != SCALE_NONE && (ends.from & port_bit(ends.own));
     int divisor = move.finishes ? work.divisor : 1;
-    int plain_sources = scales || divisor > 1 ? 0 : count_bits(ends.from);
-    if (plain_sources == 1) return copy_bulk<Stored>(ends, move.bytes, crew);
+    PlainFold fold = {scales || divisor > 1 ? 0 : count_bits(ends.from), work.op, move.finishes};
+    if (fold.sources == 1) return copy_bulk<Stored>(ends, move.bytes, crew);
 
     Arithmetic<Element> how = {work.op, divisor, scales, scale_of<Element>(work)};
     Dealer dealer = {0, move.bytes, crew};
     if (is_aligned(ends)) {
-        using Many = Tile<Words, (sizeof(Stored) < 4 ? sizeof(Stored) : 4), true>;
-        if (!deal_aligned_few<Element, usual_sources>(dealer, ends, plain_sources, work.op))
+        using Many = Tile<Vector, (sizeof(Stored) < 4 ? sizeof(Stored) : 4), true>;
+        if (!deal_aligned_few<Element, usual_sources>(dealer, ends, fold))
             dealer.deal(Many::warp_bytes,
                         [&](Share share) { fold_many<Element, Many, 4>(ends, share, how); });
-        dealer.deal(sizeof(Words), [&](Share share) {
-            fold_many<Element, Tile<Words, 1, false>, 4>(ends, share, how);
+        dealer.deal(sizeof(Vector), [&](Share share) {
+            fold_many<Element, Tile<Vector, 1, false>, 4>(ends, share, how);
         });
-    } else if (!deal_few<Element, ElementTile<Stored, 128>, 2, 2>(dealer, ends, plain_sources,
-                                                                  work.op)) {
+    } else if (!deal_few<Element, ElementTile<Stored, 128>, 2, 2>(dealer, ends, fold)) {
         if constexpr (usual_sources > 3)
-            deal_few<Element, ElementTile<Stored, 32>, 3, 8>(dealer, ends, plain_sources, work.op);
+            deal_few<Element, ElementTile<Stored, 32>, 3, 8>(dealer, ends, fold);
     }
     dealer.deal(
         1, [&](Share share) { fold_many<Element, Tile<Stored, 4, false>, 2>(ends, share, how); });

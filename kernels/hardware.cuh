@@ -99,26 +99,32 @@ DEVICE uint64_t cache_policy(bool streaming) {
 
 #if __CUDA_ARCH__ >= 800
 #define CACHE_HINT ".L2::cache_hint"
-#define CACHE_POLICY ", %3"
+#define CACHE_POLICY ", %5"
 #else
 #define CACHE_HINT ""
 #define CACHE_POLICY ""
 #endif
 
+// In 32-bit parts: as Words, most elements would cost a move on their way in and out.
+struct alignas(16) Vector {
+    uint32_t x, y, z, w;
+};
+
 template <bool streaming>
-DEVICE Words load_bulk(const void *at) {
-    Words value;
-    asm volatile("ld.global.cg" CACHE_HINT ".v2.u64 {%0, %1}, [%2]" CACHE_POLICY ";"
-                 : "=l"(value.low), "=l"(value.high)
+DEVICE Vector load_bulk(const void *at) {
+    Vector value;
+    asm volatile("ld.global.cg" CACHE_HINT ".v4.u32 {%0, %1, %2, %3}, [%4]" CACHE_POLICY ";"
+                 : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
                  : "l"(at), "l"(cache_policy(streaming))
                  : "memory");
     return value;
 }
 
 template <bool streaming>
-DEVICE void store_bulk(void *at, Words value) {
-    asm volatile("st.global" CACHE_HINT ".v2.u64 [%2], {%0, %1}" CACHE_POLICY ";" ::"l"(value.low),
-                 "l"(value.high), "l"(at), "l"(cache_policy(streaming))
+DEVICE void store_bulk(void *at, Vector value) {
+    asm volatile("st.global" CACHE_HINT ".v4.u32 [%4], {%0, %1, %2, %3}" CACHE_POLICY
+                 ";" ::"r"(value.x),
+                 "r"(value.y), "r"(value.z), "r"(value.w), "l"(at), "l"(cache_policy(streaming))
                  : "memory");
 }
 

@@ -34,11 +34,11 @@ DEVICE void leave(const gpu_rank &me, Exits which) {
 }
 
 DEVICE void poison(char *output, uint64_t bytes) {
-    uint64_t head = -reinterpret_cast<uintptr_t>(output) % sizeof(Words);
-    uint64_t vectors = bytes > head ? (bytes - head) / sizeof(Words) : 0;
+    uint64_t head = -reinterpret_cast<uintptr_t>(output) % sizeof(Vector);
+    uint64_t vectors = bytes > head ? (bytes - head) / sizeof(Vector) : 0;
     FOR_ROLLED (uint64_t i = thread_index(); i < vectors; i += thread_count())
-        store_bulk<true>(output + head + i * sizeof(Words), {~0ULL, ~0ULL});
-    uint64_t tail = head + vectors * sizeof(Words) + thread_index();
+        store_bulk<true>(output + head + i * sizeof(Vector), {~0U, ~0U, ~0U, ~0U});
+    uint64_t tail = head + vectors * sizeof(Vector) + thread_index();
     if (thread_index() < head && thread_index() < bytes) output[thread_index()] = char(0xFF);
     if (tail < bytes) output[tail] = char(0xFF);
 }

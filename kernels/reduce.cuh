@@ -134,6 +134,14 @@ struct Values {
         return same_bits<Unit>(bits);
     }
 
+    // The same, but a float's NaN may have any bits. Settling them costs more than the addition.
+    DEVICE Unit rounded_loosely() const {
+        if constexpr (std::is_same_v<Value, typename Element::Stored>)
+            return same_bits<Unit>(at);
+        else
+            return rounded();
+    }
+
     template <int op>
     DEVICE void fold(const Values &right) {
         FOR_UNROLLED (int i = 0; i < count; i++) at[i] = combine<op>(at[i], right.at[i]);
@@ -163,7 +171,7 @@ DEVICE Unit fold_two(Unit left, Unit right) {
     } else {
         auto sums = Values<Element, Unit>::of(left);
         sums.template fold<op>(sums.of(right));
-        return sums.rounded();
+        return sums.rounded_loosely();
     }
 }
 

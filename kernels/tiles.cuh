@@ -57,8 +57,8 @@ struct Tile {
     DEVICE void read(Unit (&units)[count], const char *source) const {
         const char *at = source + first;
         FOR_UNROLLED (int i = 0; i < count; i++, at += stride) {
-            if constexpr (std::is_same_v<Unit, Words>)
-                units[i] = has(i) ? load_bulk<whole>(at) : Words();
+            if constexpr (std::is_same_v<Unit, Vector>)
+                units[i] = has(i) ? load_bulk<whole>(at) : Vector();
             else
                 units[i] = has(i) ? *reinterpret_cast<const Unit *>(at) : Unit();
         }
@@ -69,7 +69,7 @@ struct Tile {
         char *at = target + first;
         FOR_UNROLLED (int i = 0; i < count; i++, at += stride) {
             if (!has(i)) continue;
-            if constexpr (std::is_same_v<Unit, Words>)
+            if constexpr (std::is_same_v<Unit, Vector>)
                 store_bulk<streaming>(at, units[i]);
             else
                 *reinterpret_cast<Unit *>(at) = units[i];
@@ -77,7 +77,7 @@ struct Tile {
     }
 
     DEVICE void write(char *target, const Unit (&units)[count], bool is_buffer) const {
-        if (whole && std::is_same_v<Unit, Words> && is_buffer)
+        if (whole && std::is_same_v<Unit, Vector> && is_buffer)
             write<true>(target, units);
         else
             write<false>(target, units);
@@ -103,7 +103,7 @@ DEVICE_CALLED void copy_tiles(Ends ends, Share share) {
 // Folds `fewest` to `width` sources into no more targets; beyond two, only as a sum. A warp has
 // little else to hide its instructions behind, so the addresses are found once.
 template <class Element, class Tile, int fewest, int width>
-DEVICE_CALLED void fold_few(Ends ends, Share share, int op) {
+DEVICE_CALLED void fold_few(Ends ends, Share share, int op, bool finishes) {
     using Unit = typename Tile::Unit;
     using Sums = Values<Element, Unit>;
     int source_count = count_bits(ends.from), target_count = count_bits(ends.to);
@@ -132,9 +132,11 @@ DEVICE_CALLED void fold_few(Ends ends, Share share, int op) {
                 FOR_UNROLLED (int s = 1; s < width; s++)
                     if (s < fewest || s < source_count)
                         sums.template fold<COMM_SUM>(Sums::of(units[s][i]));
-                units[0][i] = sums.rounded();
+                units[0][i] = sums.rounded_loosely();
             }
         }
+        if (std::is_floating_point_v<typename Element::Stored> && finishes)
+            FOR_UNROLLED (auto &unit : units[0]) unit = Sums::of(unit).rounded();
         FOR_UNROLLED (int t = 0; t < width; t++)
             if (t < target_count) tile.write(targets[t], units[0], buffers & port_bit(t));
     }

@@ -7,7 +7,7 @@
 #include <string.h>
 #include <sys/stat.h>
 
-enum { BATCH_BYTES = 24 << 20, ODD_RANK = 1 };
+enum { BATCH_BYTES = 25 << 20, ODD_RANK = 1 };
 
 struct side {
     enum call call;
@@ -71,13 +71,13 @@ static void counts_that_pick_different_algorithms_are_named(void **state) {
                                   .spoils_all = true});
 }
 
-/* Where ranks share a GPU, 8 MiB start with a gate, whose part for each rank depends on the root.
+/* Where ranks share a GPU, 12 MiB start with a gate, whose part for each rank depends on the root.
  */
 static void disagreements_at_a_gate_are_named(void **state) {
-    enum { GATED = 2 << 20 };
+    enum { GATED = 3 << 20 };
     static const struct disagreement cases[] = {{4,
-                                                 {SUM(GATED), "passed 2097152 float32"},
-                                                 {SUM(GATED - 1), "rank 1 passed 2097151"},
+                                                 {SUM(GATED), "passed 3145728 float32"},
+                                                 {SUM(GATED - 1), "rank 1 passed 3145727"},
                                                  true},
                                                 {4,
                                                  {FLOATS(CALL_REDUCE, GATED, 0), "with root 0"},

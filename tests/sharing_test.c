@@ -41,8 +41,8 @@ static void come_late(struct batch *batch, comm_t comm, enum call call, size_t b
 static void waiting_ranks_leave_half_of_the_gpu(struct rank *rank) {
     static const enum call calls[] = {CALL_ALL_REDUCE, CALL_ALL_GATHER, CALL_REDUCE_SCATTER,
                                       CALL_REDUCE,     CALL_BROADCAST,  CALL_ALL_TO_ALL};
-    static const size_t sizes[] = {MIB / 4, 2 * MIB, 9 * MIB};
-    struct batch *batch = batch_create(rank, 20 * MIB);
+    static const size_t sizes[] = {MIB / 4, 2 * MIB, 13 * MIB};
+    struct batch *batch = batch_create(rank, 28 * MIB);
     comm_t comm = rank_connect(rank, rank->count, NULL);
     int turn = 0;
     for (size_t size = 0; size < sizeof sizes / sizeof *sizes; size++)
@@ -55,12 +55,12 @@ static void waiting_ranks_leave_half_of_the_gpu(struct rank *rank) {
 
 /* Ranks that are not held at the gate run ahead, and roots change who those are. */
 static void gated_operations_follow_each_other(struct rank *rank) {
-    struct batch *batch = batch_create(rank, 90 * MIB);
+    struct batch *batch = batch_create(rank, 100 * MIB);
     comm_t comm = rank_connect(rank, rank->count, NULL);
     for (int i = 0; i < 8; i++)
         batch_add(batch, comm,
                   (struct trial){i % 3 ? CALL_BROADCAST : CALL_REDUCE, COMM_INT32, COMM_SUM,
-                                 i % 2 ? 100 : 2 * MIB + i, .root = i / 2 % rank->count});
+                                 i % 2 ? 100 : 3 * MIB + i, .root = i / 2 % rank->count});
     batch->delays = true;
     batch_run_grouped(batch);
     rank_barrier();

@@ -14,7 +14,7 @@ enum {
     MIN_GPU_PIECE_BYTES = 4096,
     MIN_HOST_PIECE_BYTES = 32 * 1024,
     MIN_NETWORK_PIECE_BYTES = 128 * 1024,
-    MIN_GATED_BYTES = 8 << 20, /* from here, more blocks outweigh a gate */
+    MIN_GATED_BYTES = 12 << 20, /* from here, more blocks outweigh a gate */
     /* From here, the copies that registered buffers save outweigh the talk about them. */
     MIN_GPU_ZERO_COPY_BYTES = 2 << 20,
     MIN_HOST_ZERO_COPY_BYTES = 256 * 1024,

@@ -30,7 +30,7 @@ PLANTED(access_below_system_scope_in_a_credit) {
 }
 
 PLANTED(fence_below_system_scope_before_a_flag) {
-    store_bulk<false>(arguments.data, {1, 1});
+    store_bulk<false>(arguments.data, {1, 0, 1, 0});
     __threadfence();
     store_relaxed(link_of(arguments).flag, 1);
 }

@@ -33,14 +33,18 @@ DEVICE void store_words_relaxed_if(bool wanted, void *at, Words value) {
     if (wanted) sim::store_words(at, value);
 }
 
+struct alignas(16) Vector {
+    uint32_t x, y, z, w;
+};
+
 template <bool streaming>
-DEVICE Words load_bulk(const void *at) {
-    return sim::load_bulk(at);
+DEVICE Vector load_bulk(const void *at) {
+    return __builtin_bit_cast(Vector, sim::load_bulk(at));
 }
 
 template <bool streaming>
-DEVICE void store_bulk(void *at, Words value) {
-    sim::store_bulk(at, value);
+DEVICE void store_bulk(void *at, Vector value) {
+    sim::store_bulk(at, __builtin_bit_cast(Words, value));
 }
 
 // The kernels of a stream never overlap here.

@@ -10,7 +10,7 @@ static void await(const uint64_t *flag, uint64_t value) {
 
 TOY(store) { store_relaxed(arguments.data, arguments.value); }
 TOY(store_plainly) { *arguments.data = arguments.value; }
-TOY(store_bulk) { store_bulk<false>(arguments.data, {arguments.value, arguments.value}); }
+TOY(store_bulk) { store_bulk<false>(arguments.data, {uint32_t(arguments.value), 0, 0, 0}); }
 TOY(add) { local_add((uint32_t *)arguments.data, (uint32_t)arguments.value); }
 
 TOY(announce_and_await) {
@@ -26,7 +26,7 @@ TOY(append) {
 // Publishes `data` through `flag`, with a fence if `value` is set, and stays until `flag` is 2.
 TOY(publish) {
     if (thread_index() != 0) return;
-    store_bulk<false>(arguments.data, {1, 1});
+    store_bulk<false>(arguments.data, {1, 0, 1, 0});
     if (arguments.value) fence_release();
     store_relaxed(arguments.flag, 1);
     await(arguments.flag, 2);
