@@ -15,4 +15,6 @@ export COMM_SOCKET_IFNAME=lo TEST_EFFORT=5
 COMM_TRANSPORT=verbs "$BUILD/tests/transport_test"
 COMM_TRANSPORT=verbs TEST_FILTER=processes_match_the_reference TEST_RANKS=3 TEST_EFFORT=25 \
     "$BUILD/tests/collectives_test"
+COMM_TRANSPORT=verbs TEST_FILTER='different_counts*' "$BUILD/tests/mismatch_test"
+COMM_TRANSPORT=verbs TEST_FILTER='*killed_mid_operation' "$BUILD/tests/death_test"
 "$BUILD/tests/network/verbs_test"
