@@ -85,6 +85,16 @@ simulated_gpus_run_graphs_peers_and_limits() {
     holds 'set(column("launch")) == {"graph"} and set(column("calls")) == {6}'
 }
 
+# The direct kernels take ranks eight at a time, and the collective suite stops at eight.
+more_than_eight_simulated_ranks_fold_directly() {
+    need_simulator
+    for ranks in 9 19; do
+        expect 0 ': 0 OK' "${simulated[@]}" SIM_DEVICES=10 COMM_ALGO=direct "$perf" -t $ranks -n 1 \
+            --collectives allreduce,allgather,reducescatter,broadcast,reduce --sizes 1000,90000 \
+            --with COMM_PROTO=latency --with COMM_PROTO=bandwidth
+    done
+}
+
 a_wrong_result_fails_the_run() {
     local flags=(--ranks 2 "${quick[@]}" --sizes 100K --placement in)
     expect 0 "$right" "$faulty" "${flags[@]}"
@@ -150,6 +160,7 @@ one_command_measures_and_one_renders() {
 run_cases each_program_times_its_own_collective table_and_json_follow_the_flags \
     every_type_and_operator_is_checked ranks_may_be_processes_threads_and_groups \
     variants_get_their_own_settings mpirun_starts_ranks_and_mpi_is_a_peer a_copy_runs_without_mpi \
-    simulated_gpus_run_graphs_peers_and_limits a_wrong_result_fails_the_run \
+    simulated_gpus_run_graphs_peers_and_limits more_than_eight_simulated_ranks_fold_directly \
+    a_wrong_result_fails_the_run \
     a_wrong_result_on_a_gpu_fails_the_run a_hang_or_a_crash_ends_the_run bad_usage_is_explained \
     targets_are_judged_and_rendered one_command_measures_and_one_renders
