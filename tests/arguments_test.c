@@ -171,7 +171,7 @@ static void bad_calls_are_refused_and_change_nothing(struct rank *rank) {
     if (rank->index == 0) refuse_inits();
     struct batch *batch = batch_create(rank, BATCH_BYTES);
     comm_t comm = rank_connect(rank, rank->count, NULL);
-    for (size_t i = 0; i < sizeof refusals / sizeof *refusals; i++) {
+    for (int i = 0; i < COUNT_OF(refusals); i++) {
         if (rank->index == 0) refusals[i](batch, comm);
         rank_barrier();
         batch_exercise(batch, comm, 100, i);

@@ -70,7 +70,7 @@ static void gather_and_leave(struct rank *rank) {
         if (round == 1) before = holdings_now(); /* a sanitizer starts a thread with the first */
         struct member member;
         join(&member, rank);
-        for (size_t i = 0; i < sizeof sizes / sizeof *sizes; i++)
+        for (int i = 0; i < COUNT_OF(sizes); i++)
             check_gather(&member, rank->index, rank->count, sizes[i]);
         bootstrap_leave(member.peers);
     }
@@ -79,7 +79,7 @@ static void gather_and_leave(struct rank *rank) {
 
 static void ranks_gather_and_leave_nothing_behind(void **state) {
     static const int counts[] = {1, 2, 3, 5, 8};
-    for (size_t i = 0; i < sizeof counts / sizeof *counts; i++) {
+    for (int i = 0; i < COUNT_OF(counts); i++) {
         job_run(&(struct job){gather_and_leave, .nranks = counts[i], .mode = JOB_PROCESSES});
         for (int rank = 0; rank < counts[i]; rank++) assert_string_equal(job_stderr(rank), "");
     }

@@ -14,9 +14,7 @@
 #include <string.h>
 #include <sys/param.h>
 
-#define COUNT_OF(array) ((int)(sizeof(array) / sizeof *(array)))
-
-enum { MIB = 1 << 20, OP_COUNT = COMM_AVG + 1, TRIALS_PER_BATCH = 12, LIMIT_S = 300 };
+enum { OP_COUNT = COMM_AVG + 1, TRIALS_PER_BATCH = 12, LIMIT_S = 300 };
 
 static const int rank_counts[] = {1, 2, 3, 4, 5, 7, 8};
 

@@ -233,7 +233,7 @@ static void abort_stuck_communicators(struct rank *rank) {
 
 static void abort_from_another_thread_frees_stuck_communicators_in_any_order(void **state) {
     static const int orders[][STUCK + 1] = {{0, 1, 2, -1}, {2, 0, 1, -1}};
-    for (size_t i = 0; i < sizeof orders / sizeof *orders; i++)
+    for (int i = 0; i < COUNT_OF(orders); i++)
         outcome_run_job((struct job){abort_stuck_communicators, orders[i], .nranks = 2,
                                      .environment = "COMM_RELEASE_DELAY=10s"});
 }

@@ -163,7 +163,7 @@ static void load_untidy_exports(struct rank *rank) {
         "sed '3i <!-- <topology> of a test -->' | sed '9i <!-- a note -->'",
         "sed 's/ pci_busid=/\\n  pci_busid=/; s|/>| />|'",
     };
-    for (size_t i = 0; i < sizeof changes / sizeof *changes; i++) {
+    for (int i = 0; i < COUNT_OF(changes); i++) {
         struct machine *machine;
         rank_note("%s", changes[i]);
         CHECK_THAT(load_changed(changes[i], &machine) == COMM_SUCCESS, "%s", error_message());
@@ -184,7 +184,7 @@ static void load_bad_exports(struct rank *rank) {
         {"sed p", "several exports"},
         {"sed 's/type=\"Package\"/type=\"Parcel\"/'", "is damaged"},
     };
-    for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
+    for (int i = 0; i < COUNT_OF(cases); i++) {
         struct machine *machine;
         rank_note("%s", cases[i][0]);
         CHECK(load_changed(cases[i][0], &machine) == COMM_ERROR_ARGUMENT && !machine);

@@ -6,17 +6,15 @@
 #include "sim/sim.h"
 #include "support/batch.h"
 #include "support/device.h"
+#include "support/fault.h"
 #include "support/job.h"
 #include "transport/links.h"
-#include <dirent.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
-#define COUNT_OF(array) ((int)(sizeof(array) / sizeof *(array)))
-
-enum { MIB = 1 << 20, PAGE_BYTES = 4096, COUNT = 1000, SETTLE_US = 30000, PATIENCE_MS = 10000 };
+enum { PAGE_BYTES = 4096, COUNT = 1000, SETTLE_US = 30000, PATIENCE_MS = 10000 };
 
 static const char *const ways[] = {
     "COMM_ALGO=ring COMM_PROTO=latency",   "COMM_ALGO=ring COMM_PROTO=bandwidth",
@@ -371,10 +369,7 @@ static void *simulator_function(const char *name) {
 /* The driver's resources and the process's descriptors. */
 static long count_resources(void) {
     long count = ((__typeof__(sim_live_resources) *)simulator_function("sim_live_resources"))();
-    DIR *descriptors = opendir("/proc/self/fd");
-    while (readdir(descriptors)) count++;
-    closedir(descriptors);
-    return count;
+    return count + holdings_now().descriptors;
 }
 
 /* Gives false once init has fewer than `nth` allocations. */

@@ -26,7 +26,7 @@ static void add_transfer(struct batch *batch, comm_t comm, enum call call, int p
 
 static void blocks_go_to_all_to_one_and_from_one(struct batch *batch, comm_t comm) {
     const size_t sizes[] = {0, 8, 1000, 70001, flood_bytes() / 8};
-    for (size_t i = 0; i < sizeof sizes / sizeof *sizes; i++) {
+    for (int i = 0; i < COUNT_OF(sizes); i++) {
         for (enum call call = CALL_ALL_TO_ALL; call <= CALL_SCATTER; call++) {
             comm_type_t type = (3 * i + call) % TYPE_COUNT;
             batch_draw(batch, comm, call, type, COMM_SUM, sizes[i] / type_bytes(type),
@@ -40,7 +40,7 @@ static void blocks_go_to_all_to_one_and_from_one(struct batch *batch, comm_t com
 static void lone_transfers_pair_up_in_order(struct batch *batch, comm_t comm) {
     int index = batch->rank->index;
     const size_t sizes[] = {24, 0, flood_bytes(), 8, 8, 40000};
-    for (size_t i = 0; i < sizeof sizes / sizeof *sizes; i++) {
+    for (int i = 0; i < COUNT_OF(sizes); i++) {
         if (index > 0) add_transfer(batch, comm, CALL_RECV, index - 1, sizes[i], i);
         if (index + 1 < batch->rank->count)
             add_transfer(batch, comm, CALL_SEND, index + 1, sizes[i], i);

@@ -98,7 +98,7 @@ static void every_16_bit_float_scales_and_rounds_to_even(void **state) {
     static uint16_t all[CODES];
     for (int i = 0; i < CODES; i++) all[i] = i;
     static const double factors[] = {1, 1.5, -0x1p-7, 1.0 / 3};
-    for (size_t i = 0; i < sizeof factors / sizeof *factors; i++) {
+    for (int i = 0; i < COUNT_OF(factors); i++) {
         check_scale(all, CODES, COMM_FLOAT16, reference_encode(factors[i], COMM_FLOAT16));
         check_scale(all, CODES, COMM_BFLOAT16, reference_encode(factors[i], COMM_BFLOAT16));
     }
@@ -137,7 +137,7 @@ static void the_reference_knows_the_published_codes(void **state) {
         {COMM_FLOAT8_E4M3, 448, 0x7e},    {COMM_FLOAT8_E4M3, 0x1p-9, 1},
         {COMM_FLOAT8_E5M2, -57344, 0xfb}, {COMM_FLOAT8_E5M2, 0x1p-16, 1},
     };
-    for (size_t i = 0; i < sizeof known / sizeof *known; i++) {
+    for (int i = 0; i < COUNT_OF(known); i++) {
         assert_int_equal(reference_encode(known[i].value, known[i].type), known[i].code);
         assert_true(reference_decode(known[i].code, known[i].type) == known[i].value);
     }

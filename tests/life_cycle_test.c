@@ -16,15 +16,9 @@ static void check_place(const struct rank *rank, comm_t comm, int index, int cou
     CHECK_THAT(number == rank->device, "the device is %d, not %d", number, rank->device);
 }
 
-static comm_result_t state_of(comm_t comm) {
-    comm_result_t state;
-    CHECK_OK(comm_get_async_error(comm, &state));
-    return state;
-}
-
 static comm_result_t state_after(comm_t comm, comm_result_t passing) {
-    while (state_of(comm) == passing) system_sleep_us(1000);
-    return state_of(comm);
+    while (rank_state_of(comm) == passing) system_sleep_us(1000);
+    return rank_state_of(comm);
 }
 
 struct split {
@@ -84,7 +78,7 @@ static void nonblocking_calls_return_at_once(struct batch *batch) {
     CHECK_RESULT(comm_init_rank_config(&comm, rank->count, id, rank->index, &config),
                  COMM_IN_PROGRESS, "");
     if (rank->index == 0) {
-        CHECK(state_of(comm) == COMM_IN_PROGRESS);
+        CHECK(rank_state_of(comm) == COMM_IN_PROGRESS);
         rank_barrier();
     }
     CHECK(state_after(comm, COMM_IN_PROGRESS) == COMM_SUCCESS);

@@ -51,7 +51,7 @@ static void expect_nics(const char *digits) {
 static void expect_even_rails(int nics) {
     int channels_on[2][10] = {0};
     for (int channel = 0; channel < plan->channels; channel++) {
-        const int *ring = plan->rings + channel % plan->ring_count * plan->nranks;
+        const int *ring = plan_ring(plan, channel % plan->ring_count);
         for (int i = 0; i < plan->nranks; i++) {
             int from = ring[i], to = ring[(i + 1) % plan->nranks];
             if (plan_path(plan, from, to) != PATH_NETWORK) continue;

@@ -4,9 +4,9 @@
 #include "core/types.h"
 #include "support/batch.h"
 #include "support/device.h"
+#include "support/fault.h"
 #include "support/job.h"
 #include "support/reference.h"
-#include <dirent.h>
 #include <fcntl.h>
 #include <malloc.h>
 #include <sched.h>
@@ -16,20 +16,21 @@
 #include <sys/mount.h>
 #include <unistd.h>
 
-enum { MIB = 1 << 20, BATCH_BYTES = 20 * MIB };
+enum { BATCH_BYTES = 20 * MIB };
 
 /* ---- Registration ---- */
+
+static size_t large_bytes(void) {
+    if (!option_on_gpu()) return MIB;
+    return option_share(100) == 100 ? 8 * MIB : 3 * MIB;
+}
 
 /* Each collective, large enough to go without copies, and then small. */
 static void run_large(struct batch *batch, comm_t comm, uint64_t seed) {
     for (enum call call = 0; (int)call < CALL_COLLECTIVES; call++) {
         uint64_t draw = random_at(seed * CALL_COLLECTIVES + call + 1);
         comm_type_t type = draw % TYPE_COUNT;
-        size_t bytes = (!option_on_gpu()           ? 1
-                        : option_share(100) == 100 ? 8
-                                                   : 3) *
-                           MIB +
-                       draw % 9999;
+        size_t bytes = large_bytes() + draw % 9999;
         if (call == CALL_ALL_GATHER || call == CALL_REDUCE_SCATTER) bytes /= batch->rank->count;
         comm_op_t op = (draw >> 8) % (COMM_AVG + 1);
         batch_draw(batch, comm, call, type, op, bytes / type_bytes(type), draw);
@@ -136,15 +137,6 @@ static void registered_buffers_bypass_the_fifos(struct rank *rank) {
 struct usage {
     long descriptors, threads, mapped_shared, heap_bytes, gpu_bytes;
 };
-
-static long count_entries(const char *path) {
-    DIR *directory = opendir(path);
-    CHECK(directory);
-    long count = 0;
-    for (const struct dirent *entry; (entry = readdir(directory));) count += *entry->d_name != '.';
-    closedir(directory);
-    return count;
-}
 
 static long count_shared_mappings(void) {
     FILE *maps = fopen("/proc/self/maps", "r");
@@ -268,9 +260,7 @@ static void exercise_and_kill_one(struct rank *rank) {
     check_shared_memory_is_nameless();
     rank_barrier();
     if (rank->index == 1) raise(SIGKILL);
-    comm_result_t state = COMM_SUCCESS;
-    for (; state == COMM_SUCCESS; system_sleep_us(1000))
-        CHECK_OK(comm_get_async_error(comm, &state));
+    while (rank_state_of(comm) == COMM_SUCCESS) system_sleep_us(1000);
     CHECK(count_entries("/dev/shm") == 1);
     CHECK_OK(comm_abort(comm));
     batch_destroy(batch);

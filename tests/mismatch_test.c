@@ -84,7 +84,7 @@ static void disagreements_at_a_gate_are_named(void **state) {
                                                  {FLOATS(CALL_REDUCE, GATED, 2), "with root 2"},
                                                  false}};
     if (!option_on_gpu()) skip_because("the host engine has no gates");
-    for (size_t i = 0; i < sizeof cases / sizeof *cases; i++)
+    for (int i = 0; i < COUNT_OF(cases); i++)
         job_run(&(struct job){disagree, &cases[i], .nranks = 4, .mode = JOB_PROCESSES,
                               .environment = "SIM_DEVICES=1 SIM_MULTIPROCESSORS=16"});
 }

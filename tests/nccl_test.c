@@ -164,7 +164,7 @@ static void pass_configs(struct rank *rank) {
     comm_t comm;
     /* The first release's ends after `blocking`; a later one's is full of hints. */
     const size_t sizes[] = {24, 80, 400};
-    for (size_t i = 0; i < sizeof sizes / sizeof *sizes; i++) {
+    for (int i = 0; i < COUNT_OF(sizes); i++) {
         struct compat_config known = unset_config(), *config = malloc(sizes[i]);
         known.header.size = sizes[i];
         memset(config, 0x7f, sizes[i]);

@@ -88,7 +88,7 @@ static void check_cluster(const struct cluster *cluster) {
             if (pattern >= PATTERN_ONE_SHOT && !plan->direct) continue;
             const uint64_t sizes[] = {1, 1 + random_at(plan->nranks + kind) % (300 * plan->nranks),
                                       wrapping_bytes(plan, kind, pattern)};
-            for (size_t i = 0; i < sizeof sizes / sizeof *sizes; i++) {
+            for (int i = 0; i < COUNT_OF(sizes); i++) {
                 struct checked_operation operation = operation_on(cluster, kind, pattern, sizes[i]);
                 expect_sound(&operation);
             }
@@ -203,7 +203,7 @@ static void planted_bugs_are_found(void **state) {
     };
     struct cluster cluster = create_cluster(5, 1, false);
     shrink_slots(&cluster);
-    for (size_t i = 0; i < sizeof bugs / sizeof *bugs; i++) {
+    for (int i = 0; i < COUNT_OF(bugs); i++) {
         struct checked_operation operation =
             operation_on(&cluster, KIND_ALL_REDUCE, PATTERN_RING, 20480);
         expect_sound(&operation);

@@ -1,6 +1,7 @@
 /* The plan as a pure function of made-up facts: its rules, its settings, and its speed. */
 #include "core/error.h"
-#include "support/options.h"
+#include "core/log.h"
+#include "support/job.h"
 #include "topology/checks.h"
 #include <stdlib.h>
 #include <string.h>
@@ -235,6 +236,21 @@ static void settings_force_algorithm_and_protocol(void **state) {
     assert_int_equal(plan_choose(plan, KIND_ALL_GATHER, 1 << 30).pattern, PATTERN_RING);
 }
 
+static void log_the_plan(struct rank *rank) {
+    log_set_level(LOG_INFO);
+    plan_log(plan, 0);
+}
+
+static void the_log_says_when_few_blocks_may_wait(void **state) {
+    for (int shared = 0; shared < 2; shared++) {
+        deal(4, 1);
+        for (int rank = 0; shared && rank < 4; rank++) give_gpu(rank, 0);
+        make_plan(4);
+        job_run(&(struct job){log_the_plan, .nranks = 1});
+        assert_int_equal(strstr(job_stderr(0), "only 16 of 32 blocks may wait") != NULL, shared);
+    }
+}
+
 /* No two hosts are alike, so none can reuse another's search. */
 static void planning_4096_gpus_takes_under_a_second(void **state) {
     deal(MOST_RANKS, MOST_RANKS / 8);
@@ -265,6 +281,7 @@ int main(void) {
         cmocka_unit_test(blocks_of_ranks_that_share_a_gpu_fit_on_it),
         cmocka_unit_test(impossible_requests_name_their_cause),
         cmocka_unit_test(settings_force_algorithm_and_protocol),
+        cmocka_unit_test(the_log_says_when_few_blocks_may_wait),
         cmocka_unit_test(planning_4096_gpus_takes_under_a_second),
     };
     return RUN_TESTS(tests);

@@ -65,7 +65,7 @@ static void wrong_values_name_the_variable_and_what_it_accepts(void **state) {
         {"COMM_PORT_RANGE", "1-65536", "a range of ports"},
         {"COMM_ID", "node0", "host:port"},
         {"COMM_ID", ":80", "host:port"}};
-    for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
+    for (int i = 0; i < COUNT_OF(cases); i++) {
         assert_int_equal(load_with(cases[i][0], cases[i][1]), COMM_ERROR_ARGUMENT);
         for (int part = 0; part < 3; part++)
             assert_non_null(strstr(error_message(), cases[i][part]));

@@ -7,7 +7,7 @@
 #include "support/job.h"
 #include <unistd.h>
 
-enum { MIB = 1 << 20, MULTIPROCESSORS = 32, SETTLE_US = 50000 };
+enum { MULTIPROCESSORS = 32, SETTLE_US = 50000 };
 
 #define ONE_GPU "SIM_DEVICES=1 SIM_MULTIPROCESSORS=32"
 
@@ -45,11 +45,10 @@ static void waiting_ranks_leave_half_of_the_gpu(struct rank *rank) {
     struct batch *batch = batch_create(rank, 28 * MIB);
     comm_t comm = rank_connect(rank, rank->count, NULL);
     int turn = 0;
-    for (size_t size = 0; size < sizeof sizes / sizeof *sizes; size++)
-        for (size_t call = 0; call < sizeof calls / sizeof *calls; call++)
+    for (int size = 0; size < COUNT_OF(sizes); size++)
+        for (int call = 0; call < COUNT_OF(calls); call++)
             come_late(batch, comm, calls[call], sizes[size], turn++ % rank->count);
-    rank_barrier();
-    CHECK_OK(comm_destroy(comm));
+    rank_leave(rank, comm);
     batch_destroy(batch);
 }
 
@@ -63,8 +62,7 @@ static void gated_operations_follow_each_other(struct rank *rank) {
                                  i % 2 ? 100 : 3 * MIB + i, .root = i / 2 % rank->count});
     batch->delays = true;
     batch_run_grouped(batch);
-    rank_barrier();
-    CHECK_OK(comm_destroy(comm));
+    rank_leave(rank, comm);
     batch_destroy(batch);
 }
 

@@ -3,8 +3,8 @@
  * It tests tcp and the example plug-in, or else what COMM_TRANSPORT_PLUGIN or COMM_TRANSPORT
  * selects. A transport never falls back here. */
 #include "core/system.h"
+#include "support/fault.h"
 #include "support/rig.h"
-#include <dirent.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -23,25 +23,16 @@ struct scenario {
     bool slow; /* it mostly waits, so it is played only as `threaded` says, not both ways */
 };
 
-static int count_descriptors(void) {
-    DIR *folder = opendir("/proc/self/fd");
-    CHECK(folder);
-    int count = 0;
-    while (readdir(folder)) count++;
-    closedir(folder);
-    return count;
-}
-
 static void play_scenario(struct rank *rank) {
     const struct scenario *scenario = rank->argument;
-    int descriptors = count_descriptors();
+    int descriptors = holdings_now().descriptors;
     struct rig rig = {.threaded = scenario->threaded};
     rank_note("pumped by %s", rig.threaded ? "the proxy" : "the caller");
     RIG_OK(rig_open(&rig, rank));
     scenario->play(&rig);
     rig_close(&rig);
     /* Rank 0 also holds the rendezvous, which closes in its own time. */
-    CHECK(rank->index == 0 || count_descriptors() == descriptors);
+    CHECK(rank->index == 0 || holdings_now().descriptors == descriptors);
 }
 
 static void play(void **state) {

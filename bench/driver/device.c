@@ -4,6 +4,7 @@
 #include "fatal.h"
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 #include <unistd.h>
 
 enum { POISON = 0xA5 };
@@ -129,7 +130,7 @@ void device_launch(const struct device *device, enum kernel kernel, size_t block
 static size_t blocks_for(const struct device *device, const struct span *span) {
     size_t blocks = span->count / BLOCK_THREADS + 1;
     size_t most = 2 * BLOCKS_PER_MULTIPROCESSOR * (size_t)device->multiprocessors;
-    return blocks < most ? blocks : most;
+    return MIN(blocks, most);
 }
 
 /* Takes from the front of `rest` the elements up to the tile's end, as a span of phase 0. */

@@ -4,6 +4,7 @@
 #include "library.h"
 #include "workload.h"
 #include <stdlib.h>
+#include <sys/param.h>
 
 static void require_kernels(struct contender *contender) {
     if (!contender->worker->devices[0].has_kernels)
@@ -74,7 +75,7 @@ static void copy_both_ways(struct contender *contender, const struct call *calls
         DRIVER(event_record, staging->forked, outbound);
         DRIVER(stream_wait_event, staging->inbound, staging->forked, 0);
         for (size_t bytes; left > 0; left -= bytes) {
-            bytes = left < buffer_bytes ? left : buffer_bytes;
+            bytes = MIN(left, buffer_bytes);
             DRIVER(copy_async, staging->memory, buffers->send, bytes, outbound);
             DRIVER(copy_async, buffers->recv, staging->memory + buffer_bytes, bytes,
                    staging->inbound);

@@ -2,6 +2,7 @@
 #include <errno.h>
 #include <inttypes.h>
 #include <string.h>
+#include <sys/param.h>
 
 enum { LEAST_WIDTH = 8 };
 
@@ -68,7 +69,7 @@ static void plain_row(const struct row *row) {
 
 static int column_width(const struct variant *variant) {
     int length = (int)strlen(variant->label);
-    return length > LEAST_WIDTH ? length : LEAST_WIDTH;
+    return MAX(length, LEAST_WIDTH);
 }
 
 static void comparison_heading(const struct options *options, const struct row *row) {

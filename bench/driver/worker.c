@@ -2,6 +2,7 @@
 #include "fatal.h"
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 #include <unistd.h>
 
 enum { NAME_BYTES = 80, BUFFER_GRANULE = 4096, WIDEST_ELEMENT_BYTES = 8 };
@@ -53,14 +54,11 @@ static int count_ranks_per_gpu(const struct worker *worker) {
 }
 
 static size_t buffer_bytes_for(const struct options *options) {
-    size_t largest = 0, offset = 0;
-    for (int i = 0; i < options->size_count; i++)
-        if (options->sizes[i] > largest) largest = options->sizes[i];
+    size_t largest = WIDEST_ELEMENT_BYTES, offset = 0;
+    for (int i = 0; i < options->size_count; i++) largest = MAX(largest, options->sizes[i]);
     for (int i = 0; i < options->variant_count; i++)
-        if ((size_t)options->variants[i].offset > offset) offset = options->variants[i].offset;
-    size_t needed = (largest > WIDEST_ELEMENT_BYTES ? largest : WIDEST_ELEMENT_BYTES) +
-                    offset * WIDEST_ELEMENT_BYTES;
-    return (needed + BUFFER_GRANULE - 1) / BUFFER_GRANULE * BUFFER_GRANULE;
+        offset = MAX(offset, (size_t)options->variants[i].offset);
+    return roundup(largest + offset * WIDEST_ELEMENT_BYTES, BUFFER_GRANULE);
 }
 
 static void check_request(const struct worker *worker, int gpus, int ranks_on_host) {

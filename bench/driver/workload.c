@@ -3,6 +3,7 @@
 #include "fatal.h"
 #include "pattern.h"
 #include <stdlib.h>
+#include <sys/param.h>
 
 /* How far the tile shifts from one draw, or one rank's copied data, to the next. */
 enum { DRAW_SHIFT = 4099, RANK_SHIFT = 1237 };
@@ -27,7 +28,7 @@ static size_t recv_blocks(const struct call *call) {
 }
 
 static size_t most_blocks(const struct call *call) {
-    return send_blocks(call) > 1 ? send_blocks(call) : recv_blocks(call);
+    return MAX(send_blocks(call), recv_blocks(call));
 }
 
 static size_t block_bytes(const struct call *call) { return call->count * type_bytes(call->type); }

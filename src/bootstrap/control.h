@@ -99,7 +99,7 @@ struct bootstrap {
     struct link *ahead[RANK_BITS], *behind[RANK_BITS]; /* by 2^level; these stay when they end */
     struct sighting *sightings;
     struct handover *handovers;
-    struct offer *offers;
+    struct descriptor_offer *offers;
 
     struct notice loss;
     struct notice finding; /* a failure whose words hold for every rank */

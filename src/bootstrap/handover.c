@@ -19,8 +19,8 @@ struct handover {
     char reason[ERROR_MESSAGE_BYTES];
 };
 
-struct offer {
-    struct offer *next;
+struct descriptor_offer {
+    struct descriptor_offer *next;
     uint64_t key;
     int descriptor;
 };
@@ -41,13 +41,13 @@ static void parcel_init(struct parcel *parcel) {
                                          .msg_controllen = sizeof parcel->control}};
 }
 
-static struct offer **find_offer(struct bootstrap *peers, uint64_t key) {
-    struct offer **place = &peers->offers;
+static struct descriptor_offer **find_offer(struct bootstrap *peers, uint64_t key) {
+    struct descriptor_offer **place = &peers->offers;
     while (*place && (*place)->key != key) place = &(*place)->next;
     return place;
 }
 
-static void send_offer(const struct offer *offer, int socket) {
+static void send_offer(const struct descriptor_offer *offer, int socket) {
     struct parcel parcel;
     parcel_init(&parcel);
     parcel.byte = offer ? 1 : 0;
@@ -117,8 +117,8 @@ static void remove_handover(struct handover **place) {
     free(handover);
 }
 
-static void remove_offer(struct offer **place) {
-    struct offer *offer = *place;
+static void remove_offer(struct descriptor_offer **place) {
+    struct descriptor_offer *offer = *place;
     *place = offer->next;
     free(offer);
 }
@@ -168,10 +168,10 @@ comm_result_t bootstrap_take_socket(struct bootstrap *peers, int peer, uint32_t 
 void bootstrap_close_socket(int socket) { socket_close(&socket); }
 
 comm_result_t bootstrap_offer_descriptor(struct bootstrap *peers, uint64_t key, int descriptor) {
-    struct offer *offer;
+    struct descriptor_offer *offer;
     COMM_TRY(SYSTEM_ALLOCATE(offer, 1));
     pthread_mutex_lock(&peers->lock);
-    *offer = (struct offer){peers->offers, key, descriptor};
+    *offer = (struct descriptor_offer){peers->offers, key, descriptor};
     peers->offers = offer;
     pthread_mutex_unlock(&peers->lock);
     return COMM_SUCCESS;
@@ -179,7 +179,7 @@ comm_result_t bootstrap_offer_descriptor(struct bootstrap *peers, uint64_t key, 
 
 void bootstrap_withdraw_descriptor(struct bootstrap *peers, uint64_t key) {
     pthread_mutex_lock(&peers->lock);
-    struct offer **place = find_offer(peers, key);
+    struct descriptor_offer **place = find_offer(peers, key);
     if (*place) remove_offer(place);
     pthread_mutex_unlock(&peers->lock);
 }

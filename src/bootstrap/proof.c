@@ -1,5 +1,6 @@
 #include "bootstrap/proof.h"
 #include <string.h>
+#include <sys/param.h>
 
 static uint64_t rotate(uint64_t word, int bits) { return word << bits | word >> (64 - bits); }
 
@@ -22,8 +23,7 @@ uint64_t proof_hash(struct key key, const void *message, size_t bytes) {
                          key.words[0] ^ 0x6c7967656e657261, key.words[1] ^ 0x7465646279746573};
     for (size_t at = 0; at <= bytes; at += sizeof(uint64_t)) {
         uint64_t word = (uint64_t)bytes << 56;
-        size_t left = bytes - at;
-        memcpy(&word, (const char *)message + at, left < sizeof word ? left : sizeof word);
+        memcpy(&word, (const char *)message + at, MIN(bytes - at, sizeof word));
         state[3] ^= word;
         mix(state, 2);
         state[0] ^= word;

@@ -15,17 +15,11 @@ bool host_link_has_room(struct host_link *link, struct host_wait *wait, enum wai
     return false;
 }
 
-static void store_entry(struct journal_entry *at, struct fifo_header stamp) {
-    struct journal_entry entry = fifo_journal_entry(stamp);
-    __atomic_store_n(&at->signature, entry.signature, __ATOMIC_RELAXED);
-    __atomic_store_n(&at->position, entry.position, __ATOMIC_RELAXED);
-}
-
 static void record_mismatch(struct journal *journal, int peer, struct fifo_header mine,
                             struct fifo_header theirs) {
     if (__atomic_load_n(&journal->fault, __ATOMIC_RELAXED) != FAULT_NONE) return;
-    store_entry(&journal->fault_mine, mine);
-    store_entry(&journal->fault_theirs, theirs);
+    host_store_entry(&journal->fault_mine, fifo_journal_entry(mine));
+    host_store_entry(&journal->fault_theirs, fifo_journal_entry(theirs));
     __atomic_store_n(&journal->fault_peer, peer, __ATOMIC_RELAXED);
     __atomic_store_n(&journal->fault, FAULT_MISMATCH, __ATOMIC_RELEASE);
 }

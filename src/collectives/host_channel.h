@@ -29,6 +29,12 @@ static inline char *host_link_slot(const struct host_link *link) {
     return link->end.payload + link->slot % FIFO_DEPTH * link->slot_bytes;
 }
 
+/* The control thread reads the journal meanwhile. */
+static inline void host_store_entry(struct journal_entry *at, struct journal_entry entry) {
+    __atomic_store_n(&at->signature, entry.signature, __ATOMIC_RELAXED);
+    __atomic_store_n(&at->position, entry.position, __ATOMIC_RELAXED);
+}
+
 /* These never block. When the answer is no, they say in `wait` why. */
 bool host_link_has_room(struct host_link *link, struct host_wait *wait, enum wait_kind kind);
 bool host_link_has_arrived(struct host_link *link, struct fifo_header stamp, struct host_wait *wait,

@@ -5,6 +5,7 @@
 #include "core/system.h"
 #include <sched.h>
 #include <string.h>
+#include <sys/param.h>
 
 enum {
     CHANNELS = 2, /* a host plan has one block */
@@ -117,10 +118,8 @@ static void start_collective(struct host_engine *engine, const struct work *work
         }
     }
     uint64_t sequence = engine->sequences[0];
-    struct journal_entry entry = journal_pack_entry(work->signature, work->root, sequence);
-    struct journal_entry *at = &comm->journal->started[sequence % JOURNAL_DEPTH];
-    __atomic_store_n(&at->signature, entry.signature, __ATOMIC_RELAXED);
-    __atomic_store_n(&at->position, entry.position, __ATOMIC_RELAXED);
+    host_store_entry(&comm->journal->started[sequence % JOURNAL_DEPTH],
+                     journal_pack_entry(work->signature, work->root, sequence));
 }
 
 static bool take_step(struct host_engine *engine, struct lane *lane) {
@@ -281,7 +280,7 @@ static int64_t idle(int passes, int64_t *since_ns) {
     if (waited_ns < YIELD_NS)
         sched_yield();
     else
-        system_sleep_us(sleep_us < LONGEST_SLEEP_US ? sleep_us : LONGEST_SLEEP_US);
+        system_sleep_us(MIN(sleep_us, LONGEST_SLEEP_US));
     return waited_ns / 1000000;
 }
 

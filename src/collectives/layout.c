@@ -2,6 +2,7 @@
 #include "collectives/patterns.h"
 #include "core/error.h"
 #include <math.h>
+#include <sys/param.h>
 
 enum {
     VECTOR_BYTES = 16, /* blocks and pieces start on these, so every element type fits */
@@ -20,9 +21,8 @@ enum {
     MIN_HOST_ZERO_COPY_BYTES = 256 * 1024,
 };
 
-static uint64_t lesser(uint64_t a, uint64_t b) { return a < b ? a : b; }
 /* Never less than one: even nothing takes a piece. */
-static uint64_t divide_up(uint64_t a, uint64_t b) { return a <= b || b == 0 ? 1 : (a + b - 1) / b; }
+static uint64_t divide_up(uint64_t a, uint64_t b) { return a <= b || b == 0 ? 1 : howmany(a, b); }
 
 /* In the largest of three units that adds little. The first is for the bandwidth protocol, whose
  * fastest loops take whole tiles. */
@@ -40,9 +40,9 @@ static void find_tree_place(struct route *route, const int *parents) {
     route->neighbours[TREE_PARENT_PORT] = parents[route->rank];
 }
 
-static void find_ring_place(struct route *route, const int *ring) {
-    route->ring = ring;
-    while (ring[route->position] != route->rank) route->position++;
+static void find_ring_place(struct route *route, const struct plan *plan, int index) {
+    const int *ring = route->ring = plan_ring(plan, index);
+    route->position = plan_ring_position(plan, index, route->rank);
     route->neighbours[RING_PREVIOUS] = ring[wrap(route->position - 1, route->nranks)];
     route->neighbours[RING_NEXT] = ring[wrap(route->position + 1, route->nranks)];
 }
@@ -54,14 +54,14 @@ void layout_routes(struct route *routes, const struct plan *plan, int rank) {
         if (i < TREE_COUNT)
             find_tree_place(&routes[i], plan->parents[i]);
         else
-            find_ring_place(&routes[i], plan->rings + (size_t)(i - TREE_COUNT) * plan->nranks);
+            find_ring_place(&routes[i], plan, i - TREE_COUNT);
     }
 }
 
 int layout_channels(const struct plan *plan, enum shape shape) {
     if (shape_is_direct(shape)) return plan->direct ? plan->channels : 0;
     if (shape == SHAPE_EXCHANGE && plan->networked)
-        return (int)lesser(plan->channels, NETWORK_EXCHANGE_CHANNELS);
+        return MIN(plan->channels, NETWORK_EXCHANGE_CHANNELS);
     return plan->channels;
 }
 
@@ -114,12 +114,12 @@ struct cut {
 /* Equal pieces, as many for each channel. */
 static struct cut cut_block(uint64_t bytes, uint64_t min_piece_bytes, uint32_t max_piece_bytes,
                             int max_channels, bool latency) {
-    uint64_t channels =
-        lesser(divide_up(bytes, lesser(min_piece_bytes, max_piece_bytes)), max_channels);
+    uint64_t most_pieces = divide_up(bytes, MIN(min_piece_bytes, max_piece_bytes));
+    uint64_t channels = MIN(most_pieces, (uint64_t)max_channels);
     uint64_t rounds = divide_up(bytes, channels * max_piece_bytes);
     uint64_t piece_bytes = round_part(divide_up(bytes, channels * rounds), latency);
     uint64_t pieces = divide_up(bytes, piece_bytes);
-    return (struct cut){pieces, (uint32_t)piece_bytes, (uint16_t)lesser(channels, pieces)};
+    return (struct cut){pieces, (uint32_t)piece_bytes, (uint16_t)MIN(channels, pieces)};
 }
 
 static uint64_t min_piece_bytes(const struct plan *plan, bool networked) {
@@ -141,8 +141,7 @@ static bool needs_gate(const struct work *work, const struct plan *plan) {
 
 /* A chain runs best if its first ranks are ahead of the rest, so those are the ones left out. */
 uint32_t layout_held_at_gate(const struct work *work, const struct plan *plan) {
-    int start = 0;
-    while (plan->rings[start] != work->root) start++;
+    int start = plan_ring_position(plan, 0, work->root);
     if (work->kind == KIND_REDUCE) start++;
     uint32_t held = 0;
     for (int i = plan->early_ranks; i < plan->nranks; i++)
@@ -189,8 +188,7 @@ void layout_work(struct work *work, const struct plan *plan, const struct route 
     /* These give a whole thread block to each channel, and the others half of one. */
     bool wide = pattern_lanes(work) == 2 || (shape_is_direct(work->shape) && work->latency);
     int max_channels = layout_blocks(work, plan) * (plan->on_gpu && wide ? 1 : 2);
-    if (plan->nranks > 1)
-        max_channels = (int)lesser(max_channels, layout_channels(plan, work->shape));
+    if (plan->nranks > 1) max_channels = MIN(max_channels, layout_channels(plan, work->shape));
     if (work->shape == SHAPE_EXCHANGE) max_piece_bytes >>= exchange_levels(plan->nranks) - 1;
 
     uint64_t min_bytes =

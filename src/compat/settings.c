@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 
 static const struct {
     const char *theirs, *ours;
@@ -62,6 +63,6 @@ comm_result_t compat_read_struct(void *ours, size_t bytes, const void *theirs) {
         return compat_fail(COMM_ERROR_ARGUMENT, "the config is not initialised: start it from "
                                                 "NCCL's initializer, such as "
                                                 "NCCL_CONFIG_INITIALIZER");
-    memcpy(ours, theirs, header.size < bytes ? header.size : bytes);
+    memcpy(ours, theirs, MIN(header.size, bytes));
     return COMM_SUCCESS;
 }

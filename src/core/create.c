@@ -4,6 +4,7 @@
 #include "core/system.h"
 #include <stdio.h>
 #include <string.h>
+#include <sys/param.h>
 
 static comm_result_t create_id(comm_unique_id_t *id, bool honour_fixed_address) {
     if (!id) return error_null("place for the id");
@@ -24,7 +25,7 @@ static comm_result_t read_config(comm_config_t *config, const comm_config_t *giv
     if (given->size < sizeof given->size)
         return error_set(COMM_ERROR_ARGUMENT,
                          "the config's size is %zu. Start it from COMM_CONFIG_INIT.", given->size);
-    memcpy(config, given, given->size < sizeof *config ? given->size : sizeof *config);
+    memcpy(config, given, MIN(given->size, sizeof *config));
     config->size = sizeof *config;
     if ((unsigned)config->memory > COMM_MEMORY_GPU)
         return error_set(COMM_ERROR_ARGUMENT, "the config's memory, %d, is no comm_memory_t",

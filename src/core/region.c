@@ -3,6 +3,7 @@
 #include "core/system.h"
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/param.h>
 #include <unistd.h>
 
 enum { TRACKED_DEVICES = 64 };
@@ -10,8 +11,6 @@ enum { TRACKED_DEVICES = 64 };
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct region *regions;
 static uint64_t last_key;
-
-static size_t round_up(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * unit; }
 
 static comm_result_t grant(struct region *region, int device) {
     uint64_t bit = device < TRACKED_DEVICES ? 1ULL << device : 0;
@@ -49,7 +48,7 @@ static comm_result_t create_on_gpu(struct region *region) {
         .rdma_capable = gpu_attribute(device, CUDA_RDMA_MEMORY) != 0};
     size_t granularity;
     CUDA_TRY(granularity, &granularity, &properties, 0);
-    region->bytes = round_up(region->bytes, granularity);
+    region->bytes = roundup(region->bytes, granularity);
     if (CUDA_CALL(create, &region->allocation, region->bytes, &properties, 0) != COMM_SUCCESS)
         return error_set(COMM_ERROR_CUDA, "cannot allocate %zu bytes of GPU memory: %s",
                          region->bytes, error_message());
@@ -58,7 +57,7 @@ static comm_result_t create_on_gpu(struct region *region) {
 
 /* A memfd has no name, and does not draw on /dev/shm. */
 static comm_result_t create_on_host(struct region *region) {
-    region->bytes = round_up(region->bytes, (size_t)getpagesize());
+    region->bytes = roundup(region->bytes, (size_t)getpagesize());
     region->descriptor = memfd_create("libcomm", MFD_CLOEXEC);
     if (region->descriptor < 0 || ftruncate(region->descriptor, (off_t)region->bytes) != 0)
         return error_from_errno("cannot create %zu bytes of shared memory", region->bytes);

@@ -32,9 +32,8 @@ const char *explain_transport_reason(const struct plan *plan, int a, int b) {
 }
 
 static void log_ring(const struct plan *plan, int rank, int ring) {
-    const int *order = plan->rings + ring * plan->nranks;
-    int position = 0;
-    while (order[position] != rank) position++;
+    const int *order = plan_ring(plan, ring);
+    int position = plan_ring_position(plan, ring, rank);
     int next = order[(position + 1) % plan->nranks];
     enum path route = plan_route(plan, rank, next);
     const char *way = route == PATH_NETWORK ? plan_nic(plan, rank, ring) : explain_path(route);
@@ -63,6 +62,9 @@ void plan_log(const struct plan *plan, int rank) {
                  plan->ring_count, plan->ring_reason);
         log_info(rank, "%d channels with slots of %u KiB (%s)", plan->channels,
                  plan->slot_bytes >> 10, plan->size_reason);
+        if (plan->waiting_blocks < plan->blocks)
+            log_info(rank, "ranks share a GPU, so only %d of %d blocks may wait for a late rank",
+                     plan->waiting_blocks, plan->blocks);
         log_all_reduce_choices(plan, rank);
     }
     for (int ring = 0; ring < plan->ring_count; ring++) log_ring(plan, rank, ring);

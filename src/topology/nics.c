@@ -2,6 +2,7 @@
 #include <limits.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/param.h>
 
 enum {
     VENDOR_AMAZON = 0x1d0f,
@@ -69,7 +70,7 @@ struct nearest_nics nics_nearest(const struct machine *machine, const struct mac
         turn += count_nearest(machine, other, settings, &others_first) && others_first == first;
 
     const struct machine_nic *nic = &machine->nics[first];
-    struct nearest_nics nearest = {.count = count < FACTS_MAX_NICS ? count : FACTS_MAX_NICS,
+    struct nearest_nics nearest = {.count = MIN(count, FACTS_MAX_NICS),
                                    .path = path_over_pcie(gpu->place, nic->place),
                                    .gigabytes_s = nic->gigabytes_s >= 1 ? (int)nic->gigabytes_s
                                                                         : ASSUMED_GIGABYTES_S};

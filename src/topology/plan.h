@@ -77,6 +77,16 @@ static inline int plan_host_size(const struct plan *plan, int host) {
     return plan->host_start[host + 1] - plan->host_start[host];
 }
 
+static inline int *plan_ring(const struct plan *plan, int ring) {
+    return plan->rings + (size_t)ring * plan->nranks;
+}
+
+static inline int plan_ring_position(const struct plan *plan, int ring, int rank) {
+    int position = 0;
+    while (plan_ring(plan, ring)[position] != rank) position++;
+    return position;
+}
+
 /* The best path that the hardware has. */
 enum path plan_path(const struct plan *plan, int a, int b);
 

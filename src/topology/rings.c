@@ -172,7 +172,7 @@ static enum path slowest_local_step(const struct plan *plan) {
     enum path slowest = plan->on_gpu ? PATH_SAME_GPU : PATH_HOST_MEMORY;
     for (int ring = 0; ring < plan->ring_count; ring++)
         for (int i = 0; i < plan->nranks; i++) {
-            const int *order = plan->rings + ring * plan->nranks;
+            const int *order = plan_ring(plan, ring);
             int a = order[i], b = order[(i + 1) % plan->nranks];
             if (a == b || plan->host_of[a] != plan->host_of[b]) continue;
             enum path route = plan_route(plan, a, b);

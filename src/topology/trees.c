@@ -60,7 +60,7 @@ comm_result_t trees_build(struct plan *plan) {
             span_hosts(plan, tree, ring);
         } else if (plan->local_route <= PATH_NVLINK && plan->worst_route > PATH_NVLINK) {
             plan->tree_reason = "two binary trees that keep to the NVLinks of the mesh";
-            span_mesh(plan, tree, plan->rings + ring * plan->nranks, plan->nranks, -1);
+            span_mesh(plan, tree, plan_ring(plan, ring), plan->nranks, -1);
         } else {
             plan->tree_reason =
                 "two binary trees; a rank that forwards in one is a leaf of the other";

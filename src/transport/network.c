@@ -5,6 +5,7 @@
 #include "transport/proxy.h"
 #include <sched.h>
 #include <stdlib.h>
+#include <sys/param.h>
 #include <unistd.h>
 
 enum { YIELD_FOR_MS = 2, SHORTEST_SLEEP_US = 50, LONGEST_SLEEP_US = 2000, EXIT_FLUSH_MS = 5000 };
@@ -124,7 +125,7 @@ static void back_off(int64_t idle_ms) {
     if (idle_ms < YIELD_FOR_MS)
         sched_yield();
     else
-        system_sleep_us(sleep_us < LONGEST_SLEEP_US ? sleep_us : LONGEST_SLEEP_US);
+        system_sleep_us(MIN(sleep_us, LONGEST_SLEEP_US));
 }
 
 /* The journal does not show this wait, so it does its own warning and timing out. */

@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
+#include <sys/param.h>
 #include <unistd.h>
 
 enum {
@@ -111,7 +112,7 @@ static void call_helpers(struct proxy *proxy) {
 
 static void nap(struct proxy *proxy, int64_t idle_ns) {
     int64_t share_ns = idle_ns / NAP_DIVISOR;
-    struct timespec length = {.tv_nsec = share_ns < LONGEST_NAP_NS ? share_ns : LONGEST_NAP_NS};
+    struct timespec length = {.tv_nsec = MIN(share_ns, LONGEST_NAP_NS)};
     struct pollfd watched[] = {{.fd = proxy->bell, .events = POLLIN},
                                {.fd = proxy->pumps->arrivals, .events = POLLIN}};
     proxy->napping = true;
@@ -135,7 +136,7 @@ static void *run_main(void *argument) {
         else if (bulk || now_ns - active_ns < SPIN_NS)
             spin(now_ns - active_ns);
         else
-            nap(proxy, now_ns - (active_ns > proxy->bulk_ns ? active_ns : proxy->bulk_ns));
+            nap(proxy, now_ns - MAX(active_ns, proxy->bulk_ns));
     }
     proxy->stopping = true;
     wake_helpers(proxy);
@@ -166,7 +167,7 @@ static comm_result_t launch(struct proxy *proxy) {
         if (pumps->arrivals < 0) return error_from_errno("cannot create the proxy's epoll set");
         /* Under half of the cores: the program and the kernel's side of TCP need theirs. */
         int helpers = own_facts(pumps)->cores * 3 / 8 - 1;
-        proxy->helper_limit = helpers < MAX_HELPERS ? helpers : MAX_HELPERS;
+        proxy->helper_limit = MIN(helpers, MAX_HELPERS);
     }
     return system_start_thread(&proxy->thread, "comm-proxy", run_main, proxy);
 }

@@ -8,6 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/ioctl.h>
+#include <sys/param.h>
 #include <sys/socket.h>
 
 enum {
@@ -31,8 +32,6 @@ struct tcp_link {
     size_t ahead_begin, ahead_end;
     char ahead[READ_AHEAD_BYTES];
 };
-
-static size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
 
 static size_t wire_bytes(const comm_transport_ring_t *ring, uint64_t slot) {
     return DESCRIPTOR_BYTES + ring->slots[slot % ring->depth].bytes;
@@ -59,7 +58,7 @@ static comm_result_t write_slots(struct tcp_link *link, uint64_t offered) {
     struct iovec pieces[2 * BATCH_SLOTS];
     struct msghdr message = {.msg_iov = pieces};
     size_t offset = link->offset, batch_bytes = 0;
-    uint64_t end = smaller(offered, link->slot + BATCH_SLOTS);
+    uint64_t end = MIN(offered, link->slot + BATCH_SLOTS);
     for (uint64_t slot = link->slot; slot < end && batch_bytes < BATCH_BYTES; slot++, offset = 0) {
         batch_bytes += wire_bytes(ring, slot) - offset;
         while (offset < wire_bytes(ring, slot)) {
@@ -114,7 +113,7 @@ static comm_result_t read_more(struct tcp_link *link, struct iovec piece, bool *
     if (bytes == 0 && link->offset > 0)
         return error_set(COMM_ERROR_REMOTE, "it closed in the middle of a message");
     link->ended = bytes == 0;
-    size_t in_place = smaller(bytes, piece.iov_len);
+    size_t in_place = MIN((size_t)bytes, piece.iov_len);
     link->ahead_begin = 0;
     link->ahead_end = bytes - in_place;
     return advance(link, in_place);
@@ -123,7 +122,7 @@ static comm_result_t read_more(struct tcp_link *link, struct iovec piece, bool *
 static comm_result_t receive_slots(struct tcp_link *link, uint64_t offered, uint64_t *done) {
     for (bool drained = link->ended; link->slot < offered && !drained;) {
         struct iovec piece = piece_at(link->ring, link->slot, link->offset);
-        size_t ready = smaller(link->ahead_end - link->ahead_begin, piece.iov_len);
+        size_t ready = MIN(link->ahead_end - link->ahead_begin, piece.iov_len);
         if (ready > 0) {
             memcpy(piece.iov_base, link->ahead + link->ahead_begin, ready);
             link->ahead_begin += ready;

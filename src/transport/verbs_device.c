@@ -12,6 +12,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/param.h>
 #include <sys/resource.h>
 
 enum {
@@ -126,7 +127,7 @@ comm_result_t verbs_connect_pair(struct ibv_qp *pair, const struct verbs_port *p
     struct ibv_qp_attr receiving = {
         .qp_state = IBV_QPS_RTR,
         .ah_attr = route_to(port, peer),
-        .path_mtu = peer->mtu < port->endpoint.mtu ? peer->mtu : port->endpoint.mtu,
+        .path_mtu = MIN(peer->mtu, port->endpoint.mtu),
         .dest_qp_num = peer->queue_pair,
         .max_dest_rd_atomic = 1,
         .min_rnr_timer = RECEIVER_NOT_READY_640_US,

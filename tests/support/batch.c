@@ -123,9 +123,8 @@ void batch_check_untouched(struct batch *batch) {
 void batch_check(struct batch *batch) {
     device_read(batch->rank, batch->fetched, batch->buffer, batch->used);
     for (const struct trial *trial = batch->trials; trial < batch->trials + batch->count; trial++) {
-        comm_result_t state;
-        CHECK_OK(comm_get_async_error(trial->comm, &state));
-        CHECK_THAT(state == COMM_SUCCESS, "%s", comm_get_last_error(trial->comm));
+        CHECK_THAT(rank_state_of(trial->comm) == COMM_SUCCESS, "%s",
+                   comm_get_last_error(trial->comm));
         if (!trial->recv) continue;
         size_t start = trial->recv - batch->buffer;
         trial_check(trial, batch->fetched + start);

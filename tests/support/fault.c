@@ -6,7 +6,7 @@
 #include <string.h>
 #include <sys/resource.h>
 
-static int count_entries(const char *path) {
+int count_entries(const char *path) {
     DIR *directory = opendir(path);
     CHECK_THAT(directory, "cannot list %s", path);
     int count = 0;

@@ -19,6 +19,9 @@ int reserve_port(int *keeper);
 /* A blocking connection to a port of this test's own. */
 int connect_to_loopback(int port);
 
+/* Of a directory, without those that start with a dot. */
+int count_entries(const char *path);
+
 int count_occurrences(const char *text, const char *word);
 
 #endif

@@ -21,6 +21,10 @@
 
 #include <cmocka.h>
 
+#define COUNT_OF(array) ((int)(sizeof(array) / sizeof *(array)))
+
+enum { MIB = 1 << 20 };
+
 bool option_on_gpu(void);
 long option_number(const char *name, long fallback);
 

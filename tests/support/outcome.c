@@ -4,12 +4,6 @@
 #include <stdatomic.h>
 #include <string.h>
 
-static comm_result_t state_of(comm_t comm) {
-    comm_result_t state;
-    CHECK_OK(comm_get_async_error(comm, &state));
-    return state;
-}
-
 static comm_result_t issue(const struct batch *batch) {
     comm_result_t result = COMM_SUCCESS;
     if (batch->count > 1) CHECK_OK(comm_group_start());
@@ -37,10 +31,10 @@ struct outcome outcome_run(struct batch *batch, bool replayed) {
     struct outcome outcome = {of_call, 0};
     for (const struct trial *trial = batch->trials; trial < batch->trials + batch->count; trial++) {
         if (outcome.result == COMM_SUCCESS && option_on_gpu())
-            outcome.result = state_of(trial->comm);
+            outcome.result = rank_state_of(trial->comm);
         size_t bytes = trial_recv_bytes(trial), start = bytes ? trial->recv - batch->buffer : 0;
         const char *output = batch->fetched + start;
-        if (state_of(trial->comm) && outcome.result && is_poisoned(output, bytes))
+        if (rank_state_of(trial->comm) && outcome.result && is_poisoned(output, bytes))
             outcome.poisoned++;
         else if (bytes && (!of_call || memcmp(output, batch->loaded + start, bytes) != 0))
             trial_check(trial, output);
@@ -82,13 +76,14 @@ void outcome_await(const struct rank *rank, comm_t comm, comm_result_t result, c
     bool is_timed = !device_simulator_function("sim_live_resources");
     for (comm_result_t state = COMM_SUCCESS; state == COMM_SUCCESS; system_sleep_us(2000)) {
         int64_t marked_ms = *fault_ms(rank), late_ms = system_now_ms() - marked_ms;
-        state = state_of(comm);
+        state = rank_state_of(comm);
         CHECK_THAT(!is_timed || !marked_ms || late_ms < 2000 * outcome_slowdown(),
                    "state %d only %d ms after the fault", state, (int)late_ms);
     }
     const char *message = comm_get_last_error(comm);
-    CHECK_THAT(state_of(comm) == result && strstr(message, text),
-               "failed with %d \"%s\", expected %d \"%s\"", state_of(comm), message, result, text);
+    CHECK_THAT(rank_state_of(comm) == result && strstr(message, text),
+               "failed with %d \"%s\", expected %d \"%s\"", rank_state_of(comm), message, result,
+               text);
     CHECK_RESULT(comm_broadcast(NULL, NULL, 0, COMM_INT8, 0, comm, rank->stream), result, text);
 }
 

@@ -60,6 +60,9 @@ void rank_issue(struct rank *rank, rank_calls_t *calls, void *argument);
  * NULL. */
 comm_t rank_connect(struct rank *rank, int nranks, const comm_config_t *config);
 
+/* What comm_get_async_error says. */
+comm_result_t rank_state_of(comm_t comm);
+
 /* Collective: destroys `comm`, which may be NULL, once every rank's stream is idle. */
 void rank_leave(const struct rank *rank, comm_t comm);
 

@@ -63,6 +63,12 @@ comm_t rank_connect(struct rank *rank, int nranks, const comm_config_t *config) 
     return joining.comm;
 }
 
+comm_result_t rank_state_of(comm_t comm) {
+    comm_result_t state;
+    CHECK_OK(comm_get_async_error(comm, &state));
+    return state;
+}
+
 void rank_leave(const struct rank *rank, comm_t comm) {
     device_wait(rank->stream);
     rank_barrier();

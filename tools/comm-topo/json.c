@@ -133,8 +133,7 @@ void report_json(const struct survey *survey) {
     put_number("ranks", plan->nranks);
     put_machine(survey);
     begin("rings", '[');
-    for (int i = 0; i < plan->ring_count; i++)
-        put_ranks(plan->rings + i * plan->nranks, plan->nranks);
+    for (int i = 0; i < plan->ring_count; i++) put_ranks(plan_ring(plan, i), plan->nranks);
     end(']');
     put_text("ring_reason", plan->ring_reason);
     begin("tree_parents", '[');

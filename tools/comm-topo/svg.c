@@ -215,7 +215,7 @@ static void draw_legend(const struct picture *picture, int x) {
 
 /* The first host's stretch of a ring. Steps on NVLink are green. */
 static void draw_ring(const struct plan *plan, int ring, int top) {
-    const int *order = plan->rings + ring * plan->nranks;
+    const int *order = plan_ring(plan, ring);
     int count = plan_host_size(plan, 0), x = MARGIN + 56;
     label(MARGIN, top + 15, -12, "Ring %d", ring);
     for (int i = 0; i < count; i++, x += CHIP_PITCH) {

@@ -100,7 +100,7 @@ static void print_nics(const struct survey *survey) {
 static void print_rings(const struct plan *plan) {
     printf("\nRings: %s\n", plan->ring_reason);
     for (int ring = 0; ring < plan->ring_count; ring++) {
-        const int *order = plan->rings + ring * plan->nranks;
+        const int *order = plan_ring(plan, ring);
         printf("  %2d:", ring);
         for (int i = 0; i < MIN(plan->nranks, MOST_RANKS_SHOWN); i++) {
             int rank = order[i], next = order[(i + 1) % plan->nranks];
