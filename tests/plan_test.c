@@ -236,6 +236,19 @@ static void settings_force_algorithm_and_protocol(void **state) {
     assert_int_equal(plan_choose(plan, KIND_ALL_GATHER, 1 << 30).pattern, PATTERN_RING);
 }
 
+static void two_ranks_in_host_memory_split_large_sums(void **state) {
+    for (int hosts = 1; hosts <= 2; hosts++) {
+        deal(2, hosts);
+        facts[0].device = facts[1].device = COMM_DEVICE_HOST;
+        make_plan(2);
+        assert_int_equal(plan_choose(plan, KIND_ALL_REDUCE, 32 << 10).pattern, PATTERN_ONE_SHOT);
+        assert_int_equal(plan_choose(plan, KIND_ALL_REDUCE, MIB).pattern, PATTERN_RING);
+        settings.reproducible = true;
+        make_plan(2);
+        assert_int_equal(plan_choose(plan, KIND_ALL_REDUCE, MIB).pattern, PATTERN_TWO_SHOT);
+    }
+}
+
 static void log_the_plan(struct rank *rank) {
     log_set_level(LOG_INFO);
     plan_log(plan, 0);
@@ -281,6 +294,7 @@ int main(void) {
         cmocka_unit_test(blocks_of_ranks_that_share_a_gpu_fit_on_it),
         cmocka_unit_test(impossible_requests_name_their_cause),
         cmocka_unit_test(settings_force_algorithm_and_protocol),
+        cmocka_unit_test(two_ranks_in_host_memory_split_large_sums),
         cmocka_unit_test(the_log_says_when_few_blocks_may_wait),
         cmocka_unit_test(planning_4096_gpus_takes_under_a_second),
     };

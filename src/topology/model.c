@@ -28,6 +28,10 @@ static const float SHARED_GPU_CHAIN_HOPS = 0.37F; /* consecutive operations hide
 /* Measured with one GPU on PCIe 5. A ring's fused hops keep both directions busy. */
 static const float HOST_MEMORY_UNEVENNESS = 1.07F;
 
+/* In a one-shot all-reduce every rank folds the whole array. Beyond this size that costs a
+ * processor more than a second hop does, even between two ranks, where the traffic is the same. */
+static const uint64_t HOST_ONE_SHOT_BYTES = 128 << 10;
+
 /* The network's row above is TCP's. */
 static const float RDMA_HOP_US = 6;
 
@@ -105,8 +109,12 @@ static struct link_class detected_class(const struct plan *plan, enum path route
     return link;
 }
 
-/* What a direct pattern's lines hold at once. */
-static uint64_t round_bytes(const struct plan *plan, enum kind kind, enum pattern pattern) {
+/* The size beyond which a way pays its latency twice: on a GPU, what the lines hold at once. */
+static uint64_t round_bytes(const struct plan *plan, enum kind kind, enum pattern pattern,
+                            int protocol) {
+    if (!plan->on_gpu && kind == KIND_ALL_REDUCE && pattern == PATTERN_ONE_SHOT)
+        return HOST_ONE_SHOT_BYTES;
+    if (pattern < PATTERN_ONE_SHOT || protocol != LATENCY) return UINT64_MAX;
     bool has_blocks = kind_has_rank_blocks(kind) || pattern == PATTERN_TWO_SHOT;
     return (uint64_t)plan->waiting_blocks * plan->line_bytes * (has_blocks ? plan->nranks : 1);
 }
@@ -123,13 +131,11 @@ static struct cost predict(const struct plan *plan, enum kind kind, enum pattern
     if (plan->largest_host > 1) gigabytes_s = fminf(gigabytes_s, local.gigabytes_s[protocol]);
     if (plan->worst_route == PATH_SAME_GPU && pattern != PATTERN_RING && protocol == BANDWIDTH)
         demand.volume *= SHARED_GPU_CROWDING;
-    bool direct_lines = pattern >= PATTERN_ONE_SHOT && protocol == LATENCY;
-    if (direct_lines) local.start_us -= DIRECT_SAVES_US;
-    return (struct cost){local.start_us + demand.local_hops * local.hop_us[protocol] +
-                             demand.far_hops * far.hop_us[protocol] +
-                             demand.further_peers * far.peer_us,
-                         demand.volume / (1000 * gigabytes_s),
-                         direct_lines ? round_bytes(plan, kind, pattern) : UINT64_MAX};
+    if (pattern >= PATTERN_ONE_SHOT && protocol == LATENCY) local.start_us -= DIRECT_SAVES_US;
+    return (struct cost){
+        local.start_us + demand.local_hops * local.hop_us[protocol] +
+            demand.far_hops * far.hop_us[protocol] + demand.further_peers * far.peer_us,
+        demand.volume / (1000 * gigabytes_s), round_bytes(plan, kind, pattern, protocol)};
 }
 
 static bool allows_pattern(const struct plan *plan, const struct settings *settings, enum kind kind,
