@@ -3,10 +3,10 @@
 # added there, or a member at a struct's end; any other change breaks programs already built.
 # `tests/abi_test.sh --update` rewrites the list.
 set -euo pipefail
-BUILD=${BUILD:-build}
-for tool in gcc gdb; do
-    command -v $tool >/dev/null || { echo "skipped: no $tool to read the headers' types"; exit 77; }
-done
+# shellcheck source=tests/support/needs.sh
+. tests/support/needs.sh
+
+need_programs gcc gdb
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 

@@ -1,12 +1,10 @@
 #!/bin/bash
 # The CUDA seam's declarations agree with the toolkit's cuda.h, and planted differences are found.
 set -euo pipefail
+# shellcheck source=tests/support/needs.sh
+. tests/support/needs.sh
 
-nvcc=${NVCC:-$(command -v nvcc || echo "${CUDA_HOME:-/usr/local/cuda}/bin/nvcc")}
-if [ ! -x "$nvcc" ]; then
-    echo "there is no CUDA toolkit"
-    exit 77
-fi
+need_nvcc
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 

@@ -1,11 +1,10 @@
 #!/bin/bash
 # On eight simulated GPUs in a cube mesh, a checked all-reduce runs on the six planned rings.
 set -euo pipefail
+# shellcheck source=tests/support/needs.sh
+. tests/support/needs.sh
 
-if [ ! -e "$BUILD/tests/sim/libcuda.so.1" ] || grep -q host-only "$BUILD/obj/kernels/choice"; then
-    echo "this build cannot run on simulated GPUs"
-    exit 77
-fi
+need_simulator
 export LD_LIBRARY_PATH=$BUILD/tests/sim
 log=$(mktemp)
 trap 'rm -f "$log"' EXIT

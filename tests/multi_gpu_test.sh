@@ -2,13 +2,11 @@
 # The collective suite on simulated machines whose GPUs are linked in different ways, with stores
 # that tear and arrive late. tests/run covers the plain machine of four GPUs with full access.
 set -euo pipefail
+# shellcheck source=tests/support/needs.sh
+. tests/support/needs.sh
 
-build=${BUILD:-build}
-if [ ! -e "$build/tests/sim/libcuda.so.1" ] || grep -q host-only "$build/obj/kernels/choice"; then
-    echo "it needs the simulator, and a build with nvcc or CUDA=sim"
-    exit 77
-fi
-export LD_LIBRARY_PATH=$build/tests/sim TEST_ENGINE=gpu TEST_EFFORT=${TEST_EFFORT:-5} SIM_STRESS=all
+need_simulator
+export LD_LIBRARY_PATH=$BUILD/tests/sim TEST_ENGINE=gpu TEST_EFFORT=${TEST_EFFORT:-5} SIM_STRESS=all
 export TEST_SEED=${TEST_SEED:-1}
 
 # Usage: on_machine SETTING... Each machine draws other cases.
@@ -16,7 +14,7 @@ on_machine() {
     echo "== $*"
     TEST_SEED=$((TEST_SEED + 1))
     for filter in 'threads_match*' 'processes_match*'; do
-        env "$@" TEST_FILTER="$filter" "$build/tests/collectives_test"
+        env "$@" TEST_FILTER="$filter" "$BUILD/tests/collectives_test"
     done
 }
 
@@ -30,5 +28,5 @@ on_machine SIM_DEVICES=1 SIM_MULTIPROCESSORS=16
 
 for access in full broken; do
     echo "== registered buffers, SIM_PEER_ACCESS=$access"
-    SIM_PEER_ACCESS=$access TEST_FILTER='registered*processes' "$build/tests/memory_test"
+    SIM_PEER_ACCESS=$access TEST_FILTER='registered*processes' "$BUILD/tests/memory_test"
 done

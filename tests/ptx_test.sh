@@ -1,19 +1,17 @@
 #!/bin/bash
 # The PTX of the kernels that were built is safe between GPUs, and planted mistakes are found.
 set -euo pipefail
+# shellcheck source=tests/support/needs.sh
+. tests/support/needs.sh
 
-build=${BUILD:-build}
-nvcc=${NVCC:-$(command -v nvcc || echo "${CUDA_HOME:-/usr/local/cuda}/bin/nvcc")}
-if ! grep -qs 'sm_' "$build/obj/kernels/choice"; then
-    echo "the kernels were not built"
-    exit 77
-fi
+need "the kernels were not built" grep -s sm_ "$BUILD/obj/kernels/choice"
+need_nvcc
 
 for source in kernels/*.cu; do
-    python3 tests/cuda/check_ptx.py "$build/obj/kernels/$(basename "$source" .cu)".*ptx
+    python3 tests/cuda/check_ptx.py "$BUILD/obj/kernels/$(basename "$source" .cu)".*ptx
 done
 
-planted=$build/obj/planted.ptx
+planted=$BUILD/obj/planted.ptx
 "$nvcc" -std=c++17 -Ikernels -arch=compute_75 -ptx tests/cuda/planted.cu -o "$planted"
 if complaints=$(python3 tests/cuda/check_ptx.py "$planted"); then
     echo "the planted mistakes passed"

@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
 # What the tests of the benchmarks and the examples share. They source it.
 
-BUILD=${BUILD:-build}
+# shellcheck source=tests/support/needs.sh
+. tests/support/needs.sh
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_MCA_rmaps_base_oversubscribe=1
@@ -23,18 +24,6 @@ expect() {
     grep -Eq -- "$pattern" "$scratch/output" || fail "$*: printed nothing like '$pattern'"
 }
 
-# Usage: need REASON CONDITION...
-need() {
-    "${@:2}" >/dev/null && return
-    echo "skipped: $1"
-    exit 77
-}
-
-need_gpu_build() { need "this is a host-only build" grep -v host-only "$BUILD/obj/kernels/choice"; }
-need_simulator() {
-    need_gpu_build
-    need "the simulated GPUs are not built" test -e "$BUILD/tests/sim/libcuda.so.1"
-}
 need_mpi() { need "MPI is not installed" test -e "$BUILD/bench/comm-perf-mpi.so"; }
 
 # Runs each function, and reports it as cmocka would.

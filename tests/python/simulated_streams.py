@@ -2,7 +2,6 @@
 
 import array
 import ctypes
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import byref, c_size_t, c_void_p
@@ -57,9 +56,7 @@ def rank_main(rank):
     cuda("cuCtxSetCurrent", context)
     send, recv, third, gate = Array(0), Array(0), Array(0), Array(0)
     with libcomm.Communicator(2, identity, rank) as comm:
-        if comm.device is None:
-            print("skipped: a host-only build")
-            sys.exit(77)
+        assert comm.device is not None
         for value, stream in ((1, None), (2, third)):
             # The input is written only once the gate opens, long after the call.
             cuda("cuStreamWaitValue32_v2", send.stream, gate.address, value * 0x01010101, 0)
