@@ -18,9 +18,11 @@ $(call $(1),lib/cmake/comm,644,$(filter %.cmake,$(PACKAGE_FILES)))
 $(call $(1),libexec/libcomm,755,$(BENCH_DRIVER) $(BENCH_MPI_MODULE))
 $(call $(1),libexec/libcomm,link,$(BENCH_SIBLINGS:%=$(BUILD)/bench/%))
 $(call $(1),share/doc/libcomm,644,LICENSE README.md)
-$(call $(1),share/doc/libcomm/docs,644,$(wildcard docs/*.md))
+$(call $(1),share/doc/libcomm/docs,644,$(wildcard docs/*.md docs/*.svg))
+$(call $(1),share/doc/libcomm/docs/performance,644,$(wildcard docs/performance/*))
 endef
-OWN_FOLDERS := lib/libcomm lib/cmake/comm libexec/libcomm share/doc/libcomm/docs share/doc/libcomm
+OWN_FOLDERS := lib/libcomm lib/cmake/comm libexec/libcomm \
+	$(addprefix share/doc/libcomm,/docs/performance /docs /)
 
 installed = "$(DESTDIR)$(PREFIX)/$(1)"
 copy_files = $(Q)$(if $(filter link,$(2)),cp -Pf,install -D -m $(2)) -t $(call installed,$(1)) $(3)

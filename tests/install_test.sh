@@ -2,9 +2,10 @@
 # What a user does, outside the checkout: install from the archive, build with pkg-config and
 # CMake, install the wheel from a git URL, and run the README's programs. Host-only, for speed.
 set -Eeuo pipefail
-for tool in git cmake pkg-config python3; do
-    command -v $tool >/dev/null || { echo "skipped: no $tool"; exit 77; }
-done
+# shellcheck source=tests/support/needs.sh
+. tests/support/needs.sh
+
+need_programs git cmake pkg-config python3
 checkout=$PWD
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
@@ -38,6 +39,7 @@ prefix=$work/stage/opt/comm
 for program in "$prefix"/bin/* "$prefix"/libexec/libcomm/*_perf; do has_help_and_version "$program"; done
 [[ $("$prefix/bin/comm-run" cat /proc/self/maps) == *"$prefix/lib/libcomm/libnccl.so.2"* ]]
 [ ! -e "$prefix/lib/libnccl.so.2" ]
+diff -r "libcomm-$version/docs" "$prefix/share/doc/libcomm/docs"
 echo "installed $version from the archive"
 
 export PKG_CONFIG_PATH=$prefix/lib/pkgconfig
