@@ -179,7 +179,7 @@ static void load_bad_exports(struct rank *rank) {
         {"head -c 60", "is truncated"},
         {"true", "is empty"},
         {"echo '<system version=\"1\"/>'", "not an hwloc XML export"},
-        {"sed 's/topology version=\"2.0\"/topology version=\"3.0\"/'", "XML format 3.0"},
+        {"sed 's/topology version=\"2.0\"/topology version=\"9.0\"/'", "XML format 9.0"},
         {"sed 's/ complete_nodeset=\"0x00000002\"//'", "some but not all"},
         {"sed p", "several exports"},
         {"sed 's/type=\"Package\"/type=\"Parcel\"/'", "is damaged"},
