@@ -28,9 +28,12 @@ void *device_simulator_function(const char *name) {
 
 void device_open(struct rank *rank) {
     rank->device = COMM_DEVICE_HOST;
-    if (!option_on_gpu()) return;
+    /* On the host too. A driver can take a second to start even with its GPUs hidden, and tests
+     * that kill or abort a waiting rank count on init to reach the rendezvous at once. */
     int devices;
-    CHECK_THAT(cuda_load(&devices) == COMM_SUCCESS, "%s", error_message());
+    comm_result_t loaded = cuda_load(&devices);
+    if (!option_on_gpu()) return;
+    CHECK_THAT(loaded == COMM_SUCCESS, "%s", error_message());
     CHECK_THAT(devices > 0, "TEST_ENGINE=gpu, but there is no GPU");
     rank->device = rank->index % devices;
     device_select(rank);
