@@ -53,6 +53,7 @@ ranks_may_be_processes_threads_and_groups() {
 }
 
 variants_get_their_own_settings() {
+    export CUDA_VISIBLE_DEVICES=-1 # with a GPU, host buffers cannot be registered
     expect 0 '^# size +libcomm +ring,latency +hosts=2 +reg$' "$perf" --ranks 2 "${quick[@]}" \
         --sizes 4K --with COMM_ALGO=ring,COMM_PROTO=latency --with hosts=2 --with registered
     expect 3 'libcomm,COMM_ALGO=star' "$perf" "${quick[@]}" --sizes 8 --with COMM_ALGO=star
