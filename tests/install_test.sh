@@ -68,6 +68,9 @@ python3 -m venv venv
 venv/bin/pip install -q --no-compile --retries 1 numpy pytest ||
     { echo "skipped the wheel: pip cannot reach a package index"; exit 77; }
 venv/bin/pip install -q "git+file://$work/repository"
+# Nothing lands outside the package, its metadata and its commands.
+diff <(cut -d, -f1 venv/lib/python*/site-packages/libcomm-*.dist-info/RECORD |
+    grep -v -E "^libcomm(-$version.dist-info)?/" | sort) <(printf '../../../bin/%s\n' comm-run comm-topo)
 for tool in comm-run comm-topo; do has_help_and_version venv/bin/$tool; done
 [[ $(venv/bin/comm-run cat /proc/self/maps) == *"$work"/venv/*/libnccl.so.2* ]]
 [ "$(venv/bin/comm-run grep SigIgn /proc/self/status)" = "$(grep SigIgn /proc/self/status)" ]
