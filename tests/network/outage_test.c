@@ -27,10 +27,8 @@ static comm_result_t sum_until_failure(comm_t comm) {
 }
 
 static comm_result_t idle_until_failure(comm_t comm) {
-    comm_result_t state = COMM_SUCCESS;
-    for (; state == COMM_SUCCESS; system_sleep_us(100 * 1000))
-        CHECK_OK(comm_get_async_error(comm, &state));
-    return state;
+    while (rank_state_of(comm) == COMM_SUCCESS) system_sleep_us(100 * 1000);
+    return rank_state_of(comm);
 }
 
 static void lose_a_host(struct rank *rank) {

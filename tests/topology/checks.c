@@ -11,14 +11,13 @@
 enum { MOST_RANKS = 4096, MOST_MESH_RANKS = 32 };
 
 static int after(const struct plan *plan, int ring, int position) {
-    return plan->rings[ring * plan->nranks + (position + 1) % plan->nranks];
+    return plan_ring(plan, ring)[(position + 1) % plan->nranks];
 }
 
 int steps_on(const struct plan *plan, int ring, enum path path) {
     int steps = 0;
     for (int i = 0; i < plan->nranks; i++)
-        steps +=
-            plan_path(plan, plan->rings[ring * plan->nranks + i], after(plan, ring, i)) == path;
+        steps += plan_path(plan, plan_ring(plan, ring)[i], after(plan, ring, i)) == path;
     return steps;
 }
 
@@ -42,7 +41,7 @@ static const char *check_nvlink_load(const struct plan *plan) {
     int rings_on[MOST_MESH_RANKS][MOST_MESH_RANKS] = {0};
     for (int ring = 0; ring < plan->ring_count; ring++)
         for (int i = 0; i < plan->nranks; i++) {
-            int a = plan->rings[ring * plan->nranks + i], b = after(plan, ring, i);
+            int a = plan_ring(plan, ring)[i], b = after(plan, ring, i);
             if (++rings_on[a][b] * plan->nvlink_gigabytes_s >
                 plan_nvlink_gigabytes_s(plan, a, b) * plan->ring_count)
                 return "an NVLink is overloaded";
