@@ -5,8 +5,8 @@
  * captured in a CUDA graph; calls and launches of graphs run in the order in which they were
  * issued, whatever their streams. On the host, operations ignore the stream and return when done
  * (in a group, at its end). One thread at a time may issue a communicator's operations or launch
- * its graphs; comm_abort, comm_revoke, comm_get_async_error and the queries are safe from any
- * thread. */
+ * its graphs; comm_abort, comm_revoke, comm_get_async_error and the queries, but for
+ * comm_finished_count, are safe from any thread. */
 #ifndef COMM_H
 #define COMM_H
 
@@ -39,7 +39,7 @@ typedef enum {
     COMM_ERROR_ARGUMENT = 4, /* a bad argument or setting; nothing was enqueued */
     COMM_ERROR_USAGE = 5,    /* a call in the wrong state, or ranks that disagree */
     COMM_ERROR_REMOTE = 6,   /* another rank failed, or cannot be reached */
-    COMM_IN_PROGRESS = 7,    /* a non-blocking init has not finished */
+    COMM_IN_PROGRESS = 7,    /* a non-blocking call has not finished */
     COMM_ERROR_TIMEOUT = 8,  /* a live rank did not arrive in time */
     COMM_ERROR_ABORTED = 9,  /* comm_abort or comm_revoke ended the call */
     COMM_ERROR_REVOKED = 10  /* the state after comm_revoke, and the result of later operations */
@@ -82,7 +82,7 @@ typedef enum {
 typedef struct {
     size_t size;          /* sizeof(comm_config_t) as the caller compiled it */
     comm_memory_t memory; /* where buffers live; the same on every rank */
-    int nonblocking;      /* calls that make one give COMM_IN_PROGRESS; see comm_get_async_error */
+    int nonblocking;      /* calls that make, suspend or resume one give COMM_IN_PROGRESS */
     int max_blocks;       /* most thread blocks an operation uses; the smallest cap of all holds */
     int reproducible;     /* as COMM_REPRODUCIBLE=1 */
 } comm_config_t;
@@ -178,6 +178,11 @@ COMM_API comm_result_t comm_lost_ranks(comm_t comm, int *ranks, int capacity, in
 COMM_API comm_result_t comm_shrink(comm_t comm, const int *excluded, int count, comm_t *child,
                                    const comm_config_t *config);
 
+/* Gives how many calls of all-reduce, all-gather, reduce-scatter, reduce and broadcast, counted
+ * from the first, are sure to have finished well on this rank. After a shrink, it is how many have
+ * on all ranks that stayed, the same on each. */
+COMM_API comm_result_t comm_finished_count(comm_t comm, size_t *count);
+
 /* Called by any one rank: makes the id for one grow, to be sent to the newcomers. */
 COMM_API comm_result_t comm_get_grow_id(comm_t comm, comm_unique_id_t *id);
 
@@ -243,7 +248,8 @@ COMM_API comm_result_t comm_recv(void *recv, size_t count, comm_type_t type, int
 
 /* ---- Groups ---- */
 
-/* Defers this thread's operations and new communicators to the outermost comm_group_end. */
+/* Defers this thread's operations, new communicators, suspends and resumes to the outermost
+ * comm_group_end. */
 COMM_API comm_result_t comm_group_start(void);
 
 /* Starts the deferred calls so that they progress together. If one of them was refused, none
@@ -281,6 +287,20 @@ COMM_API comm_result_t comm_register(comm_t comm, void *pointer, size_t bytes,
 /* Ends a registration, which may be NULL. Operations already enqueued are not affected. It succeeds
  * on a broken communicator too. */
 COMM_API comm_result_t comm_deregister(comm_t comm, comm_registration_t registration);
+
+/* Called by every rank: waits for its operations, and frees the communicator's GPU memory. Every
+ * send must have been received. Until the resume, operations are refused, and graphs that hold any
+ * must not be launched. */
+COMM_API comm_result_t comm_suspend(comm_t comm);
+
+/* Called by every rank: takes the memory again, at the same addresses, so graphs work as before. If
+ * one rank lacks the memory, all stay suspended and may try again. */
+COMM_API comm_result_t comm_resume(comm_t comm);
+
+/* Gives the bytes of GPU memory that a suspend frees and that it leaves, and whether `comm` is
+ * suspended. Any of the three may be NULL. The kernels, which communicators share, do not count. */
+COMM_API comm_result_t comm_mem_stats(comm_t comm, size_t *releasable, size_t *fixed,
+                                      int *is_suspended);
 
 #ifdef __cplusplus
 }

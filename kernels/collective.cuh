@@ -117,11 +117,15 @@ DEVICE void run_collectives(const gpu_collectives &arguments) {
         going = run_work<Algorithm>(channel, works[i], arguments);
     }
 
-    if (block_any(!going))
+    if (block_any(!going)) {
+        if (block_index() == 0 && thread_index() == 0)
+            note_failure(me.status, me.journal, states[0].sequence, 0);
         return leave_failed(me, COLLECTIVE_EXITS, [&] {
+            note_failure_elsewhere(me, arguments.count);
             for (int i = 0; i < arguments.count; i++)
                 poison(works[i].output, work_poisoned_bytes(&works[i], me.rank));
         });
+    }
     admit_next_kernel();
     if (minds) {
         store_links<Algorithm>(me, state, index, strand);

@@ -45,6 +45,20 @@ DEVICE void leave(const gpu_rank &me, Exits which) {
     count_block_done(me);
 }
 
+// Enters the first failed collective in the journal. `sequence` counts those on channel 0, and
+// `launched` of them belong to the launch that fails. If that channel has failed, the thread that
+// claimed it knows the count; else note_failure_elsewhere finds it, once all blocks have ended.
+DEVICE_CALLED void note_failure(gpu_status *status, journal *journal, uint64_t sequence,
+                                int launched) {
+    if (sequence != CLAIMED && !local_exchange(&status->failure_noted, 1))
+        store_relaxed(&journal->first_failed, sequence - launched + 1);
+}
+
+DEVICE void note_failure_elsewhere(const gpu_rank &me, int launched) {
+    if (thread_index() == 0)
+        note_failure(me.status, me.journal, load_relaxed(me.sequences), launched);
+}
+
 DEVICE void poison(char *output, uint64_t bytes) {
     uint64_t head = -reinterpret_cast<uintptr_t>(output) % sizeof(Vector);
     uint64_t vectors = bytes > head ? (bytes - head) / sizeof(Vector) : 0;

@@ -89,6 +89,11 @@ struct PeerLinks {
         return await_header(receives_second, link_after(from, receives_first), stamp);
     }
 
+    DEVICE bool fail() const {
+        if (channel == 0 && peer == 0) note_failure(me.status, me.journal, sequence, 0);
+        return false;
+    }
+
     DEVICE bool run(Slots *slots) {
         gpu_link *stored = &me.links[gpu_link_index(me.nranks, channel, peer, false)];
         await_previous_kernel();
@@ -100,12 +105,12 @@ struct PeerLinks {
         if (is_two_shot() && !warp_ballot(sequence == CLAIMED) && receives()) give_credit(from);
         FOR_ROLLED (uint32_t left = arguments.work.pieces - channel;;
                     left -= arguments.work.channels) {
-            if (block_any(!prepare(slots))) return false;
+            if (block_any(!prepare(slots))) return fail();
             bool going = exchange_headers(), is_last = tiny || left <= arguments.work.channels;
             // The peers' blocks are running now, so nothing can crowd them out.
             if (is_last) admit_next_kernel();
             if (sends()) store_counters(stored[1], to);
-            if (block_any(!going)) return false;
+            if (block_any(!going)) return fail();
             if (receives_first) release(from);
             if (receives_second) release(from);
             if (is_last) break;
@@ -131,6 +136,8 @@ DEVICE void run_lone_direct(const gpu_lone_direct &arguments, MovePiece move_pie
         do going = move_piece(slots, piece);
         while (!tiny && going && (piece += work.channels) < uint32_t(work.pieces));
     if (going) return;
-    leave_failed(arguments.me, COLLECTIVE_EXITS,
-                 [&] { poison(work.output, work_poisoned_bytes(&work, arguments.me.rank)); });
+    leave_failed(arguments.me, COLLECTIVE_EXITS, [&] {
+        note_failure_elsewhere(arguments.me, 1);
+        poison(work.output, work_poisoned_bytes(&work, arguments.me.rank));
+    });
 }

@@ -34,6 +34,12 @@ _Stream = int | _streams.Stream | None
 _Parameters = ParamSpec("_Parameters")
 
 
+class MemStats(NamedTuple):
+    releasable: int
+    fixed: int
+    is_suspended: bool
+
+
 class _Operation(NamedTuple):
     comm: Communicator
     name: str
@@ -197,6 +203,12 @@ class Communicator:
         call("shrink", self._live_handle(), array, count, handle, None)
         return self._child(handle)
 
+    def finished_count(self) -> int:
+        """The collectives that have finished here; after shrink(), on all ranks that stayed."""
+        count = ctypes.c_size_t()
+        call("finished_count", self._live_handle(), count)
+        return count.value
+
     def grow_id(self) -> bytes:
         """Called by one rank: the id with which the newcomers of a grow make a Communicator."""
         result = UniqueId()
@@ -208,6 +220,20 @@ class Communicator:
         handle = ctypes.c_void_p()
         call("grow", self._live_handle(), nranks, None, handle, None)
         return self._child(handle)
+
+    def suspend(self) -> None:
+        """Called by every rank: frees the communicator's GPU memory until resume()."""
+        call("suspend", self._live_handle())
+
+    def resume(self) -> None:
+        """Called by every rank: takes the memory again. Graphs work as before."""
+        call("resume", self._live_handle())
+
+    def mem_stats(self) -> MemStats:
+        """The bytes of GPU memory that suspend() frees and leaves."""
+        releasable, fixed, suspended = ctypes.c_size_t(), ctypes.c_size_t(), ctypes.c_int()
+        call("mem_stats", self._live_handle(), releasable, fixed, suspended)
+        return MemStats(releasable.value, fixed.value, bool(suspended.value))
 
     def check(self) -> None:
         """Raises the failure that broke the communicator, if one has. Never blocks."""

@@ -1,7 +1,7 @@
 /* The API's calls that end a communicator. */
 #include "api/group.h"
 #include "base/system.h"
-#include "communicator/handle.h"
+#include "communicator/departure.h"
 
 enum { ABORT_WAIT_MS = 500 };
 
@@ -32,6 +32,7 @@ comm_result_t comm_abort(comm_t comm) {
     if (!comm) return COMM_SUCCESS;
     comm_result_t result = communicator_hold(comm, &comm);
     if (result != COMM_SUCCESS) return comm ? COMM_SUCCESS : error_report(NO_RANK, result);
+    departure_try_at_abort(comm);
     comm->aborted = true;
     failure_raise(&comm->failure, error_set(COMM_ERROR_ABORTED, "the communicator was aborted"));
     if (!comm->initialising && comm->journal)

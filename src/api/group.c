@@ -137,6 +137,7 @@ comm_result_t group_submit_request(struct request *request) {
     *(group.requests ? &group.last_request->next : &group.requests) = request;
     group.last_request = request;
     if (request->comm) request->comm->deferred_by = pthread_self();
+    if (request->switched) request->switched->deferred_by = pthread_self();
     return COMM_SUCCESS;
 }
 
@@ -153,7 +154,8 @@ bool group_uses(comm_t comm) {
     for (int i = 0; i < group.task_count; i++)
         if (group.tasks[i].comm == comm) return true;
     for (const struct request *request = group.requests; request; request = request->next)
-        if (request->comm == comm || request->descent.parent == comm) return true;
+        if (request->comm == comm || request->descent.parent == comm || request->switched == comm)
+            return true;
     return false;
 }
 

@@ -34,10 +34,10 @@ const char *comm_get_last_error(comm_t comm) {
 comm_result_t comm_get_async_error(comm_t comm, comm_result_t *state) {
     comm_result_t result = state ? directory_find(comm, &comm) : error_null("state");
     if (result != COMM_SUCCESS) return error_report(NO_RANK, result);
-    bool initialising = comm->initialising;
+    bool is_in_progress = communicator_is_in_progress(comm);
     *state = failure_result(&comm->failure);
     if (*state != COMM_SUCCESS && comm->revoked) *state = COMM_ERROR_REVOKED;
-    if (*state == COMM_SUCCESS && initialising) *state = COMM_IN_PROGRESS;
+    if (*state == COMM_SUCCESS && is_in_progress) *state = COMM_IN_PROGRESS;
     return COMM_SUCCESS;
 }
 
@@ -75,5 +75,17 @@ comm_result_t comm_lost_ranks(comm_t comm, int *ranks, int capacity, int *count)
     if (result != COMM_SUCCESS) return error_report(NO_RANK, result);
     bool is_up = !comm->initialising && comm->came_up;
     *count = is_up ? bootstrap_list_lost(comm->peers, ranks, capacity) : 0;
+    return communicator_return(comm, COMM_SUCCESS);
+}
+
+comm_result_t comm_finished_count(comm_t comm, size_t *count) {
+    enum { PATIENCE_MS = 2 }; /* for the GPU to say that it is idle */
+    comm_result_t result =
+        count ? communicator_hold_initialised(comm, &comm) : error_null("place for the count");
+    if (result != COMM_SUCCESS) return error_report(NO_RANK, result);
+    bool is_up = !comm->initialising && comm->came_up;
+    *count = comm->finished_on_all ? comm->finished_on_all - 1
+             : is_up               ? communicator_count_finished(comm, PATIENCE_MS)
+                                   : 0;
     return communicator_return(comm, COMM_SUCCESS);
 }

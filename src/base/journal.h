@@ -44,6 +44,13 @@ struct journal {
      * well. */
     uint64_t ended[2];
 
+    uint64_t
+        first_failed; /* the number of the first collective whose output is poisoned, or zero */
+
+    /* Only the host writes these two: the most collectives that one launch has held, which fail or
+     * succeed together; and whether the host engine is in a call. */
+    uint64_t largest_launch, is_running;
+
     /* Collective number s is entered at s % JOURNAL_DEPTH when it starts to run. */
     struct journal_entry started[JOURNAL_DEPTH];
 };
@@ -63,6 +70,28 @@ PORTABLE bool journal_unpack_entry(struct journal_entry entry, struct operation 
     *operation = signature_unpack(entry.signature, (int)(entry.position % MAX_RANKS), sequence);
     return entry.signature >> 60 == journal_lap(sequence);
 }
+
+#ifndef __cplusplus
+static inline struct journal_entry journal_load_entry(const struct journal_entry *entry) {
+    return (struct journal_entry){__atomic_load_n(&entry->signature, __ATOMIC_ACQUIRE),
+                                  __atomic_load_n(&entry->position, __ATOMIC_ACQUIRE)};
+}
+
+/* The collective that has started last; all zeros if there is none. */
+static inline struct operation journal_latest(const struct journal *journal) {
+    struct operation operation, latest = {0};
+    for (int i = 0; i < JOURNAL_DEPTH; i++)
+        if (journal_unpack_entry(journal_load_entry(&journal->started[i]), &operation) &&
+            operation.sequence > latest.sequence)
+            latest = operation;
+    return latest;
+}
+
+static inline void journal_note_launch(struct journal *journal, uint64_t collectives) {
+    if (collectives > journal->largest_launch)
+        __atomic_store_n(&journal->largest_launch, collectives, __ATOMIC_RELEASE);
+}
+#endif
 
 PORTABLE uint64_t journal_pack_wait(int peer, uint64_t waited_ms) {
     return waited_ms << RANK_BITS | (uint64_t)peer;

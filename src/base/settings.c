@@ -35,6 +35,9 @@ const struct setting settings_table[] = {
      .help = "The most thread blocks that an operation uses."},
     {"COMM_REPRODUCIBLE", FIELD(reproducible), "0", SETTING_SWITCH,
      .help = "Reduces in one fixed order, so that the same inputs give the same bits."},
+    {"COMM_LIKE_NCCL", FIELD(like_nccl), "0", SETTING_SWITCH,
+     .help = "On in the drop-in. A rank whose operations have ended may abort or exit without "
+             "breaking the communicator."},
     {"COMM_INIT_TIMEOUT", FIELD(init_timeout_ms), "10min", SETTING_DURATION,
      .help = "How long init waits for a missing rank."},
     {"COMM_STALL_WARNING", FIELD(stall_warning_ms), "60s", SETTING_DURATION,

@@ -45,6 +45,7 @@ struct settings {
     int p2p_level;                             /* COMM_P2P_LEVEL */
     int max_blocks;                            /* COMM_MAX_BLOCKS; 0 for no cap */
     bool reproducible;                         /* COMM_REPRODUCIBLE */
+    bool like_nccl;                            /* COMM_LIKE_NCCL */
     int64_t init_timeout_ms;                   /* COMM_INIT_TIMEOUT */
     int64_t stall_warning_ms;                  /* COMM_STALL_WARNING */
     int64_t timeout_ms;                        /* COMM_TIMEOUT */

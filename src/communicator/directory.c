@@ -88,6 +88,10 @@ void directory_retire(comm_t comm) {
     unlock_table();
 }
 
+comm_t directory_handle_at(unsigned place) {
+    return place < PLACES && table[place] ? table[place]->handle : NULL;
+}
+
 bool directory_is_inherited(const struct comm *comm) {
     return place_of(comm->handle) < inherited_places;
 }

@@ -18,6 +18,9 @@ void directory_retire(comm_t comm);
 /* Finds the communicator, closed or not, without taking a reference; or sets `*found` to NULL. */
 comm_result_t directory_find(comm_t handle, comm_t *found);
 
+/* Goes through the handles, closed ones too: NULL from the first unused place on. */
+comm_t directory_handle_at(unsigned place);
+
 /* Whether `comm` is only the copy that a fork has made of the parent process's. */
 bool directory_is_inherited(const struct comm *comm);
 

@@ -1,6 +1,7 @@
 #include "communicator/handle.h"
 #include "base/system.h"
 #include "device/resident.h"
+#include <sys/param.h>
 
 enum {
     POLL_US = 50,
@@ -53,11 +54,8 @@ static void linger(struct comm *comm) {
  * else, so the communicator's memory is left as it is. */
 static void free_or_linger(struct comm *comm) {
     if (gpu_is_gone(&comm->gpu)) return;
-    bool in_use = comm->current.engine && engine_has_graphs(comm->current.engine);
-    for (int64_t end_ms = system_now_ms() + SETTLE_MS; !in_use && !gpu_is_idle(comm);
-         system_sleep_us(POLL_US))
-        in_use = system_now_ms() > end_ms;
-    if (in_use)
+    bool has_graphs = comm->current.engine && engine_has_graphs(comm->current.engine);
+    if (has_graphs || !communicator_settles(comm, system_now_ms() + SETTLE_MS))
         linger(comm);
     else
         free_resources(comm);
@@ -115,12 +113,14 @@ comm_result_t communicator_hold(comm_t handle, comm_t *found) {
 comm_result_t communicator_hold_initialised(comm_t handle, comm_t *found) {
     COMM_TRY(communicator_hold(handle, found));
     struct comm *comm = *found;
-    if (comm->initialising && pthread_equal(comm->deferred_by, pthread_self())) {
+    if (communicator_is_in_progress(comm) && pthread_equal(comm->deferred_by, pthread_self())) {
+        const char *verb = comm->initialising ? "creates" : "suspends or resumes";
         communicator_drop(comm);
-        return error_set(COMM_ERROR_USAGE, "the open group creates the communicator. End the "
-                                           "group before using it.");
+        return error_set(COMM_ERROR_USAGE,
+                         "the open group %s the communicator. End the group before using it.",
+                         verb);
     }
-    while (comm->initialising && failure_result(&comm->failure) == COMM_SUCCESS)
+    while (communicator_is_in_progress(comm) && failure_result(&comm->failure) == COMM_SUCCESS)
         system_sleep_us(POLL_US);
     return COMM_SUCCESS;
 }
@@ -130,6 +130,8 @@ comm_result_t communicator_check_usable(comm_t comm) {
     if (result != COMM_SUCCESS)
         return comm->revoked ? error_set(COMM_ERROR_REVOKED, "the communicator has been revoked")
                              : result;
+    if (comm->is_suspended)
+        return error_set(COMM_ERROR_USAGE, "the communicator is suspended. Resume it first.");
     return comm->finalized ? error_set(COMM_ERROR_USAGE, "the communicator has been finalized")
                            : COMM_SUCCESS;
 }
@@ -147,12 +149,36 @@ comm_result_t communicator_return(comm_t comm, comm_result_t result) {
     return result;
 }
 
-comm_result_t communicator_drain(comm_t comm) {
-    COMM_TRY(failure_check(&comm->failure));
-    while (comm->descents_settled != comm->descents_called || !gpu_is_idle(comm)) {
+comm_result_t communicator_await_gpu(comm_t comm) {
+    for (;; system_sleep_us(POLL_US)) {
         COMM_TRY(failure_check(&comm->failure));
-        system_sleep_us(POLL_US);
+        if (gpu_is_idle(comm)) return COMM_SUCCESS;
     }
+}
+
+comm_result_t communicator_drain(comm_t comm) {
+    for (; comm->descents_settled != comm->descents_called; system_sleep_us(POLL_US))
+        COMM_TRY(failure_check(&comm->failure));
+    COMM_TRY(communicator_await_gpu(comm));
     if (comm->current.links.network) COMM_TRY(network_flush(comm->current.links.network));
     return failure_check(&comm->failure);
+}
+
+bool communicator_settles(comm_t comm, int64_t end_ms) {
+    for (; !gpu_is_idle(comm); system_sleep_us(POLL_US))
+        if (system_now_ms() >= end_ms) return false;
+    return true;
+}
+
+/* A launch that has begun may yet fail, with all the collectives that it holds. */
+uint64_t communicator_count_finished(comm_t comm, int64_t patience_ms) {
+    const struct journal *journal = comm->journal;
+    uint64_t started = journal_latest(journal).sequence;
+    bool is_idle = !comm->gpu.context ? !__atomic_load_n(&journal->is_running, __ATOMIC_ACQUIRE)
+                                      : communicator_settles(comm, system_now_ms() + patience_ms);
+    if (is_idle && comm->gpu.context) started = journal_latest(journal).sequence;
+    uint64_t first_failed = __atomic_load_n(&journal->first_failed, __ATOMIC_ACQUIRE);
+    if (first_failed) return first_failed - 1;
+    uint64_t doubtful = is_idle ? 0 : __atomic_load_n(&journal->largest_launch, __ATOMIC_RELAXED);
+    return started - MIN(started, doubtful);
 }

@@ -11,7 +11,11 @@ comm_result_t communicator_create(comm_t *created);
 /* Finds the user's handle as directory_find does, and takes a reference unless it is closed. */
 comm_result_t communicator_hold(comm_t handle, comm_t *found);
 
-/* The same, once init has ended. An init that waits in this thread's group is refused. */
+static inline bool communicator_is_in_progress(const struct comm *comm) {
+    return comm->initialising || comm->is_switching;
+}
+
+/* The same, once it is not in progress. One that waits in this thread's group is refused. */
 comm_result_t communicator_hold_initialised(comm_t handle, comm_t *found);
 
 /* The same, if operations may be issued. */
@@ -29,6 +33,13 @@ comm_result_t communicator_return(comm_t comm, comm_result_t result);
 
 /* Waits until this rank's operations have ended, or the communicator has failed. */
 comm_result_t communicator_drain(comm_t comm);
+comm_result_t communicator_await_gpu(comm_t comm); /* but not for the network */
+
+/* Whether this rank's kernels end by `end_ms`, well or not. */
+bool communicator_settles(comm_t comm, int64_t end_ms);
+
+/* As comm_finished_count, for this rank. It is exact if the kernels end within `patience_ms`. */
+uint64_t communicator_count_finished(comm_t comm, int64_t patience_ms);
 
 /* Frees what closed communicators had to leave to kernels and graphs that were still alive. */
 void communicator_sweep(void);

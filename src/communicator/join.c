@@ -1,6 +1,7 @@
 #include "communicator/join.h"
 #include "base/log.h"
 #include "base/system.h"
+#include "communicator/departure.h"
 #include "device/resident.h"
 
 /* The settings that shape what is on the wire. */
@@ -13,6 +14,7 @@ struct agreement {
 static comm_result_t prepare(comm_t comm) {
     struct settings *settings = &comm->settings;
     COMM_TRY(settings_load(settings));
+    if (settings->like_nccl) departure_watch_exit();
     if (comm->rank == 0) settings_log(comm->rank);
     settings->reproducible |= comm->config.reproducible != 0;
     int cap = comm->config.max_blocks;

@@ -1,6 +1,7 @@
 #include "communicator/offspring.h"
 #include "base/system.h"
 #include <string.h>
+#include <sys/param.h>
 
 static struct assembly assembly_for(const struct descent *descent, comm_t child) {
     comm_t parent = descent->parent;
@@ -11,9 +12,7 @@ static struct assembly assembly_for(const struct descent *descent, comm_t child)
                              .doom.rank = parent->rank};
 }
 
-static comm_result_t join_and_confirm(comm_t parent, comm_t child, struct entrance *entrance,
-                                      struct assembly *assembly) {
-    comm_result_t result = join_communicator(child, entrance, &assembly->doom);
+static comm_result_t confirm(comm_t parent, comm_t child, comm_result_t result) {
     failure_raise(&child->failure, result); /* which ends the other ranks' inits too */
     return bootstrap_confirm(parent->peers, result == COMM_SUCCESS);
 }
@@ -87,6 +86,19 @@ static comm_result_t split_revoked(const struct descent *split, comm_t child,
 
 /* ---- Shrink ---- */
 
+/* Kernels that a revoke has released end at once, unless other work is ahead of them. */
+enum { RELEASED_KERNELS_MS = 200 };
+
+static comm_result_t find_least_finished(comm_t parent, comm_t child, uint64_t *least) {
+    uint64_t *counts;
+    COMM_TRY(SYSTEM_ALLOCATE(counts, child->nranks));
+    *least = counts[child->rank] = communicator_count_finished(parent, RELEASED_KERNELS_MS);
+    comm_result_t result = bootstrap_all_gather(child->peers, counts, sizeof *counts);
+    for (int rank = 0; rank < child->nranks; rank++) *least = MIN(*least, counts[rank]);
+    free(counts);
+    return result;
+}
+
 static comm_result_t shrink(const struct descent *descent, comm_t child,
                             struct entrance *entrance) {
     comm_t parent = descent->parent;
@@ -97,7 +109,12 @@ static comm_result_t shrink(const struct descent *descent, comm_t child,
         if (old == parent->rank) child->rank = child->failure.rank = child->nranks;
         child->nranks += assembly.stays[old] != 0;
     }
-    return join_and_confirm(parent, child, entrance, &assembly);
+    uint64_t finished = 0;
+    comm_result_t result = join_communicator(child, entrance, &assembly.doom);
+    if (result == COMM_SUCCESS) result = find_least_finished(parent, child, &finished);
+    COMM_TRY(confirm(parent, child, result));
+    parent->finished_on_all = finished + 1;
+    return COMM_SUCCESS;
 }
 
 /* ---- Grow ---- */
@@ -173,7 +190,8 @@ static comm_result_t grow(const struct descent *descent, comm_t child, struct en
     COMM_TRY(settle_grow(parent, child, &entrance->id));
     struct assembly assembly = assembly_for(descent, child);
     comm_result_t result = bootstrap_assemble(parent->peers, &assembly);
-    if (result == COMM_SUCCESS) result = join_and_confirm(parent, child, entrance, &assembly);
+    if (result == COMM_SUCCESS)
+        result = confirm(parent, child, join_communicator(child, entrance, &assembly.doom));
     if (result == COMM_SUCCESS) return result;
     bootstrap_cancel_id(&entrance->id, error_message());
     if (child->peers) bootstrap_leave_out(child->peers);

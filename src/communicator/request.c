@@ -1,17 +1,27 @@
 #include "communicator/request.h"
 #include "base/system.h"
+#include "communicator/suspension.h"
 #include <stdio.h>
 
 static void keep_result(struct request *request, comm_result_t result) {
+    /* Nobody sees what a non-blocking call gives, but in the communicator's state. */
+    if (request->switched && request->nonblocking)
+        failure_raise(&request->switched->failure, result);
     if (result != COMM_SUCCESS && request->comm)
         result = failure_raise(&request->comm->failure, result);
     request->entrance.result = result;
     snprintf(request->entrance.message, sizeof request->entrance.message, "%s", error_message());
 }
 
+static comm_result_t run_switch(comm_t comm) {
+    while (comm->descents_settled != comm->descents_called) system_sleep_us(100);
+    return error_report(comm->rank, suspension_set(comm, !comm->is_suspended));
+}
+
 static void run(struct request *request) {
     struct entrance *entrance = &request->entrance;
-    comm_result_t result = request->descent.parent
+    comm_result_t result = request->switched ? run_switch(request->switched)
+                           : request->descent.parent
                                ? offspring_create(&request->descent, request->comm, entrance)
                                : join_communicator(request->comm, entrance, NULL);
     booking_close(&entrance->booking); /* a group finishes its requests only once all have run */
@@ -23,6 +33,10 @@ static void finish(struct request *request) {
     booking_close(&request->entrance.booking);
     if (request->entrance.result != COMM_SUCCESS) bootstrap_abandon_id(&request->entrance.id);
     if (request->descent.parent) communicator_drop(request->descent.parent);
+    if (request->switched) {
+        request->switched->is_switching = false;
+        communicator_drop(request->switched);
+    }
     if (comm && request->entrance.result != COMM_SUCCESS && request->handle) {
         *request->handle = NULL;
         communicator_close(comm);
@@ -56,6 +70,7 @@ static bool start_thread(struct request *request) {
             failure_raise(&request->descent.parent->failure, result);
             request->descent.parent->descents_settled++;
         }
+        if (request->switched) failure_raise(&request->switched->failure, result);
         keep_result(request, result);
         return true;
     }
@@ -71,7 +86,9 @@ static bool start_thread(struct request *request) {
 /* What a forked child finds in a group that was open at the fork is for its parent to run. */
 static comm_result_t check_ownership(const struct request *list) {
     for (; list; list = list->next) {
-        const struct comm *comm = list->descent.parent ? list->descent.parent : list->comm;
+        const struct comm *comm = list->descent.parent ? list->descent.parent
+                                  : list->switched     ? list->switched
+                                                       : list->comm;
         if (comm && directory_is_inherited(comm)) return failure_check(&comm->failure);
     }
     return COMM_SUCCESS;
@@ -89,6 +106,7 @@ comm_result_t request_run(struct request *list) {
         struct request *request = list;
         list = request->next;
         if (request->comm) request->comm->deferred_by = 0;
+        if (request->switched) request->switched->deferred_by = 0;
         if (request->descent.parent)
             request->descent.turn = request->descent.parent->descents_called++;
         if (!list && !request->nonblocking) {

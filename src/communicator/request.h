@@ -1,4 +1,5 @@
-/* A call that makes a communicator, which may wait in a group or run on its own thread. */
+/* A call that makes, suspends or resumes a communicator, and so waits for other ranks. It may wait
+ * in a group, or run on its own thread. */
 #ifndef COMM_COMMUNICATOR_REQUEST_H
 #define COMM_COMMUNICATOR_REQUEST_H
 
@@ -12,6 +13,8 @@ struct request {
     bool nonblocking;
     struct entrance entrance; /* afterwards its result and message are the request's */
     struct descent descent;   /* its parent is held, or NULL in an init */
+
+    comm_t switched; /* held; if not NULL, the request only suspends or resumes it */
 
     pthread_t thread;
     bool has_thread;

@@ -14,10 +14,12 @@ struct comm {
     atomic_bool closed;
 
     atomic_bool initialising, aborted, revoked, released;
+    atomic_bool is_suspended, is_switching; /* the second: a suspend or resume is under way */
     bool came_up; /* its init has succeeded; read it once `initialising` is over */
     bool finalized;
-    _Atomic pthread_t deferred_by; /* the thread whose open group holds its init, or zero */
-    struct comm *next;             /* among those that have been closed */
+    _Atomic pthread_t
+        deferred_by;   /* the thread whose open group holds its init or switch, or zero */
+    struct comm *next; /* among those that have been closed */
 
     int rank, nranks;
     uint64_t identity; /* random, and the same on all ranks */
@@ -37,6 +39,7 @@ struct comm {
     /* Splits, shrinks and grows may run on threads of their own, but must use the bootstrap in the
      * order of the calls. */
     atomic_int descents_called, descents_settled;
+    _Atomic uint64_t finished_on_all; /* one more than a shrink has found, or zero */
     comm_unique_id_t grow_id; /* zeros, or one that this rank has made and no grow has used */
 };
 

@@ -148,6 +148,29 @@ comm_result_t ncclMemAlloc(void **pointer, size_t bytes) {
 
 comm_result_t ncclMemFree(void *pointer) { return compat_result(comm_mem_free(pointer)); }
 
+comm_result_t ncclCommSuspend(comm_t comm, int flags) {
+    if (flags & ~COMPAT_SUSPEND_MEMORY)
+        return compat_fail(COMM_ERROR_ARGUMENT, "ncclCommSuspend: the flags, %d, are not valid",
+                           flags);
+    return compat_result(flags ? comm_suspend(comm) : comm_mem_stats(comm, NULL, NULL, NULL));
+}
+
+comm_result_t ncclCommResume(comm_t comm) { return compat_result(comm_resume(comm)); }
+
+comm_result_t ncclCommMemStats(comm_t comm, enum compat_statistic statistic, uint64_t *value) {
+    if (!value || (unsigned)statistic > COMPAT_TOTAL)
+        return compat_fail(COMM_ERROR_ARGUMENT,
+                           "ncclCommMemStats: the value is NULL, or %d is no statistic", statistic);
+    size_t releasable, fixed;
+    int is_suspended;
+    COMPAT_TRY(compat_result(comm_mem_stats(comm, &releasable, &fixed, &is_suspended)));
+    *value = (uint64_t[]){[COMPAT_RELEASABLE] = releasable,
+                          [COMPAT_IS_SUSPENDED] = is_suspended,
+                          [COMPAT_FIXED] = fixed,
+                          [COMPAT_TOTAL] = releasable + fixed}[statistic];
+    return COMM_SUCCESS;
+}
+
 comm_result_t ncclCommRegister(comm_t comm, void *pointer, size_t bytes, void **handle) {
     comm_registration_t registration = NULL;
     comm_result_t result = comm_register(comm, pointer, bytes, handle ? &registration : NULL);

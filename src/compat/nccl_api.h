@@ -36,6 +36,9 @@ comm_result_t ncclCommCuDevice(comm_t comm, int *device);
 
 comm_result_t ncclMemAlloc(void **pointer, size_t bytes);
 comm_result_t ncclMemFree(void *pointer);
+comm_result_t ncclCommSuspend(comm_t comm, int flags);
+comm_result_t ncclCommResume(comm_t comm);
+comm_result_t ncclCommMemStats(comm_t comm, enum compat_statistic statistic, uint64_t *value);
 comm_result_t ncclCommRegister(comm_t comm, void *pointer, size_t bytes, void **handle);
 comm_result_t ncclCommDeregister(comm_t comm, void *handle);
 comm_result_t ncclCommWindowRegister(comm_t comm, void *pointer, size_t bytes,

@@ -145,6 +145,7 @@ comm_result_t compat_apply_environment(void) {
     /* Frameworks have timeouts of their own, and expect to abort before a failed stream moves. */
     COMPAT_TRY(compat_result(comm_set_default("COMM_TIMEOUT", "off")));
     COMPAT_TRY(compat_result(comm_set_default("COMM_RELEASE_DELAY", "10s")));
+    COMPAT_TRY(compat_result(comm_set_default("COMM_LIKE_NCCL", "1")));
     COMPAT_TRY(apply_debug_level());
     COMPAT_TRY(apply_transports());
     COMPAT_TRY(apply_partition());

@@ -22,11 +22,6 @@ static comm_result_t refuse(const char *name) {
 #define NO_NUMBER(name) RETURNING(int, name, -1)
 #define NO_EFFECT(name) RETURNING(void, name, )
 
-/* Suspending a communicator. */
-UNSUPPORTED(ncclCommSuspend)
-UNSUPPORTED(ncclCommResume)
-UNSUPPORTED(ncclCommMemStats)
-
 /* One-sided calls. */
 UNSUPPORTED(ncclPutSignal)
 UNSUPPORTED(ncclSignal)

@@ -113,14 +113,18 @@ static comm_result_t join_by_id(struct bootstrap *peers, const comm_unique_id_t 
     return result;
 }
 
+void bootstrap_say_goodbye(struct bootstrap *peers, int64_t end_ms) {
+    pthread_mutex_lock(&peers->lock);
+    peers->leave_by_ms = MIN(end_ms, NEVER - 1);
+    control_wake(peers);
+    while (!peers->has_ended) pthread_cond_wait(&peers->changed, &peers->lock);
+    pthread_mutex_unlock(&peers->lock);
+}
+
 static void leave(struct bootstrap *peers) {
     if (loop_has(&peers->member)) {
-        pthread_mutex_lock(&peers->lock);
         int64_t limit_ms = control_has_failed(peers) ? LEAVE_FAILED_MS : control_patience_ms(peers);
-        peers->leave_by_ms = MIN(deadline_after(system_now_ms(), limit_ms), NEVER - 1);
-        control_wake(peers);
-        while (!peers->has_ended) pthread_cond_wait(&peers->changed, &peers->lock);
-        pthread_mutex_unlock(&peers->lock);
+        bootstrap_say_goodbye(peers, deadline_after(system_now_ms(), limit_ms));
         loop_leave(&peers->member);
     }
     listener_close(peers->listener);

@@ -50,6 +50,13 @@ comm_result_t bootstrap_join(struct bootstrap **joined, const comm_unique_id_t *
  * It does not wait for other ranks to leave. */
 void bootstrap_leave(struct bootstrap *peers);
 
+/* Only the goodbye, for a process that exits. It waits until `end_ms` at most. */
+void bootstrap_say_goodbye(struct bootstrap *peers, int64_t end_ms);
+
+/* For a transport that cannot tell when data has arrived: what a rank sent before it left is then
+ * waited for. */
+void bootstrap_expect_trailing_data(struct bootstrap *peers);
+
 /* Blocks; O(log n) rounds. `all` has `bytes` for each rank, and this rank's are filled in. With no
  * bytes it is a barrier. */
 comm_result_t bootstrap_all_gather(struct bootstrap *peers, void *all, size_t bytes);

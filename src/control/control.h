@@ -129,6 +129,7 @@ struct bootstrap {
     struct watchdog watchdog;
     struct stall stall;
 
+    bool data_trails; /* a rank may leave before all that it has sent has arrived */
     bool is_revoked, has_agreed;
     bool saw_silence; /* some rank has been cut off for longer than the outage limit */
     bool is_left_out; /* other ranks have shrunk without this one */

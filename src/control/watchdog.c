@@ -9,14 +9,11 @@ enum {
     SUSPICION_MS = 300, /* a wait this long is looked into */
     PROBE_MS = 2000,    /* a probe is kept this long after the wait that it was for */
     HOPELESS_TICKS = 8,
-    IN_FLIGHT_MS = 15000, /* data from a rank on another host may outlast it by an outage */
+    IN_FLIGHT_MS =
+        15000, /* data that a plug-in has taken from a rank may outlast it by an outage */
 };
 
 static uint64_t load(const uint64_t *word) { return __atomic_load_n(word, __ATOMIC_ACQUIRE); }
-
-static struct journal_entry load_entry(const struct journal_entry *entry) {
-    return (struct journal_entry){load(&entry->signature), load(&entry->position)};
-}
 
 static bool unpack(struct journal_entry entry, struct operation *operation) {
     return journal_unpack_entry(entry, operation) && operation->sequence;
@@ -29,16 +26,14 @@ static struct journal_entry pack(const struct operation *operation) {
 }
 
 static bool find_own(const struct bootstrap *peers, uint64_t sequence, struct operation *own) {
-    return unpack(load_entry(&peers->owner.journal->started[sequence % JOURNAL_DEPTH]), own) &&
+    return unpack(journal_load_entry(&peers->owner.journal->started[sequence % JOURNAL_DEPTH]),
+                  own) &&
            own->sequence == sequence;
 }
 
 static void find_latest(struct bootstrap *peers) {
-    struct operation operation, *latest = &peers->watchdog.latest;
-    for (int i = 0; i < JOURNAL_DEPTH; i++)
-        if (unpack(load_entry(&peers->owner.journal->started[i]), &operation) &&
-            operation.sequence > latest->sequence)
-            *latest = operation;
+    struct operation latest = journal_latest(peers->owner.journal);
+    if (latest.sequence > peers->watchdog.latest.sequence) peers->watchdog.latest = latest;
 }
 
 void watchdog_fill_status(struct bootstrap *peers, struct status *status) {
@@ -114,8 +109,8 @@ static void explain_fault(struct bootstrap *peers, uint64_t fault, int64_t now_m
         return;
     }
     struct operation mine, theirs;
-    journal_unpack_entry(load_entry(&journal->fault_mine), &mine);
-    journal_unpack_entry(load_entry(&journal->fault_theirs), &theirs);
+    journal_unpack_entry(journal_load_entry(&journal->fault_mine), &mine);
+    journal_unpack_entry(journal_load_entry(&journal->fault_theirs), &theirs);
     /* A slot's number is its link's, cut short. */
     if (operations_agree(&mine, &peers->watchdog.latest)) mine = peers->watchdog.latest;
     int peer = (int)(load(&journal->fault_peer) % peers->nranks);
@@ -136,11 +131,11 @@ static void fail_for_leaver(struct bootstrap *peers, const struct wait *wait, in
     stall_describe_wait(peers, wait, waiting, sizeof waiting);
     bool has_left = peers->sightings[leaver].presence == LEFT;
     if (has_left) stall_describe_progress(peers, leaver, progress, sizeof progress);
-    control_fail(peers,
-                 error_set(COMM_ERROR_REMOTE,
-                           "rank %d destroyed the communicator (%s), but rank %d still needs "
-                           "it for %s",
-                           leaver, has_left ? progress : "or died", peers->rank, waiting));
+    control_fail(
+        peers, error_set(COMM_ERROR_REMOTE,
+                         "rank %d destroyed the communicator or left (%s), but rank %d still needs "
+                         "it for %s",
+                         leaver, has_left ? progress : "or died", peers->rank, waiting));
 }
 
 /* `is_live` says that the engine has looked again since the last tick: an old record proves
@@ -149,17 +144,18 @@ static void check_wait(struct bootstrap *peers, const struct wait *wait, bool is
                        int64_t now_ms) {
     struct watchdog *watchdog = &peers->watchdog;
     int *ticks = &watchdog->hopeless_ticks[wait->kind], leaver = watchdog->earliest_leaver;
-    if (wait->ms < SUSPICION_MS) {
-        *ticks = 0;
-    } else if (wait->kind == WAIT_COLLECTIVE && leaver != NO_RANK &&
-               peers->sightings[leaver].latest.sequence < watchdog->latest.sequence) {
+    bool is_present = peers->sightings[wait->peer].presence == PRESENT;
+    if (wait->ms && wait->kind == WAIT_COLLECTIVE && leaver != NO_RANK &&
+        peers->sightings[leaver].latest.sequence < watchdog->latest.sequence) {
         fail_for_leaver(peers, wait, leaver);
-    } else if (peers->sightings[wait->peer].presence == PRESENT) {
+    } else if (wait->ms < (is_present ? SUSPICION_MS : 1)) {
+        *ticks = 0;
+    } else if (is_present) {
         struct tie *tie = control_reach(peers, wait->peer, now_ms + PROBE_MS);
         if (tie && tie->told_sequence != watchdog->latest.sequence) control_query(peers, tie);
     } else if (is_live && ++*ticks >= HOPELESS_TICKS) {
-        bool is_near = peers->contacts[wait->peer].machine == peers->contacts[peers->rank].machine;
-        if (is_near || wait->ms >= IN_FLIGHT_MS) fail_for_leaver(peers, wait, wait->peer);
+        if (!peers->data_trails || wait->ms >= IN_FLIGHT_MS)
+            fail_for_leaver(peers, wait, wait->peer);
     }
 }
 
@@ -181,6 +177,12 @@ static int64_t time_waited(struct watchdog *watchdog, int kind, uint64_t word, i
     if (journal_wait_ms(watchdog->waits[kind]) == 0)
         *began_ms = now_ms - MIN(ms, IDLE_TICK_MS + JOURNAL_WAIT_THRESHOLD_MS);
     return MIN(ms, now_ms - *began_ms);
+}
+
+void bootstrap_expect_trailing_data(struct bootstrap *peers) {
+    pthread_mutex_lock(&peers->lock);
+    peers->data_trails = true;
+    pthread_mutex_unlock(&peers->lock);
 }
 
 void watchdog_tick(struct bootstrap *peers, int64_t now_ms) {

@@ -36,10 +36,16 @@ static comm_result_t grant(struct region *region, int device) {
 
 static comm_result_t map_on_gpu(struct region *region) {
     region->allocated = true;
-    CUDA_TRY(reserve, (void **)&region->base, region->bytes, 0, NULL, 0);
+    if (!region->base) CUDA_TRY(reserve, (void **)&region->base, region->bytes, 0, NULL, 0);
     CUDA_TRY(map, region->base, region->bytes, 0, region->allocation, 0);
     region->mapped = true;
-    return grant(region, region->device);
+    uint64_t earlier = region->granted; /* before it was vacated */
+    region->granted = 0;
+    comm_result_t result = grant(region, region->device);
+    for (int device = 0; device < TRACKED_DEVICES && result == COMM_SUCCESS; device++)
+        if (earlier >> device & 1) result = grant(region, device);
+    region->granted |= earlier;
+    return result;
 }
 
 static comm_result_t map_file(int descriptor, size_t offset, size_t bytes, char **base) {
@@ -108,6 +114,25 @@ static void free_part(void *argument) {
     free(part);
 }
 
+void region_vacate(struct region *region) {
+    if (!region || !region->allocated) return;
+    if (region->mapped) cuda.unmap(region->base, region->bytes);
+    cuda.release(region->allocation);
+    if (region->descriptor >= 0) close(region->descriptor);
+    region->descriptor = -1;
+    region->allocated = region->mapped = false;
+}
+
+comm_result_t region_refill(struct region *region) {
+    return !region || region->allocated || region->is_plain ? COMM_SUCCESS : create_on_gpu(region);
+}
+
+comm_result_t region_refill_from(struct region *region, int descriptor) {
+    if (region->descriptor >= 0) close(region->descriptor);
+    region->descriptor = descriptor;
+    return import_on_gpu(region);
+}
+
 static void unmake(struct region *region) {
     if (is_on_host(region->device)) {
         if (region->base) munmap(region->base, region->bytes);
@@ -118,9 +143,8 @@ static void unmake(struct region *region) {
         else if (region->base)
             resident_discard(region->base, region->bytes);
     } else {
-        if (region->mapped) cuda.unmap(region->base, region->bytes);
+        region_vacate(region);
         if (region->base) cuda.unreserve(region->base, region->bytes);
-        if (region->allocated) cuda.release(region->allocation);
     }
     if (region->descriptor >= 0) close(region->descriptor);
 }

@@ -57,6 +57,20 @@ struct region *region_take_from_user(const void *base, struct gpu *gpu);
 /* A reference to the user's region that holds all these bytes, or NULL. */
 struct region *region_find(const void *pointer, size_t bytes);
 
+/* Gives a GPU's memory back, for all in this process who share the region, but keeps its addresses.
+ * It does nothing to NULL, to a plain allocation, or a second time. */
+void region_vacate(struct region *region);
+
+/* Undoes that, with new memory of any contents. */
+comm_result_t region_refill(struct region *region);
+
+/* The same for an imported region. It takes over the descriptor. */
+comm_result_t region_refill_from(struct region *region, int descriptor);
+
+static inline size_t region_bytes(const struct region *region) {
+    return region ? region->bytes : 0;
+}
+
 /* `region` may be NULL. */
 void region_release(struct region *region);
 

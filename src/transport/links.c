@@ -90,6 +90,41 @@ comm_result_t links_get(struct links *links, int peer, int channel, bool sending
     return COMM_SUCCESS;
 }
 
+size_t links_gpu_bytes(const struct links *links) {
+    return p2p_bytes(&links->p2p, &links->me) + links->staging.gpu_bytes;
+}
+
+void links_halt(struct links *links) {
+    if (links->network) network_halt(links->network);
+}
+
+/* A NIC holds on to memory for as long as that is registered, so the pumps go first. */
+void links_vacate(struct links *links) {
+    if (links->network) network_drop_links(links->network);
+    for (int peer = 0; links->network && peer < links->me.plan->nranks; peer++)
+        staging_vacate(&links->staging, links->pumped[peer]);
+    p2p_withdraw(&links->p2p, &links->me);
+    p2p_vacate(&links->p2p, &links->me);
+}
+
+comm_result_t links_refill(struct links *links, comm_stream_t stream) {
+    for (int peer = 0; links->network && peer < links->me.plan->nranks; peer++)
+        COMM_TRY(staging_refill(&links->staging, links->pumped[peer]));
+    return p2p_refill(&links->p2p, &links->me, stream);
+}
+
+comm_result_t links_remap(struct links *links) { return p2p_remap(&links->p2p, &links->me); }
+
+comm_result_t links_restart(struct links *links) {
+    p2p_withdraw(&links->p2p, &links->me);
+    if (!links->network) return COMM_SUCCESS;
+    COMM_TRY(network_restart(links->network));
+    for (int peer = 0; peer < links->me.plan->nranks; peer++)
+        for (const struct staged_link *staged = links->pumped[peer]; staged; staged = staged->next)
+            COMM_TRY(network_add_link(links->network, &staged->link));
+    return COMM_SUCCESS;
+}
+
 void links_disconnect(struct links *links) {
     if (!links->network) return;
     network_disconnect(links->network);

@@ -32,6 +32,21 @@ comm_result_t links_open(struct links *links, const struct settings *settings,
 void links_disconnect(struct links *links);
 void links_close(struct links *links);
 
+size_t links_gpu_bytes(const struct links *links);
+
+/* The steps of a suspend and of a resume, none of which a rank may begin before all have ended the
+ * one before. The links must be empty. A resume that fails is undone by links_vacate. */
+void links_halt(struct links *links);
+void links_vacate(struct links *links);
+comm_result_t links_refill(struct links *links, comm_stream_t stream);
+comm_result_t links_remap(struct links *links);
+comm_result_t links_restart(struct links *links);
+
+/* Whether the links with `peer` start anew after a resume. Others go on where they were. */
+static inline bool links_are_renewed(const struct links *links, int peer) {
+    return !local_uses(&links->me, peer, TRANSPORT_SHM);
+}
+
 /* Never waits for the peer. */
 comm_result_t links_get(struct links *links, int peer, int channel, bool sending,
                         struct fifo_end *end);

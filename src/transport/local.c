@@ -2,13 +2,9 @@
 #include <sys/param.h>
 #include <unistd.h>
 
-static bool same_process(const struct member *me, int peer) {
-    return me->plan->facts[peer].process == me->plan->facts[me->rank].process;
-}
-
 static bool has_other_processes(const struct member *me) {
     for (int i = 0; i < local_count(me); i++)
-        if (!same_process(me, local_rank(me, i))) return true;
+        if (!local_is_in_process(me, local_rank(me, i))) return true;
     return false;
 }
 
@@ -27,7 +23,7 @@ void local_withdraw(const struct member *me, const struct region *region) {
 
 comm_result_t local_open(const struct member *me, int peer, struct region_name name, int device,
                          struct region **region) {
-    if (same_process(me, peer)) return region_share(region, name.key, device);
+    if (local_is_in_process(me, peer)) return region_share(region, name.key, device);
     *region = NULL;
     int descriptor;
     COMM_TRY(bootstrap_fetch_descriptor(me->peers, peer, name.key, &descriptor));

@@ -38,6 +38,10 @@ static inline bool local_uses(const struct member *me, int peer, enum transport 
     return peer != me->rank && plan_transport(me->plan, me->rank, peer) == transport;
 }
 
+static inline bool local_is_in_process(const struct member *me, int peer) {
+    return me->plan->facts[peer].process == me->plan->facts[me->rank].process;
+}
+
 /* Lets the ranks of this host open `region` until it is withdrawn. */
 comm_result_t local_offer(const struct member *me, struct region *region, struct region_name *name);
 void local_withdraw(const struct member *me, const struct region *region);

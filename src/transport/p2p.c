@@ -49,6 +49,10 @@ static int tracked_count(const struct member *me) {
     return local_count(me) < FACTS_MAX_PEERS ? local_count(me) : FACTS_MAX_PEERS;
 }
 
+static struct region *own_arena(const struct p2p *p2p, const struct member *me) {
+    return own_index(me) < FACTS_MAX_PEERS ? p2p->arenas[own_index(me)] : NULL;
+}
+
 /* What a rank tells the others of its arena. */
 struct arena_map {
     struct region_name name;
@@ -97,6 +101,7 @@ static comm_result_t map_and_probe(struct p2p *p2p, const struct member *me, com
         }
         COMM_TRY(result);
         if (!p2p->arenas[i]) continue;
+        p2p->keys[i] = maps[peer].name.key;
         p2p->peer_inboxes[i] = (size_t)maps[peer].inbox_pages[own_index(me)] * PAGE_BYTES;
         struct probe probe = {(struct probe_area *)p2p->arenas[own_index(me)]->base,
                               (struct probe_area *)p2p->arenas[i]->base, own_index(me), i};
@@ -169,8 +174,7 @@ comm_result_t p2p_open(struct p2p *p2p, const struct member *me, comm_stream_t s
     COMM_TRY(SYSTEM_ALLOCATE(maps, me->plan->nranks));
     comm_result_t result = exchange_arenas(p2p, me, stream, maps, &refusals);
     free(maps);
-    const struct region *arena =
-        own_index(me) < FACTS_MAX_PEERS ? p2p->arenas[own_index(me)] : NULL;
+    const struct region *arena = own_arena(p2p, me);
     local_withdraw(me, arena);
     if (result == COMM_SUCCESS && arena)
         result = read_probes(arena, me, stream, refusals.masks, peer_access);
@@ -181,6 +185,45 @@ comm_result_t p2p_open(struct p2p *p2p, const struct member *me, comm_stream_t s
 void p2p_close(struct p2p *p2p) {
     for (int i = 0; i < FACTS_MAX_PEERS; i++) region_release(p2p->arenas[i]);
     *p2p = (struct p2p){0};
+}
+
+size_t p2p_bytes(const struct p2p *p2p, const struct member *me) {
+    return region_bytes(own_arena(p2p, me));
+}
+
+static bool is_imported(const struct p2p *p2p, const struct member *me, int index) {
+    return p2p->arenas[index] && !local_is_in_process(me, local_rank(me, index));
+}
+
+void p2p_vacate(struct p2p *p2p, const struct member *me) {
+    region_vacate(own_arena(p2p, me));
+    for (int i = 0; i < tracked_count(me); i++)
+        if (is_imported(p2p, me, i)) region_vacate(p2p->arenas[i]);
+}
+
+comm_result_t p2p_refill(struct p2p *p2p, const struct member *me, comm_stream_t stream) {
+    struct region *arena = own_arena(p2p, me);
+    if (!arena) return COMM_SUCCESS;
+    COMM_TRY(region_refill(arena));
+    CUDA_TRY(fill_async, arena->base, 0, arena->bytes, stream);
+    CUDA_TRY(stream_synchronize, stream);
+    return local_offer(me, arena, &(struct region_name){0});
+}
+
+comm_result_t p2p_remap(struct p2p *p2p, const struct member *me) {
+    for (int i = 0; i < tracked_count(me); i++) {
+        if (!is_imported(p2p, me, i)) continue;
+        int peer = local_rank(me, i), descriptor;
+        COMM_TRY(bootstrap_fetch_descriptor(me->peers, peer, p2p->keys[i], &descriptor));
+        if (descriptor < 0)
+            return error_set(COMM_ERROR_REMOTE, "rank %d failed while sharing memory", peer);
+        COMM_TRY(region_refill_from(p2p->arenas[i], descriptor));
+    }
+    return COMM_SUCCESS;
+}
+
+void p2p_withdraw(const struct p2p *p2p, const struct member *me) {
+    local_withdraw(me, own_arena(p2p, me));
 }
 
 struct fifo_end p2p_end(const struct p2p *p2p, const struct member *me, int peer, int channel,

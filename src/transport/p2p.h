@@ -7,6 +7,7 @@
 
 struct p2p {
     struct region *arenas[FACTS_MAX_PEERS]; /* by index on the host, the own one included */
+    uint64_t keys[FACTS_MAX_PEERS];         /* under which their owners offer them */
     size_t own_inboxes[FACTS_MAX_PEERS], peer_inboxes[FACTS_MAX_PEERS]; /* offsets in those */
 };
 
@@ -18,6 +19,16 @@ uint64_t p2p_query_access(const struct rank_facts *facts, int nranks, int rank);
 comm_result_t p2p_open(struct p2p *p2p, const struct member *me, comm_stream_t stream,
                        uint64_t *peer_access);
 void p2p_close(struct p2p *p2p);
+
+size_t p2p_bytes(const struct p2p *p2p, const struct member *me);
+
+/* For a suspend. An arena's memory is free once all ranks of its host have done this. */
+void p2p_vacate(struct p2p *p2p, const struct member *me);
+
+/* For a resume: every rank refills its arena, with empty links, and then all remap the others'. */
+comm_result_t p2p_refill(struct p2p *p2p, const struct member *me, comm_stream_t stream);
+comm_result_t p2p_remap(struct p2p *p2p, const struct member *me);
+void p2p_withdraw(const struct p2p *p2p, const struct member *me);
 
 struct fifo_end p2p_end(const struct p2p *p2p, const struct member *me, int peer, int channel,
                         bool sending);

@@ -1,6 +1,7 @@
 #include "transport/staging.h"
 #include "base/system.h"
 #include "device/resident.h"
+#include <string.h>
 #include <sys/param.h>
 #include <unistd.h>
 
@@ -27,7 +28,15 @@ size_t staging_bytes(const struct staging *staging, struct fifo_size size) {
 comm_result_t staging_reserve(struct staging *staging, size_t bytes) {
     if (!staging->gpu_direct || bytes == 0) return COMM_SUCCESS;
     staging_close(staging);
-    return region_create(&staging->pool, bytes, staging->gpu->device);
+    COMM_TRY(region_create(&staging->pool, bytes, staging->gpu->device));
+    staging->gpu_bytes += staging->pool->bytes;
+    return COMM_SUCCESS;
+}
+
+static comm_result_t export_payload(const struct staging *staging, struct network_link *link) {
+    if (!uses_dma_buf(staging->gpu, staging->network)) return COMM_SUCCESS;
+    return CUDA_CALL(export_range, &link->payload_dma_buf, link->end.payload,
+                     staging_bytes(staging, link->size), CUDA_RANGE_DMA_BUF, 0);
 }
 
 static comm_result_t place_on_gpu(struct staging *staging, struct staged_link *staged,
@@ -39,9 +48,7 @@ static comm_result_t place_on_gpu(struct staging *staging, struct staged_link *s
     link->end.payload = staging->pool->base + staging->pool_used;
     link->payload_on_gpu = true;
     staging->pool_used += bytes;
-    if (!uses_dma_buf(staging->gpu, staging->network)) return COMM_SUCCESS;
-    return CUDA_CALL(export_range, &link->payload_dma_buf, link->end.payload, bytes,
-                     CUDA_RANGE_DMA_BUF, 0);
+    return export_payload(staging, link);
 }
 
 comm_result_t staging_add(struct staging *staging, struct staged_link **list,
@@ -61,6 +68,24 @@ comm_result_t staging_add(struct staging *staging, struct staged_link **list,
     struct fifo_control *control = memory;
     staged->link.end = (struct fifo_end){control, (char *)memory + CONTROL_BYTES, &control->credit};
     return staging->gpu_direct ? place_on_gpu(staging, staged, bytes) : COMM_SUCCESS;
+}
+
+void staging_vacate(const struct staging *staging, struct staged_link *list) {
+    for (struct staged_link *staged = list; staged; staged = staged->next) {
+        if (staged->link.payload_dma_buf >= 0) close(staged->link.payload_dma_buf);
+        staged->link.payload_dma_buf = -1;
+        region_vacate(staged->gpu_memory);
+    }
+    region_vacate(staging->pool);
+}
+
+comm_result_t staging_refill(const struct staging *staging, struct staged_link *list) {
+    for (struct staged_link *staged = list; staged; staged = staged->next) {
+        memset(staged->link.end.control, 0, CONTROL_BYTES);
+        COMM_TRY(region_refill(staged->gpu_memory));
+        if (staged->gpu_memory) COMM_TRY(export_payload(staging, &staged->link));
+    }
+    return region_refill(staging->pool);
 }
 
 void staging_free_links(const struct staging *staging, struct staged_link **list) {

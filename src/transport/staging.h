@@ -23,6 +23,7 @@ struct staging {
     /* A GPU allocates 2 MiB at a time, so links share regions. */
     struct region *pool;
     size_t pool_used;
+    size_t gpu_bytes; /* of all pools so far */
 };
 
 /* Whether the transport and the GPU say that a payload can be in GPU memory. */
@@ -37,6 +38,11 @@ comm_result_t staging_reserve(struct staging *staging, size_t bytes);
 /* Puts a new link at the head of `list`, on an error too. `link` has its name and size. */
 comm_result_t staging_add(struct staging *staging, struct staged_link **list,
                           struct network_link link);
+
+/* These free the GPU memory of a list of links, and take it again. The second leaves the links
+ * empty. No pump may have them meanwhile. */
+void staging_vacate(const struct staging *staging, struct staged_link *list);
+comm_result_t staging_refill(const struct staging *staging, struct staged_link *list);
 
 /* No pump or kernel may be using them. */
 void staging_free_links(const struct staging *staging, struct staged_link **list);

@@ -44,6 +44,7 @@ struct windows {
     const struct failure *failure;
     const uint32_t *finished; /* the engine's count, in GPU memory; NULL on the host */
     bool has_offered;         /* in the list in hand; the engine's alone */
+    bool is_vacated;
 };
 
 /* Stands for all memory that cannot be shared. */
@@ -70,14 +71,16 @@ comm_result_t windows_create(struct windows **windows, const struct links *links
     return SYSTEM_ALLOCATE((*windows)->peers, links->me.plan->nranks);
 }
 
+static comm_result_t clear_table(const struct windows *windows, const struct region *table) {
+    if (!member_of(windows)->gpu->context) return COMM_SUCCESS;
+    CUDA_TRY(fill_async, table->base, 0, table->bytes, windows->stream);
+    return CUDA_CALL(stream_synchronize, windows->stream);
+}
+
 static comm_result_t create_table(struct windows *windows) {
-    const struct gpu *gpu = member_of(windows)->gpu;
     struct region *table;
-    COMM_TRY(region_create(&table, table_bytes(windows), gpu->device));
-    comm_result_t result = COMM_SUCCESS;
-    if (gpu->context) result = CUDA_CALL(fill_async, table->base, 0, table->bytes, windows->stream);
-    if (gpu->context && result == COMM_SUCCESS)
-        result = CUDA_CALL(stream_synchronize, windows->stream);
+    COMM_TRY(region_create(&table, table_bytes(windows), member_of(windows)->gpu->device));
+    comm_result_t result = clear_table(windows, table);
     if (result == COMM_SUCCESS)
         __atomic_store_n(&windows->table, table, __ATOMIC_RELEASE);
     else
@@ -135,7 +138,7 @@ static void follow_board(struct windows *windows, int rank) {
 
 static void follow_boards(struct windows *windows) {
     const struct member *me = member_of(windows);
-    for (int rank = 0; rank < me->plan->nranks; rank++)
+    for (int rank = 0; rank < me->plan->nranks && !windows->is_vacated; rank++)
         if (rank != me->rank) follow_board(windows, rank);
 }
 
@@ -302,6 +305,37 @@ const struct window *windows_table(const struct windows *windows) {
     const struct region *table =
         windows ? __atomic_load_n(&windows->table, __ATOMIC_ACQUIRE) : NULL;
     return table ? (const struct window *)table->base : NULL;
+}
+
+size_t windows_bytes(const struct windows *windows) {
+    return windows ? region_bytes(__atomic_load_n(&windows->table, __ATOMIC_ACQUIRE)) : 0;
+}
+
+/* A mapping would keep a buffer's memory from being freed by its owner meanwhile. */
+void windows_vacate(struct windows *windows) {
+    if (!windows) return;
+    pthread_mutex_lock(&windows->lock);
+    windows->is_vacated = true;
+    for (int index = 0; index < MAX_WINDOWS; index++) windows->own[index].was_offered = false;
+    take_down_unused(windows);
+    for (int rank = 0; rank < member_of(windows)->plan->nranks; rank++) {
+        for (int index = 0; index < MAX_WINDOWS; index++)
+            region_release(windows->peers[rank].regions[index]);
+        windows->peers[rank] = (struct peer){0};
+    }
+    region_vacate(windows->table);
+    pthread_mutex_unlock(&windows->lock);
+}
+
+comm_result_t windows_refill(struct windows *windows) {
+    if (!windows) return COMM_SUCCESS;
+    pthread_mutex_lock(&windows->lock);
+    comm_result_t result = region_refill(windows->table);
+    if (result == COMM_SUCCESS && windows->table) result = clear_table(windows, windows->table);
+    windows->is_vacated = result != COMM_SUCCESS;
+    follow_boards(windows);
+    pthread_mutex_unlock(&windows->lock);
+    return result;
 }
 
 void windows_withdraw(struct windows *windows) {

@@ -19,6 +19,11 @@ void windows_count_by(struct windows *windows, const uint32_t *finished);
 void windows_withdraw(struct windows *windows);
 void windows_destroy(struct windows *windows);
 
+/* Frees the table's GPU memory, once all operations have ended, and fills it again. In between,
+ * nothing is offered, and the other ranks' boards are not followed. */
+void windows_vacate(struct windows *windows);
+comm_result_t windows_refill(struct windows *windows);
+
 comm_result_t windows_register(struct windows *windows, void *pointer, size_t bytes,
                                comm_registration_t *registration);
 comm_result_t windows_deregister(struct windows *windows, comm_registration_t registration);
@@ -38,6 +43,8 @@ struct offer windows_offer(struct windows *windows, const struct work *work, boo
 /* Says that the offers made so far are over once that word has reached `count`; on the host, now.
  */
 void windows_end_offers(struct windows *windows, uint32_t count);
+
+size_t windows_bytes(const struct windows *windows);
 
 /* Kernels can read it. NULL as long as nothing is mapped. */
 const struct window *windows_table(const struct windows *windows);

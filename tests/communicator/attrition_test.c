@@ -7,6 +7,7 @@
 #include <signal.h>
 #include <stdatomic.h>
 #include <string.h>
+#include <sys/param.h>
 #include <unistd.h>
 
 enum { MEMBERS = 7, SPARE = MEMBERS, MAX_ERAS = 64 };
@@ -22,6 +23,7 @@ struct script {
 };
 
 struct board {
+    atomic_size_t finished[MEMBERS]; /* in the first era */
     atomic_uint dead;
     atomic_int invitations; /* each is written whole before it is counted */
     struct {
@@ -86,6 +88,11 @@ static void shrink(struct life *life) {
         life->members &= ~(1U << index);
         i++;
     }
+    size_t finished, least = SIZE_MAX;
+    for (int index = 0; index < MEMBERS; index++)
+        if (life->members >> index & 1) least = MIN(least, life->era ? 0 : board->finished[index]);
+    CHECK_OK(comm_finished_count(life->comm, &finished));
+    CHECK_THAT(finished == least, "%zu have finished on all, not %zu", least, finished);
     enter_era(life, child);
     CHECK_THAT(rank_agrees(~(uint64_t)life->era, life->members), "survivors disagree");
 }
@@ -115,7 +122,7 @@ static void serve_as_member(struct life *life) {
     for (uint64_t draw = script->seed;
          outcome_of(life->batch, life->comm, random_next(&draw) % CALL_COLLECTIVES,
                     1 + random_next(&draw) % 20000, 0) == COMM_SUCCESS;)
-        continue;
+        ((struct board *)life->rank->shared)->finished[life->rank->index]++;
     for (bool is_done = false; !is_done;) {
         shrink(life);
         comm_t grown = NULL;

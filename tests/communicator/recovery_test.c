@@ -43,9 +43,6 @@ static void work_and_leave(struct batch *batch, comm_t comm, int rank, int nrank
 
 /* ---- Losing a rank ---- */
 
-/* system_now_ms differs between processes, and leaves out time in which one is starved. */
-static int64_t machine_ms(void) { return system_machine_ns() / 1000000; }
-
 static void go_on_after_a_kill(struct rank *rank) {
     int victim = *(const int *)rank->argument, lost[2], count;
     struct board *board = rank->shared;
@@ -56,7 +53,7 @@ static void go_on_after_a_kill(struct rank *rank) {
     CHECK_OK(outcome_of(batch, comm, CALL_ALL_REDUCE, size, 0));
     rank_barrier();
     if (rank->index == victim) {
-        board->fault_ms = machine_ms();
+        board->fault_ms = outcome_clock_ms();
         raise(SIGKILL);
     }
     CHECK(outcome_of(batch, comm, CALL_ALL_REDUCE, size, 0) == COMM_ERROR_REMOTE);
@@ -64,7 +61,7 @@ static void go_on_after_a_kill(struct rank *rank) {
     CHECK(count == 1 && lost[0] == victim);
     CHECK_OK(comm_shrink(comm, NULL, COMM_SHRINK_LOST, &child, NULL));
     CHECK_OK(outcome_of(batch, child, CALL_ALL_REDUCE, size, 0));
-    int64_t took_ms = machine_ms() - board->fault_ms, slowest_ms = board->slowest_ms;
+    int64_t took_ms = outcome_clock_ms() - board->fault_ms, slowest_ms = board->slowest_ms;
     while (took_ms > slowest_ms &&
            !atomic_compare_exchange_weak(&board->slowest_ms, &slowest_ms, took_ms))
         continue;
@@ -95,6 +92,42 @@ static void survivors_go_on_within_a_second(void **state) {
     for (int victim = 0; victim < 8; victim += is_timed ? 1 : 7)
         for (int hosts = 1; hosts <= 4; hosts += 3)
             assert_true(time_recovery(8, hosts, victim) < 1000 || !is_timed);
+}
+
+static size_t finished_count(comm_t comm) {
+    size_t count;
+    CHECK_OK(comm_finished_count(comm, &count));
+    return count;
+}
+
+/* The root finishes a broadcast that rank 1 never starts, and then fails in a launch of `calls`. */
+static void agree_on_what_has_finished(struct batch *batch, size_t size, int calls) {
+    struct rank *rank = batch->rank;
+    comm_t comm = rank_connect(rank, 3, NULL), child;
+    for (int i = 0; i < 5; i++) CHECK_OK(outcome_of(batch, comm, CALL_ALL_REDUCE, SMALL, 0));
+    if (rank->index != 1) CHECK_OK(outcome_of(batch, comm, CALL_BROADCAST, 1, 0));
+    rank_barrier();
+    if (rank->index == 2) CHECK_OK(comm_abort(comm));
+    if (rank->index == 2) return;
+    if (rank->index == 0) {
+        for (int i = 0; i < calls; i++) outcome_add(batch, comm, CALL_ALL_REDUCE, size, 0);
+        batch_load(batch);
+        CHECK(outcome_run(batch, calls > 1).poisoned == calls);
+    }
+    while (rank_state_of(comm) == COMM_SUCCESS) system_sleep_us(1000);
+    CHECK(finished_count(comm) == 6U - rank->index);
+    CHECK_OK(comm_shrink(comm, NULL, COMM_SHRINK_LOST, &child, NULL));
+    CHECK(finished_count(comm) == 5 && finished_count(child) == 0);
+    CHECK_OK(comm_abort(comm));
+    work_and_leave(batch, child, rank->index, 2);
+}
+
+static void survivors_learn_what_has_finished_on_all(struct rank *rank) {
+    struct batch *batch = batch_create(rank, 2UL * BATCH_BYTES);
+    agree_on_what_has_finished(batch, SMALL, 1);
+    agree_on_what_has_finished(batch, SMALL, 3);
+    agree_on_what_has_finished(batch, 4UL * LARGE, 1);
+    batch_destroy(batch);
 }
 
 static void a_list_leaves_a_healthy_parent_in_order(struct rank *rank) {
@@ -302,6 +335,8 @@ static void bad_arguments_are_refused_and_harm_nothing(struct rank *rank) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(survivors_go_on_within_a_second),
+        JOB_TEST(survivors_learn_what_has_finished_on_all, .nranks = 3,
+                 .environment = "COMM_ALGO=direct"),
         JOB_TEST(a_list_leaves_a_healthy_parent_in_order, .nranks = 4),
         JOB_TEST(a_list_that_forgets_a_dead_rank_names_it, .nranks = 4, .mode = JOB_PROCESSES,
                  .doomed = 3),

@@ -50,6 +50,11 @@ SAME(COMM_FLOAT8_E4M3, ncclFloat8e4m3) SAME(COMM_FLOAT8_E5M2, ncclFloat8e5m2)
 #ifdef NCCL_SHRINK_ABORT
 SAME(COMPAT_SHRINK_ABORT, NCCL_SHRINK_ABORT)
 #endif
+#ifdef NCCL_SUSPEND_MEM
+SAME(COMPAT_SUSPEND_MEMORY, NCCL_SUSPEND_MEM) SAME(COMPAT_RELEASABLE, ncclStatGpuMemSuspend)
+SAME(COMPAT_IS_SUSPENDED, ncclStatGpuMemSuspended) SAME(COMPAT_FIXED, ncclStatGpuMemPersist)
+SAME(COMPAT_TOTAL, ncclStatGpuMemTotal)
+#endif
 #if NCCL_VERSION_CODE >= 23200
 SAME(COMPAT_MAGIC, NCCL_API_MAGIC)
 SAME_FIELD(compat_call_config, launch_event, ncclCollConfig_t, launchCompletionEvent)
@@ -63,6 +68,7 @@ prototypes() {
         s/ncclResult_t/comm_result_t/g; s/ncclUniqueId/comm_unique_id_t/; s/ncclRedOp_t/comm_op_t/
         s/ncclDataType_t/comm_type_t/; s/cudaStream_t/comm_stream_t/
         s/ncclWindow_t/comm_registration_t/; s/ncclScalarResidence_t/enum compat_residence/
+        s/ncclCommMemStat_t/enum compat_statistic/
         s/ncclConfig_t/struct compat_config/; s/ncclCollConfig_t/struct compat_call_config/; s/ +/ /g' |
         sort
 }

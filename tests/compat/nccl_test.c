@@ -3,7 +3,7 @@
 #include "base/system.h"
 #include "compat/nccl_api.h"
 #include "support/fault.h"
-#include "support/job.h"
+#include "support/outcome.h"
 #include <pthread.h>
 #include <signal.h>
 #include <stdatomic.h>
@@ -355,6 +355,66 @@ static void survivors_name_the_killed_rank_and_can_abort(void **state) {
     job_run(&(struct job){.run = lose_rank_2, .nranks = 3, .mode = JOB_PROCESSES, .doomed = 4});
 }
 
+enum way_out { BY_ABORT, BY_EXIT, BY_FAILED_EXIT };
+
+/* Rank 2 leaves from a process of its own making, whose status is then no concern of the job's. */
+static void leave_early(struct rank *rank) {
+    enum way_out way = *(const enum way_out *)rank->argument;
+    int value = 7 * (rank->index == 2);
+    pid_t child = rank->index == 2 ? fork() : 0;
+    if (child) {
+        CHECK(waitpid(child, NULL, 0) == child);
+        rank_barrier();
+        return;
+    }
+    comm_t comm = join(rank);
+    CHECK(count_by_sum(comm) == 3);
+    if (rank->index == 2) {
+        OK(ncclSend(&value, 1, COMM_INT32, 0, comm, NULL));
+        if (way == BY_ABORT) OK(ncclCommAbort(comm));
+        exit(way == BY_FAILED_EXIT);
+    }
+    rank_barrier();
+    if (way == BY_FAILED_EXIT) {
+        EXPECT(await_state_other_than(comm, COMM_SUCCESS), COMM_ERROR_REMOTE, "rank 2 died");
+    } else {
+        system_sleep_us(1500000);
+        if (rank->index == 0) OK(ncclRecv(&value, 1, COMM_INT32, 2, comm, NULL));
+        OK(rank->index ? ncclRecv(&value, 1, COMM_INT32, 0, comm, NULL)
+                       : ncclSend(&value, 1, COMM_INT32, 1, comm, NULL));
+        CHECK(value == 7);
+        int64_t start_ms = system_now_ms();
+        EXPECT(way == BY_ABORT ? ncclAllReduce(&value, &value, 1, COMM_INT32, COMM_SUM, comm, NULL)
+                               : ncclRecv(&value, 1, COMM_INT32, 2, comm, NULL),
+               COMM_ERROR_REMOTE, "rank 2 destroyed the communicator or left");
+        CHECK(system_now_ms() - start_ms < (way == BY_ABORT ? 500 : 1000) * outcome_slowdown());
+    }
+    OK(ncclCommAbort(comm));
+}
+
+static void a_rank_that_is_done_breaks_only_what_needs_it(void **state) {
+    for (enum way_out way = BY_ABORT; way <= BY_FAILED_EXIT; way++)
+        for (int hosts = 1; hosts <= (way == BY_FAILED_EXIT ? 1 : 3); hosts += 2)
+            job_run(&(struct job){leave_early, &way, 3, JOB_PROCESSES, .hosts = hosts});
+}
+
+static void suspend_and_count(struct rank *rank) {
+    comm_t comm = join(rank);
+    uint64_t value;
+    EXPECT(ncclCommSuspend(comm, 2), COMM_ERROR_ARGUMENT, "flags");
+    EXPECT(ncclCommMemStats(comm, COMPAT_TOTAL + 1, &value), COMM_ERROR_ARGUMENT, "no statistic");
+    for (unsigned is_suspended = 1; is_suspended < 2; is_suspended--) {
+        OK(is_suspended ? ncclCommSuspend(comm, COMPAT_SUSPEND_MEMORY) : ncclCommResume(comm));
+        OK(ncclCommMemStats(comm, COMPAT_IS_SUSPENDED, &value));
+        CHECK(value == is_suspended);
+    }
+    EXPECT(ncclCommResume(comm), COMM_ERROR_USAGE, "not suspended");
+    CHECK(count_by_sum(comm) == 2);
+    OK(ncclCommDestroy(comm));
+}
+
+static void a_communicator_suspends_and_resumes(void **state) { run(suspend_and_count, 2, NULL); }
+
 static void disagree_on_the_size(struct rank *rank) {
     comm_t comm = join(rank);
     float values[1000] = {0};
@@ -441,6 +501,8 @@ int main(void) {
         cmocka_unit_test(an_unsupported_call_says_so_and_does_nothing),
         cmocka_unit_test(survivors_name_the_killed_rank_and_can_abort),
         cmocka_unit_test(pytorchs_recovery_sequence_works),
+        cmocka_unit_test(a_rank_that_is_done_breaks_only_what_needs_it),
+        cmocka_unit_test(a_communicator_suspends_and_resumes),
         cmocka_unit_test(a_mismatched_size_names_both_ranks),
         cmocka_unit_test(a_timeout_has_a_result_that_nccl_knows),
         cmocka_unit_test(nccl_variables_apply_unless_ours_are_set),

@@ -284,6 +284,7 @@ def test_survivors_shrink_and_take_a_rank_back_in():
                 comm.shrink([2**32 + 1])
             with comm.shrink() as agreed, comm.shrink(comm.lost_ranks()) as listed:
                 assert (comm.lost_ranks(), agreed.nranks, listed.nranks) == ([1], 2, 2)
+                assert comm.finished_count() == 0
                 if listed.rank == 0:
                     ids.put(listed.grow_id())
                 grown = listed.grow(3)
@@ -292,6 +293,16 @@ def test_survivors_shrink_and_take_a_rank_back_in():
         return grown.rank, value[0]
 
     assert on_ranks(3, rank_main) == [(0, 3), (2, 3), (1, 3)]
+
+
+def test_a_suspended_communicator_refuses_operations_until_it_resumes(alone):
+    alone.suspend()
+    assert alone.mem_stats() == (0, 0, True)
+    with pytest.raises(libcomm.Error, match="suspended"):
+        alone.all_reduce(np.ones(1))
+    alone.resume()
+    alone.all_reduce(np.ones(1))
+    assert alone.finished_count() == 1
 
 
 def test_a_revoked_communicator_refuses_operations(alone):

@@ -93,15 +93,17 @@ int outcome_slowdown(void) {
 #endif
 }
 
+int64_t outcome_clock_ms(void) { return system_machine_ns() / 1000000; }
+
 static _Atomic int64_t *fault_ms(const struct rank *rank) { return rank->shared; }
 
-void outcome_mark_fault(const struct rank *rank) { *fault_ms(rank) = system_now_ms(); }
+void outcome_mark_fault(const struct rank *rank) { *fault_ms(rank) = outcome_clock_ms(); }
 
 void outcome_await(const struct rank *rank, comm_t comm, comm_result_t result, const char *text) {
     /* A simulated kernel sleeps as it spins, and takes seconds to look at the abort word. */
     bool is_timed = !device_simulator_function("sim_live_resources");
     for (comm_result_t state = COMM_SUCCESS; state == COMM_SUCCESS; system_sleep_us(2000)) {
-        int64_t marked_ms = *fault_ms(rank), late_ms = system_now_ms() - marked_ms;
+        int64_t marked_ms = *fault_ms(rank), late_ms = outcome_clock_ms() - marked_ms;
         state = rank_state_of(comm);
         CHECK_THAT(!is_timed || !marked_ms || late_ms < 2000 * outcome_slowdown(),
                    "state %d only %d ms after the fault", state, (int)late_ms);

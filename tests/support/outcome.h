@@ -29,6 +29,9 @@ comm_result_t outcome_of(struct batch *batch, comm_t comm, enum call call, size_
 /* What a test's time limits are multiplied by: 1, but for sanitizers and simulated GPUs. */
 int outcome_slowdown(void);
 
+/* A clock that all processes share, as they do not system_now_ms. */
+int64_t outcome_clock_ms(void);
+
 /* Records the moment of the fault for all ranks, in the first word of rank->shared. */
 void outcome_mark_fault(const struct rank *rank);
 

@@ -39,7 +39,7 @@ struct gpu_status {
         uint64_t kernels;
         uint32_t blocks;
     } ended[2]; /* the same two, for journal.ended */
-    uint64_t fault_claimed;
+    uint64_t fault_claimed, failure_noted;
     uint64_t aborted, looked_at; /* the journal's abort word, and when it was last read */
 };
 

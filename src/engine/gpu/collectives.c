@@ -89,6 +89,7 @@ comm_result_t gpu_launch_collectives(struct gpu_engine *engine, const struct tas
         while (batch + count < end &&
                joins_batch(batch, count, &batch[count].work, engine->rank.rank))
             count++;
+        journal_note_launch(engine->rank.journal, count);
         COMM_TRY(launch_batch(engine, batch, count));
         batch += count;
     }

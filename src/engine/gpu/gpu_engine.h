@@ -13,4 +13,12 @@ comm_result_t gpu_engine_check_pointer(const struct engine *base, const void *po
                                        const char *name, const comm_stream_t *stream);
 comm_result_t gpu_engine_run(const struct task_list *lists, int count);
 
+size_t gpu_engine_bytes(const struct engine *base);
+
+/* Keeps the state of an idle engine in host memory, and gives how many more slots of transfers it
+ * has sent than received. After that its GPU memory can be freed, and filled again. */
+comm_result_t gpu_engine_save(struct engine *base, int64_t *surplus_slots);
+void gpu_engine_vacate(struct engine *base);
+comm_result_t gpu_engine_refill(struct engine *base);
+
 #endif

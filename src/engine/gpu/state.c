@@ -34,8 +34,7 @@ static comm_result_t describe_link(const struct rank_view *view, int peer, int c
                               .slot_shift = shift_of(size.slot_bytes),
                               .lines_shift = shift_of(2 * size.line_bytes)};
     if (size.depth == 0) return COMM_SUCCESS;
-    if (channel < view->plan->channels && !links_are_pumped(view->links, peer))
-        link->slot = link->credit = links_first_slot;
+    link->slot = link->credit = gpu_first_slot(view, peer, channel);
     COMM_TRY(links_get(view->links, peer, channel, sending, &link->end));
     link->labelled = links_are_labelled(view->links, peer);
     return COMM_SUCCESS;
@@ -100,6 +99,7 @@ static comm_result_t create_state(struct gpu_engine *engine) {
     size_t stash_bytes = (size_t)view->wiring->stash_channels * view->wiring->stash_bytes;
     COMM_TRY(region_create(&engine->memory, draft.stashes + stash_bytes, view->gpu->device));
     char *base = engine->memory->base;
+    engine->state_bytes = draft.stashes;
     engine->passed = (uint64_t *)(base + draft.passed);
     engine->parked = (struct gpu_parked_share *)(base + draft.parked);
     engine->rank = (struct gpu_rank){.links = (struct gpu_link *)(base + draft.links),
@@ -147,6 +147,7 @@ void gpu_engine_destroy(struct engine *base) {
     order_close(&engine->order);
     if (engine->handover) cuda.event_destroy(engine->handover);
     region_release(engine->memory);
+    free(engine->saved);
     free(engine->opened_channels);
     free(engine);
 }

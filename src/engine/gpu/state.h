@@ -10,6 +10,8 @@
 struct gpu_engine {
     struct engine base;
     struct region *memory;
+    size_t state_bytes; /* its start, which lasts from one kernel to the next */
+    char *saved;        /* NULL, or a copy of that */
     struct gpu_rank rank;
     uint64_t *passed; /* these two are for gpu_transfers */
     struct gpu_parked_share *parked;
@@ -26,6 +28,11 @@ struct gpu_engine {
 
 static inline struct gpu_engine *gpu_engine_of(const struct task_list *list) {
     return (struct gpu_engine *)list->engine;
+}
+
+static inline uint64_t gpu_first_slot(const struct rank_view *view, int peer, int channel) {
+    bool is_mapped = !links_are_pumped(view->links, peer);
+    return channel < view->plan->channels && is_mapped ? links_first_slot : 0;
 }
 
 /* Makes the links that the list's transfers are the first to use. */

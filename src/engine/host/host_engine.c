@@ -45,6 +45,7 @@ struct host_engine {
 
     /* The list in hand. */
     const struct task_list *list;
+    uint64_t sequence_before;
     int collectives_done, transfers_done;
     int strand_count; /* zero between collectives */
     struct transfer_progress *transfers;
@@ -364,11 +365,17 @@ static bool progress(struct host_engine *engine, int64_t waited_ms, comm_result_
     /* The caller is its own stream, and nothing is gained by holding it for the abort word. */
     if (!engine->finished && failure_result(view->failure) != COMM_SUCCESS) {
         if (view->links->network) network_end_loans(view->links->network);
+        if (list->collective_count > 0)
+            __atomic_store_n(&view->journal->first_failed, engine->sequence_before + 1,
+                             __ATOMIC_RELEASE);
         poison_outputs(engine);
         *result = failure_check(view->failure);
         engine->finished = true;
     }
-    if (engine->finished) windows_end_offers(view->windows, 0);
+    if (engine->finished) {
+        windows_end_offers(view->windows, 0);
+        __atomic_store_n(&view->journal->is_running, false, __ATOMIC_RELEASE);
+    }
     record_wait(engine, moved || engine->finished ? 0 : waited_ms);
     return moved || engine->finished;
 }
@@ -395,6 +402,9 @@ comm_result_t host_engine_run(const struct task_list *lists, int count) {
         engine->list = &lists[i];
         engine->collectives_done = engine->transfers_done = engine->strand_count = 0;
         engine->finished = false;
+        engine->sequence_before = engine->sequences[0];
+        journal_note_launch(engine->wait.journal, lists[i].collective_count);
+        __atomic_store_n(&engine->wait.journal->is_running, true, __ATOMIC_RELEASE);
     }
     comm_result_t result = COMM_SUCCESS;
     int64_t since_ns = 0, waited_ms = 0;

@@ -7,6 +7,7 @@
 #include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/param.h>
 #include <unistd.h>
 
@@ -42,6 +43,12 @@ static bool has_undelivered(const struct network *network) {
     return false;
 }
 
+bool network_flush_until(struct network *network, int64_t end_ms) {
+    for (network_announce(network, 0); has_undelivered(network); system_sleep_us(SHORTEST_SLEEP_US))
+        if (system_now_ms() >= end_ms) return false;
+    return true;
+}
+
 /* A kernel ends when its last slots are with the proxy. Programs often exit right then, without
  * destroying the communicator, and their peers still need that data. */
 __attribute__((destructor)) static void flush_at_exit(void) {
@@ -49,8 +56,7 @@ __attribute__((destructor)) static void flush_at_exit(void) {
     int64_t end_ms = system_now_ms() + EXIT_FLUSH_MS;
     pthread_mutex_lock(&threaded_lock);
     for (struct network *network = threaded; network; network = network->next_threaded)
-        for (network_announce(network, 0); has_undelivered(network) && system_now_ms() < end_ms;)
-            system_sleep_us(SHORTEST_SLEEP_US);
+        network_flush_until(network, end_ms);
     pthread_mutex_unlock(&threaded_lock);
 }
 
@@ -63,7 +69,7 @@ static void list_as_threaded(struct network *network) {
     pthread_mutex_unlock(&threaded_lock);
 }
 
-static void stop_threads(struct network *network) {
+void network_halt(struct network *network) {
     pthread_mutex_lock(&threaded_lock);
     struct network **at = &threaded;
     while (*at && *at != network) at = &(*at)->next_threaded;
@@ -71,6 +77,20 @@ static void stop_threads(struct network *network) {
     pthread_mutex_unlock(&threaded_lock);
     proxy_stop(network->proxy);
     tender_stop(&network->pumps.tender);
+}
+
+void network_drop_links(struct network *network) {
+    pumps_destroy(&network->pumps);
+    memset(network->newest_of_peer, 0, network->pumps.owner.plan->nranks * sizeof(struct pump *));
+}
+
+comm_result_t network_restart(struct network *network) {
+    bool is_threaded = network->pumps.owner.threaded;
+    if (network->pumps.mender || !is_threaded) COMM_TRY(tender_start(&network->pumps.tender));
+    if (!is_threaded) return COMM_SUCCESS;
+    COMM_TRY(proxy_start(&network->proxy, &network->pumps));
+    list_as_threaded(network);
+    return COMM_SUCCESS;
 }
 
 static comm_result_t set_up(struct network *network) {
@@ -81,11 +101,8 @@ static comm_result_t set_up(struct network *network) {
         log_info(owner->rank, "between hosts: %s", network->pumps.carrier.table->name);
     network->pumps.mender = carrier_mender(&network->pumps.carrier);
     network->pumps.tender.pumps = &network->pumps;
-    if (network->pumps.mender || !owner->threaded) COMM_TRY(tender_start(&network->pumps.tender));
-    if (!owner->threaded) return COMM_SUCCESS;
-    COMM_TRY(proxy_start(&network->proxy, &network->pumps));
-    list_as_threaded(network);
-    return COMM_SUCCESS;
+    if (!network->pumps.mender) bootstrap_expect_trailing_data(owner->peers);
+    return network_restart(network);
 }
 
 comm_result_t network_open(struct network **network, const struct network_owner *owner) {
@@ -102,7 +119,7 @@ comm_result_t network_open(struct network **network, const struct network_owner 
 
 void network_disconnect(struct network *network) {
     if (!network) return;
-    stop_threads(network);
+    network_halt(network);
     pumps_destroy(&network->pumps);
     carrier_close(&network->pumps.carrier);
 }

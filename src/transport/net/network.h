@@ -51,6 +51,12 @@ void network_disconnect(struct network *network);
 /* The same if need be, and frees `network`. Both take NULL. */
 void network_close(struct network *network);
 
+/* Lets go of all links, in two steps: no rank takes the second before all have taken the first.
+ * After network_restart, links can be added again, and count from zero. */
+void network_halt(struct network *network);
+void network_drop_links(struct network *network);
+comm_result_t network_restart(struct network *network);
+
 enum transport network_transport(const struct network *network);
 
 /* Whether the transport can take payloads in GPU memory, as a dma-buf or by address alone. */
@@ -80,6 +86,9 @@ comm_result_t network_await_links(struct network *network);
 /* Blocks until every published slot is safely with its receiver's host, or the communicator has
  * failed. */
 comm_result_t network_flush(struct network *network);
+
+/* The same, but it gives up at `end_ms` without an error. True if all has been delivered. */
+bool network_flush_until(struct network *network, int64_t end_ms);
 
 /* Threaded: says that kernels have been launched. The proxy stays awake until the journal shows
  * that they have ended. */

@@ -223,12 +223,12 @@ static void release_crew(struct crew *crew) {
 }
 
 static comm_result_t join(struct proxy *proxy) {
-    COMM_TRY(find_crew(proxy));
+    if (!proxy->crew) COMM_TRY(find_crew(proxy));
     struct crew *crew = proxy->crew;
     struct pumps *pumps = proxy->pumps;
     if (pumps->carrier.traits & COMM_TRANSPORT_ON_SOCKET) {
         struct epoll_event event = {.events = EPOLLIN, .data.ptr = proxy};
-        pumps->arrivals = epoll_create1(EPOLL_CLOEXEC);
+        if (pumps->arrivals < 0) pumps->arrivals = epoll_create1(EPOLL_CLOEXEC);
         if (pumps->arrivals < 0 ||
             epoll_ctl(crew->arrivals, EPOLL_CTL_ADD, pumps->arrivals, &event) != 0)
             return error_from_errno("cannot create the proxy's epoll set");
@@ -265,16 +265,11 @@ static void leave(struct proxy *proxy) {
 comm_result_t proxy_start(struct proxy **started, struct pumps *pumps) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, watch_for_forks);
-    struct proxy *proxy;
-    COMM_TRY(SYSTEM_ALLOCATE(proxy, 1));
-    proxy->pumps = pumps;
+    if (!*started) COMM_TRY(SYSTEM_ALLOCATE(*started, 1));
+    (*started)->pumps = pumps;
     pthread_mutex_lock(&crews_lock);
-    comm_result_t result = join(proxy);
+    comm_result_t result = join(*started);
     pthread_mutex_unlock(&crews_lock);
-    if (result == COMM_SUCCESS)
-        *started = proxy;
-    else
-        proxy_free(proxy);
     return result;
 }
 

@@ -11,7 +11,8 @@
 /* One communicator's claim on those threads. */
 struct proxy;
 
-/* Before any pump is added. */
+/* Before any pump is added. `*started` is NULL or has been stopped, and is freed after an error
+ * too. */
 comm_result_t proxy_start(struct proxy **started, struct pumps *pumps);
 
 /* Both take NULL. Between the two, no thread runs the pumps, but proxy_wake may still be called. */

@@ -56,6 +56,7 @@ void tender_stop(struct tender *tender) {
     bootstrap_set_socket_bell(tender->pumps->owner.peers, NULL, NULL);
     loop_leave(&tender->member);
     poller_free(&tender->member.poller);
+    tender->member = (struct loop_member){0};
 }
 
 void tender_send_rest(struct tender *tender) {

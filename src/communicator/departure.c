@@ -1,0 +1,55 @@
+#include "communicator/departure.h"
+#include "base/system.h"
+
+enum { KERNELS_MS = 20, ABORT_MS = 400, EXIT_MS = 2000 };
+
+/* The user's handle and the caller hold it, and no call on another thread. */
+static bool may_depart(const struct comm *comm) {
+    return !comm->initialising && comm->came_up && comm->settings.like_nccl &&
+           comm->references == 2 && failure_result(&comm->failure) == COMM_SUCCESS;
+}
+
+static void depart(comm_t comm, int64_t end_ms) {
+    struct network *network = comm->current.links.network;
+    if (!network || network_flush_until(network, end_ms))
+        bootstrap_say_goodbye(comm->peers, end_ms);
+}
+
+void departure_try_at_abort(comm_t comm) {
+    int64_t now_ms = system_now_ms();
+    if (may_depart(comm) && communicator_settles(comm, now_ms + KERNELS_MS))
+        depart(comm, now_ms + ABORT_MS);
+}
+
+static bool exits_normally;
+
+static void note_status(int status, void *unused) {
+    (void)unused;
+    exits_normally = status == 0;
+}
+
+static void watch_exit(void) { on_exit(note_status, NULL); }
+
+void departure_watch_exit(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, watch_exit);
+}
+
+static bool is_waiting(const struct journal *journal) {
+    uint64_t any = 0;
+    for (int kind = 0; kind < WAIT_KINDS; kind++)
+        any |= __atomic_load_n(&journal->waits[kind], __ATOMIC_RELAXED);
+    return any;
+}
+
+/* After the program's own exit handlers, which may still call. CUDA may be gone by now, so the
+ * journal must tell whether a kernel is left. */
+__attribute__((destructor(101))) static void depart_at_exit(void) {
+    int64_t end_ms = system_now_ms() + EXIT_MS;
+    comm_t handle, comm;
+    for (unsigned place = 0; exits_normally && (handle = directory_handle_at(place)); place++) {
+        if (communicator_hold(handle, &comm) != COMM_SUCCESS) continue;
+        if (may_depart(comm) && !is_waiting(comm->journal)) depart(comm, end_ms);
+        communicator_drop(comm);
+    }
+}

@@ -1,0 +1,14 @@
+/* Under COMM_LIKE_NCCL, a rank whose operations have ended leaves by an abort, or by an exit with
+ * status 0, as it would by a destroy: only those operations fail that still need it. */
+#ifndef COMM_COMMUNICATOR_DEPARTURE_H
+#define COMM_COMMUNICATOR_DEPARTURE_H
+
+#include "communicator/handle.h"
+
+/* For comm_abort, which holds `comm`: says goodbye, if the rank is done. */
+void departure_try_at_abort(comm_t comm);
+
+/* Has an exit do the same for every communicator. */
+void departure_watch_exit(void);
+
+#endif

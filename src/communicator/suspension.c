@@ -1,0 +1,87 @@
+#include "communicator/suspension.h"
+#include "base/system.h"
+#include "engine/gpu/gpu_engine.h"
+#include <stdio.h>
+
+struct vote {
+    int64_t surplus_slots;
+    int32_t result;
+    char cause[244];
+};
+
+static comm_result_t judge(const struct vote *votes, int nranks, const char *verb) {
+    int64_t surplus_slots = 0;
+    for (int rank = 0; rank < nranks; rank++) {
+        if (votes[rank].result != COMM_SUCCESS)
+            return error_set(votes[rank].result, "rank %d cannot %s: %.243s", rank, verb,
+                             votes[rank].cause);
+        surplus_slots += votes[rank].surplus_slots;
+    }
+    if (surplus_slots == 0) return COMM_SUCCESS;
+    return error_set(COMM_ERROR_USAGE, "a send has not been received, and a suspend would lose it");
+}
+
+/* A barrier that gives all ranks the first one's error. `own` has its message pending. */
+static comm_result_t agree(comm_t comm, comm_result_t own, int64_t surplus_slots) {
+    struct vote *votes;
+    if (SYSTEM_ALLOCATE(votes, comm->nranks) != COMM_SUCCESS)
+        return failure_raise(&comm->failure, COMM_ERROR_SYSTEM);
+    votes[comm->rank] = (struct vote){surplus_slots, own, ""};
+    if (own != COMM_SUCCESS)
+        snprintf(votes[comm->rank].cause, sizeof votes->cause, "%.243s", error_message());
+    comm_result_t result = bootstrap_all_gather(comm->peers, votes, sizeof *votes);
+    if (result == COMM_SUCCESS)
+        result = judge(votes, comm->nranks, comm->is_suspended ? "resume" : "suspend");
+    free(votes);
+    return result;
+}
+
+static comm_result_t vacate(comm_t comm) {
+    struct generation *current = &comm->current;
+    links_vacate(&current->links);
+    windows_vacate(current->windows);
+    gpu_engine_vacate(current->engine);
+    return bootstrap_all_gather(comm->peers, NULL, 0);
+}
+
+static comm_result_t suspend(comm_t comm) {
+    COMM_TRY(communicator_await_gpu(comm));
+    int64_t surplus_slots = 0;
+    comm_result_t saved = gpu_engine_save(comm->current.engine, &surplus_slots);
+    COMM_TRY(agree(comm, saved, surplus_slots));
+    links_halt(&comm->current.links);
+    COMM_TRY(bootstrap_all_gather(comm->peers, NULL, 0));
+    return vacate(comm);
+}
+
+static comm_result_t refill(comm_t comm) {
+    COMM_TRY(gpu_engine_refill(comm->current.engine));
+    COMM_TRY(windows_refill(comm->current.windows));
+    return links_refill(&comm->current.links, comm->stream);
+}
+
+static comm_result_t resume(comm_t comm) {
+    struct links *links = &comm->current.links;
+    comm_result_t result = agree(comm, refill(comm), 0);
+    if (result == COMM_SUCCESS) result = agree(comm, links_remap(links), 0);
+    if (result == COMM_SUCCESS) return failure_raise(&comm->failure, links_restart(links));
+    COMM_TRY(vacate(comm));
+    return result;
+}
+
+comm_result_t suspension_set(comm_t comm, bool is_suspended) {
+    struct gpu_scope scope = gpu_enter(&comm->gpu);
+    comm_result_t result = !comm->gpu.context ? agree(comm, COMM_SUCCESS, 0)
+                           : is_suspended     ? suspend(comm)
+                                              : resume(comm);
+    gpu_leave(&comm->gpu, scope);
+    if (result == COMM_SUCCESS) comm->is_suspended = is_suspended;
+    return result;
+}
+
+size_t suspension_gpu_bytes(const struct comm *comm) {
+    const struct generation *current = &comm->current;
+    if (!comm->gpu.context) return 0;
+    return gpu_engine_bytes(current->engine) + windows_bytes(current->windows) +
+           links_gpu_bytes(&current->links);
+}

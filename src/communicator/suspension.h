@@ -1,0 +1,14 @@
+/* Frees a communicator's GPU memory and takes it again, at the addresses that graphs have frozen.
+ *
+ * Links hold nothing between operations, so they simply start anew. */
+#ifndef COMM_COMMUNICATOR_SUSPENSION_H
+#define COMM_COMMUNICATOR_SUSPENSION_H
+
+#include "communicator/handle.h"
+
+/* Called by every rank, and blocks. An error that has not broken `comm` leaves it as it was. */
+comm_result_t suspension_set(comm_t comm, bool is_suspended);
+
+size_t suspension_gpu_bytes(const struct comm *comm);
+
+#endif
