@@ -85,10 +85,11 @@ typedef struct {
     int nonblocking;      /* calls that make, suspend or resume one give COMM_IN_PROGRESS */
     int max_blocks;       /* most thread blocks an operation uses; the smallest cap of all holds */
     int reproducible;     /* as COMM_REPRODUCIBLE=1 */
+    const char *name; /* for messages, comm-status and traces; about 64 bytes of it are copied */
 } comm_config_t;
 
 #define COMM_CONFIG_INIT                                                                           \
-    { sizeof(comm_config_t), COMM_MEMORY_AUTO, 0, 0, 0 }
+    { sizeof(comm_config_t), COMM_MEMORY_AUTO, 0, 0, 0, NULL }
 
 #define COMM_SPLIT_NO_COLOR (-1)
 #define COMM_SHRINK_LOST (-1)

@@ -140,9 +140,9 @@ DEVICE void run_collectives(const gpu_collectives &arguments) {
 // The bandwidth protocol needs all the registers that it can get for loads in flight, and the
 // latency protocol so as not to spill.
 #define COLLECTIVE_KERNELS(family, Algorithm, type, Element)                                       \
-    KERNEL(family##_bandwidth_##type, BLOCK_THREADS, 1, gpu_collectives) {                         \
+    COMM_KERNEL(family##_bandwidth_##type, BLOCK_THREADS, gpu_collectives) {                       \
         run_collectives<Algorithm, Element, false>(arguments);                                     \
     }                                                                                              \
-    KERNEL(family##_latency_##type, BLOCK_THREADS, 1, gpu_collectives) {                           \
+    COMM_KERNEL(family##_latency_##type, BLOCK_THREADS, gpu_collectives) {                         \
         run_collectives<Algorithm, Element, true>(arguments);                                      \
     }

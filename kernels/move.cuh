@@ -4,6 +4,10 @@
 #include "engine/gpu/arguments.h"
 #include "reduce.cuh"
 
+// Profilers take a kernel for communication if its name matches ^nccl.*Kernel.
+#define COMM_KERNEL(name, threads, Arguments)                                                      \
+    KERNEL(ncclKernel_libcomm_##name, threads, 1, Arguments)
+
 // The slot that a port stands for in this step.
 struct alignas(16) Slot {
     char *at;

@@ -328,10 +328,10 @@ struct Launch {
 };
 
 // Both use the bandwidth protocol. The second starts sooner.
-KERNEL(send_recv_bandwidth_uint8, BLOCK_THREADS, 1, Launch<2 * MAX_TRANSFERS>) {
+COMM_KERNEL(send_recv_bandwidth_uint8, BLOCK_THREADS, Launch<2 * MAX_TRANSFERS>) {
     run_block(arguments.head, arguments.entries);
 }
 
-KERNEL(send_recv_latency_uint8, BLOCK_THREADS, 1, Launch<FEW_TRANSFERS>) {
+COMM_KERNEL(send_recv_latency_uint8, BLOCK_THREADS, Launch<FEW_TRANSFERS>) {
     run_block(arguments.head, arguments.entries);
 }

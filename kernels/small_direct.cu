@@ -26,7 +26,7 @@ DEVICE bool move_piece(const gpu_lone_direct &arguments, const Slots *slots, uin
 }
 
 #define SMALL_DIRECT_KERNEL(type, Element)                                                         \
-    KERNEL(small_direct_latency_##type, BLOCK_THREADS + WARP_THREADS, 1, gpu_lone_direct) {        \
+    COMM_KERNEL(small_direct_latency_##type, BLOCK_THREADS + WARP_THREADS, gpu_lone_direct) {      \
         run_lone_direct<false>(arguments, [&](const Slots *slots, uint32_t piece) {                \
             return move_piece<Element>(arguments, slots, piece);                                   \
         });                                                                                        \

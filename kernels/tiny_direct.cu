@@ -80,7 +80,7 @@ DEVICE bool move_line(const gpu_lone_direct &arguments, const Slots *slots, uint
 }
 
 #define TINY_DIRECT_KERNEL(type, Element)                                                          \
-    KERNEL(tiny_direct_latency_##type, BLOCK_THREADS + WARP_THREADS, 1, gpu_lone_direct) {         \
+    COMM_KERNEL(tiny_direct_latency_##type, BLOCK_THREADS + WARP_THREADS, gpu_lone_direct) {       \
         run_lone_direct<true>(arguments, [&](const Slots *slots, uint32_t piece) {                 \
             return move_line<Element>(arguments, slots, piece);                                    \
         });                                                                                        \

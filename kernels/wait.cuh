@@ -39,8 +39,16 @@ DEVICE_CALLED uint64_t note_wait(gpu_status *status, journal *journal, wait_kind
     return since_ns;
 }
 
-DEVICE_CALLED void end_wait(journal *journal, wait_kind kind, uint64_t since_ns) {
-    if (lane_index() == 0 && clock_ns() - since_ns >= JOURNAL_WAIT_THRESHOLD_MS * 1000000ULL)
+// Many warps wait at once, so each adds only the time since the last of them did.
+DEVICE_CALLED void end_wait(gpu_status *status, journal *journal, wait_kind kind,
+                            uint64_t since_ns) {
+    if (lane_index() != 0) return;
+    uint64_t now_ns = clock_ns(), counted_ns = local_exchange(&status->waited_until_ns, now_ns);
+    uint64_t from_ns = counted_ns > since_ns ? counted_ns : since_ns;
+    uint32_t added_us = from_ns < now_ns ? uint32_t((now_ns - from_ns) / 1000) : 0;
+    if (added_us)
+        store_relaxed(&journal->waited_us, local_add(&status->waited_us, added_us) + added_us);
+    if (now_ns - since_ns >= JOURNAL_WAIT_THRESHOLD_MS * 1000000ULL)
         store_relaxed(&journal->waits[kind], 0);
 }
 
@@ -59,7 +67,7 @@ DEVICE bool warp_wait(const gpu_rank &me, wait_kind kind, Waiting waiting, Break
         if (since_ns == 0) return false;
         if (breaks_off(since_ns)) break;
     }
-    if (since_ns) end_wait(me.journal, kind, since_ns);
+    if (since_ns) end_wait(me.status, me.journal, kind, since_ns);
     return true;
 }
 

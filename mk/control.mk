@@ -1,4 +1,14 @@
-# The manual of settings, injected allocation failures, and the fuzzers.
+# comm-status, the manual of settings, injected allocation failures, and the fuzzers.
+
+STATUS_TOOL := $(BUILD)/bin/comm-status
+
+all: $(STATUS_TOOL)
+
+$(STATUS_TOOL): $(call objects_of,$(wildcard tools/comm-status/*.c) tools/json_writer.c) $(INTERNAL_LIBRARY)
+	$(call say,LINK)
+	$(Q)$(LINK) $^ -lm -o $@
+
+$(BUILD)/tests/status_test: | $(STATUS_TOOL)
 
 .PHONY: settings-manual
 settings-manual: $(BUILD)/tests/settings_test
@@ -10,7 +20,7 @@ $(BUILD)/tests/exhaustion_test: LDFLAGS += -Wl,--wrap=malloc,--wrap=calloc,--wra
 FUZZ_CC ?= clang
 FUZZ_FLAGS := -std=c11 -O1 -g1 -pthread -fno-sanitize-recover=all
 FUZZERS := $(patsubst tests/%.c,$(BUILD)/%,$(wildcard tests/fuzz/*.c))
-FUZZED_SOURCES := $(wildcard src/control/*.c src/base/*.c)
+FUZZED_SOURCES := $(wildcard src/control/*.c src/control/*/*.c src/base/*.c)
 
 .PHONY: fuzzers
 fuzzers: $(FUZZERS)

@@ -2,7 +2,7 @@
 # an installation can be moved.
 
 PREFIX ?= /usr/local
-TOOLS := $(COMM_RUN) $(BUILD)/bin/comm-topo
+TOOLS := $(COMM_RUN) $(STATUS_TOOL) $(BUILD)/bin/comm-topo
 PACKAGE_FILES := $(patsubst %.in,$(BUILD)/%,$(wildcard packaging/*.in))
 
 # Calls $(1) with each folder under PREFIX, its files' mode or "link", and its files. The loader

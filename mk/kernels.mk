@@ -6,6 +6,7 @@ CUDA ?= $(if $(NVCC),1,0)
 
 KERNEL_SOURCES := $(wildcard kernels/*.cu)
 KERNEL_EMBEDDER := $(call objects_of,src/device/kernels.c)
+NVTX_USER := $(call objects_of,src/device/ranges.c)
 
 ifeq ($(CUDA),1)
 local_archs = $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | \
@@ -30,6 +31,7 @@ $(KERNEL_EMBEDDER): $(KERNEL_IMAGES)
 KERNEL_TOOLKIT := $(shell $(NVCC) --version | sed -n 's/.*release \([0-9]*\)\..*/\1/p')
 $(KERNEL_EMBEDDER): private PROJECT_CPPFLAGS += -DKERNEL_IMAGES='"$(BUILD)/obj/kernels"' \
 	-DKERNEL_TOOLKIT=$(KERNEL_TOOLKIT)
+$(NVTX_USER): private PROJECT_CPPFLAGS += -DKERNEL_IMAGES -idirafter $(dir $(realpath $(NVCC)))../include
 KERNEL_NOTICE := kernels for $(addprefix sm_,$(ARCHS)), by CUDA $(KERNEL_TOOLKIT)
 else ifeq ($(CUDA),sim)
 $(KERNEL_EMBEDDER): private PROJECT_CPPFLAGS += -DKERNEL_PLACEHOLDER='"simulated"'
@@ -40,7 +42,14 @@ endif
 
 # Changes only when the choice does, and then rebuilds what depends on it.
 .PHONY: always
-$(KERNEL_EMBEDDER): $(BUILD)/obj/kernels/choice
+$(KERNEL_EMBEDDER) $(NVTX_USER): $(BUILD)/obj/kernels/choice
 $(BUILD)/obj/kernels/choice: always
 	@mkdir -p $(@D); echo '$(KERNEL_NOTICE)' | cmp -s - $@ || \
 		{ echo 'libcomm: $(KERNEL_NOTICE)'; echo '$(KERNEL_NOTICE)' >$@; }
+
+ifeq ($(CUDA),1)
+$(BUILD)/tests/trace_test: | $(BUILD)/tests/libnvtx-spy.so
+$(BUILD)/tests/libnvtx-spy.so: $(call objects_of,tests/communicator/nvtx_spy.c)
+	$(call say,LINK)
+	$(Q)$(LINK) -shared $< -o $@
+endif

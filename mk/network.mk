@@ -22,7 +22,7 @@ $(STRICT_PLUGINS): $(BUILD)/tests/transport/net/libnccl-net-strict%.so: \
 		-ldl -o $@
 
 $(BUILD)/tests/transport_test: | $(HOST_WIRE)
-$(patsubst %,$(BUILD)/tests/%_test,nccl_link carrier gpu_network): | $(STRICT_PLUGINS)
+$(patsubst %,$(BUILD)/tests/%_test,nccl_link carrier gpu_network suspension): | $(STRICT_PLUGINS)
 
 FAKE_VERBS := $(BUILD)/tests/transport/net/libibverbs.so.1
 $(FAKE_VERBS): $(call objects_of,$(wildcard tests/transport/net/fake_verbs*.c))

@@ -5,7 +5,7 @@ TEST_MACHINES := $(BUILD)/tests/machines
 
 all: $(TOPO_TOOL)
 
-$(TOPO_TOOL): $(call objects_of,$(wildcard tools/comm-topo/*.c)) $(INTERNAL_LIBRARY)
+$(TOPO_TOOL): $(call objects_of,$(wildcard tools/comm-topo/*.c) tools/json_writer.c) $(INTERNAL_LIBRARY)
 	$(call say,LINK)
 	$(Q)$(LINK) $^ $(LIBRARY_LIBS) -o $@
 

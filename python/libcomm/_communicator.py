@@ -148,11 +148,13 @@ class Communicator:
         memory: Memory = "auto",
         max_blocks: int = 0,
         reproducible: bool = False,
+        name: str = "",
     ) -> None:
         if len(id) != ctypes.sizeof(UniqueId):
             raise ValueError(f"the id has {len(id)} bytes: it must be what unique_id() gave")
         place = number_of(memory, MEMORIES, "memory")
-        config = Config(ctypes.sizeof(Config), place, 0, max_blocks, reproducible)
+        label = name.encode(errors="backslashreplace").replace(b"\0", b"\\x00")
+        config = Config(ctypes.sizeof(Config), place, 0, max_blocks, reproducible, label)
         handle = ctypes.c_void_p()
         call("init_rank_config", handle, nranks, UniqueId.from_buffer_copy(id), rank, config)
         self._adopt(handle.value or 0)

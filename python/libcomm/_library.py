@@ -42,6 +42,7 @@ class Config(ctypes.Structure):
         ("nonblocking", c_int),
         ("max_blocks", c_int),
         ("reproducible", c_int),
+        ("name", c_char_p),
     )
 
 

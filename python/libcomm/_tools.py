@@ -17,5 +17,9 @@ def comm_run() -> None:
     _become("comm-run")
 
 
+def comm_status() -> None:
+    _become("comm-status")
+
+
 def comm_topo() -> None:
     _become("comm-topo")

@@ -35,7 +35,7 @@ static comm_result_t check_came_up(comm_t parent) {
 }
 
 static comm_result_t leave_parent(comm_t parent, comm_result_t result) {
-    result = group_return(parent->rank, result);
+    result = group_return_for(parent, result);
     communicator_drop(parent);
     return result;
 }
@@ -59,6 +59,10 @@ static comm_result_t prepare_descent(struct request **request, struct descent de
 static comm_result_t submit_descent(struct request *request, comm_t *handle) {
     comm_t child = request->comm, parent = request->descent.parent;
     if (!child) return prepare_submit(request, handle, COMM_SUCCESS);
+    child->actor = parent->actor;
+    bool keeps_name = request->descent.kind != DESCENT_SPLIT && *parent->roster.label == '"';
+    if (keeps_name && !*child->roster.label)
+        memcpy(child->roster.label, parent->roster.label, LABEL_BYTES);
     comm_memory_t memory = child->config.memory;
     bool inherits =
         memory == COMM_MEMORY_AUTO || (memory == COMM_MEMORY_GPU && parent->gpu.context);

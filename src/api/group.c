@@ -1,6 +1,7 @@
 #include "api/group.h"
 #include "api/overlap.h"
 #include "base/system.h"
+#include "device/ranges.h"
 #include <stdio.h>
 
 static _Thread_local struct {
@@ -27,8 +28,8 @@ static comm_result_t run_lists(const struct task_list *lists, int count) {
 static int compare_tasks(const void *left, const void *right) {
     const struct task *a = left, *b = right;
     if (a->engine->on_gpu != b->engine->on_gpu) return a->engine->on_gpu ? -1 : 1;
-    if (a->comm->identity != b->comm->identity)
-        return a->comm->identity < b->comm->identity ? -1 : 1;
+    if (a->comm->roster.identity != b->comm->roster.identity)
+        return a->comm->roster.identity < b->comm->roster.identity ? -1 : 1;
     if (a->comm != b->comm) return a->comm->rank - b->comm->rank;
     if (a->is_transfer != b->is_transfer) return a->is_transfer ? 1 : -1;
     int rounds = !a->is_transfer ? 0
@@ -150,6 +151,11 @@ comm_result_t group_return(int rank, comm_result_t result) {
     return error_report(rank, result);
 }
 
+comm_result_t group_return_for(comm_t comm, comm_result_t result) {
+    return result == COMM_SUCCESS ? result
+                                  : group_return(comm->rank, communicator_report(comm, result));
+}
+
 bool group_uses(comm_t comm) {
     for (int i = 0; i < group.task_count; i++)
         if (group.tasks[i].comm == comm) return true;
@@ -177,7 +183,7 @@ comm_result_t group_end(void) {
     }
     if (result == COMM_SUCCESS || result == COMM_IN_PROGRESS) {
         comm_result_t ran = run_tasks(group.tasks, group.task_count);
-        if (ran != COMM_SUCCESS) result = ran;
+        if (ran != COMM_SUCCESS) result = communicator_report(group.tasks->comm, ran);
     }
     for (int i = 0; i < group.task_count; i++) communicator_drop(group.tasks[i].comm);
     free(group.tasks);
@@ -189,6 +195,8 @@ comm_result_t group_end(void) {
 }
 
 comm_result_t comm_group_end(void) {
-    int rank = group.task_count > 0 ? group.tasks[0].comm->rank : NO_RANK;
-    return error_report(rank, group_end());
+    ranges_begin("libcomm group");
+    comm_result_t result = group_end();
+    ranges_end();
+    return error_report(NO_RANK, result);
 }

@@ -12,6 +12,7 @@ comm_result_t group_submit_request(struct request *request);
 /* Ends an API call that groups defer: reports `result`, lets an error spoil the open group, and
  * returns it. */
 comm_result_t group_return(int rank, comm_result_t result);
+comm_result_t group_return_for(comm_t comm, comm_result_t result); /* of one that is held */
 
 /* comm_group_end, without the report. */
 comm_result_t group_end(void);

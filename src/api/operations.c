@@ -2,7 +2,11 @@
 
 #include "api/group.h"
 #include "api/overlap.h"
+#include "base/log.h"
 #include "base/types.h"
+#include "device/ranges.h"
+#include <string.h>
+#include <sys/param.h>
 
 /* The arguments of any operation. Those that it lacks are zero. */
 struct call {
@@ -111,13 +115,13 @@ static comm_result_t submit_chunks(const struct call *call, bool sends_to_all,
     uint64_t chunk_bytes = call->count * type_bytes(call->type);
     COMM_TRY(check_buffers(call, sends_to_all ? bytes : rooted_send * chunk_bytes,
                            receives_from_all ? bytes : rooted_receive * chunk_bytes));
-    int rank = call->comm->rank;
+    comm_t comm = call->comm;
     comm_group_start();
-    if (rooted_send) group_return(rank, submit_chunk(call, true, call->root, 0));
-    if (rooted_receive) group_return(rank, submit_chunk(call, false, call->root, 0));
+    if (rooted_send) group_return_for(comm, submit_chunk(call, true, call->root, 0));
+    if (rooted_receive) group_return_for(comm, submit_chunk(call, false, call->root, 0));
     for (int peer = 0; peer < call->comm->nranks; peer++) {
-        if (sends_to_all) group_return(rank, submit_chunk(call, true, peer, peer));
-        if (receives_from_all) group_return(rank, submit_chunk(call, false, peer, peer));
+        if (sends_to_all) group_return_for(comm, submit_chunk(call, true, peer, peer));
+        if (receives_from_all) group_return_for(comm, submit_chunk(call, false, peer, peer));
     }
     return group_end();
 }
@@ -134,73 +138,101 @@ static comm_result_t submit_scatter(const struct call *call) {
     return submit_chunks(call, call->comm->rank == call->root, false, false, true);
 }
 
-static comm_result_t issue(comm_result_t (*submit)(const struct call *), struct call call) {
+#define RANGE_PREFIX "libcomm "
+
+static void log_call(const char *name, const struct call *call) {
+    const struct roster *previous = log_speak_for(&call->comm->roster);
+    bool is_transfer = call->kind == KIND_TRANSFER;
+    log_info(call->comm->rank, "%s of %zu %s%s%s, %s %d, from %p to %p on stream %p", name,
+             call->count, type_name(call->type), kind_reduces(call->kind) ? ", " : "",
+             kind_reduces(call->kind) ? op_name(MIN((unsigned)call->op, OP_PREMUL_SUM)) : "",
+             is_transfer ? "peer or root" : "root", call->root, (const void *)call->send,
+             (void *)call->recv, (void *)call->stream);
+    log_speak_for(previous);
+}
+
+/* `range` is what a profiler shows. */
+static comm_result_t issue(const char *range, comm_result_t (*submit)(const struct call *),
+                           struct call call) {
     comm_result_t result = communicator_hold_usable(call.comm, &call.comm);
     if (result != COMM_SUCCESS) return group_return(call.comm ? call.comm->rank : NO_RANK, result);
-    result = group_return(call.comm->rank, submit(&call));
+    if (log_enabled(LOG_CALLS)) log_call(range + strlen(RANGE_PREFIX), &call);
+    ranges_begin(range);
+    result = group_return_for(call.comm, submit(&call));
+    ranges_end();
     communicator_drop(call.comm);
     return result;
 }
 
 comm_result_t comm_all_reduce(const void *send, void *recv, size_t count, comm_type_t type,
                               comm_op_t op, comm_t comm, comm_stream_t stream) {
-    return issue(submit_collective,
+    return issue(RANGE_PREFIX "all-reduce", submit_collective,
                  (struct call){send, recv, count, type, op, 0, comm, stream, KIND_ALL_REDUCE});
 }
 
 comm_result_t comm_all_gather(const void *send, void *recv, size_t send_count, comm_type_t type,
                               comm_t comm, comm_stream_t stream) {
-    return issue(submit_collective, (struct call){send, recv, send_count, type, COMM_SUM, 0, comm,
-                                                  stream, KIND_ALL_GATHER});
+    return issue(
+        RANGE_PREFIX "all-gather", submit_collective,
+        (struct call){send, recv, send_count, type, COMM_SUM, 0, comm, stream, KIND_ALL_GATHER});
 }
 
 comm_result_t comm_reduce_scatter(const void *send, void *recv, size_t recv_count, comm_type_t type,
                                   comm_op_t op, comm_t comm, comm_stream_t stream) {
-    return issue(submit_collective, (struct call){send, recv, recv_count, type, op, 0, comm, stream,
-                                                  KIND_REDUCE_SCATTER});
+    return issue(
+        RANGE_PREFIX "reduce-scatter", submit_collective,
+        (struct call){send, recv, recv_count, type, op, 0, comm, stream, KIND_REDUCE_SCATTER});
 }
 
 comm_result_t comm_reduce(const void *send, void *recv, size_t count, comm_type_t type,
                           comm_op_t op, int root, comm_t comm, comm_stream_t stream) {
-    return issue(submit_collective,
+    return issue(RANGE_PREFIX "reduce", submit_collective,
                  (struct call){send, recv, count, type, op, root, comm, stream, KIND_REDUCE});
 }
 
 comm_result_t comm_broadcast(const void *send, void *recv, size_t count, comm_type_t type, int root,
                              comm_t comm, comm_stream_t stream) {
-    return issue(submit_collective, (struct call){send, recv, count, type, COMM_SUM, root, comm,
-                                                  stream, KIND_BROADCAST});
+    return issue(
+        RANGE_PREFIX "broadcast", submit_collective,
+        (struct call){send, recv, count, type, COMM_SUM, root, comm, stream, KIND_BROADCAST});
 }
 
 /* The calls that are made of transfers. */
-static comm_result_t issue_transfers(comm_result_t (*submit)(const struct call *), const void *send,
+static comm_result_t issue_transfers(const char *range,
+                                     comm_result_t (*submit)(const struct call *), const void *send,
                                      void *recv, size_t count, comm_type_t type, int root,
                                      comm_t comm, comm_stream_t stream) {
-    return issue(submit, (struct call){send, recv, count, type, COMM_SUM, root, comm, stream,
-                                       KIND_TRANSFER});
+    return issue(
+        range, submit,
+        (struct call){send, recv, count, type, COMM_SUM, root, comm, stream, KIND_TRANSFER});
 }
 
 comm_result_t comm_all_to_all(const void *send, void *recv, size_t count, comm_type_t type,
                               comm_t comm, comm_stream_t stream) {
-    return issue_transfers(submit_all_to_all, send, recv, count, type, 0, comm, stream);
+    return issue_transfers(RANGE_PREFIX "all-to-all", submit_all_to_all, send, recv, count, type, 0,
+                           comm, stream);
 }
 
 comm_result_t comm_gather(const void *send, void *recv, size_t count, comm_type_t type, int root,
                           comm_t comm, comm_stream_t stream) {
-    return issue_transfers(submit_gather, send, recv, count, type, root, comm, stream);
+    return issue_transfers(RANGE_PREFIX "gather", submit_gather, send, recv, count, type, root,
+                           comm, stream);
 }
 
 comm_result_t comm_scatter(const void *send, void *recv, size_t count, comm_type_t type, int root,
                            comm_t comm, comm_stream_t stream) {
-    return issue_transfers(submit_scatter, send, recv, count, type, root, comm, stream);
+    return issue_transfers(RANGE_PREFIX "scatter", submit_scatter, send, recv, count, type, root,
+                           comm, stream);
 }
 
 comm_result_t comm_send(const void *send, size_t count, comm_type_t type, int peer, comm_t comm,
                         comm_stream_t stream) {
-    return issue_transfers(submit_send, send, NULL, count, type, peer, comm, stream);
+    return issue_transfers(RANGE_PREFIX "send", submit_send, send, NULL, count, type, peer, comm,
+                           stream);
 }
 
 comm_result_t comm_recv(void *recv, size_t count, comm_type_t type, int peer, comm_t comm,
                         comm_stream_t stream) {
-    return issue_transfers(submit_recv, NULL, recv, count, type, peer, comm, stream);
+    return issue_transfers(RANGE_PREFIX "receive", submit_recv, NULL, recv, count, type, peer, comm,
+                           stream);
 }

@@ -1,6 +1,7 @@
 #include "api/prepare.h"
 #include "api/group.h"
 #include "base/system.h"
+#include "base/text.h"
 #include <stdio.h>
 #include <string.h>
 #include <sys/param.h>
@@ -33,6 +34,12 @@ comm_result_t prepare_request(struct request **request, const comm_config_t *con
         return result;
     }
     (*request)->comm->config = *config;
+    (*request)->comm->config.name = NULL;
+    if (config->name && *config->name) {
+        char *label = strcpy((*request)->comm->roster.label, "\"");
+        text_append_printable(label, LABEL_BYTES - 1, config->name);
+        text_append(label, LABEL_BYTES, "\"");
+    }
     (*request)->comm->references++;
     return COMM_SUCCESS;
 }

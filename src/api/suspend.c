@@ -22,7 +22,7 @@ static comm_result_t submit_switch(comm_t comm, bool suspends) {
 static comm_result_t switch_to(comm_t comm, bool suspends) {
     comm_result_t result = communicator_hold_initialised(comm, &comm);
     if (result != COMM_SUCCESS) return group_return(NO_RANK, result);
-    result = group_return(comm->rank, submit_switch(comm, suspends));
+    result = group_return_for(comm, submit_switch(comm, suspends));
     communicator_drop(comm);
     return result;
 }

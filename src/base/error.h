@@ -4,7 +4,7 @@
 
 #include "comm.h"
 
-enum { ERROR_MESSAGE_BYTES = 1024, NO_RANK = -1 };
+enum { ERROR_MESSAGE_BYTES = 2048, NO_RANK = -1 };
 
 #define COMM_TRY(call)                                                                             \
     do {                                                                                           \
@@ -23,7 +23,7 @@ __attribute__((format(printf, 1, 2), cold)) void error_format_errno(const char *
 #define error_null(what) error_set(COMM_ERROR_ARGUMENT, "the %s is NULL", what)
 #define error_from_errno(...) (error_format_errno(__VA_ARGS__), COMM_ERROR_SYSTEM)
 
-/* This thread's pending message, without the "libcomm rank N: " prefix. */
+/* This thread's pending message, without the prefix that says who speaks. */
 const char *error_message(void);
 
 /* Sets the pending message to one that has been printed, so that error_report keeps quiet. */

@@ -47,12 +47,19 @@ struct journal {
     uint64_t
         first_failed; /* the number of the first collective whose output is poisoned, or zero */
 
-    /* Only the host writes these two: the most collectives that one launch has held, which fail or
-     * succeed together; and whether the host engine is in a call. */
-    uint64_t largest_launch, is_running;
+    /* The time in which some part of an operation has waited for another rank, modulo 2^32. A wait
+     * of under about 0.1 ms on a GPU, or of a few passes on the host, is not noticed. */
+    uint64_t waited_us;
+
+    /* Only the host writes this line. Calls are counted outside graphs. */
+    uint64_t collectives_called __attribute__((aligned(64)));
+    uint64_t transfers_called;
+    uint64_t largest_launch;  /* of collectives, which fail or succeed together */
+    uint64_t is_running;      /* the host engine is in a call */
+    uint64_t gpu_permille[2]; /* of the multiprocessors, for the latest launch on either track */
 
     /* Collective number s is entered at s % JOURNAL_DEPTH when it starts to run. */
-    struct journal_entry started[JOURNAL_DEPTH];
+    struct journal_entry started[JOURNAL_DEPTH] __attribute__((aligned(64)));
 };
 
 /* The first lap is 1, or the zeros of an unused entry would pass for its signature. */
@@ -64,6 +71,11 @@ PORTABLE struct journal_entry journal_pack_entry(uint64_t signature, int root, u
     return entry;
 }
 
+PORTABLE struct journal_entry journal_pack_operation(const struct operation *call) {
+    return journal_pack_entry(signature_pack(call->count, call->kind, call->type, call->op),
+                              call->root, call->sequence);
+}
+
 /* False for an entry that is unused or half written. */
 PORTABLE bool journal_unpack_entry(struct journal_entry entry, struct operation *operation) {
     uint64_t sequence = entry.position >> RANK_BITS;
@@ -72,9 +84,12 @@ PORTABLE bool journal_unpack_entry(struct journal_entry entry, struct operation 
 }
 
 #ifndef __cplusplus
+static inline uint64_t journal_load(const uint64_t *word) {
+    return __atomic_load_n(word, __ATOMIC_ACQUIRE);
+}
+
 static inline struct journal_entry journal_load_entry(const struct journal_entry *entry) {
-    return (struct journal_entry){__atomic_load_n(&entry->signature, __ATOMIC_ACQUIRE),
-                                  __atomic_load_n(&entry->position, __ATOMIC_ACQUIRE)};
+    return (struct journal_entry){journal_load(&entry->signature), journal_load(&entry->position)};
 }
 
 /* The collective that has started last; all zeros if there is none. */
@@ -85,6 +100,11 @@ static inline struct operation journal_latest(const struct journal *journal) {
             operation.sequence > latest.sequence)
             latest = operation;
     return latest;
+}
+
+/* For the word's only writer. */
+static inline void journal_add(uint64_t *word, uint64_t amount) {
+    __atomic_store_n(word, *word + amount, __ATOMIC_RELAXED);
 }
 
 static inline void journal_note_launch(struct journal *journal, uint64_t collectives) {

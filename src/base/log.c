@@ -1,6 +1,9 @@
 #include "base/log.h"
 #include "base/error.h"
+#include "base/text.h"
 #include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
 #include <signal.h>
 #include <stdarg.h>
 #include <stdatomic.h>
@@ -9,32 +12,68 @@
 #include <unistd.h>
 
 static _Atomic enum log_level current_level = LOG_WARN;
+static _Thread_local const struct roster *speaker;
+
+/* A process opens its file once. A forked child writes to its parent's until it has settings. */
+static atomic_int file = -1;
+static _Atomic pid_t file_opener;
 
 void log_set_level(enum log_level level) { current_level = level; }
 bool log_enabled(enum log_level level) { return level <= current_level; }
 
+const struct roster *log_speak_for(const struct roster *roster) {
+    const struct roster *previous = speaker;
+    speaker = roster;
+    return previous;
+}
+
+/* It appends, so processes that are given one name lose no line. */
+void log_set_file(const char *pattern) {
+    if (!*pattern || atomic_exchange(&file_opener, getpid()) == getpid()) return;
+    char path[PATH_MAX];
+    text_expand_path(path, sizeof path, pattern);
+    if (strcmp(path, "/dev/stderr") == 0) return;
+    int opened = open(path, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC | O_NONBLOCK, 0666);
+    if (opened < 0) log_warn(NO_RANK, "cannot open COMM_DEBUG_FILE, %s: %m", path);
+    int inherited = atomic_exchange(&file, opened);
+    if (inherited >= 0) close(inherited);
+}
+
 /* Standard error may be a pipe whose reader has gone, which must not end the program. */
-static void write_without_sigpipe(const char *line, size_t bytes) {
+static void write_without_sigpipe(int descriptor, const char *line, size_t bytes) {
     sigset_t pipe_only, previous;
     sigemptyset(&pipe_only);
     sigaddset(&pipe_only, SIGPIPE);
     pthread_sigmask(SIG_BLOCK, &pipe_only, &previous);
-    if (TEMP_FAILURE_RETRY(write(STDERR_FILENO, line, bytes)) < 0 && errno == EPIPE)
+    if (TEMP_FAILURE_RETRY(write(descriptor, line, bytes)) < 0 && errno == EPIPE)
         sigtimedwait(&pipe_only, NULL, &(struct timespec){0});
     pthread_sigmask(SIG_SETMASK, &previous, NULL);
+}
+
+static void write_prefix(char *line, size_t bytes, int rank) {
+    const struct actor *known = roster_actor(speaker, rank);
+    struct actor actor = known ? *known : actor_of_process();
+    snprintf(line, bytes, "libcomm ");
+    if (rank != NO_RANK) text_append(line, bytes, "rank %d", rank);
+    if (known) text_append(line, bytes, " of %s", speaker->label);
+    if (rank != NO_RANK) text_append(line, bytes, actor.job_rank == NO_RANK ? " " : ", ");
+    actor_describe(&actor, line, bytes);
+    text_append(line, bytes, ": ");
 }
 
 __attribute__((format(printf, 3, 0))) static void log_line(enum log_level level, int rank,
                                                            const char *format, va_list values) {
     if (!log_enabled(level)) return;
-    int saved_errno = errno;
-    char line[2 * ERROR_MESSAGE_BYTES] = "libcomm: ";
-    if (rank != NO_RANK) snprintf(line, sizeof line, "libcomm rank %d: ", rank);
+    int saved_errno = errno, descriptor = file;
+    char text[ERROR_MESSAGE_BYTES], line[2 * ERROR_MESSAGE_BYTES];
+    vsnprintf(text, sizeof text, format, values);
+    if (level == LOG_WARN) roster_explain(speaker, text, sizeof text);
+    write_prefix(line, sizeof line, rank);
+    text_append_printable(line, sizeof line, text);
     size_t bytes = strlen(line);
-    vsnprintf(line + bytes, sizeof line - bytes, format, values);
-    bytes = strlen(line);
     line[bytes] = '\n';
-    write_without_sigpipe(line, bytes + 1);
+    if (descriptor >= 0) write_without_sigpipe(descriptor, line, bytes + 1);
+    if (descriptor < 0 || level == LOG_WARN) write_without_sigpipe(STDERR_FILENO, line, bytes + 1);
     errno = saved_errno;
 }
 

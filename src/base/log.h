@@ -1,14 +1,18 @@
-/* Lines on standard error, each written whole and prefixed with the rank. */
+/* Lines on standard error or in the log file, each written whole and prefixed with who speaks. */
 #ifndef COMM_BASE_LOG_H
 #define COMM_BASE_LOG_H
 
-#include <stdbool.h>
+#include "base/roster.h"
 
-enum log_level { LOG_NONE, LOG_WARN, LOG_INFO };
+enum log_level { LOG_NONE, LOG_WARN, LOG_INFO, LOG_CALLS };
 
-/* Process-wide; settings_load sets it from COMM_DEBUG. */
+/* Process-wide; settings_load sets them. With a file, only warnings go to standard error too. */
 void log_set_level(enum log_level level);
+void log_set_file(const char *pattern);
 bool log_enabled(enum log_level level);
+
+/* Says whose ranks this thread's lines speak of, if any. Gives the roster to put back. */
+const struct roster *log_speak_for(const struct roster *roster);
 
 /* `rank` may be NO_RANK. */
 __attribute__((format(printf, 2, 3))) void log_warn(int rank, const char *format, ...);

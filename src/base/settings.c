@@ -10,7 +10,7 @@
 #include <sys/param.h>
 #include <unistd.h>
 
-static const char *const levels[] = {"none", "warn", "info", NULL};
+static const char *const levels[] = {"none", "warn", "info", "calls", NULL};
 static const char *const algorithms[] = {"auto", "ring", "tree", "direct", "hierarchical", NULL};
 static const char *const protocols[] = {"auto", "latency", "bandwidth", NULL};
 static const char *const p2p_levels[] = {"switch", "nvlink", "socket", "host", NULL};
@@ -21,7 +21,13 @@ static const char *const transports[] = {"p2p", "shm", "tcp", "verbs", "plugin",
 const struct setting settings_table[] = {
     {"COMM_DEBUG", FIELD(debug), "warn", SETTING_CHOICE, .words = levels,
      .help =
-         "What goes to standard error: nothing, errors and warnings, or also each choice made."},
+         "What is logged: nothing, errors and warnings, also each choice made, or also each call."},
+    {"COMM_DEBUG_FILE", FIELD(debug_file), "", SETTING_TEXT,
+     .help =
+         "A file to add the log to, with %h for the host and %p for the process id. Only errors "
+         "and warnings then go to standard error too."},
+    {"COMM_TRACE", FIELD(trace), "", SETTING_TEXT,
+     .help = "A file to add a Perfetto trace of every operation to, with the same %h and %p."},
     {"COMM_ALGO", FIELD(algorithm), "auto", SETTING_CHOICE, .words = algorithms,
      .help = "Forces an algorithm. The same on every rank."},
     {"COMM_PROTO", FIELD(protocol), "auto", SETTING_CHOICE, .words = protocols,
@@ -180,6 +186,7 @@ comm_result_t settings_load(struct settings *settings) {
         }
     pthread_mutex_unlock(&defaults_lock);
     log_set_level(settings->debug);
+    log_set_file(settings->debug_file);
     if (result == COMM_SUCCESS) take_nccls_topo_file(settings);
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, warn_of_unknown_names);

@@ -51,6 +51,8 @@ struct settings {
     int64_t timeout_ms;                        /* COMM_TIMEOUT */
     int64_t outage_limit_ms;                   /* COMM_OUTAGE_LIMIT */
     int64_t release_delay_ms;                  /* COMM_RELEASE_DELAY */
+    char debug_file[SETTING_TEXT_BYTES];       /* COMM_DEBUG_FILE */
+    char trace[SETTING_TEXT_BYTES];            /* COMM_TRACE */
     char id[SETTING_TEXT_BYTES];               /* COMM_ID */
     char secret[SETTING_TEXT_BYTES];           /* COMM_SECRET */
     char host_id[SETTING_TEXT_BYTES];          /* COMM_HOST_ID */

@@ -37,8 +37,7 @@ void departure_watch_exit(void) {
 
 static bool is_waiting(const struct journal *journal) {
     uint64_t any = 0;
-    for (int kind = 0; kind < WAIT_KINDS; kind++)
-        any |= __atomic_load_n(&journal->waits[kind], __ATOMIC_RELAXED);
+    for (int kind = 0; kind < WAIT_KINDS; kind++) any |= journal_load(&journal->waits[kind]);
     return any;
 }
 
@@ -47,9 +46,10 @@ static bool is_waiting(const struct journal *journal) {
 __attribute__((destructor(101))) static void depart_at_exit(void) {
     int64_t end_ms = system_now_ms() + EXIT_MS;
     comm_t handle, comm;
-    for (unsigned place = 0; exits_normally && (handle = directory_handle_at(place)); place++) {
+    for (unsigned place = 0; (handle = directory_handle_at(place)); place++) {
         if (communicator_hold(handle, &comm) != COMM_SUCCESS) continue;
-        if (may_depart(comm) && !is_waiting(comm->journal)) depart(comm, end_ms);
+        if (!comm->initialising) tracer_flush(comm->tracer);
+        if (exits_normally && may_depart(comm) && !is_waiting(comm->journal)) depart(comm, end_ms);
         communicator_drop(comm);
     }
 }

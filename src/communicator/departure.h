@@ -1,4 +1,6 @@
-/* Under COMM_LIKE_NCCL, a rank whose operations have ended leaves by an abort, or by an exit with
+/* Ending without a destroy. An exit writes the rest of the trace.
+ *
+ * Under COMM_LIKE_NCCL, a rank whose operations have ended leaves by an abort, or by an exit with
  * status 0, as it would by a destroy: only those operations fail that still need it. */
 #ifndef COMM_COMMUNICATOR_DEPARTURE_H
 #define COMM_COMMUNICATOR_DEPARTURE_H

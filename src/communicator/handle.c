@@ -1,4 +1,5 @@
 #include "communicator/handle.h"
+#include "base/log.h"
 #include "base/system.h"
 #include "device/resident.h"
 #include <sys/param.h>
@@ -16,6 +17,7 @@ comm_result_t communicator_create(comm_t *created) {
     pthread_mutex_init(&comm->registrations.lock, NULL);
     comm->gpu.device = COMM_DEVICE_HOST;
     comm->rank = comm->failure.rank = NO_RANK;
+    comm->failure.roster = &comm->roster;
     comm->initialising = true;
     comm->references = 1;
     *created = comm;
@@ -25,6 +27,7 @@ comm_result_t communicator_create(comm_t *created) {
 static void free_resources(struct comm *comm) {
     struct gpu_scope scope = gpu_enter(&comm->gpu);
     generation_destroy(&comm->current);
+    tracer_close(comm->tracer);
     resident_free(&comm->gpu, comm->journal, sizeof *comm->journal);
     if (comm->stream) cuda.stream_destroy(comm->stream);
     if (comm->kernels) resident_release(&comm->gpu, !comm->aborted);
@@ -32,6 +35,7 @@ static void free_resources(struct comm *comm) {
     gpu_detach(&comm->gpu);
     operators_free(&comm->operators);
     registrations_free(&comm->registrations);
+    free(atomic_exchange(&comm->roster.actors, NULL));
     directory_retire(comm);
 }
 
@@ -75,6 +79,7 @@ static void release(struct comm *comm) {
     bootstrap_cancel_id(&comm->grow_id, "the communicator that was to grow has been freed");
     generation_disconnect(&comm->current);
     bootstrap_leave(comm->peers);
+    tracer_flush(comm->tracer);
     comm->released = true;
     free_or_linger(comm);
 }
@@ -139,12 +144,18 @@ comm_result_t communicator_check_usable(comm_t comm) {
 comm_result_t communicator_hold_usable(comm_t handle, comm_t *found) {
     COMM_TRY(communicator_hold_initialised(handle, found));
     comm_result_t result = communicator_check_usable(*found);
-    if (result != COMM_SUCCESS) communicator_drop(*found);
+    return result == COMM_SUCCESS ? result : communicator_return(*found, result);
+}
+
+comm_result_t communicator_report(comm_t comm, comm_result_t result) {
+    const struct roster *previous = log_speak_for(&comm->roster);
+    error_report(comm->rank, result);
+    log_speak_for(previous);
     return result;
 }
 
 comm_result_t communicator_return(comm_t comm, comm_result_t result) {
-    if (result != COMM_SUCCESS) error_report(comm->rank, result);
+    if (result != COMM_SUCCESS) communicator_report(comm, result);
     communicator_drop(comm);
     return result;
 }
@@ -174,11 +185,11 @@ bool communicator_settles(comm_t comm, int64_t end_ms) {
 uint64_t communicator_count_finished(comm_t comm, int64_t patience_ms) {
     const struct journal *journal = comm->journal;
     uint64_t started = journal_latest(journal).sequence;
-    bool is_idle = !comm->gpu.context ? !__atomic_load_n(&journal->is_running, __ATOMIC_ACQUIRE)
+    bool is_idle = !comm->gpu.context ? !journal_load(&journal->is_running)
                                       : communicator_settles(comm, system_now_ms() + patience_ms);
     if (is_idle && comm->gpu.context) started = journal_latest(journal).sequence;
-    uint64_t first_failed = __atomic_load_n(&journal->first_failed, __ATOMIC_ACQUIRE);
+    uint64_t first_failed = journal_load(&journal->first_failed);
     if (first_failed) return first_failed - 1;
-    uint64_t doubtful = is_idle ? 0 : __atomic_load_n(&journal->largest_launch, __ATOMIC_RELAXED);
+    uint64_t doubtful = is_idle ? 0 : journal_load(&journal->largest_launch);
     return started - MIN(started, doubtful);
 }

@@ -28,6 +28,9 @@ void communicator_drop(comm_t comm);
 /* Drops the user's reference, if nobody has yet. */
 void communicator_close(comm_t comm);
 
+/* As error_report, in the name of a communicator that is held. */
+comm_result_t communicator_report(comm_t comm, comm_result_t result);
+
 /* Ends an API call that holds `comm`: reports `result`, and returns it. */
 comm_result_t communicator_return(comm_t comm, comm_result_t result);
 

@@ -2,13 +2,13 @@
 #include "base/log.h"
 #include "base/system.h"
 #include "communicator/departure.h"
+#include "communicator/introduction.h"
 #include "device/resident.h"
 
 /* The settings that shape what is on the wire. */
 struct agreement {
     int32_t algorithm, protocol, transports, reproducible;
     int64_t p2p_level, max_blocks;
-    uint64_t identity; /* rank 0's holds */
 };
 
 static comm_result_t prepare(comm_t comm) {
@@ -51,16 +51,9 @@ static const char *first_difference(const struct agreement *a, const struct agre
 
 static comm_result_t compare_settings(comm_t comm, struct agreement *all) {
     struct settings *own = &comm->settings;
-    all[comm->rank] = (struct agreement){own->algorithm,
-                                         own->protocol,
-                                         own->transports,
-                                         own->reproducible,
-                                         own->p2p_level,
-                                         own->max_blocks,
-                                         0};
-    COMM_TRY(system_random(&all[comm->rank].identity, sizeof all->identity));
+    all[comm->rank] = (struct agreement){own->algorithm,    own->protocol,  own->transports,
+                                         own->reproducible, own->p2p_level, own->max_blocks};
     COMM_TRY(bootstrap_all_gather(comm->peers, all, sizeof *all));
-    comm->identity = all[0].identity;
     for (int rank = 0; rank < comm->nranks; rank++) {
         const char *setting = first_difference(&all[0], &all[rank]);
         if (setting)
@@ -84,9 +77,10 @@ static comm_result_t agree_on_settings(comm_t comm) {
 static comm_result_t build_generation(comm_t comm) {
     struct generation_owner owner = {{.rank = comm->rank,
                                       .nranks = comm->nranks,
-                                      .identity = comm->identity,
+                                      .identity = comm->roster.identity,
                                       .journal = comm->journal,
                                       .failure = &comm->failure,
+                                      .trace = tracer_ring(comm->tracer),
                                       .gpu = &comm->gpu,
                                       .kernels = comm->kernels,
                                       .stream = comm->stream},
@@ -110,16 +104,22 @@ static void log_outcome(const struct comm *comm) {
 static comm_result_t connect_ranks(comm_t comm, struct entrance *entrance,
                                    const struct failure *parent) {
     COMM_TRY(meet(comm, entrance, parent));
+    COMM_TRY(introduction_run(comm));
     COMM_TRY(agree_on_settings(comm));
+    if (*comm->settings.trace)
+        COMM_TRY(tracer_open(&comm->tracer, comm->settings.trace, &comm->gpu, &comm->failure));
     COMM_TRY(build_generation(comm));
     log_outcome(comm);
+    bootstrap_forget_cause();
     return bootstrap_all_gather(comm->peers, NULL, 0);
 }
 
 comm_result_t join_communicator(comm_t comm, struct entrance *entrance,
                                 const struct failure *parent) {
     struct gpu_scope scope = gpu_enter(&comm->gpu);
+    const struct roster *previous = log_speak_for(&comm->roster);
     comm_result_t result = connect_ranks(comm, entrance, parent);
+    log_speak_for(previous);
     gpu_leave(&comm->gpu, scope);
     return result;
 }

@@ -9,7 +9,7 @@ static struct assembly assembly_for(const struct descent *descent, comm_t child)
                              .finds_lost = descent->finds_lost,
                              .needs_health = descent->kind == DESCENT_GROW,
                              .aborted = {&parent->aborted, &(child ? child : parent)->aborted},
-                             .doom.rank = parent->rank};
+                             .doom = {.rank = parent->rank, .roster = &parent->roster}};
 }
 
 static comm_result_t confirm(comm_t parent, comm_t child, comm_result_t result) {
@@ -72,7 +72,7 @@ static comm_result_t split_revoked(const struct descent *split, comm_t child,
     struct assembly assembly = assembly_for(split, child);
     COMM_TRY(bootstrap_assemble(parent->peers, &assembly));
     struct journal journal = {0};
-    struct failure failure = {.rank = parent->rank};
+    struct failure failure = {.rank = parent->rank, .roster = &parent->roster};
     struct bootstrap *peers;
     comm_result_t result = bootstrap_join(
         &peers, &assembly.id, parent->rank, parent->nranks, COMM_SUCCESS,

@@ -15,7 +15,7 @@ static void keep_result(struct request *request, comm_result_t result) {
 
 static comm_result_t run_switch(comm_t comm) {
     while (comm->descents_settled != comm->descents_called) system_sleep_us(100);
-    return error_report(comm->rank, suspension_set(comm, !comm->is_suspended));
+    return communicator_report(comm, suspension_set(comm, !comm->is_suspended));
 }
 
 static void run(struct request *request) {

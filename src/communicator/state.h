@@ -5,6 +5,7 @@
 #include "communicator/generation.h"
 #include "communicator/operators.h"
 #include "communicator/registrations.h"
+#include "communicator/tracer.h"
 #include <pthread.h>
 
 struct comm {
@@ -22,8 +23,9 @@ struct comm {
     struct comm *next; /* among those that have been closed */
 
     int rank, nranks;
-    uint64_t identity; /* random, and the same on all ranks */
-    comm_config_t config;
+    struct roster roster;
+    struct actor actor;   /* its `process` is zero until init, unless it is the parent's */
+    comm_config_t config; /* without its name */
     struct failure failure;
     struct settings settings;
     struct gpu gpu;
@@ -31,6 +33,7 @@ struct comm {
     const struct kernels *kernels;
     comm_stream_t stream; /* for set-up; it never waits for a peer */
     struct journal *journal;
+    struct tracer *tracer;
     struct bootstrap *peers;
     struct generation current;
     struct operators operators;

@@ -21,6 +21,7 @@ static comm_result_t configure(comm_t *comm, comm_config_t *ours,
     struct compat_config theirs = {.blocking = COMPAT_UNSET, .max_blocks = COMPAT_UNSET};
     COMPAT_TRY(compat_read_struct(&theirs, sizeof theirs, config));
     *ours = (comm_config_t)COMM_CONFIG_INIT;
+    ours->name = theirs.name;
     ours->nonblocking = theirs.blocking == 0;
     ours->max_blocks = theirs.max_blocks == COMPAT_UNSET ? 0 : theirs.max_blocks;
     return compat_apply_environment();

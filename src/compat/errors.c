@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MESSAGE_BYTES = 1024 };
+enum { MESSAGE_BYTES = 2048 };
 
 /* Kept here, since libcomm knows neither the drop-in's own errors nor, when PyTorch asks with a
  * NULL communicator, which one it has just seen fail. */

@@ -33,6 +33,9 @@ struct compat_config {
     int cluster_size;
     int min_blocks;
     int max_blocks;
+    const char *network;
+    int shares_resources, traffic_class;
+    const char *name;
 };
 
 /* ncclCollConfig_t. */

@@ -127,6 +127,9 @@ static void leave(struct bootstrap *peers) {
         bootstrap_say_goodbye(peers, deadline_after(system_now_ms(), limit_ms));
         loop_leave(&peers->member);
     }
+    if (peers->has_desk) desk_release();
+    inquest_free(peers->stall.inquest);
+    ledger_free(peers);
     listener_close(peers->listener);
     control_free_ties(peers);
     handover_free(peers);

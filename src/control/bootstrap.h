@@ -9,6 +9,7 @@
 #include "base/journal.h"
 #include "base/settings.h"
 #include "control/booking.h"
+#include "control/status/meter.h"
 
 struct bootstrap;
 
@@ -64,6 +65,14 @@ comm_result_t bootstrap_all_gather(struct bootstrap *peers, void *all, size_t by
 /* A number shared by exactly those ranks that can pass descriptors to each other, unless
  * COMM_HOST_ID tells them apart. */
 uint64_t bootstrap_host_token(const struct settings *settings);
+
+/* The process has made a communicator, so what went wrong before is no cause of later failures. */
+void bootstrap_forget_cause(void);
+
+/* The one for this rank's links with `peer`, all of which it times at the same end. It lasts as
+ * long as `peers`. NULL without memory. */
+struct meter *bootstrap_find_meter(struct bootstrap *peers, int peer, bool is_sending,
+                                   const char *transport);
 
 /* ---- After a loss; these work on a communicator that has failed ---- */
 

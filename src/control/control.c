@@ -1,5 +1,6 @@
 /* The control thread and its ties: who is there, and spreading the word when one is not. */
 #include "control/control.h"
+#include "base/log.h"
 #include "base/system.h"
 #include <stdio.h>
 #include <string.h>
@@ -57,6 +58,10 @@ void control_admit(void *context, int socket, const struct greeting *greeting, s
     (void)key; /* a rank has only one */
     struct bootstrap *peers = context;
     bool is_rank = greeting->rank >= 0 && greeting->rank < peers->nranks;
+    if (greeting->purpose == PURPOSE_STATUS && peers->has_desk) {
+        desk_admit(socket);
+        return;
+    }
     if (is_rank && greeting->purpose == PURPOSE_SOCKET) {
         handover_admit(peers, socket, greeting);
         return;
@@ -146,6 +151,8 @@ static struct notice pending_notice(comm_result_t result, int rank) {
 void control_fail(struct bootstrap *peers, comm_result_t result) {
     if (control_has_failed(peers)) return;
     peers->finding = pending_notice(result, peers->rank);
+    causes_note(peers, peers->finding.text, NO_RANK);
+    if (result == COMM_ERROR_REMOTE) causes_explain(peers);
     failure_raise(peers->owner.failure, result);
 }
 
@@ -160,6 +167,7 @@ void control_hear(struct bootstrap *peers, struct tie *tie, const struct message
     case MESSAGE_GATHER: gather_hear(peers, tie, message); break;
     case MESSAGE_CLAIM: stall_hear_claim(peers, &message->claim); break;
     case MESSAGE_LOSS: losses_note(peers, &message->notice); break;
+    case MESSAGE_CAUSE: causes_hear(peers, &message->cause); break;
     case MESSAGE_LEFT_OUT: peers->is_left_out = true; break;
     case MESSAGE_FAILURE:
         control_fail(peers, error_set(message->notice.result, "%s", message->notice.text));
@@ -239,7 +247,8 @@ static void take_up_failure(struct bootstrap *peers, int64_t now_ms) {
     const struct failure *failure = peers->owner.failure;
     comm_result_t result = failure_result(failure);
     peers->failed_ms = now_ms;
-    if (peers->finding.result && strcmp(peers->finding.text, failure->message) == 0) return;
+    if (peers->finding.result && strstr(failure->message, peers->finding.text) == failure->message)
+        return;
     if (result == COMM_ERROR_ABORTED) {
         /* Some programs end by aborting, so it counts as an exit does. */
         error_format("rank %d %s the communicator", peers->rank,
@@ -251,10 +260,12 @@ static void take_up_failure(struct bootstrap *peers, int64_t now_ms) {
     error_format("rank %d failed: %s", peers->rank, failure->message);
     bool is_shared = result == COMM_ERROR_USAGE || result == COMM_ERROR_TIMEOUT;
     peers->finding = pending_notice(is_shared ? result : COMM_ERROR_REMOTE, peers->rank);
+    causes_note(peers, peers->finding.text, NO_RANK);
 }
 
 static void spread_news(struct bootstrap *peers, int64_t now_ms) {
     if (!peers->failed_ms && control_has_failed(peers)) take_up_failure(peers, now_ms);
+    causes_tell(peers);
     for (struct tie *tie = peers->ties; tie; tie = tie->next) {
         if (peers->loss.result && !tie->told_loss) {
             tie->told_loss = true;
@@ -334,8 +345,17 @@ static void act(struct bootstrap *peers) {
 static void step(void *context) {
     struct bootstrap *peers = context;
     pthread_mutex_lock(&peers->lock);
+    log_speak_for(peers->owner.failure->roster);
     if (!peers->has_ended) act(peers);
+    log_speak_for(NULL);
     pthread_mutex_unlock(&peers->lock);
+}
+
+struct bootstrap *control_next_in_process(const struct loop_member *member,
+                                          const struct bootstrap *previous) {
+    member = previous ? previous->member.next : loop_members(member);
+    while (member && member->step != step) member = member->next;
+    return member ? member->context : NULL;
 }
 
 comm_result_t control_start(struct bootstrap *peers, const struct contact neighbours[RANK_BITS]) {
@@ -343,7 +363,8 @@ comm_result_t control_start(struct bootstrap *peers, const struct contact neighb
         peers->contacts[peers->ahead[level]->peer] = neighbours[level];
         dial_tie(peers, peers->ahead[level]);
     }
-    peers->has_started = true;
+    COMM_TRY(desk_acquire());
+    peers->has_desk = peers->has_started = true;
     peers->member.step = step;
     peers->member.context = peers;
     return loop_join(&peers->member, LOOP_CONTROL);

@@ -13,6 +13,8 @@
 #include "control/connection.h"
 #include "control/listener.h"
 #include "control/loop.h"
+#include "control/status/inquest.h"
+#include "control/status/report.h"
 #include <pthread.h>
 
 enum {
@@ -59,6 +61,7 @@ struct approach {
     struct paths *paths;        /* once they have been asked for */
     struct handover *handovers; /* oldest first */
     _Atomic uint32_t news;
+    struct meter *meter; /* or NULL */
 };
 
 struct gather {
@@ -69,9 +72,6 @@ struct gather {
     uint32_t count;
     int64_t started_ms;
 };
-
-/* One more kind of wait than the journal has. */
-enum { WAIT_GATHER = WAIT_KINDS };
 
 struct wait {
     int kind, peer;
@@ -92,6 +92,20 @@ struct stall {
     int64_t claimed_ms, longest_ms;
     bool is_reported, is_counting;
     int asked, settled; /* the ranks below these have been asked, and have answered or will not */
+    struct inquest *inquest; /* NULL, or of the claim that this rank is counting for */
+};
+
+/* Counts since init. */
+struct tally {
+    int64_t ms;
+    uint64_t waited_us, collectives, transfers;
+};
+
+struct ledger {
+    struct tally seen,
+        tallies[2]; /* the latest, and two earlier ones: the older begins the window */
+    int64_t opened_ms, started_ms, active_ms;
+    struct meter *meters;
 };
 
 struct bootstrap {
@@ -107,7 +121,7 @@ struct bootstrap {
     pthread_mutex_t lock;
     pthread_cond_t changed;
     struct loop_member member;
-    bool has_started, has_ended;
+    bool has_desk, has_started, has_ended;
     int64_t leave_by_ms, ticked_ms;
 
     struct listener *listener;
@@ -128,6 +142,8 @@ struct bootstrap {
     struct gather gather;
     struct watchdog watchdog;
     struct stall stall;
+    struct ledger ledger;
+    uint32_t told_cause;
 
     bool data_trails; /* a rank may leave before all that it has sent has arrived */
     bool is_revoked, has_agreed;
@@ -158,7 +174,22 @@ comm_result_t arrival_run(struct bootstrap *peers, struct invitation *invitation
 
 void assembly_free(struct bootstrap *peers);
 
+/* ---- causes.c ---- */
+
+/* Something has gone wrong in this communicator. `lost_rank` is NO_RANK unless it is a loss. */
+void causes_note(struct bootstrap *peers, const char *text, int lost_rank);
+void causes_hear(struct bootstrap *peers, const struct cause *cause);
+void causes_tell(struct bootstrap *peers);
+
+/* Adds the first cause to the pending message, if it is another. */
+void causes_explain(const struct bootstrap *peers);
+const char *causes_text(void);
+
 /* ---- control.c ---- */
+
+/* During a step of `member`: the process's bootstrap after `previous`, or the first; or NULL. */
+struct bootstrap *control_next_in_process(const struct loop_member *member,
+                                          const struct bootstrap *previous);
 
 listener_admit control_admit;
 comm_result_t control_create_ties(struct bootstrap *peers);
@@ -222,8 +253,24 @@ void redial_tie(struct bootstrap *peers, struct tie *tie, int64_t now_ms);
 /* When a tie that is CONNECTION_CUT next needs redial_tie. */
 int64_t redial_due_ms(const struct bootstrap *peers, const struct tie *tie);
 
+/* ---- status/desk.c ---- */
+
+/* Around a bootstrap's time in the loop. */
+comm_result_t desk_acquire(void);
+void desk_release(void);
+
+/* On the control thread: takes over an observer's socket. */
+void desk_admit(int socket);
+
+/* ---- status/ledger.c ---- */
+
+void ledger_tick(struct bootstrap *peers, int64_t now_ms);
+comm_result_t ledger_report(struct bootstrap *peers, struct buffer *ranks, struct buffer *links);
+void ledger_free(struct bootstrap *peers);
+
 /* ---- watchdog.c ---- */
 
+void watchdog_find_latest(struct bootstrap *peers);
 void watchdog_fill_status(struct bootstrap *peers, struct status *status);
 void watchdog_hear_status(struct bootstrap *peers, struct tie *tie, const struct message *message);
 void watchdog_tick(struct bootstrap *peers, int64_t now_ms);

@@ -2,23 +2,14 @@
 #include "base/error.h"
 #include "base/types.h"
 #include <inttypes.h>
-#include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
 
 enum { PHRASE_BYTES = 160, MAX_RANGES = 24 };
 
-void describe_append(char *text, size_t bytes, const char *format, ...) {
-    size_t used = strlen(text);
-    va_list values;
-    va_start(values, format);
-    vsnprintf(text + used, bytes - used, format, values);
-    va_end(values);
-}
-
 void describe_operation(const struct operation *operation, char *text, size_t bytes) {
-    describe_append(text, bytes, "%s #%" PRIu64 " of %" PRIu64 " %s", kind_name(operation->kind),
-                    operation->sequence, operation->count, type_name(operation->type));
+    text_append(text, bytes, "%s #%" PRIu64 " of %" PRIu64 " %s", kind_name(operation->kind),
+                operation->sequence, operation->count, type_name(operation->type));
 }
 
 void describe_absent_ranks(const uint8_t *present, int nranks, char *text, size_t bytes) {
@@ -29,11 +20,11 @@ void describe_absent_ranks(const uint8_t *present, int nranks, char *text, size_
         if (present[rank]) continue;
         int first = rank;
         while (rank + 1 < nranks && !present[rank + 1]) rank++;
-        describe_append(text, bytes, "%s %d", ranges++ ? "," : "", first);
-        if (rank > first) describe_append(text, bytes, "-%d", rank);
+        text_append(text, bytes, "%s %d", ranges++ ? "," : "", first);
+        if (rank > first) text_append(text, bytes, "-%d", rank);
         absent -= rank - first + 1;
     }
-    if (absent) describe_append(text, bytes, " and %d more", absent);
+    if (absent) text_append(text, bytes, " and %d more", absent);
 }
 
 bool operations_agree(const struct operation *a, const struct operation *b) {
@@ -50,9 +41,9 @@ static void describe_side(int rank, const struct operation *own, const struct op
              same_kind ? "" : " on", own->count,
              own->kind == KIND_TRANSFER ? "bytes" : type_name(own->type));
     if (same_kind && own->op != other->op)
-        describe_append(text, PHRASE_BYTES, " with operator %s", op_name(own->op));
+        text_append(text, PHRASE_BYTES, " with operator %s", op_name(own->op));
     if (same_kind && own->root != other->root)
-        describe_append(text, PHRASE_BYTES, " with root %d", own->root);
+        text_append(text, PHRASE_BYTES, " with root %d", own->root);
 }
 
 void describe_mismatch(int rank, const struct operation *mine, int peer,

@@ -3,11 +3,7 @@
 #define COMM_CONTROL_DESCRIBE_H
 
 #include "base/signature.h"
-#include <stddef.h>
-
-/* Adds to the end of the string in `text`, as far as it fits. */
-__attribute__((format(printf, 3, 4))) void describe_append(char *text, size_t bytes,
-                                                           const char *format, ...);
+#include "base/text.h"
 
 /* Appends "all-reduce #7 of 1024 float32". */
 void describe_operation(const struct operation *operation, char *text, size_t bytes);

@@ -21,7 +21,7 @@ struct pending {
 
 struct listener {
     int socket_count, sockets[CONTACT_MAX_ADDRESSES + 1]; /* TCP, and perhaps one unix socket */
-    struct key key;
+    struct key key, observer_key;
     uint64_t name;
     listener_recognise *recognise;
     listener_admit *admit;
@@ -88,6 +88,7 @@ comm_result_t listener_open(struct listener **opened, struct contact *contact,
     struct listener *listener;
     COMM_TRY(SYSTEM_ALLOCATE(listener, 1));
     listener->key = contact_key(contact, options->secret);
+    listener->observer_key = contact_key(contact, wire_observer_secret(options->secret));
     listener->name = contact->name;
     listener->recognise = options->recognise;
     listener->admit = options->admit;
@@ -125,7 +126,8 @@ static bool hear(struct listener *listener, struct pending *pending, int64_t now
     int error = socket_receive_whole(pending->socket, hello, sizeof *hello, &pending->received);
     if (error) return error == EAGAIN;
     const struct challenge *challenge = &pending->challenge;
-    struct key key = listener->key;
+    struct key key =
+        hello->greeting.purpose == PURPOSE_STATUS ? listener->observer_key : listener->key;
     bool proved = listener->recognise
                       ? listener->recognise(listener->context, challenge, hello, &key)
                       : hello->proof == wire_proof(key, PROVER_DIALER, challenge, hello);

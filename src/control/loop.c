@@ -138,7 +138,7 @@ static void *run(void *argument) {
 /* ---- Members ---- */
 
 static comm_result_t start(struct loop *loop) {
-    static const char *const names[LOOP_COUNT] = {"comm-control", "comm-links"};
+    static const char *const names[LOOP_COUNT] = {"comm-control", "comm-links", "comm-trace"};
     const char *name = names[loop - loops];
     loop->bell = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
     if (loop->bell >= 0) loop->parked = epoll_create1(EPOLL_CLOEXEC);
@@ -165,6 +165,10 @@ comm_result_t loop_join(struct loop_member *member, enum loop_name name) {
     pthread_mutex_unlock(&loop->lock);
     pthread_mutex_unlock(&loop->life_lock);
     return result;
+}
+
+struct loop_member *loop_members(const struct loop_member *member) {
+    return member->loop ? member->loop->members : NULL;
 }
 
 void loop_wake(struct loop_member *member) {

@@ -12,6 +12,7 @@
 enum loop_name {
     LOOP_CONTROL,
     LOOP_LINKS, /* apart, because a device may take seconds over a call */
+    LOOP_TRACE, /* and so may a file system */
     LOOP_COUNT
 };
 
@@ -40,6 +41,10 @@ void loop_wake(struct loop_member *member);
 
 /* Afterwards `step` is neither running nor called again. The member need not have joined. */
 void loop_leave(struct loop_member *member);
+
+/* During a step of `member`: the first of all that share its thread, or NULL if it has none. The
+ * others follow by `next`. */
+struct loop_member *loop_members(const struct loop_member *member);
 
 static inline bool loop_has(const struct loop_member *member) { return member->loop; }
 

@@ -10,6 +10,7 @@ void losses_note(struct bootstrap *peers, const struct notice *loss) {
     if (is_first) {
         peers->loss = *loss;
         peers->loss_ms = system_now_ms();
+        causes_note(peers, loss->text, loss->rank);
     }
     peers->saw_silence |= loss->result == COMM_ERROR_TIMEOUT;
     if (loss->result == COMM_ERROR_ABORTED || loss->rank == peers->rank || loss->rank < 0 ||

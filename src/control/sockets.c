@@ -146,6 +146,12 @@ union address socket_peer_address(int socket) {
     return address_from_socket(&address.any);
 }
 
+bool socket_is_own_users(int socket) {
+    struct ucred peer;
+    return getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof peer}) == 0 &&
+           peer.uid == geteuid();
+}
+
 bool socket_send_whole(int socket, const void *message, size_t bytes) {
     return send(socket, message, bytes, MSG_NOSIGNAL) == (ssize_t)bytes;
 }

@@ -49,6 +49,9 @@ void socket_set_option(int socket, int level, int name, int value);
 union address socket_own_address(int socket);
 union address socket_peer_address(int socket);
 
+/* Whether the other end of a unix socket runs as this process's user. */
+bool socket_is_own_users(int socket);
+
 /* Sends a few bytes on a connection whose buffer is still empty. */
 bool socket_send_whole(int socket, const void *message, size_t bytes);
 

@@ -1,6 +1,6 @@
 /* The warning and the timeout for a long wait. One of the waiting ranks claims the report, asks
  * every rank what it is doing, and names those that are missing. It asks each directly, since a
- * stopped rank would pass nothing on. */
+ * stopped rank would pass nothing on. Meanwhile an inquest looks for what they in turn wait for. */
 #include "base/log.h"
 #include "base/system.h"
 #include "control/control.h"
@@ -21,21 +21,21 @@ void stall_describe_wait(const struct bootstrap *peers, const struct wait *wait,
     if (wait->kind == WAIT_COLLECTIVE)
         describe_operation(&peers->watchdog.latest, text, bytes);
     else if (wait->kind == WAIT_GATHER)
-        describe_append(text, bytes, "init or split");
+        text_append(text, bytes, "init or split");
     else
-        describe_append(text, bytes, "a %s rank %d",
-                        wait->kind == WAIT_SEND ? "send to" : "receive from", wait->peer);
+        text_append(text, bytes, "a %s rank %d",
+                    wait->kind == WAIT_SEND ? "send to" : "receive from", wait->peer);
 }
 
 void stall_describe_progress(const struct bootstrap *peers, int rank, char *text, size_t bytes) {
     static const char *const verbs[WAIT_KINDS] = {"in it for", "to send to", "to receive from"};
     const struct sighting *sighting = &peers->sightings[rank];
-    describe_append(text, bytes, sighting->latest.sequence ? "last started " : "no collective yet");
+    text_append(text, bytes, sighting->latest.sequence ? "last started " : "no collective yet");
     if (sighting->latest.sequence) describe_operation(&sighting->latest, text, bytes);
     for (int kind = 0; kind < WAIT_KINDS; kind++)
         if (sighting->waits[kind])
-            describe_append(text, bytes, ", waits %s rank %d", verbs[kind],
-                            journal_wait_peer(sighting->waits[kind]));
+            text_append(text, bytes, ", waits %s rank %d", verbs[kind],
+                        journal_wait_peer(sighting->waits[kind]));
 }
 
 static bool is_silent(const struct bootstrap *peers, int rank) {
@@ -54,12 +54,12 @@ static bool is_missing(const struct bootstrap *peers, const struct wait *wait, i
 }
 
 static void describe_rank(const struct bootstrap *peers, int rank, char *text, size_t bytes) {
-    describe_append(text, bytes, "rank %d (%s", rank,
-                    peers->sightings[rank].presence != PRESENT ? "has left; "
-                    : is_silent(peers, rank) ? "does not respond, perhaps stopped; as last heard, "
-                                             : "");
+    text_append(text, bytes, "rank %d (%s", rank,
+                peers->sightings[rank].presence != PRESENT ? "has left; "
+                : is_silent(peers, rank) ? "does not respond, perhaps stopped; as last heard, "
+                                         : "");
     stall_describe_progress(peers, rank, text, bytes);
-    describe_append(text, bytes, ")");
+    text_append(text, bytes, ")");
 }
 
 static void describe_missing(const struct bootstrap *peers, const struct wait *wait, char *text,
@@ -67,11 +67,11 @@ static void describe_missing(const struct bootstrap *peers, const struct wait *w
     int missing = 0;
     for (int rank = 0; rank < peers->stall.settled; rank++) {
         if (!is_missing(peers, wait, rank) || ++missing > MAX_NAMED) continue;
-        describe_append(text, bytes, missing == 1 ? "Missing: " : ", ");
+        text_append(text, bytes, missing == 1 ? "Missing: " : ", ");
         describe_rank(peers, rank, text, bytes);
     }
     if (!missing) {
-        describe_append(text, bytes, "No rank is known to be missing; it waits for ");
+        text_append(text, bytes, "No rank is known to be missing; it waits for ");
         describe_rank(peers, wait->peer, text, bytes);
     }
     uint8_t *present = missing > MAX_NAMED ? calloc(peers->stall.settled, 1) : NULL;
@@ -80,7 +80,7 @@ static void describe_missing(const struct bootstrap *peers, const struct wait *w
     for (int rank = 0; rank < peers->stall.settled; rank++)
         present[rank] = !is_missing(peers, wait, rank);
     describe_absent_ranks(present, peers->stall.settled, all, sizeof all);
-    describe_append(text, bytes, "; in all, %s", all);
+    text_append(text, bytes, "; in all, %s", all);
     free(present);
 }
 
@@ -91,14 +91,21 @@ static void report(struct bootstrap *peers, const struct wait *wait) {
                                                       : "COMM_TIMEOUT";
     char text[ERROR_MESSAGE_BYTES] = "";
     stall_describe_wait(peers, wait, text, sizeof text);
-    describe_append(text, sizeof text, " %s %.1f s on rank %d (%s). ",
-                    is_timeout ? "timed out after" : "has been waiting for", wait->ms / 1e3,
-                    peers->rank, setting);
+    text_append(text, sizeof text, " %s %.1f s on rank %d (%s). ",
+                is_timeout ? "timed out after" : "has been waiting for", wait->ms / 1e3,
+                peers->rank, setting);
+    const char *finding = peers->stall.inquest ? inquest_finding(peers->stall.inquest) : "";
+    if (*finding) text_append(text, sizeof text, "Cause: %s. ", finding);
     describe_missing(peers, wait, text, sizeof text);
     if (is_timeout)
         control_fail(peers, error_set(COMM_ERROR_TIMEOUT, "%s", text));
     else
         log_warn(peers->rank, "%s", text);
+}
+
+static void end_inquest(struct stall *stall) {
+    inquest_free(stall->inquest);
+    stall->inquest = NULL;
 }
 
 void stall_hear_claim(struct bootstrap *peers, const struct claim *claim) {
@@ -111,6 +118,7 @@ void stall_hear_claim(struct bootstrap *peers, const struct claim *claim) {
     stall->is_reported = true;
     stall->is_counting = claim->rank == peers->rank;
     stall->asked = stall->settled = 0;
+    end_inquest(stall);
     control_flood(peers, MESSAGE_CLAIM, claim);
 }
 
@@ -118,6 +126,10 @@ void stall_step(struct bootstrap *peers, int64_t now_ms) {
     struct stall *stall = &peers->stall;
     if (!stall->is_counting || !peers->knows_contacts || now_ms < stall->claimed_ms + SETTLE_MS)
         return;
+    const struct roster *roster = peers->owner.failure->roster;
+    if (stall->asked == 0 && roster_actor(roster, peers->rank))
+        stall->inquest = inquest_start(roster->identity, peers->rank, &peers->contacts[peers->rank],
+                                       peers->secret);
     int unanswered = 0;
     for (int rank = stall->settled; rank < peers->nranks && unanswered < MAX_ASKED; rank++) {
         struct sighting *sighting = &peers->sightings[rank];
@@ -149,9 +161,11 @@ void stall_tick(struct bootstrap *peers, const struct wait *longest, int64_t now
     if (stall->is_counting) {
         bool is_counted = stall->settled == peers->nranks || !peers->knows_contacts ||
                           now_ms >= stall->claimed_ms + CENSUS_MS;
+        is_counted &= !stall->inquest || inquest_finding(stall->inquest);
         bool goes_on = stall->claim.is_timeout ? is_timeout : is_long;
         if (is_counted && goes_on) report(peers, longest);
         stall->is_counting = goes_on && !is_counted;
+        if (!stall->is_counting) end_inquest(stall);
         return;
     }
     uint64_t sequence = longest->kind == WAIT_COLLECTIVE ? peers->watchdog.latest.sequence : 0;

@@ -13,16 +13,8 @@ enum {
         15000, /* data that a plug-in has taken from a rank may outlast it by an outage */
 };
 
-static uint64_t load(const uint64_t *word) { return __atomic_load_n(word, __ATOMIC_ACQUIRE); }
-
 static bool unpack(struct journal_entry entry, struct operation *operation) {
     return journal_unpack_entry(entry, operation) && operation->sequence;
-}
-
-static struct journal_entry pack(const struct operation *operation) {
-    uint64_t signature =
-        signature_pack(operation->count, operation->kind, operation->type, operation->op);
-    return journal_pack_entry(signature, operation->root, operation->sequence);
 }
 
 static bool find_own(const struct bootstrap *peers, uint64_t sequence, struct operation *own) {
@@ -31,22 +23,22 @@ static bool find_own(const struct bootstrap *peers, uint64_t sequence, struct op
            own->sequence == sequence;
 }
 
-static void find_latest(struct bootstrap *peers) {
+void watchdog_find_latest(struct bootstrap *peers) {
     struct operation latest = journal_latest(peers->owner.journal);
     if (latest.sequence > peers->watchdog.latest.sequence) peers->watchdog.latest = latest;
 }
 
 void watchdog_fill_status(struct bootstrap *peers, struct status *status) {
-    find_latest(peers);
+    watchdog_find_latest(peers);
     *status = (struct status){.gathers = peers->gather.count,
                               .witnessed_rank = control_next_present(peers, -1)};
-    status->witnessed = pack(&peers->sightings[status->witnessed_rank].latest);
+    status->witnessed = journal_pack_operation(&peers->sightings[status->witnessed_rank].latest);
     struct operation own;
     for (uint64_t age = 0; age < STATUS_HISTORY; age++)
         if (find_own(peers, peers->watchdog.latest.sequence - age, &own))
-            status->recent[age] = pack(&own);
+            status->recent[age] = journal_pack_operation(&own);
     for (int kind = 0; kind < WAIT_KINDS; kind++)
-        status->waits[kind] = load(&peers->owner.journal->waits[kind]);
+        status->waits[kind] = journal_load(&peers->owner.journal->waits[kind]);
 }
 
 /* Oldest first: the first difference is the cause of the later ones. */
@@ -113,7 +105,7 @@ static void explain_fault(struct bootstrap *peers, uint64_t fault, int64_t now_m
     journal_unpack_entry(journal_load_entry(&journal->fault_theirs), &theirs);
     /* A slot's number is its link's, cut short. */
     if (operations_agree(&mine, &peers->watchdog.latest)) mine = peers->watchdog.latest;
-    int peer = (int)(load(&journal->fault_peer) % peers->nranks);
+    int peer = (int)(journal_load(&journal->fault_peer) % peers->nranks);
     /* The slot may be from an earlier or later call of the peer's, which its history would show. */
     int64_t *seen_ms = &peers->watchdog.fault_seen_ms;
     struct tie *tie = control_reach(peers, peer, now_ms + PROBE_MS);
@@ -188,8 +180,9 @@ void bootstrap_expect_trailing_data(struct bootstrap *peers) {
 void watchdog_tick(struct bootstrap *peers, int64_t now_ms) {
     const struct journal *journal = peers->owner.journal;
     const struct gather *gather = &peers->gather;
-    uint64_t fault = load(&journal->fault), before = peers->watchdog.latest.sequence;
-    find_latest(peers);
+    uint64_t fault = journal_load(&journal->fault), before = peers->watchdog.latest.sequence;
+    watchdog_find_latest(peers);
+    ledger_tick(peers, now_ms);
     if (fault != FAULT_NONE || peers->watchdog.latest.sequence != before)
         peers->watchdog.busy_ms = now_ms;
     if (fault != FAULT_NONE) {
@@ -201,7 +194,7 @@ void watchdog_tick(struct bootstrap *peers, int64_t now_ms) {
         *longest = (struct wait){WAIT_GATHER, peers->ahead[gather->level]->peer,
                                  now_ms - gather->started_ms};
     for (int kind = 0; kind < WAIT_KINDS; kind++) {
-        uint64_t word = load(&journal->waits[kind]);
+        uint64_t word = journal_load(&journal->waits[kind]);
         waits[kind] = (struct wait){kind, journal_wait_peer(word) % peers->nranks,
                                     time_waited(&peers->watchdog, kind, word, now_ms)};
         if (waits[kind].ms > longest->ms) longest = &waits[kind];

@@ -18,7 +18,8 @@ size_t wire_body_bytes(enum message_type type) {
                                                 [MESSAGE_QUERY] = sizeof(struct status),
                                                 [MESSAGE_ANSWER] = sizeof(struct status),
                                                 [MESSAGE_GOODBYE] = sizeof(struct status),
-                                                [MESSAGE_CLAIM] = sizeof(struct claim)};
+                                                [MESSAGE_CLAIM] = sizeof(struct claim),
+                                                [MESSAGE_CAUSE] = sizeof(struct cause)};
     return bytes[type];
 }
 
@@ -26,8 +27,8 @@ static bool is_failure(int32_t result) {
     return result > COMM_SUCCESS && result <= COMM_ERROR_ABORTED && result != COMM_IN_PROGRESS;
 }
 
-static void clean_text(char text[ERROR_MESSAGE_BYTES]) {
-    text[ERROR_MESSAGE_BYTES - 1] = '\0';
+static void clean_text(char text[WIRE_TEXT_BYTES]) {
+    text[WIRE_TEXT_BYTES - 1] = '\0';
     for (; *text; text++)
         if ((unsigned char)*text < ' ') *text = ' ';
 }
@@ -52,6 +53,7 @@ static bool decode_body(struct message *message) {
         return decode_join(&message->join, message->body, message->bytes);
     if (message->bytes != wire_body_bytes(message->type)) return false;
     memcpy(message->neighbours, message->body, message->bytes); /* the union's largest member */
+    if (message->type == MESSAGE_CAUSE) clean_text(message->cause.text);
     if (message->type != MESSAGE_FAILURE && message->type != MESSAGE_LOSS) return true;
     clean_text(message->notice.text);
     return is_failure(message->notice.result);

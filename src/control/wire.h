@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "base/journal.h"
+#include "base/roster.h"
 #include "control/contact.h"
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "structs travel as they lie in memory");
@@ -33,6 +34,7 @@ enum purpose {
     PURPOSE_DESCRIPTOR, /* to fetch the descriptor offered under the tag */
     PURPOSE_PING,       /* to see that a rank is there; it hangs up */
     PURPOSE_COUNCIL,    /* for one question of a shrink */
+    PURPOSE_STATUS,     /* from an observer, who proves a secret that is good for nothing else */
 };
 
 struct greeting {
@@ -51,6 +53,10 @@ enum prover { PROVER_DIALER, PROVER_LISTENER };
 uint64_t wire_proof(struct key key, enum prover prover, const struct challenge *challenge,
                     const struct hello *hello);
 
+static inline struct key wire_observer_secret(struct key secret) {
+    return proof_derive_key(secret, "status", sizeof "status");
+}
+
 /* ---- Messages ---- */
 
 enum message_type {
@@ -59,18 +65,25 @@ enum message_type {
     MESSAGE_HOLD,      /* the verdict will come on this connection */
     MESSAGE_CALL_BACK, /* the verdict will come on a new one */
     MESSAGE_START,     /* neighbours: all ranks have come */
-    MESSAGE_GATHER,    /* of any length: one round's parts, or a council's paper */
-    MESSAGE_LOSS,      /* notice: a rank is gone, but running operations may yet finish */
-    MESSAGE_QUERY,     /* status */
-    MESSAGE_ANSWER,    /* status */
-    MESSAGE_GOODBYE,   /* status */
+    MESSAGE_GATHER,  /* of any length: one round's parts, a council's paper, or a status question or
+                        answer */
+    MESSAGE_LOSS,    /* notice: a rank is gone, but running operations may yet finish */
+    MESSAGE_QUERY,   /* status */
+    MESSAGE_ANSWER,  /* status */
+    MESSAGE_GOODBYE, /* status */
     MESSAGE_CLAIM,
     MESSAGE_COME_AGAIN, /* the rendezvous has no meeting for this rank at present */
     MESSAGE_LEFT_OUT,   /* the sender has shrunk without this rank */
+    MESSAGE_CAUSE,
     MESSAGE_TYPES
 };
 
-enum { WIRE_MAX_BYTES = 1 << 16, WIRE_MAX_GATHER_BYTES = 1 << 30, STATUS_HISTORY = 32 };
+enum {
+    WIRE_TEXT_BYTES = 1024,
+    WIRE_MAX_BYTES = 1 << 16,
+    WIRE_MAX_GATHER_BYTES = 1 << 30,
+    STATUS_HISTORY = 32
+};
 
 struct frame_header {
     uint32_t type, bytes;
@@ -85,14 +98,14 @@ struct join {
     struct contact contact;
     struct ticket ticket, caller; /* these and the next two only under COMM_ID */
     uint32_t origin, has_turn;    /* as its booking says */
-    char text[ERROR_MESSAGE_BYTES];
+    char text[WIRE_TEXT_BYTES];
 };
 
 /* The result of a loss is COMM_ERROR_REMOTE if the rank has ended, COMM_ERROR_TIMEOUT if it is
  * silent, and COMM_ERROR_ABORTED if it has only revoked the communicator. */
 struct notice {
     int32_t result, rank;
-    char text[ERROR_MESSAGE_BYTES];
+    char text[WIRE_TEXT_BYTES];
 };
 
 struct status {
@@ -111,6 +124,13 @@ struct claim {
     uint32_t is_timeout;
 };
 
+/* The first thing that went wrong in the job, in any communicator. */
+struct cause {
+    uint64_t identity;          /* of that communicator */
+    struct actor lost;          /* zeros, or the rank whose loss it is */
+    char text[WIRE_TEXT_BYTES]; /* with its legend */
+};
+
 struct message {
     enum message_type type;
     const char *body; /* in the buffer that was decoded */
@@ -121,6 +141,7 @@ struct message {
         struct contact neighbours[RANK_BITS];
         struct status status;
         struct claim claim;
+        struct cause cause;
     };
 };
 

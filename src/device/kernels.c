@@ -32,8 +32,9 @@ EMBED(send_recv);
 EMBED(probe);
 EMBED(exchange);
 EMBED(stages);
+EMBED(mark);
 
-/* Kernels are named file_protocol_type. */
+/* Kernels are named ncclKernel_libcomm_file_protocol_type. */
 static const struct source {
     const char *name, *image;
     bool protocols[2], typed;
@@ -47,6 +48,7 @@ static const struct source {
     {"stages", stages_image, {true, true}, true},
     {"send_recv", send_recv_image, {true, true}, false},
     {"probe", probe_image, {true, false}, false},
+    {"mark", mark_image, {true, false}, false},
 };
 
 /* Overlapped launches need Hopper's instructions, and this driver to be captured in graphs. */
@@ -94,9 +96,9 @@ static comm_result_t load_file(struct kernels *kernels, int index) {
     for (int latency = 0; latency < 2; latency++)
         for (int type = 0; type < TYPE_COUNT; type++) {
             if (!source->protocols[latency] || (!source->typed && type != COMM_UINT8)) continue;
-            char name[64];
-            snprintf(name, sizeof name, "%s_%s_%s", source->name, latency ? "latency" : "bandwidth",
-                     type_name(type));
+            char name[96];
+            snprintf(name, sizeof name, "ncclKernel_libcomm_%s_%s_%s", source->name,
+                     latency ? "latency" : "bandwidth", type_name(type));
             cuda_function_t *function = &file->functions[latency][type];
             CUDA_TRY(module_function, function, file->module, name);
             int ptx_version; /* asking for it also forces the load */

@@ -32,4 +32,28 @@ static inline int task_round(const struct transfer *transfer, int rank, int nran
     return transfer->peer == rank ? 0 : 1 + wrap(rank + transfer->peer, nranks);
 }
 
+static inline void task_count_calls(const struct task_list *list) {
+    journal_add(&list->engine->view.journal->collectives_called, list->collective_count);
+    journal_add(&list->engine->view.journal->transfers_called, list->transfer_count);
+}
+
+static inline struct trace_subject task_trace_collective(const struct work *work) {
+    return (struct trace_subject){work->signature, work->root,
+                                  .way = {work->algorithm, work->latency}};
+}
+
+static inline struct trace_subject task_trace_transfers(const struct task_list *list) {
+    struct trace_subject subject = {.root = list->transfers->transfer.peer};
+    uint64_t bytes = 0;
+    for (const struct task *task = list->transfers; task < list->transfers + list->transfer_count;
+         task++) {
+        uint16_t *count = task->transfer.sending ? &subject.counts.sends : &subject.counts.receives;
+        *count += *count < UINT16_MAX;
+        bytes += task->transfer.bytes;
+        if (task->transfer.peer != subject.root) subject.root = NO_RANK;
+    }
+    subject.signature = signature_pack(bytes % (1ULL << COUNT_BITS), KIND_TRANSFER, COMM_UINT8, 0);
+    return subject;
+}
+
 #endif

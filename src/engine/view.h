@@ -2,6 +2,7 @@
 #ifndef COMM_ENGINE_VIEW_H
 #define COMM_ENGINE_VIEW_H
 
+#include "base/trace.h"
 #include "device/kernels.h"
 #include "transport/windows.h"
 
@@ -15,6 +16,7 @@ struct rank_view {
     struct windows *windows;
     struct journal *journal;
     struct failure *failure;
+    struct trace_record *trace; /* NULL without COMM_TRACE */
 
     const struct gpu *gpu;
     const struct kernels *kernels;

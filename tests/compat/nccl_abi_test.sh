@@ -48,6 +48,7 @@ SAME_FIELD(compat_config, max_blocks, ncclConfig_t, maxCTAs)
 SAME(COMM_FLOAT8_E4M3, ncclFloat8e4m3) SAME(COMM_FLOAT8_E5M2, ncclFloat8e5m2)
 #endif
 #ifdef NCCL_SHRINK_ABORT
+SAME_FIELD(compat_config, name, ncclConfig_t, commName)
 SAME(COMPAT_SHRINK_ABORT, NCCL_SHRINK_ABORT)
 #endif
 #ifdef NCCL_SUSPEND_MEM

@@ -29,10 +29,8 @@ static void expect(int line, comm_result_t result, comm_result_t expected, const
 
 static struct compat_config unset_config(void) {
     return (struct compat_config){{sizeof(struct compat_config), COMPAT_MAGIC, COMPAT_VERSION},
-                                  COMPAT_UNSET,
-                                  COMPAT_UNSET,
-                                  COMPAT_UNSET,
-                                  COMPAT_UNSET};
+                                  .blocking = COMPAT_UNSET,
+                                  .max_blocks = COMPAT_UNSET};
 }
 
 static comm_unique_id_t share_id(struct rank *rank) {

@@ -96,7 +96,7 @@ static void lose_a_rank(struct rank *rank) {
 
 static void run_ending(struct ending ending) {
     outcome_run_job((struct job){lose_a_rank, &ending, .nranks = 4, .doomed = 1 << VICTIM});
-    assert_int_equal(count_occurrences(job_stderr(0), "libcomm rank 0: rank 2 "), 1);
+    assert_int_equal(count_occurrences(job_stderr(0), "): rank 2 "), 1);
 }
 
 static void survivors_name_a_rank_killed_mid_operation(void **state) {

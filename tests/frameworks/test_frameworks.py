@@ -59,7 +59,7 @@ def test_nccls_names_resolve_to_the_drop_in(job):
 
 @on_jobs("no-mps")
 def test_debug_output_shows_libcomm_on_every_rank(job):
-    assert all(f"libcomm rank {rank}:" in job.log() for rank in range(job.nranks))
+    assert all(f", job rank {rank} (" in job.log() for rank in range(job.nranks))
 
 
 @beside_nccl

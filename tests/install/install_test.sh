@@ -70,8 +70,8 @@ venv/bin/pip install -q --no-compile --retries 1 numpy pytest ||
 venv/bin/pip install -q "git+file://$work/repository"
 # Nothing lands outside the package, its metadata and its commands.
 diff <(cut -d, -f1 venv/lib/python*/site-packages/libcomm-*.dist-info/RECORD |
-    grep -v -E "^libcomm(-$version.dist-info)?/" | sort) <(printf '../../../bin/%s\n' comm-run comm-topo)
-for tool in comm-run comm-topo; do has_help_and_version venv/bin/$tool; done
+    grep -v -E "^libcomm(-$version.dist-info)?/" | sort) <(printf '../../../bin/%s\n' comm-run comm-status comm-topo)
+for tool in comm-run comm-status comm-topo; do has_help_and_version venv/bin/$tool; done
 [[ $(venv/bin/comm-run cat /proc/self/maps) == *"$work"/venv/*/libnccl.so.2* ]]
 [ "$(venv/bin/comm-run grep SigIgn /proc/self/status)" = "$(grep SigIgn /proc/self/status)" ]
 [ "$(venv/bin/python -c 'import libcomm; print(libcomm.__version__)')" = "$version" ]

@@ -41,6 +41,17 @@ void require_still_there(const RegionPointer &region) {
     if (region && !region->admitted) fail("memory was freed while a copy or fill was to use it");
 }
 
+// A graph holds addresses, which may have been mapped anew since its capture.
+RegionPointer as_of_now(const RegionPointer &region, const void *at, bool is_in_graph) {
+    RegionPointer now = region;
+    if (is_in_graph && region && region->kind == Region::mapped && !region->admitted) {
+        Call call;
+        if (RegionPointer found = find_region(at)) now = found;
+    }
+    require_still_there(now);
+    return now;
+}
+
 } // namespace
 
 RegionPointer add_region(Region::Kind kind, void *start, size_t bytes, Device *owner) {
@@ -227,11 +238,11 @@ int cuMemcpyAsync(void *to, const void *from, size_t bytes, comm_stream_t handle
     std::shared_ptr<std::string> staged;
     if (!source && !stream.capture) staged = std::make_shared<std::string>((char *)from, bytes);
     Device *device = &stream.device;
+    bool is_in_graph = bool(stream.capture);
     auto copy = [=](unsigned) {
-        require_still_there(target);
-        require_still_there(source);
-        if (is_cut_off(*device, target)) return;
-        if (is_cut_off(*device, source))
+        RegionPointer read = as_of_now(source, from, is_in_graph);
+        if (is_cut_off(*device, as_of_now(target, to, is_in_graph))) return;
+        if (is_cut_off(*device, read))
             memset(to, 0xFF, bytes);
         else
             memmove(to, staged ? staged->data() : from, bytes);
@@ -248,9 +259,9 @@ int cuMemsetD8Async(void *to, unsigned char value, size_t bytes, comm_stream_t h
     Device *device = &stream.device;
     RegionPointer target = operand(call, to, bytes);
     call.require(target && target->admits(*device), "the device was not given this memory");
+    bool is_in_graph = bool(stream.capture);
     auto fill = [=](unsigned) {
-        require_still_there(target);
-        if (!is_cut_off(*device, target)) memset(to, value, bytes);
+        if (!is_cut_off(*device, as_of_now(target, to, is_in_graph))) memset(to, value, bytes);
     };
     enqueue(call, stream, {device, 1, fill});
     return CUDA_OK;

@@ -56,7 +56,9 @@ static void check(struct setup setup) {
                           .mode = JOB_PROCESSES});
     if (setup.result != COMM_SUCCESS) return;
     assert_string_equal(job_stderr(0), "");
-    assert_string_equal(job_stderr(1), setup.text);
+    const char *told = strstr(job_stderr(1), "): ");
+    assert_int_equal(!told, !*setup.text);
+    if (told) assert_memory_equal(told, setup.text, strlen(setup.text) - 1);
 }
 
 static void a_plugin_is_preferred_unless_ruled_out(void **state) {
@@ -74,7 +76,7 @@ static void ranks_may_differ_in_nccl_net_and_in_interface_version(void **state) 
     check((struct setup){.nccl = {"strict", ""}, .transport = TRANSPORT_PLUGIN, .text = ""});
     check((struct setup){.nccl = {"", "Socket"},
                          .transport = TRANSPORT_TCP,
-                         .text = "libcomm rank 1: the plugin transport is unusable on rank 1: "
+                         .text = "): the plugin transport is unusable on rank 1: "
                                  "NCCL_NET names another network there. Falling back to the "
                                  "built-in transports.\n"});
     check((struct setup){.nccl = {"strict", "Socket"},
@@ -86,11 +88,11 @@ static void all_fall_back_with_one_warning_if_one_rank_cannot_use_it(void **stat
     check((struct setup){.fault = "open",
                          .transport = TRANSPORT_TCP,
                          .text =
-                             "libcomm rank 1: the plugin transport is unusable on rank 1: "
+                             "): the plugin transport is unusable on rank 1: "
                              "adapter 7 is on fire. Falling back to the built-in transports.\n"});
     check((struct setup){.fault = "unset",
                          .transport = TRANSPORT_TCP,
-                         .text = "libcomm rank 1: the plugin transport is unusable on rank 1: "
+                         .text = "): the plugin transport is unusable on rank 1: "
                                  "neither COMM_TRANSPORT_PLUGIN nor NCCL_NET_PLUGIN names a "
                                  "plug-in there. Falling back to the "
                                  "built-in transports.\n"});

@@ -23,7 +23,7 @@ printed() {
 
 # Usage: is_unusable CAUSE SETTING...
 is_unusable() {
-    expect 0 "^libcomm rank 0: the plugin transport is unusable on rank 0: .*$1.*Falling back" \
+    expect 0 "^libcomm rank 0[ ,].*\): the plugin transport is unusable on rank 0: .*$1.*Falling back" \
         env "${@:2}" "${job[@]}"
     printed 1 '^libcomm'
     expect 3 "NCCL_NET allows no other network.*$1" env NCCL_NET=Strict "${@:2}" "${job[@]}"
@@ -74,7 +74,7 @@ an_unusable_plugin_gets_one_warning_or_fails_if_it_was_named() {
 log_lines_and_errors_reach_libcomms() {
     need_model_wire
     export NCCL_NET_PLUGIN=${strict}11.so
-    expect 0 '^libcomm rank 1: network plug-in: a line of level 2; a line of level 4$' \
+    expect 0 '^libcomm rank 1[ ,].*\): network plug-in: a line of level 2; a line of level 4' \
         env TEST_QUIRKS=chatty "${job[@]}"
     printed 0 'level [35]'
     carried_by Strict TEST_QUIRKS=chatty,gpu

@@ -4,6 +4,7 @@
 #define COMM_ENGINE_GPU_ARGUMENTS_H
 
 #include "base/fifo.h"
+#include "base/trace.h"
 #include "collectives/pattern_direct.h"
 #include "collectives/zero_copy.h"
 
@@ -40,6 +41,9 @@ struct gpu_status {
         uint32_t blocks;
     } ended[2]; /* the same two, for journal.ended */
     uint64_t fault_claimed, failure_noted;
+    uint64_t waited_until_ns;
+    uint32_t waited_us;          /* as in the journal */
+    uint32_t traced;             /* records so far */
     uint64_t aborted, looked_at; /* the journal's abort word, and when it was last read */
 };
 
@@ -77,6 +81,15 @@ struct gpu_lone_direct {
     uint32_t spread_threads;         /* for each move, in a phase that has one for each peer */
     uint32_t spread_reciprocal;      /* 2^16 over as many warps, rounded up */
     bool is_gate;                    /* the collective itself is yet to run */
+};
+
+/* The beginning of the operations of a launch or, with none, their end. */
+struct gpu_mark {
+    struct gpu_rank me;
+    struct trace_record *ring;
+    uint64_t launched_ns;
+    int32_t is_transfer, count;
+    struct trace_subject subjects[MAX_BATCH];
 };
 
 struct gpu_transfer {

@@ -55,6 +55,14 @@ static comm_result_t launch_batch(struct gpu_engine *engine, const struct task *
                       sharing_block_threads(&engine->sharing, blocks), &arguments);
 }
 
+static comm_result_t launch_traced(struct gpu_engine *engine, const struct task *tasks, int count) {
+    struct trace_subject subjects[MAX_BATCH];
+    for (int i = 0; i < count; i++) subjects[i] = task_trace_collective(&tasks[i].work);
+    COMM_TRY(gpu_launch_mark(engine, TRACK_COLLECTIVES, subjects, count));
+    COMM_TRY(launch_batch(engine, tasks, count));
+    return gpu_launch_mark(engine, TRACK_COLLECTIVES, NULL, 0);
+}
+
 static bool overlap(const char *a, uint64_t a_bytes, const char *b, uint64_t b_bytes) {
     return (uintptr_t)a < (uintptr_t)b + b_bytes && (uintptr_t)b < (uintptr_t)a + a_bytes;
 }
@@ -90,7 +98,7 @@ comm_result_t gpu_launch_collectives(struct gpu_engine *engine, const struct tas
                joins_batch(batch, count, &batch[count].work, engine->rank.rank))
             count++;
         journal_note_launch(engine->rank.journal, count);
-        COMM_TRY(launch_batch(engine, batch, count));
+        COMM_TRY((engine->base.view.trace ? launch_traced : launch_batch)(engine, batch, count));
         batch += count;
     }
     return COMM_SUCCESS;

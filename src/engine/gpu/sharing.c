@@ -7,7 +7,7 @@ struct sharing sharing_of(const struct plan *plan, int rank) {
     int ranks = 1;
     for (int other = 0; other < plan->nranks && !own->posed_gpus; other++)
         ranks += other != rank && memcmp(plan->facts[other].uuid, own->uuid, sizeof own->uuid) == 0;
-    return (struct sharing){own->multiprocessors / (2 * ranks),
+    return (struct sharing){own->multiprocessors / (2 * ranks), own->multiprocessors,
                             MIN((float)(plan->blocks * ranks) / (float)own->multiprocessors, 0.5F)};
 }
 
@@ -15,6 +15,10 @@ struct sharing sharing_of(const struct plan *plan, int rank) {
  * has all its ranks running; with half blocks they cannot. */
 int sharing_block_threads(const struct sharing *sharing, int blocks) {
     return blocks <= sharing->max_full_blocks ? BLOCK_THREADS : BLOCK_THREADS / 2;
+}
+
+int sharing_permille(const struct sharing *sharing, int blocks, int threads) {
+    return 1000 * blocks * MIN(threads, BLOCK_THREADS) / BLOCK_THREADS / sharing->multiprocessors;
 }
 
 /* A chain runs best if its first ranks are ahead of the rest, so those are the ones left out. */

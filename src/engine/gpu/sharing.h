@@ -9,11 +9,15 @@ struct gpu_engine;
 
 struct sharing {
     int max_full_blocks; /* a launch of more has half blocks */
-    float load;          /* the most of the GPU that one launch takes, with the other ranks' */
+    int multiprocessors;
+    float load; /* the most of the GPU that one launch takes, with the other ranks' */
 };
 
 struct sharing sharing_of(const struct plan *plan, int rank);
 int sharing_block_threads(const struct sharing *sharing, int blocks);
+
+/* How much of the GPU a launch holds. */
+int sharing_permille(const struct sharing *sharing, int blocks, int threads);
 
 /* Goes before a gated work, and holds it back until all ranks have come. */
 comm_result_t sharing_launch_gate(struct gpu_engine *engine, const struct work *work);

@@ -123,7 +123,19 @@ static void find_kernels(struct gpu_engine *engine, const struct kernels *kernel
         engine->kernels[index] = kernels_find(kernels, algorithms[index].kernel);
     engine->small_direct = kernels_find(kernels, "small_direct");
     engine->tiny_direct = kernels_find(kernels, "tiny_direct");
+    engine->mark = kernels_find(kernels, "mark");
     engine->send_recv = kernels_find(kernels, "send_recv");
+}
+
+/* A mark on an idle stream shows how the GPU's clock stands to the host's. The first is slow. */
+static comm_result_t compare_clocks(struct gpu_engine *engine) {
+    engine->rank.eager = true;
+    engine->streams[TRACK_COLLECTIVES] = engine->base.view.stream;
+    for (int i = 0; i < 3; i++) {
+        COMM_TRY(gpu_launch_mark(engine, TRACK_COLLECTIVES, NULL, 0));
+        CUDA_TRY(stream_synchronize, engine->base.view.stream);
+    }
+    return COMM_SUCCESS;
 }
 
 comm_result_t gpu_engine_create(struct engine **created, const struct rank_view *view) {
@@ -139,7 +151,9 @@ comm_result_t gpu_engine_create(struct engine **created, const struct rank_view 
     COMM_TRY(create_state(engine));
     engine->order.network = view->links->network;
     windows_count_by(view->windows, &engine->rank.status->blocks_done);
-    return order_open(&engine->order, view->gpu, view->stream, &engine->rank.status->blocks_done);
+    COMM_TRY(
+        order_open(&engine->order, view->gpu, view->stream, &engine->rank.status->blocks_done));
+    return view->trace ? compare_clocks(engine) : COMM_SUCCESS;
 }
 
 void gpu_engine_destroy(struct engine *base) {
@@ -187,10 +201,28 @@ bool gpu_engine_has_graphs(const struct engine *base) {
     return ((const struct gpu_engine *)base)->order.graphs > 0;
 }
 
-comm_result_t gpu_launch(struct gpu_engine *engine, enum track track, cuda_function_t function,
-                         int blocks, int threads, void *arguments) {
+static comm_result_t launch(struct gpu_engine *engine, enum track track, cuda_function_t function,
+                            int blocks, int threads, void *arguments) {
     COMM_TRY(kernels_launch(engine->base.view.kernels, function, blocks, threads, arguments,
                             engine->streams[track]));
     order_count_launch(&engine->order, blocks);
     return COMM_SUCCESS;
+}
+
+comm_result_t gpu_launch(struct gpu_engine *engine, enum track track, cuda_function_t function,
+                         int blocks, int threads, void *arguments) {
+    __atomic_store_n(&engine->rank.journal->gpu_permille[track],
+                     sharing_permille(&engine->sharing, blocks, threads), __ATOMIC_RELAXED);
+    return launch(engine, track, function, blocks, threads, arguments);
+}
+
+comm_result_t gpu_launch_mark(struct gpu_engine *engine, enum track track,
+                              const struct trace_subject *subjects, int count) {
+    struct gpu_mark mark = {.me = engine->rank,
+                            .ring = engine->base.view.trace,
+                            .launched_ns = engine->rank.eager ? trace_clock_ns() : 0,
+                            .is_transfer = track == TRACK_TRANSFERS,
+                            .count = count};
+    for (int i = 0; i < count; i++) mark.subjects[i] = subjects[i];
+    return launch(engine, track, engine->mark->functions[0][COMM_UINT8], 1, WARP_THREADS, &mark);
 }

@@ -19,7 +19,8 @@ struct gpu_engine {
     bool reaches_pageable;
     struct sharing sharing;
 
-    const struct kernel_file *kernels[ALGORITHM_COUNT], *small_direct, *tiny_direct, *send_recv;
+    const struct kernel_file *kernels[ALGORITHM_COUNT], *small_direct, *tiny_direct, *send_recv,
+        *mark;
 
     struct order order;
     cuda_event_t handover;
@@ -43,5 +44,9 @@ comm_result_t gpu_launch_collectives(struct gpu_engine *engine, const struct tas
 comm_result_t gpu_launch_transfers(struct gpu_engine *engine, const struct task_list *list);
 comm_result_t gpu_launch(struct gpu_engine *engine, enum track track, cuda_function_t function,
                          int blocks, int threads, void *arguments);
+
+/* For the trace: begins `count` subjects on a track or, with none, ends them. */
+comm_result_t gpu_launch_mark(struct gpu_engine *engine, enum track track,
+                              const struct trace_subject *subjects, int count);
 
 #endif

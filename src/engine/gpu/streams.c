@@ -73,6 +73,7 @@ static comm_result_t before_launches(const struct task_list *lists, int count, i
             COMM_TRY(hand_over(engine, stream_of(list, i), first));
     COMM_TRY(order_begin(&engine->order, first));
     engine->rank.eager = !engine->order.capture;
+    if (engine->rank.eager) task_count_calls(list);
 
     engine->streams[TRACK_COLLECTIVES] = engine->streams[TRACK_TRANSFERS] = first;
     bool shared = needs_own_streams(lists, count, index);

@@ -80,8 +80,7 @@ static int next_round(const struct task_list *list, int *index, bool sending) {
 
 /* Where one launch cannot hold them all, every rank works through the rounds in the same order, and
  * keeps a round's nth send with its nth receive. So none waits for a peer's later launch. */
-comm_result_t gpu_launch_transfers(struct gpu_engine *engine, const struct task_list *list) {
-    if (list->transfer_count == 0) return COMM_SUCCESS;
+static comm_result_t launch_rounds(struct gpu_engine *engine, const struct task_list *list) {
     struct batch batch = {.arguments = {.me = engine->rank,
                                         .parked = engine->parked,
                                         .block_limit = engine->base.view.plan->waiting_blocks}};
@@ -100,4 +99,13 @@ comm_result_t gpu_launch_transfers(struct gpu_engine *engine, const struct task_
                 list->transfers[next[sending]++].transfer;
         }
     }
+}
+
+comm_result_t gpu_launch_transfers(struct gpu_engine *engine, const struct task_list *list) {
+    if (list->transfer_count == 0) return COMM_SUCCESS;
+    if (!engine->base.view.trace) return launch_rounds(engine, list);
+    struct trace_subject subject = task_trace_transfers(list);
+    COMM_TRY(gpu_launch_mark(engine, TRACK_TRANSFERS, &subject, 1));
+    COMM_TRY(launch_rounds(engine, list));
+    return gpu_launch_mark(engine, TRACK_TRANSFERS, NULL, 0);
 }

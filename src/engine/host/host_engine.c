@@ -12,7 +12,7 @@ enum {
     TRANSFER_CHANNEL = CHANNELS,
     /* Waiting starts by spinning, goes on by yielding, and ends up asleep. */
     SPIN_PASSES = 64,
-    YIELD_NS = 2000000,
+    YIELD_US = 2000,
     LONGEST_SLEEP_US = 1000,
     HAND_OVER_MS = 2,
 };
@@ -42,6 +42,7 @@ struct host_engine {
     int pumped_sender_count;
     uint64_t sequences[CHANNELS];
     char *scratch;
+    uint32_t traced;
 
     /* The list in hand. */
     const struct task_list *list;
@@ -130,6 +131,20 @@ void host_engine_destroy(struct engine *base) {
     free(engine);
 }
 
+static void trace(struct host_engine *engine, enum trace_event event, bool is_transfer,
+                  struct trace_subject subject) {
+    trace_put(engine->base.view.trace, &engine->traced,
+              (struct trace_record){.sequence = engine->sequences[0],
+                                    .subject = subject,
+                                    .waited_us = engine->wait.journal->waited_us,
+                                    .event = event,
+                                    .is_transfer = is_transfer});
+}
+
+static void trace_end(struct host_engine *engine, enum trace_event event, bool is_transfer) {
+    if (engine->base.view.trace) trace(engine, event, is_transfer, (struct trace_subject){0});
+}
+
 /* ---- Collectives ---- */
 
 static void start_collective(struct host_engine *engine, const struct work *work) {
@@ -153,6 +168,7 @@ static void start_collective(struct host_engine *engine, const struct work *work
     uint64_t sequence = engine->sequences[0];
     host_store_entry(&view->journal->started[sequence % JOURNAL_DEPTH],
                      journal_pack_entry(work->signature, work->root, sequence));
+    if (view->trace) trace(engine, TRACE_BEGIN, false, task_trace_collective(work));
 }
 
 static bool take_step(struct host_engine *engine, struct strand *strand) {
@@ -205,6 +221,7 @@ static bool progress_collectives(struct host_engine *engine) {
     if (done) {
         engine->strand_count = 0;
         engine->collectives_done++;
+        trace_end(engine, TRACE_END, false);
     }
     return moved || done;
 }
@@ -369,10 +386,13 @@ static bool progress(struct host_engine *engine, int64_t waited_ms, comm_result_
             __atomic_store_n(&view->journal->first_failed, engine->sequence_before + 1,
                              __ATOMIC_RELEASE);
         poison_outputs(engine);
+        trace_end(engine, TRACE_FAIL, false);
+        trace_end(engine, TRACE_FAIL, true);
         *result = failure_check(view->failure);
         engine->finished = true;
     }
     if (engine->finished) {
+        if (list->transfer_count > 0) trace_end(engine, TRACE_END, true);
         windows_end_offers(view->windows, 0);
         __atomic_store_n(&view->journal->is_running, false, __ATOMIC_RELEASE);
     }
@@ -380,19 +400,27 @@ static bool progress(struct host_engine *engine, int64_t waited_ms, comm_result_
     return moved || engine->finished;
 }
 
-/* Gives the time since the last progress, once that is worth knowing. */
-static int64_t idle(int passes, int64_t *since_ns) {
-    if (passes < SPIN_PASSES) {
+/* A spell of passes in which nothing has moved. */
+struct lull {
+    int passes;
+    int64_t since_ns, counted_us;
+};
+
+/* Gives the time since the last progress, once that is worth knowing, and adds it to `journal`. */
+static int64_t idle(struct lull *lull, struct journal *journal) {
+    if (lull->passes < SPIN_PASSES) {
         system_relax();
+        if (++lull->passes == SPIN_PASSES) lull->since_ns = system_now_ns();
         return 0;
     }
-    if (passes == SPIN_PASSES) *since_ns = system_now_ns();
-    int64_t waited_ns = system_now_ns() - *since_ns, sleep_us = waited_ns / 1000 / 32;
-    if (waited_ns < YIELD_NS)
+    if (lull->counted_us < YIELD_US)
         sched_yield();
     else
-        system_sleep_us(MIN(sleep_us, LONGEST_SLEEP_US));
-    return waited_ns / 1000000;
+        system_sleep_us(MIN(lull->counted_us / 32, LONGEST_SLEEP_US));
+    int64_t waited_us = (system_now_ns() - lull->since_ns) / 1000;
+    journal_add(&journal->waited_us, waited_us - lull->counted_us);
+    lull->counted_us = waited_us;
+    return waited_us / 1000;
 }
 
 comm_result_t host_engine_run(const struct task_list *lists, int count) {
@@ -402,21 +430,25 @@ comm_result_t host_engine_run(const struct task_list *lists, int count) {
         engine->list = &lists[i];
         engine->collectives_done = engine->transfers_done = engine->strand_count = 0;
         engine->finished = false;
+        task_count_calls(&lists[i]);
+        if (engine->base.view.trace && lists[i].transfer_count > 0)
+            trace(engine, TRACE_BEGIN, true, task_trace_transfers(&lists[i]));
         engine->sequence_before = engine->sequences[0];
         journal_note_launch(engine->wait.journal, lists[i].collective_count);
         __atomic_store_n(&engine->wait.journal->is_running, true, __ATOMIC_RELEASE);
     }
     comm_result_t result = COMM_SUCCESS;
-    int64_t since_ns = 0, waited_ms = 0;
-    for (int idle_passes = 0;;) {
-        bool moved = false, finished = true;
+    int64_t waited_ms = 0;
+    for (struct lull lull = {0};;) {
+        bool moved = false;
+        struct journal *unfinished = NULL;
         for (int i = 0; i < count; i++) {
             struct host_engine *engine = host_engine_of(&lists[i]);
             if (!engine->finished) moved |= progress(engine, waited_ms, &result);
-            finished &= engine->finished;
+            if (!engine->finished) unfinished = engine->wait.journal;
         }
-        if (finished) return result;
-        idle_passes = moved ? 0 : idle_passes + (idle_passes <= SPIN_PASSES);
-        waited_ms = moved ? 0 : idle(idle_passes, &since_ns);
+        if (!unfinished) return result;
+        if (moved) lull = (struct lull){0};
+        waited_ms = moved ? 0 : idle(&lull, unfinished);
     }
 }

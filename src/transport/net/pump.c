@@ -19,6 +19,10 @@ void pump_open(struct pump *pump, struct pumps *all, const struct network_link *
     const struct network_owner *owner = &all->owner;
     pump->all = all;
     pump->link = *link;
+    /* A socket takes a slot long before it has left, so there only the receiver can tell. */
+    if (link->sending != (all->carrier.table == &tcp_transport))
+        pump->meter =
+            bootstrap_find_meter(owner->peers, link->peer, link->sending, all->carrier.table->name);
     pump->ring = (comm_transport_ring_t){
         .sending = link->sending,
         .channel = link->channel,
@@ -137,10 +141,23 @@ static void note_size(struct pump *pump, uint64_t bytes) {
     if (bytes >= BULK_BYTES && !pump->all->saw_bulk) pump->all->saw_bulk = true;
 }
 
+/* Of the slots from the pump's `done` up to this one. */
+static void meter_slots(struct pump *pump, uint64_t done) {
+    uint64_t bytes = 0;
+    for (uint64_t slot = pump->done; slot < done; slot++)
+        bytes += pump->slots[slot % pump->ring.depth].bytes;
+    meter_count(pump->meter, bytes);
+    if (!pump->timed_ns) return;
+    int64_t now_ns = system_now_ns();
+    if (bytes >= BULK_BYTES) meter_time(pump->meter, bytes, now_ns - pump->timed_ns);
+    pump->timed_ns = done < pump->offered ? now_ns : 0;
+}
+
 static comm_result_t call_progress(struct pump *pump, uint64_t *done) {
     COMM_TRY(pump->all->carrier.table->progress(pump->transport_link, pump->offered, done));
     if (*done < pump->done || *done > pump->offered)
         return error_set(COMM_ERROR_INTERNAL, "the transport finished slots it was not offered");
+    if (pump->meter && *done > pump->done) meter_slots(pump, *done);
     return COMM_SUCCESS;
 }
 
@@ -153,6 +170,8 @@ static comm_result_t ship(struct pump *pump, bool *moved) {
             .bytes = fifo_stride(fifo_payload_bytes(header), pump->link.labelled),
             .label = {header.signature, header.envelope}};
         note_size(pump, fifo_payload_bytes(header));
+        if (pump->meter && !pump->timed_ns && fifo_payload_bytes(header) >= BULK_BYTES)
+            pump->timed_ns = system_now_ns();
         *moved = true;
     }
     if (done == pump->offered) return COMM_SUCCESS;
@@ -187,6 +206,7 @@ static comm_result_t deliver(struct pump *pump, bool *moved) {
         pump->link.loans ? pump->link.loans->asked : load_credit(pump) + pump->ring.depth;
     if (done == pump->offered) return COMM_SUCCESS;
     pump->wanted = false; /* before looking, so that no later arrival is missed */
+    if (pump->meter && !tcp_is_within_slot(pump->transport_link)) pump->timed_ns = system_now_ns();
     COMM_TRY(call_progress(pump, &done));
     for (uint64_t next = pump->done; next < done; next++) COMM_TRY(publish(pump, next));
     *moved = done > pump->done;

@@ -235,6 +235,8 @@ static void tcp_destroy(void *link) {
     free(link);
 }
 
+bool tcp_is_within_slot(const void *link) { return ((const struct tcp_link *)link)->offset > 0; }
+
 void tcp_use_loans(void *link, const struct loans *loans) {
     ((struct tcp_link *)link)->loans = loans;
 }

@@ -11,4 +11,7 @@ extern const struct mender tcp_mender;
 /* Makes a link of tcp_transport use `loans`, which outlive it. */
 void tcp_use_loans(void *link, const struct loans *loans);
 
+/* Whether a receiving end has a part of its next slot. */
+bool tcp_is_within_slot(const void *link);
+
 #endif

@@ -1,5 +1,6 @@
 #include "transport/net/tender.h"
 
+#include "base/log.h"
 #include "base/system.h"
 #include "transport/net/pump.h"
 #include <sys/param.h>
@@ -22,8 +23,7 @@ static void send_rest(struct tender *tender, int64_t now_ms) {
                    now_ms + MIN(1 + (now_ms - tender->moved_ms) / NAP_DIVISOR, LONGEST_NAP_MS));
 }
 
-static void step(void *context) {
-    struct tender *tender = context;
+static void tend(struct tender *tender) {
     struct pumps *pumps = tender->pumps;
     if (failure_result(pumps->owner.failure) != COMM_SUCCESS) return;
     int64_t now_ms = system_now_ms();
@@ -35,6 +35,13 @@ static void step(void *context) {
     for (struct pump *pump = pumps->newest; pump; pump = pump->older)
         healing_step(pump, &tender->member.poller, now_ms);
     poller_wake_at(&tender->member.poller, loop_next_beat(now_ms, TICK_MS));
+}
+
+static void step(void *context) {
+    struct tender *tender = context;
+    log_speak_for(tender->pumps->owner.failure->roster);
+    tend(tender);
+    log_speak_for(NULL);
 }
 
 static void ring(void *context, int peer) {

@@ -1,0 +1,46 @@
+/* Who a communicator's ranks are, as people know them. */
+#ifndef COMM_BASE_ROSTER_H
+#define COMM_BASE_ROSTER_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+enum { LABEL_BYTES = 72, ACTOR_TEXT_BYTES = 144 };
+
+/* A rank of the job: one process's use of one GPU, in however many communicators. It travels as it
+ * is. */
+struct actor {
+    uint64_t process; /* system_process_token */
+    uint64_t gpu;     /* the same for those who share one; zero on the host */
+    int32_t seat;     /* tells apart the actors of a process */
+    int32_t job_rank, pid, device;
+    char host[72];
+};
+
+/* Starts zeroed. The rest is valid once `actors` is set. */
+struct roster {
+    char label[LABEL_BYTES]; /* its name in quotes, or # and the start of its identity */
+    uint64_t identity;       /* random, and the same on all ranks */
+    int nranks;
+    struct actor *_Atomic actors;
+};
+
+/* NULL if `roster` is, or does not know that rank. */
+const struct actor *roster_actor(const struct roster *roster, int rank);
+
+/* Appends a legend for the ranks that `text` names as "rank N", unless it has one:
+ *     [rank 1 of "tensor" is job rank 5 (node3, pid 4242, GPU 1)] */
+void roster_explain(const struct roster *roster, char *text, size_t bytes);
+
+/* Appends "job rank 5 (node3, pid 4242, GPU 1)". */
+void actor_describe(const struct actor *actor, char *text, size_t bytes);
+
+static inline bool actors_are_one(const struct actor *a, const struct actor *b) {
+    return a->process == b->process && a->seat == b->seat;
+}
+
+/* What the process knows by itself. The job rank is the launcher's, or NO_RANK. */
+struct actor actor_of_process(void);
+
+#endif

@@ -1,0 +1,10 @@
+/* Lets a new communicator's ranks tell each other who they are, and what time it is. */
+#ifndef COMM_COMMUNICATOR_INTRODUCTION_H
+#define COMM_COMMUNICATOR_INTRODUCTION_H
+
+#include "communicator/state.h"
+
+/* Called by every rank. It completes the roster, whose label is empty if there is no name. */
+comm_result_t introduction_run(struct comm *comm);
+
+#endif

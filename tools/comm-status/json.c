@@ -1,0 +1,48 @@
+/* The report for programs. What is unknown or does not apply is null. */
+#include "../json_writer.h"
+#include "picture.h"
+
+static void put_rank(const struct picture *picture, const struct rank_row *row) {
+    const struct actor *actor = &row->member->actor;
+    json_begin(NULL, '{');
+    json_number("rank", actor->job_rank);
+    json_text("host", actor->host);
+    json_number("pid", actor->pid);
+    json_number_if(actor->device != COMM_DEVICE_HOST, "gpu", actor->device);
+    json_text("state", state_names[row->state]);
+    json_text("operation", row->operation);
+    json_number_if(*row->operation, "operation_s", row->operation_s);
+    json_number_if(row->is_measured, "wait_percent", row->wait_share * 100);
+    json_number_if(row->is_late, "late_percent", row->late_share * 100);
+    json_number_if(row->is_late && picture->step_s > 0, "late_ms",
+                   row->late_share * picture->step_s * 1e3);
+    json_end('}');
+}
+
+static void put_link(const struct link_row *link) {
+    json_begin(NULL, '{');
+    json_number("from", link->from->actor.job_rank);
+    json_number("to", link->to->actor.job_rank);
+    json_text("communicator", link->label);
+    json_text("transport", link->report->transport);
+    json_number("carries_megabytes_s", link->report->bytes_s / 1e6);
+    json_number_if(link->report->speed > 0, "speed_megabytes_s", link->report->speed / 1e6);
+    json_text("mark", link->is_slow ? "slow" : NULL);
+    json_end('}');
+}
+
+void print_json(const struct picture *picture) {
+    json_begin(NULL, '{');
+    json_text("kind", picture->kind);
+    json_number_if(picture->culprit, "culprit",
+                   picture->culprit ? picture->culprit->actor.job_rank : 0);
+    json_text("verdict", picture->verdict);
+    json_number_if(picture->step_s > 0, "step_ms", picture->step_s * 1e3);
+    json_begin("ranks", '[');
+    for (int i = 0; i < picture->rank_count; i++) put_rank(picture, &picture->ranks[i]);
+    json_end(']');
+    json_begin("links", '[');
+    for (int i = 0; i < picture->link_count; i++) put_link(&picture->links[i]);
+    json_end(']');
+    json_end('}');
+}
