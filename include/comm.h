@@ -258,6 +258,10 @@ COMM_API comm_result_t comm_group_start(void);
  * another call of its communicator for a buffer; a send and then a receive may share one. */
 COMM_API comm_result_t comm_group_end(void);
 
+/* Ends a group like comm_group_end, but starts none of its calls. It gives the time that they
+ * would take once all ranks have come, by libcomm's cost model. */
+COMM_API comm_result_t comm_group_estimate(float *microseconds);
+
 /* ---- Operators ---- */
 
 /* Makes an operator that sums scalar * input, each product rounded to `type`; ranks may use

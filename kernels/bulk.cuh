@@ -114,3 +114,10 @@ DEVICE void move_bulk(Ends ends, const work &work, const move &move, Crew crew) 
     dealer.deal(
         1, [&](Share share) { fold_many<Element, Tile<Stored, 4, false>, 2>(ends, share, how); });
 }
+
+template <class Element, int usual_sources>
+struct UsualMover {
+    static DEVICE void make(Ends ends, const work &work, const move &move, Crew crew) {
+        move_bulk<Element, usual_sources>(ends, work, move, crew);
+    }
+};

@@ -105,7 +105,7 @@ struct Channel {
 
     // With lines, data does not wait for headers. But a header goes out only after those that came
     // in have matched, so no rank downstream of a mismatch finishes.
-    template <int usual_sources, class MoveAt>
+    template <int usual_sources, class Mover = UsualMover<Element, usual_sources>, class MoveAt>
     DEVICE bool take(const work &work, int own_port, const step &step, MoveAt move_at) const {
         bool going = true;
         if (Team::minds_links()) {
@@ -130,7 +130,7 @@ struct Channel {
                          : lines.lines_each > 1 ? lines.template copy<4>(me, state.slots)
                                                 : lines.template copy<1>(me, state.slots));
             } else {
-                move_bulk<Element, usual_sources>(
+                Mover::make(
                     ends_of(state.slots, own_port, work, move, move.from_offset, move.to_offset),
                     work, move, crew);
             }

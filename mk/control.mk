@@ -11,8 +11,9 @@ $(STATUS_TOOL): $(call objects_of,$(wildcard tools/comm-status/*.c) tools/json_w
 $(BUILD)/tests/status_test: | $(STATUS_TOOL)
 
 .PHONY: settings-manual
-settings-manual: $(BUILD)/tests/settings_test
+settings-manual: $(BUILD)/tests/settings_test $(BUILD)/tests/nccl_variables_test
 	$< --manual > docs/settings.md
+	$(lastword $^) --manual
 
 $(BUILD)/tests/exhaustion_test: LDFLAGS += -Wl,--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=mmap
 

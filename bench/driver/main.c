@@ -17,8 +17,8 @@ struct sweep {
 static void sweep_sizes(struct sweep *sweep, struct row row) {
     const struct options *options = sweep->worker.options;
     if (sweep->reports) table_heading(&sweep->table, &row);
-    for (int i = 0; i < options->size_count; i++) {
-        row.asked_bytes = options->sizes[i];
+    for (long i = 0; !options->cycles || i < (long)options->cycles * options->size_count; i++) {
+        row.asked_bytes = options->sizes[i % options->size_count];
         row.call.count = workload_count(&row.call, row.asked_bytes);
         FOR_EACH_IN(placement, options->placements) {
             row.call.in_place = placement == IN_PLACE;

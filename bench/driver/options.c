@@ -1,5 +1,6 @@
 #include "options.h"
 #include "../model-wire/fabric.h"
+#include "base/text.h"
 #include "base/types.h"
 #include "fatal.h"
 #include "library.h"
@@ -11,6 +12,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 
 #define MOST_BYTES ((size_t)1 << 46)
 enum { MOST_REPEATS = 1 << 24, MOST_BEHIND_MS = 10000 };
@@ -22,7 +24,7 @@ const char *const short_type_names[] = {"int8", "uint8", "int32",  "uint32",   "
 
 static const char usage[] =
     "Times and checks a collective, on GPUs if there are any, else on host memory.\n"
-    "Sizes take K, M or G. A LIST is separated by commas, or is 'all'.\n\n"
+    "Sizes are such as 8, 64K, 1.5G or 2GiB. A LIST is separated by commas, or is 'all'.\n\n"
     "Ranks (under mpirun, its processes)\n"
     "      --ranks N          start N processes; needs no MPI\n"
     "  -t, --nthreads N       threads in each process (1)\n"
@@ -44,10 +46,12 @@ static const char usage[] =
     "  -r, --root N|all       root of broadcast and reduce (0)\n"
     "      --placement LIST   out, in (both; out when comparing)\n"
     "  -R, --local_register N if N is not 0, register the buffers\n"
-    "      --offset N         misalign the buffers by N elements\n"
+    "  -u, --offset N         misalign the buffers by N elements (--unalign too)\n"
     "Timing\n"
     "  -n, --iters N          calls in a batch, or in a graph (as many as fit the budget)\n"
     "      --budget MS        time for the five batches behind one figure (10)\n"
+    "  -N, --run_cycles N     go through the sizes N times; 0 for ever (1)\n"
+    "  -z, --blocking N       wait after each call; with 1 or 3, for all ranks (0)\n"
     "  -w, --warmup_iters N   untimed calls first (1)\n"
     "  -c, --check N          checked calls on fresh inputs for each figure (1)\n"
     "  -G, --cudagraph N      capture the calls in a graph; a batch replays it N times\n"
@@ -61,9 +65,11 @@ static const char usage[] =
     "      --compare PEER[,WORDS]  nccl, mpi, or a bare limit: empty-kernel, zero-copy, pcie\n"
     "      --nccl FILE        the NCCL to load (libnccl.so.2)\n"
     "Output\n"
-    "  -J, --json FILE        also write the results as JSON\n"
+    "  -C, --report_cputime N if N is not 0, give the time until a call returns\n"
+    "  -J, --json FILE        also write the results as JSON (--output_file too)\n"
     "  -h, --help\n"
     "      --version\n\n"
+    "The other flags of nccl-tests are taken too; the table's heading says what became of them.\n"
     "Exit status: 1 for a wrong result, 2 for bad usage, 3 for an error, 4 for a hang.\n";
 
 enum {
@@ -74,7 +80,6 @@ enum {
     SIZES,
     COLLECTIVES,
     PLACEMENT,
-    OFFSET,
     BUDGET,
     LAUNCH,
     BEHIND,
@@ -104,7 +109,22 @@ static const struct option long_options[] = {VALUE("ranks", RANKS),
                                              VALUE("root", 'r'),
                                              VALUE("placement", PLACEMENT),
                                              VALUE("local_register", 'R'),
-                                             VALUE("offset", OFFSET),
+                                             VALUE("offset", 'u'),
+                                             VALUE("unalign", 'u'),
+                                             VALUE("output_file", 'J'),
+                                             VALUE("agg_iters", 'm'),
+                                             VALUE("run_cycles", 'N'),
+                                             VALUE("blocking", 'z'),
+                                             VALUE("report_cputime", 'C'),
+                                             VALUE("parallel_init", 'p'),
+                                             VALUE("stream_null", 'y'),
+                                             VALUE("report_timestamps", 'S'),
+                                             VALUE("average", 'a'),
+                                             VALUE("cta_policy", 'x'),
+                                             VALUE("device_implementation", 'D'),
+                                             VALUE("device_cta_count", 'V'),
+                                             VALUE("per_iter_timing", 'I'),
+                                             VALUE("per_iter_skip", 'K'),
                                              VALUE("iters", 'n'),
                                              VALUE("budget", BUDGET),
                                              VALUE("warmup_iters", 'w'),
@@ -125,6 +145,7 @@ static const struct option long_options[] = {VALUE("ranks", RANKS),
 /* What the flags say that only takes effect once all are read. */
 struct draft {
     size_t first_bytes, last_bytes, step_bytes, factor;
+    int aggregated;
     struct variant common;
     struct {
         bool is_peer;
@@ -136,13 +157,17 @@ struct draft {
 size_t options_number(const char *what, const char *text, size_t lowest, size_t highest) {
     static const char units[] = "KMG";
     char *end;
-    size_t value = strtoull(text, &end, 10);
+    double value = strtod(text, &end);
+    end += strspn(end, " ");
     const char *unit = *end ? strchr(units, toupper(*end)) : NULL;
-    int shift = unit ? 10 * (int)(unit - units + 1) : 0;
-    if (!isdigit(*text) || end[unit != NULL] || value > highest >> shift || value << shift < lowest)
+    if (unit) value *= (double)(1 << 10 * (unit - units + 1));
+    end += unit != NULL;
+    bool has_stray_text = *end && strcasecmp(end, "B") != 0 && strcasecmp(end, "iB") != 0;
+    if (!(isdigit(*text) || *text == '.') || has_stray_text || value > (double)highest ||
+        value < (double)lowest || (!unit && value != (double)(size_t)value))
         fatal(STATUS_USAGE, "%s: '%s' is not a number from %zu to %zu", what, text, lowest,
               highest);
-    return value << shift;
+    return (size_t)value;
 }
 
 void options_suggest(const char *name, int value) {
@@ -164,8 +189,8 @@ static unsigned parse_set(const char *flag, char *text, int count, const char *(
     while (text) {
         const char *word = strsep(&text, ",");
         int value = 0;
-        while (value < count && strcmp(word, name(value)) != 0 &&
-               (!other_name || strcmp(word, other_name(value)) != 0))
+        while (value < count && strcasecmp(word, name(value)) != 0 &&
+               (!other_name || strcasecmp(word, other_name(value)) != 0))
             value++;
         if (value == count) fatal(STATUS_USAGE, "%s: unknown value '%s'; see --help", flag, word);
         set |= 1U << value;
@@ -185,6 +210,33 @@ static comm_memory_t parse_memory(const char *text) {
     fatal(STATUS_USAGE, "--memory: '%s' is neither gpu nor host", text);
 }
 
+/* The flags of nccl-tests that do not do here what they do there. */
+static void answer(struct options *options, int key, const char *text) {
+    static const struct {
+        int key;
+        const char *harmless, *fate;
+    } answers[] = {{'m', "1", "its calls are issued one by one, not as a group"},
+                   {'o', "", "the plain sum is timed"},
+                   {'p', "0", "each thread always makes its own communicators"},
+                   {'y', "0", "each rank has a stream of its own"},
+                   {'S', "0", "rows have no time of day"},
+                   {'a', "3", "the time is always the slowest rank's"},
+                   {'x', "0", "libcomm has no CTA policies"},
+                   {'D', "0", "libcomm has no device API, so the library's call is timed"},
+                   {'V', "", "libcomm has no device API"},
+                   {'I', "0", "the JSON has the fastest and the slowest batch instead"},
+                   {'K', "0", "no single calls are timed"},
+                   {'M', "0", "GPU memory is always reported"}};
+    for (size_t i = 0; i < sizeof answers / sizeof *answers; i++) {
+        if (answers[i].key != key) continue;
+        if (strcmp(text, answers[i].harmless) != 0)
+            text_append(options->notices, sizeof options->notices,
+                        "# -%c has no meaning here: %s.\n", key, answers[i].fate);
+        return;
+    }
+    fatal(STATUS_USAGE, "see --help");
+}
+
 static void take_flag(struct options *options, struct draft *draft, int key, char *text) {
     switch (key) {
     case RANKS: options->processes = options_number("--ranks", text, 1, MOST_RANKS); break;
@@ -195,7 +247,12 @@ static void take_flag(struct options *options, struct draft *draft, int key, cha
         options->wire_hosts = options_number("--model-wire", text, 2, FABRIC_MAX_HOSTS);
         draft->common.hosts = options->wire_hosts;
         break;
-    case MEMORY: options->memory = parse_memory(text); break;
+    case MEMORY:
+        if (isdigit(*text))
+            answer(options, 'M', text);
+        else
+            options->memory = parse_memory(text);
+        break;
     case 'b': draft->first_bytes = options_number("-b", text, 0, MOST_BYTES); break;
     case 'e': draft->last_bytes = options_number("-e", text, 0, MOST_BYTES); break;
     case 'i': draft->step_bytes = options_number("-i", text, 1, MOST_BYTES); break;
@@ -209,7 +266,12 @@ static void take_flag(struct options *options, struct draft *draft, int key, cha
             parse_set("--collectives", text, COLLECTIVE_COUNT, collective_name, NULL);
         break;
     case 'd': options->types = parse_set("-d", text, TYPE_COUNT, short_type_name, type_name); break;
-    case 'o': options->ops = parse_set("-o", text, COMM_AVG + 1, short_op_name, NULL); break;
+    case 'o':
+        if (strcmp(text, "mulsum") == 0)
+            answer(options, key, text);
+        else
+            options->ops = parse_set("-o", text, COMM_AVG + 1, short_op_name, NULL);
+        break;
     case 'r':
         options->root = strcmp(text, "all") == 0 ? EVERY_ROOT
                                                  : (int)options_number("-r", text, 0, MOST_REPEATS);
@@ -218,7 +280,14 @@ static void take_flag(struct options *options, struct draft *draft, int key, cha
         options->placements = parse_set("--placement", text, PLACEMENT_COUNT, placement_name, NULL);
         break;
     case 'R': draft->common.registered = options_number("-R", text, 0, 2); break;
-    case OFFSET: draft->common.offset = options_number("--offset", text, 0, MOST_OFFSET); break;
+    case 'u': draft->common.offset = options_number("--offset", text, 0, MOST_OFFSET); break;
+    case 'm':
+        draft->aggregated = options_number("-m", text, 1, 1 << 16);
+        answer(options, key, text);
+        break;
+    case 'N': options->cycles = options_number("-N", text, 0, MOST_REPEATS); break;
+    case 'z': options->blocking = options_number("-z", text, 0, 3); break;
+    case 'C': options->reports_host_time = options_number("-C", text, 0, 1); break;
     case 'n': options->calls = options_number("-n", text, 1, MOST_REPEATS); break;
     case BUDGET: options->budget_ms = options_number("--budget", text, 1, MOST_REPEATS); break;
     case 'w': options->warmups = options_number("-w", text, 0, MOST_REPEATS); break;
@@ -244,7 +313,7 @@ static void take_flag(struct options *options, struct draft *draft, int key, cha
         printf("%s (libcomm) %d.%d.%d\n", program_invocation_short_name, COMM_VERSION_MAJOR,
                COMM_VERSION_MINOR, COMM_VERSION_PATCH);
         exit(0);
-    default: fatal(STATUS_USAGE, "see --help");
+    default: answer(options, key, text);
     }
 }
 
@@ -302,16 +371,19 @@ void options_parse(struct options *options, int argc, char **argv) {
                                 .types = 1U << COMM_FLOAT32,
                                 .ops = 1U << COMM_SUM,
                                 .warmups = 1,
+                                .cycles = 1,
                                 .checks = 1,
                                 .budget_ms = 10,
                                 .timeout_seconds = 60,
                                 .threads = 1,
                                 .ranks_per_thread = 1,
                                 .nccl_path = "libnccl.so.2"};
-    for (int key; (key = getopt_long(argc, argv, "t:g:b:e:i:f:d:o:r:R:n:w:c:G:T:J:h", long_options,
-                                     NULL)) != -1;)
+    static const char flags[] = "t:g:b:e:i:f:d:o:r:R:n:w:c:G:T:J:u:m:N:z:C:p:y:S:a:x:D:V:I:K:M:h";
+    for (int key; (key = getopt_long(argc, argv, flags, long_options, NULL)) != -1;)
         take_flag(options, &draft, key, optarg);
     if (optind < argc) fatal(STATUS_USAGE, "unexpected argument '%s'; see --help", argv[optind]);
+    if (draft.aggregated)
+        options->calls = (int)MIN((long)options->calls * draft.aggregated, MOST_REPEATS);
     if (options->behind_ms) options->calls = 1;
     if (options->behind_ms && options->replays > 1) options->replays = 1;
     if (options->size_count == 0) list_sizes(options, &draft);

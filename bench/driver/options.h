@@ -31,6 +31,10 @@ struct options {
     int root;
     int calls, replays; /* 0: as many as fit the budget */
     int warmups, checks, budget_ms, timeout_seconds;
+    int cycles;   /* 0 for ever */
+    int blocking; /* as nccl-tests has it */
+    bool reports_host_time;
+    char notices[2048]; /* lines for the heading */
     int processes, threads, ranks_per_thread;
     int behind_ms, hop_us; /* 0 if not given */
     int wire_hosts;        /* 0 without --model-wire */
@@ -54,7 +58,7 @@ void options_parse(struct options *options, int argc, char **argv);
 /* Whether there is more to show than nccl-tests' table has columns for. */
 bool options_compare(const struct options *options);
 
-/* A whole number within the limits, which may end in K, M or G. Exits naming `what` if not. */
+/* A whole number within the limits, or any number of K, M or G. Exits naming `what` if not. */
 size_t options_number(const char *what, const char *text, size_t lowest, size_t highest);
 
 /* Sets a variable of the environment, unless the user has. */

@@ -6,6 +6,7 @@
 #include "workload.h"
 #include <math.h>
 #include <stdlib.h>
+#include <string.h>
 
 enum {
     BATCHES = 5,
@@ -81,6 +82,7 @@ static double queue_other_work(struct worker *worker) {
  * timed, and so have `host_us`, may be queued behind other work, which does not count. */
 static double run_steps(struct trial *trial, int steps, double *host_us) {
     const struct member *member = trial->worker->member;
+    const struct options *options = trial->worker->options;
     void (*step)(struct trial *) = trial->graphs[0] ? replay : issue;
     team_barrier(member);
     int64_t start_ns = system_machine_ns();
@@ -88,6 +90,8 @@ static double run_steps(struct trial *trial, int steps, double *host_us) {
     int64_t issuing_ns = other_us ? system_machine_ns() : start_ns;
     for (int i = 0; i < steps; i++) {
         step(trial);
+        if (options->blocking) contender_wait(trial->contender);
+        if (options->blocking % 2) team_barrier(member);
         watchdog_progress();
     }
     int64_t issued_ns = system_machine_ns();
@@ -171,6 +175,8 @@ static struct result conclude(struct trial *trial) {
     qsort(trial->total_us, BATCHES, sizeof(double), compare_doubles);
     qsort(trial->host_us, BATCHES, sizeof(double), compare_doubles);
     const struct library *library = trial->contender->variant->library;
+    if (trial->worker->options->reports_host_time)
+        memcpy(trial->total_us, trial->host_us, sizeof trial->total_us);
     return (struct result){.ran = true,
                            .checked = is_checked(trial),
                            .time_us = trial->total_us[BATCHES / 2] / calls,

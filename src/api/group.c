@@ -3,6 +3,7 @@
 #include "base/system.h"
 #include "device/ranges.h"
 #include <stdio.h>
+#include <sys/param.h>
 
 static _Thread_local struct {
     int depth;
@@ -170,6 +171,15 @@ comm_result_t comm_group_start(void) {
     return COMM_SUCCESS;
 }
 
+static void forget_calls(void) {
+    for (int i = 0; i < group.task_count; i++) communicator_drop(group.tasks[i].comm);
+    free(group.tasks);
+    group.tasks = NULL;
+    group.task_count = group.task_capacity = 0;
+    group.requests = NULL;
+    group.result = COMM_SUCCESS;
+}
+
 comm_result_t group_end(void) {
     if (group.depth == 0)
         return error_set(COMM_ERROR_USAGE, "comm_group_end was called with no group open");
@@ -185,13 +195,43 @@ comm_result_t group_end(void) {
         comm_result_t ran = run_tasks(group.tasks, group.task_count);
         if (ran != COMM_SUCCESS) result = communicator_report(group.tasks->comm, ran);
     }
-    for (int i = 0; i < group.task_count; i++) communicator_drop(group.tasks[i].comm);
-    free(group.tasks);
-    group.tasks = NULL;
-    group.task_count = group.task_capacity = 0;
-    group.requests = NULL;
-    group.result = COMM_SUCCESS;
+    forget_calls();
     return result;
+}
+
+/* Communicators run side by side, and so do the sends and the receives of one. */
+static float estimate_us(struct task *tasks, int count) {
+    if (count > 0) qsort(tasks, count, sizeof *tasks, compare_tasks);
+    float longest_us = 0, collectives_us = 0, transfers_us[2] = {0};
+    for (const struct task *task = tasks; task < tasks + count; task++) {
+        if (task > tasks && task->comm != task[-1].comm)
+            collectives_us = transfers_us[0] = transfers_us[1] = 0;
+        const struct rank_view *view = &task->engine->view;
+        if (task->is_transfer)
+            cost_add_transfer(view->plan, view->rank, &task->transfer,
+                              &transfers_us[task->transfer.sending]);
+        else
+            collectives_us +=
+                cost_time_us(view->plan, &task->work, algorithms[task->work.algorithm].demand);
+        longest_us = MAX(longest_us, collectives_us + MAX(transfers_us[0], transfers_us[1]));
+    }
+    return longest_us;
+}
+
+comm_result_t comm_group_estimate(float *microseconds) {
+    if (group.depth == 0)
+        return error_report(
+            NO_RANK,
+            error_set(COMM_ERROR_USAGE, "comm_group_estimate was called with no group open"));
+    if (microseconds) *microseconds = estimate_us(group.tasks, group.task_count);
+    comm_result_t result = microseconds ? group.result : error_null("place for the time");
+    if (--group.depth > 0)
+        return group_return(NO_RANK, error_set(COMM_ERROR_USAGE,
+                                               "comm_group_estimate must end the outermost group"));
+    if (microseconds && result != COMM_SUCCESS) error_recall(group.message);
+    request_cancel(group.requests);
+    forget_calls();
+    return error_report(NO_RANK, result);
 }
 
 comm_result_t comm_group_end(void) {

@@ -54,8 +54,9 @@ comm_result_t comm_register(comm_t comm, void *pointer, size_t bytes,
     if (result != COMM_SUCCESS) return error_report(NO_RANK, result);
     if (!pointer && bytes) return communicator_return(comm, error_null("buffer"));
     struct gpu_scope scope = gpu_enter(&comm->gpu);
-    result = registrations_add(&comm->registrations, comm->current.windows, pointer, bytes,
-                               registration);
+    result = registrations_add(&comm->registrations,
+                               comm->settings.zero_copy ? comm->current.windows : NULL, pointer,
+                               bytes, registration);
     gpu_leave(&comm->gpu, scope);
     return communicator_return(comm, result);
 }

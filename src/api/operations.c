@@ -74,7 +74,9 @@ static comm_result_t submit_collective(const struct call *call) {
     COMM_TRY(check_buffers(call, work_input_bytes(work, comm->rank),
                            work_output_bytes(work, comm->rank)));
 
-    work->signature = signature_pack(call->count, kind, call->type, op);
+    work->signature = comm->settings.compares_bytes && !kind_reduces(kind)
+                          ? signature_pack(work->chunk_bytes, kind, COMM_UINT8, op)
+                          : signature_pack(call->count, kind, call->type, op);
     wiring_lay_out(comm->current.wiring, work);
     if (op == COMM_AVG) operators_average(work, comm->nranks);
     return group_submit_task(&task);

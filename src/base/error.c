@@ -1,5 +1,6 @@
 #include "base/error.h"
 #include "base/log.h"
+#include "base/nccl_variables.h"
 #include <errno.h>
 #include <pthread.h>
 #include <stdarg.h>
@@ -22,6 +23,7 @@ __attribute__((constructor)) static void watch_forks(void) {
 __attribute__((format(printf, 1, 0))) static void set_pending(const char *format, va_list values) {
     char message[ERROR_MESSAGE_BYTES] = "";
     vsnprintf(message, sizeof message, format, values);
+    nccl_settings_rename(message, sizeof message);
     memcpy(pending, message, sizeof pending);
     pending_was_printed = false;
 }

@@ -1,5 +1,6 @@
 #include "base/error.h"
 #include "base/log.h"
+#include "base/nccl_variables.h"
 #include "base/settings_table.h"
 #include <ctype.h>
 #include <pthread.h>
@@ -11,9 +12,11 @@
 #include <unistd.h>
 
 static const char *const levels[] = {"none", "warn", "info", "calls", NULL};
-static const char *const algorithms[] = {"auto", "ring", "tree", "direct", "hierarchical", NULL};
+static const char *const algorithms[] = {"auto",         "ring",  "tree", "direct",
+                                         "hierarchical", "chain", NULL};
 static const char *const protocols[] = {"auto", "latency", "bandwidth", NULL};
 static const char *const p2p_levels[] = {"switch", "nvlink", "socket", "host", NULL};
+static const char *const nic_levels[] = {"switch", "socket", "host", NULL};
 static const char *const transports[] = {"p2p", "shm", "tcp", "verbs", "plugin", NULL};
 
 #define FIELD(field) offsetof(struct settings, field)
@@ -33,17 +36,22 @@ const struct setting settings_table[] = {
     {"COMM_PROTO", FIELD(protocol), "auto", SETTING_CHOICE, .words = protocols,
      .help = "Forces a protocol. The same on every rank."},
     {"COMM_TRANSPORT", FIELD(transports), "all", SETTING_SET, .words = transports,
-     .help = "The transports that may be used. The same on every rank."},
+     .help = "The transports that may be used. Two ranks of a host use what both allow, and hosts "
+             "what all ranks allow."},
     {"COMM_P2P_LEVEL", FIELD(p2p_level), "switch", SETTING_CHOICE, .words = p2p_levels,
      .help = "The least that two GPUs must share to use p2p: NVLink, a PCIe switch, a processor "
-             "socket or the host. The same on every rank."},
+             "socket or the host. The strictest of all ranks holds."},
     {"COMM_MAX_BLOCKS", FIELD(max_blocks), "auto", SETTING_NUMBER,
      .help = "The most thread blocks that an operation uses."},
     {"COMM_REPRODUCIBLE", FIELD(reproducible), "0", SETTING_SWITCH,
      .help = "Reduces in one fixed order, so that the same inputs give the same bits."},
+    {"COMM_ZERO_COPY", FIELD(zero_copy), "1", SETTING_SWITCH,
+     .help = "Whether ranks may work straight on each other's registered buffers."},
     {"COMM_LIKE_NCCL", FIELD(like_nccl), "0", SETTING_SWITCH,
-     .help = "On in the drop-in. A rank whose operations have ended may abort or exit without "
-             "breaking the communicator."},
+     .help =
+         "On in the drop-in. NCCL's variables and files count, all-gather and broadcast compare "
+         "bytes and not types, and a rank whose operations have ended may abort or exit without "
+         "breaking the communicator."},
     {"COMM_INIT_TIMEOUT", FIELD(init_timeout_ms), "10min", SETTING_DURATION,
      .help = "How long init waits for a missing rank."},
     {"COMM_STALL_WARNING", FIELD(stall_warning_ms), "60s", SETTING_DURATION,
@@ -81,8 +89,12 @@ const struct setting settings_table[] = {
     {"COMM_IB_PARTITION_KEY", FIELD(ib_partition_key), "auto", SETTING_PARTITION,
      .help = "The InfiniBand partition to use. With auto, the first in each port's table."},
     {"COMM_GPU_DIRECT", FIELD(gpu_direct), "auto", SETTING_TRISTATE,
-     .help = "Whether NICs read and write GPU memory (GPUDirect RDMA). With auto, those on the "
-             "GPU's PCIe switch do, once test transfers have passed on every rank."},
+     .help = "Whether NICs read and write GPU memory (GPUDirect RDMA). With auto, those near "
+             "enough do, "
+             "once test transfers have passed on every rank."},
+    {"COMM_GPU_DIRECT_LEVEL", FIELD(gpu_direct_level), "switch", SETTING_CHOICE,
+     .words = nic_levels,
+     .help = "What is near enough: the GPU's PCIe switch, its processor socket or the host."},
     {"COMM_TRANSPORT_PLUGIN", FIELD(transport_plugin), "", SETTING_TEXT,
      .help = "The path of a network transport to load."},
     {"COMM_TOPO_FILE", FIELD(topo_file), "", SETTING_TEXT,
@@ -166,7 +178,8 @@ static void take_nccls_topo_file(struct settings *settings) {
         log_warn(NO_RANK, "NCCL_TOPO_FILE=%s cannot be read, and is ignored", path);
 }
 
-void settings_log(int rank) {
+void settings_log(const struct settings *settings, int rank) {
+    if (settings->like_nccl) nccl_settings_log(rank);
     pthread_mutex_lock(&defaults_lock);
     for (int i = 0; i < SETTING_COUNT; i++)
         if (strcmp(text_of(i), settings_table[i].built_in) != 0 &&
@@ -175,12 +188,24 @@ void settings_log(int rank) {
     pthread_mutex_unlock(&defaults_lock);
 }
 
+static comm_result_t load_setting(struct settings *settings, int index) {
+    const struct setting *setting = &settings_table[index];
+    char translated[SETTING_TEXT_BYTES] = "";
+    if (settings->like_nccl && is_blank(getenv(setting->name)))
+        COMM_TRY(nccl_settings_translate(setting->name, translated));
+    else
+        nccl_settings_disown(setting->name);
+    return settings_parse(settings, setting, *translated ? translated : text_of(index));
+}
+
 comm_result_t settings_load(struct settings *settings) {
     *settings = (struct settings){0};
     comm_result_t result = COMM_SUCCESS;
     pthread_mutex_lock(&defaults_lock);
+    load_setting(settings, (int)(find_setting("COMM_LIKE_NCCL") - settings_table));
+    if (settings->like_nccl) nccl_files_read();
     for (int i = 0; i < SETTING_COUNT; i++)
-        if (settings_parse(settings, &settings_table[i], text_of(i)) != COMM_SUCCESS) {
+        if (load_setting(settings, i) != COMM_SUCCESS) {
             result = COMM_ERROR_ARGUMENT;
             settings_parse(settings, &settings_table[i], fallback_of(i));
         }
@@ -199,9 +224,10 @@ comm_result_t settings_set_default(const char *name, const char *value) {
     if (!setting)
         return error_set(COMM_ERROR_ARGUMENT, "%s is not a setting. Did you mean %s?", name,
                          nearest_name(name));
-    struct settings trial;
+    struct settings trial = {0};
     value = is_blank(value) ? "" : value + strspn(value, " \t\r\n");
     if (*value) COMM_TRY(settings_parse(&trial, setting, value));
+    if (trial.like_nccl) nccl_files_read();
     pthread_mutex_lock(&defaults_lock);
     snprintf(defaults[setting - settings_table], SETTING_TEXT_BYTES, "%s", value);
     pthread_mutex_unlock(&defaults_lock);

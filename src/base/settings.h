@@ -12,7 +12,8 @@ enum algorithm_family {
     ALGORITHM_RING,
     ALGORITHM_TREE,
     ALGORITHM_DIRECT,
-    ALGORITHM_HIERARCHICAL
+    ALGORITHM_HIERARCHICAL,
+    ALGORITHM_CHAIN
 };
 enum protocol { PROTOCOL_AUTO, PROTOCOL_LATENCY, PROTOCOL_BANDWIDTH };
 
@@ -33,6 +34,9 @@ enum tristate { TRISTATE_OFF, TRISTATE_ON, TRISTATE_AUTO };
 /* How far apart two GPUs may be and still use p2p. */
 enum p2p_level { P2P_LEVEL_SWITCH, P2P_LEVEL_NVLINK, P2P_LEVEL_SOCKET, P2P_LEVEL_HOST };
 
+/* The same for a GPU and a NIC that reaches its memory. */
+enum nic_level { NIC_LEVEL_SWITCH, NIC_LEVEL_SOCKET, NIC_LEVEL_HOST };
+
 /* Added to an index into a port's table of partitions, where a key could stand. */
 enum { PARTITION_BY_INDEX = 1 << 16 };
 
@@ -45,6 +49,7 @@ struct settings {
     int p2p_level;                             /* COMM_P2P_LEVEL */
     int max_blocks;                            /* COMM_MAX_BLOCKS; 0 for no cap */
     bool reproducible;                         /* COMM_REPRODUCIBLE */
+    bool zero_copy;                            /* COMM_ZERO_COPY */
     bool like_nccl;                            /* COMM_LIKE_NCCL */
     int64_t init_timeout_ms;                   /* COMM_INIT_TIMEOUT */
     int64_t stall_warning_ms;                  /* COMM_STALL_WARNING */
@@ -64,18 +69,24 @@ struct settings {
     int ib_service_level;                      /* COMM_IB_SERVICE_LEVEL */
     int ib_partition_key;                      /* COMM_IB_PARTITION_KEY; -1 for the port's first */
     enum tristate gpu_direct;                  /* COMM_GPU_DIRECT */
+    int gpu_direct_level;                      /* COMM_GPU_DIRECT_LEVEL: an enum nic_level */
     char transport_plugin[SETTING_TEXT_BYTES]; /* COMM_TRANSPORT_PLUGIN */
     char topo_file[SETTING_TEXT_BYTES];        /* COMM_TOPO_FILE */
     char plan_for[SETTING_TEXT_BYTES];         /* COMM_PLAN_FOR */
     const char *topo_variable;                 /* from which `topo_file` came */
+
+    /* Set once the ranks have agreed. */
+    int denied_transports; /* within a host: those of `transports` that this rank does not allow */
+    bool compares_bytes;   /* in collectives that only move data, and not types */
 };
 
-/* The environment, over comm_set_default's values, over the built-in defaults. After an error the
- * settings are still whole, with the default in place of each bad value. */
+/* The environment, over NCCL's variables if they count, over comm_set_default's values, over the
+ * built-in defaults. After an error the settings are still whole, with the default in place of each
+ * bad value. */
 comm_result_t settings_load(struct settings *settings);
 
 /* Lists those that differ from the built-in defaults, at the info level. */
-void settings_log(int rank);
+void settings_log(const struct settings *settings, int rank);
 
 /* What comm_set_default does. */
 comm_result_t settings_set_default(const char *name, const char *value);

@@ -30,7 +30,7 @@ static size_t next_item(const char **list, size_t previous_length) {
     return strcspn(*list, "," SPACES);
 }
 
-static bool is_one_of(const char *text, const char *names) {
+bool settings_is_one_of(const char *text, const char *names) {
     for (size_t length = 0; (length = next_item(&names, length));)
         if (strlen(text) == length && strncasecmp(text, names, length) == 0) return true;
     return false;
@@ -58,14 +58,14 @@ static bool parse_quantity(const char *text, const struct unit *units, double *v
         }
     }
     text += strspn(text, SPACES);
-    while (units->names && !is_one_of(text, units->names)) units++;
+    while (units->names && !settings_is_one_of(text, units->names)) units++;
     *value = digits * units->factor / divisor;
     return has_digit && (units->names || !*text) && *value < 1e13;
 }
 
 static bool parse_number(const char *text, int automatic, int *number) {
     double value = automatic;
-    bool is_automatic = is_one_of(text, automatic < 0 ? "auto -1" : "auto");
+    bool is_automatic = settings_is_one_of(text, automatic < 0 ? "auto -1" : "auto");
     if (!is_automatic && (!parse_quantity(text, count_units, &value) || value > INT_MAX))
         return false;
     *number = (int)value;
@@ -83,7 +83,7 @@ static bool parse_bits(const char *text, long most, int *number) {
 static bool parse_partition(const char *text, int *partition) {
     static const char prefix[] = "index:";
     *partition = -1;
-    if (is_one_of(text, "auto -1")) return true;
+    if (settings_is_one_of(text, "auto -1")) return true;
     if (strncasecmp(text, prefix, strlen(prefix)) != 0)
         return parse_bits(text, UINT16_MAX, partition) && *partition & INT16_MAX;
     if (!parse_bits(text + strlen(prefix), UINT16_MAX, partition)) return false;
@@ -93,27 +93,28 @@ static bool parse_partition(const char *text, int *partition) {
 
 static bool parse_duration(const char *text, int64_t *milliseconds) {
     double value = 0;
-    if (!is_one_of(text, "off none never false no") && !parse_quantity(text, time_units, &value))
+    if (!settings_is_one_of(text, "off none never false no") &&
+        !parse_quantity(text, time_units, &value))
         return false;
     *milliseconds = value > 0 && value < 1 ? 1 : (int64_t)value;
     return true;
 }
 
 static bool parse_switch(const char *text, bool *on) {
-    *on = is_one_of(text, "1 true yes on y");
-    return *on || is_one_of(text, "0 false no off n");
+    *on = settings_is_one_of(text, "1 true yes on y");
+    return *on || settings_is_one_of(text, "0 false no off n");
 }
 
 static bool parse_tristate(const char *text, enum tristate *state) {
     bool on, is_switch = parse_switch(text, &on);
     *state = !is_switch ? TRISTATE_AUTO : on ? TRISTATE_ON : TRISTATE_OFF;
-    return is_switch || is_one_of(text, "auto");
+    return is_switch || settings_is_one_of(text, "auto");
 }
 
 static bool parse_set(const char *text, const char *const *words, int *set) {
     int all = 0, named = 0;
     for (int i = 0; words[i]; i++) all |= 1 << i;
-    if (is_one_of(text, "all auto")) {
+    if (settings_is_one_of(text, "all auto")) {
         *set = all;
         return true;
     }
@@ -139,7 +140,7 @@ static bool parse_port(const char **text, int *port) {
 
 static bool parse_ports(const char *text, int range[2]) {
     range[0] = range[1] = 0;
-    if (is_one_of(text, "any auto")) return true;
+    if (settings_is_one_of(text, "any auto")) return true;
     if (!parse_port(&text, &range[0])) return false;
     range[1] = range[0];
     if (!*text) return true;
@@ -167,7 +168,7 @@ static bool parse_field(const struct setting *setting, const char *text, void *f
     case SETTING_SET: return parse_set(text, setting->words, field);
     case SETTING_NUMBER: return parse_number(text, setting->automatic, field);
     case SETTING_FIELD:
-        return parse_bits(is_one_of(text, "auto -1") ? "0" : text, setting->most, field);
+        return parse_bits(settings_is_one_of(text, "auto -1") ? "0" : text, setting->most, field);
     case SETTING_PARTITION: return parse_partition(text, field);
     case SETTING_SWITCH: return parse_switch(text, field);
     case SETTING_TRISTATE: return parse_tristate(text, field);

@@ -37,4 +37,7 @@ comm_result_t settings_parse(struct settings *settings, const struct setting *se
 
 void settings_describe_values(const struct setting *setting, char *text, size_t bytes);
 
+/* In any case. `names` has spaces or commas between them. */
+bool settings_is_one_of(const char *text, const char *names);
+
 #endif

@@ -56,3 +56,9 @@ void text_expand_path(char *path, size_t bytes, const char *pattern) {
             text_append(path, bytes, "%c", *pattern);
     }
 }
+
+char *text_trim(char *text) {
+    static const char spaces[] = " \t\r\n";
+    for (size_t end = strlen(text); end > 0 && strchr(spaces, text[end - 1]);) text[--end] = '\0';
+    return text + strspn(text, spaces);
+}

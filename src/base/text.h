@@ -12,6 +12,9 @@ __attribute__((format(printf, 3, 4))) void text_append(char *text, size_t bytes,
  * \xNN. What does not fit ends in "...". */
 void text_append_printable(char *text, size_t bytes, const char *foreign);
 
+/* Cuts the spaces off both ends, and gives what is left. */
+char *text_trim(char *text);
+
 /* Copies `pattern` with the host's name for %h, the process id for %p, and % for %%. */
 void text_expand_path(char *path, size_t bytes, const char *pattern);
 

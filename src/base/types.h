@@ -10,6 +10,12 @@ static inline size_t type_bytes(comm_type_t type) {
     return bytes[type];
 }
 
+/* Those that accumulate in float32. */
+static inline bool type_is_narrow_float(comm_type_t type) {
+    return type == COMM_FLOAT16 || type == COMM_BFLOAT16 || type == COMM_FLOAT8_E4M3 ||
+           type == COMM_FLOAT8_E5M2;
+}
+
 static inline comm_result_t type_check(comm_type_t type) {
     if ((unsigned)type < TYPE_COUNT) return COMM_SUCCESS;
     return error_set(COMM_ERROR_ARGUMENT, "%d is no element type", type);

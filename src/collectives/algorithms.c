@@ -5,6 +5,11 @@
 /* Beyond this, links between all hosts cost more than the hops that they save. */
 enum { MOST_DIRECT_HOSTS = 8 };
 
+static bool never(const struct plan *plan) {
+    (void)plan;
+    return false;
+}
+
 static bool has_peers(const struct plan *plan) { return plan->nranks > 1; }
 static bool has_all_pairs(const struct plan *plan) { return plan->direct; }
 static bool has_direct_peers(const struct plan *plan) { return plan->direct && has_peers(plan); }
@@ -52,6 +57,7 @@ enum {
     ALL_KINDS = (1 << COLLECTIVE_KINDS) - 1,
     CHUNKED = 1 << KIND_ALL_GATHER | 1 << KIND_REDUCE_SCATTER,
     WHOLE = ALL_KINDS & ~CHUNKED,
+    REDUCING = 1 << KIND_ALL_REDUCE | 1 << KIND_REDUCE_SCATTER | 1 << KIND_REDUCE,
     ANY = INT_MAX,
 };
 
@@ -78,5 +84,8 @@ const struct algorithm algorithms[ALGORITHM_COUNT] = {
      "stages", 8, 4, cost_of_one_shot, has_few_hosts, adds_direct_hops},
     {"hierarchical two-shot", ALGORITHM_HIERARCHICAL, WHOLE, PATTERN_TWO_SHOT, true,
      "stages", 8, 4, cost_of_two_shot, has_few_hosts, adds_direct_hops},
+
+    {"chain", ALGORITHM_CHAIN, REDUCING, PATTERN_CHAIN, false,
+     "chain", ANY, ANY, cost_of_chain, has_peers, never},
 };
 // clang-format on

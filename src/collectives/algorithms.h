@@ -17,7 +17,7 @@ struct algorithm {
     bool (*is_candidate)(const struct plan *plan); /* when nothing forces it */
 };
 
-enum { ALGORITHM_COUNT = 10 };
+enum { ALGORITHM_COUNT = 11 };
 extern const struct algorithm algorithms[ALGORITHM_COUNT];
 
 /* A row, and a protocol to run it in. */

@@ -33,6 +33,17 @@ static bool allow_family(struct choices *choices, enum kind kind, enum algorithm
     return has_any;
 }
 
+/* Both families give the same bits. Many fabrics do not route between rails. */
+static void allow_rank_order(struct choices *choices, enum kind kind,
+                             const struct settings *settings) {
+    const struct plan *plan = choices->plan;
+    bool keeps_to_rails = plan->chain_width > 1 && plan->rdma_gigabytes_s;
+    bool has_chain = settings->algorithm != ALGORITHM_DIRECT &&
+                     allow_family(choices, kind, ALGORITHM_CHAIN, settings->protocol, NULL);
+    if (!has_chain || (settings->algorithm != ALGORITHM_CHAIN && !keeps_to_rails))
+        allow_family(choices, kind, ALGORITHM_DIRECT, settings->protocol, NULL);
+}
+
 static struct work cut_for(const struct plan *plan, enum kind kind, struct way way,
                            uint64_t bytes) {
     struct work work = {.kind = kind, .total_bytes = bytes};
@@ -71,9 +82,9 @@ void choices_make(struct choices *choices, const struct plan *plan,
     for (int index = 0; index < ALGORITHM_COUNT; index++)
         candidates[index] = algorithms[index].is_candidate(plan);
     for (int kind = 0; kind < COLLECTIVE_KINDS; kind++) {
-        enum algorithm_family family =
-            settings->reproducible && kind_reduces(kind) ? ALGORITHM_DIRECT : settings->algorithm;
-        if (!allow_family(choices, kind, family, settings->protocol, candidates))
+        if (settings->reproducible && kind_reduces(kind))
+            allow_rank_order(choices, kind, settings);
+        else if (!allow_family(choices, kind, settings->algorithm, settings->protocol, candidates))
             allow_family(choices, kind, ALGORITHM_AUTO, settings->protocol, candidates);
         for (int size_class = 0; size_class < SIZE_CLASSES; size_class++)
             choose(choices, kind, size_class);

@@ -65,7 +65,18 @@ struct demand cost_of_two_shot(const struct cost_group *group, enum kind kind) {
     return direct_demand(group, 2, 2 * (group->size - 1) / group->size);
 }
 
+/* A member in the middle sends everything both ways. */
+struct demand cost_of_chain(const struct cost_group *group, enum kind kind) {
+    (void)kind;
+    float n = group->size, far = fminf(group->hosts - 1, n - 1);
+    return (struct demand){2 * (n - 1 - far), 2 * far, 0, n > 2 ? 2 : 1, group->ring_path, 1, true};
+}
+
 /* ---- The groups ---- */
+
+static bool runs_along_rails(const struct plan *plan, const struct work *work) {
+    return work->staged || (work->pattern == PATTERN_CHAIN && plan->chain_width > 1);
+}
 
 /* Where every rank of a host sends to all others, many share the way out of a socket. */
 static float host_crowding(const struct plan *plan) {
@@ -118,10 +129,12 @@ static struct price price_pattern(const struct plan *plan, const struct work *wo
     struct link_speed local = speeds_of(plan, plan->local_path, demand.spread);
     struct link_speed far = speeds_of(plan, demand.path, demand.spread);
     float gigabytes_s = far.gigabytes_s[protocol];
-    if (!work->staged && plan->largest_host > 1)
+    bool staged = runs_along_rails(plan, work);
+    if (!staged && plan->largest_host > 1)
         gigabytes_s = fminf(gigabytes_s, local.gigabytes_s[protocol]);
-    float reach = within_reach(plan, work, INFINITY) * (work->staged ? (float)plan->rail_count : 1);
-    if (plan->worst_path == PATH_SAME_GPU && work->pattern != PATTERN_RING && !work->latency)
+    float reach = within_reach(plan, work, INFINITY) * (staged ? (float)plan->rail_count : 1);
+    if (plan->worst_path == PATH_SAME_GPU && work->pattern != PATTERN_RING &&
+        work->pattern != PATTERN_CHAIN && !work->latency)
         demand.volume *= SHARED_GPU_CROWDING;
     if (pattern_is_direct(work->pattern) && work->latency && !plan->networked)
         local.start_us -= DIRECT_SAVES_US;
@@ -156,10 +169,13 @@ static void add_host_stages(const struct plan *plan, const struct work *work, st
 }
 
 float cost_time_us(const struct plan *plan, const struct work *work, pattern_demand *demand_of) {
-    struct cost_group group = group_of(plan, work->staged);
+    struct cost_group group = group_of(plan, runs_along_rails(plan, work));
     struct demand demand = demand_of(&group, work->kind);
     struct price price = price_pattern(plan, work, demand);
-    if (work->staged && plan->rail_count > 1) add_host_stages(plan, work, &price);
+    if (work->pattern == PATTERN_CHAIN) /* it has to fill */
+        price.bytes_us *=
+            1 + (group.size - 1) / (plan->networked ? (float)work->pieces : rounds_of(work));
+    if (runs_along_rails(plan, work) && plan->rail_count > 1) add_host_stages(plan, work, &price);
     float first_us = price.start_us + price.round_us;
     if (!plan->on_gpu && work->kind == KIND_ALL_REDUCE && work->pattern == PATTERN_ONE_SHOT &&
         work->total_bytes > HOST_ONE_SHOT_BYTES)
@@ -173,4 +189,13 @@ float cost_time_us(const struct plan *plan, const struct work *work, pattern_dem
     float later_us = (rounds_of(work) - 1) * again_us;
     bool waits_add_up = work->latency && !demand.streams;
     return first_us + (waits_add_up ? later_us + price.bytes_us : fmaxf(later_us, price.bytes_us));
+}
+
+void cost_add_transfer(const struct plan *plan, int rank, const struct transfer *transfer,
+                       float *time_us) {
+    enum path path = plan_taken_path(plan, rank, transfer->peer);
+    struct link_speed link = speeds_of(plan, path, 1);
+    float sharers = path == PATH_NETWORK ? (float)plan->largest_host : 1;
+    *time_us += (*time_us > 0 ? link.peer_us : link.start_us + link.hop_us[0]) +
+                sharers * (float)transfer->bytes / (1000 * link.gigabytes_s[0]);
 }

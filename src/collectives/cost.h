@@ -24,9 +24,14 @@ struct demand {
 };
 
 typedef struct demand pattern_demand(const struct cost_group *group, enum kind kind);
-pattern_demand cost_of_ring, cost_of_tree, cost_of_exchange, cost_of_one_shot, cost_of_two_shot;
+pattern_demand cost_of_ring, cost_of_tree, cost_of_exchange, cost_of_one_shot, cost_of_two_shot,
+    cost_of_chain;
 
 /* For a work that has been cut. */
 float cost_time_us(const struct plan *plan, const struct work *work, pattern_demand *demand_of);
+
+/* Adds a send or receive to the time of a group's others in its direction, which starts at zero. */
+void cost_add_transfer(const struct plan *plan, int rank, const struct transfer *transfer,
+                       float *time_us);
 
 #endif

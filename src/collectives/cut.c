@@ -1,4 +1,5 @@
 #include "collectives/cut.h"
+#include "base/types.h"
 #include "collectives/patterns.h"
 #include <math.h>
 #include <sys/param.h>
@@ -15,6 +16,9 @@ enum {
     MIN_RDMA_PIECE_BYTES = 16 * KIB,
     MIN_TCP_PIECE_BYTES = 128 * KIB,
     MIN_DIRECT_SLOT_BYTES = 64 * KIB,
+    MIN_LOCAL_CHAIN_PIECE_BYTES = 32 * KIB,
+    MIN_NETWORK_CHAIN_PIECE_BYTES = 128 * KIB,
+    CHAIN_FILLS = 4,              /* how many times a channel's pieces should fill the chain */
     DIRECT_RDMA_LINKS = 96,       /* in each direction, unless the table gives more channels */
     MIN_SPREAD_BYTES = 256 * KIB, /* from here, every NIC gets its share whatever that costs */
     MIN_GATED_BYTES = 12 << 20,   /* from here, more blocks outweigh a gate */
@@ -110,6 +114,7 @@ uint32_t cut_piece_limit(const struct plan *plan, struct way way) {
         return MIN(bytes,
                    MAX(plan->network.slot_bytes >> exchange_levels(peers), MIN_DIRECT_SLOT_BYTES));
     }
+    if (row->pattern == PATTERN_CHAIN && way.latency) return 0;
     if (row->pattern != PATTERN_EXCHANGE) return bytes;
     /* The last level's slot holds a piece for half of the group. */
     uint32_t top_bytes = row->staged ? plan->network.slot_bytes >> way.latency : bytes;
@@ -130,6 +135,7 @@ static bool negotiates(const struct work *work, const struct plan *plan) {
         return false;
     bool uniform = plan->worst_path <= PATH_NVSWITCH || !plan->on_gpu || plan->nranks == 2;
     return pattern_is_direct(work->pattern) ||
+           (work->pattern == PATTERN_CHAIN && uniform && !work->has_chunks) ||
            (work->pattern == PATTERN_RING && uniform && !plan->forces_ring);
 }
 
@@ -144,6 +150,7 @@ static void cut_into_chunks(struct work *work, const struct plan *plan,
     work->has_chunks = kind_has_chunks(work->kind) || work->pattern == PATTERN_TWO_SHOT ||
                        (work->pattern == PATTERN_RING && work->kind == KIND_ALL_REDUCE);
     int chunks = work->has_chunks ? plan->nranks : work->staged ? plan->rail_count : 1;
+    if (work->pattern == PATTERN_CHAIN && !work->has_chunks) chunks = plan->chain_width;
     work->chunk_bytes = kind_has_chunks(work->kind) ? work->total_bytes / chunks
                         : chunks > 1 ? round_part(divide_up(work->total_bytes, chunks), bounds)
                                      : work->total_bytes;
@@ -193,6 +200,25 @@ static void cut_into_batches(struct work *work, const struct plan *plan) {
     work->root_rail = plan->rail_of[work->root];
 }
 
+/* Its pieces must be many beside its length, and leave room in a slot for a wider carry. A
+ * reduce-scatter takes the chunks of all members through the same channels. */
+static struct cut cut_for_chain(struct work *work, const struct plan *plan, struct bounds bounds) {
+    uint64_t members = plan->nranks / plan->chain_width, chunks = work->has_chunks ? members : 1;
+    work->widening = type_is_narrow_float(work->type) ? sizeof(float) / type_bytes(work->type) : 1;
+    work->batch = 1;
+    work->root_index = work->root / plan->chain_width;
+    uint64_t flowing = work->chunk_bytes * chunks / (bounds.channels * CHAIN_FILLS * members);
+    uint64_t least = plan->networked ? MIN_NETWORK_CHAIN_PIECE_BYTES : MIN_LOCAL_CHAIN_PIECE_BYTES;
+    bounds.max_piece_bytes =
+        MIN(bounds.max_piece_bytes / work->widening,
+            1ULL << exchange_levels((int)MIN(MAX(flowing, least), FIFO_MAX_SLOT_BYTES)));
+    int most_channels = bounds.channels;
+    struct cut cut = cut_chunk(work->chunk_bytes, &bounds);
+    cut.pieces *= chunks;
+    cut.channels = MIN(cut.channels * chunks, (uint64_t)most_channels);
+    return cut;
+}
+
 void cut_work(struct work *work, const struct plan *plan, struct way way, int channel_limit) {
     const struct algorithm *row = &algorithms[way.algorithm];
     work->algorithm = way.algorithm;
@@ -213,12 +239,13 @@ void cut_work(struct work *work, const struct plan *plan, struct way way, int ch
         bounds.min_piece_bytes =
             worth_a_message(plan, work->chunk_bytes, bounds.min_piece_bytes,
                             MESSAGE_BYTES / plan->largest_host / (work->latency ? 2 : 1));
-    struct cut cut = cut_chunk(work->chunk_bytes, &bounds);
+    work->root_index = work->root;
+    struct cut cut = work->pattern == PATTERN_CHAIN ? cut_for_chain(work, plan, bounds)
+                                                    : cut_chunk(work->chunk_bytes, &bounds);
     work->pieces = cut.pieces;
     work->piece_bytes = cut.piece_bytes;
     work->channels = cut.channels;
     work->negotiates = negotiates(work, plan);
-    work->root_index = work->root;
     if (work->staged) cut_into_batches(work, plan);
 }
 

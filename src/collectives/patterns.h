@@ -1,4 +1,5 @@
-/* Every pattern behind one set of functions, on whatever group. Shared with kernels. */
+/* The patterns behind one set of functions, on whatever group: all but the chain, which has stages
+ * of its own. Shared with kernels. */
 #ifndef COMM_COLLECTIVES_PATTERNS_H
 #define COMM_COLLECTIVES_PATTERNS_H
 

@@ -41,6 +41,13 @@ void routes_find(struct route *routes, const struct plan *plan, int rank) {
         find_ring_place(route, route->ranks, plan_ring_position(plan, ring, rank));
     }
     if (plan->rail_count) find_rail_routes(routes, plan, rank);
+    int width = plan->chain_width;
+    routes[CHAIN_ROUTE] = (struct route){.index = rank / width,
+                                         .size = plan->nranks / width,
+                                         .position = rank % width,
+                                         .rail = (int16_t)(width > 1 ? plan->rail_of[rank] : 0),
+                                         .rail_count = (int16_t)width,
+                                         .ranks = width > 1 ? plan->rails : NULL};
 }
 
 /* The bit of the port that leads to `root`: the child whose subtree has it, else the parent. */

@@ -8,7 +8,14 @@
 
 #include "base/signature.h"
 
-enum pattern { PATTERN_RING, PATTERN_TREE, PATTERN_EXCHANGE, PATTERN_ONE_SHOT, PATTERN_TWO_SHOT };
+enum pattern {
+    PATTERN_RING,
+    PATTERN_TREE,
+    PATTERN_EXCHANGE,
+    PATTERN_ONE_SHOT,
+    PATTERN_TWO_SHOT,
+    PATTERN_CHAIN
+};
 
 /* A pattern numbers a rank's neighbours as ports, and names sets of them by bits. One port stands
  * for the rank's own buffers: the input as a source, the output as a target. */
@@ -38,7 +45,8 @@ struct work {
     uint8_t staged;     /* the pattern runs along the rail, as stages.h describes */
     uint8_t has_chunks; /* for the pattern: one for each member of its group */
     uint8_t root_rail;
-    uint8_t nics; /* plan.most_nics */
+    uint8_t nics;     /* plan.most_nics */
+    uint8_t widening; /* in a chain: how many times the carry is wider than an element */
 
     uint8_t toward_root[2]; /* in each tree, the bit of the port that leads to `root`, or zero */
     uint8_t scaling;        /* the input is multiplied by `scale` as it is read */
@@ -51,14 +59,21 @@ struct work {
  * by their index in it. The other patterns need only the first two fields. */
 struct route {
     int32_t index, size;
-    int32_t position;
+    int32_t position;               /* in a ring; in a chain, among the ranks of its member */
     int32_t neighbours[TREE_PORTS]; /* ring: previous, next; tree: children, then parent; or -1 */
     int16_t rail, rail_count;       /* along a rail: this rank's, and the size of a host */
     const int32_t *ranks; /* of a ring over the world by position; along a rail, plan.rails */
 };
 
 /* A rank's routes, in their order. */
-enum { TREE_COUNT = 2, WORLD_TREES = 0, RAIL_TREES = 2, RAIL_RING = 4, WORLD_RINGS = 5 };
+enum {
+    TREE_COUNT = 2,
+    WORLD_TREES = 0,
+    RAIL_TREES = 2,
+    RAIL_RING = 4,
+    CHAIN_ROUTE = 5,
+    WORLD_RINGS = 6
+};
 
 /* A rank sends twice as much in one tree as in the other, so each of its NICs must serve both. */
 PORTABLE int work_tree(const struct work *work, int channel) {
@@ -66,6 +81,7 @@ PORTABLE int work_tree(const struct work *work, int channel) {
 }
 
 PORTABLE int route_index(const struct work *work, int channel, int ring_count) {
+    if (work->pattern == PATTERN_CHAIN) return CHAIN_ROUTE;
     if (work->pattern != PATTERN_RING)
         return (work->staged ? RAIL_TREES : WORLD_TREES) + work_tree(work, channel);
     return work->staged ? RAIL_RING : WORLD_RINGS + (ring_count > 1 ? channel % ring_count : 0);

@@ -12,6 +12,8 @@ static comm_result_t describe_rank(const struct generation_owner *owner, struct 
     cpu_set_t cores;
     facts->cores = sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
     facts->device = owner->gpu->device;
+    facts->denied_transports = owner->settings->denied_transports;
+    facts->gpu_sharers = owner->gpu_sharers;
     if (!owner->gpu->context) return COMM_SUCCESS;
     facts->multiprocessors = gpu_multiprocessors(owner->gpu);
     CUDA_TRY(device_uuid, facts->uuid, facts->device);

@@ -21,6 +21,7 @@ struct generation_owner {
     struct bootstrap *peers;
     const struct settings *settings; /* as the ranks have agreed on them */
     struct gpu *gpu;                 /* learns where its host memory belongs */
+    int gpu_sharers;                 /* as in the facts */
 };
 
 /* Called by every rank, in its CUDA context. After an error it is ended as usual. */

@@ -1,6 +1,8 @@
 #include "communicator/introduction.h"
 #include "base/system.h"
 #include "base/text.h"
+#include "communicator/directory.h"
+#include "communicator/handle.h"
 #include <stdio.h>
 #include <string.h>
 #include <sys/param.h>
@@ -99,11 +101,27 @@ static comm_result_t fill_roster(struct comm *comm, const struct card *cards) {
     return COMM_SUCCESS;
 }
 
+/* A job's first communicator usually has all its ranks, and later ones only some. */
+static void count_gpu_sharers(struct comm *comm, const struct card *cards) {
+    int sharers = 0;
+    for (int rank = 0; comm->actor.gpu && rank < comm->nranks; rank++)
+        sharers += cards[rank].actor.gpu == comm->actor.gpu;
+    comm->own_sharers = sharers;
+    comm_t handle, other;
+    for (unsigned place = 0; sharers && (handle = directory_handle_at(place)); place++) {
+        if (communicator_hold(handle, &other) != COMM_SUCCESS) continue;
+        if (other->gpu.device == comm->gpu.device) sharers = MAX(sharers, other->own_sharers);
+        communicator_drop(other);
+    }
+    comm->gpu_sharers = sharers;
+}
+
 comm_result_t introduction_run(struct comm *comm) {
     struct card *cards;
     COMM_TRY(SYSTEM_ALLOCATE(cards, comm->nranks));
     comm_result_t result = exchange_cards(comm, cards);
     if (result == COMM_SUCCESS) result = fill_roster(comm, cards);
+    if (result == COMM_SUCCESS) count_gpu_sharers(comm, cards);
     free(cards);
     return result;
 }

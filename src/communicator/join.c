@@ -1,21 +1,16 @@
 #include "communicator/join.h"
 #include "base/log.h"
 #include "base/system.h"
+#include "communicator/agreement.h"
 #include "communicator/departure.h"
 #include "communicator/introduction.h"
 #include "device/resident.h"
-
-/* The settings that shape what is on the wire. */
-struct agreement {
-    int32_t algorithm, protocol, transports, reproducible;
-    int64_t p2p_level, max_blocks;
-};
 
 static comm_result_t prepare(comm_t comm) {
     struct settings *settings = &comm->settings;
     COMM_TRY(settings_load(settings));
     if (settings->like_nccl) departure_watch_exit();
-    if (comm->rank == 0) settings_log(comm->rank);
+    if (comm->rank == 0) settings_log(settings, comm->rank);
     settings->reproducible |= comm->config.reproducible != 0;
     int cap = comm->config.max_blocks;
     if (cap > 0 && (settings->max_blocks <= 0 || cap < settings->max_blocks))
@@ -41,39 +36,6 @@ static comm_result_t meet(comm_t comm, struct entrance *entrance, const struct f
                           &owner);
 }
 
-static const char *first_difference(const struct agreement *a, const struct agreement *b) {
-    if (a->algorithm != b->algorithm) return "COMM_ALGO";
-    if (a->protocol != b->protocol) return "COMM_PROTO";
-    if (a->transports != b->transports) return "COMM_TRANSPORT";
-    if (a->p2p_level != b->p2p_level) return "COMM_P2P_LEVEL";
-    return a->reproducible != b->reproducible ? "COMM_REPRODUCIBLE" : NULL;
-}
-
-static comm_result_t compare_settings(comm_t comm, struct agreement *all) {
-    struct settings *own = &comm->settings;
-    all[comm->rank] = (struct agreement){own->algorithm,    own->protocol,  own->transports,
-                                         own->reproducible, own->p2p_level, own->max_blocks};
-    COMM_TRY(bootstrap_all_gather(comm->peers, all, sizeof *all));
-    for (int rank = 0; rank < comm->nranks; rank++) {
-        const char *setting = first_difference(&all[0], &all[rank]);
-        if (setting)
-            return error_set(COMM_ERROR_USAGE,
-                             "rank 0 and rank %d differ in %s, which must be the same on all ranks",
-                             rank, setting);
-        int cap = (int)all[rank].max_blocks;
-        if (cap > 0 && (own->max_blocks <= 0 || cap < own->max_blocks)) own->max_blocks = cap;
-    }
-    return COMM_SUCCESS;
-}
-
-static comm_result_t agree_on_settings(comm_t comm) {
-    struct agreement *all;
-    COMM_TRY(SYSTEM_ALLOCATE(all, comm->nranks));
-    comm_result_t result = compare_settings(comm, all);
-    free(all);
-    return result;
-}
-
 static comm_result_t build_generation(comm_t comm) {
     struct generation_owner owner = {{.rank = comm->rank,
                                       .nranks = comm->nranks,
@@ -86,7 +48,8 @@ static comm_result_t build_generation(comm_t comm) {
                                       .stream = comm->stream},
                                      comm->peers,
                                      &comm->settings,
-                                     &comm->gpu};
+                                     &comm->gpu,
+                                     comm->gpu_sharers};
     return generation_build(&comm->current, &owner);
 }
 
@@ -105,7 +68,7 @@ static comm_result_t connect_ranks(comm_t comm, struct entrance *entrance,
                                    const struct failure *parent) {
     COMM_TRY(meet(comm, entrance, parent));
     COMM_TRY(introduction_run(comm));
-    COMM_TRY(agree_on_settings(comm));
+    COMM_TRY(agreement_reach(comm));
     if (*comm->settings.trace)
         COMM_TRY(tracer_open(&comm->tracer, comm->settings.trace, &comm->gpu, &comm->failure));
     COMM_TRY(build_generation(comm));

@@ -44,11 +44,12 @@ comm_result_t operators_apply(const struct operators *operators, comm_op_t op, s
 }
 
 /* Partial sums travel in the element's type, whose range may be too short for a whole sum. Only the
- * direct algorithm sums in one step, in float32. */
+ * direct algorithm and the chain keep it in float32. */
 void operators_average(struct work *work, int nranks) {
     bool short_range = work->type == COMM_FLOAT16 || work->type == COMM_FLOAT8_E4M3 ||
                        work->type == COMM_FLOAT8_E5M2;
-    if (!short_range || (pattern_is_direct(work->pattern) && !work->staged)) {
+    if (!short_range || work->pattern == PATTERN_CHAIN ||
+        (pattern_is_direct(work->pattern) && !work->staged)) {
         work->divisor = nranks;
         return;
     }

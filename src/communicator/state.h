@@ -24,8 +24,10 @@ struct comm {
 
     int rank, nranks;
     struct roster roster;
-    struct actor actor;   /* its `process` is zero until init, unless it is the parent's */
-    comm_config_t config; /* without its name */
+    struct actor actor;      /* its `process` is zero until init, unless it is the parent's */
+    _Atomic int own_sharers; /* its ranks on this rank's GPU */
+    int gpu_sharers;         /* the most of any of the process's communicators, at its init */
+    comm_config_t config;    /* without its name */
     struct failure failure;
     struct settings settings;
     struct gpu gpu;

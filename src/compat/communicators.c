@@ -1,6 +1,7 @@
 /* NCCL's calls for a communicator's life and for memory. */
 #include "compat/compat.h"
 #include <pthread.h>
+#include <stdlib.h>
 #include <string.h>
 
 comm_result_t ncclGetVersion(int *version) {
@@ -10,7 +11,7 @@ comm_result_t ncclGetVersion(int *version) {
 }
 
 comm_result_t ncclGetUniqueId(comm_unique_id_t *id) {
-    COMPAT_TRY(compat_apply_environment());
+    COMPAT_TRY(compat_set_defaults());
     return compat_result(comm_get_unique_id(id));
 }
 
@@ -22,9 +23,12 @@ static comm_result_t configure(comm_t *comm, comm_config_t *ours,
     COMPAT_TRY(compat_read_struct(&theirs, sizeof theirs, config));
     *ours = (comm_config_t)COMM_CONFIG_INIT;
     ours->name = theirs.name;
-    ours->nonblocking = theirs.blocking == 0;
     ours->max_blocks = theirs.max_blocks == COMPAT_UNSET ? 0 : theirs.max_blocks;
-    return compat_apply_environment();
+    COMPAT_TRY(compat_set_defaults());
+    const char *blocking = getenv("NCCL_COMM_BLOCKING");
+    blocking = blocking ? strpbrk(blocking, "01") : NULL;
+    ours->nonblocking = blocking ? *blocking == '0' : theirs.blocking == 0;
+    return COMM_SUCCESS;
 }
 
 static comm_result_t init_rank(comm_t *comm, int nranks, const comm_unique_id_t *id, int rank,
@@ -72,7 +76,7 @@ comm_result_t ncclCommInitRankScalable(comm_t *comm, int nranks, int rank, int i
 }
 
 comm_result_t ncclCommInitAll(comm_t *comms, int nranks, const int *devices) {
-    COMPAT_TRY(compat_apply_environment());
+    COMPAT_TRY(compat_set_defaults());
     return compat_result(comm_init_all(comms, nranks, devices));
 }
 
@@ -141,6 +145,22 @@ comm_result_t ncclCommUserRank(comm_t comm, int *rank) {
 
 comm_result_t ncclCommCuDevice(comm_t comm, int *device) {
     return compat_result(comm_device(comm, device));
+}
+
+/* All that follows the devices is what the device API offers, and zero says that it is absent. */
+comm_result_t ncclCommQueryProperties(comm_t comm, struct compat_properties *properties) {
+    struct compat_properties ours = {0};
+    COMPAT_TRY(compat_read_struct(&ours.header, sizeof ours.header, properties));
+    if (ours.header.size < sizeof ours)
+        return compat_fail(COMM_ERROR_ARGUMENT,
+                           "ncclCommQueryProperties: the properties are NULL or too short");
+    COMPAT_TRY(ncclCommUserRank(comm, &ours.rank));
+    COMPAT_TRY(ncclCommCount(comm, &ours.nranks));
+    COMPAT_TRY(ncclCommCuDevice(comm, &ours.device));
+    ours.nvml_device = ours.device;
+    memset(properties, 0, ours.header.size);
+    *properties = ours;
+    return COMM_SUCCESS;
 }
 
 comm_result_t ncclMemAlloc(void **pointer, size_t bytes) {

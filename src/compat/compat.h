@@ -24,7 +24,7 @@ __attribute__((format(printf, 2, 3), cold)) comm_result_t compat_fail(comm_resul
 /* Copies a caller's struct, which may be NULL or of any release, over the defaults in `ours`. */
 comm_result_t compat_read_struct(void *ours, size_t bytes, const void *theirs);
 
-/* Makes NCCL's behaviour and the NCCL_* variables the defaults of the next communicator. */
-comm_result_t compat_apply_environment(void);
+/* Before every id and communicator: makes libcomm behave like NCCL, and read its variables. */
+comm_result_t compat_set_defaults(void);
 
 #endif

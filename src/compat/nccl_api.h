@@ -47,6 +47,8 @@ comm_result_t ncclCommWindowDeregister(comm_t comm, comm_registration_t window);
 
 comm_result_t ncclGroupStart(void);
 comm_result_t ncclGroupEnd(void);
+comm_result_t ncclGroupSimulateEnd(struct compat_estimate *estimate);
+comm_result_t ncclCommQueryProperties(comm_t comm, struct compat_properties *properties);
 comm_result_t ncclRedOpCreatePreMulSum(comm_op_t *op, void *scalar, comm_type_t type,
                                        enum compat_residence residence, comm_t comm);
 comm_result_t ncclRedOpDestroy(comm_op_t op, comm_t comm);

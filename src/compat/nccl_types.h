@@ -11,6 +11,7 @@
 
 #define COMPAT_VERSION 22809
 #define COMPAT_MAGIC 0xcafebeefU
+#define COMPAT_ESTIMATE_MAGIC 0x74685283U
 #define COMPAT_UNSET INT_MIN
 
 enum { COMPAT_SHRINK_ABORT = 1, COMPAT_SUSPEND_MEMORY = 1 };
@@ -43,6 +44,18 @@ struct compat_call_config {
     struct compat_header header;
     uint64_t hints[6];
     void *launch_event;
+};
+
+/* ncclSimInfo_t. */
+struct compat_estimate {
+    struct compat_header header;
+    float microseconds;
+};
+
+/* The start of ncclCommProperties_t. */
+struct compat_properties {
+    struct compat_header header;
+    int rank, nranks, device, nvml_device;
 };
 
 /* ncclTeam_t. */

@@ -52,3 +52,14 @@ comm_result_t ncclRedOpCreatePreMulSum(comm_op_t *op, void *scalar, comm_type_t 
 comm_result_t ncclRedOpDestroy(comm_op_t op, comm_t comm) {
     return compat_result(comm_op_destroy(op, comm));
 }
+
+comm_result_t ncclGroupSimulateEnd(struct compat_estimate *estimate) {
+    float microseconds = 0;
+    COMPAT_TRY(compat_result(comm_group_estimate(&microseconds)));
+    if (!estimate) return COMM_SUCCESS;
+    if (estimate->header.magic != COMPAT_ESTIMATE_MAGIC)
+        return compat_fail(COMM_ERROR_ARGUMENT, "ncclGroupSimulateEnd: start its argument from "
+                                                "NCCL_SIM_INFO_INITIALIZER");
+    estimate->microseconds = microseconds;
+    return COMM_SUCCESS;
+}

@@ -28,7 +28,6 @@ UNSUPPORTED(ncclSignal)
 UNSUPPORTED(ncclWaitSignal)
 
 /* The device API. */
-UNSUPPORTED(ncclCommQueryProperties)
 UNSUPPORTED(ncclDevCommCreate)
 UNSUPPORTED(ncclDevCommDestroy)
 UNSUPPORTED(ncclWinGetUserPtr)
@@ -71,12 +70,3 @@ NO_EFFECT(ncclParamDumpAll)
 NO_EFFECT(ncclResetDebugInit)
 NO_EFFECT(ncclResetDebugInitInternal)
 UNSUPPORTED(ncclSetEncryption)
-
-/* It must still close the group, or the thread's later calls would wait in it for ever, and must
- * start none of its calls. A refused call in the group sees to that. */
-COMM_API comm_result_t ncclGroupSimulateEnd(void);
-comm_result_t ncclGroupSimulateEnd(void) {
-    comm_send(NULL, 0, COMM_INT8, 0, NULL, NULL);
-    comm_group_end();
-    return refuse("ncclGroupSimulateEnd");
-}

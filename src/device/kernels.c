@@ -32,6 +32,7 @@ EMBED(send_recv);
 EMBED(probe);
 EMBED(exchange);
 EMBED(stages);
+EMBED(chain);
 EMBED(mark);
 
 /* Kernels are named ncclKernel_libcomm_file_protocol_type. */
@@ -46,6 +47,7 @@ static const struct source {
     {"small_direct", small_direct_image, {false, true}, true},
     {"tiny_direct", tiny_direct_image, {false, true}, true},
     {"stages", stages_image, {true, true}, true},
+    {"chain", chain_image, {true, false}, true},
     {"send_recv", send_recv_image, {true, true}, false},
     {"probe", probe_image, {true, false}, false},
     {"mark", mark_image, {true, false}, false},

@@ -11,7 +11,7 @@ struct kernel_file {
     cuda_function_t functions[2][TYPE_COUNT]; /* by work.latency and type */
 };
 
-enum { KERNEL_FILES = 10 };
+enum { KERNEL_FILES = 11 };
 
 struct kernels {
     struct kernel_file files[KERNEL_FILES];

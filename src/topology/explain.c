@@ -17,13 +17,21 @@ const char *explain_transport(const struct plan *plan, int a, int b) {
     return transport == TRANSPORT_NETWORK ? "network" : settings_transport_name(transport);
 }
 
+static bool is_one_sided(const struct plan *plan, int a, int b, enum transport transport) {
+    return (plan->facts[a].denied_transports ^ plan->facts[b].denied_transports) & transport;
+}
+
 const char *explain_transport_reason(const struct plan *plan, int a, int b) {
     enum transport transport = plan_transport(plan, a, b);
     if (plan->host_of[a] != plan->host_of[b]) return "they are on different hosts";
     if (transport == TRANSPORT_P2P) return "each can read and write the other's GPU memory";
-    if (transport == TRANSPORT_NETWORK) return "COMM_TRANSPORT rules out shm";
+    if (transport == TRANSPORT_NETWORK)
+        return is_one_sided(plan, a, b, TRANSPORT_SHM) ? "one of them does not allow shm"
+                                                       : "COMM_TRANSPORT rules out shm";
     if (!plan->on_gpu) return "they share a host's memory";
-    if (!(plan->transports & TRANSPORT_P2P)) return "COMM_TRANSPORT rules out p2p";
+    if (is_one_sided(plan, a, b, TRANSPORT_P2P)) return "one of them does not allow p2p";
+    if (!(plan_allowed_transports(plan, a, b) & TRANSPORT_P2P))
+        return "COMM_TRANSPORT rules out p2p";
     if (!plan_has_peer_access(plan, a, b))
         return "their GPUs lack peer access in one direction or both";
     return "their GPUs are further apart than COMM_P2P_LEVEL allows";

@@ -38,6 +38,8 @@ struct rank_facts {
     int32_t cores;        /* that this rank may run on */
     int32_t device;       /* CUDA ordinal, or COMM_DEVICE_HOST */
     int32_t multiprocessors;
+    int32_t gpu_sharers;       /* ranks known to be on its GPU, in whatever communicator; or zero */
+    int32_t denied_transports; /* as in the settings */
     uint8_t uuid[16];
     char bus_id[16]; /* as in "0000:3b:00.0" */
 

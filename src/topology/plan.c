@@ -64,8 +64,9 @@ static bool is_too_far_for_p2p(const struct plan *plan, int a, int b) {
 
 enum transport plan_transport(const struct plan *plan, int a, int b) {
     if (plan->host_of[a] != plan->host_of[b]) return TRANSPORT_NETWORK;
-    bool allows_shm = plan->transports & TRANSPORT_SHM;
-    if (plan->on_gpu && (plan->transports & TRANSPORT_P2P) && plan_has_peer_access(plan, a, b) &&
+    int allowed = plan_allowed_transports(plan, a, b);
+    bool allows_shm = allowed & TRANSPORT_SHM;
+    if (plan->on_gpu && (allowed & TRANSPORT_P2P) && plan_has_peer_access(plan, a, b) &&
         !(allows_shm && is_too_far_for_p2p(plan, a, b)))
         return TRANSPORT_P2P;
     return allows_shm ? TRANSPORT_SHM : TRANSPORT_NETWORK;
@@ -171,13 +172,13 @@ static comm_result_t survey_pairs(struct plan *plan) {
 }
 
 static comm_result_t allow_direct(struct plan *plan, const struct settings *settings) {
-    bool demanded = settings->reproducible || settings->algorithm == ALGORITHM_DIRECT;
-    if (demanded && plan->nranks > PLAN_MAX_DIRECT_RANKS)
+    if (settings->algorithm == ALGORITHM_DIRECT && plan->nranks > PLAN_MAX_DIRECT_RANKS)
         return error_set(COMM_ERROR_ARGUMENT,
-                         "%s works with at most %d ranks, and this communicator has %d. Unset it.",
-                         settings->reproducible ? "reproducible mode (COMM_REPRODUCIBLE)"
-                                                : "COMM_ALGO=direct",
+                         "COMM_ALGO=direct works with at most %d ranks, and this communicator has "
+                         "%d. Unset it.",
                          PLAN_MAX_DIRECT_RANKS, plan->nranks);
+    bool demanded = settings->algorithm == ALGORITHM_DIRECT ||
+                    (settings->reproducible && plan->nranks <= PLAN_MAX_DIRECT_RANKS);
     plan->direct = demanded || plan->nranks <= (plan->networked ? NETWORKED_DIRECT_RANKS
                                                                 : AUTOMATIC_DIRECT_RANKS);
     return COMM_SUCCESS;

@@ -30,6 +30,7 @@ struct plan {
      * same NIC. Rank rails[h * rail_count + r] is host h's on rail r. */
     int rail_count; /* or zero */
     int *rails, *rail_of;
+    int chain_width;      /* rail_count if the ranks are numbered host by host, else one */
     int *host_parents[2]; /* the two trees over the hosts, which every rail follows */
     int most_nics;        /* that one rank uses; at least one */
 
@@ -99,6 +100,11 @@ int plan_nvlink_gigabytes_s(const struct plan *plan, int a, int b);
 
 /* Whether each of two ranks of a host can read and write the other's GPU memory. */
 bool plan_has_peer_access(const struct plan *plan, int a, int b);
+
+static inline int plan_allowed_transports(const struct plan *plan, int a, int b) {
+    return plan->transports &
+           ~(plan->facts[a].denied_transports | plan->facts[b].denied_transports);
+}
 
 /* TRANSPORT_P2P, TRANSPORT_SHM or TRANSPORT_NETWORK; the same in both directions. */
 enum transport plan_transport(const struct plan *plan, int a, int b);

@@ -25,7 +25,7 @@ static int compare_nics(const void *left, const void *right, void *context) {
 }
 
 comm_result_t rails_build(struct plan *plan) {
-    plan->most_nics = 1;
+    plan->most_nics = plan->chain_width = 1;
     for (int rank = 0; rank < plan->nranks; rank++)
         plan->most_nics = MAX(plan->most_nics, plan->facts[rank].nics.count);
     int size = plan->largest_host;
@@ -38,5 +38,8 @@ comm_result_t rails_build(struct plan *plan) {
     for (int first = 0; first < plan->nranks; first += size)
         qsort_r(plan->rails + first, size, sizeof(int), compare_nics, (void *)plan->facts);
     for (int i = 0; i < plan->nranks; i++) plan->rail_of[plan->rails[i]] = i % size;
+    plan->chain_width = size;
+    for (int i = 0; i < plan->nranks; i++)
+        if (plan->members[i] != i) plan->chain_width = 1;
     return COMM_SUCCESS;
 }

@@ -87,7 +87,7 @@ static comm_result_t limit_to_resident_blocks(struct plan *plan) {
     for (int i = 0, first = 0; i < plan->nranks; i++) {
         if (compare_uuids(&ranks[first], &ranks[i], (void *)plan->facts) != 0) first = i;
         int multiprocessors = MAX(plan->facts[ranks[i]].multiprocessors, 1),
-            sharing = i - first + 1;
+            sharing = MAX(i - first + 1, plan->facts[ranks[i]].gpu_sharers);
         int resident = 1 << (31 - __builtin_clz(multiprocessors));
         limit_blocks(plan, MAX(resident / sharing, 1),
                      "the blocks of all ranks on a GPU must fit on it together");

@@ -137,18 +137,23 @@ static comm_result_t try_spares(struct trial *trial, struct network *network) {
 
 /* Processors pass reads between PCIe devices on slowly, and some not at all. */
 comm_result_t gpu_direct_may_try(const struct rank_facts *facts, bool is_offered,
-                                 enum tristate wish) {
-    if (wish != TRISTATE_AUTO) return error_set(COMM_ERROR_USAGE, "COMM_GPU_DIRECT is set there");
+                                 const struct settings *settings) {
+    static const enum path farthest[] = {PATH_PCIE_SWITCH, PATH_HOST_BRIDGE, PATH_ACROSS_SOCKETS};
+    if (settings->gpu_direct != TRISTATE_AUTO)
+        return error_set(COMM_ERROR_USAGE, "COMM_GPU_DIRECT is set there");
     if (!is_offered)
         return error_set(COMM_ERROR_SYSTEM, "the transport cannot reach its GPU's memory");
-    if (facts->nics.path == PATH_HOST_BRIDGE || facts->nics.path == PATH_ACROSS_SOCKETS)
-        return error_set(COMM_ERROR_SYSTEM, "%s is beyond the GPU's PCIe switch",
+    if (facts->nics.path > farthest[settings->gpu_direct_level] &&
+        facts->nics.path <= PATH_ACROSS_SOCKETS)
+        return error_set(COMM_ERROR_SYSTEM,
+                         "%s is further from the GPU than COMM_GPU_DIRECT_LEVEL allows",
                          facts->nics.names[0]);
     return COMM_SUCCESS;
 }
 
 comm_result_t gpu_direct_decide(bool *uses, const struct member *me, struct network *network,
-                                enum tristate wish, comm_stream_t stream) {
+                                const struct settings *settings, comm_stream_t stream) {
+    enum tristate wish = settings->gpu_direct;
     static const char staged[] = "data between hosts passes through host memory";
     bool is_offered = staging_offers_gpu_direct(me->gpu, network);
     *uses = wish == TRISTATE_ON && is_offered;
@@ -157,7 +162,7 @@ comm_result_t gpu_direct_decide(bool *uses, const struct member *me, struct netw
                  staged);
     int objector;
     COMM_TRY(find_objector(&objector, me,
-                           gpu_direct_may_try(&me->plan->facts[me->rank], is_offered, wish)));
+                           gpu_direct_may_try(&me->plan->facts[me->rank], is_offered, settings)));
     if (objector != NO_RANK) {
         if (!*uses) log_info(me->rank, "%s. On rank %d, %s", staged, objector, error_message());
         return COMM_SUCCESS;

@@ -8,10 +8,10 @@
 
 /* Called by every rank, in its GPU's context. */
 comm_result_t gpu_direct_decide(bool *uses, const struct member *me, struct network *network,
-                                enum tristate wish, comm_stream_t stream);
+                                const struct settings *settings, comm_stream_t stream);
 
 /* Whether a rank would try it, and if not, why. */
 comm_result_t gpu_direct_may_try(const struct rank_facts *facts, bool is_offered,
-                                 enum tristate wish);
+                                 const struct settings *settings);
 
 #endif

@@ -30,8 +30,7 @@ comm_result_t links_open(struct links *links, const struct settings *settings,
     links->staging = (struct staging){
         .gpu = me->gpu, .network = links->network, .lends = network_takes_loans(links->network)};
     if (!me->plan->on_gpu) return COMM_SUCCESS;
-    COMM_TRY(gpu_direct_decide(&links->staging.gpu_direct, me, links->network, settings->gpu_direct,
-                               stream));
+    COMM_TRY(gpu_direct_decide(&links->staging.gpu_direct, me, links->network, settings, stream));
     return staging_reserve(&links->staging, count_pumped_bytes(links));
 }
 

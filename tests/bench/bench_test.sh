@@ -41,6 +41,22 @@ table_and_json_follow_the_flags() {
     holds 'set(column("wrong")) == {None} and min(column("calls")) > 1'
 }
 
+command_lines_of_nccl_tests_work() {
+    expect 0 "$right" "$perf" --memory host -b 0.5k -e '2 KiB' -f 2 -g 2 -n 2 -m 3 -N 2 -z 1 -u 1 \
+        -d Float -o Sum -p 0 -a 3 --memory 0 --placement out --output_file "$json"
+    printed 1 'has no meaning'
+    holds 'column("size") == [512, 1024, 2048] * 2 and set(column("calls")) == {6}'
+    expect 0 "$right" "$perf" "${quick[@]}" --minbytes=1MB --maxbytes 1e7 --stepfactor 4 -p 1 -y 1 \
+        -S 1 -a 1 -x 1 -D 1 -V 8 -I 1 -K 2 -M 1 -o mulsum -C 1 -J "$json"
+    printed 11 '^# -. has no meaning here: '
+    holds 'column("time_us") == column("host_us")'
+    expect 0 "$right" "$perf" "${quick[@]}" --sizes 8 --agg_iters 1 --run_cycles 1 --blocking 2 \
+        --parallel_init 1 --stream_null 1 --report_timestamps 1 --average 0 --cta_policy 2 \
+        --device_implementation 1 --device_cta_count 4 --per_iter_timing 1 --per_iter_skip 1 \
+        --report_cputime 0 --unalign 0 --memory 1
+    printed 10 'has no meaning'
+}
+
 every_type_and_operator_is_checked() {
     expect 0 "$right" "$perf" --ranks 3 "${quick[@]}" --sizes 70001 -d all -o all --offset 1 -J "$json"
     holds 'len(rows) == 12 * 5 * 2 and set(column("wrong")) == {0}'
@@ -179,6 +195,7 @@ one_command_measures_and_one_renders() {
 }
 
 run_cases each_program_times_its_own_collective table_and_json_follow_the_flags \
+    command_lines_of_nccl_tests_work \
     every_type_and_operator_is_checked ranks_may_be_processes_threads_and_groups \
     variants_get_their_own_settings posed_hosts_run_at_the_model_wires_speed \
     mpirun_starts_ranks_and_mpi_is_a_peer a_copy_runs_without_mpi \

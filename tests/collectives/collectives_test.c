@@ -3,7 +3,7 @@
  *
  * A CUDA process is slow to start, so one job of eight ranks runs many communicators in turn, and
  * the ranks that a communicator does not need sit it out. TEST_ALGO=ring,tree narrows the
- * algorithms (auto, ring, tree, direct, hierarchical, reproducible). */
+ * algorithms (auto, ring, tree, direct, hierarchical, chain, reproducible). */
 #include "base/types.h"
 #include "support/batch.h"
 #include "support/device.h"
@@ -13,6 +13,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
+#include <unistd.h>
 
 enum { OP_COUNT = COMM_AVG + 1, TRIALS_PER_BATCH = 12, LIMIT_S = 300 };
 
@@ -31,6 +32,7 @@ static const struct way {
     {"direct", "latency"},
     {"hierarchical", "bandwidth"},
     {"hierarchical", "latency"},
+    {"chain", "bandwidth"},
 };
 
 /* One communicator of a sweep. */
@@ -131,9 +133,12 @@ static void graph_replays(struct round *round) {
 }
 
 /* At random, unless the way needs hosts of equal size: then in turn, to as many as divide evenly.
+ * A chain has stages where they are dealt in runs.
  */
 static int host_of(const struct round *round, const struct sweep *sweep, const struct way *way) {
     int rank = round->batch->rank->index, hosts = sweep->hosts;
+    if (strcmp(way->algorithm, "chain") == 0 && round->nranks % hosts == 0)
+        return rank / (round->nranks / hosts);
     if (strcmp(way->algorithm, "hierarchical") != 0)
         return (int)(rank ? random_at(round->random + rank) % hosts : 0);
     while (round->nranks % hosts) hosts = hosts > 2 && round->nranks % 2 == 0 ? 2 : round->nranks;
@@ -159,7 +164,8 @@ static void run_round(struct round *round, const struct sweep *sweep, const stru
     rank_set_environment(rank, settings);
 
     round->batch->context = settings;
-    round->batch->in_rank_order = reproducible || strcmp(way->algorithm, "direct") == 0;
+    round->batch->in_rank_order = reproducible || strcmp(way->algorithm, "direct") == 0 ||
+                                  strcmp(way->algorithm, "chain") == 0;
     round->comm = rank_connect(rank, round->nranks, NULL);
     sweep->run(round);
     rank_note("%s: leaving %d ranks", settings, round->nranks);
@@ -178,7 +184,8 @@ static bool is_wanted(const struct sweep *sweep, int way, int size) {
         option_on_gpu() && !(sweep->transport && strcmp(sweep->transport, "tcp") == 0);
     bool has_hosts = sweep->hosts || getenv("TEST_NAMESPACES");
     bool has_stages = strcmp(ways[way].algorithm, "hierarchical") == 0;
-    if (has_stages ? !has_hosts : sweep->only_stages) return false;
+    bool may_have_stages = strcmp(ways[way].algorithm, "chain") == 0;
+    if (has_stages ? !has_hosts : sweep->only_stages && !may_have_stages) return false;
     if (strcmp(ways[way].protocol, "latency") == 0 && !has_protocols) return false;
     if (!option_allows("TEST_ALGO", ways[way].algorithm)) return false;
     if (!option_allows_ranks(rank_counts[size])) return false;
@@ -260,6 +267,61 @@ static void counts_above_two_to_the_31_work(void **state) {
         .run = reduce_a_huge_array, .argument = &count, .nranks = 2, .limit_s = LIMIT_S});
 }
 
+/* ---- The same bits ---- */
+
+static void fold_in_rank_order(struct rank *rank) {
+    static const comm_type_t types[] = {COMM_FLOAT32, COMM_BFLOAT16, COMM_FLOAT16,
+                                        COMM_FLOAT8_E4M3};
+    static const enum call calls[] = {CALL_ALL_REDUCE, CALL_REDUCE_SCATTER, CALL_REDUCE};
+    struct batch *batch = batch_create(rank, 4 * MIB);
+    comm_t comm = rank_connect(rank, rank->count, NULL);
+    batch->in_rank_order = true;
+    for (int i = 0; i < 12; i++)
+        batch_draw(batch, comm, calls[i % 3], types[i % 4], i < 8 ? COMM_SUM : COMM_AVG,
+                   i % 3 == 1 ? 101 : 10007, i);
+    batch_run(batch);
+    rank_leave(rank, comm);
+    batch_destroy(batch);
+}
+
+static void forty_ranks_reduce_in_order_however_placed(void **state) {
+    static const int host_counts[] = {1, 5, 3};
+    if (option_on_gpu()) skip_because("so many threads on one GPU would wait for each other");
+    for (int i = 0; i < COUNT_OF(host_counts); i++)
+        job_run(&(struct job){fold_in_rank_order, .nranks = 40, .hosts = host_counts[i],
+                              .environment = "COMM_REPRODUCIBLE=1", .limit_s = LIMIT_S});
+}
+
+/* Sums that round, on a new communicator each time, with another rank late. */
+static void repeat_sums(struct rank *rank) {
+    enum { COUNT = MIB };
+    float *in = device_allocate(COUNT * sizeof *in), *out = device_allocate(COUNT * sizeof *out),
+          *values = malloc(COUNT * sizeof *values);
+    for (int i = 0; i < COUNT; i++)
+        values[i] = 1.0F / (float)(1 + random_at(4 * i + rank->index) % 999);
+    device_write(rank, in, values, COUNT * sizeof *in);
+    for (int run = 0; run < rank->count; run++) {
+        comm_t comm = rank_connect(rank, rank->count, NULL);
+        for (size_t count = 1; count <= COUNT; count *= 16) {
+            if (rank->index == run) usleep(2000);
+            CHECK_OK(comm_all_reduce(in, out, count, COMM_FLOAT32, COMM_SUM, comm, rank->stream));
+            device_read(rank, values, out, count * sizeof *out);
+            uint64_t hash = 0;
+            for (size_t i = 0; i < count * sizeof *out; i++)
+                hash = 31 * hash + ((uint8_t *)values)[i];
+            CHECK_THAT(rank_agrees(random_at(count), random_at(hash)),
+                       "run %d differs at a count of %zu", run, count);
+        }
+        rank_leave(rank, comm);
+    }
+    free(values);
+}
+
+static void the_default_repeats_its_bits_whatever_the_timing(void **state) {
+    for (int hosts = 1; hosts <= 2; hosts++)
+        job_run(&(struct job){repeat_sums, .nranks = 4, .mode = JOB_PROCESSES, .hosts = hosts});
+}
+
 /* ---- Processes that take turns on a GPU ---- */
 
 static void exercise_once(struct rank *rank) {
@@ -317,6 +379,8 @@ int main(void) {
               .every = 1, .needs_gpu = true),
         SWEEP(two_hosts_of_four_ranks, eager_then_graphs, JOB_THREADS, .hosts = 2, .ranks = 8,
               .every = 1, .needs_gpu = true),
+        cmocka_unit_test(forty_ranks_reduce_in_order_however_placed),
+        cmocka_unit_test(the_default_repeats_its_bits_whatever_the_timing),
         cmocka_unit_test(counts_above_two_to_the_31_work),
         cmocka_unit_test(processes_share_a_gpu_without_mps),
     };

@@ -13,9 +13,9 @@ struct cluster {
     struct route *routes;
 };
 
-enum dealing { EVENLY, AT_RANDOM };
+enum dealing { EVENLY, AT_RANDOM, HOST_BY_HOST };
 
-/* Either way, no ring, tree or rail is in rank order. */
+/* However they are dealt, no ring, tree or rail is in rank order. */
 static void deal_onto_hosts(struct rank_facts *facts, int nranks, int hosts, enum dealing dealing) {
     for (int rank = 0; rank < nranks; rank++) {
         uint64_t draw = random_at(rank * 4099 + nranks);
@@ -23,6 +23,7 @@ static void deal_onto_hosts(struct rank_facts *facts, int nranks, int hosts, enu
         if (dealing == EVENLY) facts[rank].host = facts[other].host;
         facts[dealing == EVENLY ? other : rank].host =
             (dealing == EVENLY ? (uint64_t)rank : draw) % hosts;
+        if (dealing == HOST_BY_HOST) facts[rank].host = rank / (nranks / hosts);
     }
 }
 
@@ -103,6 +104,8 @@ static bool has_chunks(enum kind kind, enum pattern pattern) {
 static uint64_t wrapping_bytes(const struct plan *plan, enum kind kind, struct way way) {
     const struct algorithm *row = &algorithms[way.algorithm];
     uint64_t rounds = row->pattern == PATTERN_RING && kind < KIND_REDUCE ? 1 : 3;
+    if (row->pattern == PATTERN_CHAIN)
+        rounds = kind == KIND_REDUCE_SCATTER ? 1 : 12 * plan->chain_width;
     uint64_t bytes = rounds * cut_piece_limit(plan, way) * plan->channels + 37;
     return bytes * (has_chunks(kind, row->pattern) ? plan->nranks
                     : row->staged                  ? plan->rail_count
@@ -129,6 +132,7 @@ static void check_cluster(const struct cluster *cluster) {
 static void check_hosts(int nranks, int hosts, enum dealing dealing, bool on_gpu) {
     struct cluster cluster = create_cluster(nranks, hosts, dealing, on_gpu);
     if (dealing == EVENLY && hosts > 1) assert_int_equal(cluster.plan->rail_count, nranks / hosts);
+    if (dealing == HOST_BY_HOST) assert_int_equal(cluster.plan->chain_width, nranks / hosts);
     if (nranks <= 4) check_cluster(&cluster);
     shrink_slots(cluster.plan);
     check_cluster(&cluster);
@@ -149,7 +153,8 @@ static void stages_are_sound_on_hosts_of_every_size(void **state) {
     for (int size = 1; size <= PLAN_MAX_RAILS; size++)
         for (int i = 0; i < COUNT_OF(host_counts); i++)
             if ((size_t)size * host_counts[i] <= option_scaled(64) || i == 0)
-                check_hosts(size * host_counts[i], host_counts[i], EVENLY, size % 2 == 0 || i % 2);
+                check_hosts(size * host_counts[i], host_counts[i],
+                            (size + i) % 3 ? EVENLY : HOST_BY_HOST, size % 2 == 0 || i % 2);
     for (int row = 0; row < ALGORITHM_COUNT; row++)
         assert_true(!algorithms[row].staged || (runs_of[row][false] && runs_of[row][true]));
 }
@@ -171,6 +176,7 @@ static void check_every_root(int nranks, int hosts, enum dealing dealing) {
 static void every_root_is_sound(void **state) {
     check_every_root(23, 6, AT_RANDOM);
     check_every_root(24, 6, EVENLY);
+    check_every_root(24, 6, HOST_BY_HOST);
 }
 
 static void check_large_cluster(int nranks, enum dealing dealing) {

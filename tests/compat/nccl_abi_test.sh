@@ -44,6 +44,7 @@ SAME_FIELD(compat_config, header.size, ncclConfig_t, size)
 SAME_FIELD(compat_config, header.magic, ncclConfig_t, magic)
 SAME_FIELD(compat_config, blocking, ncclConfig_t, blocking)
 SAME_FIELD(compat_config, max_blocks, ncclConfig_t, maxCTAs)
+SAME_FIELD(compat_estimate, microseconds, ncclSimInfo_t, estimatedTime)
 #if NCCL_VERSION_CODE >= 22400
 SAME(COMM_FLOAT8_E4M3, ncclFloat8e4m3) SAME(COMM_FLOAT8_E5M2, ncclFloat8e5m2)
 #endif
@@ -69,7 +70,7 @@ prototypes() {
         s/ncclResult_t/comm_result_t/g; s/ncclUniqueId/comm_unique_id_t/; s/ncclRedOp_t/comm_op_t/
         s/ncclDataType_t/comm_type_t/; s/cudaStream_t/comm_stream_t/
         s/ncclWindow_t/comm_registration_t/; s/ncclScalarResidence_t/enum compat_residence/
-        s/ncclCommMemStat_t/enum compat_statistic/
+        s/ncclCommMemStat_t/enum compat_statistic/; s/ncclSimInfo_t/struct compat_estimate/
         s/ncclConfig_t/struct compat_config/; s/ncclCollConfig_t/struct compat_call_config/; s/ +/ /g' |
         sort
 }

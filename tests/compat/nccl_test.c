@@ -4,6 +4,7 @@
 #include "compat/nccl_api.h"
 #include "support/fault.h"
 #include "support/outcome.h"
+#include <dlfcn.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdatomic.h>
@@ -14,7 +15,6 @@
 #include <unistd.h>
 
 comm_result_t ncclWaitSignal(int count, void *signals, comm_t comm, comm_stream_t stream);
-comm_result_t ncclGroupSimulateEnd(void *information);
 
 #define EXPECT(call, result, text) expect(__LINE__, call, result, text)
 #define OK(call) EXPECT(call, COMM_SUCCESS, "")
@@ -262,13 +262,6 @@ static void call_the_unsupported(struct rank *rank) {
     struct compat_call_config config = {{sizeof config, COMPAT_MAGIC, 23200}, {0}, &in};
     EXPECT(ncclAllGatherConfig(&in, &out, 1, COMM_INT32, comm, NULL, &config), COMM_ERROR_USAGE,
            "launchCompletionEvent");
-
-    OK(ncclGroupStart());
-    OK(ncclAllReduce(&in, &out, 1, COMM_INT32, COMM_SUM, comm, NULL));
-    EXPECT(ncclGroupSimulateEnd(NULL), COMM_ERROR_USAGE, "ncclGroupSimulateEnd is not supported");
-    CHECK(out == 0);
-    OK(ncclAllReduce(&in, &out, 1, COMM_INT32, COMM_SUM, comm, NULL));
-    CHECK(out == 1);
     OK(ncclCommDestroy(comm));
 }
 
@@ -439,51 +432,75 @@ static void a_timeout_has_a_result_that_nccl_knows(void **state) {
     run(wait_in_vain, 2, "COMM_TIMEOUT=200ms");
 }
 
-static void connect_and_sum(struct rank *rank) {
+static float estimate_us(comm_t comm, size_t count, bool as_transfers) {
+    static int values[2 << 20] = {1};
+    struct compat_estimate estimate = {{sizeof estimate, COMPAT_ESTIMATE_MAGIC, COMPAT_VERSION},
+                                       -1};
+    OK(ncclGroupStart());
+    if (as_transfers)
+        OK(ncclSend(values, count, COMM_INT32, 0, comm, NULL));
+    else
+        OK(ncclAllReduce(values, values, count, COMM_INT32, COMM_SUM, comm, NULL));
+    OK(ncclGroupSimulateEnd(&estimate));
+    CHECK(values[0] == 1);
+    return estimate.microseconds;
+}
+
+/* Only one rank asks, so a call that started would not match the next. */
+static void ask_questions(struct rank *rank) {
     comm_t comm = join(rank);
-    CHECK(count_by_sum(comm) == rank->count);
+    for (int as_transfers = 0; as_transfers < 2 && rank->index == 1; as_transfers++) {
+        float small_us = estimate_us(comm, 1, as_transfers);
+        CHECK(small_us > 0 && small_us < 100 && estimate_us(comm, 2 << 20, as_transfers) > 100);
+    }
+    EXPECT(ncclGroupSimulateEnd(NULL), COMM_ERROR_USAGE, "no group open");
+    struct {
+        struct compat_properties known;
+        char offers[100], beyond;
+    } properties;
+    memset(&properties, 1, sizeof properties);
+    properties.known.header =
+        (struct compat_header){sizeof properties.known + 100, COMPAT_MAGIC, 23200};
+    OK(ncclCommQueryProperties(comm, &properties.known));
+    CHECK(properties.known.rank == rank->index && properties.known.nranks == 2);
+    CHECK(!memchr(properties.offers, 1, 100) && properties.beyond == 1);
+    CHECK(count_by_sum(comm) == 2);
     OK(ncclCommDestroy(comm));
 }
 
-static void reject_the_variable(struct rank *rank) {
-    comm_unique_id_t id;
+static void estimates_and_properties_are_answered(void **state) { run(ask_questions, 2, NULL); }
+
+static void move_bytes_under_two_types(struct rank *rank) {
+    comm_t comm = join(rank);
+    int me = rank->index, in[2] = {5 + me, 7}, out[4];
+    comm_type_t type = me ? COMM_UINT8 : COMM_FLOAT32;
+    OK(ncclAllGather(in, out, me ? 8 : 2, type, comm, NULL));
+    EQUAL(out, 5, 7, 6, 7);
+    OK(ncclBcast(in, me ? 8 : 2, type, 0, comm, NULL));
+    EQUAL(in, 5, 7);
+    CHECK(ncclAllGather(in, out, 2, type, comm, NULL) != COMM_SUCCESS);
+    OK(ncclCommAbort(comm));
+}
+
+static void collectives_that_only_move_compare_bytes(void **state) {
+    run(move_bytes_under_two_types, 2, NULL);
+}
+
+static void both_names_open_the_drop_in(void **state) {
+    void *library = dlopen("libnccl.so", RTLD_NOW | RTLD_NOLOAD);
+    assert_non_null(library);
+    assert_ptr_equal(dlsym(library, "ncclAllReduce"), ncclAllReduce);
+}
+
+static void init_in_the_background(struct rank *rank) {
     comm_t comm;
-    comm_result_t result = ncclGetUniqueId(&id);
-    if (result == COMM_SUCCESS) result = ncclCommInitRank(&comm, 1, id, 0);
-    CHECK(result != COMM_SUCCESS);
+    CHECK(ncclCommInitRank(&comm, 2, share_id(rank), 0) == COMM_IN_PROGRESS);
+    OK(ncclCommAbort(comm));
 }
 
-static void nccl_variables_apply_unless_ours_are_set(void **state) {
-    run(connect_and_sum, 2, "NCCL_ALGO=^NVLS NCCL_PROTO=LL128 NCCL_DEBUG=VERSION");
-    assert_string_equal(job_stderr(0), "");
-    run(connect_and_sum, 2, "NCCL_DEBUG=INFO");
-    assert_non_null(strstr(job_stderr(0), "shm"));
-    run(connect_and_sum, 2, "NCCL_DEBUG=INFO NCCL_SHM_DISABLE=1 NCCL_IB_DISABLE=1");
-    assert_non_null(strstr(job_stderr(0), "tcp"));
-    run(connect_and_sum, 2, "NCCL_DEBUG=INFO COMM_DEBUG=warn NCCL_MAX_CTAS=x COMM_MAX_BLOCKS=2");
-    assert_string_equal(job_stderr(0), "");
-    run(reject_the_variable, 1, "NCCL_MAX_CTAS=x");
-    assert_non_null(strstr(job_stderr(0), "NCCL_MAX_CTAS stands for COMM_MAX_BLOCKS"));
-    run(reject_the_variable, 1, "COMM_SOCKET_IFNAME= NCCL_SOCKET_IFNAME==absent0");
-    assert_non_null(strstr(job_stderr(0), "absent0"));
-}
-
-static void expect_setting(const char *variables, const char *words) {
-    char environment[256];
-    snprintf(environment, sizeof environment, "NCCL_DEBUG=INFO %s", variables);
-    run(connect_and_sum, 1, environment);
-    if (!strstr(job_stderr(0), words)) fail_msg("no \"%s\" in:\n%s", words, job_stderr(0));
-}
-
-static void nccls_variables_for_fabrics_apply(void **state) {
-    expect_setting("NCCL_IB_TC=41", "COMM_IB_TRAFFIC_CLASS=41");
-    expect_setting("NCCL_IB_SL=5", "COMM_IB_SERVICE_LEVEL=5");
-    expect_setting("NCCL_IB_PKEY=2", "COMM_IB_PARTITION_KEY=index:2");
-    expect_setting("NCCL_P2P_LEVEL=sys", "COMM_P2P_LEVEL=host");
-    expect_setting("NCCL_IB_TIMEOUT=22", "COMM_OUTAGE_LIMIT=120259ms");
-    expect_setting("NCCL_SOCKET_RETRY_CNT=100", "COMM_OUTAGE_LIMIT=505000ms");
-    run(reject_the_variable, 1, "NCCL_IB_TIMEOUT=long");
-    assert_non_null(strstr(job_stderr(0), "NCCL_IB_TIMEOUT"));
+static void nccls_variables_count_in_the_drop_in(void **state) {
+    run(init_in_the_background, 1, "NCCL_COMM_BLOCKING=0 NCCL_DEBUG=INFO");
+    assert_non_null(strstr(job_stderr(0), "NCCL_DEBUG=INFO stands for COMM_DEBUG=info"));
 }
 
 int main(void) {
@@ -503,8 +520,10 @@ int main(void) {
         cmocka_unit_test(a_communicator_suspends_and_resumes),
         cmocka_unit_test(a_mismatched_size_names_both_ranks),
         cmocka_unit_test(a_timeout_has_a_result_that_nccl_knows),
-        cmocka_unit_test(nccl_variables_apply_unless_ours_are_set),
-        cmocka_unit_test(nccls_variables_for_fabrics_apply),
+        cmocka_unit_test(estimates_and_properties_are_answered),
+        cmocka_unit_test(collectives_that_only_move_compare_bytes),
+        cmocka_unit_test(both_names_open_the_drop_in),
+        cmocka_unit_test(nccls_variables_count_in_the_drop_in),
     };
     return RUN_TESTS(tests);
 }

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import tempfile
 import unittest
@@ -25,6 +26,10 @@ def report(*arguments, **environment):
     result = run(*arguments, **environment)
     assert (result.returncode, result.stderr) == (0, ""), result
     return result.stdout
+
+
+def nics_of(plan):
+    return {name for gpu in plan["gpus"] for name in gpu["nics"]}
 
 
 def picture_labels(*arguments):
@@ -101,6 +106,51 @@ class Reports(unittest.TestCase):
                 result = run(*arguments)
                 self.assertEqual((result.returncode, result.stdout), (status, ""))
                 self.assertIn(words, result.stderr)
+
+
+class CloudRecipes(unittest.TestCase):
+    """The NCCL settings that three vendors publish for their H100 or A100 hosts."""
+
+    def follow(self, machine, recipe):
+        """Gives the plan for four hosts, the log, and the variables that got a warning."""
+        variables = {f"NCCL_{name}": value for name, value in recipe.items()}
+        variables |= {"NCCL_DEBUG": "INFO", "COMM_LIKE_NCCL": "1"}
+        result = run("--xml", MACHINES / machine, "--hosts", "4", "--json", **variables)
+        self.assertEqual(result.returncode, 0, result.stderr)
+        for name in recipe:
+            self.assertIn(f"NCCL_{name}=", result.stderr)
+        warned = re.findall(r"NCCL_(\w+)=\S+ is not followed", result.stderr)
+        return json.loads(result.stdout), result.stderr, warned
+
+    def test_oracle_on_roce_with_two_nics_a_gpu(self):
+        chosen = [f"mlx5_{i}" for i in range(16) if i != 2]
+        recipe = {"IB_HCA": "=" + ",".join(chosen), "IB_GID_INDEX": "3", "IB_TC": "41"}
+        recipe |= {"IB_SL": "0", "IB_TIMEOUT": "22", "IB_QPS_PER_CONNECTION": "1"}
+        recipe |= {"IB_SPLIT_DATA_ON_QPS": "0", "CROSS_NIC": "2", "CUMEM_ENABLE": "0"}
+        recipe |= {"NET_PLUGIN": "none", "SOCKET_IFNAME": "eth0", "IGNORE_CPU_AFFINITY": "1"}
+        plan, log, warned = self.follow("two_ports.xml", recipe)
+        self.assertEqual((nics_of(plan), warned), (set(chosen), []))
+        for setting in ("IB_GID_INDEX=3", "IB_TRAFFIC_CLASS=41", "OUTAGE_LIMIT=120259ms"):
+            self.assertIn(f"stands for COMM_{setting}", log)
+
+    def test_crusoe_on_infiniband(self):
+        chosen = [f"mlx5_{i}" for i in range(1, 8)]
+        recipe = {"IB_HCA": ",".join(f"{name}:1" for name in chosen), "IB_MERGE_VFS": "0"}
+        recipe |= {"IB_QPS_PER_CONNECTION": "2", "IB_SPLIT_DATA_ON_QPS": "0"}
+        recipe |= {"IB_AR_THRESHOLD": "0", "IB_PCI_RELAXED_ORDERING": "1"}
+        recipe |= {"SOCKET_NTHREADS": "4", "NSOCKS_PERTHREAD": "8"}
+        plan, _, warned = self.follow("nvswitch.xml", recipe)
+        self.assertEqual((nics_of(plan), warned), (set(chosen), ["IB_QPS_PER_CONNECTION"]))
+
+    def test_google_on_its_plug_in(self):
+        recipe = {"ALGO": "Ring", "PROTO": "Simple", "MIN_NCHANNELS": "12", "MAX_NCHANNELS": "12"}
+        recipe |= {"CROSS_NIC": "0", "NET_GDR_LEVEL": "PIX", "P2P_PXN_LEVEL": "0"}
+        recipe |= {"NVLS_ENABLE": "0", "BUFFSIZE": "4194304", "SOCKET_IFNAME": "eth0"}
+        recipe |= {"GPUDIRECTTCPX_CTRL_DEV": "eth0", "P2P_NET_CHUNKSIZE": "524288"}
+        plan, log, warned = self.follow("nvswitch.xml", recipe)
+        self.assertEqual((plan["blocks"], warned), (12, ["CROSS_NIC"]))
+        self.assertEqual({row["algorithm"] for row in plan["predictions"]["all-reduce"]}, {"chain"})
+        self.assertIn("GPUDIRECTTCPX_CTRL_DEV=eth0 is not in NCCL's guide", log)
 
 
 if __name__ == "__main__":

@@ -244,8 +244,6 @@ static void impossible_requests_name_their_cause(void **state) {
     deal(33, 1);
     settings.algorithm = ALGORITHM_DIRECT;
     expect_refusal(33, COMM_ERROR_ARGUMENT, "COMM_ALGO=direct works with at most 32 ranks");
-    settings.reproducible = true;
-    expect_refusal(33, COMM_ERROR_ARGUMENT, "COMM_REPRODUCIBLE");
     deal(3, 1);
     settings.transports = TRANSPORT_P2P;
     facts[2].peer_access = 1;
@@ -285,7 +283,11 @@ static void settings_force_algorithm_and_protocol(void **state) {
     expect_only(8, ALGORITHM_HIERARCHICAL, true);
     deal(8, 2);
     settings.reproducible = true, settings.protocol = PROTOCOL_BANDWIDTH;
+    settings.algorithm = ALGORITHM_DIRECT;
     expect_only(8, ALGORITHM_DIRECT, false);
+    deal(40, 5);
+    settings.reproducible = true;
+    expect_only(40, ALGORITHM_CHAIN, false);
     assert_string_not_equal(name_at(KIND_ALL_GATHER, 1 << 30), "one-shot");
 }
 
@@ -306,7 +308,7 @@ static void two_ranks_in_host_memory_split_large_sums(void **state) {
         assert_string_equal(name_at(KIND_ALL_REDUCE, MIB), "ring");
         settings.reproducible = true;
         make_plan(2);
-        assert_string_equal(name_at(KIND_ALL_REDUCE, MIB), "two-shot");
+        assert_string_not_equal(name_at(KIND_ALL_REDUCE, MIB), "one-shot");
     }
 }
 

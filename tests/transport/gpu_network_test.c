@@ -74,9 +74,17 @@ static void a_nic_beyond_the_gpus_switch_gets_staging(void **state) {
                                       PATH_ACROSS_SOCKETS};
     for (int i = 0; i < COUNT_OF(paths); i++) {
         struct rank_facts facts = {.nics = {1, paths[i], 50, {"mlx5_3"}}};
-        assert_int_equal(gpu_direct_may_try(&facts, true, TRISTATE_AUTO) == COMM_SUCCESS, i < 2);
+        assert_int_equal(gpu_direct_may_try(&facts, true,
+                                            &(struct settings){.gpu_direct = TRISTATE_AUTO,
+                                                               .gpu_direct_level = NIC_LEVEL_HOST}),
+                         COMM_SUCCESS);
+        assert_int_equal(
+            gpu_direct_may_try(&facts, true, &(struct settings){.gpu_direct = TRISTATE_AUTO}) ==
+                COMM_SUCCESS,
+            i < 2);
     }
-    assert_string_equal(error_message(), "mlx5_3 is beyond the GPU's PCIe switch");
+    assert_string_equal(error_message(),
+                        "mlx5_3 is further from the GPU than COMM_GPU_DIRECT_LEVEL allows");
 }
 
 /* ---- GPUDirect through verbs ---- */

@@ -1,5 +1,6 @@
 #include "survey.h"
 #include "base/error.h"
+#include "base/nccl_variables.h"
 #include "base/system.h"
 #include "base/types.h"
 #include "device/cuda_driver.h"
@@ -84,6 +85,8 @@ static comm_result_t describe_first_host(struct survey *survey) {
 
 comm_result_t survey_take(struct survey *survey, const char *file, int hosts) {
     COMM_TRY(settings_load(&survey->settings));
+    settings_log(&survey->settings, NO_RANK);
+    if (survey->settings.like_nccl) nccl_settings_warn(NO_RANK, nccl_settings_unfollowed(), 0);
     const char *description = file ? file : survey->settings.topo_file;
     survey->source = *description ? description : "this machine";
     COMM_TRY(machine_load(&survey->machine, description, !file));

@@ -36,6 +36,13 @@ void host_reduce(void *out, const void *const *sources, int source_count, size_t
         memcpy(out, sources[0], count * type_bytes(type));
 }
 
+void host_reduce_carried(void *out, const void *const *sources, int source_count, size_t count,
+                         comm_type_t type, comm_op_t op, int divisor, bool takes_wide,
+                         bool gives_wide) {
+    widest()->reduce_carried(out, sources, source_count, count, type, op, divisor, takes_wide,
+                             gives_wide);
+}
+
 void host_scale(void *out, const void *in, size_t count, comm_type_t type, uint64_t scale) {
     widest()->scale(out, in, count, type, scale);
 }

@@ -3,6 +3,7 @@
 #define COMM_ENGINE_HOST_REDUCE_H
 
 #include "comm.h"
+#include <stdbool.h>
 #include <stdint.h>
 
 /* out = the fold of `sources` from left to right, divided by `divisor` unless that is 1. `op` is
@@ -12,6 +13,12 @@
  * divided is copied as it is. */
 void host_reduce(void *out, const void *const *sources, int source_count, size_t count,
                  comm_type_t type, comm_op_t op, int divisor);
+
+/* The same for narrow floats, where the first source is float32 if it `takes_wide`, and `out` if it
+ * `gives_wide`. */
+void host_reduce_carried(void *out, const void *const *sources, int source_count, size_t count,
+                         comm_type_t type, comm_op_t op, int divisor, bool takes_wide,
+                         bool gives_wide);
 
 /* out = in * scale, rounded to the type. `scale` holds the bits of the type's accumulator in its
  * low bytes: a float32 for narrow floats, else the type itself. */
@@ -23,6 +30,7 @@ uint64_t host_widen(const void *element, comm_type_t type);
 /* The functions above for one instruction set. All sets give the same bits. */
 struct host_reducer {
     __typeof__(host_reduce) *reduce;
+    __typeof__(host_reduce_carried) *reduce_carried;
     __typeof__(host_scale) *scale;
     __typeof__(host_widen) *widen;
 };

@@ -94,6 +94,25 @@ static VECTOR_TARGET void reduce(void *out, const void *const *untyped_sources, 
     vector_finish();
 }
 
+static VECTOR_TARGET void reduce_carried(void *out, const void *const *sources, int source_count,
+                                         size_t count, comm_type_t type, comm_op_t op, int divisor,
+                                         bool takes_wide, bool gives_wide) {
+    comm_type_t given = gives_wide ? COMM_FLOAT32 : type;
+    for (size_t at = 0; at < count; at += VECTOR_BYTES / sizeof(float)) {
+        vector_t fold = {0};
+        for (int source = 0; source < source_count; source++) {
+            comm_type_t taken = source == 0 && takes_wide ? COMM_FLOAT32 : type;
+            vector_t next = load_part((const char *)sources[source] + at * type_bytes(taken),
+                                      (count - at) * type_bytes(taken), taken);
+            fold = source == 0 ? next : vector_combine(fold, next, COMM_FLOAT32, op);
+        }
+        if (divisor != 1) fold = vector_divide(fold, COMM_FLOAT32, divisor);
+        store_part((char *)out + at * type_bytes(given), (count - at) * type_bytes(given), fold,
+                   given);
+    }
+    vector_finish();
+}
+
 VECTOR_INLINE size_t scale_bulk(char *out, const char *in, size_t bytes, comm_type_t type,
                                 vector_t factors) {
     size_t at = 0;
@@ -104,7 +123,7 @@ VECTOR_INLINE size_t scale_bulk(char *out, const char *in, size_t bytes, comm_ty
 }
 
 VECTOR_INLINE size_t accumulator_bytes(comm_type_t type) {
-    return is_narrow(type) ? sizeof(float) : type_bytes(type);
+    return type_is_narrow_float(type) ? sizeof(float) : type_bytes(type);
 }
 
 static VECTOR_TARGET void multiply(void *out, const void *in, size_t count, comm_type_t type,
@@ -130,6 +149,6 @@ static VECTOR_TARGET uint64_t widen(const void *element, comm_type_t type) {
     return AS(uint64_t, load_part(element, type_bytes(type), type))[0];
 }
 
-const struct host_reducer VECTOR_REDUCER = {reduce, multiply, widen};
+const struct host_reducer VECTOR_REDUCER = {reduce, reduce_carried, multiply, widen};
 
 #endif

@@ -25,13 +25,10 @@ typedef uint8_t packed_bytes_t __attribute__((vector_size(VECTOR_BYTES / 4)));
 
 enum { FLOAT_INFINITY = 0x7f800000, FLOAT_MANTISSA_BITS = 23, FLOAT_BIAS = 127 };
 
-VECTOR_INLINE bool is_narrow(comm_type_t type) {
-    return type == COMM_FLOAT16 || type > COMM_FLOAT64;
-}
-
 /* How much memory one vector of accumulators stands for. */
 VECTOR_INLINE size_t stored_bytes(comm_type_t type) {
-    return is_narrow(type) ? VECTOR_BYTES / sizeof(float) * type_bytes(type) : VECTOR_BYTES;
+    return type_is_narrow_float(type) ? VECTOR_BYTES / sizeof(float) * type_bytes(type)
+                                      : VECTOR_BYTES;
 }
 
 VECTOR_INLINE vector_t repeat(int32_t word) { return (vector_t){0} + word; }
@@ -148,7 +145,8 @@ VECTOR_INLINE vector_t vector_load(const char *at, comm_type_t type) {
     if (type == COMM_FLOAT16) return (vector_t)_mm256_cvtph_ps(_mm_loadu_si128((const void *)at));
 #endif
     if (type == COMM_BFLOAT16) return (vector_t)((words_t)load_codes(at, 2) << 16);
-    if (is_narrow(type)) return decode(load_codes(at, type_bytes(type)), format_of(type));
+    if (type_is_narrow_float(type))
+        return decode(load_codes(at, type_bytes(type)), format_of(type));
     return *(const unaligned_t *)at;
 }
 
@@ -171,7 +169,7 @@ VECTOR_INLINE void vector_store(char *at, vector_t value, comm_type_t type) {
 #endif
     if (type == COMM_BFLOAT16) {
         store_codes(at, choose(float_is_nan(value), repeat(INT16_MAX), drop_bits(value, 16)), 2);
-    } else if (is_narrow(type)) {
+    } else if (type_is_narrow_float(type)) {
         store_codes(at, encode(value, format_of(type)), type_bytes(type));
     } else {
         *(unaligned_t *)at = unify_nans(value, type);

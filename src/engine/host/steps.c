@@ -93,9 +93,15 @@ void host_fold(const struct work *work, struct move move, const void **sources, 
     if (source_count == 0 || target_count == 0) return;
     int divisor = move.finishes ? work->divisor : 1;
     const void *result = sources[0];
-    if (source_count > 1 || divisor > 1) {
-        host_reduce(targets[0], sources, source_count, move.bytes / type_bytes(work->type),
-                    work->type, work->op, divisor);
+    size_t count = move.bytes / type_bytes(work->type);
+    bool takes_wide = chain_takes_wide(work, move.from),
+         gives_wide = chain_gives_wide(work, move.to);
+    if (takes_wide || gives_wide) {
+        host_reduce_carried(targets[0], sources, source_count, count, work->type, work->op, divisor,
+                            takes_wide, gives_wide);
+        result = targets[0];
+    } else if (source_count > 1 || divisor > 1) {
+        host_reduce(targets[0], sources, source_count, count, work->type, work->op, divisor);
         result = targets[0];
     }
     for (int i = 0; i < target_count; i++)
