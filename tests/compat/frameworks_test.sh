@@ -1,12 +1,12 @@
 #!/usr/bin/env bash
-# PyTorch, CuPy and Numba on a GPU. TEST_NCCL names a libnccl.so.2 of 2.32 or later to compare
+# PyTorch, JAX, CuPy and Numba on a GPU. TEST_NCCL names a libnccl.so.2 of 2.32 or later to compare
 # with. Arguments go to pytest; each job's log stays in $BUILD/frameworks.
 set -eu
 export BUILD=${BUILD:-build}
 nvidia-smi -L 2>/dev/null | grep -q GPU || { echo "skipped: no GPU"; exit 77; }
 python3 - <<'PYTHON' || exit 77
 import importlib.util, sys
-for name in ("pytest", "psutil", "torch", "cupy", "numba"):
+for name in ("pytest", "psutil", "torch", "jax", "cupy", "numba"):
     importlib.util.find_spec(name) or sys.exit(f"skipped: Python has no {name}")
 PYTHON
 

@@ -9,7 +9,8 @@
 
 enum { MAX_SOURCES = 9, CODES = 1 << 16 };
 
-static const struct host_reducer chosen = {host_reduce, host_scale, host_widen};
+static const struct host_reducer chosen = {host_reduce, host_reduce_carried, host_scale,
+                                           host_widen};
 static const struct host_reducer *const reducers[] = {&host_reducer_baseline, &chosen};
 
 static void expect(uint64_t got, uint64_t wanted, const uint64_t *elements, comm_type_t type,

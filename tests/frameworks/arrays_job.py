@@ -3,14 +3,11 @@
 A slow kernel comes before each write, so that an operation on the wrong stream reads too early.
 """
 
-import pickle
-import time
-
 import cupy
 import libcomm
 import numpy
 import torch
-from rank import FOLDER, NRANKS, RANK, check, expect, finish, wait_for_turn
+from rank import NRANKS, RANK, check, expect, finish, share, wait_for_turn
 
 COUNT = 1_000_003
 DEVICE = RANK % torch.cuda.device_count()
@@ -22,16 +19,6 @@ cupy_delay = cupy.RawKernel(
     }}""",
     "delay",
 )
-
-
-def share(name, make):
-    path = FOLDER / name
-    if RANK == 0:
-        path.with_suffix(".new").write_bytes(pickle.dumps(make()))
-        path.with_suffix(".new").rename(path)
-    while not path.exists():
-        time.sleep(0.01)
-    return pickle.loads(path.read_bytes())
 
 
 def cupy_input(factor):

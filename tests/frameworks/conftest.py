@@ -23,23 +23,23 @@ def with_libcomm(nranks):
     return Job(f"libcomm-{nranks}", program, nranks, environment=IMPATIENT)
 
 
-def with_nccl(nranks):
-    blocks = str(128 // nranks)
+def with_nccl(nranks, name="", program=f"torch_job.py {STEPS} ddp fsdp2", blocks=0):
+    blocks = str(blocks or 128 // nranks)
     environment = {"NCCL_MIN_CTAS": blocks, "NCCL_MAX_CTAS": blocks, "NCCL_SOCKET_IFNAME": "lo"}
     environment |= {"NCCL_MULTI_RANK_GPU_ENABLE": "1", "NCCL_IB_DISABLE": "1"}
     environment |= {"NCCL_RAS_ENABLE": "0"}
-    program = f"torch_job.py {STEPS} ddp fsdp2"
-    return Job(f"nccl-{nranks}", program, nranks, nccl=REAL_NCCL, environment=environment)
+    return Job(name or f"nccl-{nranks}", program, nranks, nccl=REAL_NCCL, environment=environment)
 
 
-def on_two_hosts(name, nccl):
-    """Two ranks on each, joined by the model wire; rank.py says which host a rank is on."""
-    environment = {"TEST_RANKS_A_HOST": "2", "WIRE_NICS": "2", "CUDA_DEVICE_MAX_CONNECTIONS": "8"}
+def on_two_hosts(name, nccl, program=f"torch_job.py {STEPS} ddp fsdp2", nranks=4):
+    """Half of the ranks on each, joined by the model wire; rank.py says which host a rank is on."""
+    each, blocks = str(nranks // 2), str(48 // nranks)
+    environment = {"TEST_RANKS_A_HOST": each, "WIRE_NICS": each, "CUDA_DEVICE_MAX_CONNECTIONS": "8"}
     environment |= {"NCCL_NET_PLUGIN": str(jobs.BUILD / "bench/libnccl-net-model.so")}
     environment |= {"NCCL_NET": "model", "NCCL_NET_GDR_LEVEL": "SYS", "NCCL_SOCKET_IFNAME": "lo"}
-    environment |= {"NCCL_MIN_CTAS": "12", "NCCL_MAX_CTAS": "12"}
+    environment |= {"NCCL_MIN_CTAS": blocks, "NCCL_MAX_CTAS": blocks}
     environment |= {"NCCL_MULTI_RANK_GPU_ENABLE": "1", "NCCL_RAS_ENABLE": "0"}
-    return Job(name, f"torch_job.py {STEPS} ddp fsdp2", 4, nccl=nccl, environment=environment)
+    return Job(name, program, nranks, nccl=nccl, environment=environment)
 
 
 def fault(name, kind, environment):
@@ -63,7 +63,21 @@ TURNS = [
         fault("mismatch-blocking", "mismatch", BLOCKING),
     ],
 ]
-JOBS = {job.name: job for turn in TURNS for job in turn}
+MESH = "torch_mesh_job.py 80"
+MORE_TURNS = [
+    [Job("libcomm-mesh", MESH, 8)],
+    [with_nccl(8, "nccl-mesh", MESH, blocks=8)],
+    [on_two_hosts("libcomm-mesh-2x4", "", MESH, 8)],
+    [on_two_hosts("nccl-mesh-2x4", REAL_NCCL, MESH, 8)],
+]
+LAST_TURNS = [
+    [Job("features", "torch_features_job.py", 3)],
+    [with_nccl(3, "nccl-shrink", "torch_features_job.py shrink")],
+    [Job("graphs", "graphs_job.py", 2, torchrun=False)],
+    [Job("jax", "jax_job.py", 4, torchrun=False)],
+]
+WAVES = [TURNS, MORE_TURNS, LAST_TURNS]  # MPS takes only so many clients at once
+JOBS = {job.name: job for wave in WAVES for turn in wave for job in turn}
 
 figures = []
 failed_jobs = set()
@@ -83,7 +97,8 @@ def pytest_collection_modifyitems(items):
 def finished_jobs(request):
     items = [item for item in request.session.items if not item.get_closest_marker("skip")]
     needed = {name for item in items for name in names_of_jobs(item)}
-    jobs.run([[job for job in turn if job.name in needed] for turn in TURNS])
+    for wave in WAVES:
+        jobs.run([[job for job in turn if job.name in needed] for turn in wave])
     return JOBS
 
 

@@ -14,7 +14,7 @@ import psutil
 BUILD = Path(os.environ.get("BUILD", "build")).resolve()
 DROP_IN = BUILD / "lib/compat/libnccl.so.2"
 LOAD_LIMIT_S = 120
-TURN_LIMIT_S = int(os.environ.get("TEST_LIMIT", "30"))
+TURN_LIMIT_S = int(os.environ.get("TEST_LIMIT", "45"))
 
 
 @dataclass

@@ -4,6 +4,7 @@ import ctypes
 import faulthandler
 import json
 import os
+import pickle
 import time
 import traceback
 from contextlib import contextmanager
@@ -24,6 +25,16 @@ _problems = []
 def report(name, value):
     with open(FOLDER / f"report-{RANK}", "a") as file:
         print(json.dumps({name: value}), file=file)
+
+
+def share(name, make):
+    path = FOLDER / name
+    if RANK == 0:
+        path.with_suffix(".new").write_bytes(pickle.dumps(make()))
+        path.with_suffix(".new").rename(path)
+    while not path.exists():
+        time.sleep(0.01)
+    return pickle.loads(path.read_bytes())
 
 
 def wait_for_turn():

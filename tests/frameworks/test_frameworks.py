@@ -1,4 +1,4 @@
-"""What PyTorch, CuPy and Numba must do on libcomm. conftest.py lists the jobs."""
+"""What PyTorch, JAX, CuPy and Numba must do on libcomm. conftest.py lists the jobs."""
 
 import math
 import os
@@ -15,9 +15,14 @@ def on_jobs(*names):
 
 
 def beside_nccl(test):
-    pairs = [("libcomm-2", "nccl-2"), ("libcomm-4", "nccl-4"), ("libcomm-2x2", "nccl-2x2")]
-    test = pytest.mark.parametrize("model", ["ddp", "fsdp2"])(test)
-    return pytest.mark.parametrize(("job", "baseline"), pairs, indirect=True)(test)
+    cases = [(size, model) for size in ("2", "4", "2x2") for model in ("ddp", "fsdp2")]
+    cases += [("mesh", "mesh"), ("mesh-2x4", "mesh")]
+    values = [(f"libcomm-{size}", f"nccl-{size}", model) for size, model in cases]
+    return pytest.mark.parametrize("job,baseline,model", values, indirect=["job", "baseline"])(test)
+
+
+HEALTHY = ["libcomm-2", "libcomm-4", "no-mps", "arrays", "libcomm-mesh", "libcomm-mesh-2x4"]
+HEALTHY += ["features", "graphs", "jax"]
 
 
 def reports(job):
@@ -36,7 +41,7 @@ def largest_gap(curves, references):
     return max(abs(a - b) / b if math.isfinite(a + b) else math.inf for a, b in pairs)
 
 
-@on_jobs("libcomm-2", "libcomm-4", "no-mps", "arrays")
+@on_jobs(*HEALTHY)
 def test_every_check_holds_and_the_ranks_exit_cleanly(job, figure):
     checks = {}
     for rank, report in enumerate(reports(job)):
@@ -52,9 +57,21 @@ def test_every_check_holds_and_the_ranks_exit_cleanly(job, figure):
     assert [process.returncode for process in job.processes] == [0] * len(job.processes)
 
 
-@on_jobs("libcomm-2", "libcomm-4", "no-mps", "arrays")
+@on_jobs(*HEALTHY)
 def test_nccls_names_resolve_to_the_drop_in(job):
     assert {report["library"] for report in reports(job)} == {str(DROP_IN)}
+
+
+@on_jobs("jax", "graphs")
+def test_a_healthy_job_prints_nothing(job):
+    assert job.log() == ""
+
+
+@pytest.mark.parametrize(("job", "baseline"), [("features", "nccl-shrink")], indirect=True)
+def test_a_shrink_takes_no_longer_than_with_nccl(job, baseline, figure):
+    ours, theirs = (run.report(0)["shrink_ms"] for run in (job, baseline))
+    figure(f"shrink_group: {ours:.1f} ms, NCCL {theirs:.1f} ms")
+    assert ours <= theirs
 
 
 @on_jobs("no-mps")

@@ -17,7 +17,7 @@ enum {
     LONGEST_COSTLY_RETURN_MS = 60 * 1000,
     /* A dead path shows sooner, so a longer wait is for a peer that is stopped or late. */
     SLOW_PEER_MS = 8000,
-    ONE_EVENT_MS = 3000,
+    ONE_EVENT_MS = 15000,
 };
 
 static struct bootstrap *peers_of(const struct pump *pump) { return pump->all->owner.peers; }
@@ -112,8 +112,8 @@ static void step_receiver(struct pump *pump, int64_t now_ms) {
 
 /* ---- The sending end: what it tells ---- */
 
-/* One event breaks many links, of many communicators. Those that it left by one NIC count as one.
- */
+/* One event breaks many links, of many communicators. Those that it left by one NIC count as one,
+ * though each finds out only when it is next used. */
 static bool is_new_event(const char *way, bool is_return, int64_t now_ms) {
     static struct event {
         char nic[NIC_NAME_BYTES];
@@ -122,13 +122,13 @@ static bool is_new_event(const char *way, bool is_return, int64_t now_ms) {
     } events[16];
     struct event own = {.is_return = is_return, .ms = now_ms}, *place = events;
     snprintf(own.nic, sizeof own.nic, "%.*s", (int)strcspn(way, " "), way);
-    bool is_new = true;
-    for (struct event *event = events; is_new && event < events + sizeof events / sizeof *events;
+    bool is_known = false;
+    for (struct event *event = events; !is_known && event < events + sizeof events / sizeof *events;
          event++) {
-        is_new = event->is_return != is_return || strcmp(event->nic, own.nic) != 0 ||
-                 now_ms >= event->ms + ONE_EVENT_MS;
-        if (!is_new || event->ms < place->ms) place = event;
+        is_known = strcmp(event->nic, own.nic) == 0;
+        if (is_known || event->ms < place->ms) place = event;
     }
+    bool is_new = !is_known || place->is_return != is_return || now_ms >= place->ms + ONE_EVENT_MS;
     *place = own;
     return is_new;
 }
