@@ -89,11 +89,6 @@ struct PeerLinks {
         return await_header(receives_second, link_after(from, receives_first), stamp);
     }
 
-    DEVICE bool fail() const {
-        if (channel == 0 && peer == 0) note_failure(me.status, me.journal, sequence, 0);
-        return false;
-    }
-
     DEVICE bool run(Slots *slots) {
         gpu_link *stored = &me.links[gpu_link_index(me.nranks, channel, peer, false)];
         await_previous_kernel();
@@ -105,12 +100,12 @@ struct PeerLinks {
         if (is_two_shot() && !warp_ballot(sequence == CLAIMED) && receives()) give_credit(from);
         FOR_ROLLED (uint32_t left = arguments.work.pieces - channel;;
                     left -= arguments.work.channels) {
-            if (block_any(!prepare(slots))) return fail();
+            if (block_any(!prepare(slots))) return false;
             bool going = exchange_headers(), is_last = tiny || left <= arguments.work.channels;
             // The peers' blocks are running now, so nothing can crowd them out.
             if (is_last) admit_next_kernel();
             if (sends()) store_counters(stored[1], to);
-            if (block_any(!going)) return fail();
+            if (block_any(!going)) return false;
             if (receives_first) release(from);
             if (receives_second) release(from);
             if (is_last) break;
@@ -129,13 +124,17 @@ DEVICE void run_lone_direct(const gpu_lone_direct &arguments, MovePiece move_pie
     BLOCK_SHARED Slots slots[MAX_PHASES];
     const work &work = arguments.work;
     uint32_t piece = block_index();
-    bool going;
-    if (thread_index() >= thread_count() - WARP_THREADS)
-        going = PeerLinks<tiny>(arguments).run(slots);
-    else
+    if (thread_index() >= thread_count() - WARP_THREADS) {
+        PeerLinks<tiny> links(arguments);
+        if (links.run(slots)) return;
+        if (links.channel == 0 && links.peer == 0)
+            note_failure(arguments.me.status, arguments.me.journal, links.sequence, 0);
+    } else {
+        bool going;
         do going = move_piece(slots, piece);
         while (!tiny && going && (piece += work.channels) < uint32_t(work.pieces));
-    if (going) return;
+        if (going) return;
+    }
     leave_failed(arguments.me, COLLECTIVE_EXITS, [&] {
         note_failure_elsewhere(arguments.me, 1);
         poison(work.output, work_poisoned_bytes(&work, arguments.me.rank));

@@ -95,7 +95,9 @@ static struct cost_group group_of(const struct plan *plan, bool staged) {
                                largest,
                                hosts > 1 ? PATH_NETWORK : plan->local_path,
                                plan->worst_path,
-                               hosts > 1 ? largest : host_crowding(plan),
+                               hosts == 1    ? host_crowding(plan)
+                               : largest > 1 ? largest
+                                             : crowding,
                                fminf(2.0F / (float)plan->ring_count, 1)};
 }
 

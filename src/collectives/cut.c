@@ -114,7 +114,8 @@ uint32_t cut_piece_limit(const struct plan *plan, struct way way) {
         return MIN(bytes,
                    MAX(plan->network.slot_bytes >> exchange_levels(peers), MIN_DIRECT_SLOT_BYTES));
     }
-    if (row->pattern == PATTERN_CHAIN && way.latency) return 0;
+    if (row->pattern == PATTERN_CHAIN)
+        return way.latency ? 0 : plan->chain_width == 1 ? plan->ring_slot_bytes : bytes;
     if (row->pattern != PATTERN_EXCHANGE) return bytes;
     /* The last level's slot holds a piece for half of the group. */
     uint32_t top_bytes = row->staged ? plan->network.slot_bytes >> way.latency : bytes;

@@ -24,6 +24,11 @@ expect() {
     grep -Eq -- "$pattern" "$scratch/output" || fail "$*: printed nothing like '$pattern'"
 }
 
+# Usage: printed COUNT PATTERN
+printed() {
+    [ "$(grep -Ec -- "$2" "$scratch/output")" = "$1" ] || fail "not $1 line(s) like '$2'"
+}
+
 need_mpi() { need "MPI is not installed" test -e "$BUILD/bench/comm-perf-mpi.so"; }
 
 need_model_wire() {

@@ -64,9 +64,8 @@ TURNS = [
     ],
 ]
 MESH = "torch_mesh_job.py 80"
-MORE_TURNS = [
-    [Job("libcomm-mesh", MESH, 8)],
-    [with_nccl(8, "nccl-mesh", MESH, blocks=8)],
+MESH_TURNS = [[Job("libcomm-mesh", MESH, 8)], [with_nccl(8, "nccl-mesh", MESH, blocks=8)]]
+WIRE_TURNS = [
     [on_two_hosts("libcomm-mesh-2x4", "", MESH, 8)],
     [on_two_hosts("nccl-mesh-2x4", REAL_NCCL, MESH, 8)],
 ]
@@ -76,7 +75,7 @@ LAST_TURNS = [
     [Job("graphs", "graphs_job.py", 2, torchrun=False)],
     [Job("jax", "jax_job.py", 4, torchrun=False)],
 ]
-WAVES = [TURNS, MORE_TURNS, LAST_TURNS]  # MPS takes only so many clients at once
+WAVES = [TURNS, MESH_TURNS, WIRE_TURNS, LAST_TURNS]  # MPS takes only so many clients at once
 JOBS = {job.name: job for wave in WAVES for turn in wave for job in turn}
 
 figures = []

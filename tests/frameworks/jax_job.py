@@ -43,4 +43,3 @@ with rank.check("collectives"):
     for number, (result, right) in enumerate(zip(results, expected, strict=True)):
         rank.expect(numpy.array_equal(result.addressable_data(0), right), f"result {number}")
 rank.finish()
-jax.distributed.shutdown()

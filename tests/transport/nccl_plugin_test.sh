@@ -16,11 +16,6 @@ with_default=LD_LIBRARY_PATH=$scratch/default with_strict=LD_LIBRARY_PATH=${stri
 # Usage: carried_by NETWORK SETTING...
 carried_by() { expect 0 "between hosts: $1\$" env COMM_DEBUG=info "${@:2}" "${job[@]}"; }
 
-# Usage: printed COUNT PATTERN
-printed() {
-    [ "$(grep -Ec -- "$2" "$scratch/output")" = "$1" ] || fail "not $1 line(s) like '$2'"
-}
-
 # Usage: is_unusable CAUSE SETTING...
 is_unusable() {
     expect 0 "^libcomm rank 0[ ,].*\): the plugin transport is unusable on rank 0: .*$1.*Falling back" \
