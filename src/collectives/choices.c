@@ -33,15 +33,17 @@ static bool allow_family(struct choices *choices, enum kind kind, enum algorithm
     return has_any;
 }
 
-/* Both families give the same bits. Many fabrics do not route between rails. */
+/* Both families give the same bits. Many fabrics do not route between rails, and only in an
+ * all-reduce does a chain send no more than the direct algorithm. */
 static void allow_rank_order(struct choices *choices, enum kind kind,
                              const struct settings *settings) {
     const struct plan *plan = choices->plan;
-    bool keeps_to_rails = plan->chain_width > 1 && plan->rdma_gigabytes_s;
-    bool has_chain = settings->algorithm != ALGORITHM_DIRECT &&
-                     allow_family(choices, kind, ALGORITHM_CHAIN, settings->protocol, NULL);
-    if (!has_chain || (settings->algorithm != ALGORITHM_CHAIN && !keeps_to_rails))
-        allow_family(choices, kind, ALGORITHM_DIRECT, settings->protocol, NULL);
+    bool only_chain = plan->nranks > 1 && settings->algorithm != ALGORITHM_DIRECT &&
+                      (settings->algorithm == ALGORITHM_CHAIN || !plan->direct ||
+                       (plan->chain_width > 1 && plan->rdma_gigabytes_s));
+    if (only_chain || (kind == KIND_ALL_REDUCE && settings->algorithm != ALGORITHM_DIRECT))
+        allow_family(choices, kind, ALGORITHM_CHAIN, settings->protocol, NULL);
+    if (!only_chain) allow_family(choices, kind, ALGORITHM_DIRECT, settings->protocol, NULL);
 }
 
 static struct work cut_for(const struct plan *plan, enum kind kind, struct way way,

@@ -65,11 +65,12 @@ struct demand cost_of_two_shot(const struct cost_group *group, enum kind kind) {
     return direct_demand(group, 2, 2 * (group->size - 1) / group->size);
 }
 
-/* A member in the middle sends everything both ways. */
+/* A member in the middle sends everything both ways. Within one GPU, only the sum of all counts. */
 struct demand cost_of_chain(const struct cost_group *group, enum kind kind) {
     (void)kind;
     float n = group->size, far = fminf(group->hosts - 1, n - 1);
-    return (struct demand){2 * (n - 1 - far), 2 * far, 0, n > 2 ? 2 : 1, group->ring_path, 1, true};
+    float volume = n > 2 && group->any_path != PATH_SAME_GPU ? 2 : 2 * (n - 1) / n;
+    return (struct demand){2 * (n - 1 - far), 2 * far, 0, volume, group->ring_path, 1, true};
 }
 
 /* ---- The groups ---- */
@@ -176,7 +177,7 @@ float cost_time_us(const struct plan *plan, const struct work *work, pattern_dem
     struct price price = price_pattern(plan, work, demand);
     if (work->pattern == PATTERN_CHAIN) /* it has to fill */
         price.bytes_us *=
-            1 + (group.size - 1) / (plan->networked ? (float)work->pieces : rounds_of(work));
+            1 + (group.size - 1) / (plan->networked ? (float)work->pieces : 2 * rounds_of(work));
     if (runs_along_rails(plan, work) && plan->rail_count > 1) add_host_stages(plan, work, &price);
     float first_us = price.start_us + price.round_us;
     if (!plan->on_gpu && work->kind == KIND_ALL_REDUCE && work->pattern == PATTERN_ONE_SHOT &&

@@ -16,9 +16,6 @@ enum {
     MIN_RDMA_PIECE_BYTES = 16 * KIB,
     MIN_TCP_PIECE_BYTES = 128 * KIB,
     MIN_DIRECT_SLOT_BYTES = 64 * KIB,
-    MIN_LOCAL_CHAIN_PIECE_BYTES = 32 * KIB,
-    MIN_NETWORK_CHAIN_PIECE_BYTES = 128 * KIB,
-    CHAIN_FILLS = 4,              /* how many times a channel's pieces should fill the chain */
     DIRECT_RDMA_LINKS = 96,       /* in each direction, unless the table gives more channels */
     MIN_SPREAD_BYTES = 256 * KIB, /* from here, every NIC gets its share whatever that costs */
     MIN_GATED_BYTES = 12 << 20,   /* from here, more blocks outweigh a gate */
@@ -201,18 +198,16 @@ static void cut_into_batches(struct work *work, const struct plan *plan) {
     work->root_rail = plan->rail_of[work->root];
 }
 
-/* Its pieces must be many beside its length, and leave room in a slot for a wider carry. A
- * reduce-scatter takes the chunks of all members through the same channels. */
+/* Pieces leave room in a slot for a wider carry. A reduce-scatter takes the chunks of all members
+ * through the same channels. A second piece of lead covers a network's latency, but within a host
+ * only pushes slots out of the cache; more than two links' slots would deadlock. */
 static struct cut cut_for_chain(struct work *work, const struct plan *plan, struct bounds bounds) {
-    uint64_t members = plan->nranks / plan->chain_width, chunks = work->has_chunks ? members : 1;
+    uint64_t chunks = work->has_chunks ? plan->nranks / plan->chain_width : 1;
     work->widening = type_is_narrow_float(work->type) ? sizeof(float) / type_bytes(work->type) : 1;
+    work->lead = plan->networked ? 2 : 1;
     work->batch = 1;
     work->root_index = work->root / plan->chain_width;
-    uint64_t flowing = work->chunk_bytes * chunks / (bounds.channels * CHAIN_FILLS * members);
-    uint64_t least = plan->networked ? MIN_NETWORK_CHAIN_PIECE_BYTES : MIN_LOCAL_CHAIN_PIECE_BYTES;
-    bounds.max_piece_bytes =
-        MIN(bounds.max_piece_bytes / work->widening,
-            1ULL << exchange_levels((int)MIN(MAX(flowing, least), FIFO_MAX_SLOT_BYTES)));
+    bounds.max_piece_bytes /= work->widening;
     int most_channels = bounds.channels;
     struct cut cut = cut_chunk(work->chunk_bytes, &bounds);
     cut.pieces *= chunks;

@@ -16,9 +16,6 @@
 enum { CHAIN_PREVIOUS = 0, CHAIN_FIRST_RANK = 1, CHAIN_NEXT = MAX_PORTS - 1 };
 enum chain_stage { CHAIN_SCATTER, CHAIN_FOLD, CHAIN_RETURN, CHAIN_GATHER, CHAIN_STAGES };
 
-/* In pieces, for each member further on. More than two links' slots would deadlock. */
-enum { CHAIN_LEAD = 3 };
-
 PORTABLE int chain_own_port(const struct route *route) {
     return CHAIN_FIRST_RANK + route->position;
 }
@@ -48,7 +45,7 @@ PORTABLE bool chain_gives_wide(const struct work *work, uint32_t to) {
 /* How far the piece that goes down is behind this one, in the numbers of pieces. */
 PORTABLE uint64_t chain_lag(const struct work *work, const struct route *route, int channel,
                             uint64_t piece) {
-    uint64_t lag = (uint64_t)CHAIN_LEAD * (route->size - 1 - route->index) * work->channels;
+    uint64_t lag = (uint64_t)work->lead * (route->size - 1 - route->index) * work->channels;
     bool is_last = piece + work->channels >= work->pieces;
     return is_last && lag > piece - channel ? piece - channel : lag;
 }

@@ -47,6 +47,7 @@ struct work {
     uint8_t root_rail;
     uint8_t nics;     /* plan.most_nics */
     uint8_t widening; /* in a chain: how many times the carry is wider than an element */
+    uint8_t lead;     /* in a chain: by how many pieces a member is ahead of the next */
 
     uint8_t toward_root[2]; /* in each tree, the bit of the port that leads to `root`, or zero */
     uint8_t scaling;        /* the input is multiplied by `scale` as it is read */

@@ -31,15 +31,14 @@ def with_nccl(nranks, name="", program=f"torch_job.py {STEPS} ddp fsdp2", blocks
     return Job(name or f"nccl-{nranks}", program, nranks, nccl=REAL_NCCL, environment=environment)
 
 
-def on_two_hosts(name, nccl, program=f"torch_job.py {STEPS} ddp fsdp2", nranks=4):
-    """Half of the ranks on each, joined by the model wire; rank.py says which host a rank is on."""
-    each, blocks = str(nranks // 2), str(48 // nranks)
-    environment = {"TEST_RANKS_A_HOST": each, "WIRE_NICS": each, "CUDA_DEVICE_MAX_CONNECTIONS": "8"}
+def on_two_hosts(name, nccl):
+    """Two ranks on each, joined by the model wire; rank.py says which host a rank is on."""
+    environment = {"TEST_RANKS_A_HOST": "2", "WIRE_NICS": "2", "CUDA_DEVICE_MAX_CONNECTIONS": "8"}
     environment |= {"NCCL_NET_PLUGIN": str(jobs.BUILD / "bench/libnccl-net-model.so")}
     environment |= {"NCCL_NET": "model", "NCCL_NET_GDR_LEVEL": "SYS", "NCCL_SOCKET_IFNAME": "lo"}
-    environment |= {"NCCL_MIN_CTAS": blocks, "NCCL_MAX_CTAS": blocks}
+    environment |= {"NCCL_MIN_CTAS": "12", "NCCL_MAX_CTAS": "12"}
     environment |= {"NCCL_MULTI_RANK_GPU_ENABLE": "1", "NCCL_RAS_ENABLE": "0"}
-    return Job(name, program, nranks, nccl=nccl, environment=environment)
+    return Job(name, f"torch_job.py {STEPS} ddp fsdp2", 4, nccl=nccl, environment=environment)
 
 
 def fault(name, kind, environment):
@@ -64,18 +63,25 @@ TURNS = [
     ],
 ]
 MESH = "torch_mesh_job.py 80"
-MESH_TURNS = [[Job("libcomm-mesh", MESH, 8)], [with_nccl(8, "nccl-mesh", MESH, blocks=8)]]
-WIRE_TURNS = [
-    [on_two_hosts("libcomm-mesh-2x4", "", MESH, 8)],
-    [on_two_hosts("nccl-mesh-2x4", REAL_NCCL, MESH, 8)],
-]
+
+
+def mesh_turns(name, environment):
+    """On two hosts it goes by TCP: the model wire launches a kernel, which waits for PyTorch to load
+    one, which waits for the send that needs the wire."""
+    turns = [[Job(f"libcomm-{name}", MESH, 8)], [with_nccl(8, f"nccl-{name}", MESH, blocks=8)]]
+    for (job,) in turns:
+        job.environment |= environment
+    return turns
+
+
 LAST_TURNS = [
     [Job("features", "torch_features_job.py", 3)],
     [with_nccl(3, "nccl-shrink", "torch_features_job.py shrink")],
     [Job("graphs", "graphs_job.py", 2, torchrun=False)],
     [Job("jax", "jax_job.py", 4, torchrun=False)],
 ]
-WAVES = [TURNS, MESH_TURNS, WIRE_TURNS, LAST_TURNS]  # MPS takes only so many clients at once
+# MPS takes only so many clients at once.
+WAVES = [TURNS, mesh_turns("mesh", {}), mesh_turns("mesh-2x4", {"TEST_RANKS_A_HOST": "4"}), LAST_TURNS]
 JOBS = {job.name: job for wave in WAVES for turn in wave for job in turn}
 
 figures = []

@@ -61,7 +61,7 @@ def train(steps):
     model, pipeline = make_stage(mesh), mesh["pipeline"]
     stage = PipelineStage(model, pipeline.get_local_rank(), 2, DEVICE, group=pipeline.get_group())
     schedule = Schedule1F1B(stage, MICROBATCHES, nn.functional.mse_loss)
-    optimiser = torch.optim.SGD(model.parameters(), 2.0, momentum=0.9, foreach=False)
+    optimiser = torch.optim.SGD(model.parameters(), 0.5, momentum=0.5, foreach=False)
     random = torch.Generator().manual_seed(mesh["data"].get_local_rank())
     inputs = torch.randn(BATCH, WIDTH, generator=random).to(DEVICE)
     losses, times = [], []
