@@ -91,7 +91,9 @@ static int tell_of_strays(const struct survey *survey) {
     int count = 0;
     for (const struct surveyed_process *process = survey->processes; process;
          process = process->next) {
-        if (process->standing != STANDING_SILENT || is_in_a_job(survey, process)) continue;
+        if (process->standing == STANDING_ANSWERED || process->standing == STANDING_GONE ||
+            is_in_a_job(survey, process))
+            continue;
         warnx(
             "process %ld does not respond and may be stopped. To see its job, ask on another host.",
             pid_in(process->local.sun_path + 1));
@@ -131,11 +133,10 @@ static int show_jobs(struct survey *survey, const struct options *options) {
 }
 
 static int look(const struct options *options) {
-    struct survey survey = {.end_ms = system_now_ms() + LIMIT_MS,
-                            .answer_ms = ANSWER_MS,
-                            .most_open = socket_budget(4, MOST_OPEN),
-                            .is_greedy = true};
+    struct survey survey = {
+        .answer_ms = ANSWER_MS, .most_open = socket_budget(4, MOST_OPEN), .is_greedy = true};
     find_processes(&survey, options->pid);
+    survey.end_ms = system_now_ms() + LIMIT_MS;
     survey_run(&survey);
     if (options->watches && !options->is_json)
         printf(isatty(STDOUT_FILENO) ? "\033[H\033[2J" : "\n");
