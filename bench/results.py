@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 FIVE = ("allreduce", "allgather", "reducescatter", "broadcast", "reduce")
 OURS = "libcomm"
+BESIDE_MATMUL = "allreduce beside matmul"
 
 
 class Case(NamedTuple):

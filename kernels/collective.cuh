@@ -2,8 +2,7 @@
 // algorithm on them for each work of the launch.
 #pragma once
 
-#include "channel.cuh"
-#include "negotiate.cuh"
+#include "shortcut.cuh"
 
 // What an algorithm tells run_collectives, besides `run`, if it has nothing special to say.
 struct UsualAlgorithm {
@@ -14,6 +13,20 @@ struct UsualAlgorithm {
     }
 
     static DEVICE bool has_two_strands(const work &) { return false; }
+
+    template <bool latency>
+    static constexpr bool has_shortcut = false;
+};
+
+// Ports are ranks.
+struct AllPairs : UsualAlgorithm {
+    static DEVICE route place(const gpu_rank &me, const work &, int) {
+        return direct_route(me.rank, me.nranks);
+    }
+
+    static DEVICE int peer(const work &, const route *place, int port, bool) {
+        return direct_peer(place, port);
+    }
 };
 
 // Where the link behind this lane's port is kept.
@@ -56,12 +69,19 @@ DEVICE void store_links(const gpu_rank &me, const ChannelState &state, int chann
 // Runs a work on the FIFOs, unless the ranks agree to do without. False after an abort.
 template <class Algorithm, class Channel>
 DEVICE bool run_work(const Channel &channel, const work &work, const gpu_collectives &arguments) {
+    using Element = typename Channel::Element;
+    ChannelState &state = channel.state;
+    Agreement agreed = USE_FIFOS;
+    if constexpr (Algorithm::template has_shortcut<Channel::latency>)
+        if (arguments.tries_shortcut)
+            agreed = try_shortcut<Element>(arguments, work, channel.index, state);
     if constexpr (Algorithm::negotiates && !Channel::latency)
-        if (work.negotiates) {
-            ChannelState &state = channel.state;
-            Agreement agreed = try_zero_copy<typename Channel::Element>(
-                arguments, work, channel.index, state.stamp, state.slots);
-            if (agreed != USE_FIFOS) return agreed == USE_BUFFERS;
+        if (agreed == USE_FIFOS && work.negotiates)
+            agreed =
+                try_zero_copy<Element>(arguments, work, channel.index, state.stamp, state.slots);
+    if (agreed != USE_FIFOS) return agreed == USE_BUFFERS;
+    if constexpr (Algorithm::negotiates && !Channel::latency)
+        if (arguments.tries_shortcut || work.negotiates) {
             if (Team::minds_links())
                 load_links<Algorithm>(channel.me, work, state, channel.index, 0);
             Team::any(false);
@@ -94,7 +114,12 @@ DEVICE void run_collectives(const gpu_collectives &arguments) {
     await_previous_kernel();
     if (minds) {
         uint64_t sequence = strand == 0 ? claim(me, index) : 0;
-        load_links<Algorithm>(me, arguments.works[0], state, index, strand);
+        if (Algorithm::template has_shortcut<latency> && arguments.tries_shortcut) {
+            load_links<AllPairs>(me, arguments.works[0], state, index, strand);
+            find_twin_windows(arguments, state.slots);
+        } else {
+            load_links<Algorithm>(me, arguments.works[0], state, index, strand);
+        }
         going = claim_holds(me, sequence);
         if (going && state.from[port].end.credit) give_credit(state.from[port]); // may be owed
         if (port == 0) state.sequence = sequence;

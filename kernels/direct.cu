@@ -1,16 +1,11 @@
 // The direct algorithm: one-shot or two-shot, with every rank talking to every other.
 #include "collective.cuh"
 
-struct Direct : UsualAlgorithm {
+struct Direct : AllPairs {
     static constexpr bool negotiates = true;
 
-    static DEVICE route place(const gpu_rank &me, const work &, int) {
-        return direct_route(me.rank, me.nranks);
-    }
-
-    static DEVICE int peer(const work &, const route *place, int port, bool) {
-        return direct_peer(place, port);
-    }
+    template <bool latency>
+    static constexpr bool has_shortcut = true;
 
     template <class Channel>
     static DEVICE bool run(const Channel &channel, const work &work) {

@@ -5,6 +5,7 @@
 
 constexpr uint64_t CLAIMED = ~0ULL;
 constexpr uint32_t BLOCK_BARRIER = 0;
+constexpr uint32_t STRAGGLING_STORES_NS = 100000; // by when those without a fence have landed
 
 enum Exits { COLLECTIVE_EXITS, TRANSFER_EXITS };
 
@@ -73,7 +74,6 @@ DEVICE void poison(char *output, uint64_t bytes) {
 // the first to fail waits for the rest and then has `poison_outputs` cover the whole launch.
 template <class Poison>
 DEVICE void leave_failed(const gpu_rank &me, Exits which, Poison poison_outputs) {
-    constexpr uint32_t STRAGGLING_STORES_NS = 100000; // a clean exit has no fence
     gpu_exits *exits = &me.status->exits[which];
     local_fence();
     if (block_any(thread_index() == 0 && local_add(&exits->failed, 1) == 0)) {
@@ -81,7 +81,7 @@ DEVICE void leave_failed(const gpu_rank &me, Exits which, Poison poison_outputs)
             while (local_add(&exits->clean, 0) + local_add(&exits->failed, 0) < block_count())
                 spin_again();
             *exits = {0, 0};
-            sleep_ns(STRAGGLING_STORES_NS);
+            sleep_ns(STRAGGLING_STORES_NS); // a clean exit has no fence
         }
         block_any(false);
         poison_outputs();

@@ -56,20 +56,28 @@ struct Conversation {
 };
 
 // After an abort, for a rank that has let the others at its buffers, whose output must not be
-// poisoned until they have let go. A peer's moves wait for nothing, so its farewell, which is
-// `ahead` slots on, comes soon unless it has died or given up too. If one does not come, this rank
-// takes back its own last word: a peer that reads the poison after all then cannot succeed.
-DEVICE_CALLED void wait_out_peers(const gpu_rank &me, gpu_link from, gpu_link to, fifo_header stamp,
-                                  bool speaks, int ahead, uint64_t work_bytes) {
+// poisoned until they have let go. A peer's moves wait for nothing, so that is soon unless it has
+// died or given up too. False if some lane's peer `is_at_work` even so.
+template <class IsAtWork>
+DEVICE bool outlast(uint64_t work_bytes, IsAtWork is_at_work) {
     constexpr uint64_t PATIENCE_NS = 500000000; // and a nanosecond for each byte
     uint64_t end_ns = clock_ns() + PATIENCE_NS + work_bytes;
-    while (warp_ballot(speaks && !has_arrived<false>(me, link_after(from, ahead), stamp))) {
+    while (warp_ballot(is_at_work())) {
         spin_again();
-        if (!warp_ballot(clock_ns() > end_ns)) continue;
-        if (speaks) retract(to);
-        fence_release();
-        return;
+        if (warp_ballot(clock_ns() > end_ns)) return false;
     }
+    return true;
+}
+
+// The farewells are `ahead` slots on. If one does not come, this rank takes back its own last word:
+// a peer that reads the poison after all then cannot succeed.
+DEVICE_CALLED void wait_out_peers(const gpu_rank &me, gpu_link from, gpu_link to, fifo_header stamp,
+                                  bool speaks, int ahead, uint64_t work_bytes) {
+    if (outlast(work_bytes,
+                [&] { return speaks && !has_arrived<false>(me, link_after(from, ahead), stamp); }))
+        return;
+    if (speaks) retract(to);
+    fence_release();
 }
 
 DEVICE char *resolve(const window *table, window_place place) {
@@ -115,6 +123,21 @@ DEVICE bool take_leave(const gpu_rank &me, const work &work, int channel, fifo_h
     return false;
 }
 
+// For a whole team, with `slots` standing for the other ranks' buffers. It ends with a barrier.
+template <class Element>
+DEVICE_CALLED void move_between_buffers(int rank, int nranks, const work &work, int channel,
+                                        const Slots &slots) {
+    route place = direct_route(rank, nranks);
+    FOR_ROLLED (uint64_t piece = zero_copy_first_piece(&work, &place, channel); piece < work.pieces;
+                piece += zero_copy_stride(&work, &place)) {
+        move move = zero_copy_move(&work, &place, piece);
+        Ends ends = ends_of(slots, rank, work, move, move.input_offset, move.output_offset);
+        ends.buffers = ~0U;
+        move_bulk<Element, USUAL_DIRECT_RANKS>(ends, work, move, {Team::thread(), Team::threads()});
+    }
+    Team::any(false);
+}
+
 // For a whole team. If it gives USE_BUFFERS, the channel's part of the work is done.
 template <class Element>
 DEVICE Agreement try_zero_copy(const gpu_collectives &arguments, const work &work, int channel,
@@ -124,16 +147,7 @@ DEVICE Agreement try_zero_copy(const gpu_collectives &arguments, const work &wor
         Team::minds_links() ? negotiate(arguments, channel, stamp, slots) : USE_FIFOS;
     if (Team::any(agreed == ABORTED)) return ABORTED;
     if (!Team::any(agreed == USE_BUFFERS)) return USE_FIFOS;
-
-    route place = direct_route(me.rank, me.nranks);
-    FOR_ROLLED (uint64_t piece = zero_copy_first_piece(&work, &place, channel); piece < work.pieces;
-                piece += zero_copy_stride(&work, &place)) {
-        move move = zero_copy_move(&work, &place, piece);
-        Ends ends = ends_of(slots, me.rank, work, move, move.input_offset, move.output_offset);
-        ends.buffers = ~0U;
-        move_bulk<Element, USUAL_DIRECT_RANKS>(ends, work, move, {Team::thread(), Team::threads()});
-    }
-    Team::any(false);
+    move_between_buffers<Element>(me.rank, me.nranks, work, channel, slots);
     return Team::any(Team::minds_links() && !take_leave(me, work, channel, stamp)) ? ABORTED
                                                                                    : USE_BUFFERS;
 }

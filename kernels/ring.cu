@@ -7,6 +7,9 @@
 struct Ring : UsualAlgorithm {
     static constexpr bool negotiates = true;
 
+    template <bool latency>
+    static constexpr bool has_shortcut = !latency;
+
     static DEVICE int peer(const work &, const route *place, int port, bool sending) {
         return ring_peer(place, port, sending);
     }

@@ -73,7 +73,10 @@ static void write_result(struct json *json, const struct row *row, int placement
     fprintf(file,
             "\"time_us\": %.6g, \"fastest_us\": %.6g, \"slowest_us\": %.6g, \"host_us\": %.6g, ",
             result->time_us, result->fastest_us, result->slowest_us, result->host_us);
-    if (result->predicted_us) fprintf(file, "\"predicted_us\": %.6g, ", result->predicted_us);
+    const struct forecast *forecast = &result->forecast;
+    if (forecast->algorithm) write_text(file, "algorithm", forecast->algorithm);
+    if (forecast->protocol) write_text(file, "protocol", forecast->protocol);
+    if (forecast->time_us) fprintf(file, "\"predicted_us\": %.6g, ", forecast->time_us);
     fprintf(file, "\"algbw\": %.6g, \"busbw\": %.6g, \"calls\": %" PRIu64 ", \"wrong\": ", rate,
             rate * workload_bus_factor(&row->call), result->calls);
     if (result->checked)

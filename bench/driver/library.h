@@ -2,7 +2,7 @@
 #ifndef BENCH_LIBRARY_H
 #define BENCH_LIBRARY_H
 
-#include "call.h"
+#include "inside.h"
 #include "worker.h"
 
 /* A variant as one worker runs it. */
@@ -32,7 +32,7 @@ struct library {
     bool (*supports)(const struct call *);
     void (*issue)(struct contender *, const struct call *calls); /* one for each local rank */
     void (*check_health)(struct contender *);
-    double (*predict)(const struct contender *, const struct call *); /* microseconds, or 0 */
+    struct forecast (*forecast)(const struct contender *, const struct call *);
 };
 
 extern const struct library library_comm, library_nccl, library_mpi;

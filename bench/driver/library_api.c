@@ -2,7 +2,6 @@
 #include "base/error.h"
 #include "fatal.h"
 #include "library.h"
-#include "prediction.h"
 #include <dlfcn.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -131,6 +130,8 @@ static void open_communicator(struct contender *contender) {
     end_group(contender);
     for (int local = 0; local < worker->local_ranks; local++)
         contender->handles[local] = comms[local];
+    if (is_ours(contender) && worker->ranks_per_gpu > 1) /* to time what real machines pay */
+        require(contender, inside_discover(comms[0]));
 }
 
 static void close_communicator(struct contender *contender) {
@@ -218,8 +219,9 @@ static void issue(struct contender *contender, const struct call *calls) {
     end_group(contender);
 }
 
-static double predict(const struct contender *contender, const struct call *call) {
-    return prediction_us(contender->handles[0], call, contender->worker->options->hop_us);
+static struct forecast forecast(const struct contender *contender, const struct call *call) {
+    return inside_forecast(contender->handles[0], call, contender->variant->registered,
+                           contender->worker->options->hop_us);
 }
 
 static void check_health(struct contender *contender) {
@@ -237,7 +239,7 @@ static void check_health(struct contender *contender) {
 const struct library library_comm = {.name = "libcomm",
                                      .host_variable = "COMM_HOST_ID",
                                      .load = load_comm,
-                                     .predict = predict,
+                                     .forecast = forecast,
                                      SHARED_OPERATIONS};
 
 const struct library library_nccl = {.name = "nccl",

@@ -9,9 +9,9 @@ struct result {
     bool ran, checked;
     double time_us, fastest_us, slowest_us;
     double host_us;      /* until the call returns */
-    double predicted_us; /* or 0 */
     uint64_t calls;      /* in a batch */
     uint64_t wrong;      /* elements, over all ranks */
+    struct forecast forecast;
 };
 
 /* Every worker calls this, and gets the same results, one for each contender. The contenders'

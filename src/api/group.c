@@ -86,7 +86,7 @@ static comm_result_t make_list(struct task_list *list, struct task *tasks, int c
 /* Ranks count these decisions alike, so they come only once no call can be refused any more. */
 static void decide_on_negotiation(struct task *tasks, int count) {
     for (struct task *task = tasks; task < tasks + count; task++)
-        if (!task->is_transfer && task->work.negotiates)
+        if (!task->is_transfer && work_may_offer(&task->work))
             windows_decide(task->engine->view.windows, &task->work);
 }
 

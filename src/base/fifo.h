@@ -14,6 +14,7 @@ enum {
     FIFO_LINE_BYTES = 128, /* words with different writers or readers stay this far apart */
     FIFO_MAX_SLOT_BYTES = 1 << 21,
     FIFO_SEQUENCE_BITS = 20,
+    FIFO_OFFER_LINES = 5,
 };
 
 /* Only 8-byte stores are atomic between devices, so each word carries the lap of the ring in its
@@ -27,6 +28,8 @@ struct __attribute__((aligned(16))) fifo_header {
  * is mapped, and of this link where it is pumped. */
 struct fifo_control {
     uint64_t credit __attribute__((aligned(FIFO_LINE_BYTES)));
+    /* Between GPUs, for the shortcut of zero_copy.h. They take no slot, and so need no credit. */
+    uint64_t farewell, offer[FIFO_OFFER_LINES][2];
     struct {
         struct fifo_header header
             __attribute__((aligned(32))); /* a GPU writes sectors of 32 bytes */

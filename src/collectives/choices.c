@@ -1,5 +1,6 @@
 #include "collectives/choices.h"
 #include "base/log.h"
+#include "collectives/zero_copy.h"
 #include <limits.h>
 #include <math.h>
 #include <sys/param.h>
@@ -74,7 +75,8 @@ static void choose(struct choices *choices, enum kind kind, int size_class) {
     struct work work = cut_for(choices->plan, kind, *best, bytes);
     uint16_t *channels = &choices->channels[kind][best->algorithm][best->latency];
     *channels = MAX(*channels, work.channels);
-    choices->talk_channels = MAX(choices->talk_channels, work.negotiates ? *channels : work.gated);
+    choices->talk_channels =
+        MAX(choices->talk_channels, work_may_offer(&work) ? *channels : work.gated);
 }
 
 void choices_make(struct choices *choices, const struct plan *plan,

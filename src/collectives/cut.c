@@ -22,6 +22,8 @@ enum {
     /* From here, the copies that registered buffers save outweigh the talk about them. */
     MIN_GPU_ZERO_COPY_BYTES = 2 << 20,
     MIN_HOST_ZERO_COPY_BYTES = 256 * KIB,
+    MIN_SHARED_SHORTCUT_BYTES = 256 * KIB,
+    MIN_SHORTCUT_BYTES = 512 * KIB, /* between GPUs, a read takes a round trip over the link */
     /* Sends and receives over a network. */
     NETWORK_TRANSFER_SLOT_BYTES = 256 * KIB,
     RDMA_TRANSFER_CHANNELS = 8,
@@ -126,15 +128,25 @@ bool cut_allows_zero_copy(const struct plan *plan) {
 }
 
 /* A ring gives way to zero-copy only where traffic between all pairs does no harm. */
-static bool negotiates(const struct work *work, const struct plan *plan) {
-    uint64_t least_bytes = plan->on_gpu ? MIN_GPU_ZERO_COPY_BYTES : MIN_HOST_ZERO_COPY_BYTES;
-    if (work->total_bytes < least_bytes || work->latency || work->scaling != SCALE_NONE ||
-        !cut_allows_zero_copy(plan))
-        return false;
+static bool gives_way_to_zero_copy(const struct work *work, const struct plan *plan) {
+    if (work->scaling != SCALE_NONE || !cut_allows_zero_copy(plan)) return false;
     bool uniform = plan->worst_path <= PATH_NVSWITCH || !plan->on_gpu || plan->nranks == 2;
     return pattern_is_direct(work->pattern) ||
            (work->pattern == PATTERN_CHAIN && uniform && !work->has_chunks) ||
-           (work->pattern == PATTERN_RING && uniform && !plan->forces_ring);
+           (work->pattern == PATTERN_RING && uniform && !plan->forces_ring && !work->latency);
+}
+
+static void choose_zero_copy(struct work *work, const struct plan *plan) {
+    uint64_t least_bytes = plan->on_gpu ? MIN_GPU_ZERO_COPY_BYTES : MIN_HOST_ZERO_COPY_BYTES;
+    uint64_t shortcut_bytes =
+        plan->worst_path == PATH_SAME_GPU ? MIN_SHARED_SHORTCUT_BYTES : MIN_SHORTCUT_BYTES;
+    bool gives_way =
+        work->total_bytes >= MIN(least_bytes, shortcut_bytes) && gives_way_to_zero_copy(work, plan);
+    bool all_send_first = work->pattern != PATTERN_CHAIN &&
+                          (work->kind == KIND_ALL_REDUCE || kind_has_chunks(work->kind));
+    work->negotiates = gives_way && work->total_bytes >= least_bytes && !work->latency;
+    work->tries_shortcut =
+        gives_way && work->total_bytes >= shortcut_bytes && plan->on_gpu && all_send_first;
 }
 
 /* A gate talks to every rank, in the latency protocol. */
@@ -241,7 +253,7 @@ void cut_work(struct work *work, const struct plan *plan, struct way way, int ch
     work->pieces = cut.pieces;
     work->piece_bytes = cut.piece_bytes;
     work->channels = cut.channels;
-    work->negotiates = negotiates(work, plan);
+    choose_zero_copy(work, plan);
     if (work->staged) cut_into_batches(work, plan);
 }
 

@@ -50,6 +50,7 @@ struct work {
     uint8_t lead;     /* in a chain: by how many pieces a member is ahead of the next */
 
     uint8_t toward_root[2]; /* in each tree, the bit of the port that leads to `root`, or zero */
+    uint8_t tries_shortcut; /* of zero_copy.h */
     uint8_t scaling;        /* the input is multiplied by `scale` as it is read */
     uint64_t scale;         /* the bits of an accumulator, or the address of an element */
     const char *input;

@@ -3,7 +3,13 @@
  * Registration is local, so no rank knows beforehand what the others pass. On each channel all
  * ranks exchange offers; if every offer is good, whether they can reach them all; and if so they
  * make their zero_copy_moves on the buffers, and exchange a last word to say that they are done.
- * At the first no, all fall back to the FIFOs. Shared with kernels. */
+ * At the first no, all fall back to the FIFOs.
+ *
+ * On GPUs a shortcut comes before that, and serves smaller sizes too. Ranks that register alike
+ * have the same window ids. So a rank offers at once if it has mapped every peer's windows of its
+ * own ids, and equal offers from all prove that all reach all. Any other rank just starts on the
+ * FIFOs, and its first slot is its no: the shortcut is for works in which every rank sends before
+ * it receives, and costs those without registered buffers nothing. Shared with kernels. */
 #ifndef COMM_COLLECTIVES_ZERO_COPY_H
 #define COMM_COLLECTIVES_ZERO_COPY_H
 
@@ -28,6 +34,10 @@ struct __attribute__((aligned(16))) offer {
     struct window_place input, output;
     uint64_t yes, padding;
 };
+
+PORTABLE bool work_may_offer(const struct work *work) {
+    return work->negotiates || work->tries_shortcut;
+}
 
 /* In a table of MAX_WINDOWS for each rank. */
 PORTABLE size_t window_index(int rank, uint64_t id) {

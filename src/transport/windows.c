@@ -36,8 +36,8 @@ struct windows {
     pthread_mutex_t lock; /* frameworks register from their allocator's thread */
     const struct links *links;
     struct comm_registration own[MAX_WINDOWS];
-    int own_end;    /* no registration from here on is in use */
-    uint64_t works; /* that could have negotiated */
+    _Atomic int own_end; /* no registration from here on is in use */
+    uint64_t works;      /* that could have negotiated */
     struct peer *peers;
     struct region *table; /* of struct window, in the memory that the engine works on */
     comm_stream_t stream;
@@ -253,6 +253,8 @@ static bool locate(struct windows *windows, const char *pointer, size_t bytes, b
 }
 
 void windows_decide(struct windows *windows, struct work *work) {
+    work->tries_shortcut &= windows->own_end > 0;
+    if (!work->negotiates) return;
     _Atomic uint64_t *shared = &board_of(windows, 0)->silence;
     uint64_t silence = *shared, number = ++windows->works;
     while (silence % 2 == 0 && silence / 2 < number &&

@@ -28,8 +28,9 @@ comm_result_t windows_register(struct windows *windows, void *pointer, size_t by
                                comm_registration_t *registration);
 comm_result_t windows_deregister(struct windows *windows, comm_registration_t registration);
 
-/* For each work that could negotiate, in order: settles whether it does, alike on all ranks. None
- * does until some rank has registered a buffer, since the talk makes every rank wait for all. */
+/* For each work that may offer, in order: settles whether it negotiates, alike on all ranks. None
+ * does until some rank has registered a buffer, since the talk makes every rank wait for all. And
+ * none tries the shortcut until this rank has. */
 void windows_decide(struct windows *windows, struct work *work);
 
 /* Maps and unmaps what the other ranks have posted and taken down. That may wait for the device, so

@@ -3,6 +3,7 @@
 #include "base/system.h"
 #include "communicator/directory.h"
 #include "communicator/state.h"
+#include "engine/gpu/state.h"
 #include "support/device.h"
 #include "support/outcome.h"
 #include <stdio.h>
@@ -10,6 +11,7 @@
 
 /* Enough floats to go without copies on both engines. */
 enum { LARGE = 600000, BATCH_BYTES = 8 << 20 };
+enum { MEDIUM = 140001 }; /* enough only for the shortcut of zero_copy.h */
 
 static struct batch *create_shareable_batch(struct rank *rank) {
     struct batch *batch = batch_create(rank, BATCH_BYTES);
@@ -26,11 +28,15 @@ static comm_registration_t register_everywhere(struct batch *batch, comm_t comm)
     return registration;
 }
 
-static void run_large(struct batch *batch, comm_t comm, enum call call, int nranks) {
+static void run_sized(struct batch *batch, comm_t comm, enum call call, int nranks, size_t count) {
     bool has_chunks = call == CALL_ALL_GATHER || call == CALL_REDUCE_SCATTER;
-    batch_draw(batch, comm, call, COMM_INT32, COMM_SUM, has_chunks ? LARGE / nranks : LARGE,
-               10 * nranks + call);
+    batch_draw(batch, comm, call, COMM_INT32, COMM_SUM, has_chunks ? count / nranks : count,
+               count + 10 * (size_t)nranks + call);
     batch_run(batch);
+}
+
+static void run_large(struct batch *batch, comm_t comm, enum call call, int nranks) {
+    run_sized(batch, comm, call, nranks, LARGE);
 }
 
 static void every_algorithm_is_right_registered_or_not(struct rank *rank) {
@@ -49,6 +55,71 @@ static void every_algorithm_is_right_registered_or_not(struct rank *rank) {
             run_large(batch, comm, 1 + (i + more) % (CALL_COLLECTIVES - 1), nranks);
         rank_leave(rank, comm);
     }
+    CHECK_OK(comm_mem_free(batch->buffer));
+    batch_destroy(batch);
+}
+
+static uint64_t count_used_slots(const struct rank *rank, comm_t comm) {
+    comm_t found;
+    CHECK_OK(directory_find(comm, &found));
+    const struct gpu_rank *me = &((const struct gpu_engine *)found->current.engine)->rank;
+    uint64_t slots = 0;
+    for (uint32_t i = 0; i < gpu_link_index(me->nranks, 1, 0, false); i++) {
+        struct gpu_link link;
+        device_read(rank, &link, &me->links[i], sizeof link);
+        slots += link.slot;
+    }
+    return slots;
+}
+
+static const enum call SHORTCUT_CALLS[] = {CALL_ALL_REDUCE, CALL_ALL_GATHER, CALL_REDUCE_SCATTER};
+
+static void buffers_registered_alike_take_no_slot(struct rank *rank) {
+    struct batch *batch = create_shareable_batch(rank);
+    for (int nranks = 2; nranks <= rank->count; nranks++) {
+        comm_t comm = rank_connect(rank, nranks, NULL);
+        uint64_t at_first = comm ? count_used_slots(rank, comm) : 0;
+        run_sized(batch, comm, CALL_ALL_REDUCE, nranks, MEDIUM);
+        uint64_t unregistered = comm ? count_used_slots(rank, comm) : 1;
+        CHECK(unregistered > at_first);
+        register_everywhere(batch, comm);
+        for (int i = 0; i < COUNT_OF(SHORTCUT_CALLS); i++)
+            run_sized(batch, comm, SHORTCUT_CALLS[i], nranks, MEDIUM + nranks * i);
+        run_large(batch, comm, SHORTCUT_CALLS[nranks % COUNT_OF(SHORTCUT_CALLS)], nranks);
+        CHECK(!comm || count_used_slots(rank, comm) == unregistered);
+        rank_leave(rank, comm);
+    }
+    CHECK_OK(comm_mem_free(batch->buffer));
+    batch_destroy(batch);
+}
+
+/* The ranks register one by one, and then again one by one, which gives their windows other ids. */
+static void any_mix_of_registrations_is_right(struct rank *rank) {
+    struct batch *batch = create_shareable_batch(rank);
+    comm_t comm = rank_connect(rank, rank->count, NULL);
+    comm_registration_t registration = NULL;
+    for (int step = 0; step < 2 * rank->count; step++) {
+        if (step % rank->count == rank->index) {
+            if (registration) CHECK_OK(comm_deregister(comm, registration));
+            CHECK_OK(comm_register(comm, batch->buffer, BATCH_BYTES, &registration));
+        }
+        run_sized(batch, comm, SHORTCUT_CALLS[step % 3], rank->count, MEDIUM + step);
+        run_large(batch, comm, SHORTCUT_CALLS[(step + 1) % 3], rank->count);
+    }
+    rank_leave(rank, comm);
+    CHECK_OK(comm_mem_free(batch->buffer));
+    batch_destroy(batch);
+}
+
+static void registered_buffers_of_unequal_counts_are_a_mismatch(struct rank *rank) {
+    struct batch *batch = create_shareable_batch(rank);
+    comm_t comm = rank_connect(rank, rank->count, NULL);
+    register_everywhere(batch, comm);
+    outcome_mark_fault(rank);
+    CHECK(outcome_of(batch, comm, CALL_ALL_REDUCE, MEDIUM + (rank->index == 1), 0) != COMM_SUCCESS);
+    outcome_await(rank, comm, COMM_ERROR_MISMATCH, "140002 float32");
+    rank_barrier();
+    CHECK_OK(comm_abort(comm));
     CHECK_OK(comm_mem_free(batch->buffer));
     batch_destroy(batch);
 }
@@ -88,12 +159,12 @@ static void deregistering_leaves_queued_work_whole(struct rank *rank) {
 
 /* Rank 1 starts only when rank 0 has given up, with rank 0's offer of its buffers waiting for it.
  */
-static void a_late_peer_leaves_the_poison_alone(struct rank *rank) {
+static void a_late_peer_leaves_the_poison_alone(struct rank *rank, enum call call) {
     struct batch *batch = create_shareable_batch(rank);
     comm_t comm = rank_connect(rank, 2, NULL);
     register_everywhere(batch, comm);
     run_large(batch, comm, CALL_ALL_REDUCE, 2);
-    const struct trial *trial = outcome_add(batch, comm, CALL_ALL_REDUCE, LARGE, 0);
+    const struct trial *trial = outcome_add(batch, comm, call, LARGE, 0);
     batch_load(batch);
     if (option_on_gpu()) device_begin_capture(rank->stream);
     if (option_on_gpu() || rank->index == 0) (void)trial_call(trial, rank->stream);
@@ -115,6 +186,15 @@ static void a_late_peer_leaves_the_poison_alone(struct rank *rank) {
     batch_destroy(batch);
 }
 
+static void a_late_peer_leaves_an_all_reduce_poisoned(struct rank *rank) {
+    a_late_peer_leaves_the_poison_alone(rank, CALL_ALL_REDUCE);
+}
+
+/* A reduce has no shortcut. */
+static void a_late_peer_leaves_a_reduce_poisoned(struct rank *rank) {
+    a_late_peer_leaves_the_poison_alone(rank, CALL_REDUCE);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         JOB_TEST(every_algorithm_is_right_registered_or_not, .nranks = 4, .mode = JOB_PROCESSES,
@@ -122,7 +202,12 @@ int main(void) {
         JOB_TEST(a_transport_that_is_ruled_out_shares_no_buffers, .nranks = 2,
                  .mode = JOB_PROCESSES),
         JOB_TEST(deregistering_leaves_queued_work_whole, .nranks = 2, .mode = JOB_PROCESSES),
-        JOB_TEST(a_late_peer_leaves_the_poison_alone, .nranks = 2, .mode = JOB_PROCESSES,
+        GPU_JOB_TEST(buffers_registered_alike_take_no_slot, .nranks = 4, .mode = JOB_PROCESSES, .limit_s = 200),
+        JOB_TEST(any_mix_of_registrations_is_right, .nranks = 3, .mode = JOB_PROCESSES, .limit_s = 200),
+        JOB_TEST(registered_buffers_of_unequal_counts_are_a_mismatch, .nranks = 3, .mode = JOB_PROCESSES),
+        JOB_TEST(a_late_peer_leaves_an_all_reduce_poisoned, .nranks = 2, .mode = JOB_PROCESSES,
+                 .environment = "COMM_TIMEOUT=2s COMM_RELEASE_DELAY=0"),
+        JOB_TEST(a_late_peer_leaves_a_reduce_poisoned, .nranks = 2, .mode = JOB_PROCESSES,
                  .environment = "COMM_TIMEOUT=2s COMM_RELEASE_DELAY=0"),
     };
     return RUN_TESTS(tests);

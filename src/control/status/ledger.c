@@ -105,7 +105,7 @@ static comm_result_t report_link(const struct meter *meter, float window_s, stru
     qsort(speeds, count, sizeof *speeds, compare_floats);
     struct link_report link = {meter->peer, meter->is_sending, "",
                                (float)(meter->bytes - meter->tallied_bytes[0]) / window_s,
-                               count >= METER_SAMPLES / 3 ? speeds[count / 2] : 0};
+                               count >= METER_SAMPLES / 3 ? speeds[count / 3] : 0};
     memcpy(link.transport, meter->transport, sizeof link.transport);
     return buffer_append(links, &link, sizeof link);
 }

@@ -6,7 +6,8 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-/* A link's speed is their median, as one slot's time may be mostly the wait for a late rank. */
+/* A link's speed is that which a third of them stay below. One slot's time may be mostly the wait
+ * for a late rank, and a rate limiter lets every other slot through in a burst. */
 enum { METER_SAMPLES = 15 };
 
 struct meter {

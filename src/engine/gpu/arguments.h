@@ -64,10 +64,11 @@ PORTABLE uint32_t gpu_link_index(int nranks, int channel, int peer, bool sending
     return (uint32_t)((channel * nranks + peer) * 2 + sending);
 }
 
-/* Works of one kind, algorithm, protocol and type. One that negotiates or is gated is alone. */
+/* Works of one kind, algorithm, protocol and type. One with an offer or a gate is alone. */
 struct gpu_collectives {
     struct gpu_rank me;
     int32_t count, channels; /* the most that any of them uses */
+    bool tries_shortcut;     /* the work does, and the offer is a yes */
     const struct window *windows;
     struct offer offer;
     struct work works[MAX_BATCH];

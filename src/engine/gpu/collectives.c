@@ -36,18 +36,20 @@ static comm_result_t launch_lone_direct(struct gpu_engine *engine, const struct 
 
 static comm_result_t launch_batch(struct gpu_engine *engine, const struct task *tasks, int count) {
     const struct work *first = &tasks->work;
-    if (count == 1 && runs_alone(first, engine->base.view.plan))
+    const struct rank_view *view = &engine->base.view;
+    struct offer offer = {0};
+    if (work_may_offer(first)) offer = windows_offer(view->windows, first, !engine->rank.eager);
+    if (count == 1 && !offer.yes && runs_alone(first, view->plan))
         return launch_lone_direct(engine, first);
     if (first->gated) COMM_TRY(sharing_launch_gate(engine, first));
-    const struct rank_view *view = &engine->base.view;
-    struct gpu_collectives arguments = {.me = engine->rank, .count = count};
+    struct gpu_collectives arguments = {.me = engine->rank,
+                                        .count = count,
+                                        .tries_shortcut = first->tries_shortcut && offer.yes,
+                                        .windows = windows_table(view->windows),
+                                        .offer = offer};
     for (int i = 0; i < count; i++) {
         arguments.works[i] = tasks[i].work;
         arguments.channels = MAX(arguments.channels, tasks[i].work.channels);
-    }
-    if (first->negotiates) {
-        arguments.offer = windows_offer(view->windows, first, !engine->rank.eager);
-        arguments.windows = windows_table(view->windows);
     }
     int blocks = MIN(arguments.channels, cut_blocks(first, view->plan));
     return gpu_launch(engine, TRACK_COLLECTIVES,
@@ -73,7 +75,9 @@ static bool writes_buffers_of(const struct work *writer, const struct work *othe
            overlap(writer->output, bytes, other->input, work_input_bytes(other, rank));
 }
 
-static bool shares_launches(const struct work *work) { return !work->negotiates && !work->gated; }
+static bool shares_launches(const struct work *work) {
+    return !work_may_offer(work) && !work->gated;
+}
 
 /* Channels drift apart within a launch, so works that touch each other's buffers do not share one.
  */

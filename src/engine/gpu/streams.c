@@ -52,10 +52,10 @@ static comm_result_t fork_track(struct gpu_engine *engine, enum track track, com
 
 static void map_peers_buffers(const struct task_list *list) {
     const struct rank_view *view = &list->engine->view;
-    bool negotiates = false;
+    bool offers = false;
     for (int i = 0; i < list->collective_count; i++)
-        negotiates |= list->collectives[i].work.negotiates;
-    if (!negotiates) return;
+        offers |= work_may_offer(&list->collectives[i].work);
+    if (!offers) return;
     struct gpu_scope scope = gpu_enter(view->gpu); /* a capture may be under way */
     windows_catch_up(view->windows);
     gpu_leave(view->gpu, scope);
