@@ -176,19 +176,19 @@ def time_pairs(libraries: dict[str, Library]) -> Iterator[Row]:
         yield make_row(name, case, [batch[name] for batch in batches], wrong[name])
 
 
-def measure(options: argparse.Namespace) -> list[Row]:
+def measure(options: argparse.Namespace) -> Iterator[Row]:
     """The pairs come first: once a communicator has been captured, its eager calls cost more."""
     drop_in = options.build / "lib/compat/libnccl.so.2"
     libraries = {OURS: Library(str(drop_in)), "nccl": Library(options.nccl)}
-    rows, largest = list(time_pairs(libraries)), max(options.sizes)
+    yield from time_pairs(libraries)
+    largest = max(options.sizes)
     contenders = {
         f"{name},registered": Contender(library.all_reduce, library.window(largest))
         for name, library in libraries.items()
     } | torch_contenders(largest)
-    for type_name in TYPES:
-        for size in options.sizes:
-            rows += time_graphs(contenders, type_name, size)
-    return rows
+    for size in options.sizes:
+        for type_name in TYPES:
+            yield from time_graphs(contenders, type_name, size)
 
 
 def run_rank(rank: int, options: argparse.Namespace, store: str) -> None:
@@ -202,14 +202,17 @@ def run_rank(rank: int, options: argparse.Namespace, store: str) -> None:
     torch.cuda.set_device(rank % gpus)
     torch.cuda.set_stream(torch.cuda.Stream())
     dist.init_process_group("gloo", f"file://{store}", world_size=options.ranks, rank=rank)
-    rows = measure(options)
+    rows = []
+    for row in measure(options):
+        rows.append(row)
+        if rank == 0:
+            line = "{collective} {type} {size} {contender}: {time_us:.2f} us, {wrong} wrong"
+            print(line.format(**row), flush=True)
     if rank == 0:
         versions = {row["contender"]: "" for row in rows} | {"torch": str(torch.__version__)}
         document = {"device": torch.cuda.get_device_name(), "ranks": options.ranks, "results": rows}
         document["contenders"] = [{"name": name, "version": v} for name, v in versions.items()]
         options.json.write_text(json.dumps(document))
-        for row in rows:
-            print("{collective} {type} {size} {contender}: {time_us:.2f} us".format(**row), flush=True)
     dist.barrier()
     os._exit(any(row["wrong"] for row in rows))
 

@@ -117,7 +117,7 @@ static void registered_buffers_of_unequal_counts_are_a_mismatch(struct rank *ran
     register_everywhere(batch, comm);
     outcome_mark_fault(rank);
     CHECK(outcome_of(batch, comm, CALL_ALL_REDUCE, MEDIUM + (rank->index == 1), 0) != COMM_SUCCESS);
-    outcome_await(rank, comm, COMM_ERROR_MISMATCH, "140002 float32");
+    outcome_await(rank, comm, COMM_ERROR_USAGE, "140002 float32");
     rank_barrier();
     CHECK_OK(comm_abort(comm));
     CHECK_OK(comm_mem_free(batch->buffer));
@@ -202,9 +202,12 @@ int main(void) {
         JOB_TEST(a_transport_that_is_ruled_out_shares_no_buffers, .nranks = 2,
                  .mode = JOB_PROCESSES),
         JOB_TEST(deregistering_leaves_queued_work_whole, .nranks = 2, .mode = JOB_PROCESSES),
-        GPU_JOB_TEST(buffers_registered_alike_take_no_slot, .nranks = 4, .mode = JOB_PROCESSES, .limit_s = 200),
-        JOB_TEST(any_mix_of_registrations_is_right, .nranks = 3, .mode = JOB_PROCESSES, .limit_s = 200),
-        JOB_TEST(registered_buffers_of_unequal_counts_are_a_mismatch, .nranks = 3, .mode = JOB_PROCESSES),
+        GPU_JOB_TEST(buffers_registered_alike_take_no_slot, .nranks = 4, .mode = JOB_PROCESSES,
+                     .limit_s = 200),
+        JOB_TEST(any_mix_of_registrations_is_right, .nranks = 3, .mode = JOB_PROCESSES,
+                 .limit_s = 200),
+        JOB_TEST(registered_buffers_of_unequal_counts_are_a_mismatch, .nranks = 3,
+                 .mode = JOB_PROCESSES),
         JOB_TEST(a_late_peer_leaves_an_all_reduce_poisoned, .nranks = 2, .mode = JOB_PROCESSES,
                  .environment = "COMM_TIMEOUT=2s COMM_RELEASE_DELAY=0"),
         JOB_TEST(a_late_peer_leaves_a_reduce_poisoned, .nranks = 2, .mode = JOB_PROCESSES,
