@@ -6,16 +6,13 @@
 
 // What an algorithm tells run_collectives, besides `run`, if it has nothing special to say.
 struct UsualAlgorithm {
-    static constexpr bool negotiates = false, is_staged = false;
+    static constexpr bool negotiates = false, is_staged = false, has_shortcut = false;
 
     static DEVICE route place(const gpu_rank &me, const work &work, int channel) {
         return me.routes[route_index(&work, channel, me.ring_count)];
     }
 
     static DEVICE bool has_two_strands(const work &) { return false; }
-
-    template <bool latency>
-    static constexpr bool has_shortcut = false;
 };
 
 // Ports are ranks.
@@ -72,7 +69,7 @@ DEVICE bool run_work(const Channel &channel, const work &work, const gpu_collect
     using Element = typename Channel::Element;
     ChannelState &state = channel.state;
     Agreement agreed = USE_FIFOS;
-    if constexpr (Algorithm::template has_shortcut<Channel::latency>)
+    if constexpr (Algorithm::has_shortcut)
         if (arguments.tries_shortcut)
             agreed = try_shortcut<Element>(arguments, work, channel.index, state);
     if constexpr (Algorithm::negotiates && !Channel::latency)
@@ -80,7 +77,7 @@ DEVICE bool run_work(const Channel &channel, const work &work, const gpu_collect
             agreed =
                 try_zero_copy<Element>(arguments, work, channel.index, state.stamp, state.slots);
     if (agreed != USE_FIFOS) return agreed == USE_BUFFERS;
-    if constexpr (Algorithm::negotiates && !Channel::latency)
+    if constexpr (Algorithm::negotiates)
         if (arguments.tries_shortcut || work.negotiates) {
             if (Team::minds_links())
                 load_links<Algorithm>(channel.me, work, state, channel.index, 0);
@@ -114,7 +111,7 @@ DEVICE void run_collectives(const gpu_collectives &arguments) {
     await_previous_kernel();
     if (minds) {
         uint64_t sequence = strand == 0 ? claim(me, index) : 0;
-        if (Algorithm::template has_shortcut<latency> && arguments.tries_shortcut) {
+        if (Algorithm::has_shortcut && arguments.tries_shortcut) {
             load_links<AllPairs>(me, arguments.works[0], state, index, strand);
             find_twin_windows(arguments, state.slots);
         } else {

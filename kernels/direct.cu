@@ -2,10 +2,7 @@
 #include "collective.cuh"
 
 struct Direct : AllPairs {
-    static constexpr bool negotiates = true;
-
-    template <bool latency>
-    static constexpr bool has_shortcut = true;
+    static constexpr bool negotiates = true, has_shortcut = true;
 
     template <class Channel>
     static DEVICE bool run(const Channel &channel, const work &work) {

@@ -5,10 +5,7 @@
 #include "ring_link.cuh"
 
 struct Ring : UsualAlgorithm {
-    static constexpr bool negotiates = true;
-
-    template <bool latency>
-    static constexpr bool has_shortcut = !latency;
+    static constexpr bool negotiates = true, has_shortcut = true;
 
     static DEVICE int peer(const work &, const route *place, int port, bool sending) {
         return ring_peer(place, port, sending);

@@ -133,7 +133,7 @@ static bool gives_way_to_zero_copy(const struct work *work, const struct plan *p
     bool uniform = plan->worst_path <= PATH_NVSWITCH || !plan->on_gpu || plan->nranks == 2;
     return pattern_is_direct(work->pattern) ||
            (work->pattern == PATTERN_CHAIN && uniform && !work->has_chunks) ||
-           (work->pattern == PATTERN_RING && uniform && !plan->forces_ring && !work->latency);
+           (work->pattern == PATTERN_RING && uniform && !plan->forces_ring);
 }
 
 static void choose_zero_copy(struct work *work, const struct plan *plan) {

@@ -13,6 +13,9 @@
 enum { LARGE = 600000, BATCH_BYTES = 8 << 20 };
 enum { MEDIUM = 140001 }; /* enough only for the shortcut of zero_copy.h */
 
+/* There a ring gives way to zero-copy, as it does not over PCIe. */
+#define ONE_GPU "SIM_DEVICES=1 CUDA_VISIBLE_DEVICES=0"
+
 static struct batch *create_shareable_batch(struct rank *rank) {
     struct batch *batch = batch_create(rank, BATCH_BYTES);
     CHECK_OK(comm_mem_alloc((void **)&batch->buffer, BATCH_BYTES));
@@ -203,9 +206,11 @@ int main(void) {
                  .mode = JOB_PROCESSES),
         JOB_TEST(deregistering_leaves_queued_work_whole, .nranks = 2, .mode = JOB_PROCESSES),
         GPU_JOB_TEST(buffers_registered_alike_take_no_slot, .nranks = 4, .mode = JOB_PROCESSES,
-                     .limit_s = 200),
+                     .limit_s = 200, .environment = ONE_GPU),
         JOB_TEST(any_mix_of_registrations_is_right, .nranks = 3, .mode = JOB_PROCESSES,
                  .limit_s = 200),
+        GPU_JOB_TEST_AS(any_mix_of_registrations_is_right, " on one GPU", .nranks = 4,
+                        .mode = JOB_PROCESSES, .limit_s = 200, .environment = ONE_GPU),
         JOB_TEST(registered_buffers_of_unequal_counts_are_a_mismatch, .nranks = 3,
                  .mode = JOB_PROCESSES),
         JOB_TEST(a_late_peer_leaves_an_all_reduce_poisoned, .nranks = 2, .mode = JOB_PROCESSES,
