@@ -9,6 +9,7 @@ from __future__ import annotations
 import argparse
 import ctypes
 import json
+import math
 import os
 import statistics
 import tempfile
@@ -21,7 +22,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from results import BESIDE_MATMUL, MIB, OURS
+from results import BESIDE_MATMUL, KIB, MIB, OURS
 from torch.distributed import _symmetric_memory
 
 TYPES = {"float32": (torch.float32, 7), "bfloat16": (torch.bfloat16, 9)}  # with NCCL's numbers
@@ -29,6 +30,7 @@ BATCHES, GRAPH_CALLS, PAIRS = 5, 40, 21
 PAIR_BYTES, MATRIX_SIDE = 64 * MIB, 4096  # each takes about as long as the other
 HEAD_START_CYCLES = 1_000_000  # of the GPU, in which the host queues all that is timed
 SHARED_GPU_BLOCKS = 128
+TWO_SHOT_BLOCK_BYTES, TWO_SHOT_BLOCKS = 16 * KIB, 24  # of a rank's share; the most
 
 Row = dict[str, Any]
 
@@ -95,6 +97,18 @@ def torch_contenders(size: int) -> dict[str, Contender]:
         "two-shot in place": lambda tensor: kernels.two_shot_all_reduce_(tensor, "sum", group),
     }
     return {f"torch,{name}": Contender(way, memory) for name, way in ways.items()}
+
+
+def count_sharers(nranks: int) -> int:
+    """Give the ranks on the most crowded GPU."""
+    return math.ceil(nranks / torch.cuda.device_count())
+
+
+def can_run(name: str, size: int) -> bool:
+    """PyTorch's two-shot kernels hang unless the blocks of all ranks fit on the GPU together."""
+    nranks = dist.get_world_size()
+    blocks = min(math.ceil(size / nranks / TWO_SHOT_BLOCK_BYTES), TWO_SHOT_BLOCKS)
+    return "two-shot" not in name or blocks * count_sharers(nranks) <= SHARED_GPU_BLOCKS
 
 
 def over_ranks(value: float, op: dist.ReduceOp) -> float:
@@ -187,15 +201,16 @@ def measure(options: argparse.Namespace) -> Iterator[Row]:
         for name, library in libraries.items()
     } | torch_contenders(largest)
     for size in options.sizes:
+        able = {name: one for name, one in contenders.items() if can_run(name, size)}
         for type_name in TYPES:
-            yield from time_graphs(contenders, type_name, size)
+            yield from time_graphs(able, type_name, size)
 
 
 def run_rank(rank: int, options: argparse.Namespace, store: str) -> None:
     """Measure, and report if this is the first rank."""
     gpus = torch.cuda.device_count()
     if gpus < options.ranks:
-        blocks = str(SHARED_GPU_BLOCKS // -(-options.ranks // gpus))
+        blocks = str(SHARED_GPU_BLOCKS // count_sharers(options.ranks))
         settings = {"NCCL_MIN_CTAS": blocks, "NCCL_MAX_CTAS": blocks, "NCCL_RAS_ENABLE": "0"}
         settings |= {"NCCL_MULTI_RANK_GPU_ENABLE": "1", "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1"}
         os.environ.update(settings | os.environ)

@@ -106,17 +106,17 @@ DEVICE void run_collectives(const gpu_collectives &arguments) {
     int strand = paired ? Team::index() : 0, port = lane_index();
     int index = block_index() + (paired ? 0 : Team::index() * block_count());
     bool minds = Team::minds_links() && index < arguments.channels, going = true;
+    bool tries_shortcut = Algorithm::has_shortcut && arguments.tries_shortcut;
     copy_works(works, arguments);
+    if (tries_shortcut) find_twin_windows(arguments, state.slots);
 
     await_previous_kernel();
     if (minds) {
         uint64_t sequence = strand == 0 ? claim(me, index) : 0;
-        if (Algorithm::has_shortcut && arguments.tries_shortcut) {
+        if (tries_shortcut)
             load_links<AllPairs>(me, arguments.works[0], state, index, strand);
-            find_twin_windows(arguments, state.slots);
-        } else {
+        else
             load_links<Algorithm>(me, arguments.works[0], state, index, strand);
-        }
         going = claim_holds(me, sequence);
         if (going && state.from[port].end.credit) give_credit(state.from[port]); // may be owed
         if (port == 0) state.sequence = sequence;

@@ -128,9 +128,24 @@ DEVICE void store_bulk(void *at, Vector value) {
                  : "memory");
 }
 
+// The same for single elements.
+template <bool streaming, class Stored>
+DEVICE Stored load_element(const void *at) {
+    return streaming ? __ldcs(static_cast<const Stored *>(at)) : *static_cast<const Stored *>(at);
+}
+
+template <bool streaming, class Stored>
+DEVICE void store_element(void *at, Stored value) {
+    if (streaming)
+        __stcs(static_cast<Stored *>(at), value);
+    else
+        *static_cast<Stored *>(at) = value;
+}
+
 // ---- Between the kernels of one stream ----
 
-// A kernel may be launched while the one before it still runs, and touches no memory until this.
+// A kernel may be launched while the one before it still runs, and until this touches no memory
+// that kernels write.
 DEVICE void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");

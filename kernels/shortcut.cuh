@@ -5,18 +5,18 @@
 #include "channel.cuh"
 #include "negotiate.cuh"
 
-// Points `slots` at the start of the peers' windows that have this rank's own ids, or at nothing.
+// For a whole team: points `slots` at the start of the peers' windows that have this rank's own
+// ids, or at nothing. No kernel writes the table, so this need not await the previous one.
 DEVICE void find_twin_windows(const gpu_collectives &arguments, Slots &slots) {
-    int rank = lane_index();
+    int rank = lane_index(), warp = Team::thread() / WARP_THREADS;
     if (rank >= arguments.me.nranks) return;
-    slots.from[rank].at = resolve(arguments.windows, {arguments.offer.input.id, 0});
-    slots.to[rank].at = resolve(arguments.windows, {arguments.offer.output.id, 0});
+    if (warp == 0) slots.from[rank].at = resolve(arguments.windows, {arguments.offer.input.id, 0});
+    if (warp == 1) slots.to[rank].at = resolve(arguments.windows, {arguments.offer.output.id, 0});
 }
 
 struct Handshake {
     enum Line { SIGNATURE, INPUT_ID, OUTPUT_ID, INPUT_OFFSET, OUTPUT_OFFSET };
-    // A farewell word holds the operation's sequence number, with this bit if the rank has given
-    // up.
+    // A farewell holds the operation's sequence number, with this bit if the rank has given up.
     static constexpr uint64_t WITHDRAWN = 1ULL << 63;
 
     const gpu_rank &me;
@@ -33,12 +33,16 @@ struct Handshake {
 
     DEVICE uint32_t flag() const { return uint32_t(sequence) | FLAG_BIT; }
 
+    // Loads that follow an acquire wait for it, so it comes last.
     DEVICE bool has_offer(uint64_t (&words)[FIFO_OFFER_LINES]) const {
+        Words lines[FIFO_OFFER_LINES];
+        FOR_UNROLLED (int i = 1; i < FIFO_OFFER_LINES; i++)
+            lines[i] = load_words_relaxed(&inbox->offer[i]);
+        lines[0] = load_words_acquire(inbox->offer);
         uint32_t wrong = 0;
         FOR_UNROLLED (int i = 0; i < FIFO_OFFER_LINES; i++) {
-            Words line = load_words_relaxed(&inbox->offer[i]);
-            wrong |= wrong_flags(line, flag());
-            words[i] = payload_of(line);
+            wrong |= wrong_flags(lines[i], flag());
+            words[i] = payload_of(lines[i]);
         }
         return wrong == 0;
     }
@@ -57,12 +61,16 @@ struct Handshake {
         bool going = warp_wait(me, WAIT_COLLECTIVE, [&] {
             bool heard = true, unlike = false;
             if (speaks) {
+                const gpu_link &link = state.from[peer];
+                Words header = load_words_relaxed(fifo_header_at(inbox, link.slot));
+                uint64_t farewell = load_relaxed(&inbox->farewell);
                 heard = has_offer(words);
                 unlike = heard &&
                          (words[SIGNATURE] != state.stamp.signature ||
                           words[INPUT_ID] != mine.input.id || words[OUTPUT_ID] != mine.output.id);
-                unlike |= has_arrived<true>(me, state.from[peer], state.stamp);
-                heard &= load_acquire(&inbox->farewell) != (sequence | WITHDRAWN);
+                if (fifo_has_arrived({header.low, header.high}, link.slot))
+                    unlike |= has_arrived<true>(me, link, state.stamp);
+                heard &= farewell != (sequence | WITHDRAWN);
             }
             declined = warp_ballot(unlike);
             return heard || declined ? -1 : peer;
@@ -70,7 +78,6 @@ struct Handshake {
         if (!going) return ABORTED;
         if (declined) return USE_FIFOS;
         if (speaks) {
-            load_words_acquire(inbox->offer);
             input.at += words[INPUT_OFFSET];
             output.at += words[OUTPUT_OFFSET];
         }

@@ -60,7 +60,7 @@ struct Tile {
             if constexpr (std::is_same_v<Unit, Vector>)
                 units[i] = has(i) ? load_bulk<whole>(at) : Vector();
             else
-                units[i] = has(i) ? *reinterpret_cast<const Unit *>(at) : Unit();
+                units[i] = has(i) ? load_element<whole, Unit>(at) : Unit();
         }
     }
 
@@ -72,12 +72,12 @@ struct Tile {
             if constexpr (std::is_same_v<Unit, Vector>)
                 store_bulk<streaming>(at, units[i]);
             else
-                *reinterpret_cast<Unit *>(at) = units[i];
+                store_element<streaming>(at, units[i]);
         }
     }
 
     DEVICE void write(char *target, const Unit (&units)[count], bool is_buffer) const {
-        if (whole && std::is_same_v<Unit, Vector> && is_buffer)
+        if (whole && is_buffer)
             write<true>(target, units);
         else
             write<false>(target, units);

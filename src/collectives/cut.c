@@ -22,8 +22,7 @@ enum {
     /* From here, the copies that registered buffers save outweigh the talk about them. */
     MIN_GPU_ZERO_COPY_BYTES = 2 << 20,
     MIN_HOST_ZERO_COPY_BYTES = 256 * KIB,
-    MIN_SHARED_SHORTCUT_BYTES = 256 * KIB,
-    MIN_SHORTCUT_BYTES = 512 * KIB, /* between GPUs, a read takes a round trip over the link */
+    MIN_SHORTCUT_BYTES = 512 * KIB,
     /* Sends and receives over a network. */
     NETWORK_TRANSFER_SLOT_BYTES = 256 * KIB,
     RDMA_TRANSFER_CHANNELS = 8,
@@ -138,15 +137,16 @@ static bool gives_way_to_zero_copy(const struct work *work, const struct plan *p
 
 static void choose_zero_copy(struct work *work, const struct plan *plan) {
     uint64_t least_bytes = plan->on_gpu ? MIN_GPU_ZERO_COPY_BYTES : MIN_HOST_ZERO_COPY_BYTES;
-    uint64_t shortcut_bytes =
-        plan->worst_path == PATH_SAME_GPU ? MIN_SHARED_SHORTCUT_BYTES : MIN_SHORTCUT_BYTES;
+    /* The FIFOs take longer the more they carry, and the more hops. */
+    uint64_t shortcut_bytes = (uint64_t)MIN_SHORTCUT_BYTES * (kind_has_chunks(work->kind) ? 2 : 1) *
+                              (plan->nranks == 2 ? 3 : 1);
     bool gives_way =
         work->total_bytes >= MIN(least_bytes, shortcut_bytes) && gives_way_to_zero_copy(work, plan);
     bool all_send_first = work->pattern != PATTERN_CHAIN &&
                           (work->kind == KIND_ALL_REDUCE || kind_has_chunks(work->kind));
     work->negotiates = gives_way && work->total_bytes >= least_bytes && !work->latency;
-    work->tries_shortcut =
-        gives_way && work->total_bytes >= shortcut_bytes && plan->on_gpu && all_send_first;
+    work->tries_shortcut = plan->on_gpu && all_send_first &&
+                           (work->negotiates || (gives_way && work->total_bytes >= shortcut_bytes));
 }
 
 /* A gate talks to every rank, in the latency protocol. */

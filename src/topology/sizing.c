@@ -17,6 +17,7 @@ enum {
     PCIE_BLOCK_GIGABYTES_S = 5,      /* where a NIC's slots are in host memory */
     TCP_CHANNELS = 16,               /* each takes a socket for every link */
     RDMA_SLOT_BYTES = 256 * KIB,     /* a channel has one piece on the network at a time */
+    LONGEST_RING_SLOT_BYTES = 512 * KIB,
     RDMA_HOP_US = 6,
     FEW_CHANNELS = 16, /* beyond this, two slots each keep a network busy */
 };
@@ -27,9 +28,9 @@ static const struct {
     int blocks;
     uint32_t slot_bytes, ring_slot_bytes, line_bytes;
 } wanted[] = {
-    [PATH_SAME_GPU] = {64, 64 * KIB, 64 * KIB, 16 * KIB},
-    [PATH_NVSWITCH] = {8, 64 * KIB, 128 * KIB, 16 * KIB},
-    [PATH_NVLINK] = {8, 64 * KIB, 128 * KIB, 8 * KIB},
+    [PATH_SAME_GPU] = {64, 64 * KIB, 64 * KIB, 32 * KIB},
+    [PATH_NVSWITCH] = {8, 64 * KIB, 256 * KIB, 16 * KIB},
+    [PATH_NVLINK] = {8, 64 * KIB, 256 * KIB, 8 * KIB},
     [PATH_PCIE_SWITCH] = {4, 128 * KIB, 128 * KIB, 8 * KIB},
     [PATH_HOST_BRIDGE] = {8, 128 * KIB, 128 * KIB, 8 * KIB},
     [PATH_ACROSS_SOCKETS] = {2, 256 * KIB, 256 * KIB, 8 * KIB},
@@ -118,7 +119,7 @@ static uint64_t link_bytes(const struct plan *plan) {
  */
 static uint64_t budget_bytes(const struct plan *plan) {
     uint64_t blocks = sizing_path(plan) == PATH_SAME_GPU ? 0 : plan->blocks;
-    return MAX(plan->rdma_gigabytes_s ? 100 : 50, 4 * blocks) * MIB;
+    return MAX(plan->rdma_gigabytes_s ? 100 : 60, 9 * blocks / 2) * MIB;
 }
 
 /* Gives up what matters least; false if nothing is left to give. */
@@ -144,12 +145,20 @@ static void drop_rings_without_a_channel(struct plan *plan) {
     plan->ring_count = plan->channels;
 }
 
-static comm_result_t fit_to_gpu(struct plan *plan) {
-    COMM_TRY(limit_to_resident_blocks(plan));
+/* A team stands still at the fence after each slot. With few blocks, no others fill that time, so
+ * the ring keeps its memory in longer slots. */
+static void keep_to_limit(struct plan *plan, int most_blocks) {
+    uint64_t ring_bytes = (uint64_t)plan->blocks * plan->ring_slot_bytes;
+    limit_blocks(plan, most_blocks, "COMM_MAX_BLOCKS or the config allows no more");
+    while (plan->on_gpu && plan->ring_slot_bytes < LONGEST_RING_SLOT_BYTES &&
+           2ULL * plan->ring_slot_bytes * plan->blocks <= ring_bytes)
+        plan->ring_slot_bytes *= 2;
+}
+
+static void fit_to_memory(struct plan *plan) {
     for (uint64_t budget = budget_bytes(plan); link_bytes(plan) > budget && shrink(plan);) continue;
     while (2 * plan->blocks > plan->ring_count && 2 * plan->blocks % plan->ring_count)
         limit_blocks(plan, plan->blocks - 1, "every ring gets the same number of channels");
-    return COMM_SUCCESS;
 }
 
 static void size_network(struct plan *plan) {
@@ -175,12 +184,12 @@ comm_result_t sizing_choose(struct plan *plan, const struct settings *settings) 
         plan->local.slot_bytes = MAX(plan->local.slot_bytes, RDMA_SLOT_BYTES);
         plan->ring_slot_bytes = MAX(plan->ring_slot_bytes, RDMA_SLOT_BYTES);
     }
-    if (settings->max_blocks > 0)
-        limit_blocks(plan, settings->max_blocks, "COMM_MAX_BLOCKS or the config allows no more");
     if (plan->on_gpu)
-        COMM_TRY(fit_to_gpu(plan));
+        COMM_TRY(limit_to_resident_blocks(plan));
     else
         limit_blocks(plan, 1, "the calling thread does the work");
+    if (settings->max_blocks > 0) keep_to_limit(plan, settings->max_blocks);
+    if (plan->on_gpu) fit_to_memory(plan);
     plan->channels = 2 * plan->blocks;
     plan->transfer_channels = plan->waiting_blocks = MIN(plan->waiting_blocks, plan->blocks);
     if (plan->networked) size_network(plan);

@@ -13,7 +13,7 @@
 #include <unistd.h>
 
 enum { STEPS = 16, MAX_COMMS = 3, MAX_GROUP = 3, STREAMS = 3, BATCH_BYTES = 24 << 20 };
-enum { ZERO_COPY_COUNT = 540000 }; /* of four bytes each; a quarter still takes the shortcut */
+enum { ZERO_COPY_COUNT = 540000 }; /* of four bytes each; half still takes the shortcut */
 
 enum fate { SPARED, SPARED_TOO, PAUSED, KILLED, EXITS, ABORTS, FATES };
 
@@ -83,11 +83,10 @@ static comm_result_t play_scattered(struct player *player, uint64_t own) {
     for (int i = 0; i < MAX_GROUP; i++) add_operation(player, player->comms[which], CALL_SCATTER);
     enum call call = draw(random, CALL_COLLECTIVES);
     bool has_chunks = call == CALL_ALL_GATHER || call == CALL_REDUCE_SCATTER;
-    int divisor = (has_chunks ? player->batch->rank->count : 1) * (draw(random, 2) ? 1 : 4);
+    int divisor = (has_chunks ? player->batch->rank->count : 1) * (draw(random, 2) ? 1 : 2);
     if (which == 0 && draw(random, 2))
         batch_draw(player->batch, player->comms[0], call, COMM_INT32, COMM_SUM,
-                   ZERO_COPY_COUNT / divisor,
-                   random_next(random));
+                   ZERO_COPY_COUNT / divisor, random_next(random));
     batch_load(player->batch);
     return outcome_run_scattered(player->batch, player->streams, STREAMS, own).result;
 }

@@ -47,6 +47,16 @@ DEVICE void store_bulk(void *at, Vector value) {
     sim::store_bulk(at, __builtin_bit_cast(Words, value));
 }
 
+template <bool streaming, class Stored>
+DEVICE Stored load_element(const void *at) {
+    return *static_cast<const Stored *>(at);
+}
+
+template <bool streaming, class Stored>
+DEVICE void store_element(void *at, Stored value) {
+    *static_cast<Stored *>(at) = value;
+}
+
 // The kernels of a stream never overlap here.
 DEVICE void await_previous_kernel() {}
 DEVICE void admit_next_kernel() {}

@@ -11,7 +11,7 @@
 
 /* Enough floats to go without copies on both engines. */
 enum { LARGE = 600000, BATCH_BYTES = 8 << 20 };
-enum { MEDIUM = 140001 }; /* enough only for the shortcut of zero_copy.h */
+enum { MEDIUM = 400001 }; /* enough only for the shortcut of zero_copy.h */
 
 /* There a ring gives way to zero-copy, as it does not over PCIe. */
 #define ONE_GPU "SIM_DEVICES=1 CUDA_VISIBLE_DEVICES=0"
@@ -79,7 +79,7 @@ static const enum call SHORTCUT_CALLS[] = {CALL_ALL_REDUCE, CALL_ALL_GATHER, CAL
 
 static void buffers_registered_alike_take_no_slot(struct rank *rank) {
     struct batch *batch = create_shareable_batch(rank);
-    for (int nranks = 2; nranks <= rank->count; nranks++) {
+    for (int nranks = 3; nranks <= rank->count; nranks++) {
         comm_t comm = rank_connect(rank, nranks, NULL);
         uint64_t at_first = comm ? count_used_slots(rank, comm) : 0;
         run_sized(batch, comm, CALL_ALL_REDUCE, nranks, MEDIUM);
@@ -120,7 +120,7 @@ static void registered_buffers_of_unequal_counts_are_a_mismatch(struct rank *ran
     register_everywhere(batch, comm);
     outcome_mark_fault(rank);
     CHECK(outcome_of(batch, comm, CALL_ALL_REDUCE, MEDIUM + (rank->index == 1), 0) != COMM_SUCCESS);
-    outcome_await(rank, comm, COMM_ERROR_USAGE, "140002 float32");
+    outcome_await(rank, comm, COMM_ERROR_USAGE, "400002 float32");
     rank_barrier();
     CHECK_OK(comm_abort(comm));
     CHECK_OK(comm_mem_free(batch->buffer));
