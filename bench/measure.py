@@ -24,7 +24,7 @@ ROOT = Path(__file__).resolve().parent.parent
 SIZE_SECTION = "size"
 MOST_RANKS = 8
 MOST_FAILURES_IN_A_ROW = 3
-STALL_SECONDS = 15
+STALL_SECONDS, TORCH_SECONDS = 15, 30
 COMMON_ENVIRONMENT = {
     "COMM_SOCKET_IFNAME": "lo",
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
@@ -57,9 +57,12 @@ def shared_gpu() -> Iterator[dict[str, str]]:
         mps.communicate()
 
 
-def command_for(launch: Launch, options: argparse.Namespace, program: str) -> list[str]:
-    """Spell out a launch."""
+def command_for(launch: Launch, options: argparse.Namespace, root: Path, build: Path) -> list[str]:
+    """Spell out a launch, less the flags that are the same for all."""
     sizes = [size for size in launch.sizes if size <= options.largest] or [options.largest]
+    if launch.uses_torch:
+        return [str(root / "bench/torch_driver.py"), "--ranks", str(launch.ranks), *map(str, sizes)]
+    program = str(build / "bench/allreduce_perf")
     if launch.mpirun is None:
         start = [program, "--ranks", str(launch.ranks)]
     else:
@@ -72,12 +75,16 @@ def command_for(launch: Launch, options: argparse.Namespace, program: str) -> li
 def make_run(launch: Launch, options: argparse.Namespace, environment: dict[str, str]) -> Run:
     """Run the driver, add its table to the log, and show the end of it if it failed."""
     settings = [f"{name}={value}" for name, value in launch.environment.items()]
-    shown = shlex.join(settings + command_for(launch, options, "bench/allreduce_perf"))
-    command = command_for(launch, options, str(options.build / "bench/allreduce_perf"))
+    shown = shlex.join(settings + command_for(launch, options, Path(), Path()))
+    command = command_for(launch, options, ROOT, options.build)
+    if launch.uses_torch:
+        command = ["timeout", str(TORCH_SECONDS), *command, "--build", str(options.build)]
+    else:
+        command += ["-T", str(STALL_SECONDS)]
     began = time.monotonic()
     with tempfile.NamedTemporaryFile("r") as output:
         ended = subprocess.run(
-            [*command, "--nccl", options.nccl, "-T", str(STALL_SECONDS), "--json", output.name],
+            [*command, "--nccl", options.nccl, "--json", output.name],
             env=os.environ | COMMON_ENVIRONMENT | environment | launch.environment,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,

@@ -4,219 +4,265 @@
 from __future__ import annotations
 
 import argparse
+import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import targets
-from results import FIVE, GIB, KIB, MIB, OURS, Case, Curve, Results, Run, load, size_text
-from sections import WIRE_SIZES
+from results import BESIDE_MATMUL, FIVE, KIB, MIB, OURS, Duel, Results, duels, load, size_text
+from sections import REDUCTIONS, REPRODUCIBLE, WIRE_SIZES
+from targets import ALL_REDUCE, REGISTERED
 
-BEGIN, END = "<!-- measurements: begin -->", "<!-- measurements: end -->"
-WIRE_BEGIN, WIRE_END = "<!-- model wire: begin -->", "<!-- model wire: end -->"
-COLUMNS = (8, KIB, 32 * KIB, MIB, 16 * MIB, 256 * MIB, GIB)
 PICTURES = "performance"
-Panels = dict[str, list[Curve]]
+LEVEL = 0.95  # a gain from here to 1 is within the noise
+LARGE = 256 * MIB
+NAMES = {
+    "allreduce": "All-reduce",
+    "allgather": "All-gather",
+    "reducescatter": "Reduce-scatter",
+    "alltoall": "All-to-all",
+    "sendrecv": "Send and receive",
+    BESIDE_MATMUL: "All-reduce beside a matrix product",
+}
+LIBRARIES = {"nccl": "NCCL", "torch": "PyTorch", "mpi": "Open MPI"}
+
+Row = list[str]
 
 
-def table(heading: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    """Write a Markdown table."""
-    lines = [heading, ["---"] * len(heading), *rows]
-    return "\n".join("| " + " | ".join(line) + " |" for line in lines)
+def table(heading: Sequence[str], rows: Iterable[Row]) -> str:
+    """Write a Markdown table, or nothing if it has no rows."""
+    lines = [list(heading), ["---"] * len(heading), *rows]
+    return "\n".join("| " + " | ".join(line) + " |" for line in lines) if lines[2:] else ""
 
 
-def target_table(results: Results) -> str:
-    """Every target, with its figure and verdict."""
-    rows = []
-    for target in targets.evaluate(results):
-        verdict = f"**{target.verdict()}**" if target.misses() else target.verdict()
-        figures = [target.extent(), target.worst().where] if target.samples else ["", ""]
-        rows.append(
-            [target.work, target.goal(), target.coverage(), figures[0], verdict, figures[1]]
-        )
-    return table(["Work", "Target", "Ranks", "Measured", "Verdict", "Worst case"], rows)
+def collective_name(collective: str) -> str:
+    """Spell it as the manual does."""
+    return NAMES.get(collective, collective.title())
 
 
-def time_cell(run: Run, contender: str, collective: str, size: int) -> str:
-    """Eager, then graph replay, as far as they were measured."""
-    cases = (Case(collective, "float32", launch, size) for launch in ("eager", "graph"))
-    times = [run.of(contender)[case].time_us for case in cases if case in run.of(contender)]
-    return " / ".join(f"{time:.{2 if time < 10 else 1 if time < 100 else 0}f}" for time in times)
+def rival_name(contender: str) -> str:
+    """Give the library, with the protocol, algorithm or kernel if one was forced."""
+    library, *words = contender.replace("registered", "symmetric windows").split(",")
+    forced = [word.split("=")[-1] for word in words if not word[-1].isdigit() or "PROTO" in word]
+    return ", ".join([LIBRARIES.get(library, library), *forced])
 
 
-def time_table(runs: list[Run], collectives: Sequence[str]) -> str:
-    """A row for each collective, run and contender."""
-    measured = {case.size for run in runs for case in run.of(OURS)}
-    sizes = [size for size in COLUMNS if size in measured]
-    rows = []
-    for collective in collectives:
-        for run in runs:
-            for contender in run.contenders:
-                cells = [time_cell(run, contender, collective, size) for size in sizes]
-                if any(cells):
-                    rows.append([collective, str(run.ranks), f"`{contender}`", *cells])
-    return table(["Collective", "Ranks", "Library", *map(size_text, sizes)], rows)
+def microseconds(time_us: float) -> str:
+    """Keep no more digits than repeat."""
+    return f"{time_us:.1f}" if time_us < 100 else f"{time_us:,.0f}"
 
 
-def startup_table(runs: list[Run]) -> str:
-    """Init time and memory."""
-    rows = [
-        [run.device, str(run.ranks), f"`{name}`"]
-        + [f"{facts[key]:.0f}" for key in ("init_ms", "first_call_ms", "gpu_mib")]
-        for run in runs
-        for name, facts in run.contenders.items()
+def pick(
+    among: Iterable[Duel],
+    shapes: Sequence[str],
+    collectives: Sequence[str],
+    sizes: Sequence[int],
+    launch: str = "eager",
+) -> list[Duel]:
+    """Select float32 cases, in the order of the arguments."""
+    found = {(duel.run.shape, *duel.case): duel for duel in among}
+    keys = ((s, c, "float32", launch, size) for s in shapes for c in collectives for size in sizes)
+    return [found[key] for key in keys if key in found]
+
+
+def row(duel: Duel, condition: str = "") -> Row:
+    """Describe a duel in full."""
+    return [
+        collective_name(duel.case.collective) + (f", {condition}" if condition else ""),
+        duel.run.shape.replace("x", " x "),
+        size_text(duel.case.size),
+        duel.ours.algorithm or "sends",
+        microseconds(duel.ours.time_us),
+        rival_name(duel.rival),
+        microseconds(duel.theirs.time_us),
+        f"{duel.gain:.2f}x",
     ]
-    heading = ["Buffers", "Ranks", "Library", "Init, ms", "First call, ms", "GPU memory, MiB"]
+
+
+def duel_table(rows: Iterable[Row], shape: str = "Ranks") -> str:
+    """Tabulate rows that `row` made."""
+    heading = ["Work", shape, "Size", "Algorithm", "libcomm, us", "Best peer", "Peer, us", "Speed"]
     return table(heading, rows)
 
 
-def pair(run: Run, collective: str, launch: str) -> list[Curve]:
-    """libcomm and the run's peer."""
-    peer = targets.peer_of(run)
+def all_reduces(among: Iterable[Duel], shape: str, launch: str) -> list[Duel]:
+    """Select a curve."""
     return [
-        Curve(OURS, "C0o-", run, OURS, collective, launch),
-        Curve(peer.split(",")[0], "C1s-", run, peer, collective, launch),
+        duel
+        for duel in among
+        if duel.run.shape == shape and duel.case[:3] == ("allreduce", "float32", launch)
     ]
 
 
-def all_reduce_panels(results: Results) -> Panels:
-    """For each rank count, both libraries with and without registration, and the limits."""
-    others = (
-        ("libcomm, registered", "C0o--", targets.variant("registered")),
-        ("nccl, symmetric windows", "C1s--", "nccl,registered"),
-        ("bare zero-copy", "k:", "zero-copy"),
-        ("empty kernel", "C7-.", "empty-kernel"),
-    )
-    return {
-        f"all-reduce, {run.ranks} ranks, graph replay": pair(run, "allreduce", "graph")
-        + [
-            Curve(label, style, windows, contender, "allreduce", "graph")
-            for windows in targets.with_ranks(results.family("registered"), run.ranks)
-            for label, style, contender in others
-        ]
-        for run in results.family("sweep")
-    }
+def registered_duels(results: Results) -> list[Duel]:
+    """PyTorch's kernels take part at the sizes that they were timed at."""
+    with_torch = duels(results.family("torch"), REGISTERED)
+    timed = {(duel.run.shape, duel.case) for duel in with_torch}
+    others = duels(results.family("registered"), REGISTERED)
+    return with_torch + [duel for duel in others if (duel.run.shape, duel.case) not in timed]
 
 
-def collective_panels(results: Results, collectives: Sequence[str]) -> Panels:
-    """The largest rank count's other collectives."""
-    return {
-        f"{collective}, {run.ranks} ranks, graph replay": pair(run, collective, "graph")
-        for run in results.family("sweep")[-1:]
-        for collective in collectives
-    }
+def picture(name: str, alternative: str) -> str:
+    """Link to a plot."""
+    return f"![{alternative}]({PICTURES}/{name}.png)"
 
 
-def network_panels(results: Results) -> Panels:
-    """TCP from GPU buffers with each of NCCL's tunings, and host buffers."""
-    panels: Panels = {}
-    for number, run in enumerate(results.family("tcp"), 1):
-        ours, peer = pair(run, "allreduce", "eager")
-        tuned = peer._replace(label=f"nccl, {run.name.split('-')[-1]}", style=f"C{number}s-")
-        panels.setdefault(f"GPU buffers, TCP, {run.ranks} ranks", [ours]).append(tuned)
-    for family, title in (("hosttcp", "TCP"), ("hostshm", "shared memory")):
-        for run in results.family(family):
-            panels[f"host buffers, {title}, {run.ranks} ranks"] = pair(run, "allreduce", "eager")
-    return panels
-
-
-def picture(name: str, panels: Panels, folder: Path) -> str:
-    """Draw a picture, if there is anything to show, and give its Markdown."""
-    if not panels:
-        return ""
-    import plots  # here, since only pictures need matplotlib
-
-    plots.draw(panels, folder / PICTURES / f"{name}.png")
-    return f"![Time and bus bandwidth against size: {name}]({PICTURES}/{name}.png)"
-
-
-def provenance(results: Results) -> str:
+def provenance(results: Results, _: Path) -> Iterator[str]:
     """When, on what and with which versions."""
     runs = results.runs.values()
     versions = {
-        f"{name.split(',')[0]} {facts['version']}".removeprefix("mpi ")
+        f"{rival_name(name.split(',')[0])} {facts['version']}".replace("Open MPI Open", "Open")
         for run in runs
         for name, facts in run.contenders.items()
         if facts["version"]
     }
-    facts = [{run.date for run in runs}, {run.device for run in runs if run.device}, versions]
-    dates, devices, libraries = (", ".join(sorted(values)) for values in facts)
-    failed = ", ".join(f"`{run.name}`" for run in runs if run.status)
-    text = f"Measured on {dates}. Buffers: {devices}. Libraries: {libraries}."
-    return text + (f" Runs that failed and do not count: {failed}." if failed else "")
-
-
-def paragraphs(everything: Results, folder: Path) -> Iterator[str]:
-    """The generated part of the page."""
-    yield from ("## Targets", provenance(everything), target_table(everything))
-    results = everything.sound()
-    one, transfers = ["allreduce"], ["alltoall", "sendrecv"]
-    topics: Sequence[tuple[str, list[str], Sequence[str], Panels]] = (
-        ("All-reduce", ["sweep"], one, all_reduce_panels(results)),
-        ("Registered buffers and the bare limits", ["registered"], one, {}),
-        ("The other four", ["sweep"], FIVE[1:], collective_panels(results, FIVE[1:])),
-        ("Point to point", ["sweep"], transfers, collective_panels(results, transfers)),
-        ("Ring and tree", ["ring", "tree"], one, {}),
-        ("Eight blocks a rank", ["capped"], FIVE, {}),
-        ("GPU buffers through host memory", ["shm"], one, {}),
-        ("GPU buffers over TCP", ["tcp"], one, network_panels(results)),
-        ("Host buffers over TCP", ["hosttcp"], one, {}),
-        ("Host buffers over shared memory", ["hostshm"], one, {}),
-        ("Reproducible mode across two hosts", ["reproducible"], one, {}),
+    devices = {run.device for run in runs if "host" not in run.device}
+    dates, gpus, libraries = (
+        ", ".join(sorted(values)) for values in ({run.date for run in runs}, devices, versions)
     )
-    for title, families, collectives, panels in topics:
-        if runs := [run for family in families for run in results.family(family)]:
-            yield from (f"## {title}", time_table(runs, collectives))
-        yield picture(title.lower().replace(" ", "-"), panels, folder)
-    if runs := results.family("sweep") + results.family("startup"):
-        yield from ("## Start-up and memory", startup_table(runs))
-    commands = "\n".join(run.command for run in results.runs.values())
-    yield f"<details><summary>The commands</summary>\n\n```sh\n{commands}\n```\n\n</details>"
+    yield f"Measured on {dates}, on one {gpus}, with {libraries}."
 
 
-def wire_cell(runs: list[Run], case: Case) -> str:
-    """Both libraries' times, in the run whose protocol suited NCCL best."""
-    pairs = [
-        (run.of(targets.peer_of(run))[case].time_us, run.of(OURS)[case].time_us)
-        for run in runs
-        if case in run.of(OURS)
-    ]
-    return "{1:.0f} / {0:.0f}".format(*min(pairs)) if pairs else ""
+def one_host(results: Results, folder: Path) -> Iterator[str]:
+    """Eight ranks in the table; the plot has two and four as well."""
+    plain, registered = duels(results.family("sweep", "tuned")), registered_duels(results)
+    if not plain:
+        return
+    import plots  # here, since only pictures need matplotlib
+
+    panels = {
+        f"all-reduce, {run.ranks} ranks": [
+            plots.Series(OURS, "NCCL", "-", all_reduces(plain, run.shape, "graph")),
+            plots.Series(
+                f"{OURS}, registered",
+                "NCCL's windows or PyTorch",
+                "--",
+                all_reduces(registered, run.shape, "graph"),
+            ),
+        ]
+        for run in results.family("sweep")
+    }
+    plots.draw(panels, folder / PICTURES / "one-host.png")
+    yield picture("one-host", "All-reduce on one host: time and speed over the best peer")
+    eight, sizes = ["8"], (64 * KIB, MIB, 16 * MIB, LARGE)
+    yield duel_table(
+        [row(duel) for duel in pick(plain, eight, ALL_REDUCE, WIRE_SIZES, "graph")]
+        + [row(d, "registered") for d in pick(registered, eight, ALL_REDUCE, sizes, "graph")]
+        + [row(duel) for duel in pick(plain, eight, FIVE[1:], (MIB, LARGE), "graph")]
+    )
 
 
-def wire_paragraphs(results: Results) -> Iterator[str]:
-    """The generated part of the section on several hosts."""
-    behind = targets.wire_runs(results.sound(), "behind")
+def several_hosts(results: Results, folder: Path) -> Iterator[str]:
+    """The shapes of eight ranks."""
+    wire, shapes = duels(results.family("wire")), ("2x4", "4x2", "8x1")
+    if not wire:
+        return
+    import plots
+
+    panels = {
+        "all-reduce, {} hosts of {}".format(*shape.split("x")): [
+            plots.Series(OURS, "NCCL", "-", all_reduces(wire, shape, "eager"))
+        ]
+        for shape in shapes
+    }
+    plots.draw(panels, folder / PICTURES / "several-hosts.png")
+    yield picture("several-hosts", "All-reduce on several hosts: time and speed over NCCL")
+    chosen = pick(wire, shapes[:2], ALL_REDUCE, (KIB, MIB, 16 * MIB, LARGE))
+    chosen += pick(wire, shapes[:1], FIVE[1:], (MIB, LARGE))
+    behind = pick(duels(results.family("behind")), shapes[:1], ALL_REDUCE, [KIB])
+    rows = [*map(row, chosen), *(row(duel, "behind 100 ms of compute") for duel in behind)]
+    yield duel_table(rows, "Hosts x ranks")
+
+
+CONDITIONS = {
+    "blocks8": "8 blocks a rank",
+    "blocks4": "4 blocks a rank",
+    "transfers": "NCCL's number of blocks",
+    "ring": "ring forced",
+    "tree": "tree forced",
+    "tcp": "over TCP",
+    "hosttcp": "host buffers over TCP",
+    "hostshm": "host buffers in shared memory",
+}
+
+
+def other_conditions(results: Results, _: Path) -> Iterator[str]:
+    """One size of each."""
+    rows = [row(d) for d in duels(results.family("torch")) if d.case.collective == BESIDE_MATMUL]
+    for family, condition in CONDITIONS.items():
+        size = LARGE if family.startswith("blocks") else 16 * MIB
+        collectives = ("allreduce", "alltoall", "sendrecv")
+        chosen = pick(duels(results.family(family)), ("2", "8"), collectives, [size])
+        rows += [row(duel, condition) for duel in chosen]
+    yield duel_table(rows)
+
+
+def losses(results: Results, _: Path) -> Iterator[str]:
+    """The worst case of each collective under each condition, if it is lost."""
+    groups = {
+        "": duels(results.family("sweep", "tuned")),
+        "registered": registered_duels(results),
+        "several hosts": duels(results.family("wire")),
+    } | {condition: duels(results.family(family)) for family, condition in CONDITIONS.items()}
+    rows = []
+    for condition, among in groups.items():
+        for collective in dict.fromkeys(duel.case.collective for duel in among):
+            timed = [duel for duel in among if duel.case.collective == collective]
+            if lost := [duel for duel in timed if duel.gain < LEVEL]:
+                worst = row(min(lost, key=lambda duel: duel.gain), condition)
+                rows.append([worst[0], f"{len(lost)} of {len(timed)}", *worst[1:4], *worst[5::2]])
+    heading = ["Work", "Cases lost", "The worst: ranks", "Size", "Algorithm", "Peer", "Speed"]
+    yield table(heading, rows)
+
+
+def reproducible(results: Results, _: Path) -> Iterator[str]:
+    """Its time over the default's."""
+    runs, sizes = results.family("reproducible"), (MIB, 16 * MIB, LARGE)
+    among = duels(runs, targets.variant(REPRODUCIBLE), lambda name: name == OURS)
     rows = [
-        [collective, shape.replace("x", " x ")]
-        + [wire_cell(runs, Case(collective, "float32", "eager", size)) for size in WIRE_SIZES]
-        + [wire_cell(behind.get(shape, []), Case(collective, "float32", "eager", KIB))]
-        for collective in (*FIVE, "alltoall")
-        for shape, runs in targets.wire_runs(results.sound()).items()
+        [collective_name(collective), shape.replace("x", " x ")]
+        + [f"{1 / duel.gain:.2f}x, {duel.ours.algorithm}" for duel in chosen]
+        for collective in REDUCTIONS[:2]
+        for shape in ("8", "2x4", "8x1")
+        if (chosen := pick(among, [shape], [collective], sizes))
     ]
-    yield provenance(results)
-    sizes = [*map(size_text, WIRE_SIZES), "1 KiB behind 100 ms"]
-    yield table(["Collective", "Hosts x ranks", *sizes], rows)
+    yield table(["Work", "Ranks", *map(size_text, sizes)], rows)
 
 
-def replace(page: Path, begin: str, end: str, parts: Iterable[str]) -> None:
-    """Replace what stands between two markers."""
-    before, _, rest = page.read_text().partition(begin)
-    _, found, after = rest.partition(end)
-    if not found:
-        sys.exit(f"render.py: {page} lacks the lines {begin} and {end}")
-    body = "\n\n".join(filter(None, parts))
-    page.write_text(f"{before}{begin}\n\n{body}\n\n{end}{after}")
+def startup(results: Results, _: Path) -> Iterator[str]:
+    """Init time and memory."""
+    runs = targets.with_ranks(results.family("sweep"), 8) + results.family("startup")
+    runs += [run for run in results.family("wire") if run.name == "wire-2x4-default"]
+    rows = [
+        [run.shape.replace("x", " x "), "GPU" if facts["gpu_mib"] else "host", rival_name(name)]
+        + [f"{facts['init_ms'] + facts['first_call_ms']:.0f}", f"{facts['gpu_mib']:.0f}"]
+        for run in runs
+        for name, facts in run.contenders.items()
+    ]
+    heading = ["Ranks", "Buffers", "Library", "Init and first call, ms", "GPU memory a rank, MiB"]
+    yield table(heading, rows)
+
+
+PARTS: dict[str, Callable[[Results, Path], Iterator[str]]] = {
+    part.__name__.replace("_", " "): part
+    for part in (provenance, one_host, several_hosts, other_conditions, losses, reproducible, startup)
+}
 
 
 def rewrite(page: Path, results: Results) -> None:
-    """Rewrite the parts of the page for which there are runs."""
-    on_wire = {run.name: run for run in results.family("wire") + results.family("behind")}
-    others = {name: run for name, run in results.runs.items() if name not in on_wire}
-    if on_wire:
-        replace(page, WIRE_BEGIN, WIRE_END, wire_paragraphs(Results(on_wire)))
-    if others or not on_wire:
-        replace(page, BEGIN, END, paragraphs(Results(others, results.library_bytes), page.parent))
+    """Rewrite each marked part of the page for which there are runs."""
+
+    def fill(marked: re.Match[str]) -> str:
+        name = marked[1]
+        body = "\n\n".join(filter(None, PARTS[name](results.sound(), page.parent)))
+        return f"<!-- {name}: begin -->\n\n{body}\n\n<!-- {name}: end -->" if body else marked[0]
+
+    marks = rf"(?s)<!-- ({'|'.join(PARTS)}): begin -->.*?<!-- \1: end -->"
+    text, parts = re.subn(marks, fill, page.read_text())
+    if not parts:
+        sys.exit(f"render.py: {page} has no lines such as <!-- one host: begin -->")
+    page.write_text(text)
 
 
 def main() -> None:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 FIVE = ("allreduce", "allgather", "reducescatter", "broadcast", "reduce")
 OURS = "libcomm"
+LIMITS = ("empty-kernel", "zero-copy", "pcie")
 BESIDE_MATMUL = "allreduce beside matmul"
 
 
@@ -34,6 +35,7 @@ class Figure(NamedTuple):
     busbw: float
     wrong: int | None
     predicted_us: float | None = None
+    algorithm: str | None = None
 
 
 Filter = Callable[[Case], bool]
@@ -41,7 +43,7 @@ Filter = Callable[[Case], bool]
 
 @dataclass
 class Run:
-    """One launch of the driver. Only figures of the same run were taken side by side."""
+    """One launch, named FAMILY-SHAPE[-TUNING]. Only its own figures were taken side by side."""
 
     name: str
     command: str
@@ -53,11 +55,18 @@ class Run:
     contenders: dict[str, dict[str, Any]] = field(default_factory=dict)
     figures: dict[str, dict[Case, Figure]] = field(default_factory=dict)
 
+    @property
+    def shape(self) -> str:
+        """Give the ranks, as "8", or the hosts and ranks a host, as "2x4"."""
+        return self.name.split("-")[1]
+
     def take_driver_output(self, output: dict[str, Any]) -> None:
         """Fill in the results from the driver's JSON."""
         self.device, self.ranks = output["device"], output["ranks"]
         self.contenders = {contender["name"]: contender for contender in output["contenders"]}
         for row in output["results"]:
+            if row["busbw"] == 0:  # the size rounded down to a count of zero
+                continue
             case = Case(*(row[name] for name in Case._fields))
             figure = Figure(*(row.get(name) for name in Figure._fields))
             self.figures.setdefault(row["contender"], {})[case] = figure
@@ -71,15 +80,38 @@ class Run:
         return sum(f.wrong or 0 for cases in self.figures.values() for f in cases.values())
 
 
-class Curve(NamedTuple):
-    """A contender's float32 figures in a run; `style` is a matplotlib format."""
+class Duel(NamedTuple):
+    """libcomm and one other contender on a case, in one run."""
 
-    label: str
-    style: str
     run: Run
-    contender: str
-    collective: str
-    launch: str
+    case: Case
+    ours: Figure
+    rival: str
+    theirs: Figure
+
+    @property
+    def gain(self) -> float:
+        """Say how many times as quick libcomm is."""
+        return self.theirs.time_us / self.ours.time_us
+
+
+def is_peer(contender: str) -> bool:
+    """Tell another library from libcomm and from the bare limits."""
+    return not contender.startswith(OURS) and contender not in LIMITS
+
+
+def duels(
+    runs: Iterable[Run], ours: str = OURS, is_rival: Callable[[str], bool] = is_peer
+) -> list[Duel]:
+    """Meet the quickest rival on each case, in whichever run of a shape suited it best."""
+    best: dict[tuple[str, Case], Duel] = {}
+    for run in runs:
+        for rival in filter(is_rival, run.figures):
+            for case, theirs in run.of(rival).items():
+                held = best.get((run.shape, case))
+                if case in run.of(ours) and (not held or theirs.time_us < held.theirs.time_us):
+                    best[run.shape, case] = Duel(run, case, run.of(ours)[case], rival, theirs)
+    return list(best.values())
 
 
 @dataclass
@@ -89,9 +121,9 @@ class Results:
     runs: dict[str, Run] = field(default_factory=dict)
     library_bytes: int | None = None
 
-    def family(self, prefix: str) -> list[Run]:
-        """Give the runs named `prefix`-something, fewest ranks first."""
-        runs = (run for name, run in self.runs.items() if name.startswith(f"{prefix}-"))
+    def family(self, *names: str) -> list[Run]:
+        """Give the runs of some families, fewest ranks first."""
+        runs = (run for name, run in self.runs.items() if name.split("-")[0] in names)
         return sorted(runs, key=lambda run: (run.ranks, run.name))
 
     def sound(self) -> Results:

@@ -14,12 +14,15 @@ SOCKET_TUNINGS = {
     "4x2": ",NCCL_SOCKET_NTHREADS=4,NCCL_NSOCKS_PERTHREAD=2",
 }
 PROTOCOLS = {"default": "", "simple": ",NCCL_PROTO=Simple", "ll128": ",NCCL_PROTO=LL128"}
+MIDDLE_PROTOCOLS = {"ll": ",NCCL_PROTO=LL", "ll128": ",NCCL_PROTO=LL128"}
+NCCL_PEER_CHANNELS = 2  # that it sends on to each peer, where ranks share a GPU
 WIRE_HOSTS = {8: [2, 4, 8]}  # by rank count; others are on two hosts
 WIRE_SIZES = [KIB, 32 * KIB, MIB, 16 * MIB, 256 * MIB]
 WIRE_HOP_US = 15  # a 1 KiB exchange between two ranks, less its launch
 FORCED = ("COMM_ALGO=ring", "COMM_ALGO=tree", "COMM_ALGO=direct")
 MISALIGNED = "offset=1"
 REPRODUCIBLE = "COMM_REPRODUCIBLE=1"
+REDUCTIONS = ("allreduce", "reducescatter", "reduce")
 ODD_BASES = (4 * KIB, MIB, 16 * MIB)
 
 ALL_FIVE = f"--collectives {','.join(FIVE)}"
@@ -37,6 +40,7 @@ class Launch:
     flags: str
     environment: dict[str, str] = field(default_factory=dict)
     mpirun: str | None = None  # its flags, if it starts the ranks
+    uses_torch: bool = False  # torch_driver.py runs it, and takes no flags
 
 
 def steps(first: int, last: int, factor: int) -> list[int]:
@@ -54,9 +58,26 @@ HOST_SIZES = [8, KIB, 8 * KIB, *steps(32 * KIB, MIB, 2), 4 * MIB, 16 * MIB, 128 
 
 
 def sweep(ranks: int) -> Iterator[Launch]:
-    """Every collective beside NCCL."""
-    flags = f"--collectives all {BOTH_TYPES} {BOTH_LAUNCHES} --compare nccl"
-    yield Launch(f"sweep-{ranks}", ranks, [8, 128, *steps(KIB, 256 * MIB, 2), GIB], flags)
+    """The five collectives beside NCCL, with each of its protocols where they cross."""
+    flags = f"{ALL_FIVE} {BOTH_TYPES} {BOTH_LAUNCHES} --compare nccl"
+    middle = sorted([*steps(MIB, 16 * MIB, 2), MIB + KIB])
+    sizes = [8, 128, KIB, 8 * KIB, *steps(32 * KIB, 512 * KIB, 2), *middle, *steps(64 * MIB, GIB, 4)]
+    yield Launch(f"sweep-{ranks}", ranks, sizes, flags)
+    for name, tuning in MIDDLE_PROTOCOLS.items():
+        yield Launch(f"tuned-{ranks}-{name}", ranks, middle[:-1], flags + tuning)
+
+
+def transfers(ranks: int) -> Iterator[Launch]:
+    """Sends and receives, with no more blocks than NCCL takes."""
+    for collective, peers in (("sendrecv", 1), ("alltoall", ranks)):
+        flags = f"--collectives {collective} {BOTH_LAUNCHES} --compare nccl"
+        limit = {"COMM_MAX_BLOCKS": str(NCCL_PEER_CHANNELS * peers)}
+        yield Launch(f"transfers-{ranks}-{collective}", ranks, WIRE_SIZES, flags, limit)
+
+
+def torch(ranks: int) -> Iterator[Launch]:
+    """Registered all-reduce beside PyTorch's kernels; an all-reduce beside a matrix product."""
+    yield Launch(f"torch-{ranks}", ranks, steps(64 * KIB, 16 * MIB, 2), "", uses_torch=True)
 
 
 def registered(ranks: int) -> Iterator[Launch]:
@@ -76,9 +97,11 @@ def algorithms(ranks: int) -> Iterator[Launch]:
 
 
 def capped(ranks: int) -> Iterator[Launch]:
-    """Eight blocks a rank for both libraries."""
-    flags = f"{ALL_FIVE} {BOTH_TYPES} --compare nccl,NCCL_MAX_CTAS=8"
-    yield Launch(f"capped-{ranks}", ranks, [256 * MIB], flags, {"COMM_MAX_BLOCKS": "8"})
+    """Four and eight blocks a rank for both libraries."""
+    for blocks in ("4", "8"):
+        flags = f"{ALL_FIVE} {BOTH_TYPES} --compare nccl,NCCL_MAX_CTAS={blocks}"
+        limit = {"COMM_MAX_BLOCKS": blocks}
+        yield Launch(f"blocks{blocks}-{ranks}", ranks, [256 * MIB], flags, limit)
 
 
 def shm(ranks: int) -> Iterator[Launch]:
@@ -88,8 +111,8 @@ def shm(ranks: int) -> Iterator[Launch]:
 
 
 def choice(ranks: int) -> Iterator[Launch]:
-    """The automatic choice beside forced ones, awkward buffers and reproducible mode."""
-    variants = " ".join(f"--with {words}" for words in (*FORCED, MISALIGNED, REPRODUCIBLE))
+    """The automatic choice beside forced ones, and awkward buffers."""
+    variants = " ".join(f"--with {words}" for words in (*FORCED, MISALIGNED))
     sizes = sorted(COARSE + [odd_size(base, ranks) for base in ODD_BASES])
     flags = f"{ALL_FIVE if ranks == 8 else ''} --launch graph {variants}"
     yield Launch(f"choice-{ranks}", ranks, sizes, flags)
@@ -114,10 +137,13 @@ def wire(ranks: int) -> Iterator[Launch]:
 
 
 def reproducible(ranks: int) -> Iterator[Launch]:
-    """What reproducible mode costs across two hosts."""
-    flags = f"--hosts 2 --budget 25 --with {REPRODUCIBLE}"
-    sizes = [KIB, MIB, 16 * MIB]
+    """What reproducible mode costs, on one host and on the model wire."""
+    flags = f"--collectives {','.join(REDUCTIONS)} --with {REPRODUCIBLE}"
+    sizes = [MIB, *steps(16 * MIB, 256 * MIB, 4)]
     yield Launch(f"reproducible-{ranks}", ranks, sizes, flags)
+    for hosts in WIRE_HOSTS.get(ranks, [2]):
+        shape = f"{hosts}x{ranks // hosts}"
+        yield Launch(f"reproducible-{shape}", ranks, sizes, f"{flags} --model-wire {hosts}")
 
 
 def host(ranks: int) -> Iterator[Launch]:
@@ -148,14 +174,16 @@ SECTIONS = {
     for section in (
         Section(sweep, (2, 4, 8)),
         Section(registered, (2, 4, 8)),
+        Section(wire, (2, 4, 8)),
+        Section(capped, (2, 8)),
+        Section(torch, (2, 4, 8)),
+        Section(transfers, (2, 8)),
+        Section(choice, (8, 2, 3, 4, 5, 6, 7)),
+        Section(reproducible, (2, 4, 8)),
         Section(algorithms, (8,)),
-        Section(capped, (8,)),
         Section(shm, (2,)),
         Section(tcp, (2,)),
-        Section(wire, (2, 4, 8)),
         Section(host, (2,), needs_gpu=False),
-        Section(choice, (8, 2, 3, 4, 5, 6, 7)),
-        Section(reproducible, (4,)),
         Section(startup, (8, 64, 256), needs_gpu=False),
     )
 }

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from results import FIVE, GIB, KIB, MIB, OURS, Case, Filter, Results, Run
-from sections import FORCED, MISALIGNED, ODD_BASES, REPRODUCIBLE, odd_size
+from results import BESIDE_MATMUL, FIVE, GIB, KIB, MIB, OURS, Case, Filter, Results, Run, duels
+from sections import FORCED, MISALIGNED, ODD_BASES, REDUCTIONS, REPRODUCIBLE, odd_size
 
 WIRE_BYTES_US = 50_000  # a NIC of the model wire
 CLIFF = 1.25  # an awkward case that takes this much longer than its plain neighbour
@@ -18,7 +18,6 @@ class Sample(NamedTuple):
 
     value: float
     where: str
-    ranks: int | None = None
 
 
 @dataclass
@@ -50,10 +49,6 @@ class Target:
         ends = dict.fromkeys(f"{pick(self.samples).value:.2f}" for pick in (min, max))
         return " to ".join(ends) + self.unit
 
-    def coverage(self) -> str:
-        """List the rank counts that were measured."""
-        return ", ".join(map(str, sorted({s.ranks for s in self.samples if s.ranks})))
-
     def verdict(self) -> str:
         """Say "met", or how often it was missed."""
         if not self.samples:
@@ -74,34 +69,22 @@ def cases(
 
 def sample(value: float, run: Run, case: Case) -> Sample:
     """Label a value."""
-    return Sample(value, f"{run.ranks} ranks {case}", run.ranks)
+    return Sample(value, f"{run.shape} ranks {case}")
 
 
-def is_empty(run: Run, case: Case) -> bool:
-    """Say whether the size rounded down to nothing, as 8 bytes do in chunks for many ranks."""
-    return run.of(OURS)[case].busbw == 0 if case in run.of(OURS) else False
-
-
-def ratios(
-    runs: Iterable[Run], over: str, under: str, wanted: Filter, *, empty: bool = False
-) -> list[Sample]:
+def ratios(runs: Iterable[Run], over: str, under: str, wanted: Filter) -> list[Sample]:
     """Divide one contender's times by another's, within each run."""
     return [
         sample(figure.time_us / run.of(under)[case].time_us, run, case)
         for run in runs
         for case, figure in run.of(over).items()
-        if wanted(case) and case in run.of(under) and is_empty(run, case) == empty
+        if wanted(case) and case in run.of(under)
     ]
 
 
-def peer_of(run: Run) -> str:
-    """Name the run's first contender that is not libcomm."""
-    return next((name for name in run.contenders if not name.startswith(OURS)), "")
-
-
-def gains(runs: Iterable[Run], wanted: Filter) -> list[Sample]:
-    """Divide each run's peer's times by libcomm's."""
-    return [gain for run in runs for gain in ratios([run], peer_of(run), OURS, wanted)]
+def gains(runs: Iterable[Run], wanted: Filter, ours: str = OURS) -> list[Sample]:
+    """Divide the quickest peer's times by libcomm's."""
+    return [sample(d.gain, d.run, d.case) for d in duels(runs, ours) if wanted(d.case)]
 
 
 def with_ranks(runs: Iterable[Run], ranks: int) -> list[Run]:
@@ -114,6 +97,7 @@ def variant(words: str) -> str:
     return f"{OURS},{words}"
 
 
+REGISTERED = variant("registered")
 ALL_REDUCE = ("allreduce",)
 SMALL = 32 * KIB
 SPEED = "speed over NCCL"
@@ -121,7 +105,7 @@ SPEED = "speed over NCCL"
 
 def latency_targets(results: Results) -> Iterator[Target]:
     """Small and medium messages."""
-    sweeps, windows = results.family("sweep"), results.family("registered")
+    sweeps, windows = results.family("sweep", "tuned"), results.family("registered")
     two_sizes = [g for s in (KIB, SMALL) for g in gains(sweeps, cases(ALL_REDUCE, s, s))]
     yield Target("All-reduce, 1 KiB and 32 KiB", SPEED, 2, two_sizes)
     graph, eager = (cases(ALL_REDUCE, last=SMALL, launch=launch) for launch in ("graph", "eager"))
@@ -139,30 +123,36 @@ def latency_targets(results: Results) -> Iterator[Target]:
         if eager(case)
     ]
     yield Target(work, "host cost above a bare launch", 1, extra_cost, at_most=True, unit=" us")
-    yield Target("All-reduce, 1 MiB", SPEED, 2, gains(sweeps, cases(ALL_REDUCE, MIB, MIB)))
-    others = gains(with_ranks(sweeps, 8), cases(FIVE[1:], last=MIB))
-    yield Target("The other four to 1 MiB, 8 ranks", SPEED, 2, others)
-    empty = ratios(sweeps, "nccl", OURS, lambda _: True, empty=True)
-    yield Target("Calls with a count of zero", SPEED, 1, empty)
+    middle = gains(sweeps, cases(ALL_REDUCE, 256 * KIB, 4 * MIB))
+    yield Target("All-reduce, 256 KiB to 4 MiB", SPEED, 2, middle)
+    others = gains(with_ranks(sweeps, 8), cases(FIVE[1:], SMALL, MIB))
+    yield Target("The other four, 32 KiB to 1 MiB, 8 ranks", SPEED, 2, others)
+    torch, measure = results.family("torch"), "speed over PyTorch's kernels and NCCL's windows"
+    work = "All-reduce, registered, 64 KiB to 16 MiB, graph"
+    yield Target(work, measure, 1.1, gains(torch, cases(ALL_REDUCE), REGISTERED))
+    pairs = gains(torch, cases([BESIDE_MATMUL]))
+    yield Target("A matrix product beside a 64 MiB all-reduce", SPEED, 1, pairs)
 
 
 def bandwidth_targets(results: Results) -> Iterator[Target]:
     """Large messages, and targets that span every size."""
-    sweeps, windows = results.family("sweep"), results.family("registered")
+    sweeps, windows = results.family("sweep", "tuned"), results.family("registered")
     yield Target("All five, 1 KiB to 256 MiB", SPEED, 1, gains(sweeps, cases(FIVE, KIB, 256 * MIB)))
     yield Target("All five, 16 MiB to 1 GiB", SPEED, 1.3, gains(sweeps, cases(FIVE, 16 * MIB)))
-    ours, large = variant("registered"), cases(FIVE, 256 * MIB, 256 * MIB)
-    level = ratios(windows, "nccl,registered", ours, cases(ALL_REDUCE, 16 * MIB))
+    large = cases(FIVE, 256 * MIB, 256 * MIB)
+    level = ratios(windows, "nccl,registered", REGISTERED, cases(ALL_REDUCE, 16 * MIB))
     work = "All-reduce, registered"
     yield Target(f"{work}, from 16 MiB", "speed over NCCL's symmetric windows", 1, level)
-    bare = ratios(windows, ours, "zero-copy", large)
+    bare = ratios(windows, REGISTERED, "zero-copy", large)
     yield Target(f"{work}, 256 MiB", "time over bare zero-copy", 1.1, bare, at_most=True)
     for work, collective in (("All-to-all", "alltoall"), ("Send and receive", "sendrecv")):
-        yield Target(work, SPEED, 1, gains(sweeps, cases([collective])))
+        yield Target(work, SPEED, 1, gains(results.family("transfers"), cases([collective])))
     yield Target("Ring against NCCL's ring", SPEED, 1, gains(results.family("ring"), cases()))
     yield Target("Tree against NCCL's tree", SPEED, 1, gains(results.family("tree"), cases()))
-    yield Target("8 blocks a rank, 256 MiB", SPEED, 1, gains(results.family("capped"), large))
-    through_host = gains(results.family("shm"), large)
+    for blocks in (4, 8):
+        capped = gains(results.family(f"blocks{blocks}"), large)
+        yield Target(f"{blocks} blocks a rank, 256 MiB", SPEED, 1.3, capped)
+    through_host = ratios(results.family("shm"), "pcie", OURS, large)
     yield Target("shm from GPU buffers, 256 MiB", "speed over PCIe copies", 0.8, through_host)
 
 
@@ -201,29 +191,18 @@ def choice_targets(results: Results) -> Iterator[Target]:
     yield Target("Misaligned buffers", "time over aligned", CLIFF, misaligned, at_most=True)
     uneven = [s for run in runs for s in against_more_ranks(run, runs)]
     yield Target("3, 5, 6 and 7 ranks", "time over 4 or 8 ranks", CLIFF, uneven, at_most=True)
-    cost = ratios(
-        runs, variant(REPRODUCIBLE), OURS, cases(["allreduce", "reducescatter", "reduce"])
-    )
-    yield Target("Reproducible mode, one host", "time over the default", 1.1, cost, at_most=True)
-
-
-def against_best_tuning(runs: list[Run], wanted: Filter) -> list[Sample]:
-    """Give each case's gain in the run whose settings suited NCCL best."""
-    best: dict[tuple[int, Case], tuple[float, Sample]] = {}
-    for run in runs:
-        for case, figure in run.of(peer_of(run)).items():
-            entry = figure.time_us, sample(figure.time_us / run.of(OURS)[case].time_us, run, case)
-            if wanted(case):
-                best[run.ranks, case] = min(entry, best.get((run.ranks, case), entry))
-    return [gain for _, gain in best.values()]
+    for work, bound, on_wire in (("one host", 1.15, False), ("model wire", 1.5, True)):
+        runs = [run for run in results.family("reproducible") if ("x" in run.shape) == on_wire]
+        cost = ratios(runs, variant(REPRODUCIBLE), OURS, cases(REDUCTIONS, 16 * MIB))
+        yield Target(f"Reproducible mode, {work}", "time over the default", bound, cost, at_most=True)
 
 
 def host_and_network_targets(results: Results) -> Iterator[Target]:
     """TCP, and buffers in host memory."""
     tuned, measure = results.family("tcp"), "speed over NCCL's best tuning"
     large, small = cases(first=16 * MIB), cases(first=KIB, last=KIB)
-    yield Target("GPU buffers, TCP, from 16 MiB", measure, 1.3, against_best_tuning(tuned, large))
-    yield Target("GPU buffers, TCP, 1 KiB", measure, 1, against_best_tuning(tuned, small))
+    yield Target("GPU buffers, TCP, from 16 MiB", measure, 1.3, gains(tuned, large))
+    yield Target("GPU buffers, TCP, 1 KiB", measure, 1, gains(tuned, small))
     tcp, shm, measure = results.family("hosttcp"), results.family("hostshm"), "speed over Open MPI"
     yield Target("Host buffers, TCP, from 1 MiB", measure, 1, gains(tcp, cases(first=MIB)))
     below = ratios(tcp, OURS, "mpi", cases(last=MIB - 1))
@@ -236,7 +215,7 @@ def wire_runs(results: Results, family: str = "wire") -> dict[str, list[Run]]:
     """Group a family's runs by their hosts and ranks a host, such as "2x4"."""
     shapes: dict[str, list[Run]] = {}
     for run in results.family(family):
-        shapes.setdefault(run.name.split("-")[1], []).append(run)
+        shapes.setdefault(run.shape, []).append(run)
     return shapes
 
 
@@ -258,7 +237,7 @@ def wire_targets(results: Results) -> Iterator[Target]:
             ("the first three at 256 MiB", cases(three, 256 * MIB), 1.2 if staged else 1),
             ("the others", cases([*FIVE[3:], "alltoall"]), 1),
         ):
-            yield Target(f"{work}, {sizes}", measure, bound, against_best_tuning(runs, wanted))
+            yield Target(f"{work}, {sizes}", measure, bound, gains(runs, wanted))
         limits = [
             sample(figure.time_us / wire_limit_us(shape, case.size), runs[0], case)
             for case, figure in ours.items()

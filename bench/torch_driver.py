@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from results import BESIDE_MATMUL, KIB, MIB, OURS
+from results import BESIDE_MATMUL, MIB, OURS
 from torch.distributed import _symmetric_memory
 
 TYPES = {"float32": (torch.float32, 7), "bfloat16": (torch.bfloat16, 9)}  # with NCCL's numbers
@@ -30,7 +30,7 @@ BATCHES, GRAPH_CALLS, PAIRS = 5, 40, 21
 PAIR_BYTES, MATRIX_SIDE = 64 * MIB, 4096  # each takes about as long as the other
 HEAD_START_CYCLES = 1_000_000  # of the GPU, in which the host queues all that is timed
 SHARED_GPU_BLOCKS = 128
-TWO_SHOT_BLOCK_BYTES, TWO_SHOT_BLOCKS = 16 * KIB, 24  # of a rank's share; the most
+TORCH_BLOCKS = 24  # the most that its kernels take
 
 Row = dict[str, Any]
 
@@ -105,10 +105,9 @@ def count_sharers(nranks: int) -> int:
 
 
 def can_run(name: str, size: int) -> bool:
-    """PyTorch's two-shot kernels hang unless the blocks of all ranks fit on the GPU together."""
-    nranks = dist.get_world_size()
-    blocks = min(math.ceil(size / nranks / TWO_SHOT_BLOCK_BYTES), TWO_SHOT_BLOCKS)
-    return "two-shot" not in name or blocks * count_sharers(nranks) <= SHARED_GPU_BLOCKS
+    """With all their blocks, PyTorch's kernels hang unless those of all ranks fit on the GPU."""
+    fit = TORCH_BLOCKS * count_sharers(dist.get_world_size()) <= SHARED_GPU_BLOCKS
+    return fit or size <= MIB or not name.startswith("torch")
 
 
 def over_ranks(value: float, op: dist.ReduceOp) -> float:
@@ -224,7 +223,8 @@ def run_rank(rank: int, options: argparse.Namespace, store: str) -> None:
             line = "{collective} {type} {size} {contender}: {time_us:.2f} us, {wrong} wrong"
             print(line.format(**row), flush=True)
     if rank == 0:
-        versions = {row["contender"]: "" for row in rows} | {"torch": str(torch.__version__)}
+        versions = {row["contender"]: "" for row in rows}
+        versions["torch,two-shot"] = str(torch.__version__)
         document = {"device": torch.cuda.get_device_name(), "ranks": options.ranks, "results": rows}
         document["contenders"] = [{"name": name, "version": v} for name, v in versions.items()]
         options.json.write_text(json.dumps(document))

@@ -25,11 +25,14 @@ endif
 RUN_GPUS = $(if $(filter 1,$(CUDA)),$(shell nvidia-smi -L 2>/dev/null | grep -c ^GPU),0)
 run_flags = $(if $(filter 0,$(1)),--ranks 2,$(if $(filter 1,$(1)),-t 2,--ranks $(1)))
 
-# A make of its own builds, so that it finds what was just installed.
+# A make of its own builds, so that it finds what was just installed. Without a GPU it spares the
+# minutes that kernels take, in a folder of its own, so that `make` still builds them.
+RUN_BUILD = $(if $(filter 10,$(CUDA)$(RUN_GPUS)),$(BUILD)/host CUDA=0,$(BUILD))
 run:
 	@scripts/install-packages run
-	@$(MAKE) --no-print-directory $(if $(filter -j%,$(MAKEFLAGS)),,-j$(shell nproc)) all
-	$(BENCH_DRIVER) $(call run_flags,$(RUN_GPUS)) -b 8 -e 128M -f 4
+	@$(MAKE) --no-print-directory $(if $(filter -j%,$(MAKEFLAGS)),,-j$(shell nproc)) all \
+		BUILD=$(RUN_BUILD)
+	$(firstword $(RUN_BUILD))/bench/allreduce_perf $(call run_flags,$(RUN_GPUS)) -b 8 -e 128M -f 4
 
 # The MPI module lies beside the driver. The old kind of search path also holds for a dlopen that a
 # sanitizer intercepts.

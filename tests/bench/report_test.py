@@ -13,7 +13,7 @@ def made_up(name, ranks, case, times, status=0):
     run = Run(name, "a command", "a date", 1.0, status, "a device", ranks)
     for contender, time_us in times.items():
         run.contenders[contender] = {"version": "1", "init_ms": time_us, "gpu_mib": time_us}
-        run.figures[contender] = {case: Figure(time_us, time_us, 1.0, 0)}
+        run.figures[contender] = {case: Figure(time_us, time_us, 1.0, 0, None, "ring")}
     return run
 
 
@@ -36,12 +36,25 @@ class Verdicts(unittest.TestCase):
         expected = [("met", "3.00x"), ("met", "3.00x"), ("missed 1 of 1", "3.00x")]
         self.assertEqual(judged("All-reduce to 32 KiB, graph,", *runs), expected)
 
-    def test_an_empty_call_is_judged_apart(self):
-        case = Case("allgather", "float32", "graph", 8)
-        run = made_up("sweep-8", 8, case, {"libcomm": 4.0, "nccl": 1.0})
-        run.figures["libcomm"][case] = Figure(4.0, 4.0, 0.0, 0)
-        self.assertEqual(judged("The other four", run), [])
-        self.assertEqual(judged("Calls with a count of zero", run), [("missed 1 of 1", "0.25x")])
+    def test_a_count_of_zero_is_no_measurement(self):
+        run = Run("sweep-8", "a command", "a date", 1.0, 0)
+        rows = [
+            SMALL._replace(size=size)._asdict() | {"contender": "libcomm", "busbw": busbw}
+            for size, busbw in ((8, 0), (KIB, 0.5))
+        ]
+        run.take_driver_output({"device": "", "ranks": 8, "contenders": [], "results": rows})
+        self.assertEqual(list(run.of("libcomm")), [SMALL])
+
+    def test_registered_buffers_meet_the_quickest_peer(self):
+        times = {"libcomm,registered": 10, "nccl,registered": 30, "torch,two-shot": 9}
+        run = made_up("torch-8", 8, SMALL, times)
+        self.assertEqual(judged("All-reduce, registered", run), [("missed 1 of 1", "0.90x")])
+
+    def test_nccl_gets_its_best_protocol_on_one_host(self):
+        case = SMALL._replace(size=2 * MIB)
+        default = made_up("sweep-2", 2, case, {"libcomm": 10, "nccl": 40})
+        tuned = made_up("tuned-2-ll", 2, case, {"libcomm": 10, "nccl,NCCL_PROTO=LL": 19})
+        self.assertEqual(judged("All-reduce, 256", default, tuned), [("missed 1 of 1", "1.90x")])
 
     def test_upper_bounds_are_missed_from_above(self):
         run = made_up("sweep-8", 8, SMALL, {"libcomm": 65, "nccl": 650})
@@ -74,19 +87,33 @@ class Verdicts(unittest.TestCase):
 
 
 class Page(unittest.TestCase):
-    def test_later_files_win_and_only_the_marked_part_changes(self):
+    def render(self, part, *files):
         with tempfile.TemporaryDirectory() as folder:
-            early, late, page = (Path(folder, name) for name in ("early", "late", "page"))
-            results_of(made_up("capped-8", 8, LARGE, {"libcomm": 900, "nccl": 450})).save(early)
-            results_of(made_up("capped-8", 8, LARGE, {"libcomm": 300, "nccl": 450})).save(late)
-            page.write_text(f"before\n{render.BEGIN}\nstale\n{render.END}\nafter\n")
-            render.rewrite(page, load([early, late]))
-            text = page.read_text()
+            page, paths = Path(folder, "page"), [Path(folder, str(i)) for i in range(len(files))]
+            for results, path in zip(files, paths, strict=True):
+                results.save(path)
+            page.write_text(f"before\n<!-- {part}: begin -->\nstale\n<!-- {part}: end -->\nafter\n")
+            render.rewrite(page, load(paths))
+            return page.read_text()
+
+    def test_later_files_win_and_only_the_marked_part_changes(self):
+        files = [
+            results_of(made_up("blocks8-8", 8, LARGE, {"libcomm": time_us, "nccl": 450}))
+            for time_us in (900, 300)
+        ]
+        text = self.render("other conditions", *files)
         self.assertRegex(text, r"(?s)^before\n<!--.*-->\nafter\n$")
         self.assertNotIn("stale", text)
-        self.assertIn("| 8 | 1.50x | met |", text)
-        self.assertIn("| allreduce | 8 | `libcomm` | 300 |", text)
-        self.assertIn("| not measured |", text)
+        self.assertIn("8 blocks a rank | 8 | 256 MiB | ring | 300 | NCCL | 450 | 1.50x |", text)
+
+    def test_a_loss_is_shown_with_the_peer_that_won(self):
+        times = {"libcomm": 40, "nccl,NCCL_PROTO=LL128": 20}
+        runs = made_up("wire-2x2-ll128", 4, SMALL, times), made_up("wire-2x2-default", 4, LARGE, {"libcomm": 1, "nccl": 2})
+        text = self.render("losses", results_of(*runs))
+        self.assertIn("several hosts | 1 of 2 | 2 x 2 | 1 KiB | ring | NCCL, LL128 | 0.50x |", text)
+
+    def test_a_part_without_runs_stays(self):
+        self.assertIn("stale", self.render("reproducible", results_of()))
 
 
 if __name__ == "__main__":
