@@ -246,7 +246,15 @@ def startup(results: Results, _: Path) -> Iterator[str]:
 
 PARTS: dict[str, Callable[[Results, Path], Iterator[str]]] = {
     part.__name__.replace("_", " "): part
-    for part in (provenance, one_host, several_hosts, other_conditions, losses, reproducible, startup)
+    for part in (
+        provenance,
+        one_host,
+        several_hosts,
+        other_conditions,
+        losses,
+        reproducible,
+        startup,
+    )
 }
 
 

@@ -61,7 +61,15 @@ def sweep(ranks: int) -> Iterator[Launch]:
     """The five collectives beside NCCL, with each of its protocols where they cross."""
     flags = f"{ALL_FIVE} {BOTH_TYPES} {BOTH_LAUNCHES} --compare nccl"
     middle = sorted([*steps(MIB, 16 * MIB, 2), MIB + KIB])
-    sizes = [8, 128, KIB, 8 * KIB, *steps(32 * KIB, 512 * KIB, 2), *middle, *steps(64 * MIB, GIB, 4)]
+    sizes = [
+        8,
+        128,
+        KIB,
+        8 * KIB,
+        *steps(32 * KIB, 512 * KIB, 2),
+        *middle,
+        *steps(64 * MIB, GIB, 4),
+    ]
     yield Launch(f"sweep-{ranks}", ranks, sizes, flags)
     for name, tuning in MIDDLE_PROTOCOLS.items():
         yield Launch(f"tuned-{ranks}-{name}", ranks, middle[:-1], flags + tuning)

@@ -194,7 +194,9 @@ def choice_targets(results: Results) -> Iterator[Target]:
     for work, bound, on_wire in (("one host", 1.15, False), ("model wire", 1.5, True)):
         runs = [run for run in results.family("reproducible") if ("x" in run.shape) == on_wire]
         cost = ratios(runs, variant(REPRODUCIBLE), OURS, cases(REDUCTIONS, 16 * MIB))
-        yield Target(f"Reproducible mode, {work}", "time over the default", bound, cost, at_most=True)
+        yield Target(
+            f"Reproducible mode, {work}", "time over the default", bound, cost, at_most=True
+        )
 
 
 def host_and_network_targets(results: Results) -> Iterator[Target]:

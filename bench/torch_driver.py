@@ -68,7 +68,10 @@ class Library:
 
     def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
         """Sum in place, on the current stream."""
-        data, stream = c_void_p(tensor.data_ptr()), c_void_p(torch.cuda.current_stream().cuda_stream)
+        data, stream = (
+            c_void_p(tensor.data_ptr()),
+            c_void_p(torch.cuda.current_stream().cuda_stream),
+        )
         count, number = c_size_t(tensor.numel()), dict(TYPES.values())[tensor.dtype]
         self.call("ncclAllReduce", data, data, count, number, 0, self.comm, stream)
         return tensor
@@ -91,7 +94,7 @@ def torch_contenders(size: int) -> dict[str, Contender]:
     def into_output(kernel: Callable[..., torch.Tensor], tensor: torch.Tensor) -> torch.Tensor:
         return kernel(tensor, "sum", group, output.view(tensor.dtype)[: tensor.numel()])
 
-    ways = {
+    ways: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
         "one-shot": partial(into_output, kernels.one_shot_all_reduce_out),
         "two-shot": partial(into_output, kernels.two_shot_all_reduce_out),
         "two-shot in place": lambda tensor: kernels.two_shot_all_reduce_(tensor, "sum", group),
@@ -101,7 +104,7 @@ def torch_contenders(size: int) -> dict[str, Contender]:
 
 def count_sharers(nranks: int) -> int:
     """Give the ranks on the most crowded GPU."""
-    return math.ceil(nranks / torch.cuda.device_count())
+    return math.ceil(nranks / int(torch.cuda.device_count()))
 
 
 def can_run(name: str, size: int) -> bool:
@@ -211,7 +214,10 @@ def run_rank(rank: int, options: argparse.Namespace, store: str) -> None:
     if gpus < options.ranks:
         blocks = str(SHARED_GPU_BLOCKS // count_sharers(options.ranks))
         settings = {"NCCL_MIN_CTAS": blocks, "NCCL_MAX_CTAS": blocks, "NCCL_RAS_ENABLE": "0"}
-        settings |= {"NCCL_MULTI_RANK_GPU_ENABLE": "1", "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1"}
+        settings |= {
+            "NCCL_MULTI_RANK_GPU_ENABLE": "1",
+            "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1",
+        }
         os.environ.update(settings | os.environ)
     torch.cuda.set_device(rank % gpus)
     torch.cuda.set_stream(torch.cuda.Stream())
@@ -244,7 +250,9 @@ def main() -> None:
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
     with tempfile.TemporaryDirectory() as folder:
         arguments = options, f"{folder}/store"
-        torch.multiprocessing.start_processes(run_rank, arguments, options.ranks, start_method="fork")
+        torch.multiprocessing.start_processes(
+            run_rank, arguments, options.ranks, start_method="fork"
+        )
 
 
 if __name__ == "__main__":

@@ -131,7 +131,7 @@ static void open_communicator(struct contender *contender) {
     for (int local = 0; local < worker->local_ranks; local++)
         contender->handles[local] = comms[local];
     if (is_ours(contender) && worker->ranks_per_gpu > 1) /* to time what real machines pay */
-        require(contender, inside_discover(comms[0]));
+        require(contender, inside_discover(contender->handles[0]));
 }
 
 static void close_communicator(struct contender *contender) {

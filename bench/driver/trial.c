@@ -183,8 +183,10 @@ static struct result conclude(struct trial *trial) {
                            .fastest_us = trial->total_us[0] / calls,
                            .slowest_us = trial->total_us[BATCHES - 1] / calls,
                            .host_us = trial->host_us[BATCHES / 2] / calls,
-                           .forecast = library->forecast ? library->forecast(trial->contender, trial->calls) : (struct forecast){0},
-.calls = calls,
+                           .forecast = library->forecast
+                                           ? library->forecast(trial->contender, trial->calls)
+                                           : (struct forecast){0},
+                           .calls = calls,
                            .wrong = (uint64_t)team_sum(trial->worker->member, trial->wrong)};
 }
 

@@ -8,9 +8,9 @@
 struct result {
     bool ran, checked;
     double time_us, fastest_us, slowest_us;
-    double host_us;      /* until the call returns */
-    uint64_t calls;      /* in a batch */
-    uint64_t wrong;      /* elements, over all ranks */
+    double host_us; /* until the call returns */
+    uint64_t calls; /* in a batch */
+    uint64_t wrong; /* elements, over all ranks */
     struct forecast forecast;
 };
 

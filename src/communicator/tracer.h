@@ -11,7 +11,7 @@ struct tracer;
 
 /* In the GPU's context, once the failure's roster is whole. `*tracer` is closed after an error too.
  */
-comm_result_t tracer_open(struct tracer **tracer, const char *pattern, const struct gpu *gpu,
+comm_result_t tracer_open(struct tracer **opened, const char *pattern, const struct gpu *gpu,
                           const struct failure *failure);
 
 /* These take NULL. The last must wait for running kernels. */

@@ -28,7 +28,7 @@ static void be_refused(struct rank *rank) {
 }
 
 static void set_for_last_rank(int rank, const void *assignment) {
-    if (assignment && rank == 2) putenv(strdup(assignment));
+    if (assignment && rank == 2) putenv((char *)assignment);
 }
 
 /* Gives what all ranks have printed. */

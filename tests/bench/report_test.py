@@ -108,7 +108,10 @@ class Page(unittest.TestCase):
 
     def test_a_loss_is_shown_with_the_peer_that_won(self):
         times = {"libcomm": 40, "nccl,NCCL_PROTO=LL128": 20}
-        runs = made_up("wire-2x2-ll128", 4, SMALL, times), made_up("wire-2x2-default", 4, LARGE, {"libcomm": 1, "nccl": 2})
+        runs = (
+            made_up("wire-2x2-ll128", 4, SMALL, times),
+            made_up("wire-2x2-default", 4, LARGE, {"libcomm": 1, "nccl": 2}),
+        )
         text = self.render("losses", results_of(*runs))
         self.assertIn("several hosts | 1 of 2 | 2 x 2 | 1 KiB | ring | NCCL, LL128 | 0.50x |", text)
 

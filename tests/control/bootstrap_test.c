@@ -11,10 +11,10 @@
 #include <unistd.h>
 
 struct member {
-    struct settings settings;
-    struct failure failure;
     struct journal journal;
     struct bootstrap *peers;
+    struct settings settings;
+    struct failure failure;
 };
 
 #define MUST(call) CHECK_THAT((call) == COMM_SUCCESS, "%s: %s", #call, error_message())

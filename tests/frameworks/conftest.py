@@ -81,7 +81,12 @@ LAST_TURNS = [
     [Job("jax", "jax_job.py", 4, torchrun=False)],
 ]
 # MPS takes only so many clients at once.
-WAVES = [TURNS, mesh_turns("mesh", {}), mesh_turns("mesh-2x4", {"TEST_RANKS_A_HOST": "4"}), LAST_TURNS]
+WAVES = [
+    TURNS,
+    mesh_turns("mesh", {}),
+    mesh_turns("mesh-2x4", {"TEST_RANKS_A_HOST": "4"}),
+    LAST_TURNS,
+]
 JOBS = {job.name: job for wave in WAVES for turn in wave for job in turn}
 
 figures = []

@@ -17,8 +17,8 @@ DEVICE = torch.device("cuda", 0)
 
 
 def compile_with_overlap_scheduling():
-    import torch._inductor.config as config
     import torch.distributed._functional_collectives as functional
+    from torch._inductor import config
 
     config.aten_distributed_optimizations.enable_overlap_scheduling = True
     config.force_disable_caches, config.compile_threads = True, 1

@@ -40,9 +40,9 @@ struct host_engine {
     struct host_link stashes[CHANNELS];
     struct host_link **pumped_senders; /* of the collectives */
     int pumped_sender_count;
+    uint32_t traced;
     uint64_t sequences[CHANNELS];
     char *scratch;
-    uint32_t traced;
 
     /* The list in hand. */
     const struct task_list *list;
