@@ -17,7 +17,7 @@ $(call $(1),lib/pkgconfig,644,$(filter %.pc,$(PACKAGE_FILES)))
 $(call $(1),lib/cmake/comm,644,$(filter %.cmake,$(PACKAGE_FILES)))
 $(call $(1),libexec/libcomm,755,$(BENCH_DRIVER) $(BENCH_MODULES))
 $(call $(1),libexec/libcomm,link,$(BENCH_SIBLINGS:%=$(BUILD)/bench/%))
-$(call $(1),share/doc/libcomm,644,LICENSE README.md)
+$(call $(1),share/doc/libcomm,644,LICENSE README.md CHANGELOG.md)
 $(call $(1),share/doc/libcomm/docs,644,$(wildcard docs/*.md docs/*.svg docs/*.png))
 $(call $(1),share/doc/libcomm/docs/performance,644,$(wildcard docs/performance/*))
 endef

@@ -9,8 +9,7 @@
 
 struct tracer;
 
-/* In the GPU's context, once the failure's roster is whole. `*tracer` is closed after an error too.
- */
+/* In the GPU's context, once the failure's roster is whole. Close it after an error too. */
 comm_result_t tracer_open(struct tracer **opened, const char *pattern, const struct gpu *gpu,
                           const struct failure *failure);
 

@@ -52,8 +52,8 @@ struct host_engine {
     struct transfer_progress *transfers;
     int transfer_capacity, first_on_first_link;
     bool has_dependencies; /* some receive writes what a send reads */
-    struct host_wait wait;
     bool finished, wait_recorded;
+    struct host_wait wait;
 };
 
 static struct host_engine *host_engine_of(const struct task_list *list) {
