@@ -83,7 +83,7 @@ static void differing_rank_counts_are_named(void **state) {
 static void settings_that_must_agree_are_named(void **state) {
     run((struct mishap){.variable = "COMM_ALGO", "tree", COMM_ERROR_USAGE, .words = "COMM_ALGO"});
     run((struct mishap){
-        .variable = "COMM_P2P_LEVEL", "host", COMM_ERROR_USAGE, .words = "COMM_P2P_LEVEL"});
+        .variable = "COMM_PROTO", "latency", COMM_ERROR_USAGE, .words = "COMM_PROTO"});
     assert_non_null(strstr(job_stderr(0), "rank 2"));
 }
 
