@@ -111,7 +111,7 @@ static uint64_t slots_of_all_reduce(struct batch *batch, comm_t comm) {
     uint64_t before, after;
     device_read(batch->rank, &before, end.credit, sizeof before);
     rank_barrier();
-    batch_draw(batch, comm, CALL_ALL_REDUCE, COMM_FLOAT32, COMM_SUM, MIB, 9);
+    batch_draw(batch, comm, CALL_ALL_REDUCE, COMM_FLOAT32, COMM_SUM, 2 * (size_t)MIB, 9);
     batch_run(batch);
     rank_barrier();
     device_read(batch->rank, &after, end.credit, sizeof after);
@@ -119,7 +119,7 @@ static uint64_t slots_of_all_reduce(struct batch *batch, comm_t comm) {
 }
 
 static void registered_buffers_bypass_the_fifos(struct rank *rank) {
-    uint64_t talk_slots = option_on_gpu() ? 3 : 5;
+    uint64_t talk_slots = option_on_gpu() ? 0 : 5;
     struct batch *batch = batch_create(rank, BATCH_BYTES);
     comm_t comm = rank_connect(rank, 2, &(comm_config_t){sizeof(comm_config_t), .max_blocks = 1});
     CHECK_OK(comm_mem_alloc((void **)&batch->buffer, BATCH_BYTES));

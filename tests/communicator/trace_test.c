@@ -184,7 +184,7 @@ static void disagree_and_exit(struct rank *rank) {
 static void a_trace_tells_of_a_failure(void **state) {
     run(disagree_and_exit, "COMM_TRACE", "trace");
     assert_int_equal(read_rank(0, ""), 2);
-    assert_true(says(argument(slices[1].begin, "message"), "passed 8"));
+    assert_true(says(argument(slices[1].begin, "message"), "does not match"));
 }
 
 /* The ring is gone round several times. */
