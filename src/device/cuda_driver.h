@@ -150,6 +150,8 @@ struct cuda_launch { /* CUlaunchConfig */
     X(memory_info, cuMemGetInfo_v2, size_t *, size_t *)                                            \
     X(allocate, cuMemAlloc_v2, void **, size_t)                                                    \
     X(free, cuMemFree_v2, void *)                                                                  \
+    X(allocate_async, cuMemAllocAsync, void **, size_t, comm_stream_t)                             \
+    X(free_async, cuMemFreeAsync, void *, comm_stream_t)                                           \
     X(copy_async, cuMemcpyAsync, void *, const void *, size_t, comm_stream_t)                      \
     X(fill_async, cuMemsetD8Async, void *, unsigned char, size_t, comm_stream_t)                   \
     X(host_allocate, cuMemHostAlloc, void **, size_t, unsigned)                                    \

@@ -72,6 +72,27 @@ static void issue_order_holds_within_a_capture(struct rank *rank) {
     leave(batch, comm);
 }
 
+/* CUDA lets nobody take an edge out of such a graph. */
+static void a_graph_may_allocate_memory(struct rank *rank) {
+    comm_t comm = rank_connect(rank, 2, NULL);
+    struct batch *batch = load_all_reduces(rank, (comm_t[]){comm, comm, comm}, 3);
+    device_begin_capture(rank->stream);
+    for (int i = 0; i < batch->count; i++) {
+        void *workspace;
+        issue(batch, i, rank->stream);
+        CHECK_CUDA(allocate_async, &workspace, MIB, rank->stream);
+        CHECK_CUDA(free_async, workspace, rank->stream);
+    }
+    cuda_graph_exec_t graph = device_end_capture(rank->stream);
+    for (int launch = 0; launch < 2; launch++) {
+        batch_load(batch);
+        CHECK_CUDA(graph_launch, graph, rank->stream);
+        batch_check(batch);
+    }
+    CHECK_CUDA(graph_exec_destroy, graph);
+    leave(batch, comm);
+}
+
 /* One letter for each operation: p is a plain call, and g the launch of a graph of its own. */
 static const char *const mixes[] = {"gp", "pg", "gg", "pgp", "gpg", "ppgg"};
 enum { MOST_STEPS = 4 };
@@ -182,6 +203,7 @@ int main(void) {
         GPU_JOB_TEST(issue_order_holds_across_streams, .nranks = 2),
         GPU_JOB_TEST(issue_order_holds_within_a_capture, .nranks = 2),
         GPU_JOB_TEST(a_receive_from_oneself_orders_its_own_stream, .nranks = 1),
+        GPU_JOB_TEST(a_graph_may_allocate_memory, .nranks = 2, .mode = JOB_PROCESSES),
         GPU_JOB_TEST(graphs_and_plain_calls_keep_their_order, .nranks = 2, .mode = JOB_PROCESSES),
         GPU_JOB_TEST(graphs_run_in_the_order_of_their_launches, .nranks = 2, .mode = JOB_PROCESSES),
         GPU_JOB_TEST(destroy_waits_for_a_launch_in_flight, .nranks = 2, .mode = JOB_PROCESSES),

@@ -140,6 +140,7 @@ int cuGraphAddDependencies(cuda_graph_t graph, const cuda_graph_node_t *from,
 int cuGraphRemoveDependencies(cuda_graph_t graph, const cuda_graph_node_t *from,
                               const cuda_graph_node_t *to, size_t count) {
     Call call;
+    if (graphs.get(call, graph).allocates) return INVALID_VALUE;
     for (size_t i = 0; i < count; i++) change_edge(call, graph, from[i], to[i], false);
     return CUDA_OK;
 }

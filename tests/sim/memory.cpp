@@ -52,6 +52,18 @@ RegionPointer as_of_now(const RegionPointer &region, const void *at, bool is_in_
     return now;
 }
 
+int allocate(Device &device, void **pointer, size_t bytes) {
+    if (bytes == 0) return INVALID_VALUE;
+    std::shared_ptr<void> backing = charge(device, bytes);
+    if (!backing) return CUDA_OUT_OF_MEMORY;
+    *pointer = reserve_addresses(bytes, PAGE_BYTES);
+    attach_pages(*pointer, bytes, -1);
+    RegionPointer region = add_region(Region::allocated, *pointer, bytes, &device);
+    region->admitted = 1U << device.ordinal;
+    region->backing = backing;
+    return CUDA_OK;
+}
+
 } // namespace
 
 RegionPointer add_region(Region::Kind kind, void *start, size_t bytes, Device *owner) {
@@ -114,17 +126,31 @@ int cuMemAlloc_v2(void **pointer, size_t bytes) {
     Call call;
     forbid_during_capture(call);
     Device &device = call.device();
-    if (bytes == 0) return INVALID_VALUE;
-    std::shared_ptr<void> backing = charge(device, bytes);
-    if (!backing) return CUDA_OUT_OF_MEMORY;
-    char *start = reserve_addresses(bytes, PAGE_BYTES);
-    attach_pages(start, bytes, -1);
-    RegionPointer region = add_region(Region::allocated, start, bytes, &device);
-    region->admitted = 1U << device.ordinal;
-    region->backing = backing;
-    *pointer = start;
-    if (machine.poison)
-        wait_for(call, submit({&device, 1, [=](unsigned) { memset(start, POISON_BYTE, bytes); }}));
+    if (int status = allocate(device, pointer, bytes)) return status;
+    auto poison = [start = *pointer, bytes](unsigned) { memset(start, POISON_BYTE, bytes); };
+    if (machine.poison) wait_for(call, submit({&device, 1, poison}));
+    return CUDA_OK;
+}
+
+int cuMemAllocAsync(void **pointer, size_t bytes, comm_stream_t handle) {
+    Call call;
+    Stream &stream = current_stream(call, handle);
+    if (stream.capture) stream.capture->graph->allocates = true;
+    return allocate(stream.device, pointer, bytes);
+}
+
+// Poisons the memory at that point of the stream. It stays mapped, for a graph's next launch, but
+// counts as free at once.
+int cuMemFreeAsync(void *pointer, comm_stream_t handle) {
+    Call call;
+    Stream &stream = current_stream(call, handle);
+    RegionPointer region = find_region(pointer);
+    call.require(region && region->start == pointer && region->backing,
+                 "the pointer is not a live result of cuMemAllocAsync");
+    region->backing = nullptr;
+    machine.live_resources--;
+    auto poison = [region](unsigned) { memset(region->start, POISON_BYTE, region->bytes); };
+    enqueue(call, stream, {&stream.device, 1, poison});
     return CUDA_OK;
 }
 

@@ -54,6 +54,7 @@ struct CUgraph_st {
     std::vector<sim::Recording> recordings;
     std::vector<cuda_host_node> host_nodes;
     std::vector<std::shared_ptr<void>> user_objects;
+    bool allocates = false;
 };
 
 namespace sim {

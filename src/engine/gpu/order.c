@@ -3,7 +3,6 @@
 #include "base/system.h"
 #include "device/resident.h"
 #include "transport/net/network.h"
-#include <string.h>
 #include <unistd.h>
 
 struct capture {
@@ -144,23 +143,33 @@ static comm_result_t begin_captured_call(struct order *order, comm_stream_t stre
     return result;
 }
 
+static bool is_tail_node(const struct capture *capture, cuda_graph_node_t node) {
+    for (size_t i = 0; i < capture->tail_node_count; i++)
+        if (capture->tail_nodes[i] == node) return true;
+    return false;
+}
+
 /* Any operation may turn out to be the graph's last, so the recording moves behind each in turn.
- * Nothing depends on it, which leaves one operation free to overlap the launch of the next. */
+ * Nothing depends on it, which leaves one operation free to overlap the launch of the next.
+ * CUDA removes no edge from a graph that allocates memory; there the earlier ones stay. */
 static comm_result_t move_recording(struct capture *capture, comm_stream_t stream) {
     int status;
     cuda_graph_t graph;
     const cuda_graph_node_t *nodes;
-    size_t count;
+    size_t count, *kept = &capture->tail_node_count;
     CUDA_TRY(capture_info, stream, &status, NULL, &graph, &nodes, &count);
-    while (capture->tail_node_count > 0)
-        CUDA_TRY(graph_remove_edges, graph, &capture->tail_nodes[--capture->tail_node_count],
-                 &capture->recording, 1);
-    free(capture->tail_nodes);
-    COMM_TRY(SYSTEM_ALLOCATE(capture->tail_nodes, count));
-    memcpy(capture->tail_nodes, nodes, count * sizeof(cuda_graph_node_t));
-    for (; capture->tail_node_count < count; capture->tail_node_count++)
-        CUDA_TRY(graph_add_edges, graph, &capture->tail_nodes[capture->tail_node_count],
-                 &capture->recording, 1);
+    while (*kept > 0 && cuda.graph_remove_edges(graph, &capture->tail_nodes[*kept - 1],
+                                                &capture->recording, 1) == CUDA_OK)
+        --*kept;
+    size_t room = *kept + count + 1;
+    cuda_graph_node_t *grown = reallocarray(capture->tail_nodes, room, sizeof(cuda_graph_node_t));
+    if (!grown) return system_out_of_memory(room, sizeof(cuda_graph_node_t));
+    capture->tail_nodes = grown;
+    for (const cuda_graph_node_t *node = nodes; node < nodes + count; node++) {
+        if (is_tail_node(capture, *node)) continue;
+        CUDA_TRY(graph_add_edges, graph, node, &capture->recording, 1);
+        capture->tail_nodes[(*kept)++] = *node;
+    }
     return CUDA_CALL(event_record, capture->tail, stream);
 }
 
