@@ -53,7 +53,6 @@ TURNS = [
     [with_nccl(2)],
     [with_nccl(4)],
     [on_two_hosts("libcomm-2x2", "")],
-    [on_two_hosts("nccl-2x2", REAL_NCCL)],
     [
         Job("arrays", "arrays_job.py", 2, torchrun=False),
         Job("no-mps", "torch_job.py 6 ddp", 2, mps=False, environment={"COMM_DEBUG": "info"}),
@@ -61,6 +60,8 @@ TURNS = [
         fault("killed-blocking", "kill", BLOCKING),
         fault("mismatch-blocking", "mismatch", BLOCKING),
     ],
+    # Last, since it can hang on the model wire, and killing it faults MPS's other clients.
+    [on_two_hosts("nccl-2x2", REAL_NCCL)],
 ]
 MESH = "torch_mesh_job.py 80"
 

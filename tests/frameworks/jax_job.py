@@ -33,13 +33,16 @@ jax.distributed.initialize(
     address, rank.NRANKS, rank.RANK, local_device_ids=[0], coordinator_bind_address=address
 )
 mesh, spec = Mesh(numpy.array(jax.devices()), ("ranks",)), PartitionSpec("ranks")
+run = jax.jit(jax.shard_map(collectives, mesh=mesh, in_specs=spec, out_specs=spec))
 rank.wait_for_turn()
 with rank.check("collectives"):
     whole = numpy.arange(rank.NRANKS * 4096, dtype=numpy.float32).reshape(rank.NRANKS, -1)
     x = jax.make_array_from_process_local_data(NamedSharding(mesh, spec), whole[rank.RANK])
-    results = jax.jit(jax.shard_map(collectives, mesh=mesh, in_specs=spec, out_specs=spec))(x)
+    results = run(x)
     parts = whole.reshape(rank.NRANKS, rank.NRANKS, -1)[:, rank.RANK]
     expected = [whole.sum(0), whole.ravel(), parts.sum(0), parts.ravel(), whole[rank.RANK - 1]]
     for number, (result, right) in enumerate(zip(results, expected, strict=True)):
         rank.expect(numpy.array_equal(result.addressable_data(0), right), f"result {number}")
+rank.report("printed", (rank.FOLDER / "log").read_text())
+jax.block_until_ready(run(x))  # no rank leaves before all have read it
 rank.finish()

@@ -62,9 +62,15 @@ def test_nccls_names_resolve_to_the_drop_in(job):
     assert {report["library"] for report in reports(job)} == {str(DROP_IN)}
 
 
-@on_jobs("jax", "graphs")
+@on_jobs("graphs")
 def test_a_healthy_job_prints_nothing(job):
     assert job.log() == ""
+
+
+@on_jobs("jax")
+def test_jax_prints_nothing_but_its_own_warnings_at_exit(job):
+    assert [report["printed"] for report in reports(job)] == [""] * job.nranks
+    assert not [word for word in ("libcomm", "nccl") if word in job.log().lower()]
 
 
 @pytest.mark.parametrize(("job", "baseline"), [("features", "nccl-shrink")], indirect=True)
