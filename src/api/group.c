@@ -80,7 +80,8 @@ static comm_result_t make_list(struct task_list *list, struct task *tasks, int c
     while (collectives < count && !tasks[collectives].is_transfer) collectives++;
     *list = (struct task_list){tasks->engine, tasks, NULL, collectives, count - collectives, count};
     COMM_TRY(pair_own_transfers(list, tasks + collectives));
-    return overlap_check_list(list, tasks + count - list->transfer_count);
+    return overlap_settle_list(list, tasks + count - list->transfer_count,
+                               tasks->comm->settings.like_nccl);
 }
 
 /* Ranks count these decisions alike, so they come only once no call can be refused any more. */
@@ -108,6 +109,8 @@ static comm_result_t run_tasks(struct task *tasks, int count) {
         decide_on_negotiation(tasks, count);
         result = run_lists(lists, list_count);
     }
+    for (struct task *task = tasks; task < tasks + count; task++)
+        engine_free_copy(task->engine, task->copy, task->stream);
     free(lists);
     return result;
 }

@@ -1,5 +1,8 @@
 #include "api/overlap.h"
+#include "base/log.h"
 #include "base/system.h"
+#include "engine/engine.h"
+#include <stdatomic.h>
 
 comm_result_t overlap_check_call(const char *send, uint64_t send_bytes, const char *recv,
                                  uint64_t recv_bytes, int rank) {
@@ -33,7 +36,11 @@ struct survey {
     struct span *spans;
     int count;
     bool has_many; /* more transfers than are sure to progress together */
+    struct span clash[2];
 };
+
+/* Which buffers of its transfers a survey takes in. */
+enum { SENT = 1, RECEIVED = 2 };
 
 static void add_span(struct survey *survey, const void *buffer, uint64_t bytes, struct span span) {
     span.start = (uintptr_t)buffer;
@@ -41,7 +48,7 @@ static void add_span(struct survey *survey, const void *buffer, uint64_t bytes, 
     if (buffer && bytes) survey->spans[survey->count++] = span;
 }
 
-static void list_spans(struct survey *survey) {
+static void list_spans(struct survey *survey, int sides) {
     const struct task_list *list = survey->list;
     int rank = list->engine->view.rank, turns[2] = {0, 0}, totals[2] = {0, 0};
     for (const struct task *task = list->collectives;
@@ -60,9 +67,9 @@ static void list_spans(struct survey *survey) {
             .order = list->transfers[i].order, .transfer = i, .turn = turns[transfer->sending]++};
         survey->has_many |= ++totals[transfer->sending] > MAX_TRANSFERS;
         if (transfer->input == transfer->output) continue; /* a copy onto itself is no access */
-        add_span(survey, transfer->input, transfer->bytes, span);
+        if (sides & SENT) add_span(survey, transfer->input, transfer->bytes, span);
         span.writes = true;
-        add_span(survey, transfer->output, transfer->bytes, span);
+        if (sides & RECEIVED) add_span(survey, transfer->output, transfer->bytes, span);
     }
 }
 
@@ -73,7 +80,14 @@ static int compare_spans(const void *left, const void *right) {
     return a->order != b->order ? a->order - b->order : a->writes - b->writes;
 }
 
-static comm_result_t refuse(const struct span *a, const struct span *b) {
+static bool note_clash(struct survey *survey, const struct span *a, const struct span *b) {
+    survey->clash[0] = *a;
+    survey->clash[1] = *b;
+    return true;
+}
+
+static comm_result_t refuse(const struct survey *survey) {
+    const struct span *a = &survey->clash[0], *b = &survey->clash[1];
     return error_set(COMM_ERROR_ARGUMENT,
                      "two calls of the group would run at once on buffers that overlap: one %s %zu "
                      "bytes at %p, and the other %s %zu bytes at %p. Put them in separate groups.",
@@ -98,8 +112,7 @@ static bool can_follow(const struct survey *survey, const struct span *earlier,
 
 /* For spans that are one and the same buffer, in the order of their calls. Receives from one peer
  * keep their order by themselves. A send and then a receive replace the buffer's contents. */
-static comm_result_t check_one_buffer(const struct survey *survey, const struct span *spans,
-                                      int count) {
+static bool one_buffer_clashes(struct survey *survey, const struct span *spans, int count) {
     int writers = 0, transfers = 0;
     for (int i = 0; i < count; i++) {
         writers += spans[i].writes;
@@ -107,15 +120,19 @@ static comm_result_t check_one_buffer(const struct survey *survey, const struct 
     }
     for (int i = 1; i < count && writers > 0 && transfers > 0; i++) {
         const struct span *earlier = &spans[i - 1], *later = &spans[i];
-        if (transfers < count) return refuse(earlier, later);
+        if (transfers < count) return note_clash(survey, earlier, later);
         if (writers == count && peer_of(survey, earlier) == peer_of(survey, later)) continue;
-        if (spans->writes || !can_follow(survey, earlier, later)) return refuse(earlier, later);
+        if (spans->writes || !can_follow(survey, earlier, later))
+            return note_clash(survey, earlier, later);
         survey->transfers[later->transfer].transfer.after = earlier->transfer;
     }
-    return COMM_SUCCESS;
+    return false;
 }
 
-static comm_result_t sweep(const struct survey *survey) {
+static bool finds_clash(struct survey *survey, int sides) {
+    survey->count = 0;
+    list_spans(survey, sides);
+    qsort(survey->spans, survey->count, sizeof *survey->spans, compare_spans);
     /* Of the spans so far, those that reach furthest: of collectives and transfers, read and
      * written. */
     const struct span *furthest[2][2] = {0}, *end = survey->spans + survey->count;
@@ -125,24 +142,44 @@ static comm_result_t sweep(const struct survey *survey) {
                 const struct span *other = furthest[sort / 2][sort % 2];
                 if (other && other->end > next->start && (other->writes || next->writes) &&
                     (other->transfer >= 0 || next->transfer >= 0))
-                    return refuse(other, next);
+                    return note_clash(survey, other, next);
             }
-        COMM_TRY(check_one_buffer(survey, first, (int)(next - first)));
+        if (one_buffer_clashes(survey, first, (int)(next - first))) return true;
         for (const struct span *span = first; span < next; span++) {
             const struct span **place = &furthest[span->transfer >= 0][span->writes];
             if (!*place || (*place)->end < span->end) *place = span;
         }
     }
+    return false;
+}
+
+static comm_result_t copy_sends(const struct task_list *list, struct task *transfers) {
+    static atomic_flag has_warned = ATOMIC_FLAG_INIT;
+    if (!atomic_flag_test_and_set(&has_warned))
+        log_warn(list->engine->view.rank,
+                 "a group receives into memory that it also sends. Such groups send what the "
+                 "memory held before them, from a copy; buffers that are apart save its time.");
+    for (struct task *task = transfers; task < transfers + list->transfer_count; task++) {
+        struct transfer *transfer = &task->transfer;
+        transfer->after = -1;
+        if (!transfer->input || transfer->input == transfer->output) continue;
+        COMM_TRY(
+            engine_copy(list->engine, &task->copy, transfer->input, transfer->bytes, task->stream));
+        transfer->input = task->copy;
+    }
     return COMM_SUCCESS;
 }
 
-comm_result_t overlap_check_list(const struct task_list *list, struct task *transfers) {
+comm_result_t overlap_settle_list(const struct task_list *list, struct task *transfers,
+                                  bool may_copy) {
     if (list->transfer_count == 0 || list->call_count == 1) return COMM_SUCCESS;
     struct survey survey = {.list = list, .transfers = transfers};
     COMM_TRY(SYSTEM_ALLOCATE(survey.spans, 2 * (size_t)list->call_count));
-    list_spans(&survey);
-    qsort(survey.spans, survey.count, sizeof *survey.spans, compare_spans);
-    comm_result_t result = sweep(&survey);
+    comm_result_t result = COMM_SUCCESS;
+    if (finds_clash(&survey, SENT | RECEIVED)) {
+        bool copies = may_copy && !finds_clash(&survey, SENT) && !finds_clash(&survey, RECEIVED);
+        result = copies ? copy_sends(list, transfers) : refuse(&survey);
+    }
     free(survey.spans);
     return result;
 }

@@ -10,7 +10,9 @@ comm_result_t overlap_check_call(const char *send, uint64_t send_bytes, const ch
                                  uint64_t recv_bytes, int rank);
 
 /* For a group, whose transfers run beside each other and beside its collectives. Where sends and
- * receives take turns on one buffer, this sets the `after` of `transfers`, which are the list's. */
-comm_result_t overlap_check_list(const struct task_list *list, struct task *transfers);
+ * receives take turns on one buffer, this sets the `after` of `transfers`, which are the list's.
+ * Where they overlap otherwise, `may_copy` gives the sends a `copy`, for the caller to free. */
+comm_result_t overlap_settle_list(const struct task_list *list, struct task *transfers,
+                                  bool may_copy);
 
 #endif

@@ -50,8 +50,8 @@ const struct setting settings_table[] = {
     {"COMM_LIKE_NCCL", FIELD(like_nccl), "0", SETTING_SWITCH,
      .help =
          "On in the drop-in. NCCL's variables and files count, all-gather and broadcast compare "
-         "bytes and not types, and a rank whose operations have ended may abort or exit without "
-         "breaking the communicator."},
+         "bytes and not types, a group may receive into memory that it sends, and a rank whose "
+         "operations have ended may abort or exit without breaking the communicator."},
     {"COMM_INIT_TIMEOUT", FIELD(init_timeout_ms), "10min", SETTING_DURATION,
      .help = "How long init waits for a missing rank."},
     {"COMM_STALL_WARNING", FIELD(stall_warning_ms), "60s", SETTING_DURATION,

@@ -10,7 +10,8 @@ struct task {
     struct engine *engine;
     comm_stream_t stream;
     bool is_transfer;
-    int order; /* of the call within its group */
+    int order;  /* of the call within its group */
+    void *copy; /* NULL, or what a send reads in place of the caller's buffer */
     union {
         struct work work;
         struct transfer transfer;

@@ -31,18 +31,29 @@ static void a_call_that_overlaps_itself_is_refused(struct batch *batch, comm_t c
     expect_refusal(batch, comm, CALL_REDUCE_SCATTER, -other * COUNT);
 }
 
-static void calls_of_a_group_that_would_race_are_refused(struct batch *batch, comm_t comm) {
+enum race {
+    RACE_WITH_SEND,
+    RACE_OF_RECEIVES,
+    RACE_WITH_COLLECTIVE,
+    RACE_OF_SEND_AND_COLLECTIVE,
+    RACES
+};
+
+static void refuse_races(struct batch *batch, comm_t comm, enum race first) {
     const struct rank *rank = batch->rank;
     int next = (rank->index + 1) % rank->count, previous = (next + 1) % rank->count;
     int32_t *data = (int32_t *)batch->buffer;
     batch->used = 2 * sizeof(int32_t[COUNT]);
     batch_load(batch);
-    for (int second = 0; second < 3; second++) {
+    for (enum race race = first; race < RACES; race++) {
         CHECK_OK(comm_group_start());
-        CHECK_OK(comm_recv(data, COUNT, COMM_INT32, previous, comm, rank->stream));
-        if (second == 0) CHECK_OK(comm_send(data + 1, COUNT, COMM_INT32, next, comm, rank->stream));
-        if (second == 1) CHECK_OK(comm_recv(data, COUNT, COMM_INT32, next, comm, rank->stream));
-        if (second == 2)
+        if (race != RACE_OF_SEND_AND_COLLECTIVE)
+            CHECK_OK(comm_recv(data, COUNT, COMM_INT32, previous, comm, rank->stream));
+        if (race == RACE_WITH_SEND || race == RACE_OF_SEND_AND_COLLECTIVE)
+            CHECK_OK(comm_send(data + 1, COUNT, COMM_INT32, next, comm, rank->stream));
+        if (race == RACE_OF_RECEIVES)
+            CHECK_OK(comm_recv(data, COUNT, COMM_INT32, next, comm, rank->stream));
+        if (race >= RACE_WITH_COLLECTIVE)
             CHECK_OK(comm_all_reduce(data, data + COUNT, COUNT, COMM_INT32, COMM_SUM, comm,
                                      rank->stream));
         CHECK_RESULT(comm_group_end(), COMM_ERROR_ARGUMENT, "overlap");
@@ -81,10 +92,63 @@ static void overlaps_are_refused_or_right(struct rank *rank) {
     batch->delays = true;
     comm_t comm = rank_connect(rank, 3, &(comm_config_t){sizeof(comm_config_t), .max_blocks = 2});
     SCENARIO(a_call_that_overlaps_itself_is_refused, batch, comm);
-    SCENARIO(calls_of_a_group_that_would_race_are_refused, batch, comm);
+    SCENARIO(refuse_races, batch, comm, RACE_WITH_SEND);
     SCENARIO(all_to_all_works_in_place, batch, comm);
     SCENARIO(a_send_and_then_a_receive_replace_a_buffer, batch, comm);
     SCENARIO(batch_exercise, batch, comm, COUNT, 1);
+    rank_leave(rank, comm);
+    batch_destroy(batch);
+}
+
+/* As nccl-tests' alltoallv in place: the further on a peer is, the more it gets. */
+static size_t share_for(const struct rank *rank, int from, int to) {
+    return option_share(200001) * (1 + (to - from + rank->count) % rank->count);
+}
+
+static void exchange_uneven_shares(const struct rank *rank, comm_t comm, int32_t *data) {
+    int32_t *sent = data, *received = data;
+    CHECK_OK(comm_group_start());
+    for (int peer = 0; peer < rank->count; peer++) {
+        size_t out = share_for(rank, rank->index, peer), in = share_for(rank, peer, rank->index);
+        CHECK_OK(comm_send(sent, out, COMM_INT32, peer, comm, rank->stream));
+        CHECK_OK(comm_recv(received, in, COMM_INT32, peer, comm, rank->stream));
+        sent += out;
+        received += in;
+    }
+    CHECK_OK(comm_group_end());
+}
+
+static void uneven_shares_work_in_place(struct batch *batch, comm_t comm, cuda_graph_exec_t graph) {
+    const struct rank *rank = batch->rank;
+    int32_t *values = (int32_t *)batch->loaded, *value = values;
+    for (int peer = 0; peer < rank->count; peer++)
+        for (size_t i = 0; i < share_for(rank, rank->index, peer); i++)
+            *value++ = (int32_t)i * 100 + rank->index * 10 + peer;
+    size_t bytes = (value - values) * sizeof *values;
+    device_write(rank, batch->buffer, values, bytes);
+    if (graph)
+        CHECK_CUDA(graph_launch, graph, rank->stream);
+    else
+        exchange_uneven_shares(rank, comm, (int32_t *)batch->buffer);
+    device_read(rank, values, batch->buffer, bytes);
+    for (int peer = 0; peer < rank->count; peer++)
+        for (size_t i = 0; i < share_for(rank, peer, rank->index); i++)
+            CHECK(*values++ == (int32_t)i * 100 + peer * 10 + rank->index);
+}
+
+static void like_nccl_sends_carry_the_old_contents(struct rank *rank) {
+    struct batch *batch = batch_create(rank, BATCH_BYTES);
+    comm_t comm = rank_connect(rank, 3, NULL);
+    refuse_races(batch, comm, RACE_OF_RECEIVES);
+    SCENARIO(uneven_shares_work_in_place, batch, comm, NULL);
+    if (rank->stream) {
+        device_begin_capture(rank->stream);
+        exchange_uneven_shares(rank, comm, (int32_t *)batch->buffer);
+        cuda_graph_exec_t graph = device_end_capture(rank->stream);
+        for (int launch = 0; launch < 2; launch++)
+            SCENARIO(uneven_shares_work_in_place, batch, comm, graph);
+        CHECK_CUDA(graph_exec_destroy, graph);
+    }
     rank_leave(rank, comm);
     batch_destroy(batch);
 }
@@ -93,6 +157,10 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         JOB_TEST(overlaps_are_refused_or_right, .nranks = 3),
         JOB_TEST_AS(overlaps_are_refused_or_right, "_across_hosts", .nranks = 3, .hosts = 2),
+        JOB_TEST(like_nccl_sends_carry_the_old_contents, .nranks = 3, .mode = JOB_PROCESSES,
+                 .environment = "COMM_LIKE_NCCL=1"),
+        JOB_TEST_AS(like_nccl_sends_carry_the_old_contents, "_across_hosts", .nranks = 3,
+                    .hosts = 2, .environment = "COMM_LIKE_NCCL=1"),
     };
     return RUN_TESTS(tests);
 }

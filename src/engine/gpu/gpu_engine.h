@@ -12,6 +12,9 @@ bool gpu_engine_has_graphs(const struct engine *base);
 comm_result_t gpu_engine_check_pointer(const struct engine *base, const void *pointer,
                                        const char *name, const comm_stream_t *stream);
 comm_result_t gpu_engine_run(const struct task_list *lists, int count);
+comm_result_t gpu_engine_copy(struct engine *base, void **copy, const void *data, size_t bytes,
+                              comm_stream_t stream);
+void gpu_engine_free_copy(struct engine *base, void *copy, comm_stream_t stream);
 
 size_t gpu_engine_bytes(const struct engine *base);
 
