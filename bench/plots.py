@@ -52,7 +52,7 @@ def draw(panels: dict[str, list[Series]], path: Path) -> None:
         grid[0][column].set_title(title)
     grid[0][0].legend(fontsize=8)
     grid[0][0].set_ylabel("microseconds a call")
-    grid[1][0].set_ylabel("libcomm's speed over the peer")
+    grid[1][0].set_ylabel("speed over the peer")
     grid[1][0].set_ylim(bottom=0)
     path.parent.mkdir(exist_ok=True)
     picture.savefig(path, dpi=90)

@@ -25,6 +25,7 @@ NAMES = {
     "sendrecv": "Send and receive",
     BESIDE_MATMUL: "All-reduce beside a matrix product",
 }
+TRANSFERS = ("alltoall", "sendrecv")
 LIBRARIES = {"nccl": "NCCL", "torch": "PyTorch", "mpi": "Open MPI"}
 
 Row = list[str]
@@ -68,11 +69,12 @@ def pick(
 
 def row(duel: Duel, condition: str = "") -> Row:
     """Describe a duel in full."""
+    unnamed = "sends" if duel.case.collective in TRANSFERS else "not recorded"
     return [
         collective_name(duel.case.collective) + (f", {condition}" if condition else ""),
         duel.run.shape.replace("x", " x "),
         size_text(duel.case.size),
-        duel.ours.algorithm or "sends",
+        duel.ours.algorithm or unnamed,
         microseconds(duel.ours.time_us),
         rival_name(duel.rival),
         microseconds(duel.theirs.time_us),
@@ -95,9 +97,22 @@ def all_reduces(among: Iterable[Duel], shape: str, launch: str) -> list[Duel]:
     ]
 
 
+def torch_duels(results: Results, ours: str) -> Iterator[Duel]:
+    """torch_driver.py cannot see the algorithm, so it comes from the same call in another run."""
+    algorithms = {
+        (run.shape, case.type, case.size): figure.algorithm
+        for run in results.family("sweep", "registered")
+        for case, figure in run.of(ours).items()
+        if case.collective == "allreduce"
+    }
+    for duel in duels(results.family("torch"), ours):
+        algorithm = algorithms.get((duel.run.shape, duel.case.type, duel.case.size))
+        yield duel._replace(ours=duel.ours._replace(algorithm=algorithm))
+
+
 def registered_duels(results: Results) -> list[Duel]:
     """PyTorch's kernels take part at the sizes that they were timed at."""
-    with_torch = duels(results.family("torch"), REGISTERED)
+    with_torch = list(torch_duels(results, REGISTERED))
     timed = {(duel.run.shape, duel.case) for duel in with_torch}
     others = duels(results.family("registered"), REGISTERED)
     return with_torch + [duel for duel in others if (duel.run.shape, duel.case) not in timed]
@@ -125,7 +140,7 @@ def provenance(results: Results, _: Path) -> Iterator[str]:
 
 
 def one_host(results: Results, folder: Path) -> Iterator[str]:
-    """Eight ranks in the table; the plot has two and four as well."""
+    """The table has eight ranks, or for registered buffers the most that met PyTorch's kernels."""
     plain, registered = duels(results.family("sweep", "tuned")), registered_duels(results)
     if not plain:
         return
@@ -146,9 +161,10 @@ def one_host(results: Results, folder: Path) -> Iterator[str]:
     plots.draw(panels, folder / PICTURES / "one-host.png")
     yield picture("one-host", "All-reduce on one host: time and speed over the best peer")
     eight, sizes = ["8"], (64 * KIB, MIB, 16 * MIB, LARGE)
+    most = [run.shape for run in results.family("torch")][-1:] or eight
     yield duel_table(
         [row(duel) for duel in pick(plain, eight, ALL_REDUCE, WIRE_SIZES, "graph")]
-        + [row(d, "registered") for d in pick(registered, eight, ALL_REDUCE, sizes, "graph")]
+        + [row(d, "registered") for d in pick(registered, most, ALL_REDUCE, sizes, "graph")]
         + [row(duel) for duel in pick(plain, eight, FIVE[1:], (MIB, LARGE), "graph")]
     )
 
@@ -189,10 +205,10 @@ CONDITIONS = {
 
 def other_conditions(results: Results, _: Path) -> Iterator[str]:
     """One size of each."""
-    rows = [row(d) for d in duels(results.family("torch")) if d.case.collective == BESIDE_MATMUL]
+    rows = [row(duel) for duel in torch_duels(results, OURS)]
     for family, condition in CONDITIONS.items():
         size = LARGE if family.startswith("blocks") else 16 * MIB
-        collectives = ("allreduce", "alltoall", "sendrecv")
+        collectives = ("allreduce", *TRANSFERS)
         chosen = pick(duels(results.family(family)), ("2", "8"), collectives, [size])
         rows += [row(duel, condition) for duel in chosen]
     yield duel_table(rows)

@@ -54,6 +54,7 @@ def odd_size(base: int, ranks: int) -> int:
 
 
 COARSE = sorted([8, 32 * KIB, *steps(KIB, 256 * MIB, 4)])
+TORCH_SIZES = steps(64 * KIB, 16 * MIB, 2)
 HOST_SIZES = [8, KIB, 8 * KIB, *steps(32 * KIB, MIB, 2), 4 * MIB, 16 * MIB, 128 * MIB]
 
 
@@ -85,14 +86,14 @@ def transfers(ranks: int) -> Iterator[Launch]:
 
 def torch(ranks: int) -> Iterator[Launch]:
     """Registered all-reduce beside PyTorch's kernels; an all-reduce beside a matrix product."""
-    yield Launch(f"torch-{ranks}", ranks, steps(64 * KIB, 16 * MIB, 2), "", uses_torch=True)
+    yield Launch(f"torch-{ranks}", ranks, TORCH_SIZES, "", uses_torch=True)
 
 
 def registered(ranks: int) -> Iterator[Launch]:
     """All-reduce beside NCCL's symmetric windows and the bare limits."""
     peers = "--compare nccl,registered --compare empty-kernel --compare zero-copy"
     flags = f"{BOTH_TYPES} {BOTH_LAUNCHES} --with registered {peers}"
-    yield Launch(f"registered-{ranks}", ranks, [*COARSE, GIB], flags)
+    yield Launch(f"registered-{ranks}", ranks, sorted({*COARSE, *TORCH_SIZES, GIB}), flags)
 
 
 def algorithms(ranks: int) -> Iterator[Launch]:

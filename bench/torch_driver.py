@@ -13,7 +13,9 @@ import math
 import os
 import statistics
 import tempfile
+import threading
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from ctypes import byref, c_size_t, c_void_p
 from functools import partial
 from pathlib import Path
@@ -29,6 +31,7 @@ TYPES = {"float32": (torch.float32, 7), "bfloat16": (torch.bfloat16, 9)}  # with
 BATCHES, GRAPH_CALLS, PAIRS = 5, 40, 21
 PAIR_BYTES, MATRIX_SIDE = 64 * MIB, 4096  # each takes about as long as the other
 HEAD_START_CYCLES = 1_000_000  # of the GPU, in which the host queues all that is timed
+HANG_SECONDS = 5
 SHARED_GPU_BLOCKS = 128
 TORCH_BLOCKS = 24  # the most that its kernels take
 
@@ -110,7 +113,19 @@ def count_sharers(nranks: int) -> int:
 def can_run(name: str, size: int) -> bool:
     """With all their blocks, PyTorch's kernels hang unless those of all ranks fit on the GPU."""
     fit = TORCH_BLOCKS * count_sharers(dist.get_world_size()) <= SHARED_GPU_BLOCKS
-    return fit or size <= MIB or not name.startswith("torch")
+    return fit or not name.startswith("torch") or size <= (MIB if "two" in name else MIB // 8)
+
+
+@contextmanager
+def watched(name: str) -> Iterator[None]:
+    """Name the contender whose kernels do not end."""
+    message = f"{name} hangs on rank {dist.get_rank()}"
+    alarm = threading.Timer(HANG_SECONDS, print, [message], {"flush": True})
+    alarm.start()
+    try:
+        yield
+    finally:
+        alarm.cancel()
 
 
 def over_ranks(value: float, op: dist.ReduceOp) -> float:
@@ -152,16 +167,19 @@ def time_graphs(contenders: dict[str, Contender], type_name: str, size: int) -> 
     graphs, wrong = {}, {}
     for name, (all_reduce, memory) in contenders.items():
         tensor = memory[:size].view(TYPES[type_name][0])
-        wrong[name] = count_wrong(tensor, partial(all_reduce, tensor))
+        with watched(name):
+            wrong[name] = count_wrong(tensor, partial(all_reduce, tensor))
         graph = graphs[name] = torch.cuda.CUDAGraph()
         graph.capture_begin(capture_error_mode="thread_local")
         for _ in range(GRAPH_CALLS):
             all_reduce(tensor)
         graph.capture_end()
-    batches = [
-        {name: slowest_us(graph.replay, graph.replay) for name, graph in graphs.items()}
-        for _ in range(BATCHES)
-    ]
+
+    def time_us(name: str) -> float:
+        with watched(name):
+            return slowest_us(graphs[name].replay, graphs[name].replay)
+
+    batches = [{name: time_us(name) for name in graphs} for _ in range(BATCHES)]
     case = {"collective": "allreduce", "type": type_name, "launch": "graph", "size": size}
     for name in contenders:
         yield make_row(name, case, [batch[name] / GRAPH_CALLS for batch in batches], wrong[name])

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import render
 import targets
-from results import KIB, MIB, Case, Figure, Results, Run, load
+from results import BESIDE_MATMUL, KIB, MIB, Case, Figure, Results, Run, load
 
 
 def made_up(name, ranks, case, times, status=0):
@@ -114,6 +114,15 @@ class Page(unittest.TestCase):
         )
         text = self.render("losses", results_of(*runs))
         self.assertIn("several hosts | 1 of 2 | 2 x 2 | 1 KiB | ring | NCCL, LL128 | 0.50x |", text)
+
+    def test_a_row_of_the_torch_driver_has_the_algorithm_of_the_same_call(self):
+        case = LARGE._replace(collective=BESIDE_MATMUL)
+        pair = made_up("torch-2", 2, case, {"libcomm": 1, "nccl": 2})
+        pair.figures["libcomm"][case] = Figure(1, 1, 1.0, 0)
+        alone = made_up("sweep-2", 2, LARGE, {"libcomm": 1})
+        for runs, algorithm in (([pair, alone], "ring"), ([pair], "not recorded")):
+            text = self.render("other conditions", results_of(*runs))
+            self.assertIn(f"product | 2 | 256 MiB | {algorithm} | 1.0 |", text)
 
     def test_a_part_without_runs_stays(self):
         self.assertIn("stale", self.render("reproducible", results_of()))
