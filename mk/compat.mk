@@ -21,7 +21,5 @@ $(COMM_RUN): $(call objects_of,tools/comm-run.c)
 	$(call say,LINK)
 	$(Q)$(LINK) $^ -o $@
 
-# For the kind of search path, see BENCH_LINK.
 $(BUILD)/tests/nccl_test: $(DROP_IN) $(DROP_IN_ALIAS)
-$(BUILD)/tests/nccl_test: private LIBRARY_LIBS += $(DROP_IN) \
-	-Wl,--disable-new-dtags,-rpath,'$$ORIGIN/../lib/compat'
+$(BUILD)/tests/nccl_test: private LIBRARY_LIBS += $(DROP_IN) -Wl,-rpath,'$$ORIGIN/../lib/compat'

@@ -1,12 +1,21 @@
 /* The drop-in's defaults, and NCCL's growing structs. */
 #include "compat/compat.h"
 #include <dlfcn.h>
+#include <limits.h>
+#include <stdio.h>
 #include <string.h>
 #include <sys/param.h>
 
 /* The loader knows a library by one name. This one has NCCL's other, and only needs the drop-in. */
 __attribute__((constructor)) static void answer_to_both_names(void) {
-    if (!dlopen("$ORIGIN/libnccl.so", RTLD_LAZY)) dlerror();
+    /* Not by $ORIGIN, which is the sanitizer's folder in a program that has one. */
+    static const char alias[] = "libnccl.so";
+    Dl_info own;
+    if (!dladdr(alias, &own)) return;
+    int folder_length = (int)(basename(own.dli_fname) - own.dli_fname);
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%.*s%s", folder_length, own.dli_fname, alias);
+    if (!dlopen(path, RTLD_LAZY)) dlerror();
 }
 
 /* Frameworks have timeouts of their own, and expect to abort before a failed stream moves. */
