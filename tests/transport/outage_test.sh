@@ -28,7 +28,9 @@ if [[ -e $BUILD/tests/sim/libcuda.so.1 ]]; then
     TEST_ENGINE=gpu LD_LIBRARY_PATH=$BUILD/tests/sim TEST_RUNS=2 start two healing 'seeded*'
 fi
 
-status=0
-for process in "${started[@]}"; do wait "$process" || status=1; done
-cat "$logs"/*
-exit $status
+# The logs of failures come last, where the runner quotes them.
+failed=()
+for index in "${!started[@]}"; do
+    if wait "${started[index]}"; then cat "$logs/$index"; else failed+=("$logs/$index"); fi
+done
+[ ${#failed[@]} = 0 ] || { cat "${failed[@]}" && exit 1; }
