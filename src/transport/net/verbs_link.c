@@ -12,7 +12,7 @@
 /* With the flow, a work request's id: the only field that a failed completion is sure to keep. */
 enum purpose { PURPOSE_ARRIVAL, PURPOSE_PAYLOAD, PURPOSE_SLOT, PURPOSE_CREDIT, PURPOSE_FLUSH };
 
-enum { PROBE_MS = 1000 };
+enum { PROBE_MS = 1000, UNACKNOWLEDGED_MS = 20 };
 
 static uint64_t request_id(enum purpose purpose, uint32_t flow) {
     return (uint64_t)purpose * MAX_FLOWS + flow;
@@ -220,6 +220,13 @@ static bool is_starved(const struct verbs_link *link, uint64_t offered) {
     return link->ring->sending && link->finished == link->credit && link->credit < offered;
 }
 
+/* An end that has left repeats no lost acknowledgement, and the watchdog would give up on it long
+ * before the retries run out. */
+static bool lacks_acknowledgement(const struct verbs_link *link, int64_t now_ms) {
+    return link->ring->sending && link->posted > link->finished && link->silent_since_ms &&
+           now_ms >= link->silent_since_ms + UNACKNOWLEDGED_MS;
+}
+
 comm_result_t verbs_link_progress(void *opaque, uint64_t offered, uint64_t *done) {
     struct verbs_link *link = opaque;
     link->offered = offered;
@@ -234,7 +241,7 @@ comm_result_t verbs_link_progress(void *opaque, uint64_t offered, uint64_t *done
     COMM_TRY(verbs_link_poll_completions(link));
     if (overdue && link->silent_since_ms && link->fault == IBV_WC_SUCCESS)
         link->fault = IBV_WC_RESP_TIMEOUT_ERR;
-    if (is_starved(link, offered)) look_for_farewell(link);
+    if (is_starved(link, offered) || lacks_acknowledgement(link, now_ms)) look_for_farewell(link);
     if (link->fault == IBV_WC_SUCCESS && !link->peer_left)
         COMM_TRY(post_work(link, offered));
     else if (link->finished == *done) /* what came before a fault is handed over first */

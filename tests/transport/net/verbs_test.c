@@ -167,6 +167,23 @@ static void a_cut_cable_fails_both_ends(void **state) {
     run_across_the_cable(broadcast_into_the_void);
 }
 
+static void leave_without_acknowledging(struct rank *rank) {
+    comm_t comm = rank_connect(rank, 2, NULL);
+    for (int round = 1; round <= 2; round++) {
+        int value = rank->index == 0 ? round : 0;
+        if (round == 2 && rank->index == 1) SHELL("tc qdisc add dev roce1 root netem loss 100%");
+        rank_barrier();
+        CHECK_OK(comm_broadcast(&value, &value, 1, COMM_INT32, 0, comm, NULL));
+        CHECK(value == round);
+        if (round == 1) rank_barrier();
+    }
+    CHECK_OK(comm_destroy(comm));
+}
+
+static void a_lost_last_acknowledgement_fails_no_sender(void **state) {
+    run_across_the_cable(leave_without_acknowledging);
+}
+
 static void stream_into_a_narrow_path(struct rank *rank) {
     setenv("COMM_OUTAGE_LIMIT", "10s", 1);
     struct rig rig = {.length_of = rig_full_length};
@@ -242,6 +259,7 @@ int main(void) {
         TEST(lost_packets_change_no_result),
         TEST(an_outage_of_five_seconds_is_survived),
         TEST(a_cut_cable_fails_both_ends),
+        TEST(a_lost_last_acknowledgement_fails_no_sender),
         TEST(a_path_that_drops_large_packets_is_blamed),
         TEST(an_unusable_device_falls_back_to_tcp_with_one_warning),
     };
