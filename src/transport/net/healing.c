@@ -2,6 +2,7 @@
 #include "base/system.h"
 #include "control/dial.h"
 #include "transport/net/pump.h"
+#include "transport/net/ways.h"
 #include <errno.h>
 #include <stdio.h>
 #include <string.h>
@@ -17,7 +18,6 @@ enum {
     LONGEST_COSTLY_RETURN_MS = 60 * 1000,
     /* A dead path shows sooner, so a longer wait is for a peer that is stopped or late. */
     SLOW_PEER_MS = 8000,
-    ONE_EVENT_MS = 15000,
 };
 
 static struct bootstrap *peers_of(const struct pump *pump) { return pump->all->owner.peers; }
@@ -54,7 +54,20 @@ static comm_result_t hear(struct healing *healing) {
     return error_set(COMM_ERROR_TIMEOUT, "a new connection broke");
 }
 
+/* Other links on the old way would each pause to find it dead. This is not for verbs, whose ways
+ * name only the port at this end. */
+static void warn_other_links(struct pump *pump, unsigned attempt, int64_t now_ms) {
+    char way[BOOTSTRAP_PATH_NAME_BYTES];
+    bootstrap_name_socket(peers_of(pump), pump->healing.socket, way);
+    if (attempt > 0 && strcmp(way, pump->way) != 0) {
+        ways_leave(pump->way, now_ms);
+        loop_wake(&pump->all->tender.member);
+    }
+    if (!pump->link.sending) memcpy(pump->way, way, sizeof way);
+}
+
 static void reopen(struct pump *pump, unsigned attempt, uint64_t mark, int64_t now_ms) {
+    if (is_tcp(pump)) warn_other_links(pump, attempt, now_ms);
     enter(&pump->healing, HEALING_CONNECTING, now_ms);
     pump_reopen(pump, pump->healing.socket, attempt, mark);
 }
@@ -112,27 +125,6 @@ static void step_receiver(struct pump *pump, int64_t now_ms) {
 
 /* ---- The sending end: what it tells ---- */
 
-/* One event breaks many links, of many communicators. Those that it left by one NIC count as one,
- * though each finds out only when it is next used. */
-static bool is_new_event(const char *way, bool is_return, int64_t now_ms) {
-    static struct event {
-        char nic[NIC_NAME_BYTES];
-        bool is_return;
-        int64_t ms;
-    } events[16];
-    struct event own = {.is_return = is_return, .ms = now_ms}, *place = events;
-    snprintf(own.nic, sizeof own.nic, "%.*s", (int)strcspn(way, " "), way);
-    bool is_known = false;
-    for (struct event *event = events; !is_known && event < events + sizeof events / sizeof *events;
-         event++) {
-        is_known = strcmp(event->nic, own.nic) == 0;
-        if (is_known || event->ms < place->ms) place = event;
-    }
-    bool is_new = !is_known || place->is_return != is_return || now_ms >= place->ms + ONE_EVENT_MS;
-    *place = own;
-    return is_new;
-}
-
 static void tell_of_recovery(struct pump *pump, int64_t now_ms) {
     struct healing *healing = &pump->healing;
     const char *transport = pump->all->carrier.table->name;
@@ -140,12 +132,12 @@ static void tell_of_recovery(struct pump *pump, int64_t now_ms) {
     char way[BOOTSTRAP_PATH_NAME_BYTES];
     pump_name_way(pump, way);
     bool has_moved = strcmp(way, pump->way) != 0;
-    if (!healing->is_returning && is_new_event(pump->way, false, now_ms))
+    if (!healing->is_returning && ways_is_new_event(pump->way, false, now_ms))
         log_warn(rank, "the %s link to rank %d broke (%s: %s), and goes on by %s after %.1f s",
                  transport, peer, pump->way, healing->cause, way,
                  (now_ms - healing->troubled_ms) / 1e3);
     else if (healing->is_returning && has_moved && !healing->is_away && pump->done > 0 &&
-             is_new_event(way, true, now_ms))
+             ways_is_new_event(way, true, now_ms))
         log_warn(rank, "the %s link to rank %d has returned to %s", transport, peer, way);
     memcpy(pump->way, way, sizeof way);
     healing->troubled_ms = healing->reconnections = 0;
@@ -221,9 +213,10 @@ static void note_running(struct pump *pump, int64_t now_ms) {
                                     : healing->attempt > 0;
     if (!healing->is_away) healing->attempt = 0;
     healing->return_pause_ms = MAX(healing->return_pause_ms, FIRST_RETURN_MS);
-    healing->due_ms = now_ms + healing->return_pause_ms;
+    healing->due_ms = now_ms + (healing->is_away ? healing->return_pause_ms : 0);
     healing->reconnections += healing->has_run || healing->troubled_ms;
     healing->has_run = true;
+    healing->trusted_ms = now_ms;
 }
 
 static void examine(struct pump *pump, int64_t now_ms) {
@@ -237,9 +230,12 @@ static void examine(struct pump *pump, int64_t now_ms) {
     begin_healing(pump, health == HEALTH_SILENT, silent_ms, now_ms);
 }
 
+/* The attempt that a link makes while it still runs: back to its usual way, or off it. */
+static unsigned attempt_by_choice(const struct healing *healing) { return !healing->is_away; }
+
 static comm_result_t dial(struct pump *pump, int64_t now_ms) {
     struct healing *healing = &pump->healing;
-    bool is_return = pump->state == PUMP_RUNNING;
+    bool is_running = pump->state == PUMP_RUNNING, is_return = is_running && healing->is_away;
     if (is_return &&
         !carrier_usual_device_is_up(&pump->all->carrier, &pump->all->owner, &pump->link))
         return error_set(COMM_ERROR_TIMEOUT, "its NIC is down");
@@ -247,15 +243,22 @@ static comm_result_t dial(struct pump *pump, int64_t now_ms) {
     healing->is_resting = false;
     healing->was_last_try = is_past_limit(pump, now_ms);
     enter(healing, HEALING_DIALING, now_ms);
-    int path = healing->was_last_try ? BOOTSTRAP_ANY_PATH
-                                     : pump_path(pump, is_return ? 0 : healing->attempt);
+    healing->trusted_ms = now_ms;
+    unsigned attempt = is_running ? attempt_by_choice(healing) : healing->attempt;
+    int path = healing->was_last_try ? BOOTSTRAP_ANY_PATH : pump_path(pump, attempt);
     healing->dials_any_path = path == BOOTSTRAP_ANY_PATH;
     return bootstrap_dial_path(peers_of(pump), pump->link.peer, tag_of(pump), path);
 }
 
+static bool wants_another_way(const struct pump *pump) {
+    const struct healing *healing = &pump->healing;
+    return healing->is_away ||
+           (healing->has_run && ways_was_left_after(pump->way, healing->trusted_ms));
+}
+
 static bool wants_to_dial(struct pump *pump) {
     const struct healing *healing = &pump->healing;
-    if (pump->state == PUMP_RUNNING) return healing->is_away && !healing->troubled_ms;
+    if (pump->state == PUMP_RUNNING) return wants_another_way(pump) && !healing->troubled_ms;
     return pump->state == PUMP_HALTED && (!healing->is_resting || is_needed(pump));
 }
 
@@ -273,9 +276,11 @@ static comm_result_t lead(struct pump *pump, int64_t now_ms) {
     if (healing->phase == HEALING_AWAITING_READY) {
         COMM_TRY(hear(healing));
         if (pump->state == PUMP_RUNNING) {
-            healing->attempt = 0;
+            healing->attempt = attempt_by_choice(healing);
             healing->troubled_ms = now_ms;
-            healing->is_returning = true;
+            healing->is_returning = healing->is_away;
+            if (!healing->is_returning)
+                snprintf(healing->cause, sizeof healing->cause, "another link has had to leave it");
         }
         pump_halt(pump);
         enter(healing, HEALING_AWAITING_MARK, now_ms);
@@ -344,8 +349,9 @@ static void act_as_sender(struct pump *pump, int64_t now_ms) {
 
 static void step_sender(struct pump *pump, struct poller *poller, int64_t now_ms) {
     struct healing *healing = &pump->healing;
-    if (pump->state == PUMP_RUNNING && healing->has_run && !healing->is_away &&
-        !healing->troubled_ms && healing->examined == pump->done && !pump_has_unsent(pump))
+    if (pump->state == PUMP_RUNNING && healing->has_run && healing->phase == HEALING_IDLE &&
+        !wants_another_way(pump) && !healing->troubled_ms && healing->examined == pump->done &&
+        !pump_has_unsent(pump))
         return;
     pump_lock(pump);
     act_as_sender(pump, now_ms);

@@ -6,7 +6,9 @@
  *   2. The receiver says that it is ready.
  *   3. The sender halts, and says which attempt this is, so that both take NICs of one rail.
  *   4. The receiver halts, and gives its mark.
- *   5. Both reopen their transport on the new socket, and go on from the mark. */
+ *   5. Both reopen their transport on the new socket, and go on from the mark.
+ *
+ * Once a tcp link has moved, the others that take its old way follow, at both ends (ways.h). */
 #ifndef COMM_TRANSPORT_NET_HEALING_H
 #define COMM_TRANSPORT_NET_HEALING_H
 
@@ -41,6 +43,7 @@ struct healing {
     bool is_resting; /* it is halted, and nothing waits for it */
     bool was_last_try, dials_any_path;
     int64_t return_pause_ms;
+    int64_t trusted_ms; /* it heeds only those links that have left its way since */
 
     /* Of the outage under way, if `troubled_ms` is not zero. */
     int64_t troubled_ms;

@@ -72,7 +72,7 @@ static void begin_swap(struct pump *pump, int socket) {
 static comm_result_t create_link(struct pump *pump, int socket) {
     const struct carrier *carrier = &pump->all->carrier;
     begin_swap(pump, socket);
-    if (pump->all->mender && pump->link.sending) pump_name_way(pump, pump->way);
+    if (pump->all->mender) pump_name_way(pump, pump->way);
     void *created = NULL;
     error_format("it gave no reason");
     COMM_TRY(carrier->table->create(&created, carrier->context, &pump->ring, pump->address));

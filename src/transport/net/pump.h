@@ -62,7 +62,7 @@ struct pump {
     comm_result_t error;
     char error_text[ERROR_MESSAGE_BYTES / 2]; /* or why it was last cut */
     uint32_t cuts;                            /* faults that have halted it */
-    char way[BOOTSTRAP_PATH_NAME_BYTES];      /* by which a sending end last moved data */
+    char way[BOOTSTRAP_PATH_NAME_BYTES];      /* by which it last moved data */
     struct healing healing;
     struct meter *meter; /* NULL at the end that does not time the link */
     int64_t timed_ns;    /* zero, or when the slots that are next to finish set out */

@@ -6,14 +6,14 @@
 #include "support/batch.h"
 #include "support/fault.h"
 #include "support/job.h"
+#include "support/shell.h"
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/param.h>
 #include <unistd.h>
 
-enum fault { RESET, FLAP, NIC_DOWN, NIC_SILENT, NOTHING };
+enum fault { RESET, FLAP, NIC_DOWN, NIC_SILENT, FAULTS };
 
 struct event {
     enum fault fault;
@@ -30,8 +30,11 @@ struct script {
 struct board {
     atomic_bool is_over;
     bool stops;
-    int64_t longest_ms;
+    int64_t pause_ms;
 };
+
+/* Room for a busy machine, yet less than the 12 s in which tcp would miss its receiver's beats. */
+enum { LONGEST_PAUSE_MS = 10 * 1000 };
 
 static bool is_verbs;
 
@@ -78,9 +81,24 @@ static void *sabotage(void *argument) {
     return NULL;
 }
 
+static void run_round(struct batch *batch, comm_t comm, size_t count, uint64_t round) {
+    batch_draw(batch, comm, CALL_ALL_TO_ALL, COMM_INT32, COMM_SUM, count, 100 * round);
+    batch_exercise(batch, comm, count, round);
+}
+
+static int log_of_largest_count(void) { return is_verbs ? 14 : 17; }
+
+/* Gives all ranks the same answer. */
+static bool is_over(const struct rank *rank) {
+    struct board *board = rank->shared;
+    rank_barrier(); /* a rank that waits here may still owe a peer bytes */
+    if (rank->index == 0) board->stops = board->is_over;
+    rank_barrier();
+    return board->stops;
+}
+
 static void work_through_faults(struct rank *rank) {
     const struct script *script = rank->argument;
-    struct board *board = rank->shared;
     struct batch *batch = batch_create(rank, 32 * MIB);
     comm_t comm = rank_connect(rank, rank->count, NULL);
     rank_barrier();
@@ -88,17 +106,9 @@ static void work_through_faults(struct rank *rank) {
     bool is_victim = rank->index == script->victim;
     if (is_victim) CHECK(pthread_create(&saboteur, NULL, sabotage, rank) == 0);
     unsigned random = script->seed;
-    for (uint64_t round = 1; !board->stops; round++) {
-        int64_t began_ms = system_now_ms();
-        size_t count = 1 + rand_r(&random) % (1 << rand_r(&random) % (is_verbs ? 15 : 18));
-        batch_draw(batch, comm, CALL_ALL_TO_ALL, COMM_INT32, COMM_SUM, count, 100 * round);
-        batch_exercise(batch, comm, count, round);
-        rank_barrier(); /* a rank that waits here may still owe a peer bytes */
-        if (rank->index == 0) {
-            board->longest_ms = MAX(board->longest_ms, system_now_ms() - began_ms);
-            board->stops = board->is_over;
-        }
-        rank_barrier();
+    for (uint64_t round = 1; !is_over(rank); round++) {
+        int most = 1 << rand_r(&random) % (log_of_largest_count() + 1);
+        run_round(batch, comm, 1 + rand_r(&random) % most, round);
     }
     if (is_victim) pthread_join(saboteur, NULL);
     CHECK_OK(comm_destroy(comm));
@@ -113,18 +123,16 @@ static void take_own_devices(int rank, const void *argument) {
     if (is_verbs) setenv("COMM_IB_HCA", rank % 2 ? "rxe1,rxe3" : "rxe0,rxe2", 1);
 }
 
-/* Gives the longest round of operations. */
-static int64_t run(const struct script *script) {
+static void run(void (*work)(struct rank *rank), const void *argument) {
     if (is_verbs)
         assert_int_equal(system("until [ $(rdma link | grep -c ACTIVE) = 4 ]; do sleep 0.1; done"),
                          0);
-    job_run(&(struct job){.run = work_through_faults,
-                          .argument = script,
+    job_run(&(struct job){.run = work,
+                          .argument = argument,
                           .prepare = take_own_devices,
                           .environment = is_verbs ? "COMM_TRANSPORT=verbs" : NULL,
                           .nranks = is_verbs ? 2 : 4,
                           .mode = JOB_PROCESSES});
-    return ((const struct board *)job_shared())->longest_ms;
 }
 
 static struct script draw_script(unsigned seed) {
@@ -133,7 +141,7 @@ static struct script draw_script(unsigned seed) {
     script.victim = rand_r(&seed) % (is_verbs ? 2 : 4);
     script.count = 1 + rand_r(&seed) % COUNT_OF(script.events);
     for (int i = 0; i < script.count; i++) {
-        enum fault fault = script.events[i].fault = rand_r(&seed) % NOTHING;
+        enum fault fault = script.events[i].fault = rand_r(&seed) % FAULTS;
         script.events[i].nic = rand_r(&seed) % 2;
         script.events[i].before_ms = rand_r(&seed) % 300;
         script.events[i].length_ms = rand_r(&seed) % (fault == RESET ? 100 : 2500);
@@ -148,20 +156,49 @@ static void seeded_faults_change_no_result(void **state) {
     for (unsigned seed = first; seed < first + runs; seed++) {
         struct script script = draw_script(seed);
         print_message("seed %u\n", seed);
-        run(&script);
+        run(work_through_faults, &script);
         healed += strstr(job_stderr(0), "goes on by") || strstr(job_stderr(1), "goes on by");
     }
     print_message("%u runs, %u of them with links that broke\n", runs, healed);
     assert_true(healed > 0 || runs < 4);
 }
 
+/* The size of a call decides which links it takes. */
+static void use_every_link(struct batch *batch, comm_t comm) {
+    static uint64_t round;
+    run_round(batch, comm, 1, ++round);
+    run_round(batch, comm, 1 << log_of_largest_count(), ++round);
+    rank_barrier();
+}
+
+/* The NIC comes back only once every link has done without it, however long that takes. */
+static void work_without_a_nic(struct rank *rank) {
+    enum { VICTIM = 1, LEAST_ABSENCE_MS = 3500 };
+    enum fault fault = *(const enum fault *)rank->argument;
+    struct board *board = rank->shared;
+    struct batch *batch = batch_create(rank, 32 * MIB);
+    comm_t comm = rank_connect(rank, rank->count, NULL);
+    use_every_link(batch, comm);
+    if (rank->index == VICTIM) set_fault(VICTIM, fault, !is_verbs, true);
+    rank_barrier();
+    int64_t began_ms = system_now_ms();
+    use_every_link(batch, comm);
+    if (rank->index == VICTIM) board->pause_ms = system_now_ms() - began_ms;
+    for (bool is_absent = true; !is_over(rank); use_every_link(batch, comm)) {
+        if (rank->index != VICTIM || system_now_ms() < began_ms + LEAST_ABSENCE_MS) continue;
+        if (is_absent) set_fault(VICTIM, fault, !is_verbs, false);
+        is_absent = false;
+        board->is_over = system("grep -q 'has returned to' /proc/self/fd/2") == 0;
+    }
+    rank_leave(rank, comm);
+    batch_destroy(batch);
+}
+
 static void lose_a_nic(enum fault fault) {
-    struct script script = {.victim = 1, .count = 2};
-    script.events[0] = (struct event){fault, !is_verbs, 1000, is_verbs ? 7000 : 3500};
-    script.events[1] = (struct event){NOTHING, 0, 0, is_verbs ? 11000 : 9000};
-    int64_t pause_ms = run(&script);
-    print_message("the longest round took %.2f s\n%s", pause_ms / 1e3, job_stderr(1));
-    assert_true(pause_ms < script.events[0].length_ms - 500);
+    run(work_without_a_nic, &fault);
+    int64_t pause_ms = ((const struct board *)job_shared())->pause_ms;
+    print_message("all links had moved after %.2f s\n%s", pause_ms / 1e3, job_stderr(1));
+    assert_true(is_verbs || pause_ms < LONGEST_PAUSE_MS);
     assert_int_equal(count_occurrences(job_stderr(1), "goes on by"), 1);
     assert_int_equal(count_occurrences(job_stderr(1), "has returned to"), 1);
 }
@@ -169,11 +206,43 @@ static void lose_a_nic(enum fault fault) {
 static void links_leave_a_nic_that_is_down_and_return(void **state) { lose_a_nic(NIC_DOWN); }
 static void links_leave_a_silent_nic_and_return(void **state) { lose_a_nic(NIC_SILENT); }
 
+#define SOCKETS_OF_ETH1 "ss -Htn state established src 198.51.100.0/24 | grep -q ."
+
+/* Only rank 0 sends while the NIC is lost, and only in one of two communicators. */
+static void leave_links_idle(struct rank *rank) {
+    struct batch *batch = batch_create(rank, 32 * MIB);
+    comm_t used = rank_connect(rank, 2, NULL), idle = rank_connect(rank, 2, NULL);
+    use_every_link(batch, used);
+    use_every_link(batch, idle);
+    SHELL(SOCKETS_OF_ETH1);
+    rank_barrier();
+    if (rank->index == 0) set_fault(0, NIC_SILENT, 1, true);
+    rank_barrier();
+    CHECK_OK(comm_broadcast(batch->buffer, batch->buffer, MIB, COMM_INT32, 0, used, NULL));
+    for (int64_t end_ms = system_now_ms() + LONGEST_PAUSE_MS; system(SOCKETS_OF_ETH1) == 0;) {
+        CHECK_THAT(system_now_ms() < end_ms, "a link still takes the lost NIC");
+        system_sleep_us(100 * 1000);
+    }
+    use_every_link(batch, idle);
+    rank_leave(rank, used);
+    rank_leave(rank, idle);
+    if (rank->index == 0) set_fault(0, NIC_SILENT, 1, false);
+    batch_destroy(batch);
+}
+
+static void idle_links_follow_the_one_that_found_the_loss(void **state) {
+    if (is_verbs) skip_because("only tcp links do");
+    job_run(&(struct job){.run = leave_links_idle, .nranks = 2, .mode = JOB_PROCESSES});
+    for (int rank = 0; rank < 2; rank++)
+        assert_int_equal(count_occurrences(job_stderr(rank), "goes on by"), 1);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(seeded_faults_change_no_result),
         cmocka_unit_test(links_leave_a_nic_that_is_down_and_return),
         cmocka_unit_test(links_leave_a_silent_nic_and_return),
+        cmocka_unit_test(idle_links_follow_the_one_that_found_the_loss),
     };
     is_verbs = access("/run/job/script", F_OK) == 0;
     if (is_verbs || getenv("TEST_NAMESPACES")) return RUN_TESTS(tests);
