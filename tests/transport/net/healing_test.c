@@ -33,8 +33,8 @@ struct board {
     int64_t pause_ms;
 };
 
-/* Room for a busy machine, yet less than the 12 s in which tcp would miss its receiver's beats. */
-enum { LONGEST_PAUSE_MS = 10 * 1000 };
+/* For all links together, on a busy machine. */
+enum { LONGEST_PAUSE_MS = 6500 };
 
 static bool is_verbs;
 
@@ -173,7 +173,7 @@ static void use_every_link(struct batch *batch, comm_t comm) {
 
 /* The NIC comes back only once every link has done without it, however long that takes. */
 static void work_without_a_nic(struct rank *rank) {
-    enum { VICTIM = 1, LEAST_ABSENCE_MS = 3500 };
+    enum { VICTIM = 1 };
     enum fault fault = *(const enum fault *)rank->argument;
     struct board *board = rank->shared;
     struct batch *batch = batch_create(rank, 32 * MIB);
@@ -184,11 +184,16 @@ static void work_without_a_nic(struct rank *rank) {
     int64_t began_ms = system_now_ms();
     use_every_link(batch, comm);
     if (rank->index == VICTIM) board->pause_ms = system_now_ms() - began_ms;
-    for (bool is_absent = true; !is_over(rank); use_every_link(batch, comm)) {
-        if (rank->index != VICTIM || system_now_ms() < began_ms + LEAST_ABSENCE_MS) continue;
-        if (is_absent) set_fault(VICTIM, fault, !is_verbs, false);
-        is_absent = false;
-        board->is_over = system("grep -q 'has returned to' /proc/self/fd/2") == 0;
+    for (int64_t back_ms = 0; !is_over(rank); use_every_link(batch, comm)) {
+        int64_t now_ms = system_now_ms();
+        if (rank->index != VICTIM || now_ms < began_ms + (is_verbs ? 7000 : 3500)) continue;
+        if (!back_ms) {
+            set_fault(VICTIM, fault, !is_verbs, false);
+            back_ms = now_ms;
+        }
+        /* Long enough for a second warning to show. */
+        board->is_over = now_ms >= back_ms + (is_verbs ? 11000 : 9000) &&
+                         system("grep -q 'has returned to' /proc/self/fd/2") == 0;
     }
     rank_leave(rank, comm);
     batch_destroy(batch);
@@ -198,7 +203,7 @@ static void lose_a_nic(enum fault fault) {
     run(work_without_a_nic, &fault);
     int64_t pause_ms = ((const struct board *)job_shared())->pause_ms;
     print_message("all links had moved after %.2f s\n%s", pause_ms / 1e3, job_stderr(1));
-    assert_true(is_verbs || pause_ms < LONGEST_PAUSE_MS);
+    assert_true(pause_ms < LONGEST_PAUSE_MS);
     assert_int_equal(count_occurrences(job_stderr(1), "goes on by"), 1);
     assert_int_equal(count_occurrences(job_stderr(1), "has returned to"), 1);
 }
