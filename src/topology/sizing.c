@@ -17,7 +17,7 @@ enum {
     PCIE_BLOCK_GIGABYTES_S = 5,      /* where a NIC's slots are in host memory */
     TCP_CHANNELS = 16,               /* each takes a socket for every link */
     RDMA_SLOT_BYTES = 256 * KIB,     /* a channel has one piece on the network at a time */
-    LONGEST_RING_SLOT_BYTES = 512 * KIB,
+    LONGEST_SLOT_BYTES = 512 * KIB,
     RDMA_HOP_US = 6,
     FEW_CHANNELS = 16, /* beyond this, two slots each keep a network busy */
 };
@@ -145,14 +145,32 @@ static void drop_rings_without_a_channel(struct plan *plan) {
     plan->ring_count = plan->channels;
 }
 
-/* A team stands still at the fence after each slot. With few blocks, no others fill that time, so
- * the ring keeps its memory in longer slots. */
-static void keep_to_limit(struct plan *plan, int most_blocks) {
-    uint64_t ring_bytes = (uint64_t)plan->blocks * plan->ring_slot_bytes;
+/* A team stands still at the fence after each slot. Where a limit has divided the blocks by
+ * `fewer`, no others fill that time, so their memory goes into longer slots. */
+static uint32_t lengthen(uint32_t slot_bytes, int fewer, uint64_t most_bytes) {
+    for (; fewer >= 2 && 2ULL * slot_bytes <= most_bytes; fewer /= 2) slot_bytes *= 2;
+    return slot_bytes;
+}
+
+/* Gives the factor by which the blocks have become fewer. */
+static int keep_to_limit(struct plan *plan, int most_blocks) {
+    int unlimited = plan->blocks;
     limit_blocks(plan, most_blocks, "COMM_MAX_BLOCKS or the config allows no more");
-    while (plan->on_gpu && plan->ring_slot_bytes < LONGEST_RING_SLOT_BYTES &&
-           2ULL * plan->ring_slot_bytes * plan->blocks <= ring_bytes)
-        plan->ring_slot_bytes *= 2;
+    int fewer = unlimited / plan->blocks;
+    plan->ring_slot_bytes = lengthen(plan->ring_slot_bytes, fewer, LONGEST_SLOT_BYTES);
+    return fewer;
+}
+
+/* They grow only over NVLink, since a block outruns PCIe as it is, and only into what the budget
+ * has left. The first link to each peer is deep. */
+static uint32_t transfer_slot_bytes(const struct plan *plan, int fewer) {
+    if (!plan->on_gpu) return plan->local.slot_bytes;
+    uint32_t bytes = MIN(plan->local.slot_bytes, wanted[sizing_path(plan)].slot_bytes);
+    if (plan->largest_host == 1 || plan->host_path > PATH_NVLINK) return bytes;
+    uint64_t slots = (uint64_t)(plan->largest_host - 1) *
+                     (FIFO_HEADERS + plan->local.depth * (plan->transfer_channels - 1));
+    uint64_t left = budget_bytes(plan) - MIN(link_bytes(plan), budget_bytes(plan));
+    return lengthen(bytes, fewer, MIN(LONGEST_SLOT_BYTES, left / slots));
 }
 
 static void fit_to_memory(struct plan *plan) {
@@ -188,13 +206,12 @@ comm_result_t sizing_choose(struct plan *plan, const struct settings *settings) 
         COMM_TRY(limit_to_resident_blocks(plan));
     else
         limit_blocks(plan, 1, "the calling thread does the work");
-    if (settings->max_blocks > 0) keep_to_limit(plan, settings->max_blocks);
+    int fewer = settings->max_blocks > 0 ? keep_to_limit(plan, settings->max_blocks) : 1;
     if (plan->on_gpu) fit_to_memory(plan);
     plan->channels = 2 * plan->blocks;
     plan->transfer_channels = plan->waiting_blocks = MIN(plan->waiting_blocks, plan->blocks);
     if (plan->networked) size_network(plan);
-    plan->transfer_slot_bytes = plan->on_gpu ? MIN(plan->local.slot_bytes, wanted[path].slot_bytes)
-                                             : plan->local.slot_bytes;
+    plan->transfer_slot_bytes = transfer_slot_bytes(plan, fewer);
     if (plan->ring_count > plan->channels) drop_rings_without_a_channel(plan);
     return COMM_SUCCESS;
 }

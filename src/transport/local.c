@@ -60,8 +60,8 @@ size_t local_inbox_bytes(const struct member *me, int peer, bool sending) {
 }
 
 size_t local_largest_inbox_bytes(const struct plan *plan) {
-    size_t slot_bytes =
-        MAX(plan->local.slot_bytes, plan->ring_slot_bytes) + 2 * (size_t)plan->local.line_bytes;
+    size_t longest = MAX(plan->ring_slot_bytes, plan->transfer_slot_bytes);
+    size_t slot_bytes = MAX(plan->local.slot_bytes, longest) + 2 * (size_t)plan->local.line_bytes;
     size_t slots = (size_t)channel_count(plan) * plan->local.depth + FIFO_HEADERS,
            page_bytes = getpagesize();
     return roundup(channel_count(plan) * sizeof(struct fifo_control) + slots * slot_bytes,
