@@ -6,11 +6,19 @@
 #include <sched.h>
 #include <sys/param.h>
 
+static void describe_cores(struct rank_facts *facts) {
+    cpu_set_t cores;
+    facts->cores = 1;
+    facts->first_core = 0;
+    if (sched_getaffinity(0, sizeof cores, &cores) != 0) return;
+    facts->cores = CPU_COUNT(&cores);
+    while (!CPU_ISSET(facts->first_core, &cores)) facts->first_core++;
+}
+
 static comm_result_t describe_rank(const struct generation_owner *owner, struct rank_facts *facts) {
     facts->host = bootstrap_host_token(owner->settings);
     facts->process = system_process_token();
-    cpu_set_t cores;
-    facts->cores = sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
+    describe_cores(facts);
     facts->device = owner->gpu->device;
     facts->denied_transports = owner->settings->denied_transports;
     facts->gpu_sharers = owner->gpu_sharers;

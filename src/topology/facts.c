@@ -120,6 +120,14 @@ static hwloc_obj_t nearest_node(const struct rank_facts *facts) {
     return hwloc_get_numanode_obj_by_os_index(machine->topology, facts->place.numa_node);
 }
 
+int facts_core_share(const struct rank_facts *facts, int nranks, int rank) {
+    int sharers = 1;
+    for (int other = 0; other < nranks; other++)
+        sharers += other != rank && facts[other].host == facts[rank].host &&
+                   facts[other].first_core == facts[rank].first_core;
+    return facts[rank].cores / sharers;
+}
+
 /* Only ever narrows the thread's cores, so a launcher's or a container's binding holds. */
 void facts_bind_thread(const struct rank_facts *facts) {
     pthread_mutex_lock(&lock);

@@ -36,6 +36,7 @@ struct rank_facts {
     uint64_t host, process;
     uint64_t peer_access; /* bit i: this rank can write the GPU memory of its host's i-th rank */
     int32_t cores;        /* that this rank may run on */
+    int32_t first_core;   /* the lowest of them */
     int32_t device;       /* CUDA ordinal, or COMM_DEVICE_HOST */
     int32_t multiprocessors;
     int32_t gpu_sharers;       /* ranks known to be on its GPU, in whatever communicator; or zero */
@@ -50,6 +51,10 @@ struct rank_facts {
     struct nearest_nics nics;
     int32_t posed_gpus; /* if the three above are those of another machine, its number of GPUs */
 };
+
+/* A rank's cores, divided among the ranks of its host that have the same. Launchers give two ranks
+ * either the same cores or none in common. */
+int facts_core_share(const struct rank_facts *facts, int nranks, int rank);
 
 /* Given what the callers filled in for all ranks: whether facts_detect could change anything. */
 bool facts_worth_detecting(const struct rank_facts *facts, int nranks,

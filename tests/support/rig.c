@@ -39,12 +39,14 @@ comm_result_t rig_open(struct rig *rig, struct rank *rank) {
     COMM_TRY(bootstrap_join(&rig->peers, id, rank->index, rank->count, COMM_SUCCESS, &control));
 
     for (int i = 0; i < rank->count; i++)
-        rig->facts[i] =
-            (struct rank_facts){.host = i, .process = i, .cores = 16, .device = COMM_DEVICE_HOST};
+        rig->facts[i] = (struct rank_facts){.host = rig->on_one_host ? 0 : i,
+                                            .process = i,
+                                            .cores = 16,
+                                            .device = COMM_DEVICE_HOST};
     RIG_OK(plan_create(&rig->plan, rig->facts, rank->count, &rig->settings));
 
     struct network_owner owner = {rig->peers,  &rig->settings, rig->plan, &rig->failure,
-                                  rank->index, rig->threaded,  NULL,      NULL};
+                                  rank->index, rig->threaded,  NULL,      &rig->journal};
     comm_result_t result = network_open(&rig->network, &owner);
     return result == COMM_SUCCESS ? result : failure_raise(&rig->failure, result);
 }

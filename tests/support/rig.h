@@ -15,6 +15,7 @@ struct rig_link {
 struct rig {
     /* Set by the test; all may be zero. */
     bool threaded;
+    bool on_one_host;
     uint32_t (*length_of)(
         uint64_t slot); /* else a mix of all lengths that are special to someone */
     bool as_dma_buf;    /* payloads come as descriptors of ordinary memory */
@@ -31,7 +32,7 @@ struct rig {
     struct rig_link links[RIG_MAX_LINKS];
 };
 
-/* Collective. Each rank poses as a host with 16 cores. Call rig_close whatever the result. */
+/* Collective. A host has 16 cores. Call rig_close whatever the result. */
 comm_result_t rig_open(struct rig *rig, struct rank *rank);
 void rig_close(struct rig *rig);
 

@@ -240,6 +240,36 @@ static void blocks_of_ranks_that_share_a_gpu_fit_on_it(void **state) {
         }
 }
 
+static void few_blocks_get_longer_slots_within_the_budget(void **state) {
+    for (int nranks = 2; nranks <= 16; nranks++)
+        for (int limit = 1; limit <= 8; limit++) {
+            deal(nranks, 1);
+            for (int rank = 0; rank < nranks; rank++) give_gpu(rank, 0);
+            settings.max_blocks = limit;
+            make_plan(nranks);
+        }
+    deal(4, 1);
+    settings.max_blocks = 2;
+    make_plan(4);
+    assert_int_equal(plan->transfer_slot_bytes, plan->local.slot_bytes); /* over PCIe */
+    for (int rank = 0; rank < 4; rank++) facts[rank].nvlinks.switch_gigabytes_s = 450;
+    make_plan(4);
+    assert_int_equal(plan->ring_slot_bytes, 512 << 10);
+    assert_int_equal(plan->transfer_slot_bytes, 512 << 10);
+}
+
+static void ranks_divide_the_cores_that_they_have_in_common(void **state) {
+    deal(16, 2);
+    for (int rank = 0; rank < 16; rank++) facts[rank].cores = 96;
+    assert_int_equal(facts_core_share(facts, 16, 3), 12);
+    for (int rank = 0; rank < 16; rank++) { /* bound to two sockets */
+        facts[rank].cores = 48;
+        facts[rank].first_core = rank < 4 ? 0 : 48;
+    }
+    assert_int_equal(facts_core_share(facts, 16, 3), 24);
+    assert_int_equal(facts_core_share(facts, 16, 4), 8);
+}
+
 static void impossible_requests_name_their_cause(void **state) {
     deal(33, 1);
     settings.algorithm = ALGORITHM_DIRECT;
@@ -381,6 +411,8 @@ int main(void) {
         cmocka_unit_test(a_cube_mesh_is_filled_however_it_is_wired),
         cmocka_unit_test(instances_of_one_gpu_go_through_the_host),
         cmocka_unit_test(blocks_of_ranks_that_share_a_gpu_fit_on_it),
+        cmocka_unit_test(few_blocks_get_longer_slots_within_the_budget),
+        cmocka_unit_test(ranks_divide_the_cores_that_they_have_in_common),
         cmocka_unit_test(impossible_requests_name_their_cause),
         cmocka_unit_test(settings_force_algorithm_and_protocol),
         cmocka_unit_test(uneven_hosts_take_flat_algorithms),

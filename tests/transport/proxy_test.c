@@ -2,6 +2,7 @@
 #include "base/system.h"
 #include "support/fault.h"
 #include "support/rig.h"
+#include <sys/resource.h>
 #include <time.h>
 
 static int count_helpers(void) { return count_threads("comm", "comm-proxy-bulk\n"); }
@@ -28,6 +29,40 @@ static void helpers_start_only_for_large_slots(void **state) {
                           .environment = "COMM_TRANSPORT=tcp",
                           .nranks = 2,
                           .mode = JOB_PROCESSES});
+}
+
+static long count_naps(void) {
+    struct rusage usage;
+    CHECK(getrusage(RUSAGE_SELF, &usage) == 0);
+    return usage.ru_nvcsw;
+}
+
+static void wait_behind_a_kernel(struct rank *rank) {
+    struct rig rig = {.threaded = true, .on_one_host = true, .length_of = rig_full_length};
+    RIG_OK(rig_open(&rig, rank));
+    for (int peer = 0; peer < rank->count; peer++)
+        for (int sending = 0; sending < 2 && peer != rank->index; sending++)
+            rig_add(&rig, peer, 0, sending);
+    network_announce(rig.network, 1);
+    RIG_OK(rig_stream(&rig, 50));
+    bool is_crowded = rank->count > 2;
+    CHECK_THAT(count_helpers() == (is_crowded ? 0 : 2), "%d helpers", count_helpers());
+
+    rank_barrier();
+    long naps = -count_naps();
+    system_sleep_us(1000 * 1000);
+    naps += count_naps();
+    CHECK_THAT((naps > 200) == is_crowded, "%ld naps", naps);
+    RIG_OK(rig_stream(&rig, 50));
+    rig_close(&rig);
+}
+
+static void the_proxy_spins_and_has_helpers_only_if_its_rank_has_cores_to_spare(void **state) {
+    for (int nranks = 2; nranks <= 4; nranks += 2)
+        job_run(&(struct job){.run = wait_behind_a_kernel,
+                              .environment = "COMM_TRANSPORT=tcp",
+                              .nranks = nranks,
+                              .mode = JOB_PROCESSES});
 }
 
 static void rest_after_work(struct rank *rank) {
@@ -66,6 +101,7 @@ static void an_idle_proxy_takes_under_one_percent_and_finds_new_work_unasked(voi
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(helpers_start_only_for_large_slots),
+        cmocka_unit_test(the_proxy_spins_and_has_helpers_only_if_its_rank_has_cores_to_spare),
         cmocka_unit_test(an_idle_proxy_takes_under_one_percent_and_finds_new_work_unasked),
     };
     return RUN_TESTS(tests);

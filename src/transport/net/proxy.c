@@ -15,6 +15,9 @@ enum {
     LONGEST_NAP_NS = 1 << 27,
     LONGEST_SENDING_NAP_NS = 1 << 23,   /* while a slot waits for its receiver */
     HELPER_LIFE_NS = 500 * 1000 * 1000, /* after the last large slot */
+    /* On few cores, a thread that spins through a long wait slows the program that it waits for. */
+    DOZE_AFTER_NS = 100 * 1000,
+    DOZE_NS = 20 * 1000,
 };
 
 /* The threads of one CUDA context, and the communicators that they serve. */
@@ -28,6 +31,7 @@ struct crew {
     int arrivals;     /* an epoll set of the members' own */
     atomic_bool stopping, woken, napping;
     struct helpers helpers;
+    atomic_int cores; /* the rank's share, by the communicator in which that is least */
 
     pthread_rwlock_t lock; /* threads read the lists, for a pass at a time */
     struct proxy *members;
@@ -121,6 +125,18 @@ static void survey(struct crew *crew, int64_t now_ns) {
     }
 }
 
+/* With the crew's own thread, under half of the cores: the program and the kernel's side of TCP
+ * need theirs. */
+static int spare_threads(const struct crew *crew) { return MAX(crew->cores * 3 / 8 - 1, 0); }
+
+/* Only a socket ends a nap when something arrives. */
+static bool may_doze(const struct crew *crew, int64_t idle_ns) {
+    if (idle_ns < DOZE_AFTER_NS || spare_threads(crew) > 0) return false;
+    for (const struct proxy *proxy = crew->busy; proxy; proxy = proxy->next_busy)
+        if (proxy->pumps->arrivals < 0) return false;
+    return true;
+}
+
 /* Gives the time for which the thread may nap, and raises `*active_ns` if anything moved. */
 static int64_t serve(struct crew *crew, int64_t now_ns, int64_t *active_ns) {
     if (crew->needs_survey || crew->woken || now_ns >= crew->survey_ns) survey(crew, now_ns);
@@ -131,7 +147,7 @@ static int64_t serve(struct crew *crew, int64_t now_ns, int64_t *active_ns) {
             crew->needs_survey = true;
         *active_ns = MAX(*active_ns, proxy->active_ns);
     }
-    if (crew->busy) return 0;
+    if (crew->busy) return may_doze(crew, now_ns - *active_ns) ? DOZE_NS : 0;
     crew->needs_survey = true;
     return crew->survey_ns - now_ns;
 }
@@ -154,9 +170,8 @@ static void *run(void *argument) {
         pthread_rwlock_rdlock(&crew->lock);
         int64_t nap_ns = serve(crew, now_ns, &active_ns);
         pthread_rwlock_unlock(&crew->lock);
-        /* Under half of the cores: the program and the kernel's side of TCP need theirs. */
         if (now_ns - crew->helpers.bulk_ns < HELPER_SPIN_NS)
-            helpers_call(&crew->helpers, crew->place.cores * 3 / 8 - 1);
+            helpers_call(&crew->helpers, spare_threads(crew));
         else if (now_ns - crew->helpers.bulk_ns > HELPER_LIFE_NS)
             helpers_dismiss(&crew->helpers);
         if (nap_ns > 0 && !crew->stopping)
@@ -200,12 +215,15 @@ static comm_result_t find_crew(struct proxy *proxy) {
         *crew = (struct crew){.next = crews,
                               .context = context,
                               .place = *place,
+                              .cores = place->cores,
                               .bell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK),
                               .arrivals = epoll_create1(EPOLL_CLOEXEC),
                               .lock = PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP};
         helpers_init(&crew->helpers, help, crew);
         crews = crew;
     }
+    int cores = facts_core_share(owner->plan->facts, owner->plan->nranks, owner->rank);
+    crew->cores = MIN(crew->cores, cores);
     crew->references++;
     proxy->crew = crew;
     if (crew->bell >= 0 && crew->arrivals >= 0) return COMM_SUCCESS;

@@ -2,7 +2,8 @@
  *
  * It spins on a communicator while slots move or kernels are queued, and then visits it less and
  * less often. Where the processor does the copying, helpers join it for as long as large slots
- * move. Any thread takes any pump, so the load evens out whichever channels are in use. */
+ * move; or, if the rank has no cores for them, it dozes through lulls. Any thread takes any pump,
+ * so the load evens out whichever channels are in use. */
 #ifndef COMM_TRANSPORT_NET_PROXY_H
 #define COMM_TRANSPORT_NET_PROXY_H
 
