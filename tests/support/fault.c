@@ -73,18 +73,36 @@ int count_occurrences(const char *text, const char *word) {
     return count;
 }
 
-int count_threads(const char *file, const char *text) {
-    char line[128];
-    snprintf(line, sizeof line, "/proc/self/task/*/%s", file);
+/* Adds up what `measure` gives for that file of each thread. */
+static long sum_over_threads(const char *file, long (*measure)(const char *, const char *),
+                             const char *text) {
+    char content[4096];
+    snprintf(content, sizeof content, "/proc/self/task/*/%s", file);
     glob_t threads;
-    CHECK(glob(line, 0, NULL, &threads) == 0);
-    int count = 0;
+    CHECK(glob(content, 0, NULL, &threads) == 0);
+    long sum = 0;
     for (size_t i = 0; i < threads.gl_pathc; i++) {
         FILE *opened = fopen(threads.gl_pathv[i], "r");
         if (!opened) continue;
-        count += fgets(line, sizeof line, opened) && strstr(line, text);
+        content[fread(content, 1, sizeof content - 1, opened)] = 0;
         fclose(opened);
+        sum += *content ? measure(content, text) : 0;
     }
     globfree(&threads);
-    return count;
+    return sum;
 }
+
+static long has_text(const char *content, const char *text) {
+    return strstr(content, text) != NULL;
+}
+
+int count_threads(const char *file, const char *text) {
+    return (int)sum_over_threads(file, has_text, text);
+}
+
+static long naps_if_named(const char *status, const char *name) {
+    const char *naps = strstr(status, "\nvoluntary_ctxt_switches:");
+    return naps && strstr(status, name) ? strtol(strchr(naps, ':') + 1, NULL, 10) : 0;
+}
+
+long count_proxy_naps(void) { return sum_over_threads("status", naps_if_named, "\tcomm-proxy\n"); }

@@ -26,8 +26,11 @@ int connect_to_loopback(int port);
 /* Of a directory, without those that start with a dot. */
 int count_entries(const char *path);
 
-/* Of this process's threads, those whose `file` under /proc has `text` in its first line. */
+/* Of this process's threads, those whose `file` under /proc has `text` in it. */
 int count_threads(const char *file, const char *text);
+
+/* How often the process's proxy threads have gone to sleep. */
+long count_proxy_naps(void);
 
 int count_occurrences(const char *text, const char *word);
 

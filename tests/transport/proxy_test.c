@@ -2,7 +2,6 @@
 #include "base/system.h"
 #include "support/fault.h"
 #include "support/rig.h"
-#include <sys/resource.h>
 #include <time.h>
 
 static int count_helpers(void) { return count_threads("comm", "comm-proxy-bulk\n"); }
@@ -31,12 +30,6 @@ static void helpers_start_only_for_large_slots(void **state) {
                           .mode = JOB_PROCESSES});
 }
 
-static long count_naps(void) {
-    struct rusage usage;
-    CHECK(getrusage(RUSAGE_SELF, &usage) == 0);
-    return usage.ru_nvcsw;
-}
-
 static void wait_behind_a_kernel(struct rank *rank) {
     struct rig rig = {.threaded = true, .on_one_host = true, .length_of = rig_full_length};
     RIG_OK(rig_open(&rig, rank));
@@ -49,10 +42,10 @@ static void wait_behind_a_kernel(struct rank *rank) {
     CHECK_THAT(count_helpers() == (is_crowded ? 0 : 2), "%d helpers", count_helpers());
 
     rank_barrier();
-    long naps = -count_naps();
+    long naps = -count_proxy_naps();
     system_sleep_us(1000 * 1000);
-    naps += count_naps();
-    CHECK_THAT((naps > 200) == is_crowded, "%ld naps", naps);
+    naps += count_proxy_naps();
+    CHECK_THAT(is_crowded ? naps > 200 : naps < 10, "%ld naps", naps);
     RIG_OK(rig_stream(&rig, 50));
     rig_close(&rig);
 }
