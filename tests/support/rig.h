@@ -13,23 +13,22 @@ struct rig_link {
 };
 
 struct rig {
-    /* Set by the test; all may be zero. */
-    bool threaded;
-    bool on_one_host;
-    uint32_t (*length_of)(
-        uint64_t slot); /* else a mix of all lengths that are special to someone */
-    bool as_dma_buf;    /* payloads come as descriptors of ordinary memory */
-
-    struct rank *rank;
-    struct settings settings;
-    struct failure failure;
     struct journal journal;
+    struct rank *rank;
     struct bootstrap *peers;
-    struct rank_facts facts[RIG_MAX_RANKS];
     struct plan *plan;
     struct network *network;
-    int link_count;
+    struct rank_facts facts[RIG_MAX_RANKS];
+    struct failure failure;
     struct rig_link links[RIG_MAX_LINKS];
+    struct settings settings;
+    int link_count;
+
+    /* Set by the test; all may be zero. */
+    bool threaded, on_one_host;
+    bool as_dma_buf; /* payloads come as descriptors of ordinary memory */
+    /* Else a mix of all lengths that are special to someone. */
+    uint32_t (*length_of)(uint64_t slot);
 };
 
 /* Collective. A host has 16 cores. Call rig_close whatever the result. */
