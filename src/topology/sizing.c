@@ -152,11 +152,10 @@ static uint32_t lengthen(uint32_t slot_bytes, int fewer, uint64_t most_bytes) {
     return slot_bytes;
 }
 
-/* Gives the factor by which the blocks have become fewer. */
+/* Gives the factor by which the blocks have become fewer, rounded down. */
 static int keep_to_limit(struct plan *plan, int most_blocks) {
-    int unlimited = plan->blocks;
+    int fewer = plan->blocks / most_blocks;
     limit_blocks(plan, most_blocks, "COMM_MAX_BLOCKS or the config allows no more");
-    int fewer = unlimited / plan->blocks;
     plan->ring_slot_bytes = lengthen(plan->ring_slot_bytes, fewer, LONGEST_SLOT_BYTES);
     return fewer;
 }
