@@ -47,12 +47,15 @@ def fault(name, kind, environment):
     return Job(name, program, 2, torchrun=False, mps=False, environment=environment)
 
 
+def race(*rivals):
+    for job in rivals:
+        job.alternates = True
+    return list(rivals)
+
+
 TURNS = [
-    [with_libcomm(2)],
-    [with_libcomm(4)],
-    [with_nccl(2)],
-    [with_nccl(4)],
-    [on_two_hosts("libcomm-2x2", "")],
+    race(with_libcomm(2), with_nccl(2)),
+    race(with_libcomm(4), with_nccl(4)),
     [
         Job("arrays", "arrays_job.py", 2, torchrun=False),
         Job("no-mps", "torch_job.py 6 ddp", 2, mps=False, environment={"COMM_DEBUG": "info"}),
@@ -60,19 +63,19 @@ TURNS = [
         fault("killed-blocking", "kill", BLOCKING),
         fault("mismatch-blocking", "mismatch", BLOCKING),
     ],
-    # Last, since it can hang on the model wire, and killing it faults MPS's other clients.
-    [on_two_hosts("nccl-2x2", REAL_NCCL)],
+    # Last, since NCCL can hang on the model wire, and killing it faults MPS's other clients.
+    race(on_two_hosts("libcomm-2x2", ""), on_two_hosts("nccl-2x2", REAL_NCCL)),
 ]
-MESH = "torch_mesh_job.py 80"
+MESH = "torch_mesh_job.py 120"
 
 
 def mesh_turns(name, environment):
     """On two hosts it goes by TCP: the model wire launches a kernel, which waits for PyTorch to load
     one, which waits for the send that needs the wire."""
-    turns = [[Job(f"libcomm-{name}", MESH, 8)], [with_nccl(8, f"nccl-{name}", MESH, blocks=8)]]
-    for (job,) in turns:
+    turn = race(Job(f"libcomm-{name}", MESH, 8), with_nccl(8, f"nccl-{name}", MESH, blocks=8))
+    for job in turn:
         job.environment |= environment
-    return turns
+    return [turn]
 
 
 LAST_TURNS = [

@@ -1,5 +1,6 @@
 """Runs multi-rank programs that all load at once, which is slow, and then take turns on the GPU."""
 
+import itertools
 import json
 import os
 import shutil
@@ -25,6 +26,7 @@ class Job:
     torchrun: bool = True  # which ends the other ranks as soon as one dies
     mps: bool = True
     nccl: str = ""  # a real NCCL to preload in place of the drop-in
+    alternates: bool = False  # with the other jobs of its turn, a burst of steps at a time
     environment: dict = field(default_factory=dict)
     processes: list = field(default_factory=list)
 
@@ -62,9 +64,17 @@ class Job:
     def running(self):
         return [process for process in self.processes if process.poll() is None]
 
+    def awaits(self, turn):
+        return len(list(self.folder.glob(f"ready-{turn}-*"))) == self.nranks
+
     def is_loaded(self):
-        ready = len(list(self.folder.glob("ready-*"))) == self.nranks
-        return ready or len(self.running()) < len(self.processes)
+        return self.awaits(1) or len(self.running()) < len(self.processes)
+
+    def run_burst(self, turn):
+        """False if it has ended, or hangs."""
+        (self.folder / f"go-{turn}").touch()
+        wait_until(lambda: self.awaits(turn + 1) or not self.running(), TURN_LIMIT_S)
+        return self.awaits(turn + 1)
 
     def stop(self):
         for process in self.running():
@@ -85,19 +95,30 @@ class Job:
 def wait_until(condition, limit_s):
     deadline = time.monotonic() + limit_s
     while not condition() and time.monotonic() < deadline:
-        time.sleep(0.05)
+        time.sleep(0.02)
+
+
+def alternate(jobs):
+    """Python sets the pace of a step, and a shared machine's speed drifts by a fifth in seconds."""
+    turns = itertools.count(1)
+    while jobs:
+        turn = next(turns)
+        jobs = [job for job in jobs if job.run_burst(turn)]
 
 
 def take_turn(jobs):
-    for job in jobs:
-        (job.folder / "go").touch()
-    wait_until(lambda: not any(job.running() for job in jobs), TURN_LIMIT_S)
+    if all(job.alternates for job in jobs):
+        alternate(jobs)
+    else:
+        for job in jobs:
+            (job.folder / "go").touch()
+        wait_until(lambda: not any(job.running() for job in jobs), TURN_LIMIT_S)
     for job in jobs:
         job.stop()
 
 
 def run(turns):
-    """The jobs of one turn run together, with the GPU to themselves."""
+    """The jobs of one turn run together or alternate, with the GPU to themselves."""
     jobs = [job for turn in turns for job in turn]
     try:
         for job in jobs:

@@ -2,9 +2,11 @@
 
 import ctypes
 import faulthandler
+import itertools
 import json
 import os
 import pickle
+import statistics
 import time
 import traceback
 from contextlib import contextmanager
@@ -19,7 +21,10 @@ if each := os.environ.get("TEST_RANKS_A_HOST"):
     os.environ["WIRE_CLOCKS"] = str(FOLDER / "clocks")
     (FOLDER / "clocks").touch()
 
+BURST_STEPS = 5
+
 _problems = []
+_turns = itertools.count(1)
 
 
 def report(name, value):
@@ -38,11 +43,35 @@ def share(name, make):
 
 
 def wait_for_turn():
-    (FOLDER / f"ready-{RANK}").touch()
-    while not (FOLDER / "go").exists():
-        time.sleep(0.02)
+    turn = next(_turns)
+    faulthandler.cancel_dump_traceback_later()
+    (FOLDER / f"ready-{turn}-{RANK}").touch()
+    while not ((FOLDER / f"go-{turn}").exists() or (FOLDER / "go").exists()):
+        time.sleep(0.01)
     faulthandler.enable()
     faulthandler.dump_traceback_later(float(os.environ["TEST_JOB_LIMIT"]) - 2)
+
+
+class Steps:
+    """Counts and times training steps, in bursts between which a rival job may have a turn."""
+
+    def __init__(self, count):
+        self.count, self.times = count, []
+
+    def __iter__(self):
+        for step in range(self.count):
+            if step and step % BURST_STEPS == 0:
+                wait_for_turn()
+            start = time.perf_counter()
+            yield step
+            self.times.append(time.perf_counter() - start)
+
+    def median_ms(self):
+        """The first burst warms up, and the first step of another waits for the ranks to wake."""
+        steady = [
+            s for step, s in enumerate(self.times) if step > BURST_STEPS and step % BURST_STEPS
+        ]
+        return 1e3 * statistics.median(steady or self.times)
 
 
 def expect(holds, what):

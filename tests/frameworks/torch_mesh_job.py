@@ -1,8 +1,6 @@
 """Tensor, data and pipeline parallel on 8 ranks, with a checkpoint. Usage: torch_mesh_job.py STEPS"""
 
-import statistics
 import sys
-import time
 
 import rank
 import torch
@@ -64,11 +62,11 @@ def train(steps):
     optimiser = torch.optim.SGD(model.parameters(), 0.5, momentum=0.5, foreach=False)
     random = torch.Generator().manual_seed(mesh["data"].get_local_rank())
     inputs = torch.randn(BATCH, WIDTH, generator=random).to(DEVICE)
-    losses, times = [], []
-    for step in range(steps):
+    losses, timed = [], rank.Steps(steps)
+    for step in timed:
         if step == steps // 2:
             restore_from_checkpoint(model)
-        start, parts = time.perf_counter(), []
+        parts = []
         if stage.is_first:
             schedule.step(inputs)
         else:
@@ -78,8 +76,7 @@ def train(steps):
         loss = sum(parts, torch.zeros((), device=DEVICE)).detach()
         dist.all_reduce(loss)
         losses.append(loss.item() / MICROBATCHES / 4)
-        times.append(time.perf_counter() - start)
-    return {"losses": losses, "step_ms": 1e3 * statistics.median(times[len(times) // 8 :])}
+    return {"losses": losses, "step_ms": timed.median_ms()}
 
 
 Block().to(DEVICE)(torch.ones(8, WIDTH, device=DEVICE)).sum().backward()  # loads cuBLAS

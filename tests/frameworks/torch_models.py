@@ -1,17 +1,14 @@
 """Two small training runs, the same on every library: DDP on convolutions, FSDP2 in bfloat16."""
 
-import statistics
-import time
 from itertools import pairwise
 
 import torch
-from rank import NRANKS, RANK
+from rank import NRANKS, RANK, Steps
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 CLASSES = 64
-WARM_UP_STEPS = 5
 
 
 class Convolutions(nn.Sequential):
@@ -77,13 +74,12 @@ def train(name, device, steps, alone=False):
     elif kind is Transformer:
         model = model.bfloat16()
     optimiser = torch.optim.SGD(model.parameters(), kind.learning_rate, momentum=0.9)
-    losses, times = [], []
-    for inputs, labels in batches:
-        start = time.perf_counter()
+    losses, timed = [], Steps(steps)
+    for step in timed:
+        inputs, labels = batches[step]
         loss = nn.functional.cross_entropy(model(inputs).flatten(0, -2).float(), labels.flatten())
         loss.backward()
         optimiser.step()
         optimiser.zero_grad()
         losses.append(loss.item())
-        times.append(time.perf_counter() - start)
-    return {"losses": losses, "step_ms": 1e3 * statistics.median(times[WARM_UP_STEPS:] or times)}
+    return {"losses": losses, "step_ms": timed.median_ms()}
