@@ -66,7 +66,7 @@ TURNS = [
     # Last, since NCCL can hang on the model wire, and killing it faults MPS's other clients.
     race(on_two_hosts("libcomm-2x2", ""), on_two_hosts("nccl-2x2", REAL_NCCL)),
 ]
-MESH = "torch_mesh_job.py 120"
+MESH = "torch_mesh_job.py 80"  # after about 100 steps it diverges, on either library
 
 
 def mesh_turns(name, environment):
