@@ -243,9 +243,12 @@ def wire_targets(results: Results) -> Iterator[Target]:
         limits = [
             sample(figure.time_us / wire_limit_us(shape, case.size), runs[0], case)
             for case, figure in ours.items()
-            if shape in ("2x2", "4x2") and cases(ALL_REDUCE, 256 * MIB)(case)
+            if cases(ALL_REDUCE, 256 * MIB)(case)
         ]
-        yield Target(f"{work}, 256 MiB", "time over the wire's limit", 1.2, limits, at_most=True)
+        if shape in ("2x2", "4x2"):
+            yield Target(
+                f"{work}, 256 MiB", "time over the wire's limit", 1.2, limits, at_most=True
+            )
         errors = [
             sample(100 * abs(figure.predicted_us / figure.time_us - 1), runs[0], case)
             for case, figure in ours.items()
@@ -261,8 +264,9 @@ def wire_targets(results: Results) -> Iterator[Target]:
             if case in ours
         ]
         yield Target(f"{work}, behind 100 ms", "delay", 300, delays, at_most=True, unit=" us")
-        memory = [Sample(runs[0].contenders[OURS]["gpu_mib"], shape)] if shape == "2x4" else []
-        yield Target(work, "GPU memory a rank", 128, memory, at_most=True, unit=" MiB")
+        if shape == "2x4":
+            memory = [Sample(runs[0].contenders[OURS]["gpu_mib"], shape)]
+            yield Target(work, "GPU memory a rank", 128, memory, at_most=True, unit=" MiB")
 
 
 def footprint_targets(results: Results) -> Iterator[Target]:
