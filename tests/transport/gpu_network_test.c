@@ -154,7 +154,7 @@ static void the_proxy_is_awake_for_as_long_as_kernels_are_queued(struct rank *ra
         cuda_graph_exec_t graph = replayed ? device_end_capture(rank->stream) : NULL;
         if (graph) CHECK(sample_proxy() < SAMPLES / 2);
         if (graph) CHECK_CUDA(graph_launch, graph, rank->stream);
-        CHECK(sample_proxy() > SAMPLES / 2);
+        CHECK(sample_proxy() >= SAMPLES - 1);
         stream_release(barrier);
         batch_check(batch);
         CHECK(sample_proxy() < SAMPLES / 2);
