@@ -144,8 +144,7 @@ DEVICE void run_collectives(const gpu_collectives &arguments) {
             note_failure(me.status, me.journal, states[0].sequence, 0);
         return leave_failed(me, COLLECTIVE_EXITS, [&] {
             note_failure_elsewhere(me, arguments.count);
-            for (int i = 0; i < arguments.count; i++)
-                poison(works[i].output, work_poisoned_bytes(&works[i], me.rank));
+            for (int i = 0; i < arguments.count; i++) poison_output(me, works[i]);
         });
     }
     admit_next_kernel();

@@ -70,6 +70,13 @@ DEVICE void poison(char *output, uint64_t bytes) {
     if (tail < bytes) output[tail] = char(0xFF);
 }
 
+DEVICE void poison_output(const gpu_rank &me, const work &work) {
+    FOR_ROLLED (int part = 0; part < POISONED_PARTS; part++) {
+        byte_range range = work_poisoned_range(&work, me.rank, me.nranks, part);
+        poison(work.output + range.offset, range.bytes);
+    }
+}
+
 // All threads of a block that was aborted. Other blocks may have succeeded, or be writing still, so
 // the first to fail waits for the rest and then has `poison_outputs` cover the whole launch.
 template <class Poison>

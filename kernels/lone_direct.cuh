@@ -137,6 +137,6 @@ DEVICE void run_lone_direct(const gpu_lone_direct &arguments, MovePiece move_pie
     }
     leave_failed(arguments.me, COLLECTIVE_EXITS, [&] {
         note_failure_elsewhere(arguments.me, 1);
-        poison(work.output, work_poisoned_bytes(&work, arguments.me.rank));
+        poison_output(arguments.me, work);
     });
 }

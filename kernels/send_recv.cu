@@ -295,7 +295,7 @@ DEVICE void fail(const gpu_transfers &arguments, const gpu_transfer *entries,
     leave_failed(me, TRANSFER_EXITS, [&] {
         for (int i = 0; i < arguments.counts[0] + arguments.counts[1]; i++) {
             const transfer &transfer = entries[i].transfer;
-            if (transfer.output) poison(transfer.output, transfer.bytes);
+            if (transfer_is_poisoned(&transfer)) poison(transfer.output, transfer.bytes);
         }
     });
 }

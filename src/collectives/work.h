@@ -152,11 +152,33 @@ PORTABLE uint64_t work_output_bytes(const struct work *work, int rank) {
     return work->kind == KIND_REDUCE_SCATTER ? work->chunk_bytes : work->total_bytes;
 }
 
-/* What a failure overwrites. The root of a broadcast in place has its right result already. */
-PORTABLE uint64_t work_poisoned_bytes(const struct work *work, int rank) {
-    bool is_right =
-        work->kind == KIND_BROADCAST && rank == work->root && work->input == work->output;
-    return is_right ? 0 : work_output_bytes(work, rank);
+struct byte_range {
+    uint64_t offset, bytes;
+};
+
+/* The part of the output that is the rank's input and already holds its right result, which a
+ * failure must not overwrite. Only calls in place have one: the rank's own chunk in an all-gather,
+ * the root's buffer in a broadcast, and a reduction of one rank that does not scale. */
+PORTABLE struct byte_range work_kept_range(const struct work *work, int rank, int nranks) {
+    struct byte_range kept = {0, 0};
+    uint64_t offset = work->kind == KIND_ALL_GATHER ? rank * work->chunk_bytes : 0;
+    bool is_result = !kind_reduces(work->kind) || (nranks == 1 && work->scaling == SCALE_NONE);
+    if (is_result && (uintptr_t)work->input == (uintptr_t)work->output + offset) {
+        kept.offset = offset;
+        kept.bytes = work_input_bytes(work, rank);
+    }
+    return kept;
+}
+
+/* What a failure fills with 0xFF bytes: part 0 lies before the kept range, and part 1 after it. */
+enum { POISONED_PARTS = 2 };
+
+PORTABLE struct byte_range work_poisoned_range(const struct work *work, int rank, int nranks,
+                                               int part) {
+    struct byte_range kept = work_kept_range(work, rank, nranks);
+    uint64_t start = part ? kept.offset + kept.bytes : 0;
+    struct byte_range range = {start, (part ? work_output_bytes(work, rank) : kept.offset) - start};
+    return range;
 }
 
 /* The step that consists of one move. */
@@ -188,6 +210,11 @@ struct transfer {
      * it still pairs with a transfer of another size, as a mismatch. */
     uint8_t leading;
 };
+
+/* A failure leaves a copy onto itself alone, since that buffer already holds its right result. */
+PORTABLE bool transfer_is_poisoned(const struct transfer *transfer) {
+    return transfer->output && transfer->output != transfer->input;
+}
 
 /* The channels that take its pieces in turn. */
 PORTABLE uint32_t transfer_width(const struct transfer *transfer) {

@@ -345,15 +345,18 @@ static bool network_has_drained(struct host_engine *engine, int64_t waited_ms) {
 }
 
 static void poison_outputs(const struct host_engine *engine) {
+    const struct rank_view *view = &engine->base.view;
     const struct task_list *list = engine->list;
     for (int i = 0; i < list->collective_count; i++) {
         const struct work *work = &list->collectives[i].work;
-        uint64_t bytes = work_poisoned_bytes(work, engine->base.view.rank);
-        if (bytes) memset(work->output, 0xFF, bytes);
+        for (int part = 0; part < POISONED_PARTS; part++) {
+            struct byte_range range = work_poisoned_range(work, view->rank, view->nranks, part);
+            if (range.bytes) memset(work->output + range.offset, 0xFF, range.bytes);
+        }
     }
     for (int i = 0; i < list->transfer_count; i++) {
         const struct transfer *transfer = &list->transfers[i].transfer;
-        if (transfer->output) memset(transfer->output, 0xFF, transfer->bytes);
+        if (transfer_is_poisoned(transfer)) memset(transfer->output, 0xFF, transfer->bytes);
     }
 }
 
