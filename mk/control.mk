@@ -21,7 +21,7 @@ $(BUILD)/tests/exhaustion_test: LDFLAGS += -Wl,--wrap=malloc,--wrap=calloc,--wra
 FUZZ_CC ?= clang
 FUZZ_FLAGS := -std=c11 -O1 -g1 -pthread -fno-sanitize-recover=all
 FUZZERS := $(patsubst tests/%.c,$(BUILD)/%,$(wildcard tests/fuzz/*.c))
-FUZZED_SOURCES := $(wildcard src/control/*.c src/control/*/*.c src/base/*.c)
+FUZZED_SOURCES := $(filter src/control/% src/base/%,$(LIBRARY_SOURCES))
 
 .PHONY: fuzzers
 fuzzers: $(FUZZERS)

@@ -1,6 +1,6 @@
 # libcomm.so and libcomm.a.
 
-LIBRARY_SOURCES := $(filter-out src/compat/%,$(wildcard src/*/*.c src/*/*/*.c))
+LIBRARY_SOURCES := $(filter-out src/compat/%,$(sort $(shell find src -name '*.c')))
 LIBRARY_OBJECTS := $(call objects_of,$(LIBRARY_SOURCES))
 LIBRARY_LIBS := -lhwloc -lexpat -ldl -lm
 STATIC_LIBRARY := $(BUILD)/lib/libcomm.a
