@@ -35,8 +35,7 @@ comm_result_t comm_abort(comm_t comm) {
     departure_try_at_abort(comm);
     comm->aborted = true;
     failure_raise(&comm->failure, error_set(COMM_ERROR_ABORTED, "the communicator was aborted"));
-    if (!comm->initialising && comm->journal)
-        __atomic_store_n(&comm->journal->abort, 1, __ATOMIC_RELEASE);
+    if (!comm->initialising && comm->journal) journal_abort(comm->journal);
     communicator_close(comm);
     communicator_drop(comm);
     /* A call on another thread may hold the last reference. The process may exit once we return,

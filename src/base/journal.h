@@ -102,6 +102,18 @@ static inline struct operation journal_latest(const struct journal *journal) {
     return latest;
 }
 
+/* Ends every wait of the rank's operations, now and from now on. */
+static inline void journal_abort(struct journal *journal) {
+    __atomic_store_n(&journal->abort, 1, __ATOMIC_RELEASE);
+}
+
+/* Whether an operation is waiting for a peer, or has stopped at a fault. */
+static inline bool journal_is_blocked(const struct journal *journal) {
+    uint64_t any = journal_load(&journal->fault);
+    for (int kind = 0; kind < WAIT_KINDS; kind++) any |= journal_load(&journal->waits[kind]);
+    return any;
+}
+
 /* For the word's only writer. */
 static inline void journal_add(uint64_t *word, uint64_t amount) {
     __atomic_store_n(word, *word + amount, __ATOMIC_RELAXED);

@@ -61,9 +61,9 @@ const struct setting settings_table[] = {
     {"COMM_OUTAGE_LIMIT", FIELD(outage_limit_ms), "20s", SETTING_DURATION,
      .help = "The longest network outage that is survived. One that lasts is an error within 10 s "
              "more."},
-    {"COMM_RELEASE_DELAY", FIELD(release_delay_ms), "off", SETTING_DURATION,
-     .help = "How long failed operations hold their streams, so that a program that polls for "
-             "errors sees the failure first."},
+    {"COMM_RELEASE_DELAY", FIELD(release_delay_ms), "off", SETTING_DELAY,
+     .help = "How long a failed GPU operation holds its stream, unless the communicator is "
+             "aborted, revoked, shrunk or destroyed first. The drop-in's default is forever."},
     {"COMM_ID", FIELD(id), "", SETTING_HOST_PORT,
      .help = "Where rank 0 listens. With it, every rank may call comm_get_unique_id itself."},
     {"COMM_SECRET", FIELD(secret), "", SETTING_TEXT,
@@ -81,11 +81,12 @@ const struct setting settings_table[] = {
      .help = "The verbs devices to use, listed like interfaces, with an optional port (mlx5_0:1)."},
     {"COMM_IB_GID_INDEX", FIELD(ib_gid_index), "auto", SETTING_NUMBER, .automatic = -1,
      .help = "The entry of the GID table that RoCE uses."},
-    {"COMM_IB_TRAFFIC_CLASS", FIELD(ib_traffic_class), "0", SETTING_FIELD, .most = 255,
+    {"COMM_IB_TRAFFIC_CLASS", FIELD(ib_traffic_class), "auto", SETTING_FIELD, .most = 255,
      .help = "The traffic class of verbs packets, by which RoCE switches pick a lossless queue: "
-             "four times the DSCP, plus the ECN bits."},
-    {"COMM_IB_SERVICE_LEVEL", FIELD(ib_service_level), "0", SETTING_FIELD, .most = 15,
-     .help = "The service level of verbs packets."},
+             "four times the DSCP, plus the ECN bits. With auto, the config's traffic class or 0."},
+    {"COMM_IB_SERVICE_LEVEL", FIELD(ib_service_level), "auto", SETTING_FIELD, .most = 15,
+     .help = "The service level of verbs packets. With auto, on InfiniBand, the config's traffic "
+             "class or 0."},
     {"COMM_IB_PARTITION_KEY", FIELD(ib_partition_key), "auto", SETTING_PARTITION,
      .help = "The InfiniBand partition to use. With auto, the first in each port's table."},
     {"COMM_GPU_DIRECT", FIELD(gpu_direct), "auto", SETTING_TRISTATE,
@@ -199,7 +200,7 @@ static comm_result_t load_setting(struct settings *settings, int index) {
 }
 
 comm_result_t settings_load(struct settings *settings) {
-    *settings = (struct settings){0};
+    *settings = (struct settings){.traffic_class = -1};
     comm_result_t result = COMM_SUCCESS;
     pthread_mutex_lock(&defaults_lock);
     load_setting(settings, (int)(find_setting("COMM_LIKE_NCCL") - settings_table));
@@ -212,6 +213,8 @@ comm_result_t settings_load(struct settings *settings) {
     pthread_mutex_unlock(&defaults_lock);
     log_set_level(settings->debug);
     log_set_file(settings->debug_file);
+    snprintf(settings->network, sizeof settings->network, "%.*s", SETTING_TEXT_BYTES - 1,
+             nccl_variable("NCCL_NET"));
     if (result == COMM_SUCCESS) take_nccls_topo_file(settings);
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, warn_of_unknown_names);

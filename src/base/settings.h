@@ -40,6 +40,9 @@ enum nic_level { NIC_LEVEL_SWITCH, NIC_LEVEL_SOCKET, NIC_LEVEL_HOST };
 /* Added to an index into a port's table of partitions, where a key could stand. */
 enum { PARTITION_BY_INDEX = 1 << 16 };
 
+/* The duration "forever". A time may be added to it without overflow. */
+#define SETTING_FOREVER_MS (INT64_MAX / 2)
+
 /* Plain data. Empty text means unset, and a duration of zero means off. */
 struct settings {
     int debug;                                 /* COMM_DEBUG: an enum log_level */
@@ -65,8 +68,8 @@ struct settings {
     int port_range[2];                         /* COMM_PORT_RANGE, inclusive; zeros for any */
     char ib_hca[SETTING_TEXT_BYTES];           /* COMM_IB_HCA */
     int ib_gid_index;                          /* COMM_IB_GID_INDEX; -1 for automatic */
-    int ib_traffic_class;                      /* COMM_IB_TRAFFIC_CLASS */
-    int ib_service_level;                      /* COMM_IB_SERVICE_LEVEL */
+    int ib_traffic_class;                      /* COMM_IB_TRAFFIC_CLASS; -1 for automatic */
+    int ib_service_level;                      /* COMM_IB_SERVICE_LEVEL; -1 for automatic */
     int ib_partition_key;                      /* COMM_IB_PARTITION_KEY; -1 for the port's first */
     enum tristate gpu_direct;                  /* COMM_GPU_DIRECT */
     int gpu_direct_level;                      /* COMM_GPU_DIRECT_LEVEL: an enum nic_level */
@@ -74,6 +77,13 @@ struct settings {
     char topo_file[SETTING_TEXT_BYTES];        /* COMM_TOPO_FILE */
     char plan_for[SETTING_TEXT_BYTES];         /* COMM_PLAN_FOR */
     const char *topo_variable;                 /* from which `topo_file` came */
+
+    /* The network that the communicator must use, by NCCL's names: "Socket", "IB" or a plug-in's.
+     * It is NCCL_NET, else the config's `network`, else empty. */
+    char network[SETTING_TEXT_BYTES];
+    /* The config's traffic class, or -1. Plug-ins are given it. Verbs takes it for whichever of
+     * `ib_traffic_class` and `ib_service_level` the port's link layer uses, if that one is -1. */
+    int traffic_class;
 
     /* Set once the ranks have agreed. */
     int denied_transports; /* within a host: those of `transports` that this rank does not allow */

@@ -168,11 +168,15 @@ static bool parse_field(const struct setting *setting, const char *text, void *f
     case SETTING_SET: return parse_set(text, setting->words, field);
     case SETTING_NUMBER: return parse_number(text, setting->automatic, field);
     case SETTING_FIELD:
-        return parse_bits(settings_is_one_of(text, "auto -1") ? "0" : text, setting->most, field);
+        *(int *)field = -1;
+        return settings_is_one_of(text, "auto -1") || parse_bits(text, setting->most, field);
     case SETTING_PARTITION: return parse_partition(text, field);
     case SETTING_SWITCH: return parse_switch(text, field);
     case SETTING_TRISTATE: return parse_tristate(text, field);
     case SETTING_DURATION: return parse_duration(text, field);
+    case SETTING_DELAY:
+        *(int64_t *)field = SETTING_FOREVER_MS;
+        return settings_is_one_of(text, "forever inf infinite") || parse_duration(text, field);
     case SETTING_PORTS: return parse_ports(text, field);
     case SETTING_HOST_PORT:
         if (*text && !settings_split_host_port(text, host, &port)) return false;
@@ -194,11 +198,12 @@ void settings_describe_values(const struct setting *setting, char *text, size_t 
         [SETTING_SWITCH] = "1 or 0 (true or false, on or off, yes or no)",
         [SETTING_TRISTATE] = "1 or 0 (true or false, on or off, yes or no), or auto",
         [SETTING_DURATION] = "a time such as 500ms, 90s, 30min or 2h, or off",
+        [SETTING_DELAY] = "a time such as 500ms, 90s, 30min or 2h, or off, or forever",
         [SETTING_PORTS] = "a range of ports such as 40000-40100, or any",
         [SETTING_HOST_PORT] = "host:port or [IPv6]:port",
         [SETTING_TEXT] = "text"};
     size_t used = snprintf(text, bytes, "%s", descriptions[setting->type]);
-    if (setting->most) snprintf(text + used, bytes - used, " %d", setting->most);
+    if (setting->most) snprintf(text + used, bytes - used, " %d, or auto", setting->most);
     for (int i = 0; setting->words && setting->words[i] && used < bytes; i++)
         used += snprintf(text + used, bytes - used, "%s %s", i ? "," : "", setting->words[i]);
 }

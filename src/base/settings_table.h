@@ -5,14 +5,15 @@
 #include "base/settings.h"
 
 enum setting_type {
-    SETTING_CHOICE,    /* int: an index into `words` */
-    SETTING_SET,       /* int: a bit for each of `words` */
-    SETTING_NUMBER,    /* int: `automatic` for "auto" */
-    SETTING_FIELD,     /* int, up to `most`: a field of a packet, which people also write in hex */
+    SETTING_CHOICE, /* int: an index into `words` */
+    SETTING_SET,    /* int: a bit for each of `words` */
+    SETTING_NUMBER, /* int: `automatic` for "auto" */
+    SETTING_FIELD,  /* int, up to `most`, or -1: a packet's field, which people also write in hex */
     SETTING_PARTITION, /* int: a key, PARTITION_BY_INDEX and an index, or -1 */
     SETTING_SWITCH,    /* bool */
     SETTING_TRISTATE,  /* a switch, or auto */
     SETTING_DURATION,  /* int64_t, in milliseconds */
+    SETTING_DELAY,     /* a duration, or SETTING_FOREVER_MS */
     SETTING_PORTS,     /* int[2] */
     SETTING_HOST_PORT, /* text that settings_split_host_port accepts */
     SETTING_TEXT

@@ -35,12 +35,6 @@ void departure_watch_exit(void) {
     pthread_once(&once, watch_exit);
 }
 
-static bool is_waiting(const struct journal *journal) {
-    uint64_t any = 0;
-    for (int kind = 0; kind < WAIT_KINDS; kind++) any |= journal_load(&journal->waits[kind]);
-    return any;
-}
-
 /* After the program's own exit handlers, which may still call. CUDA may be gone by now, so the
  * journal must tell whether a kernel is left. */
 __attribute__((destructor(101))) static void depart_at_exit(void) {
@@ -49,7 +43,8 @@ __attribute__((destructor(101))) static void depart_at_exit(void) {
     for (unsigned place = 0; (handle = directory_handle_at(place)); place++) {
         if (communicator_hold(handle, &comm) != COMM_SUCCESS) continue;
         if (!comm->initialising) tracer_flush(comm->tracer);
-        if (exits_normally && may_depart(comm) && !is_waiting(comm->journal)) depart(comm, end_ms);
+        if (exits_normally && may_depart(comm) && !journal_is_blocked(comm->journal))
+            depart(comm, end_ms);
         communicator_drop(comm);
     }
 }

@@ -75,7 +75,7 @@ void communicator_sweep(void) {
 }
 
 static void release(struct comm *comm) {
-    if (comm->journal) __atomic_store_n(&comm->journal->abort, 1, __ATOMIC_RELEASE);
+    if (comm->journal) journal_abort(comm->journal);
     bootstrap_cancel_id(&comm->grow_id, "the communicator that was to grow has been freed");
     generation_disconnect(&comm->current);
     bootstrap_leave(comm->peers);

@@ -15,6 +15,7 @@ static comm_result_t prepare(comm_t comm) {
     int cap = comm->config.max_blocks;
     if (cap > 0 && (settings->max_blocks <= 0 || cap < settings->max_blocks))
         settings->max_blocks = cap;
+    if (!comm->gpu.context) settings->release_delay_ms = 0; /* the host has no stream to hold */
     if (comm->gpu.context) {
         COMM_TRY(resident_acquire(&comm->gpu, &comm->kernels));
         CUDA_TRY(stream_create, &comm->stream, CUDA_STREAM_NON_BLOCKING);

@@ -21,7 +21,7 @@ __attribute__((constructor)) static void answer_to_both_names(void) {
 /* Frameworks have timeouts of their own, and expect to abort before a failed stream moves. */
 comm_result_t compat_set_defaults(void) {
     COMPAT_TRY(compat_result(comm_set_default("COMM_TIMEOUT", "off")));
-    COMPAT_TRY(compat_result(comm_set_default("COMM_RELEASE_DELAY", "10s")));
+    COMPAT_TRY(compat_result(comm_set_default("COMM_RELEASE_DELAY", "forever")));
     return compat_result(comm_set_default("COMM_LIKE_NCCL", "1"));
 }
 

@@ -79,6 +79,9 @@ struct meter *bootstrap_find_meter(struct bootstrap *peers, int peer, bool is_se
 /* Fails it, releases its operations at once, and tells the others that this rank lives. */
 void bootstrap_revoke(struct bootstrap *peers);
 
+/* From now on, failed operations do not hold their streams, whatever COMM_RELEASE_DELAY says. */
+void bootstrap_skip_release_delay(struct bootstrap *peers);
+
 /* As comm_lost_ranks; gives their number. */
 int bootstrap_list_lost(struct bootstrap *peers, int *ranks, int capacity);
 

@@ -263,6 +263,22 @@ static void take_up_failure(struct bootstrap *peers, int64_t now_ms) {
     causes_note(peers, peers->finding.text, NO_RANK);
 }
 
+/* After a failure, running operations wait for the abort word, and so hold their streams. */
+static void release_or_hold_streams(struct bootstrap *peers, int64_t now_ms) {
+    struct journal *journal = peers->owner.journal;
+    int64_t delay_ms = peers->skips_release_delay ? 0 : peers->owner.settings->release_delay_ms;
+    if (now_ms >= peers->failed_ms + delay_ms) {
+        journal_abort(journal);
+    } else if (delay_ms == SETTING_FOREVER_MS && !peers->has_reported_hold &&
+               failure_result(peers->owner.failure) != COMM_ERROR_ABORTED &&
+               !journal_load(&journal->abort) && journal_is_blocked(journal)) {
+        peers->has_reported_hold = true;
+        log_warn(peers->rank, "holding the stream of the failed operation, so that nothing uses "
+                              "its output, until the communicator is aborted, revoked, shrunk or "
+                              "destroyed. COMM_RELEASE_DELAY can limit the wait.");
+    }
+}
+
 static void spread_news(struct bootstrap *peers, int64_t now_ms) {
     if (!peers->failed_ms && control_has_failed(peers)) take_up_failure(peers, now_ms);
     causes_tell(peers);
@@ -280,8 +296,7 @@ static void spread_news(struct bootstrap *peers, int64_t now_ms) {
     }
     if (!peers->failed_ms) return;
     pthread_cond_broadcast(&peers->changed);
-    if (now_ms >= peers->failed_ms + peers->owner.settings->release_delay_ms)
-        __atomic_store_n(&peers->owner.journal->abort, 1, __ATOMIC_RELEASE);
+    release_or_hold_streams(peers, now_ms);
 }
 
 /* Neighbours that have yet to connect are waited for, or a failure in init would reach them only as

@@ -147,6 +147,8 @@ struct bootstrap {
 
     bool data_trails; /* a rank may leave before all that it has sent has arrived */
     bool is_revoked, has_agreed;
+    bool skips_release_delay; /* a failure releases the streams at once */
+    bool has_reported_hold;
     bool saw_silence; /* some rank has been cut off for longer than the outage limit */
     bool is_left_out; /* other ranks have shrunk without this one */
     bool has_strayed; /* its latest shrink ended because another rank's list differed */

@@ -39,7 +39,14 @@ void bootstrap_revoke(struct bootstrap *peers) {
     peers->is_revoked = true;
     failure_raise(peers->owner.failure,
                   error_set(COMM_ERROR_ABORTED, "the communicator was revoked"));
-    __atomic_store_n(&peers->owner.journal->abort, 1, __ATOMIC_RELEASE);
+    journal_abort(peers->owner.journal);
+    control_wake(peers);
+    pthread_mutex_unlock(&peers->lock);
+}
+
+void bootstrap_skip_release_delay(struct bootstrap *peers) {
+    pthread_mutex_lock(&peers->lock);
+    peers->skips_release_delay = true;
     control_wake(peers);
     pthread_mutex_unlock(&peers->lock);
 }

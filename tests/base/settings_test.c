@@ -37,7 +37,7 @@ static void loose_values_just_work(void **state) {
     ACCEPTS("COMM_IB_GID_INDEX", "-1", ib_gid_index, -1);
     ACCEPTS("COMM_IB_GID_INDEX", "0", ib_gid_index, 0);
     ACCEPTS("COMM_IB_TRAFFIC_CLASS", " 0x6A", ib_traffic_class, 106);
-    ACCEPTS("COMM_IB_SERVICE_LEVEL", "-1", ib_service_level, 0);
+    ACCEPTS("COMM_IB_SERVICE_LEVEL", "-1", ib_service_level, -1);
     ACCEPTS("COMM_IB_PARTITION_KEY", "0x8001", ib_partition_key, 0x8001);
     ACCEPTS("COMM_IB_PARTITION_KEY", "Index:2", ib_partition_key, PARTITION_BY_INDEX + 2);
     ACCEPTS("COMM_REPRODUCIBLE", "true", reproducible, true);

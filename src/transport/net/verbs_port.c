@@ -256,12 +256,12 @@ static struct ibv_ah_attr route_to(const struct verbs_port *port,
     bool other_subnet = memcmp(port->endpoint.gid, peer->gid, 8) != 0;
     struct ibv_ah_attr route = {
         .dlid = peer->lid,
-        .sl = port->settings->ib_service_level,
+        .sl = MAX(port->settings->ib_service_level, 0),
         .port_num = port->number,
         .is_global = port->always_global || other_subnet,
         .grh = {.sgid_index = port->gid_index,
                 .hop_limit = HOP_LIMIT,
-                .traffic_class = port->settings->ib_traffic_class},
+                .traffic_class = MAX(port->settings->ib_traffic_class, 0)},
     };
     memcpy(route.grh.dgid.raw, peer->gid, sizeof peer->gid);
     return route;
