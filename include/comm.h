@@ -85,11 +85,13 @@ typedef struct {
     int nonblocking;      /* calls that make, suspend or resume one give COMM_IN_PROGRESS */
     int max_blocks;       /* most thread blocks an operation uses; the smallest cap of all holds */
     int reproducible;     /* as COMM_REPRODUCIBLE=1 */
-    const char *name; /* for messages, comm-status and traces; about 64 bytes of it are copied */
+    const char *name;    /* for messages, comm-status and traces; about 64 bytes of it are copied */
+    const char *network; /* between hosts: "Socket", "IB" or a plug-in's name; NCCL_NET wins */
+    int traffic_class;   /* the service level on InfiniBand, or the traffic class on RoCE */
 } comm_config_t;
 
 #define COMM_CONFIG_INIT                                                                           \
-    { sizeof(comm_config_t), COMM_MEMORY_AUTO, 0, 0, 0, NULL }
+    { sizeof(comm_config_t), COMM_MEMORY_AUTO, 0, 0, 0, NULL, NULL, 0 }
 
 #define COMM_SPLIT_NO_COLOR (-1)
 #define COMM_SHRINK_LOST (-1)

@@ -20,6 +20,12 @@ comm_result_t prepare_config(comm_config_t *config, const comm_config_t *given) 
     if (config->max_blocks < 0)
         return error_set(COMM_ERROR_ARGUMENT, "the config's max_blocks, %d, is negative",
                          config->max_blocks);
+    if (config->traffic_class < 0)
+        return error_set(COMM_ERROR_ARGUMENT, "the config's traffic_class, %d, is negative",
+                         config->traffic_class);
+    if (config->network && strlen(config->network) >= SETTING_TEXT_BYTES)
+        return error_set(COMM_ERROR_ARGUMENT, "the config's network has over %d characters",
+                         SETTING_TEXT_BYTES - 1);
     return COMM_SUCCESS;
 }
 
@@ -35,6 +41,9 @@ comm_result_t prepare_request(struct request **request, const comm_config_t *con
     }
     (*request)->comm->config = *config;
     (*request)->comm->config.name = NULL;
+    snprintf((*request)->comm->network_name, SETTING_TEXT_BYTES, "%s",
+             config->network ? config->network : "");
+    (*request)->comm->config.network = text_trim((*request)->comm->network_name);
     if (config->name && *config->name) {
         char *label = strcpy((*request)->comm->roster.label, "\"");
         text_append_printable(label, LABEL_BYTES - 1, config->name);

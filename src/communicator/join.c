@@ -5,16 +5,24 @@
 #include "communicator/departure.h"
 #include "communicator/introduction.h"
 #include "device/resident.h"
+#include <stdio.h>
+
+static void apply_config(struct settings *settings, const comm_config_t *config) {
+    settings->reproducible |= config->reproducible != 0;
+    int cap = config->max_blocks;
+    if (cap > 0 && (settings->max_blocks <= 0 || cap < settings->max_blocks))
+        settings->max_blocks = cap;
+    if (!*settings->network && config->network)
+        snprintf(settings->network, sizeof settings->network, "%s", config->network);
+    if (config->traffic_class > 0) settings->traffic_class = config->traffic_class;
+}
 
 static comm_result_t prepare(comm_t comm) {
     struct settings *settings = &comm->settings;
     COMM_TRY(settings_load(settings));
     if (settings->like_nccl) departure_watch_exit();
     if (comm->rank == 0) settings_log(settings, comm->rank);
-    settings->reproducible |= comm->config.reproducible != 0;
-    int cap = comm->config.max_blocks;
-    if (cap > 0 && (settings->max_blocks <= 0 || cap < settings->max_blocks))
-        settings->max_blocks = cap;
+    apply_config(settings, &comm->config);
     if (!comm->gpu.context) settings->release_delay_ms = 0; /* the host has no stream to hold */
     if (comm->gpu.context) {
         COMM_TRY(resident_acquire(&comm->gpu, &comm->kernels));

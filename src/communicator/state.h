@@ -28,6 +28,7 @@ struct comm {
     _Atomic int own_sharers; /* its ranks on this rank's GPU */
     int gpu_sharers;         /* the most of any of the process's communicators, at its init */
     comm_config_t config;    /* without its name */
+    char network_name[SETTING_TEXT_BYTES]; /* the memory that config.network points into */
     struct failure failure;
     struct settings settings;
     struct gpu gpu;

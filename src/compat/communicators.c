@@ -24,6 +24,8 @@ static comm_result_t configure(comm_t *comm, comm_config_t *ours,
     *ours = (comm_config_t)COMM_CONFIG_INIT;
     ours->name = theirs.name;
     ours->max_blocks = theirs.max_blocks == COMPAT_UNSET ? 0 : theirs.max_blocks;
+    ours->network = theirs.network;
+    ours->traffic_class = theirs.traffic_class > 0 ? theirs.traffic_class : 0;
     COMPAT_TRY(compat_set_defaults());
     const char *blocking = getenv("NCCL_COMM_BLOCKING");
     blocking = blocking ? strpbrk(blocking, "01") : NULL;
