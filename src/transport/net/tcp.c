@@ -1,12 +1,12 @@
 /* The tcp transport: each slot's descriptor, then its payload, on the link's own socket.
  *
- * A link's stream of bytes outlives its sockets. What the receiver's kernel has acknowledged can be
- * read even from a socket that has broken, so the sender need keep only the rest. */
+ * The bytes form a resumable stream. Slots are written from where they lie, and are appended to the
+ * stream only when they are finished, so that the stream copies little or nothing. */
 #include "transport/net/tcp.h"
 
-#include "base/buffer.h"
 #include "base/error.h"
 #include "base/system.h"
+#include "control/socket/resumable_stream.h"
 #include "control/sockets.h"
 #include <errno.h>
 #include <linux/tcp.h>
@@ -19,7 +19,7 @@ enum {
     /* Read ahead of a slot whose length is not yet known, so that a small one takes one call. */
     READ_AHEAD_BYTES = 8192 + DESCRIPTOR_BYTES,
     /* Slots share a call up to these limits; a longer call would hold their credit back. */
-    BATCH_SLOTS = 4,
+    BATCH_SLOTS = RESUMABLE_STREAM_MAX_PIECES / 2,
     BATCH_BYTES = 128 * 1024,
     /* An acknowledgement of the last two segments may be delayed, so that much is copied instead of
      * waited for. A few small slots are copied without asking. */
@@ -37,16 +37,12 @@ struct tcp_link {
     const struct loans *loans; /* or NULL */
     uint64_t slot;             /* the one that the stream has reached */
     size_t offset;             /* into its descriptor and payload, taken as one */
-    uint64_t position;         /* bytes written or read, on all sockets */
     bool ended, halted;
-    /* At the sender, the last bytes of the finished slots. At the receiver, what has been read
-     * ahead, or from a socket that is gone. */
-    struct buffer held;
+    struct resumable_stream stream;
 
     /* At the sender. */
     uint64_t offered, finished;
-    uint64_t finished_bytes, acknowledged; /* positions */
-    uint64_t examined;                     /* `acknowledged` at the last examination */
+    uint64_t examined; /* the stream's `acknowledged` at the last examination */
     uint32_t segments_heard;
     int64_t stalled_ms, heard_ms; /* zero while all is well */
 };
@@ -66,19 +62,20 @@ static struct iovec piece_at(const struct tcp_link *link, uint64_t slot, size_t 
     return (struct iovec){payload + (offset - DESCRIPTOR_BYTES), wire_bytes(ring, slot) - offset};
 }
 
-static comm_result_t check_errno(const char *action) {
-    if (errno == EAGAIN || errno == EINTR) return COMM_SUCCESS;
+static comm_result_t check_error(int error, const char *action) {
+    if (!error || error == EAGAIN || error == EINTR) return COMM_SUCCESS;
+    errno = error;
     error_format_errno("cannot %s", action);
     return COMM_ERROR_TIMEOUT;
 }
 
 /* ---- Sending ---- */
 
-/* Follows `position` through the slots that are not finished. */
-static void move_to(struct tcp_link *link, uint64_t position) {
-    link->position = position;
+/* Finds the slot and the offset at which the stream will go on writing. */
+static void locate_next_byte(struct tcp_link *link) {
+    const struct resumable_stream *stream = &link->stream;
     link->slot = link->finished;
-    link->offset = position > link->finished_bytes ? position - link->finished_bytes : 0;
+    link->offset = stream->written > stream->appended ? stream->written - stream->appended : 0;
     while (link->slot < link->offered && link->offset >= wire_bytes(link->ring, link->slot))
         link->offset -= wire_bytes(link->ring, link->slot++);
 }
@@ -86,67 +83,50 @@ static void move_to(struct tcp_link *link, uint64_t position) {
 /* With nothing left to write, the empty call still reports a broken connection. */
 static comm_result_t write_slots(struct tcp_link *link) {
     const comm_transport_ring_t *ring = link->ring;
-    struct iovec pieces[1 + 2 * BATCH_SLOTS];
-    struct msghdr message = {.msg_iov = pieces};
-    if (link->position < link->finished_bytes) {
-        size_t again = link->finished_bytes - link->position;
-        pieces[message.msg_iovlen++] =
-            (struct iovec){link->held.bytes + link->held.end - again, again};
-    }
-    size_t offset = link->offset, batch_bytes = 0;
+    struct iovec pieces[2 * BATCH_SLOTS];
+    size_t count = 0, offset = link->offset, batch_bytes = 0;
     uint64_t end = MIN(link->offered, link->slot + BATCH_SLOTS);
     for (uint64_t slot = link->slot; slot < end && batch_bytes < BATCH_BYTES; slot++, offset = 0) {
         batch_bytes += wire_bytes(ring, slot) - offset;
         while (offset < wire_bytes(ring, slot)) {
-            pieces[message.msg_iovlen] = piece_at(link, slot, offset);
-            offset += pieces[message.msg_iovlen++].iov_len;
+            pieces[count] = piece_at(link, slot, offset);
+            offset += pieces[count++].iov_len;
         }
     }
-    ssize_t written = sendmsg(ring->socket, &message, MSG_NOSIGNAL);
-    if (written < 0) return check_errno("send");
-    move_to(link, link->position + written);
-    return COMM_SUCCESS;
+    int error = resumable_stream_send(&link->stream, ring->socket, pieces, count);
+    if (!error) locate_next_byte(link);
+    return check_error(error, "send");
 }
 
-static void acknowledge(struct tcp_link *link, uint64_t position) {
-    link->acknowledged = position;
-    size_t owed = position < link->finished_bytes ? link->finished_bytes - position : 0;
-    link->held.start = link->held.end - owed;
-    if (!owed) link->held.start = link->held.end = 0;
-}
-
-static void learn_of_acknowledgements(struct tcp_link *link) {
-    uint64_t unknown = link->position - link->acknowledged;
-    if (unknown && !link->halted)
-        acknowledge(link, link->position - MIN(socket_unacknowledged(link->ring->socket), unknown));
+static void poll_acknowledged(struct tcp_link *link) {
+    if (!link->halted) resumable_stream_poll_acknowledged(&link->stream, link->ring->socket);
 }
 
 static comm_result_t finish_slot(struct tcp_link *link) {
-    size_t bytes = wire_bytes(link->ring, link->finished), offset = 0;
-    if (link->acknowledged > link->finished_bytes)
-        offset = link->acknowledged - link->finished_bytes;
-    while (offset < bytes) {
+    for (size_t offset = 0; offset < wire_bytes(link->ring, link->finished);) {
         struct iovec piece = piece_at(link, link->finished, offset);
-        COMM_TRY(buffer_append(&link->held, piece.iov_base, piece.iov_len));
+        COMM_TRY(resumable_stream_append(&link->stream, piece.iov_base, piece.iov_len));
         offset += piece.iov_len;
     }
     link->finished++;
-    link->finished_bytes += bytes;
     return COMM_SUCCESS;
 }
 
 /* Nor is a slot finished before the peer's window has admitted it. Linux soon drops what a closed
  * socket still holds back, which would fail a late receiver whose sender has exited. */
 static comm_result_t finish_slots(struct tcp_link *link) {
+    const struct resumable_stream *stream = &link->stream;
     if (link->finished == link->slot) return COMM_SUCCESS;
-    if (link->position - link->acknowledged > UNASKED_BYTES) learn_of_acknowledgements(link);
-    uint64_t end = link->acknowledged, unknown = link->position - end;
-    if (unknown && unknown <= MOST_KEPT_BYTES && link->slot == link->offered && !link->halted)
-        end = link->position - MIN(socket_unsent(link->ring->socket), unknown);
+    if (stream->written - stream->acknowledged > UNASKED_BYTES) poll_acknowledged(link);
+    uint64_t end = stream->acknowledged, unknown = stream->written - end;
+    if (unknown && unknown <= MOST_KEPT_BYTES && link->slot == link->offered && !link->halted) {
+        uint64_t unsent = socket_unsent(link->ring->socket);
+        end = stream->written - MIN(unsent, unknown);
+    }
     while (link->finished < link->slot &&
-           link->finished_bytes + wire_bytes(link->ring, link->finished) <= end)
+           stream->appended + wire_bytes(link->ring, link->finished) <= end)
         COMM_TRY(finish_slot(link));
-    if (link->finished < link->slot) learn_of_acknowledgements(link);
+    if (link->finished < link->slot) poll_acknowledged(link);
     return COMM_SUCCESS;
 }
 
@@ -177,31 +157,29 @@ static comm_result_t advance(struct tcp_link *link, size_t bytes) {
 
 /* Reads into `piece` and, past its end, ahead. Sets `drained` if the socket had nothing. */
 static comm_result_t read_more(struct tcp_link *link, struct iovec piece, bool *drained) {
-    struct buffer *ahead = &link->held;
+    struct buffer *ahead = &link->stream.input;
     if (ahead->capacity > READ_AHEAD_BYTES) buffer_free(ahead);
     ahead->start = ahead->end = 0;
-    COMM_TRY(buffer_reserve(ahead, READ_AHEAD_BYTES));
-    struct iovec pieces[] = {piece, {ahead->bytes, READ_AHEAD_BYTES}};
-    struct msghdr message = {.msg_iov = pieces, .msg_iovlen = 2};
-    ssize_t bytes = recvmsg(link->ring->socket, &message, 0);
-    *drained = bytes == 0 || (bytes < 0 && errno != EINTR);
-    if (bytes < 0) return check_errno("receive");
-    if (bytes == 0 && link->offset > 0)
+    int error;
+    COMM_TRY(resumable_stream_receive(&link->stream, link->ring->socket, &piece, READ_AHEAD_BYTES,
+                                      &error));
+    *drained = error && error != EINTR;
+    if (!error) return advance(link, piece.iov_len);
+    if (error != EPIPE) return check_error(error, "receive");
+    if (link->offset > 0)
         return error_set(COMM_ERROR_REMOTE, "it closed in the middle of a message");
-    link->ended = bytes == 0;
-    link->position += bytes;
-    size_t in_place = MIN((size_t)bytes, piece.iov_len);
-    ahead->end = bytes - in_place;
-    return advance(link, in_place);
+    link->ended = true;
+    return COMM_SUCCESS;
 }
 
 static comm_result_t receive_slots(struct tcp_link *link, uint64_t offered, uint64_t *done) {
+    struct buffer *ahead = &link->stream.input;
     for (bool drained = false; link->slot < offered && !drained;) {
         struct iovec piece = piece_at(link, link->slot, link->offset);
-        size_t ready = MIN(buffer_size(&link->held), piece.iov_len);
+        size_t ready = MIN(buffer_size(ahead), piece.iov_len);
         if (ready > 0) {
-            memcpy(piece.iov_base, link->held.bytes + link->held.start, ready);
-            link->held.start += ready;
+            memcpy(piece.iov_base, ahead->bytes + ahead->start, ready);
+            ahead->start += ready;
             COMM_TRY(advance(link, ready));
         } else if (link->slot > *done || link->ended || link->halted) {
             break; /* what is whole is handed over before the next system call */
@@ -231,7 +209,7 @@ static comm_result_t tcp_create(void **created, void *context, const comm_transp
 }
 
 static void tcp_destroy(void *link) {
-    buffer_free(&((struct tcp_link *)link)->held);
+    resumable_stream_free(&((struct tcp_link *)link)->stream);
     free(link);
 }
 
@@ -261,15 +239,10 @@ const comm_transport_t tcp_transport = {
 
 static comm_result_t tcp_halt(void *opaque, uint64_t *mark) {
     struct tcp_link *link = opaque;
-    struct buffer *held = &link->held;
-    for (ssize_t got = !link->halted && !link->ring->sending; got > 0;) {
-        COMM_TRY(buffer_reserve(held, BATCH_BYTES));
-        got = recv(link->ring->socket, held->bytes + held->end, held->capacity - held->end, 0);
-        held->end += MAX(got, 0);
-        link->position += MAX(got, 0);
-    }
+    if (!link->halted && !link->ring->sending)
+        COMM_TRY(resumable_stream_drain(&link->stream, link->ring->socket));
     link->halted = true;
-    *mark = link->position;
+    *mark = link->stream.received;
     return COMM_SUCCESS;
 }
 
@@ -277,12 +250,9 @@ static comm_result_t tcp_reopen(void **opaque, void *context, const comm_transpo
                                 uint64_t mark, void *address) {
     (void)context, (void)address;
     struct tcp_link *link = *opaque;
-    if (ring->sending && (mark < link->acknowledged || mark > link->position))
+    if (ring->sending && !resumable_stream_resume(&link->stream, mark))
         return error_set(COMM_ERROR_SYSTEM, "its connection broke, and could not be resumed");
-    if (ring->sending) {
-        move_to(link, mark);
-        acknowledge(link, mark);
-    }
+    if (ring->sending) locate_next_byte(link);
     link->examined = mark;
     link->stalled_ms = 0;
     link->halted = link->ended = false;
@@ -309,12 +279,13 @@ static enum health judge_stall(struct tcp_link *link, int64_t *silent_ms) {
 
 static enum health tcp_examine(void *opaque, int64_t *silent_ms) {
     struct tcp_link *link = opaque;
-    if (link->position < link->finished_bytes && write_slots(link) != COMM_SUCCESS)
+    const struct resumable_stream *stream = &link->stream;
+    if (resumable_stream_has_unwritten(stream) && write_slots(link) != COMM_SUCCESS)
         return HEALTH_RESET;
-    learn_of_acknowledgements(link);
-    bool is_settled = link->acknowledged >= MAX(link->position, link->finished_bytes);
-    if (link->acknowledged > link->examined || (is_settled && link->slot == link->offered)) {
-        link->examined = link->acknowledged;
+    poll_acknowledged(link);
+    bool is_settled = stream->acknowledged >= MAX(stream->written, stream->appended);
+    if (stream->acknowledged > link->examined || (is_settled && link->slot == link->offered)) {
+        link->examined = stream->acknowledged;
         link->stalled_ms = 0;
         return HEALTH_SOUND;
     }
@@ -323,14 +294,14 @@ static enum health tcp_examine(void *opaque, int64_t *silent_ms) {
 
 static bool tcp_owes(void *opaque) {
     struct tcp_link *link = opaque;
-    learn_of_acknowledgements(link);
-    return link->acknowledged < link->finished_bytes;
+    poll_acknowledged(link);
+    return resumable_stream_has_unacknowledged(&link->stream);
 }
 
 static void tcp_forsake(void *opaque) {
     struct tcp_link *link = opaque;
-    move_to(link, MAX(link->position, link->finished_bytes));
-    acknowledge(link, link->position);
+    resumable_stream_forget_all(&link->stream);
+    locate_next_byte(link);
 }
 
 const struct mender tcp_mender = {tcp_halt, tcp_reopen, tcp_examine, tcp_owes, tcp_forsake};
