@@ -24,6 +24,14 @@ const uint8_t *address_bytes(const union address *address, size_t *length) {
     return *length == 4 ? (const uint8_t *)&address->v4.sin_addr : address->v6.sin6_addr.s6_addr;
 }
 
+union address address_as_destination(union address address) {
+    if (address.any.sa_family == AF_INET && address.v4.sin_addr.s_addr == htonl(INADDR_ANY))
+        address.v4.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
+    if (address.any.sa_family == AF_INET6 && IN6_IS_ADDR_UNSPECIFIED(&address.v6.sin6_addr))
+        address.v6.sin6_addr = in6addr_loopback;
+    return address;
+}
+
 bool address_same_host(const union address *a, const union address *b) {
     size_t length, other_length;
     const uint8_t *bytes = address_bytes(a, &length), *other = address_bytes(b, &other_length);

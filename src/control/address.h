@@ -26,6 +26,9 @@ union address address_from_bytes(const void *bytes, size_t length, uint16_t port
 /* The host's bytes, and their number: 4, 16, or zero for a unix socket. */
 const uint8_t *address_bytes(const union address *address, size_t *length);
 
+/* Where a connection to `address` goes: to loopback for 0.0.0.0 and ::, else to itself. */
+union address address_as_destination(union address address);
+
 bool address_same_host(const union address *a, const union address *b);
 bool address_is_loopback(const union address *address);
 

@@ -40,7 +40,9 @@ static void retry_later(struct arrival *arrival, const char *obstacle) {
 
 /* If another process has the port, its rendezvous serves this rank's meeting too. */
 static void host(struct arrival *arrival) {
-    arrival->peers->is_host = rendezvous_host(arrival->invitation) == COMM_SUCCESS;
+    arrival->peers->is_host =
+        rendezvous_host(arrival->invitation, arrival->peers->owner.settings->socket_ifname,
+                        arrival->join->batch_job) == COMM_SUCCESS;
     if (arrival->peers->is_host)
         arrival->shut_out_ms = 0;
     else if (!arrival->shut_out_ms)
@@ -65,12 +67,12 @@ static void send_join(struct arrival *arrival, struct join *join) {
 
 static void knock(struct arrival *arrival) {
     struct invitation *invitation = arrival->invitation;
-    if (is_fixed(arrival) && arrival->join->rank == 0 && !arrival->peers->is_host) host(arrival);
     /* A host may get its name, or a new address, only once it has started. */
     if (invitation->host[0] && contact_resolve(&invitation->contact, invitation->host)) {
         retry_later(arrival, error_message());
         return;
     }
+    if (is_fixed(arrival) && arrival->join->rank == 0 && !arrival->peers->is_host) host(arrival);
     send_join(arrival, arrival->join);
 }
 

@@ -108,6 +108,7 @@ static comm_result_t join_by_id(struct bootstrap *peers, const comm_unique_id_t 
     struct invitation invitation;
     COMM_TRY(read_invitation(&invitation, id, peers->owner.settings));
     peers->secret = invitation.key;
+    if (!invitation_has_secret(&invitation)) batch_job_name(join->batch_job);
     comm_result_t result = meet(peers, &invitation, join);
     if (peers->is_host || !invitation.host[0]) rendezvous_release(&invitation);
     return result;

@@ -33,7 +33,7 @@ static size_t length_at(const struct contact *contact, size_t at) {
     return (length == 4 || length == 16) && at + length < sizeof contact->addresses ? length : 0;
 }
 
-static void add_address(struct contact *contact, union address address) {
+void contact_add_address(struct contact *contact, union address address) {
     size_t length, at = 0;
     const uint8_t *bytes = address_bytes(&address, &length);
     for (size_t step; (step = length_at(contact, at)); at += 1 + step)
@@ -47,7 +47,8 @@ comm_result_t contact_create(struct contact *contact, const struct interfaces *i
     *contact = (struct contact){.machine = contact_machine()};
     COMM_TRY(system_random(&contact->name, sizeof contact->name));
     COMM_TRY(system_random(&contact->salt, sizeof contact->salt));
-    for (int i = 0; i < interfaces->count; i++) add_address(contact, interfaces->list[i].address);
+    for (int i = 0; i < interfaces->count; i++)
+        contact_add_address(contact, interfaces->list[i].address);
     return COMM_SUCCESS;
 }
 
@@ -61,7 +62,7 @@ comm_result_t contact_resolve(struct contact *contact, const char *host) {
     memset(contact->addresses, 0, sizeof contact->addresses);
     for (const struct addrinfo *entry = found; entry; entry = entry->ai_next)
         if (entry->ai_family == AF_INET || entry->ai_family == AF_INET6)
-            add_address(contact, address_from_socket(entry->ai_addr));
+            contact_add_address(contact, address_from_socket(entry->ai_addr));
     freeaddrinfo(found);
     return COMM_SUCCESS;
 }
@@ -112,6 +113,11 @@ void invitation_from_settings(struct invitation *invitation, const struct settin
         .key = proof_derive_key(public_key, settings->secret, strlen(settings->secret))};
     settings_split_host_port(settings->id, invitation->host, &port);
     invitation->contact.name = invitation->contact.port = port;
+}
+
+bool invitation_has_secret(const struct invitation *invitation) {
+    struct key without_secret = proof_derive_key(public_key, "", 0);
+    return memcmp(&invitation->key, &without_secret, sizeof without_secret) != 0;
 }
 
 void invitation_encode(const struct invitation *invitation, comm_unique_id_t *id) {

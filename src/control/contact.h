@@ -35,6 +35,9 @@ comm_result_t contact_create(struct contact *contact, const struct interfaces *i
 /* Replaces the addresses by those of `host`. */
 comm_result_t contact_resolve(struct contact *contact, const char *host);
 
+/* Appends an address, unless it is listed already or the list is full. */
+void contact_add_address(struct contact *contact, union address address);
+
 /* The addresses to try from this process, in order. Gives their number. */
 int contact_addresses(const struct contact *contact, union address list[CONTACT_MAX_ADDRESSES]);
 
@@ -47,6 +50,9 @@ static inline struct key contact_key(const struct contact *contact, struct key s
 
 /* The invitation that COMM_ID and COMM_SECRET make, but for its ticket. */
 void invitation_from_settings(struct invitation *invitation, const struct settings *settings);
+
+/* False for an id that was made under COMM_ID without a COMM_SECRET. */
+bool invitation_has_secret(const struct invitation *invitation);
 
 void invitation_encode(const struct invitation *invitation, comm_unique_id_t *id);
 

@@ -3,6 +3,7 @@
 #include "control/booking.h"
 #include "control/listener.h"
 #include "control/matching.h"
+#include <stdio.h>
 #include <string.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
@@ -11,9 +12,10 @@ struct rendezvous {
     struct rendezvous *next;
     struct contact contact;
     int port_range[2];
-    bool is_fixed;     /* at COMM_ID's port */
-    struct key secret; /* if it is fixed; else each meeting has its own */
-    int hosts;         /* calls of rendezvous_host that have not been released */
+    bool is_fixed;                        /* at COMM_ID's port */
+    struct key secret;                    /* if it is fixed; else each meeting has its own */
+    int hosts;                            /* calls of rendezvous_host that have not been released */
+    char batch_job[BATCH_JOB_NAME_BYTES]; /* that owns COMM_ID's port; empty until one is named */
 
     int wakeup; /* an eventfd */
     struct listener *listener;
@@ -94,11 +96,29 @@ static struct meeting *meeting_by_ticket(struct rendezvous *place, struct join *
     return meeting;
 }
 
+/* A rank that names no job is let in, because launchers that use ssh drop the job's variables. */
+static bool refuse_other_job(struct rendezvous *place, struct guest *guest,
+                             const struct join *join) {
+    if (!place->is_fixed || !*join->batch_job) return false;
+    if (!*place->batch_job) memcpy(place->batch_job, join->batch_job, sizeof place->batch_job);
+    if (strcmp(place->batch_job, join->batch_job) == 0) return false;
+    struct notice refusal = {COMM_ERROR_USAGE, join->rank, ""};
+    snprintf(refusal.text, sizeof refusal.text,
+             "COMM_ID's port %d is in use by %s, but this rank belongs to %s. Ranks of different "
+             "batch jobs join only if they share a COMM_SECRET. Give each job a port of its own, "
+             "or set one COMM_SECRET in both if they are meant to join.",
+             place->contact.port, place->batch_job, join->batch_job);
+    connection_send(&guest->connection, MESSAGE_FAILURE, &refusal);
+    guest->is_done = true;
+    return true;
+}
+
 /* Gives the meeting that the guest has asked to join, or NULL. */
 static struct meeting *hear_newcomer(struct rendezvous *place, struct guest *guest,
                                      struct message *message) {
     while (connection_receive(&guest->connection, &place->poller, message)) {
         if (message->type != MESSAGE_JOIN || guest->is_done) continue;
+        if (refuse_other_job(place, guest, &message->join)) continue;
         struct meeting *meeting = place->is_fixed ? meeting_by_ticket(place, &message->join)
                                                   : meeting_by_key(place, guest->key);
         if (meeting) return meeting;
@@ -266,13 +286,43 @@ comm_result_t rendezvous_invite(struct invitation *invitation, const struct sett
     return explain(invite(invitation, settings));
 }
 
-comm_result_t rendezvous_host(const struct invitation *invitation) {
+/* Whether `host` means loopback on every host. A host's own name does not, even where that host
+ * resolves it to a loopback address, as Debian does with 127.0.1.1. */
+static bool is_loopback_everywhere(const char *host, const union address *addresses, int count) {
+    for (int i = 0; i < count; i++)
+        if (!address_is_loopback(&addresses[i])) return false;
+    bool is_numeric = strchr(host, ':') || !host[strspn(host, "0123456789.")];
+    return is_numeric || strcasestr(host, "localhost") || strcasecmp(host, "ip6-loopback") == 0;
+}
+
+/* Chooses where to listen. COMM_ID's own addresses are always included, since that is where the
+ * ranks come. */
+static void choose_addresses(struct rendezvous *wanted, const struct invitation *invitation,
+                             const char *allowed_interfaces) {
+    union address named[CONTACT_MAX_ADDRESSES];
+    int count = contact_addresses(&invitation->contact, named);
+    for (int i = 0; i < count; i++)
+        contact_add_address(&wanted->contact, address_as_destination(named[i]));
+    bool is_loopback = is_loopback_everywhere(invitation->host, named, count);
+    wanted->only_listed = is_loopback || *allowed_interfaces;
+    /* A rank 0 whose setting matches nothing has failed, and listens only to tell the others. */
+    struct interfaces interfaces;
+    if (is_loopback || !*allowed_interfaces || interfaces_list(&interfaces, allowed_interfaces))
+        return;
+    for (int i = 0; i < interfaces.count; i++)
+        contact_add_address(&wanted->contact, interfaces.list[i].address);
+}
+
+comm_result_t rendezvous_host(const struct invitation *invitation, const char *allowed_interfaces,
+                              const char batch_job[BATCH_JOB_NAME_BYTES]) {
     int port = invitation->contact.port;
-    struct rendezvous *place, wanted = {.contact = invitation->contact,
+    struct rendezvous *place, wanted = {.contact = {.name = invitation->contact.name, .port = port},
                                         .port_range = {port, port},
                                         .is_fixed = true,
                                         .secret = invitation->key};
     wanted.contact.machine = contact_machine();
+    memcpy(wanted.batch_job, batch_job, sizeof wanted.batch_job);
+    choose_addresses(&wanted, invitation, allowed_interfaces);
     pthread_mutex_lock(&lock);
     comm_result_t result = find_or_start(&place, &wanted);
     if (result == COMM_SUCCESS) place->hosts++;

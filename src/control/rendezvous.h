@@ -7,13 +7,17 @@
 #ifndef COMM_CONTROL_RENDEZVOUS_H
 #define COMM_CONTROL_RENDEZVOUS_H
 
+#include "control/batch_job.h"
 #include "control/contact.h"
 
 /* Makes the invitation to a new meeting, which ends by itself once every rank has its verdict. */
 comm_result_t rendezvous_invite(struct invitation *invitation, const struct settings *settings);
 
-/* Listens at the port of an invitation that has a host, until a rendezvous_release. */
-comm_result_t rendezvous_host(const struct invitation *invitation);
+/* Listens at the port of an invitation whose host has been resolved, until a rendezvous_release.
+ * `allowed_interfaces` is COMM_SOCKET_IFNAME. Ranks that name a batch job other than `batch_job`
+ * are refused. */
+comm_result_t rendezvous_host(const struct invitation *invitation, const char *allowed_interfaces,
+                              const char batch_job[BATCH_JOB_NAME_BYTES]);
 
 /* If this process holds that meeting, and hosts it or it expects no more ranks, waits a moment for
  * it to end. */

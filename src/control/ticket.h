@@ -14,7 +14,7 @@ struct ticket {
 /* Where an id was made, as seen by the thread that passes it to init. */
 enum origin {
     ORIGIN_ELSEWHERE, /* so it was sent */
-    ORIGIN_ANCESTOR,  /* in a process that this one was forked from */
+    ORIGIN_ANCESTOR,  /* in a process that started this one, directly or through others */
     ORIGIN_PROCESS,
     ORIGIN_THREAD,
 };

@@ -27,8 +27,8 @@ static bool is_failure(int32_t result) {
     return result > COMM_SUCCESS && result <= COMM_ERROR_ABORTED && result != COMM_IN_PROGRESS;
 }
 
-static void clean_text(char text[WIRE_TEXT_BYTES]) {
-    text[WIRE_TEXT_BYTES - 1] = '\0';
+static void clean_text(char *text, size_t bytes) {
+    text[bytes - 1] = '\0';
     for (; *text; text++)
         if ((unsigned char)*text < ' ') *text = ' ';
 }
@@ -41,7 +41,8 @@ static bool decode_join(struct join *join, const char *body, size_t bytes) {
     if (join->version != WIRE_VERSION) return true;
     if (bytes != sizeof *join) return false;
     memcpy(join, body, bytes);
-    clean_text(join->text);
+    clean_text(join->batch_job, sizeof join->batch_job);
+    clean_text(join->text, sizeof join->text);
     if (join->patience_ms < 0 || join->patience_ms > INT64_MAX / 2) return false;
     if (join->result != COMM_SUCCESS) return is_failure(join->result);
     return join->rank >= 0 && join->rank < join->nranks && join->nranks <= MAX_RANKS;
@@ -53,9 +54,9 @@ static bool decode_body(struct message *message) {
         return decode_join(&message->join, message->body, message->bytes);
     if (message->bytes != wire_body_bytes(message->type)) return false;
     memcpy(message->neighbours, message->body, message->bytes); /* the union's largest member */
-    if (message->type == MESSAGE_CAUSE) clean_text(message->cause.text);
+    if (message->type == MESSAGE_CAUSE) clean_text(message->cause.text, WIRE_TEXT_BYTES);
     if (message->type != MESSAGE_FAILURE && message->type != MESSAGE_LOSS) return true;
-    clean_text(message->notice.text);
+    clean_text(message->notice.text, WIRE_TEXT_BYTES);
     return is_failure(message->notice.result);
 }
 

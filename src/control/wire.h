@@ -8,12 +8,13 @@
 #include "base/error.h"
 #include "base/journal.h"
 #include "base/roster.h"
+#include "control/batch_job.h"
 #include "control/contact.h"
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "structs travel as they lie in memory");
 
 /* Raised by any change to what ranks exchange, on the data path too. */
-enum { WIRE_VERSION = 2 };
+enum { WIRE_VERSION = 3 };
 
 /* ---- The handshake: challenge from the listener, hello from the dialer, the listener's proof.
  * A stranger learns nothing from it, since the listener proves itself last. ---- */
@@ -96,8 +97,9 @@ struct join {
     uint64_t process;
     int64_t patience_ms; /* what is left of the rank's timeout; zero for ever */
     struct contact contact;
-    struct ticket ticket, caller; /* these and the next two only under COMM_ID */
-    uint32_t origin, has_turn;    /* as its booking says */
+    struct ticket ticket, caller;         /* these and the next two only under COMM_ID */
+    uint32_t origin, has_turn;            /* as its booking says */
+    char batch_job[BATCH_JOB_NAME_BYTES]; /* empty if unknown, or if COMM_SECRET is set */
     char text[WIRE_TEXT_BYTES];
 };
 

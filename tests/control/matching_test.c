@@ -3,6 +3,7 @@
 #include "base/system.h"
 #include "support/fault.h"
 #include "support/job.h"
+#include <spawn.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/wait.h>
@@ -172,6 +173,66 @@ static void fork_the_rank(struct rank *rank) {
 
 static void each_host_may_make_an_id_and_fork_its_ranks(void **state) { run(fork_the_rank, 2); }
 
+/* The child is this program anew, under a shell. It reads its id from a pipe. */
+static pid_t spawn_rank(comm_unique_id_t id, int index, const char *members, char purpose) {
+    int ends[2];
+    CHECK(pipe(ends) == 0 && write(ends[1], &id, sizeof id) == sizeof id);
+    char command[128];
+    snprintf(command, sizeof command, "/proc/%d/exe %d %d %s %c; exit", getpid(), ends[0], index,
+             members, purpose);
+    pid_t child;
+    CHECK(posix_spawn(&child, "/bin/sh", NULL, NULL, (char *[]){"sh", "-c", command, NULL},
+                      environ) == 0);
+    close(ends[0]);
+    close(ends[1]);
+    return child;
+}
+
+/* It is outside the job, and so reports by its exit status alone. */
+static int be_a_spawned_rank(char **arguments) {
+    comm_unique_id_t id;
+    comm_t comm;
+    const char *members = arguments[2];
+    char own[2] = {arguments[1][0], arguments[3][0]}, all[8][2];
+    int nranks = strlen(members), rank = strchr(members, own[0]) - members;
+    if (read(strtol(arguments[0], NULL, 10), &id, sizeof id) != sizeof id ||
+        comm_init_rank_config(&comm, nranks, id, rank, &on_host) ||
+        comm_all_gather(own, all, sizeof own, COMM_INT8, comm, NULL) || comm_destroy(comm))
+        return 1;
+    for (int i = 0; i < nranks; i++)
+        if (all[i][0] != members[i] || all[i][1] != own[1]) return 2;
+    return 0;
+}
+
+static void await_children(const pid_t *children, int count) {
+    for (int i = 0, status; i < count; i++)
+        CHECK_THAT(waitpid(children[i], &status, 0) == children[i] && status == 0,
+                   "child %d ended with %#x", i, status);
+}
+
+static void spawn_two_ranks(struct rank *rank) {
+    comm_unique_id_t id = own_id();
+    pid_t children[2];
+    for (int i = 0; i < 2; i++) children[i] = spawn_rank(id, 2 * rank->index + i, "0123", 'a');
+    await_children(children, 2);
+}
+
+static void each_host_may_make_an_id_and_spawn_its_ranks(void **state) { run(spawn_two_ranks, 2); }
+
+/* The second communicator's rank 1 comes while only the first is open, and has that place free. */
+static void spawn_two_communicators(struct rank *rank) {
+    comm_unique_id_t first = own_id(), second = own_id();
+    pid_t children[4] = {spawn_rank(first, 0, "01", 'a'), spawn_rank(second, 3, "23", 'b')};
+    system_sleep_us(LATE_US);
+    children[2] = spawn_rank(first, 1, "01", 'a');
+    children[3] = spawn_rank(second, 2, "23", 'b');
+    await_children(children, 4);
+}
+
+static void a_launchers_two_ids_make_two_communicators(void **state) {
+    run(spawn_two_communicators, 1);
+}
+
 struct errand {
     const struct rank *rank;
     comm_unique_id_t id;
@@ -241,7 +302,8 @@ static void find_the_port_taken(struct rank *rank) {
 
 static void a_port_that_another_job_has_is_named(void **state) { run(find_the_port_taken, 2); }
 
-int main(void) {
+int main(int argc, char **argv) {
+    if (argc == 5) return be_a_spawned_rank(argv + 1);
     unsetenv("TEST_ENGINE");
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(an_early_rank_waits_for_the_communicator_of_its_id),
@@ -252,6 +314,8 @@ int main(void) {
         cmocka_unit_test(one_communicator_may_mix_ids_and_use_them_again),
         cmocka_unit_test(one_thread_may_make_an_id_for_each_of_its_ranks),
         cmocka_unit_test(each_host_may_make_an_id_and_fork_its_ranks),
+        cmocka_unit_test(each_host_may_make_an_id_and_spawn_its_ranks),
+        cmocka_unit_test(a_launchers_two_ids_make_two_communicators),
         cmocka_unit_test(own_ids_keep_their_order_on_other_threads),
         cmocka_unit_test(own_ids_that_could_mean_either_communicator_are_refused),
         cmocka_unit_test(a_rank_with_another_id_is_told_so_and_harms_nobody),
