@@ -2,7 +2,8 @@
 
 BENCH_DRIVER := $(BUILD)/bench/allreduce_perf
 BENCH_SIBLINGS := $(addsuffix _perf,allgather reduce broadcast reducescatter alltoall sendrecv)
-BENCH_OBJECTS := $(call objects_of,$(filter-out %/mpi_module.c,$(wildcard bench/driver/*.c)))
+BENCH_OBJECTS := $(call objects_of,$(filter-out %/mpi_module.c,$(wildcard bench/driver/*.c)) \
+	tools/json_writer.c)
 BENCH_FATBIN := $(BUILD)/obj/bench/driver/kernels.fatbin
 
 MPICC ?= $(shell command -v mpicc)

@@ -1,8 +1,9 @@
 /* The driver behind allreduce_perf and its siblings: sweeps what the command line asks for. */
 #include "contender.h"
 #include "fatal.h"
+#include "json_report.h"
 #include "model_wire.h"
-#include "report.h"
+#include "table.h"
 #include <stdlib.h>
 
 struct sweep {
@@ -10,7 +11,7 @@ struct sweep {
     struct contender contenders[MOST_VARIANTS];
     bool reports;
     struct table table;
-    struct json json;
+    struct json_report json;
     uint64_t wrong;
 };
 
@@ -29,7 +30,7 @@ static void sweep_sizes(struct sweep *sweep, struct row row) {
         }
         if (!sweep->reports) continue;
         table_row(&sweep->table, &row);
-        json_row(&sweep->json, &row);
+        json_report_row(&sweep->json, &row);
     }
 }
 
@@ -71,7 +72,7 @@ static int work(const struct member *member, const void *argument) {
         contender_open(&sweep->contenders[i], &sweep->worker, &options->variants[i]);
     model_wire_end(&sweep->worker);
     if (sweep->reports) {
-        json_open(&sweep->json, sweep->contenders);
+        json_report_open(&sweep->json, sweep->contenders);
         table_open(&sweep->table, sweep->contenders);
     }
     /* Graphs come last: once a communicator has been captured, its eager calls may cost more. */
@@ -81,7 +82,7 @@ static int work(const struct member *member, const void *argument) {
     for (int i = 0; i < options->variant_count; i++) contender_close(&sweep->contenders[i]);
     if (sweep->reports) {
         table_close(&sweep->table, sweep->wrong);
-        json_close(&sweep->json);
+        json_report_close(&sweep->json);
     }
     team_barrier(member);
     worker_close(&sweep->worker);

@@ -1,6 +1,7 @@
-#include "report.h"
+#include "table.h"
 #include <errno.h>
 #include <inttypes.h>
+#include <stdio.h>
 #include <string.h>
 #include <sys/param.h>
 

@@ -41,6 +41,11 @@ table_and_json_follow_the_flags() {
     holds 'set(column("wrong")) == {None} and min(column("calls")) > 1'
 }
 
+json_keeps_a_users_text() {
+    expect 0 "$right" "$perf" "${quick[@]}" --sizes 8 --with $'NOTE="\xc3\xa9\\\t\xff' -J "$json"
+    holds 'run["contenders"][1]["name"] == "libcomm,NOTE=\"\xe9\\\t\xff"'
+}
+
 command_lines_of_nccl_tests_work() {
     expect 0 "$right" "$perf" --memory host -b 0.5k -e '2 KiB' -f 2 -g 2 -n 2 -m 3 -N 2 -z 1 -u 1 \
         -d Float -o Sum -p 0 -a 3 --memory 0 --placement out --output_file "$json"
@@ -195,7 +200,7 @@ one_command_measures_and_one_renders() {
 }
 
 run_cases each_program_times_its_own_collective table_and_json_follow_the_flags \
-    command_lines_of_nccl_tests_work \
+    json_keeps_a_users_text command_lines_of_nccl_tests_work \
     every_type_and_operator_is_checked ranks_may_be_processes_threads_and_groups \
     variants_get_their_own_settings posed_hosts_run_at_the_model_wires_speed \
     mpirun_starts_ranks_and_mpi_is_a_peer a_copy_runs_without_mpi \
