@@ -1,30 +1,47 @@
 #!/usr/bin/env bash
-# Includes point one way: each folder of src/ uses only itself and the folders below it.
-set -eu
+# Dependencies point one way: each folder of src/ uses only itself and the folders below it, and no
+# two modules of src/, bench/ or tools/ need each other. layers.py makes the check.
+# shellcheck source=tests/bench/launch.sh
+. tests/bench/launch.sh
 
-folders=(base device topology collectives control transport engine communicator api compat)
-declare -A layers
-for layer in "${!folders[@]}"; do layers[${folders[layer]}]=$layer; done
+layers=(python3 -B "$PWD/tests/project/layers.py")
 
-# Reads lines of "file header", and prints those that point the wrong way. The drop-in has only
-# comm.h, and a folder without a layer has nothing.
-find_faults() {
-    while read -r file header; do
-        if [ "${layers[${header%%/*}]:-99}" -gt "${layers[${file%%/*}]:--1}" ] ||
-            [[ $file == compat/* && $header != compat/* ]]; then
-            echo "$file includes $header"
-        fi
+# Usage: plant STATUS PATTERN FILE=TEXT... Builds and checks a tree of these files.
+plant() {
+    local file source
+    cd "$(mktemp -d -p "$scratch")" || exit
+    for file in 'src/base/log.h=int log_level(void);' 'src/base/log.c=int log_level(void) { return 0; }' "${@:3}"; do
+        install -D /dev/stdin "${file%%=*}" <<<"${file#*=}"
     done
+    while read -r source; do
+        mkdir -p "obj/${source%/*}" && cc -Isrc -c "$source" -o "obj/${source%.c}.o" || exit
+    done < <(find . -name '*.c')
+    expect "$1" "$2" "${layers[@]}" obj
 }
 
-planted='base/log.c topology/plan.h
-compat/errors.c base/log.h
-engine/gpu/launch.c communicator/handle.h
-new/file.c base/log.h
-transport/net/tcp.c base/log.h'
-[ "$(find_faults <<<"$planted" | wc -l)" = 4 ]
+planted_cycles_are_found() {
+    plant 0 '3 modules, 0 faults' 'src/api/a.h=#include "api/b.h"' 'src/api/b.h=#include "base/log.h"'
+    plant 1 'a cycle of 3' 'src/api/a.h=#include "api/x/y/b.h"' 'src/api/x/y/b.h=#include "c.h"' \
+        'src/api/x/y/c.h=#include "../../a.h"'
+    plant 1 'a cycle of 2' 'bench/shared.h=void a(void), b(void);' \
+        'bench/a.c=#include "shared.h"'$'\n''void a(void) { b(); }' \
+        'bench/b.c=#include "shared.h"'$'\n''void b(void) { a(); }'
+    plant 1 'tools/one/a needs tools/one/b: table' 'tools/one/a.h=' \
+        'tools/one/a.c=extern int table; int *a = &table;' \
+        'tools/one/b.c=#include "a.h"'$'\n''int table = 1;' 'tools/two/b.c=int table = 2;'
+}
 
-includes=$(cd src && grep -r '^#include "[a-z]*/' -- * | sed 's/:#include "/ /; s/".*//')
-faults=$(find_faults <<<"$includes")
-echo "$(wc -l <<<"$includes") includes${faults:+, of which these point the wrong way:$'\n'$faults}"
-[ -n "$includes" ] && [ -z "$faults" ]
+planted_uses_of_higher_layers_are_found() {
+    plant 1 'layers: src/engine/gpu/a needs src/api/b' 'src/engine/gpu/a.h=#include "api/b.h"' src/api/b.h=
+    plant 1 'layers: src/device/a needs src/api/b: b' 'src/device/a.c=extern int b; int *a = &b;' \
+        'src/api/b.c=int b = 1;'
+    plant 1 'layers: src/compat/a needs src/base/log' 'src/compat/a.h=#include "base/log.h"'
+    plant 1 'layers: src/new/a needs src/base/log' 'src/new/a.h=#include "base/log.h"'
+}
+
+the_project_has_no_cycle_and_keeps_its_layers() {
+    expect 0 '^[0-9]{3,} modules, 0 faults' "${layers[@]}" "$BUILD/obj"
+}
+
+run_cases planted_cycles_are_found planted_uses_of_higher_layers_are_found \
+    the_project_has_no_cycle_and_keeps_its_layers
