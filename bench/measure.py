@@ -22,8 +22,8 @@ from sections import SECTIONS, Launch
 
 ROOT = Path(__file__).resolve().parent.parent
 SIZE_SECTION = "size"
-MOST_RANKS = 8
-MOST_FAILURES_IN_A_ROW = 3
+MAX_RANKS = 8
+MAX_FAILURES_IN_A_ROW = 3
 STALL_SECONDS, TORCH_SECONDS = 15, 30
 COMMON_ENVIRONMENT = {
     "COMM_SOCKET_IFNAME": "lo",
@@ -45,7 +45,7 @@ def count_gpus() -> int:
 def shared_gpu() -> Iterator[dict[str, str]]:
     """Hold an MPS daemon, if ranks must share a GPU and none runs; give its clients' settings."""
     pipes = "CUDA_MPS_PIPE_DIRECTORY"
-    if pipes in os.environ or not 0 < count_gpus() < MOST_RANKS:
+    if pipes in os.environ or not 0 < count_gpus() < MAX_RANKS:
         yield {}
         return
     holder = [str(ROOT / "tests/with-mps"), "sh", "-c", f'echo "${pipes}"; cat']
@@ -116,7 +116,7 @@ def make_runs(launches: list[Launch], options: argparse.Namespace, results: Resu
     with ExitStack() as daemon:
         environment = daemon.enter_context(shared_gpu())
         for done, launch in enumerate(launches):
-            if time.monotonic() > deadline or failures == MOST_FAILURES_IN_A_ROW:
+            if time.monotonic() > deadline or failures == MAX_FAILURES_IN_A_ROW:
                 print("not run:", *(left.name for left in launches[done:]))
                 return
             run = results.runs[launch.name] = make_run(launch, options, environment)

@@ -1,4 +1,4 @@
-"""Draws time against size, and libcomm's speed over its quickest peer."""
+"""Draws time against size, and libcomm's speed over its fastest peer."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from results import Duel, size_text
+from results import Comparison, size_text
 
 TICKS = (1 << 5, 1 << 10, 1 << 15, 1 << 20, 1 << 25, 1 << 30)
 
@@ -18,26 +18,34 @@ class Series(NamedTuple):
     ours: str
     theirs: str
     line: str
-    duels: list[Duel]
+    comparisons: list[Comparison]
 
 
-def draw_panel(time_axes: Axes, gain_axes: Axes, panel: list[Series]) -> None:
+def draw_panel(time_axes: Axes, speedup_axes: Axes, panel: list[Series]) -> None:
     """Draw the times above and the ratios below."""
     for series in panel:
-        duels = sorted(series.duels, key=lambda duel: duel.case.size)
-        sizes = [duel.case.size for duel in duels]
-        ours, theirs = [d.ours.time_us for d in duels], [d.theirs.time_us for d in duels]
+        comparisons = sorted(series.comparisons, key=lambda comparison: comparison.case.size)
+        sizes = [comparison.case.size for comparison in comparisons]
+        ours, theirs = (
+            [d.ours.time_us for d in comparisons],
+            [d.theirs.time_us for d in comparisons],
+        )
         time_axes.plot(sizes, ours, f"C0o{series.line}", label=series.ours, markersize=3)
         time_axes.plot(sizes, theirs, f"C1s{series.line}", label=series.theirs, markersize=3)
-        gain_axes.plot(sizes, [duel.gain for duel in duels], f"C0o{series.line}", markersize=3)
+        speedup_axes.plot(
+            sizes,
+            [comparison.speedup for comparison in comparisons],
+            f"C0o{series.line}",
+            markersize=3,
+        )
     time_axes.set_yscale("log")
-    gain_axes.set_xscale("log")
-    gain_axes.axhline(1, color="C1")
-    low, high = gain_axes.get_xlim()
+    speedup_axes.set_xscale("log")
+    speedup_axes.axhline(1, color="C1")
+    low, high = speedup_axes.get_xlim()
     ticks = [tick for tick in TICKS if low <= tick <= high]
-    gain_axes.set_xticks(ticks, [size_text(tick) for tick in ticks], fontsize=8)
-    gain_axes.set_xticks([], minor=True)
-    for axes in (time_axes, gain_axes):
+    speedup_axes.set_xticks(ticks, [size_text(tick) for tick in ticks], fontsize=8)
+    speedup_axes.set_xticks([], minor=True)
+    for axes in (time_axes, speedup_axes):
         axes.grid(alpha=0.3)
 
 

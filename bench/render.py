@@ -10,12 +10,23 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import targets
-from results import BESIDE_MATMUL, FIVE, KIB, MIB, OURS, Duel, Results, duels, load, size_text
+from results import (
+    BESIDE_MATMUL,
+    KIB,
+    MAIN_COLLECTIVES,
+    MIB,
+    OURS,
+    Comparison,
+    Results,
+    comparisons,
+    load,
+    size_text,
+)
 from sections import REDUCTIONS, REPRODUCIBLE, WIRE_SIZES
 from targets import ALL_REDUCE, REGISTERED
 
 PICTURES = "performance"
-LEVEL = 0.95  # a gain from here to 1 is within the noise
+NOISE_FLOOR = 0.95  # a speedup from here to 1 is within the noise
 LARGE = 256 * MIB
 NAMES = {
     "allreduce": "All-reduce",
@@ -38,11 +49,11 @@ def table(heading: Sequence[str], rows: Iterable[Row]) -> str:
 
 
 def collective_name(collective: str) -> str:
-    """Spell it as the manual does."""
+    """Spell a collective's name as the manual does."""
     return NAMES.get(collective, collective.title())
 
 
-def rival_name(contender: str) -> str:
+def library_name(contender: str) -> str:
     """Give the library, with the protocol, algorithm or kernel if one was forced."""
     library, *words = contender.replace("registered", "symmetric windows").split(",")
     forced = [word.split("=")[-1] for word in words if not word[-1].isdigit() or "PROTO" in word]
@@ -50,54 +61,54 @@ def rival_name(contender: str) -> str:
 
 
 def microseconds(time_us: float) -> str:
-    """Keep no more digits than repeat."""
+    """Format a time with only the digits that repeat from run to run."""
     return f"{time_us:.1f}" if time_us < 100 else f"{time_us:,.0f}"
 
 
 def pick(
-    among: Iterable[Duel],
+    candidates: Iterable[Comparison],
     shapes: Sequence[str],
     collectives: Sequence[str],
     sizes: Sequence[int],
     launch: str = "eager",
-) -> list[Duel]:
+) -> list[Comparison]:
     """Select float32 cases, in the order of the arguments."""
-    found = {(duel.run.shape, *duel.case): duel for duel in among}
+    found = {(pair.run.shape, *pair.case): pair for pair in candidates}
     keys = ((s, c, "float32", launch, size) for s in shapes for c in collectives for size in sizes)
     return [found[key] for key in keys if key in found]
 
 
-def row(duel: Duel, condition: str = "") -> Row:
-    """Describe a duel in full."""
-    unnamed = "sends" if duel.case.collective in TRANSFERS else "not recorded"
+def row(pair: Comparison, condition: str = "") -> Row:
+    """Make the table row of a comparison."""
+    unnamed = "sends" if pair.case.collective in TRANSFERS else "not recorded"
     return [
-        collective_name(duel.case.collective) + (f", {condition}" if condition else ""),
-        duel.run.shape.replace("x", " x "),
-        size_text(duel.case.size),
-        duel.ours.algorithm or unnamed,
-        microseconds(duel.ours.time_us),
-        rival_name(duel.rival),
-        microseconds(duel.theirs.time_us),
-        f"{duel.gain:.2f}x",
+        collective_name(pair.case.collective) + (f", {condition}" if condition else ""),
+        pair.run.shape.replace("x", " x "),
+        size_text(pair.case.size),
+        pair.ours.algorithm or unnamed,
+        microseconds(pair.ours.time_us),
+        library_name(pair.peer),
+        microseconds(pair.theirs.time_us),
+        f"{pair.speedup:.2f}x",
     ]
 
 
-def duel_table(rows: Iterable[Row], shape: str = "Ranks") -> str:
+def comparison_table(rows: Iterable[Row], shape: str = "Ranks") -> str:
     """Tabulate rows that `row` made."""
     heading = ["Work", shape, "Size", "Algorithm", "libcomm, us", "Best peer", "Peer, us", "Speed"]
     return table(heading, rows)
 
 
-def all_reduces(among: Iterable[Duel], shape: str, launch: str) -> list[Duel]:
-    """Select a curve."""
+def all_reduces(candidates: Iterable[Comparison], shape: str, launch: str) -> list[Comparison]:
+    """Select the float32 all-reduces of one curve in a plot."""
     return [
-        duel
-        for duel in among
-        if duel.run.shape == shape and duel.case[:3] == ("allreduce", "float32", launch)
+        pair
+        for pair in candidates
+        if pair.run.shape == shape and pair.case[:3] == ("allreduce", "float32", launch)
     ]
 
 
-def torch_duels(results: Results, ours: str) -> Iterator[Duel]:
+def torch_comparisons(results: Results, ours: str) -> Iterator[Comparison]:
     """torch_driver.py cannot see the algorithm, so it comes from the same call in another run."""
     algorithms = {
         (run.shape, case.type, case.size): figure.algorithm
@@ -105,17 +116,17 @@ def torch_duels(results: Results, ours: str) -> Iterator[Duel]:
         for case, figure in run.of(ours).items()
         if case.collective == "allreduce"
     }
-    for duel in duels(results.family("torch"), ours):
-        algorithm = algorithms.get((duel.run.shape, duel.case.type, duel.case.size))
-        yield duel._replace(ours=duel.ours._replace(algorithm=algorithm))
+    for pair in comparisons(results.family("torch"), ours):
+        algorithm = algorithms.get((pair.run.shape, pair.case.type, pair.case.size))
+        yield pair._replace(ours=pair.ours._replace(algorithm=algorithm))
 
 
-def registered_duels(results: Results) -> list[Duel]:
-    """PyTorch's kernels take part at the sizes that they were timed at."""
-    with_torch = list(torch_duels(results, REGISTERED))
-    timed = {(duel.run.shape, duel.case) for duel in with_torch}
-    others = duels(results.family("registered"), REGISTERED)
-    return with_torch + [duel for duel in others if (duel.run.shape, duel.case) not in timed]
+def registered_comparisons(results: Results) -> list[Comparison]:
+    """Compare registered buffers with PyTorch's kernels where those were timed, else with NCCL."""
+    with_torch = list(torch_comparisons(results, REGISTERED))
+    timed = {(pair.run.shape, pair.case) for pair in with_torch}
+    others = comparisons(results.family("registered"), REGISTERED)
+    return with_torch + [pair for pair in others if (pair.run.shape, pair.case) not in timed]
 
 
 def picture(name: str, alternative: str) -> str:
@@ -124,10 +135,10 @@ def picture(name: str, alternative: str) -> str:
 
 
 def provenance(results: Results, _: Path) -> Iterator[str]:
-    """When, on what and with which versions."""
+    """Say when the runs were made, on which GPU and with which versions."""
     runs = results.runs.values()
     versions = {
-        f"{rival_name(name.split(',')[0])} {facts['version']}".replace("Open MPI Open", "Open")
+        f"{library_name(name.split(',')[0])} {facts['version']}".replace("Open MPI Open", "Open")
         for run in runs
         for name, facts in run.contenders.items()
         if facts["version"]
@@ -140,8 +151,11 @@ def provenance(results: Results, _: Path) -> Iterator[str]:
 
 
 def one_host(results: Results, folder: Path) -> Iterator[str]:
-    """The table has eight ranks, or for registered buffers the most that met PyTorch's kernels."""
-    plain, registered = duels(results.family("sweep", "tuned")), registered_duels(results)
+    """Plot and tabulate one host: eight ranks, or as many as PyTorch's kernels were timed with."""
+    plain, registered = (
+        comparisons(results.family("sweep", "tuned")),
+        registered_comparisons(results),
+    )
     if not plain:
         return
     import plots  # here, since only pictures need matplotlib
@@ -162,16 +176,16 @@ def one_host(results: Results, folder: Path) -> Iterator[str]:
     yield picture("one-host", "All-reduce on one host: time and speed over the best peer")
     eight, sizes = ["8"], (64 * KIB, MIB, 16 * MIB, LARGE)
     most = [run.shape for run in results.family("torch")][-1:] or eight
-    yield duel_table(
-        [row(duel) for duel in pick(plain, eight, ALL_REDUCE, WIRE_SIZES, "graph")]
+    yield comparison_table(
+        [row(pair) for pair in pick(plain, eight, ALL_REDUCE, WIRE_SIZES, "graph")]
         + [row(d, "registered") for d in pick(registered, most, ALL_REDUCE, sizes, "graph")]
-        + [row(duel) for duel in pick(plain, eight, FIVE[1:], (MIB, LARGE), "graph")]
+        + [row(pair) for pair in pick(plain, eight, MAIN_COLLECTIVES[1:], (MIB, LARGE), "graph")]
     )
 
 
 def several_hosts(results: Results, folder: Path) -> Iterator[str]:
-    """The shapes of eight ranks."""
-    wire, shapes = duels(results.family("wire")), ("2x4", "4x2", "8x1")
+    """Plot and tabulate eight ranks on two, four and eight emulated hosts."""
+    wire, shapes = comparisons(results.family("wire")), ("2x4", "4x2", "8x1")
     if not wire:
         return
     import plots
@@ -185,10 +199,10 @@ def several_hosts(results: Results, folder: Path) -> Iterator[str]:
     plots.draw(panels, folder / PICTURES / "several-hosts.png")
     yield picture("several-hosts", "All-reduce on several hosts: time and speed over NCCL")
     chosen = pick(wire, shapes[:2], ALL_REDUCE, (KIB, MIB, 16 * MIB, LARGE))
-    chosen += pick(wire, shapes[:1], FIVE[1:], (MIB, LARGE))
-    behind = pick(duels(results.family("behind")), shapes[:1], ALL_REDUCE, [KIB])
-    rows = [*map(row, chosen), *(row(duel, "behind 100 ms of compute") for duel in behind)]
-    yield duel_table(rows, "Hosts x ranks")
+    chosen += pick(wire, shapes[:1], MAIN_COLLECTIVES[1:], (MIB, LARGE))
+    behind = pick(comparisons(results.family("behind")), shapes[:1], ALL_REDUCE, [KIB])
+    rows = [*map(row, chosen), *(row(pair, "behind 100 ms of compute") for pair in behind)]
+    yield comparison_table(rows, "Hosts x ranks")
 
 
 CONDITIONS = {
@@ -204,54 +218,54 @@ CONDITIONS = {
 
 
 def other_conditions(results: Results, _: Path) -> Iterator[str]:
-    """One size of each."""
-    rows = [row(duel) for duel in torch_duels(results, OURS)]
+    """Tabulate one size under each of the CONDITIONS."""
+    rows = [row(pair) for pair in torch_comparisons(results, OURS)]
     for family, condition in CONDITIONS.items():
         size = LARGE if family.startswith("blocks") else 16 * MIB
         collectives = ("allreduce", *TRANSFERS)
-        chosen = pick(duels(results.family(family)), ("2", "8"), collectives, [size])
-        rows += [row(duel, condition) for duel in chosen]
-    yield duel_table(rows)
+        chosen = pick(comparisons(results.family(family)), ("2", "8"), collectives, [size])
+        rows += [row(pair, condition) for pair in chosen]
+    yield comparison_table(rows)
 
 
 def losses(results: Results, _: Path) -> Iterator[str]:
-    """The worst case of each collective under each condition, if it is lost."""
+    """Tabulate the worst case of each collective and condition in which a peer is faster."""
     groups = {
-        "": duels(results.family("sweep", "tuned")),
-        "registered": registered_duels(results),
-        "several hosts": duels(results.family("wire")),
-    } | {condition: duels(results.family(family)) for family, condition in CONDITIONS.items()}
+        "": comparisons(results.family("sweep", "tuned")),
+        "registered": registered_comparisons(results),
+        "several hosts": comparisons(results.family("wire")),
+    } | {condition: comparisons(results.family(family)) for family, condition in CONDITIONS.items()}
     rows = []
-    for condition, among in groups.items():
-        for collective in dict.fromkeys(duel.case.collective for duel in among):
-            timed = [duel for duel in among if duel.case.collective == collective]
-            if lost := [duel for duel in timed if duel.gain < LEVEL]:
-                worst = row(min(lost, key=lambda duel: duel.gain), condition)
+    for condition, candidates in groups.items():
+        for collective in dict.fromkeys(pair.case.collective for pair in candidates):
+            timed = [pair for pair in candidates if pair.case.collective == collective]
+            if lost := [pair for pair in timed if pair.speedup < NOISE_FLOOR]:
+                worst = row(min(lost, key=lambda pair: pair.speedup), condition)
                 rows.append([worst[0], f"{len(lost)} of {len(timed)}", *worst[1:4], *worst[5::2]])
     heading = ["Work", "Cases lost", "The worst: ranks", "Size", "Algorithm", "Peer", "Speed"]
     yield table(heading, rows)
 
 
 def reproducible(results: Results, _: Path) -> Iterator[str]:
-    """Its time over the default's."""
+    """Tabulate the time in reproducible mode, divided by the time in the default mode."""
     runs, sizes = results.family("reproducible"), (MIB, 16 * MIB, LARGE)
-    among = duels(runs, targets.variant(REPRODUCIBLE), lambda name: name == OURS)
+    candidates = comparisons(runs, targets.variant(REPRODUCIBLE), lambda name: name == OURS)
     rows = [
         [collective_name(collective), shape.replace("x", " x ")]
-        + [f"{1 / duel.gain:.2f}x, {duel.ours.algorithm}" for duel in chosen]
+        + [f"{1 / pair.speedup:.2f}x, {pair.ours.algorithm}" for pair in chosen]
         for collective in REDUCTIONS[:2]
         for shape in ("8", "2x4", "8x1")
-        if (chosen := pick(among, [shape], [collective], sizes))
+        if (chosen := pick(candidates, [shape], [collective], sizes))
     ]
     yield table(["Work", "Ranks", *map(size_text, sizes)], rows)
 
 
 def startup(results: Results, _: Path) -> Iterator[str]:
-    """Init time and memory."""
+    """Tabulate init time and memory."""
     runs = targets.with_ranks(results.family("sweep"), 8) + results.family("startup")
     runs += [run for run in results.family("wire") if run.name == "wire-2x4-default"]
     rows = [
-        [run.shape.replace("x", " x "), "GPU" if facts["gpu_mib"] else "host", rival_name(name)]
+        [run.shape.replace("x", " x "), "GPU" if facts["gpu_mib"] else "host", library_name(name)]
         + [f"{facts['init_ms'] + facts['first_call_ms']:.0f}", f"{facts['gpu_mib']:.0f}"]
         for run in runs
         for name, facts in run.contenders.items()
@@ -279,7 +293,7 @@ def rewrite(page: Path, results: Results) -> None:
 
     def fill(marked: re.Match[str]) -> str:
         name = marked[1]
-        body = "\n\n".join(filter(None, PARTS[name](results.sound(), page.parent)))
+        body = "\n\n".join(filter(None, PARTS[name](results.successful(), page.parent)))
         return f"<!-- {name}: begin -->\n\n{body}\n\n<!-- {name}: end -->" if body else marked[0]
 
     marks = rf"(?s)<!-- ({'|'.join(PARTS)}): begin -->.*?<!-- \1: end -->"

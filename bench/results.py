@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
-FIVE = ("allreduce", "allgather", "reducescatter", "broadcast", "reduce")
+MAIN_COLLECTIVES = ("allreduce", "allgather", "reducescatter", "broadcast", "reduce")
 OURS = "libcomm"
 LIMITS = ("empty-kernel", "zero-copy", "pcie")
 BESIDE_MATMUL = "allreduce beside matmul"
@@ -43,7 +43,7 @@ Filter = Callable[[Case], bool]
 
 @dataclass
 class Run:
-    """One launch, named FAMILY-SHAPE[-TUNING]. Only its own figures were taken side by side."""
+    """One launch, named FAMILY-SHAPE[-TUNING]. Figures are comparable only within one run."""
 
     name: str
     command: str
@@ -80,18 +80,18 @@ class Run:
         return sum(f.wrong or 0 for cases in self.figures.values() for f in cases.values())
 
 
-class Duel(NamedTuple):
+class Comparison(NamedTuple):
     """libcomm and one other contender on a case, in one run."""
 
     run: Run
     case: Case
     ours: Figure
-    rival: str
+    peer: str
     theirs: Figure
 
     @property
-    def gain(self) -> float:
-        """Say how many times as quick libcomm is."""
+    def speedup(self) -> float:
+        """Give the peer's time divided by libcomm's."""
         return self.theirs.time_us / self.ours.time_us
 
 
@@ -100,17 +100,17 @@ def is_peer(contender: str) -> bool:
     return not contender.startswith(OURS) and contender not in LIMITS
 
 
-def duels(
-    runs: Iterable[Run], ours: str = OURS, is_rival: Callable[[str], bool] = is_peer
-) -> list[Duel]:
-    """Meet the quickest rival on each case, in whichever run of a shape suited it best."""
-    best: dict[tuple[str, Case], Duel] = {}
+def comparisons(
+    runs: Iterable[Run], ours: str = OURS, is_candidate: Callable[[str], bool] = is_peer
+) -> list[Comparison]:
+    """Compare libcomm with the fastest peer on each case, from the run where that peer did best."""
+    best: dict[tuple[str, Case], Comparison] = {}
     for run in runs:
-        for rival in filter(is_rival, run.figures):
-            for case, theirs in run.of(rival).items():
+        for peer in filter(is_candidate, run.figures):
+            for case, theirs in run.of(peer).items():
                 held = best.get((run.shape, case))
                 if case in run.of(ours) and (not held or theirs.time_us < held.theirs.time_us):
-                    best[run.shape, case] = Duel(run, case, run.of(ours)[case], rival, theirs)
+                    best[run.shape, case] = Comparison(run, case, run.of(ours)[case], peer, theirs)
     return list(best.values())
 
 
@@ -126,8 +126,8 @@ class Results:
         runs = (run for name, run in self.runs.items() if name.split("-")[0] in names)
         return sorted(runs, key=lambda run: (run.ranks, run.name))
 
-    def sound(self) -> Results:
-        """Keep the runs that finished with every result right: no other counts."""
+    def successful(self) -> Results:
+        """Keep only the runs that finished with every result right."""
         runs = {name: run for name, run in self.runs.items() if run.status == 0}
         return Results(runs, self.library_bytes)
 

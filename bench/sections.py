@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from results import FIVE, GIB, KIB, MIB
+from results import GIB, KIB, MAIN_COLLECTIVES, MIB
 
 # NCCL's sockets are fastest with other settings at each size, so several are tried.
 SOCKET_TUNINGS = {
@@ -15,7 +15,7 @@ SOCKET_TUNINGS = {
 }
 PROTOCOLS = {"default": "", "simple": ",NCCL_PROTO=Simple", "ll128": ",NCCL_PROTO=LL128"}
 MIDDLE_PROTOCOLS = {"ll": ",NCCL_PROTO=LL", "ll128": ",NCCL_PROTO=LL128"}
-NCCL_PEER_CHANNELS = 2  # that it sends on to each peer, where ranks share a GPU
+NCCL_PEER_CHANNELS = 2  # NCCL's channels to each peer, where ranks share a GPU
 WIRE_HOSTS = {8: [2, 4, 8]}  # by rank count; others are on two hosts
 WIRE_SIZES = [KIB, 32 * KIB, MIB, 16 * MIB, 256 * MIB]
 WIRE_HOP_US = 15  # a 1 KiB exchange between two ranks, less its launch
@@ -25,7 +25,7 @@ REPRODUCIBLE = "COMM_REPRODUCIBLE=1"
 REDUCTIONS = ("allreduce", "reducescatter", "reduce")
 ODD_BASES = (4 * KIB, MIB, 16 * MIB)
 
-ALL_FIVE = f"--collectives {','.join(FIVE)}"
+MAIN_COLLECTIVES_FLAG = f"--collectives {','.join(MAIN_COLLECTIVES)}"
 BOTH_LAUNCHES = "--launch eager,graph"
 BOTH_TYPES = "-d float,bfloat16"
 
@@ -60,7 +60,7 @@ HOST_SIZES = [8, KIB, 8 * KIB, *steps(32 * KIB, MIB, 2), 4 * MIB, 16 * MIB, 128 
 
 def sweep(ranks: int) -> Iterator[Launch]:
     """The five collectives beside NCCL, with each of its protocols where they cross."""
-    flags = f"{ALL_FIVE} {BOTH_TYPES} {BOTH_LAUNCHES} --compare nccl"
+    flags = f"{MAIN_COLLECTIVES_FLAG} {BOTH_TYPES} {BOTH_LAUNCHES} --compare nccl"
     middle = sorted([*steps(MIB, 16 * MIB, 2), MIB + KIB])
     sizes = [
         8,
@@ -98,7 +98,7 @@ def registered(ranks: int) -> Iterator[Launch]:
 
 def algorithms(ranks: int) -> Iterator[Launch]:
     """Ring against ring, and tree against tree, which NCCL has for all-reduce only."""
-    for name, collectives in (("ring", ALL_FIVE), ("tree", "")):
+    for name, collectives in (("ring", MAIN_COLLECTIVES_FLAG), ("tree", "")):
         flags = (
             f"{collectives} {BOTH_TYPES} {BOTH_LAUNCHES} --compare nccl,NCCL_ALGO={name.title()}"
         )
@@ -108,7 +108,7 @@ def algorithms(ranks: int) -> Iterator[Launch]:
 def capped(ranks: int) -> Iterator[Launch]:
     """Four and eight blocks a rank for both libraries."""
     for blocks in ("4", "8"):
-        flags = f"{ALL_FIVE} {BOTH_TYPES} --compare nccl,NCCL_MAX_CTAS={blocks}"
+        flags = f"{MAIN_COLLECTIVES_FLAG} {BOTH_TYPES} --compare nccl,NCCL_MAX_CTAS={blocks}"
         limit = {"COMM_MAX_BLOCKS": blocks}
         yield Launch(f"blocks{blocks}-{ranks}", ranks, [256 * MIB], flags, limit)
 
@@ -123,12 +123,12 @@ def choice(ranks: int) -> Iterator[Launch]:
     """The automatic choice beside forced ones, and awkward buffers."""
     variants = " ".join(f"--with {words}" for words in (*FORCED, MISALIGNED))
     sizes = sorted(COARSE + [odd_size(base, ranks) for base in ODD_BASES])
-    flags = f"{ALL_FIVE if ranks == 8 else ''} --launch graph {variants}"
+    flags = f"{MAIN_COLLECTIVES_FLAG if ranks == 8 else ''} --launch graph {variants}"
     yield Launch(f"choice-{ranks}", ranks, sizes, flags)
 
 
 def tcp(ranks: int) -> Iterator[Launch]:
-    """GPU buffers over loopback, every rank posing as a host."""
+    """GPU buffers over loopback, with an emulated host for each rank."""
     sizes = [KIB, 32 * KIB, MIB, 16 * MIB, 64 * MIB, 256 * MIB]
     for name, tuning in SOCKET_TUNINGS.items():
         flags = f"--hosts {ranks} --budget 25 --compare nccl{tuning}"
@@ -136,8 +136,8 @@ def tcp(ranks: int) -> Iterator[Launch]:
 
 
 def wire(ranks: int) -> Iterator[Launch]:
-    """Posed hosts on the model wire, beside each of NCCL's protocols."""
-    work = f"{ALL_FIVE},alltoall {BOTH_TYPES} {BOTH_LAUNCHES} --hop-us {WIRE_HOP_US}"
+    """Emulated hosts and NICs, beside each of NCCL's protocols."""
+    work = f"{MAIN_COLLECTIVES_FLAG},alltoall {BOTH_TYPES} {BOTH_LAUNCHES} --hop-us {WIRE_HOP_US}"
     for hosts in WIRE_HOSTS.get(ranks, [2]):
         shape, flags = f"{hosts}x{ranks // hosts}", f"--model-wire {hosts} --compare nccl"
         for name, tuning in PROTOCOLS.items():
@@ -146,7 +146,7 @@ def wire(ranks: int) -> Iterator[Launch]:
 
 
 def reproducible(ranks: int) -> Iterator[Launch]:
-    """What reproducible mode costs, on one host and on the model wire."""
+    """What reproducible mode costs, on one host and over emulated NICs."""
     flags = f"--collectives {','.join(REDUCTIONS)} --with {REPRODUCIBLE}"
     sizes = [MIB, *steps(16 * MIB, 256 * MIB, 4)]
     yield Launch(f"reproducible-{ranks}", ranks, sizes, flags)

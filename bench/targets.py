@@ -6,11 +6,23 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from results import BESIDE_MATMUL, FIVE, GIB, KIB, MIB, OURS, Case, Filter, Results, Run, duels
+from results import (
+    BESIDE_MATMUL,
+    GIB,
+    KIB,
+    MAIN_COLLECTIVES,
+    MIB,
+    OURS,
+    Case,
+    Filter,
+    Results,
+    Run,
+    comparisons,
+)
 from sections import FORCED, MISALIGNED, ODD_BASES, REDUCTIONS, REPRODUCIBLE, odd_size
 
-WIRE_BYTES_US = 50_000  # a NIC of the model wire
-CLIFF = 1.25  # an awkward case that takes this much longer than its plain neighbour
+WIRE_BYTES_US = 50_000  # the speed of an emulated NIC
+MAX_SLOWDOWN = 1.25  # of an odd size, alignment or rank count, against the nearest round one
 
 
 class Sample(NamedTuple):
@@ -57,7 +69,10 @@ class Target:
 
 
 def cases(
-    collectives: Iterable[str] = FIVE, first: int = 0, last: int = GIB, launch: str | None = None
+    collectives: Iterable[str] = MAIN_COLLECTIVES,
+    first: int = 0,
+    last: int = GIB,
+    launch: str | None = None,
 ) -> Filter:
     """Select cases."""
     return lambda case: (
@@ -82,9 +97,9 @@ def ratios(runs: Iterable[Run], over: str, under: str, wanted: Filter) -> list[S
     ]
 
 
-def gains(runs: Iterable[Run], wanted: Filter, ours: str = OURS) -> list[Sample]:
-    """Divide the quickest peer's times by libcomm's."""
-    return [sample(d.gain, d.run, d.case) for d in duels(runs, ours) if wanted(d.case)]
+def speedups(runs: Iterable[Run], wanted: Filter, ours: str = OURS) -> list[Sample]:
+    """Divide the fastest peer's times by libcomm's."""
+    return [sample(d.speedup, d.run, d.case) for d in comparisons(runs, ours) if wanted(d.case)]
 
 
 def with_ranks(runs: Iterable[Run], ranks: int) -> list[Run]:
@@ -106,16 +121,16 @@ SPEED = "speed over NCCL"
 def latency_targets(results: Results) -> Iterator[Target]:
     """Small and medium messages."""
     sweeps, windows = results.family("sweep", "tuned"), results.family("registered")
-    two_sizes = [g for s in (KIB, SMALL) for g in gains(sweeps, cases(ALL_REDUCE, s, s))]
+    two_sizes = [g for s in (KIB, SMALL) for g in speedups(sweeps, cases(ALL_REDUCE, s, s))]
     yield Target("All-reduce, 1 KiB and 32 KiB", SPEED, 2, two_sizes)
     graph, eager = (cases(ALL_REDUCE, last=SMALL, launch=launch) for launch in ("graph", "eager"))
     for ranks, bound in ((2, 2), (4, 3), (8, 4)):
         work = f"All-reduce to 32 KiB, graph, {ranks} ranks"
-        yield Target(work, SPEED, bound, gains(with_ranks(sweeps, ranks), graph))
+        yield Target(work, SPEED, bound, speedups(with_ranks(sweeps, ranks), graph))
     work = "All-reduce to 32 KiB, graph"
-    yield Target(work, "speed over NCCL's symmetric windows", 1, gains(windows, graph))
+    yield Target(work, "speed over NCCL's symmetric windows", 1, speedups(windows, graph))
     work = "All-reduce to 32 KiB, eager"
-    yield Target(work, SPEED, 2.5, gains(sweeps, eager))
+    yield Target(work, SPEED, 2.5, speedups(sweeps, eager))
     extra_cost = [
         sample(run.of(OURS)[case].host_us - bare.host_us, run, case)
         for run in windows
@@ -123,34 +138,41 @@ def latency_targets(results: Results) -> Iterator[Target]:
         if eager(case)
     ]
     yield Target(work, "host cost above a bare launch", 1, extra_cost, at_most=True, unit=" us")
-    middle = gains(sweeps, cases(ALL_REDUCE, 256 * KIB, 4 * MIB))
+    middle = speedups(sweeps, cases(ALL_REDUCE, 256 * KIB, 4 * MIB))
     yield Target("All-reduce, 256 KiB to 4 MiB", SPEED, 2, middle)
-    others = gains(with_ranks(sweeps, 8), cases(FIVE[1:], SMALL, MIB))
+    others = speedups(with_ranks(sweeps, 8), cases(MAIN_COLLECTIVES[1:], SMALL, MIB))
     yield Target("The other four, 32 KiB to 1 MiB, 8 ranks", SPEED, 2, others)
     torch, measure = results.family("torch"), "speed over PyTorch's kernels and NCCL's windows"
     work = "All-reduce, registered, 64 KiB to 16 MiB, graph"
-    yield Target(work, measure, 1.1, gains(torch, cases(ALL_REDUCE), REGISTERED))
-    pairs = gains(torch, cases([BESIDE_MATMUL]))
+    yield Target(work, measure, 1.1, speedups(torch, cases(ALL_REDUCE), REGISTERED))
+    pairs = speedups(torch, cases([BESIDE_MATMUL]))
     yield Target("A matrix product beside a 64 MiB all-reduce", SPEED, 1, pairs)
 
 
 def bandwidth_targets(results: Results) -> Iterator[Target]:
     """Large messages, and targets that span every size."""
     sweeps, windows = results.family("sweep", "tuned"), results.family("registered")
-    yield Target("All five, 1 KiB to 256 MiB", SPEED, 1, gains(sweeps, cases(FIVE, KIB, 256 * MIB)))
-    yield Target("All five, 16 MiB to 1 GiB", SPEED, 1.3, gains(sweeps, cases(FIVE, 16 * MIB)))
-    large = cases(FIVE, 256 * MIB, 256 * MIB)
+    yield Target(
+        "All five, 1 KiB to 256 MiB",
+        SPEED,
+        1,
+        speedups(sweeps, cases(MAIN_COLLECTIVES, KIB, 256 * MIB)),
+    )
+    yield Target(
+        "All five, 16 MiB to 1 GiB", SPEED, 1.3, speedups(sweeps, cases(MAIN_COLLECTIVES, 16 * MIB))
+    )
+    large = cases(MAIN_COLLECTIVES, 256 * MIB, 256 * MIB)
     level = ratios(windows, "nccl,registered", REGISTERED, cases(ALL_REDUCE, 16 * MIB))
     work = "All-reduce, registered"
     yield Target(f"{work}, from 16 MiB", "speed over NCCL's symmetric windows", 1, level)
     bare = ratios(windows, REGISTERED, "zero-copy", large)
     yield Target(f"{work}, 256 MiB", "time over bare zero-copy", 1.1, bare, at_most=True)
     for work, collective in (("All-to-all", "alltoall"), ("Send and receive", "sendrecv")):
-        yield Target(work, SPEED, 1, gains(results.family("transfers"), cases([collective])))
-    yield Target("Ring against NCCL's ring", SPEED, 1, gains(results.family("ring"), cases()))
-    yield Target("Tree against NCCL's tree", SPEED, 1, gains(results.family("tree"), cases()))
+        yield Target(work, SPEED, 1, speedups(results.family("transfers"), cases([collective])))
+    yield Target("Ring against NCCL's ring", SPEED, 1, speedups(results.family("ring"), cases()))
+    yield Target("Tree against NCCL's tree", SPEED, 1, speedups(results.family("tree"), cases()))
     for blocks in (4, 8):
-        capped = gains(results.family(f"blocks{blocks}"), large)
+        capped = speedups(results.family(f"blocks{blocks}"), large)
         yield Target(f"{blocks} blocks a rank, 256 MiB", SPEED, 1.3, capped)
     through_host = ratios(results.family("shm"), "pcie", OURS, large)
     yield Target("shm from GPU buffers, 256 MiB", "speed over PCIe copies", 0.8, through_host)
@@ -181,16 +203,18 @@ def against_more_ranks(run: Run, runs: list[Run]) -> Iterator[Sample]:
 
 
 def choice_targets(results: Results) -> Iterator[Target]:
-    """libcomm beside itself."""
+    """libcomm's default compared with its own other settings."""
     runs = results.family("choice")
     forced = [s for run in runs for s in against_best_forced(run)]
     yield Target("The automatic choice", "time over the best forced", 1.1, forced, at_most=True)
     odd = [s for run in runs for s in against_round_sizes(run)]
-    yield Target("Odd sizes", "time over the round size", CLIFF, odd, at_most=True)
+    yield Target("Odd sizes", "time over the round size", MAX_SLOWDOWN, odd, at_most=True)
     misaligned = ratios(runs, variant(MISALIGNED), OURS, cases())
-    yield Target("Misaligned buffers", "time over aligned", CLIFF, misaligned, at_most=True)
+    yield Target("Misaligned buffers", "time over aligned", MAX_SLOWDOWN, misaligned, at_most=True)
     uneven = [s for run in runs for s in against_more_ranks(run, runs)]
-    yield Target("3, 5, 6 and 7 ranks", "time over 4 or 8 ranks", CLIFF, uneven, at_most=True)
+    yield Target(
+        "3, 5, 6 and 7 ranks", "time over 4 or 8 ranks", MAX_SLOWDOWN, uneven, at_most=True
+    )
     for work, bound, on_wire in (("one host", 1.15, False), ("model wire", 1.5, True)):
         runs = [run for run in results.family("reproducible") if ("x" in run.shape) == on_wire]
         cost = ratios(runs, variant(REPRODUCIBLE), OURS, cases(REDUCTIONS, 16 * MIB))
@@ -203,14 +227,14 @@ def host_and_network_targets(results: Results) -> Iterator[Target]:
     """TCP, and buffers in host memory."""
     tuned, measure = results.family("tcp"), "speed over NCCL's best tuning"
     large, small = cases(first=16 * MIB), cases(first=KIB, last=KIB)
-    yield Target("GPU buffers, TCP, from 16 MiB", measure, 1.3, gains(tuned, large))
-    yield Target("GPU buffers, TCP, 1 KiB", measure, 1, gains(tuned, small))
+    yield Target("GPU buffers, TCP, from 16 MiB", measure, 1.3, speedups(tuned, large))
+    yield Target("GPU buffers, TCP, 1 KiB", measure, 1, speedups(tuned, small))
     tcp, shm, measure = results.family("hosttcp"), results.family("hostshm"), "speed over Open MPI"
-    yield Target("Host buffers, TCP, from 1 MiB", measure, 1, gains(tcp, cases(first=MIB)))
+    yield Target("Host buffers, TCP, from 1 MiB", measure, 1, speedups(tcp, cases(first=MIB)))
     below = ratios(tcp, OURS, "mpi", cases(last=MIB - 1))
     yield Target("Host buffers, TCP, below 1 MiB", "time over Open MPI", 1.2, below, at_most=True)
-    yield Target("Host buffers, shm, from 32 KiB", measure, 1.3, gains(shm, cases(first=SMALL)))
-    yield Target("Host buffers, shm, 1 KiB", measure, 1, gains(shm, small))
+    yield Target("Host buffers, shm, from 32 KiB", measure, 1.3, speedups(shm, cases(first=SMALL)))
+    yield Target("Host buffers, shm, 1 KiB", measure, 1, speedups(shm, small))
 
 
 def wire_runs(results: Results, family: str = "wire") -> dict[str, list[Run]]:
@@ -228,18 +252,18 @@ def wire_limit_us(shape: str, size: int) -> float:
 
 
 def wire_targets(results: Results) -> Iterator[Target]:
-    """Several hosts, on the model wire."""
-    three, measure = FIVE[:3], "speed over NCCL's best protocol"
+    """Several emulated hosts, joined by emulated NICs."""
+    three, measure = MAIN_COLLECTIVES[:3], "speed over NCCL's best protocol"
     behind = wire_runs(results, "behind")
     for shape, runs in wire_runs(results).items():
         work, ours = f"Model wire, {shape}", runs[0].of(OURS)
-        staged = not shape.endswith("x1")
+        hierarchical = not shape.endswith("x1")
         for sizes, wanted, bound in (
-            ("the first three to 16 MiB", cases(three, last=16 * MIB), 1.3 if staged else 1),
-            ("the first three at 256 MiB", cases(three, 256 * MIB), 1.2 if staged else 1),
-            ("the others", cases([*FIVE[3:], "alltoall"]), 1),
+            ("the first three to 16 MiB", cases(three, last=16 * MIB), 1.3 if hierarchical else 1),
+            ("the first three at 256 MiB", cases(three, 256 * MIB), 1.2 if hierarchical else 1),
+            ("the others", cases([*MAIN_COLLECTIVES[3:], "alltoall"]), 1),
         ):
-            yield Target(f"{work}, {sizes}", measure, bound, gains(runs, wanted))
+            yield Target(f"{work}, {sizes}", measure, bound, speedups(runs, wanted))
         limits = [
             sample(figure.time_us / wire_limit_us(shape, case.size), runs[0], case)
             for case, figure in ours.items()
@@ -256,7 +280,7 @@ def wire_targets(results: Results) -> Iterator[Target]:
         ]
         yield Target(f"{work}, from 1 MiB", "the model's error", 25, errors, at_most=True, unit="%")
         late = behind.get(shape, [])
-        yield Target(f"{work}, behind 100 ms", SPEED, 1, gains(late, cases()))
+        yield Target(f"{work}, behind 100 ms", SPEED, 1, speedups(late, cases()))
         delays = [
             sample(figure.time_us - ours[case].time_us, run, case)
             for run in late
@@ -284,8 +308,8 @@ def footprint_targets(results: Results) -> Iterator[Target]:
 
 
 def evaluate(results: Results) -> list[Target]:
-    """Hold the runs that finished, with every result right, against every target."""
-    sound = results.sound()
+    """Judge every target by the runs that finished with every result right."""
+    successful = results.successful()
     groups = (
         latency_targets,
         bandwidth_targets,
@@ -294,7 +318,7 @@ def evaluate(results: Results) -> list[Target]:
         wire_targets,
         footprint_targets,
     )
-    return [target for group in groups for target in group(sound)]
+    return [target for group in groups for target in group(successful)]
 
 
 def summary(results: Results) -> str:

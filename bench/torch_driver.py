@@ -30,10 +30,10 @@ from torch.distributed import _symmetric_memory
 TYPES = {"float32": (torch.float32, 7), "bfloat16": (torch.bfloat16, 9)}  # with NCCL's numbers
 BATCHES, GRAPH_CALLS, PAIRS = 5, 40, 21
 PAIR_BYTES, MATRIX_SIDE = 64 * MIB, 4096  # each takes about as long as the other
-HEAD_START_CYCLES = 1_000_000  # of the GPU, in which the host queues all that is timed
+HEAD_START_CYCLES = 1_000_000  # GPU cycles in which the host queues all the timed work
 HANG_SECONDS = 5
 SHARED_GPU_BLOCKS = 128
-TORCH_BLOCKS = 24  # the most that its kernels take
+TORCH_BLOCKS = 24  # the most blocks that PyTorch's kernels take
 
 Row = dict[str, Any]
 
@@ -211,7 +211,7 @@ def time_pairs(libraries: dict[str, Library]) -> Iterator[Row]:
 
 
 def measure(options: argparse.Namespace) -> Iterator[Row]:
-    """The pairs come first: once a communicator has been captured, its eager calls cost more."""
+    """Time the matrix products first: once a communicator has been captured, its eager calls cost more."""
     drop_in = options.build / "lib/compat/libnccl.so.2"
     libraries = {OURS: Library(str(drop_in)), "nccl": Library(options.nccl)}
     yield from time_pairs(libraries)

@@ -21,7 +21,7 @@ struct call {
     comm_type_t type;
     comm_op_t op;
     int root, rank, nranks;
-    size_t count; /* as comm.h takes it: of one chunk, where there are chunks */
+    size_t count; /* as in comm.h: the elements of one chunk, if each rank has a chunk */
     bool in_place;
     char *send, *recv;
 };

@@ -1,9 +1,10 @@
-#include "options.h"
+#include "command_line.h"
 #include "../model-wire/fabric.h"
 #include "base/text.h"
 #include "base/types.h"
 #include "fatal.h"
 #include "library.h"
+#include "number.h"
 #include "variant.h"
 #include "workload.h"
 #include <ctype.h>
@@ -14,13 +15,8 @@
 #include <string.h>
 #include <sys/param.h>
 
-#define MOST_BYTES ((size_t)1 << 46)
-enum { MOST_REPEATS = 1 << 24, MOST_BEHIND_MS = 10000 };
-
-const char *const launch_names[] = {"eager", "graph"};
-const char *const op_names[] = {"sum", "prod", "max", "min", "avg"};
-const char *const short_type_names[] = {"int8", "uint8", "int32",  "uint32",   "int64",  "uint64",
-                                        "half", "float", "double", "bfloat16", "f8e4m3", "f8e5m2"};
+#define MAX_BYTES ((size_t)1 << 46)
+enum { MAX_REPEATS = 1 << 24, MAX_BEHIND_MS = 10000 };
 
 static const char usage[] =
     "Times and checks a collective, on GPUs if there are any, else on host memory.\n"
@@ -29,8 +25,8 @@ static const char usage[] =
     "      --ranks N          start N processes; needs no MPI\n"
     "  -t, --nthreads N       threads in each process (1)\n"
     "  -g, --ngpus N          ranks driven by each thread (1)\n"
-    "      --hosts N          the processes pose as N hosts\n"
-    "      --model-wire N     the same, joined by modelled 400G NICs, one for each rank\n"
+    "      --hosts N          spread the processes over N emulated hosts\n"
+    "      --model-wire N     the same, joined by emulated 400G NICs, one for each rank\n"
     "      --memory KIND      gpu or host\n"
     "Work\n"
     "  -b, --minbytes SIZE    first size (32M)\n"
@@ -142,41 +138,19 @@ static const struct option long_options[] = {VALUE("ranks", RANKS),
                                              {"version", no_argument, NULL, VERSION},
                                              {0}};
 
-/* What the flags say that only takes effect once all are read. */
-struct draft {
+/* The values of flags that take effect only when all flags have been read. */
+struct deferred_flags {
     size_t first_bytes, last_bytes, step_bytes, factor;
     int aggregated;
     struct variant common;
     struct {
         bool is_peer;
         const char *text;
-    } columns[MOST_VARIANTS - 1];
+    } columns[MAX_VARIANTS - 1];
     int column_count;
 };
 
-size_t options_number(const char *what, const char *text, size_t lowest, size_t highest) {
-    static const char units[] = "KMG";
-    char *end;
-    double value = strtod(text, &end);
-    end += strspn(end, " ");
-    const char *unit = *end ? strchr(units, toupper(*end)) : NULL;
-    if (unit) value *= (double)(1 << 10 * (unit - units + 1));
-    end += unit != NULL;
-    bool has_stray_text = *end && strcasecmp(end, "B") != 0 && strcasecmp(end, "iB") != 0;
-    if (!(isdigit(*text) || *text == '.') || has_stray_text || value > (double)highest ||
-        value < (double)lowest || (!unit && value != (double)(size_t)value))
-        fatal(STATUS_USAGE, "%s: '%s' is not a number from %zu to %zu", what, text, lowest,
-              highest);
-    return (size_t)value;
-}
-
-void options_suggest(const char *name, int value) {
-    char text[16];
-    snprintf(text, sizeof text, "%d", value);
-    setenv(name, text, 0);
-}
-
-static const char *collective_name(int value) { return shapes[value].name; }
+static const char *collective_name(int value) { return collective_traits[value].name; }
 static const char *short_op_name(int value) { return op_names[value]; }
 static const char *short_type_name(int value) { return short_type_names[value]; }
 static const char *launch_name(int value) { return launch_names[value]; }
@@ -199,8 +173,8 @@ static unsigned parse_set(const char *flag, char *text, int count, const char *(
 }
 
 static void add_size(struct options *options, size_t bytes) {
-    if (options->size_count == LIST_ITEMS)
-        fatal(STATUS_USAGE, "more than %d sizes; use -f or a larger -i", LIST_ITEMS);
+    if (options->size_count == MAX_SIZES)
+        fatal(STATUS_USAGE, "more than %d sizes; use -f or a larger -i", MAX_SIZES);
     options->sizes[options->size_count++] = bytes;
 }
 
@@ -210,56 +184,57 @@ static comm_memory_t parse_memory(const char *text) {
     fatal(STATUS_USAGE, "--memory: '%s' is neither gpu nor host", text);
 }
 
-/* The flags of nccl-tests that do not do here what they do there. */
-static void answer(struct options *options, int key, const char *text) {
+/* Notes, for the table's heading, a flag of nccl-tests that has no meaning here. A flag with its
+ * harmless value asks for what happens anyway. */
+static void report_unsupported(struct options *options, int key, const char *text) {
     static const struct {
         int key;
-        const char *harmless, *fate;
-    } answers[] = {{'m', "1", "its calls are issued one by one, not as a group"},
-                   {'o', "", "the plain sum is timed"},
-                   {'p', "0", "each thread always makes its own communicators"},
-                   {'y', "0", "each rank has a stream of its own"},
-                   {'S', "0", "rows have no time of day"},
-                   {'a', "3", "the time is always the slowest rank's"},
-                   {'x', "0", "libcomm has no CTA policies"},
-                   {'D', "0", "libcomm has no device API, so the library's call is timed"},
-                   {'V', "", "libcomm has no device API"},
-                   {'I', "0", "the JSON has the fastest and the slowest batch instead"},
-                   {'K', "0", "no single calls are timed"},
-                   {'M', "0", "GPU memory is always reported"}};
-    for (size_t i = 0; i < sizeof answers / sizeof *answers; i++) {
-        if (answers[i].key != key) continue;
-        if (strcmp(text, answers[i].harmless) != 0)
+        const char *harmless, *reason;
+    } unsupported[] = {{'m', "1", "its calls are issued one by one, not as a group"},
+                       {'o', "", "the plain sum is timed"},
+                       {'p', "0", "each thread always makes its own communicators"},
+                       {'y', "0", "each rank has a stream of its own"},
+                       {'S', "0", "rows have no time of day"},
+                       {'a', "3", "the time is always the slowest rank's"},
+                       {'x', "0", "libcomm has no CTA policies"},
+                       {'D', "0", "libcomm has no device API, so the library's call is timed"},
+                       {'V', "", "libcomm has no device API"},
+                       {'I', "0", "the JSON has the fastest and the slowest batch instead"},
+                       {'K', "0", "no single calls are timed"},
+                       {'M', "0", "GPU memory is always reported"}};
+    for (size_t i = 0; i < sizeof unsupported / sizeof *unsupported; i++) {
+        if (unsupported[i].key != key) continue;
+        if (strcmp(text, unsupported[i].harmless) != 0)
             text_append(options->notices, sizeof options->notices,
-                        "# -%c has no meaning here: %s.\n", key, answers[i].fate);
+                        "# -%c has no meaning here: %s.\n", key, unsupported[i].reason);
         return;
     }
     fatal(STATUS_USAGE, "see --help");
 }
 
-static void take_flag(struct options *options, struct draft *draft, int key, char *text) {
+static void take_flag(struct options *options, struct deferred_flags *deferred, int key,
+                      char *text) {
     switch (key) {
-    case RANKS: options->processes = options_number("--ranks", text, 1, MOST_RANKS); break;
-    case 't': options->threads = options_number("-t", text, 1, MOST_RANKS); break;
-    case 'g': options->ranks_per_thread = options_number("-g", text, 1, MOST_LOCAL_RANKS); break;
-    case HOSTS: draft->common.hosts = options_number("--hosts", text, 1, MOST_RANKS); break;
+    case RANKS: options->processes = number_parse("--ranks", text, 1, MAX_WORKERS); break;
+    case 't': options->threads = number_parse("-t", text, 1, MAX_WORKERS); break;
+    case 'g': options->ranks_per_thread = number_parse("-g", text, 1, MAX_LOCAL_RANKS); break;
+    case HOSTS: deferred->common.hosts = number_parse("--hosts", text, 1, MAX_WORKERS); break;
     case MODEL_WIRE:
-        options->wire_hosts = options_number("--model-wire", text, 2, FABRIC_MAX_HOSTS);
-        draft->common.hosts = options->wire_hosts;
+        options->emulated_nic_hosts = number_parse("--model-wire", text, 2, FABRIC_MAX_HOSTS);
+        deferred->common.hosts = options->emulated_nic_hosts;
         break;
     case MEMORY:
         if (isdigit(*text))
-            answer(options, 'M', text);
+            report_unsupported(options, 'M', text);
         else
             options->memory = parse_memory(text);
         break;
-    case 'b': draft->first_bytes = options_number("-b", text, 0, MOST_BYTES); break;
-    case 'e': draft->last_bytes = options_number("-e", text, 0, MOST_BYTES); break;
-    case 'i': draft->step_bytes = options_number("-i", text, 1, MOST_BYTES); break;
-    case 'f': draft->factor = options_number("-f", text, 1, 1 << 16); break;
+    case 'b': deferred->first_bytes = number_parse("-b", text, 0, MAX_BYTES); break;
+    case 'e': deferred->last_bytes = number_parse("-e", text, 0, MAX_BYTES); break;
+    case 'i': deferred->step_bytes = number_parse("-i", text, 1, MAX_BYTES); break;
+    case 'f': deferred->factor = number_parse("-f", text, 1, 1 << 16); break;
     case SIZES:
-        while (text)
-            add_size(options, options_number("--sizes", strsep(&text, ","), 0, MOST_BYTES));
+        while (text) add_size(options, number_parse("--sizes", strsep(&text, ","), 0, MAX_BYTES));
         break;
     case COLLECTIVES:
         options->collectives =
@@ -268,43 +243,43 @@ static void take_flag(struct options *options, struct draft *draft, int key, cha
     case 'd': options->types = parse_set("-d", text, TYPE_COUNT, short_type_name, type_name); break;
     case 'o':
         if (strcmp(text, "mulsum") == 0)
-            answer(options, key, text);
+            report_unsupported(options, key, text);
         else
             options->ops = parse_set("-o", text, COMM_AVG + 1, short_op_name, NULL);
         break;
     case 'r':
-        options->root = strcmp(text, "all") == 0 ? EVERY_ROOT
-                                                 : (int)options_number("-r", text, 0, MOST_REPEATS);
+        options->root =
+            strcmp(text, "all") == 0 ? EVERY_ROOT : (int)number_parse("-r", text, 0, MAX_REPEATS);
         break;
     case PLACEMENT:
         options->placements = parse_set("--placement", text, PLACEMENT_COUNT, placement_name, NULL);
         break;
-    case 'R': draft->common.registered = options_number("-R", text, 0, 2); break;
-    case 'u': draft->common.offset = options_number("--offset", text, 0, MOST_OFFSET); break;
+    case 'R': deferred->common.registered = number_parse("-R", text, 0, 2); break;
+    case 'u': deferred->common.offset = number_parse("--offset", text, 0, MAX_OFFSET); break;
     case 'm':
-        draft->aggregated = options_number("-m", text, 1, 1 << 16);
-        answer(options, key, text);
+        deferred->aggregated = number_parse("-m", text, 1, 1 << 16);
+        report_unsupported(options, key, text);
         break;
-    case 'N': options->cycles = options_number("-N", text, 0, MOST_REPEATS); break;
-    case 'z': options->blocking = options_number("-z", text, 0, 3); break;
-    case 'C': options->reports_host_time = options_number("-C", text, 0, 1); break;
-    case 'n': options->calls = options_number("-n", text, 1, MOST_REPEATS); break;
-    case BUDGET: options->budget_ms = options_number("--budget", text, 1, MOST_REPEATS); break;
-    case 'w': options->warmups = options_number("-w", text, 0, MOST_REPEATS); break;
-    case 'c': options->checks = options_number("-c", text, 0, MOST_REPEATS); break;
-    case 'G': options->replays = options_number("-G", text, 0, MOST_REPEATS); break;
+    case 'N': options->cycles = number_parse("-N", text, 0, MAX_REPEATS); break;
+    case 'z': options->blocking = number_parse("-z", text, 0, 3); break;
+    case 'C': options->reports_host_time = number_parse("-C", text, 0, 1); break;
+    case 'n': options->calls = number_parse("-n", text, 1, MAX_REPEATS); break;
+    case BUDGET: options->budget_ms = number_parse("--budget", text, 1, MAX_REPEATS); break;
+    case 'w': options->warmups = number_parse("-w", text, 0, MAX_REPEATS); break;
+    case 'c': options->checks = number_parse("-c", text, 0, MAX_REPEATS); break;
+    case 'G': options->replays = number_parse("-G", text, 0, MAX_REPEATS); break;
     case LAUNCH:
         options->launches = parse_set("--launch", text, LAUNCH_COUNT, launch_name, NULL);
         break;
-    case BEHIND: options->behind_ms = options_number("--behind", text, 1, MOST_BEHIND_MS); break;
-    case HOP: options->hop_us = options_number("--hop-us", text, 1, MOST_REPEATS); break;
-    case 'T': options->timeout_seconds = options_number("-T", text, 0, MOST_REPEATS); break;
+    case BEHIND: options->behind_ms = number_parse("--behind", text, 1, MAX_BEHIND_MS); break;
+    case HOP: options->hop_us = number_parse("--hop-us", text, 1, MAX_REPEATS); break;
+    case 'T': options->timeout_seconds = number_parse("-T", text, 0, MAX_REPEATS); break;
     case WITH:
     case COMPARE:
-        if (draft->column_count == MOST_VARIANTS - 1)
-            fatal(STATUS_USAGE, "more than %d columns", MOST_VARIANTS);
-        draft->columns[draft->column_count].is_peer = key == COMPARE;
-        draft->columns[draft->column_count++].text = text;
+        if (deferred->column_count == MAX_VARIANTS - 1)
+            fatal(STATUS_USAGE, "more than %d columns", MAX_VARIANTS);
+        deferred->columns[deferred->column_count].is_peer = key == COMPARE;
+        deferred->columns[deferred->column_count++].text = text;
         break;
     case NCCL: options->nccl_path = text; break;
     case 'J': options->json_path = text; break;
@@ -313,27 +288,28 @@ static void take_flag(struct options *options, struct draft *draft, int key, cha
         printf("%s (libcomm) %d.%d.%d\n", program_invocation_short_name, COMM_VERSION_MAJOR,
                COMM_VERSION_MINOR, COMM_VERSION_PATCH);
         exit(0);
-    default: answer(options, key, text);
+    default: report_unsupported(options, key, text);
     }
 }
 
-static void list_sizes(struct options *options, const struct draft *draft) {
-    if (draft->first_bytes > draft->last_bytes)
-        fatal(STATUS_USAGE, "-b %zu is above -e %zu", draft->first_bytes, draft->last_bytes);
-    for (size_t bytes = draft->first_bytes; bytes <= draft->last_bytes;) {
+static void list_sizes(struct options *options, const struct deferred_flags *deferred) {
+    if (deferred->first_bytes > deferred->last_bytes)
+        fatal(STATUS_USAGE, "-b %zu is above -e %zu", deferred->first_bytes, deferred->last_bytes);
+    for (size_t bytes = deferred->first_bytes; bytes <= deferred->last_bytes;) {
         add_size(options, bytes);
-        if (draft->factor > 1)
-            bytes = bytes ? bytes * draft->factor : 1;
+        if (deferred->factor > 1)
+            bytes = bytes ? bytes * deferred->factor : 1;
         else
-            bytes += draft->step_bytes;
+            bytes += deferred->step_bytes;
     }
 }
 
-static void add_variant(struct options *options, const struct draft *draft, const char *text) {
+static void add_variant(struct options *options, const struct deferred_flags *deferred,
+                        const char *text) {
     struct variant *variant = &options->variants[options->variant_count++];
-    *variant = draft->common;
+    *variant = deferred->common;
     variant_parse(variant, text);
-    if (options->wire_hosts && variant->hosts != options->wire_hosts)
+    if (options->emulated_nic_hosts && variant->hosts != options->emulated_nic_hosts)
         fatal(STATUS_USAGE, "--model-wire gives every column the same hosts");
     if (variant->library != &library_nccl) return;
     for (const struct variant *other = options->variants; other < variant; other++)
@@ -342,31 +318,31 @@ static void add_variant(struct options *options, const struct draft *draft, cons
                   other->name, variant->name);
 }
 
-/* libcomm's come first: NCCL's settings stay in the environment, where libcomm might read them. */
-static void list_variants(struct options *options, const struct draft *draft) {
-    add_variant(options, draft, library_comm.name);
-    for (int i = 0; i < draft->column_count; i++) {
+/* libcomm's variants come first: NCCL's settings stay in the environment, where libcomm might read
+ * them. */
+static void list_variants(struct options *options, const struct deferred_flags *deferred) {
+    add_variant(options, deferred, library_comm.name);
+    for (int i = 0; i < deferred->column_count; i++) {
         char text[2 * VARIANT_TEXT_BYTES];
-        snprintf(text, sizeof text, "%s,%s", library_comm.name, draft->columns[i].text);
-        if (!draft->columns[i].is_peer) add_variant(options, draft, text);
+        snprintf(text, sizeof text, "%s,%s", library_comm.name, deferred->columns[i].text);
+        if (!deferred->columns[i].is_peer) add_variant(options, deferred, text);
     }
-    for (int i = 0; i < draft->column_count; i++)
-        if (draft->columns[i].is_peer) add_variant(options, draft, draft->columns[i].text);
+    for (int i = 0; i < deferred->column_count; i++)
+        if (deferred->columns[i].is_peer) add_variant(options, deferred, deferred->columns[i].text);
 }
 
 static unsigned collective_of_program(void) {
     for (int i = 0; i < COLLECTIVE_COUNT; i++) {
         char name[32];
-        snprintf(name, sizeof name, "%s_perf", shapes[i].name);
+        snprintf(name, sizeof name, "%s_perf", collective_traits[i].name);
         if (strcmp(name, program_invocation_short_name) == 0) return 1U << i;
     }
     return 1U << ALL_REDUCE;
 }
 
-bool options_compare(const struct options *options) { return options->variant_count > 1; }
-
-void options_parse(struct options *options, int argc, char **argv) {
-    struct draft draft = {.first_bytes = 32 << 20, .last_bytes = 32 << 20, .step_bytes = 1 << 20};
+void command_line_parse(struct options *options, int argc, char **argv) {
+    struct deferred_flags deferred = {
+        .first_bytes = 32 << 20, .last_bytes = 32 << 20, .step_bytes = 1 << 20};
     *options = (struct options){.collectives = collective_of_program(),
                                 .types = 1U << COMM_FLOAT32,
                                 .ops = 1U << COMM_SUM,
@@ -380,14 +356,14 @@ void options_parse(struct options *options, int argc, char **argv) {
                                 .nccl_path = "libnccl.so.2"};
     static const char flags[] = "t:g:b:e:i:f:d:o:r:R:n:w:c:G:T:J:u:m:N:z:C:p:y:S:a:x:D:V:I:K:M:h";
     for (int key; (key = getopt_long(argc, argv, flags, long_options, NULL)) != -1;)
-        take_flag(options, &draft, key, optarg);
+        take_flag(options, &deferred, key, optarg);
     if (optind < argc) fatal(STATUS_USAGE, "unexpected argument '%s'; see --help", argv[optind]);
-    if (draft.aggregated)
-        options->calls = (int)MIN((long)options->calls * draft.aggregated, MOST_REPEATS);
+    if (deferred.aggregated)
+        options->calls = (int)MIN((long)options->calls * deferred.aggregated, MAX_REPEATS);
     if (options->behind_ms) options->calls = 1;
     if (options->behind_ms && options->replays > 1) options->replays = 1;
-    if (options->size_count == 0) list_sizes(options, &draft);
-    list_variants(options, &draft);
+    if (options->size_count == 0) list_sizes(options, &deferred);
+    list_variants(options, &deferred);
     if (!options->launches)
         options->launches = 1U << (options->replays ? LAUNCH_GRAPH : LAUNCH_EAGER);
     if (!options->placements)

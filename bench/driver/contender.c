@@ -1,47 +1,25 @@
 #include "contender.h"
 #include "base/system.h"
 #include "base/types.h"
+#include "environment.h"
 #include "fatal.h"
 #include "workload.h"
 #include <math.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
-
-/* The earlier values of the variables that a variant set. */
-struct overrides {
-    int count;
-    const char *names[MOST_SETTINGS + 1];
-    char *values[MOST_SETTINGS + 1];
-};
-
-static void override(struct overrides *overrides, const char *name, const char *value) {
-    const char *earlier = getenv(name);
-    overrides->names[overrides->count] = name;
-    overrides->values[overrides->count++] = earlier ? strdup(earlier) : NULL;
-    setenv(name, value, 1);
-}
 
 static void apply_settings(struct overrides *overrides, const struct contender *contender) {
     const struct variant *variant = contender->variant;
-    const struct member *member = contender->worker->member;
+    const struct team_member *member = contender->worker->member;
     for (int i = 0; i < variant->setting_count; i++)
-        override(overrides, variant->settings[i].name, variant->settings[i].value);
+        environment_override(overrides, variant->settings[i].name, variant->settings[i].value);
     if (variant->hosts == 0 || !variant->library->host_variable) return;
     char host[32];
-    snprintf(host, sizeof host, "host%d", team_posed_host(member, variant->hosts));
-    override(overrides, variant->library->host_variable, host);
+    snprintf(host, sizeof host, "host%d", team_emulated_host(member, variant->hosts));
+    environment_override(overrides, variant->library->host_variable, host);
 }
 
-static void end_overrides(struct overrides *overrides, bool keep) {
-    for (int i = overrides->count - 1; i >= 0; i--) {
-        if (!keep && overrides->values[i]) setenv(overrides->names[i], overrides->values[i], 1);
-        if (!keep && !overrides->values[i]) unsetenv(overrides->names[i]);
-        free(overrides->values[i]);
-    }
-}
-
-/* The first GPU's free memory for each rank on it, while every worker stands still. */
+/* Gives the first GPU's free memory for each rank on it. All workers wait while it is read. */
 static double free_mib_per_rank(struct worker *worker) {
     if (!worker_on_gpu(worker)) return 0;
     team_barrier(worker->member);
@@ -50,16 +28,16 @@ static double free_mib_per_rank(struct worker *worker) {
 }
 
 static double slowest_ms(struct contender *contender, void (*step)(struct contender *)) {
-    const struct member *member = contender->worker->member;
+    const struct team_member *member = contender->worker->member;
     team_barrier(member);
     int64_t start_ns = system_machine_ns();
     step(contender);
     return team_maximum(member, (system_machine_ns() - start_ns) / 1e6);
 }
 
-/* A library may put off connecting and allocating until this. */
+/* A library may put off connecting and allocating until its first call. */
 static void make_first_call(struct contender *contender) {
-    struct call calls[MOST_LOCAL_RANKS];
+    struct call calls[MAX_LOCAL_RANKS];
     struct call first = {ALL_REDUCE, COMM_FLOAT32, COMM_SUM, .count = 1,
                          .nranks = contender->worker->nranks};
     contender_place(contender, &first, calls);
@@ -74,7 +52,7 @@ void contender_open(struct contender *contender, struct worker *worker,
     memcpy(contender->buffers, worker->buffers, sizeof worker->buffers);
     watchdog_activity("opening %s", variant->name);
     if (variant->hosts > worker->member->processes)
-        worker_refuse(worker, "posing as hosts needs a process for each");
+        worker_usage_error(worker, "emulated hosts need a process for each");
 
     struct overrides overrides = {0};
     team_barrier(worker->member);
@@ -88,7 +66,7 @@ void contender_open(struct contender *contender, struct worker *worker,
     contender->gpu_mib = free_mib - free_mib_per_rank(worker);
     if (variant->registered && library->register_buffers) library->register_buffers(contender);
     team_barrier(worker->member);
-    end_overrides(&overrides, library->keeps_environment);
+    environment_end_overrides(&overrides, library->keeps_environment);
 }
 
 void contender_close(struct contender *contender) {
@@ -97,7 +75,7 @@ void contender_close(struct contender *contender) {
     watchdog_activity("closing %s", variant->name);
     if (variant->registered && library->release_buffers) library->release_buffers(contender);
     if (!library->close) return;
-    /* What comes back now includes what the library allocated during the run. */
+    /* The memory that closing frees includes what the library allocated during the run. */
     double free_mib = free_mib_per_rank(contender->worker);
     library->close(contender);
     contender->gpu_mib = fmax(contender->gpu_mib, free_mib_per_rank(contender->worker) - free_mib);

@@ -28,7 +28,7 @@ struct device {
     void *tiles[TILE_COUNT]; /* on the GPU if it has the kernels, else on the host */
     void *wrong_total;
     int multiprocessors;
-    bool waits_asleep; /* to leave the core to others */
+    bool waits_asleep; /* device_wait sleeps, to leave the core to other threads */
 };
 
 void device_require(comm_result_t result);

@@ -1,5 +1,6 @@
-#include "model_wire.h"
+#include "emulated_nic.h"
 #include "../model-wire/fabric.h"
+#include "environment.h"
 #include "fatal.h"
 #include <errno.h>
 #include <limits.h>
@@ -10,27 +11,29 @@
 #include <sys/prctl.h>
 #include <unistd.h>
 
-/* The blocks that each library gets: on a GPU, beside the wire's own, and for one rank. */
-enum { GPU_BLOCKS = 96, MOST_RANK_BLOCKS = 24 };
+/* Each library may use this many blocks on the GPU, which leaves room for the emulated NICs' copy
+ * kernels, and this many for one rank. */
+enum { GPU_BLOCKS = 96, MAX_RANK_BLOCKS = 24 };
 
-/* The first worker's, which it removes once every process has it mapped. */
-static char own_clocks[TEAM_MESSAGE_BYTES];
+/* The path of the file in which the NICs keep their time. The first worker creates the file, and
+ * removes it once every process has mapped it. */
+static char clocks_path[TEAM_MESSAGE_BYTES];
 
 static void remove_clocks(void) {
-    if (*own_clocks) unlink(own_clocks);
-    *own_clocks = '\0';
+    if (*clocks_path) unlink(clocks_path);
+    *clocks_path = '\0';
 }
 
 static void create_clocks(void) {
     const char *folder = getenv("TMPDIR");
-    snprintf(own_clocks, sizeof own_clocks, "%s/model-wire-XXXXXX", folder ? folder : "/tmp");
-    int file = mkstemp(own_clocks);
-    if (file < 0) fatal(STATUS_FAILED, "cannot create %s: %s", own_clocks, strerror(errno));
+    snprintf(clocks_path, sizeof clocks_path, "%s/model-wire-XXXXXX", folder ? folder : "/tmp");
+    int file = mkstemp(clocks_path);
+    if (file < 0) fatal(STATUS_FAILED, "cannot create %s: %s", clocks_path, strerror(errno));
     close(file);
 }
 
 /* The plug-ins lie beside the program. */
-static void name_plugin(bool on_gpu) {
+static void select_plugin(bool on_gpu) {
     char program[PATH_MAX] = "", path[PATH_MAX + 32];
     if (readlink("/proc/self/exe", program, sizeof program - 1) < 0)
         fatal(STATUS_FAILED, "cannot find this program: %s", strerror(errno));
@@ -44,52 +47,55 @@ static void name_plugin(bool on_gpu) {
 }
 
 static void cap_blocks(int ranks_per_gpu) {
-    int blocks = MAX(1, MIN(GPU_BLOCKS / ranks_per_gpu, MOST_RANK_BLOCKS));
-    options_suggest("COMM_MAX_BLOCKS", blocks);
-    options_suggest("NCCL_MAX_CTAS", blocks);
+    int blocks = MAX(1, MIN(GPU_BLOCKS / ranks_per_gpu, MAX_RANK_BLOCKS));
+    environment_set_default("COMM_MAX_BLOCKS", blocks);
+    environment_set_default("NCCL_MAX_CTAS", blocks);
 }
 
 /* With more hardware queues for each process, CUDA fails to start under MPS. */
-void model_wire_prepare_process(const struct options *options) {
-    if (options->wire_hosts) options_suggest("CUDA_DEVICE_MAX_CONNECTIONS", 8);
+void emulated_nic_prepare_process(const struct options *options) {
+    if (options->emulated_nic_hosts) environment_set_default("CUDA_DEVICE_MAX_CONNECTIONS", 8);
 }
 
-/* Each rank needs a core for its proxy, and CUDA's threads need some. Real hosts have plenty. */
-static void spare_cores(struct worker *worker) {
+/* Each rank needs a core for its proxy, and CUDA's threads need some too. Real hosts have plenty,
+ * so on a machine that has few the workers sleep while they wait for their streams. */
+static void sleep_if_cores_are_few(struct worker *worker) {
     if (2L * worker->nranks < sysconf(_SC_NPROCESSORS_ONLN)) return;
     prctl(PR_SET_TIMERSLACK, 10 * 1000L);
     for (int local = 0; local < worker->local_ranks; local++)
         worker->devices[local].waits_asleep = true;
 }
 
-void model_wire_begin(struct worker *worker) {
-    const struct member *member = worker->member;
-    int hosts = worker->options->wire_hosts;
+void emulated_nic_begin(struct worker *worker) {
+    const struct team_member *member = worker->member;
+    int hosts = worker->options->emulated_nic_hosts;
     if (!hosts) return;
-    spare_cores(worker);
-    if (worker->hosts > 1) worker_refuse(worker, "--model-wire needs all ranks on one machine");
+    sleep_if_cores_are_few(worker);
+    if (worker->hosts > 1)
+        worker_usage_error(worker, "--model-wire needs all ranks on one machine");
     if (hosts > member->processes)
-        worker_refuse(worker, "posing as hosts needs a process for each");
+        worker_usage_error(worker, "emulated hosts need a process for each");
     if (worker_on_gpu(worker) && worker->ranks_per_gpu < worker->nranks)
-        worker_refuse(worker, "--model-wire needs all ranks on one GPU. Set CUDA_VISIBLE_DEVICES.");
-    if (member->thread == 0) name_plugin(worker_on_gpu(worker));
+        worker_usage_error(worker,
+                           "--model-wire needs all ranks on one GPU. Set CUDA_VISIBLE_DEVICES.");
+    if (member->thread == 0) select_plugin(worker_on_gpu(worker));
 
     char clocks[TEAM_MESSAGE_BYTES] = "";
     if (member->index == 0) {
         create_clocks();
-        memcpy(clocks, own_clocks, sizeof clocks);
+        memcpy(clocks, clocks_path, sizeof clocks);
     }
     team_broadcast(member, clocks, sizeof clocks);
     if (member->thread != 0) return;
     setenv("WIRE_CLOCKS", clocks, 1);
     unsetenv("WIRE_HOST");
-    options_suggest("WIRE_HOST", team_posed_host(member, hosts));
-    options_suggest("WIRE_NICS", MIN(howmany(worker->nranks, hosts), FABRIC_MAX_NICS));
-    /* The wire's NICs have no place on PCIe, so NCCL would think them too far for GPUDirect. */
+    environment_set_default("WIRE_HOST", team_emulated_host(member, hosts));
+    environment_set_default("WIRE_NICS", MIN(howmany(worker->nranks, hosts), FABRIC_MAX_NICS));
+    /* The emulated NICs have no place on PCIe, so NCCL would think them too far for GPUDirect. */
     setenv("NCCL_NET_GDR_LEVEL", "SYS", 0);
     if (worker_on_gpu(worker)) cap_blocks(worker->ranks_per_gpu);
 }
 
-void model_wire_end(const struct worker *worker) {
+void emulated_nic_end(const struct worker *worker) {
     if (worker->member->index == 0) remove_clocks();
 }

@@ -1,14 +1,15 @@
-/* --model-wire: the settings that put posed hosts on the plug-in of bench/model-wire. */
-#ifndef BENCH_MODEL_WIRE_H
-#define BENCH_MODEL_WIRE_H
+/* Makes the settings for --model-wire, which joins emulated hosts by the emulated NICs of
+ * bench/model-wire. */
+#ifndef BENCH_EMULATED_NIC_H
+#define BENCH_EMULATED_NIC_H
 
 #include "worker.h"
 
-/* Before CUDA starts. */
-void model_wire_prepare_process(const struct options *options);
+/* This must be called before CUDA starts. */
+void emulated_nic_prepare_process(const struct options *options);
 
 /* Every worker calls these together, before and after the libraries are opened. */
-void model_wire_begin(struct worker *worker);
-void model_wire_end(const struct worker *worker);
+void emulated_nic_begin(struct worker *worker);
+void emulated_nic_end(const struct worker *worker);
 
 #endif

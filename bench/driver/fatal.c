@@ -8,7 +8,8 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-/* libcomm's own timeout is as long as the watchdog's, and names the late rank: it goes first. */
+/* libcomm's own timeout is as long as the watchdog's, and its message names the late rank. The
+ * watchdog waits this much longer so that libcomm reports first. */
 enum { GRACE_SECONDS = 2 };
 
 static pthread_mutex_t activity_lock = PTHREAD_MUTEX_INITIALIZER;

@@ -1,12 +1,12 @@
-#include "inside.h"
+#include "introspect.h"
 #include "base/error.h"
 #include "collectives/zero_copy.h"
 #include "communicator/directory.h"
 #include "communicator/state.h"
 #include "workload.h"
 
-struct forecast inside_forecast(comm_t handle, const struct call *call, bool registered,
-                                double hop_us) {
+struct prediction introspect_predict(comm_t handle, const struct call *call, bool registered,
+                                     double hop_us) {
     static const enum kind kinds[] = {[ALL_REDUCE] = KIND_ALL_REDUCE,
                                       [ALL_GATHER] = KIND_ALL_GATHER,
                                       [REDUCE_SCATTER] = KIND_REDUCE_SCATTER,
@@ -15,18 +15,18 @@ struct forecast inside_forecast(comm_t handle, const struct call *call, bool reg
     comm_t comm;
     if (call->collective > REDUCE || call->nranks == 1 ||
         directory_find(handle, &comm) != COMM_SUCCESS)
-        return (struct forecast){0};
+        return (struct prediction){0};
     struct work work = {.kind = kinds[call->collective], .total_bytes = workload_bytes(call)};
     choices_cut(&comm->current.wiring->choices, &work);
-    if (registered && work_may_offer(&work)) return (struct forecast){.algorithm = "zero-copy"};
+    if (registered && work_may_offer(&work)) return (struct prediction){.algorithm = "zero-copy"};
     const struct algorithm *row = &algorithms[work.algorithm];
     struct plan plan = *comm->current.plan;
     plan.rdma_hop_us = (float)hop_us;
-    return (struct forecast){row->name, work.latency ? "latency" : "bandwidth",
-                             hop_us ? cost_time_us(&plan, &work, row->demand) : 0};
+    return (struct prediction){row->name, work.latency ? "latency" : "bandwidth",
+                               hop_us ? cost_time_us(&plan, &work, row->demand) : 0};
 }
 
-comm_result_t inside_discover(comm_t handle) {
+comm_result_t introspect_detect_topology(comm_t handle) {
     comm_t comm;
     COMM_TRY(directory_find(handle, &comm));
     struct rank_facts facts = comm->current.facts[comm->rank];

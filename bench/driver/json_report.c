@@ -54,7 +54,7 @@ void json_report_open(struct json_report *report, const struct contender *conten
     json_number("hosts", worker->hosts);
     json_number("ranks_per_gpu", worker->ranks_per_gpu);
     json_break_line();
-    json_number("model_wire_hosts", worker->options->wire_hosts);
+    json_number("model_wire_hosts", worker->options->emulated_nic_hosts);
     json_begin("results", '[');
     json_write_provisionally(write_incomplete_ending, contenders);
 }
@@ -64,7 +64,7 @@ static void write_result(const char *contender, const struct row *row, int place
     double rate = row_gigabytes_per_second(row, result);
     begin_object_on_new_line();
     json_string("contender", contender);
-    json_string("collective", shapes[row->call.collective].name);
+    json_string("collective", collective_traits[row->call.collective].name);
     json_string("type", type_name(row->call.type));
     json_string("op", row_op_name(row));
     json_string("launch", launch_names[row->launch]);
@@ -77,10 +77,10 @@ static void write_result(const char *contender, const struct row *row, int place
     write_figure("fastest_us", result->fastest_us);
     write_figure("slowest_us", result->slowest_us);
     write_figure("host_us", result->host_us);
-    const struct forecast *forecast = &result->forecast;
-    if (forecast->algorithm) json_string("algorithm", forecast->algorithm);
-    if (forecast->protocol) json_string("protocol", forecast->protocol);
-    if (forecast->time_us) write_figure("predicted_us", forecast->time_us);
+    const struct prediction *prediction = &result->prediction;
+    if (prediction->algorithm) json_string("algorithm", prediction->algorithm);
+    if (prediction->protocol) json_string("protocol", prediction->protocol);
+    if (prediction->time_us) write_figure("predicted_us", prediction->time_us);
     write_figure("algbw", rate);
     write_figure("busbw", rate * workload_bus_factor(&row->call));
     json_literal("calls", "%" PRIu64, result->calls);
@@ -91,7 +91,7 @@ static void write_result(const char *contender, const struct row *row, int place
 void json_report_row(const struct json_report *report, const struct row *row) {
     if (!report->file) return;
     for (int placement = 0; placement < PLACEMENT_COUNT; placement++)
-        for (int i = 0; i < MOST_VARIANTS; i++)
+        for (int i = 0; i < MAX_VARIANTS; i++)
             if (row->results[placement][i].ran)
                 write_result(report->contenders[i].variant->name, row, placement,
                              &row->results[placement][i]);

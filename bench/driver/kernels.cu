@@ -24,7 +24,7 @@ BENCH_KERNEL(bench_count_wrong, count_arguments) {
 
 BENCH_KERNEL(bench_empty, int) { (void)arguments; }
 
-// Stands for other work, of that many nanoseconds.
+// Spins for the given number of nanoseconds, in place of other work.
 BENCH_KERNEL(bench_busy, uint64_t) {
     for (uint64_t end_ns = clock_ns() + arguments; thread_index() == 0 && clock_ns() < end_ns;)
         spin_again();

@@ -1,16 +1,17 @@
-/* What can be timed: libcomm, its peers, and the bare limits of the hardware. */
+/* The interface of everything that can be timed: libcomm, other libraries, and the bare limits of
+ * the hardware. */
 #ifndef BENCH_LIBRARY_H
 #define BENCH_LIBRARY_H
 
-#include "inside.h"
+#include "introspect.h"
 #include "worker.h"
 
 /* A variant as one worker runs it. */
 struct contender {
     const struct variant *variant;
     struct worker *worker;
-    void *handles[MOST_LOCAL_RANKS]; /* the library's, for each local rank */
-    struct buffers buffers[MOST_LOCAL_RANKS], registrations[MOST_LOCAL_RANKS];
+    void *handles[MAX_LOCAL_RANKS]; /* the library's own state for each local rank */
+    struct buffers buffers[MAX_LOCAL_RANKS], registrations[MAX_LOCAL_RANKS];
     char version[64];
     double init_ms, first_call_ms, gpu_mib;
 };
@@ -21,9 +22,10 @@ struct library {
     const char *name;
     bool is_limit;             /* its output means nothing, and is not checked */
     bool keeps_environment;    /* it may read its settings at any time */
-    const char *host_variable; /* makes a process pose as another host */
+    const char *host_variable; /* the variable that puts a process on an emulated host */
 
-    /* Untimed, on one thread of each process, with the variant's settings in the environment. */
+    /* One thread of each process calls `load`, untimed, with the variant's settings in the
+     * environment. */
     void (*load)(struct contender *);
     void (*open)(struct contender *);
     void (*close)(struct contender *);
@@ -32,7 +34,7 @@ struct library {
     bool (*supports)(const struct call *);
     void (*issue)(struct contender *, const struct call *calls); /* one for each local rank */
     void (*check_health)(struct contender *);
-    struct forecast (*forecast)(const struct contender *, const struct call *);
+    struct prediction (*predict)(const struct contender *, const struct call *);
 };
 
 extern const struct library library_comm, library_nccl, library_mpi;

@@ -1,5 +1,7 @@
-/* libcomm and NCCL. Their calls agree argument for argument, so one table type drives both. */
+/* Drives libcomm and NCCL. Their functions take the same arguments, so one kind of table holds
+ * either. */
 #include "base/error.h"
+#include "environment.h"
 #include "fatal.h"
 #include "library.h"
 #include <dlfcn.h>
@@ -72,7 +74,7 @@ static void end_group(const struct contender *contender) {
 
 static void load_comm(struct contender *contender) {
     int seconds = contender->worker->options->timeout_seconds;
-    if (seconds > 0) options_suggest("COMM_TIMEOUT", seconds);
+    if (seconds > 0) environment_set_default("COMM_TIMEOUT", seconds);
 }
 
 /* NCCL refuses ranks on one GPU unless asked, and would leave most of that GPU idle. Over TCP,
@@ -84,8 +86,8 @@ static void let_nccl_share_a_gpu(const struct contender *contender) {
     if (worker->hosts > 1) return;
     setenv("NCCL_SOCKET_IFNAME", "lo", 0);
     setenv("NCCL_IB_DISABLE", "1", 0);
-    if (contender->variant->hosts > 1 && !worker->options->wire_hosts) return;
-    options_suggest("NCCL_MAX_CTAS", SHARED_GPU_BLOCKS / worker->ranks_per_gpu);
+    if (contender->variant->hosts > 1 && !worker->options->emulated_nic_hosts) return;
+    environment_set_default("NCCL_MAX_CTAS", SHARED_GPU_BLOCKS / worker->ranks_per_gpu);
     const char *most = getenv("NCCL_MAX_CTAS");
     if (most) setenv("NCCL_MIN_CTAS", most, 0);
 }
@@ -118,7 +120,7 @@ static void open_communicator(struct contender *contender) {
     team_broadcast(worker->member, &id, sizeof id);
     comm_config_t config = COMM_CONFIG_INIT;
     config.memory = worker_on_gpu(worker) ? COMM_MEMORY_GPU : COMM_MEMORY_HOST;
-    comm_t comms[MOST_LOCAL_RANKS];
+    comm_t comms[MAX_LOCAL_RANKS];
     start_group(contender);
     for (int local = 0; local < worker->local_ranks; local++) {
         int nranks = worker->nranks, rank = worker->first_rank + local;
@@ -130,8 +132,8 @@ static void open_communicator(struct contender *contender) {
     end_group(contender);
     for (int local = 0; local < worker->local_ranks; local++)
         contender->handles[local] = comms[local];
-    if (is_ours(contender) && worker->ranks_per_gpu > 1) /* to time what real machines pay */
-        require(contender, inside_discover(contender->handles[0]));
+    if (is_ours(contender) && worker->ranks_per_gpu > 1) /* separate GPUs would pay for this */
+        require(contender, introspect_detect_topology(contender->handles[0]));
 }
 
 static void close_communicator(struct contender *contender) {
@@ -155,7 +157,7 @@ static void register_one(struct contender *contender, int local, void *buffer, v
 static void register_buffers(struct contender *contender) {
     struct worker *worker = contender->worker;
     if (!worker_on_gpu(worker) && device_gpu_count() > 0)
-        worker_refuse(worker, "on a machine with a GPU, only GPU buffers can be registered");
+        worker_usage_error(worker, "on a machine with a GPU, only GPU buffers can be registered");
     for (int local = 0; local < worker->local_ranks; local++) {
         worker_select(worker, local);
         API(contender, mem_alloc, &contender->buffers[local].send, worker->buffer_bytes);
@@ -219,9 +221,9 @@ static void issue(struct contender *contender, const struct call *calls) {
     end_group(contender);
 }
 
-static struct forecast forecast(const struct contender *contender, const struct call *call) {
-    return inside_forecast(contender->handles[0], call, contender->variant->registered,
-                           contender->worker->options->hop_us);
+static struct prediction predict(const struct contender *contender, const struct call *call) {
+    return introspect_predict(contender->handles[0], call, contender->variant->registered,
+                              contender->worker->options->hop_us);
 }
 
 static void check_health(struct contender *contender) {
@@ -239,7 +241,7 @@ static void check_health(struct contender *contender) {
 const struct library library_comm = {.name = "libcomm",
                                      .host_variable = "COMM_HOST_ID",
                                      .load = load_comm,
-                                     .forecast = forecast,
+                                     .predict = predict,
                                      SHARED_OPERATIONS};
 
 const struct library library_nccl = {.name = "nccl",

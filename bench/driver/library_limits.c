@@ -1,5 +1,5 @@
-/* The bare limits of the hardware: a call's launch or its traffic, with no rank waiting for
- * another. */
+/* Times the bare limits of the hardware: only a call's launch, or only its memory traffic, with no
+ * rank waiting for another. */
 #include "fatal.h"
 #include "library.h"
 #include "workload.h"
@@ -8,7 +8,7 @@
 
 static void require_kernels(struct contender *contender) {
     if (!contender->worker->devices[0].has_kernels)
-        worker_refuse(contender->worker, "this limit needs a GPU and a build with nvcc");
+        worker_usage_error(contender->worker, "this limit needs a GPU and a build with nvcc");
 }
 
 static void launch_empty(struct contender *contender, const struct call *calls) {
@@ -39,7 +39,7 @@ struct staging {
 
 static void open_staging(struct contender *contender) {
     struct worker *worker = contender->worker;
-    if (!worker_on_gpu(worker)) worker_refuse(worker, "--compare pcie needs a GPU");
+    if (!worker_on_gpu(worker)) worker_usage_error(worker, "--compare pcie needs a GPU");
     for (int local = 0; local < worker->local_ranks; local++) {
         struct staging *staging = contender->handles[local] = allocate_or_die(1, sizeof *staging);
         worker_select(worker, local);

@@ -1,11 +1,11 @@
-/* MPI as a peer. */
+/* Times MPI's collectives, for --compare mpi. */
 #include "library.h"
 
 static void open_mpi(struct contender *contender) {
     const struct worker *worker = contender->worker;
     if (!team_mpi() || worker->nranks != worker->member->processes)
-        worker_refuse(worker, "--compare mpi needs mpirun, with one rank in each process");
-    if (worker_on_gpu(worker)) worker_refuse(worker, "--compare mpi needs --memory host");
+        worker_usage_error(worker, "--compare mpi needs mpirun, with one rank in each process");
+    if (worker_on_gpu(worker)) worker_usage_error(worker, "--compare mpi needs --memory host");
     team_mpi()->version(contender->version, sizeof contender->version);
 }
 

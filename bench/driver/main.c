@@ -1,15 +1,16 @@
-/* The driver behind allreduce_perf and its siblings: sweeps what the command line asks for. */
+/* The program behind allreduce_perf and its siblings. It runs every case that the flags ask for. */
+#include "command_line.h"
 #include "contender.h"
+#include "emulated_nic.h"
 #include "fatal.h"
 #include "json_report.h"
-#include "model_wire.h"
 #include "table.h"
 #include <stdlib.h>
 
 struct sweep {
     struct worker worker;
-    struct contender contenders[MOST_VARIANTS];
-    bool reports;
+    struct contender contenders[MAX_VARIANTS];
+    bool reports; /* only the first worker does */
     struct table table;
     struct json_report json;
     uint64_t wrong;
@@ -23,8 +24,9 @@ static void sweep_sizes(struct sweep *sweep, struct row row) {
         row.call.count = workload_count(&row.call, row.asked_bytes);
         FOR_EACH_IN(placement, options->placements) {
             row.call.in_place = placement == IN_PLACE;
-            if (row.call.in_place && !shapes[row.call.collective].can_be_in_place) continue;
-            trial_run(sweep->contenders, &row.call, row.launch, row.results[placement]);
+            if (row.call.in_place && !collective_traits[row.call.collective].can_be_in_place)
+                continue;
+            measurement_run(sweep->contenders, &row.call, row.launch, row.results[placement]);
             for (int j = 0; j < options->variant_count; j++)
                 sweep->wrong += row.results[placement][j].wrong;
         }
@@ -41,7 +43,7 @@ static void sweep_roots(struct sweep *sweep, struct row row) {
         row.call.rank = worker->first_rank + local;
         workload_load(worker_select(worker, local), &row.call);
     }
-    int root = shapes[row.call.collective].has_root ? worker->options->root : 0;
+    int root = collective_traits[row.call.collective].has_root ? worker->options->root : 0;
     for (row.call.root = 0; row.call.root < worker->nranks; row.call.root++)
         if (root == EVERY_ROOT || root == row.call.root) sweep_sizes(sweep, row);
 }
@@ -49,9 +51,9 @@ static void sweep_roots(struct sweep *sweep, struct row row) {
 static void sweep_collective(struct sweep *sweep, enum collective collective, enum launch launch) {
     const struct options *options = sweep->worker.options;
     unsigned types = options->types, ops = options->ops;
-    if (!shapes[collective].reduces) {
+    if (!collective_traits[collective].reduces) {
         ops = 1U << COMM_SUM;
-        /* Beside other collectives, one type is enough for those that only copy. */
+        /* Beside other collectives, the first type is enough for one that only copies. */
         if (options->collectives != 1U << collective) types &= -types;
     }
     FOR_EACH_IN(type, types) {
@@ -62,15 +64,15 @@ static void sweep_collective(struct sweep *sweep, enum collective collective, en
     }
 }
 
-static int work(const struct member *member, const void *argument) {
+static int work(const struct team_member *member, const void *argument) {
     const struct options *options = argument;
     struct sweep *sweep = allocate_or_die(1, sizeof *sweep);
     sweep->reports = member->index == 0;
     worker_open(&sweep->worker, member, options);
-    model_wire_begin(&sweep->worker);
+    emulated_nic_begin(&sweep->worker);
     for (int i = 0; i < options->variant_count; i++)
         contender_open(&sweep->contenders[i], &sweep->worker, &options->variants[i]);
-    model_wire_end(&sweep->worker);
+    emulated_nic_end(&sweep->worker);
     if (sweep->reports) {
         json_report_open(&sweep->json, sweep->contenders);
         table_open(&sweep->table, sweep->contenders);
@@ -93,8 +95,8 @@ static int work(const struct member *member, const void *argument) {
 
 int main(int argc, char **argv) {
     static struct options options;
-    options_parse(&options, argc, argv);
-    model_wire_prepare_process(&options);
+    command_line_parse(&options, argc, argv);
+    emulated_nic_prepare_process(&options);
     /* Ranks of one process that share a GPU need a hardware queue each; the default is 8. */
     if (options.threads * options.ranks_per_thread > 1)
         setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 0);

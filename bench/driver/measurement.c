@@ -1,4 +1,4 @@
-#include "trial.h"
+#include "measurement.h"
 #include "base/system.h"
 #include "base/types.h"
 #include "contender.h"
@@ -10,67 +10,70 @@
 
 enum {
     BATCHES = 5,
-    MOST_GRAPH_CALLS = 100,
-    MOST_QUEUED = 500, /* beyond its queue's depth, a launch would wait for the GPU */
-    MOST_HOST_CALLS = 1 << 20
+    MAX_GRAPH_CALLS = 100,
+    MAX_QUEUED = 500, /* beyond its queue's depth, a launch would wait for the GPU */
+    MAX_HOST_CALLS = 1 << 20
 };
 
-/* One contender's part in the trial. A step is one call, or one replay of the graphs. */
-struct trial {
+/* The measurement of one contender. A step is one call, or one replay of the graphs. */
+struct measurement {
     struct contender *contender;
     struct worker *worker;
     enum launch launch;
-    struct call calls[MOST_LOCAL_RANKS];
-    cuda_graph_exec_t graphs[MOST_LOCAL_RANKS];
+    struct call calls[MAX_LOCAL_RANKS];
+    cuda_graph_exec_t graphs[MAX_LOCAL_RANKS];
     int calls_per_step, steps;
     double total_us[BATCHES], host_us[BATCHES];
     uint64_t wrong;
 };
 
-static void announce(const struct trial *trial) {
-    const struct call *call = trial->calls;
-    watchdog_activity("%s of %zu bytes (%s, %s, %s place) in %s", shapes[call->collective].name,
-                      workload_bytes(call), type_name(call->type), launch_names[trial->launch],
-                      call->in_place ? "in" : "out of", trial->contender->variant->name);
+static void set_activity(const struct measurement *measurement) {
+    const struct call *call = measurement->calls;
+    watchdog_activity("%s of %zu bytes (%s, %s, %s place) in %s",
+                      collective_traits[call->collective].name, workload_bytes(call),
+                      type_name(call->type), launch_names[measurement->launch],
+                      call->in_place ? "in" : "out of", measurement->contender->variant->name);
 }
 
-static void issue(struct trial *trial) {
-    trial->contender->variant->library->issue(trial->contender, trial->calls);
+static void issue(struct measurement *measurement) {
+    measurement->contender->variant->library->issue(measurement->contender, measurement->calls);
 }
 
-static void capture(struct trial *trial, int calls) {
-    struct worker *worker = trial->worker;
+static void capture(struct measurement *measurement, int calls) {
+    struct worker *worker = measurement->worker;
     for (int local = 0; local < worker->local_ranks; local++)
         DRIVER(capture_begin, worker_select(worker, local)->stream, CUDA_CAPTURE_THREAD_LOCAL);
-    for (int i = 0; i < calls; i++) issue(trial);
-    cuda_graph_t graphs[MOST_LOCAL_RANKS];
+    for (int i = 0; i < calls; i++) issue(measurement);
+    cuda_graph_t graphs[MAX_LOCAL_RANKS];
     int count = worker->local_ranks;
     for (int local = 0; local < count; local++)
         DRIVER(capture_end, worker_select(worker, local)->stream, &graphs[local]);
     for (int local = 0; local < count; local++) {
         worker_select(worker, local);
-        DRIVER(graph_instantiate, &trial->graphs[local], graphs[local], 0);
+        DRIVER(graph_instantiate, &measurement->graphs[local], graphs[local], 0);
         DRIVER(graph_destroy, graphs[local]);
     }
-    trial->calls_per_step = calls;
+    measurement->calls_per_step = calls;
 }
 
-static void drop_graphs(struct trial *trial) {
-    for (int local = 0; local < trial->worker->local_ranks && trial->graphs[local]; local++) {
-        worker_select(trial->worker, local);
-        DRIVER(graph_exec_destroy, trial->graphs[local]);
-        trial->graphs[local] = NULL;
+static void drop_graphs(struct measurement *measurement) {
+    for (int local = 0; local < measurement->worker->local_ranks && measurement->graphs[local];
+         local++) {
+        worker_select(measurement->worker, local);
+        DRIVER(graph_exec_destroy, measurement->graphs[local]);
+        measurement->graphs[local] = NULL;
     }
-    trial->calls_per_step = 1;
+    measurement->calls_per_step = 1;
 }
 
-static void replay(struct trial *trial) {
-    for (int local = 0; local < trial->worker->local_ranks; local++)
-        DRIVER(graph_launch, trial->graphs[local], worker_select(trial->worker, local)->stream);
+static void replay(struct measurement *measurement) {
+    for (int local = 0; local < measurement->worker->local_ranks; local++)
+        DRIVER(graph_launch, measurement->graphs[local],
+               worker_select(measurement->worker, local)->stream);
 }
 
-/* Gives the time that the other work will take. On the host, one thread does that of all its ranks.
- */
+/* Queues the work that --behind asks for, and gives the time that it will take. On the host, a
+ * thread does that work once for all of its ranks. */
 static double queue_other_work(struct worker *worker) {
     int ms = worker->options->behind_ms;
     for (int local = 0; ms && local < (worker_on_gpu(worker) ? worker->local_ranks : 1); local++)
@@ -80,33 +83,34 @@ static double queue_other_work(struct worker *worker) {
 
 /* Gives the slowest worker's time from a common start until its steps are done. Batches that are
  * timed, and so have `host_us`, may be queued behind other work, which does not count. */
-static double run_steps(struct trial *trial, int steps, double *host_us) {
-    const struct member *member = trial->worker->member;
-    const struct options *options = trial->worker->options;
-    void (*step)(struct trial *) = trial->graphs[0] ? replay : issue;
+static double run_steps(struct measurement *measurement, int steps, double *host_us) {
+    const struct team_member *member = measurement->worker->member;
+    const struct options *options = measurement->worker->options;
+    void (*step)(struct measurement *) = measurement->graphs[0] ? replay : issue;
     team_barrier(member);
     int64_t start_ns = system_machine_ns();
-    double other_us = host_us ? queue_other_work(trial->worker) : 0;
+    double other_us = host_us ? queue_other_work(measurement->worker) : 0;
     int64_t issuing_ns = other_us ? system_machine_ns() : start_ns;
     for (int i = 0; i < steps; i++) {
-        step(trial);
-        if (options->blocking) contender_wait(trial->contender);
+        step(measurement);
+        if (options->blocking) contender_wait(measurement->contender);
         if (options->blocking % 2) team_barrier(member);
         watchdog_progress();
     }
     int64_t issued_ns = system_machine_ns();
-    contender_wait(trial->contender);
+    contender_wait(measurement->contender);
     double total_us = team_maximum(member, (system_machine_ns() - start_ns) / 1e3 - other_us);
     if (host_us) *host_us = team_maximum(member, (issued_ns - issuing_ns) / 1e3);
     return total_us;
 }
 
-/* How many steps fill a batch. Two probes in a row must be long enough, as one may be a hiccup. */
-static int fit_steps(struct trial *trial) {
-    double batch_us = trial->worker->options->budget_ms * 1e3 / BATCHES, step_us = INFINITY;
-    double most = worker_on_gpu(trial->worker) ? MOST_QUEUED : MOST_HOST_CALLS;
+/* Gives the number of steps that fill a batch. Two probes in a row must be long enough, since one
+ * alone may have been delayed by chance. */
+static int fit_steps(struct measurement *measurement) {
+    double batch_us = measurement->worker->options->budget_ms * 1e3 / BATCHES, step_us = INFINITY;
+    double most = worker_on_gpu(measurement->worker) ? MAX_QUEUED : MAX_HOST_CALLS;
     for (int steps = 1, settled = 0; settled < 2;) {
-        step_us = fmin(step_us, run_steps(trial, steps, NULL) / steps);
+        step_us = fmin(step_us, run_steps(measurement, steps, NULL) / steps);
         int enough = (int)fmin(most, batch_us / 8 / step_us);
         settled = enough > 2 * steps ? 0 : settled + 1;
         if (settled == 0) steps = enough;
@@ -114,54 +118,59 @@ static int fit_steps(struct trial *trial) {
     return (int)fmin(most, ceil(batch_us / step_us));
 }
 
-static void prepare(struct trial *trial, uint64_t draw) {
-    for (int local = 0; local < trial->worker->local_ranks; local++)
-        workload_prepare(worker_select(trial->worker, local), &trial->calls[local], draw);
-    worker_wait(trial->worker);
+static void prepare(struct measurement *measurement, uint64_t input_set) {
+    for (int local = 0; local < measurement->worker->local_ranks; local++)
+        workload_prepare(worker_select(measurement->worker, local), &measurement->calls[local],
+                         input_set);
+    worker_wait(measurement->worker);
 }
 
-static bool is_checked(const struct trial *trial) {
-    return trial->worker->options->checks > 0 && !trial->contender->variant->library->is_limit;
+static bool is_checked(const struct measurement *measurement) {
+    return measurement->worker->options->checks > 0 &&
+           !measurement->contender->variant->library->is_limit;
 }
 
-static void verify(struct trial *trial, uint64_t draw) {
-    for (int local = 0; local < trial->worker->local_ranks; local++)
-        trial->wrong +=
-            workload_count_wrong(worker_select(trial->worker, local), &trial->calls[local], draw);
+static void verify(struct measurement *measurement, uint64_t input_set) {
+    for (int local = 0; local < measurement->worker->local_ranks; local++)
+        measurement->wrong += workload_count_wrong(worker_select(measurement->worker, local),
+                                                   &measurement->calls[local], input_set);
 }
 
-/* Single calls, each on inputs that the library has not just seen. It ends on draw `last`. */
-static void check(struct trial *trial, uint64_t last) {
-    if (trial->launch == LAUNCH_GRAPH) capture(trial, 1);
-    for (int left = trial->worker->options->checks; left-- > 0;) {
-        prepare(trial, last - left);
-        run_steps(trial, 1, NULL);
-        verify(trial, last - left);
+/* Checks single calls, each on inputs that the library has not just seen. The last call uses
+ * input set `last`. */
+static void check(struct measurement *measurement, uint64_t last) {
+    if (measurement->launch == LAUNCH_GRAPH) capture(measurement, 1);
+    for (int left = measurement->worker->options->checks; left-- > 0;) {
+        prepare(measurement, last - left);
+        run_steps(measurement, 1, NULL);
+        verify(measurement, last - left);
     }
-    drop_graphs(trial);
+    drop_graphs(measurement);
 }
 
-static void size_batches(struct trial *trial) {
-    const struct options *options = trial->worker->options;
-    run_steps(trial, options->warmups, NULL);
-    trial->steps = options->calls ? options->calls : fit_steps(trial);
-    if (trial->launch == LAUNCH_EAGER) return;
-    int calls = trial->steps;
-    capture(trial, options->calls || calls < MOST_GRAPH_CALLS ? calls : MOST_GRAPH_CALLS);
-    run_steps(trial, 1, NULL); /* the first launch uploads the graph */
+static void size_batches(struct measurement *measurement) {
+    const struct options *options = measurement->worker->options;
+    run_steps(measurement, options->warmups, NULL);
+    measurement->steps = options->calls ? options->calls : fit_steps(measurement);
+    if (measurement->launch == LAUNCH_EAGER) return;
+    int calls = measurement->steps;
+    capture(measurement, options->calls || calls < MAX_GRAPH_CALLS ? calls : MAX_GRAPH_CALLS);
+    run_steps(measurement, 1, NULL); /* the first launch uploads the graph */
     if (options->replays)
-        trial->steps = options->replays;
+        measurement->steps = options->replays;
     else
-        trial->steps = options->calls || calls == 1 ? 1 : fit_steps(trial);
+        measurement->steps = options->calls || calls == 1 ? 1 : fit_steps(measurement);
 }
 
 /* In place, each call changes the next one's input, so only single calls can be checked. */
-static void time_batch(struct trial *trial, int batch, uint64_t draw) {
-    bool verified = batch == BATCHES - 1 && is_checked(trial) && !trial->calls[0].in_place;
-    announce(trial);
-    if (verified) prepare(trial, draw);
-    trial->total_us[batch] = run_steps(trial, trial->steps, &trial->host_us[batch]);
-    if (verified) verify(trial, draw);
+static void time_batch(struct measurement *measurement, int batch, uint64_t input_set) {
+    bool verified =
+        batch == BATCHES - 1 && is_checked(measurement) && !measurement->calls[0].in_place;
+    set_activity(measurement);
+    if (verified) prepare(measurement, input_set);
+    measurement->total_us[batch] =
+        run_steps(measurement, measurement->steps, &measurement->host_us[batch]);
+    if (verified) verify(measurement, input_set);
 }
 
 static int compare_doubles(const void *left, const void *right) {
@@ -169,50 +178,51 @@ static int compare_doubles(const void *left, const void *right) {
     return (difference > 0) - (difference < 0);
 }
 
-static struct result conclude(struct trial *trial) {
-    uint64_t calls = (uint64_t)trial->steps * trial->calls_per_step;
-    drop_graphs(trial);
-    qsort(trial->total_us, BATCHES, sizeof(double), compare_doubles);
-    qsort(trial->host_us, BATCHES, sizeof(double), compare_doubles);
-    const struct library *library = trial->contender->variant->library;
-    if (trial->worker->options->reports_host_time)
-        memcpy(trial->total_us, trial->host_us, sizeof trial->total_us);
-    return (struct result){.ran = true,
-                           .checked = is_checked(trial),
-                           .time_us = trial->total_us[BATCHES / 2] / calls,
-                           .fastest_us = trial->total_us[0] / calls,
-                           .slowest_us = trial->total_us[BATCHES - 1] / calls,
-                           .host_us = trial->host_us[BATCHES / 2] / calls,
-                           .forecast = library->forecast
-                                           ? library->forecast(trial->contender, trial->calls)
-                                           : (struct forecast){0},
-                           .calls = calls,
-                           .wrong = (uint64_t)team_sum(trial->worker->member, trial->wrong)};
+static struct result summarize(struct measurement *measurement) {
+    uint64_t calls = (uint64_t)measurement->steps * measurement->calls_per_step;
+    drop_graphs(measurement);
+    qsort(measurement->total_us, BATCHES, sizeof(double), compare_doubles);
+    qsort(measurement->host_us, BATCHES, sizeof(double), compare_doubles);
+    const struct library *library = measurement->contender->variant->library;
+    if (measurement->worker->options->reports_host_time)
+        memcpy(measurement->total_us, measurement->host_us, sizeof measurement->total_us);
+    return (struct result){
+        .ran = true,
+        .checked = is_checked(measurement),
+        .time_us = measurement->total_us[BATCHES / 2] / calls,
+        .fastest_us = measurement->total_us[0] / calls,
+        .slowest_us = measurement->total_us[BATCHES - 1] / calls,
+        .host_us = measurement->host_us[BATCHES / 2] / calls,
+        .prediction = library->predict
+                          ? library->predict(measurement->contender, measurement->calls)
+                          : (struct prediction){0},
+        .calls = calls,
+        .wrong = (uint64_t)team_sum(measurement->worker->member, measurement->wrong)};
 }
 
-void trial_run(struct contender *contenders, const struct call *call, enum launch launch,
-               struct result *results) {
+void measurement_run(struct contender *contenders, const struct call *call, enum launch launch,
+                     struct result *results) {
     struct worker *worker = contenders[0].worker;
     int count = worker->options->variant_count;
-    uint64_t draw = worker->draws += worker->options->checks + 1;
-    struct trial *trials = allocate_or_die(count, sizeof *trials);
+    uint64_t input_set = worker->input_sets += worker->options->checks + 1;
+    struct measurement *measurements = allocate_or_die(count, sizeof *measurements);
     for (int i = 0; i < count; i++) {
         const struct library *library = contenders[i].variant->library;
         if (library->supports && !library->supports(call)) continue;
-        struct trial *trial = &trials[i];
-        *trial = (struct trial){&contenders[i], worker, launch, .calls_per_step = 1};
-        contender_place(&contenders[i], call, trial->calls);
-        announce(trial);
-        if (is_checked(trial))
-            check(trial, draw - 1);
+        struct measurement *measurement = &measurements[i];
+        *measurement = (struct measurement){&contenders[i], worker, launch, .calls_per_step = 1};
+        contender_place(&contenders[i], call, measurement->calls);
+        set_activity(measurement);
+        if (is_checked(measurement))
+            check(measurement, input_set - 1);
         else
-            prepare(trial, draw - 1);
-        size_batches(trial);
+            prepare(measurement, input_set - 1);
+        size_batches(measurement);
     }
     for (int batch = 0; batch < BATCHES; batch++)
         for (int i = 0; i < count; i++)
-            if (trials[i].contender) time_batch(&trials[i], batch, draw);
+            if (measurements[i].contender) time_batch(&measurements[i], batch, input_set);
     for (int i = 0; i < count; i++)
-        results[i] = trials[i].contender ? conclude(&trials[i]) : (struct result){0};
-    free(trials);
+        results[i] = measurements[i].contender ? summarize(&measurements[i]) : (struct result){0};
+    free(measurements);
 }

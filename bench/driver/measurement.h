@@ -1,6 +1,6 @@
 /* Checks and times one call on every contender. */
-#ifndef BENCH_TRIAL_H
-#define BENCH_TRIAL_H
+#ifndef BENCH_MEASUREMENT_H
+#define BENCH_MEASUREMENT_H
 
 #include "library.h"
 
@@ -8,15 +8,15 @@
 struct result {
     bool ran, checked;
     double time_us, fastest_us, slowest_us;
-    double host_us; /* until the call returns */
-    uint64_t calls; /* in a batch */
-    uint64_t wrong; /* elements, over all ranks */
-    struct forecast forecast;
+    double host_us; /* the time until the call returns */
+    uint64_t calls; /* the calls in one batch */
+    uint64_t wrong; /* the wrong elements of all ranks */
+    struct prediction prediction;
 };
 
 /* Every worker calls this, and gets the same results, one for each contender. The contenders'
- * batches alternate, so that a drift of the machine meets them all. */
-void trial_run(struct contender *contenders, const struct call *call, enum launch launch,
-               struct result *results);
+ * batches alternate, so that a drift in the machine's speed affects all of them alike. */
+void measurement_run(struct contender *contenders, const struct call *call, enum launch launch,
+                     struct result *results);
 
 #endif

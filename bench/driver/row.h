@@ -2,7 +2,7 @@
 #ifndef BENCH_ROW_H
 #define BENCH_ROW_H
 
-#include "trial.h"
+#include "measurement.h"
 #include "workload.h"
 
 /* The results of all contenders for one size of one collective. */
@@ -10,7 +10,7 @@ struct row {
     struct call call;
     enum launch launch;
     size_t asked_bytes;
-    struct result results[PLACEMENT_COUNT][MOST_VARIANTS];
+    struct result results[PLACEMENT_COUNT][MAX_VARIANTS];
 };
 
 static inline double row_gigabytes_per_second(const struct row *row, const struct result *result) {
@@ -18,11 +18,11 @@ static inline double row_gigabytes_per_second(const struct row *row, const struc
 }
 
 static inline const char *row_op_name(const struct row *row) {
-    return shapes[row->call.collective].reduces ? op_names[row->call.op] : "none";
+    return collective_traits[row->call.collective].reduces ? op_names[row->call.op] : "none";
 }
 
 static inline int row_root(const struct row *row) {
-    return shapes[row->call.collective].has_root ? row->call.root : -1;
+    return collective_traits[row->call.collective].has_root ? row->call.root : -1;
 }
 
 #endif

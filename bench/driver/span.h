@@ -11,7 +11,7 @@
 #define SPAN_FUNCTION static inline
 #endif
 
-/* A prime, so that data which lands a chunk or a block away from its place shows. */
+/* The length is a prime, so that the check notices data that is a chunk or a block out of place. */
 enum { TILE_ELEMENTS = 16381, TILE_BYTES = 8 * TILE_ELEMENTS };
 
 /* Element i of `data` goes with element (phase + i) % TILE_ELEMENTS of `tile`. */

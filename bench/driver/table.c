@@ -5,7 +5,7 @@
 #include <string.h>
 #include <sys/param.h>
 
-enum { LEAST_WIDTH = 8 };
+enum { MIN_WIDTH = 8 };
 
 static const char *placement_title(int placement) {
     return placement == IN_PLACE ? "in-place" : "out-of-place";
@@ -17,8 +17,8 @@ void table_open(struct table *table, const struct contender *contenders) {
     *table = (struct table){.contenders = contenders, .options = options};
     printf("# %s, libcomm %s. Ranks: %d, processes: %d, hosts: %d\n", program_invocation_short_name,
            contenders[0].version, worker->nranks, worker->member->processes, worker->hosts);
-    if (options->wire_hosts)
-        printf("# On the model wire, posing as %d hosts\n", options->wire_hosts);
+    if (options->emulated_nic_hosts)
+        printf("# On the model wire, posing as %d hosts\n", options->emulated_nic_hosts);
     if (worker_on_gpu(worker))
         printf("# Buffers in GPU memory: %s. Ranks on each: %d\n", worker->devices[0].name,
                worker->ranks_per_gpu);
@@ -37,7 +37,7 @@ static void plain_heading(const struct table *table, const struct row *row) {
     if (table->has_rows && table->heading_launch == row->launch &&
         table->heading_collective == row->call.collective)
         return;
-    printf("#\n# %-15s %-35s%24s%30s\n", shapes[row->call.collective].name,
+    printf("#\n# %-15s %-35s%24s%30s\n", collective_traits[row->call.collective].name,
            launch_names[row->launch], placement_title(OUT_OF_PLACE), placement_title(IN_PLACE));
     printf("# %10s  %12s  %8s  %6s  %6s", "size", "count", "type", "redop", "root");
     for (int i = 0; i < PLACEMENT_COUNT; i++)
@@ -73,14 +73,14 @@ static void plain_row(const struct row *row) {
 
 static int column_width(const struct variant *variant) {
     int length = (int)strlen(variant->label);
-    return MAX(length, LEAST_WIDTH);
+    return MAX(length, MIN_WIDTH);
 }
 
 static void comparison_heading(const struct options *options, const struct row *row) {
-    const struct shape *shape = &shapes[row->call.collective];
-    printf("# %s %s", shape->name, short_type_names[row->call.type]);
-    if (shape->reduces) printf(" %s", row_op_name(row));
-    if (shape->has_root) printf(" root %d", row->call.root);
+    const struct collective_traits *traits = &collective_traits[row->call.collective];
+    printf("# %s %s", traits->name, short_type_names[row->call.type]);
+    if (traits->reduces) printf(" %s", row_op_name(row));
+    if (traits->has_root) printf(" root %d", row->call.root);
     printf(", %s", launch_names[row->launch]);
     FOR_EACH_IN(placement, options->placements) printf(", %s", placement_title(placement));
     printf("\n# size");
@@ -131,7 +131,8 @@ void table_heading(struct table *table, const struct row *row) {
     table->has_rows = true;
 }
 
-static void tally(struct table *table, const struct row *row, const struct result *results) {
+static void add_to_totals(struct table *table, const struct row *row,
+                          const struct result *results) {
     if (!results[0].ran) return;
     table->bus_total += row_gigabytes_per_second(row, results) * workload_bus_factor(&row->call);
     table->figures++;
@@ -148,7 +149,7 @@ void table_row(struct table *table, const struct row *row) {
     putchar('\n');
     fflush(stdout);
     for (int placement = 0; placement < PLACEMENT_COUNT; placement++)
-        tally(table, row, row->results[placement]);
+        add_to_totals(table, row, row->results[placement]);
 }
 
 void table_close(struct table *table, uint64_t wrong) {
@@ -157,7 +158,7 @@ void table_close(struct table *table, uint64_t wrong) {
         bool on_gpu = worker_on_gpu(contender->worker);
         printf("# %s%s%s:", contender->variant->name, *contender->version ? " " : "",
                contender->version);
-        /* MPI started before anything was timed. */
+        /* Only libcomm and NCCL have an init that is timed. MPI has started before the run. */
         if (contender->variant->library->check_health) {
             printf(" init %.1f ms, first call %.1f ms", contender->init_ms,
                    contender->first_call_ms);

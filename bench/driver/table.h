@@ -9,7 +9,7 @@ struct table {
     const struct options *options;
     double bus_total; /* the sum of `figures` bus bandwidths, for their average */
     int figures;
-    double host_us[MOST_VARIANTS]; /* each contender's host cost at the first eager size */
+    double host_us[MAX_VARIANTS];       /* each contender's host cost at the first eager size */
     enum collective heading_collective; /* what the latest heading was for */
     enum launch heading_launch;
     bool has_rows;

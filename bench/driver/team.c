@@ -20,79 +20,84 @@
 
 enum { YIELD_NS = 2000000, SURVIVOR_GRACE_US = 1000000 };
 
-/* Shared by the workers of this process and of those forked with it. */
-static struct board {
-    unsigned sharers;
+/* The workers of this process, and of the processes that were forked with it, exchange messages
+ * in this shared memory. */
+static struct mailbox {
+    unsigned local_workers;
     atomic_uint arrived, round;
     _Alignas(64) char messages[];
-} * board;
+} * mailbox;
 
 static const struct mpi_module *mpi;
 
 struct job {
-    struct member member;
-    int (*work)(const struct member *, const void *);
+    struct team_member member;
+    int (*work)(const struct team_member *, const void *);
     const void *argument;
     pthread_t thread;
 };
 
 const struct mpi_module *team_mpi(void) { return mpi; }
 
-static void wait_for_sharers(void) {
-    unsigned round = atomic_load(&board->round);
-    if (atomic_fetch_add(&board->arrived, 1) + 1 == board->sharers) {
-        atomic_store(&board->arrived, 0);
-        atomic_fetch_add(&board->round, 1);
-        syscall(SYS_futex, &board->round, FUTEX_WAKE, INT_MAX, NULL);
+static void local_barrier(void) {
+    unsigned round = atomic_load(&mailbox->round);
+    if (atomic_fetch_add(&mailbox->arrived, 1) + 1 == mailbox->local_workers) {
+        atomic_store(&mailbox->arrived, 0);
+        atomic_fetch_add(&mailbox->round, 1);
+        syscall(SYS_futex, &mailbox->round, FUTEX_WAKE, INT_MAX, NULL);
     }
-    for (int64_t start_ns = system_machine_ns(); atomic_load(&board->round) == round;)
+    for (int64_t start_ns = system_machine_ns(); atomic_load(&mailbox->round) == round;)
         if (system_machine_ns() - start_ns < YIELD_NS)
             sched_yield();
         else
-            syscall(SYS_futex, &board->round, FUTEX_WAIT, round, NULL);
+            syscall(SYS_futex, &mailbox->round, FUTEX_WAIT, round, NULL);
 }
 
-/* Gives every worker's message, readable until the caller next waits for its sharers. */
-static const void *exchange(const struct member *self, const void *mine, size_t bytes) {
-    memcpy(board->messages + self->index * bytes, mine, bytes);
-    wait_for_sharers();
-    if (mpi && self->thread == 0) mpi->gather_in_place(board->messages, bytes * board->sharers);
-    if (mpi) wait_for_sharers();
+/* Gives every worker's message, readable until the caller's next local barrier. */
+static const void *exchange(const struct team_member *self, const void *mine, size_t bytes) {
+    memcpy(mailbox->messages + self->index * bytes, mine, bytes);
+    local_barrier();
+    if (mpi && self->thread == 0)
+        mpi->gather_in_place(mailbox->messages, bytes * mailbox->local_workers);
+    if (mpi) local_barrier();
     watchdog_progress();
-    return board->messages;
+    return mailbox->messages;
 }
 
-void team_gather(const struct member *self, const void *mine, void *all, size_t bytes) {
+void team_gather(const struct team_member *self, const void *mine, void *all, size_t bytes) {
     memcpy(all, exchange(self, mine, bytes), self->count * bytes);
-    wait_for_sharers();
+    local_barrier();
 }
 
-void team_broadcast(const struct member *self, void *from_first, size_t bytes) {
+void team_broadcast(const struct team_member *self, void *from_first, size_t bytes) {
     memcpy(from_first, exchange(self, from_first, bytes), bytes);
-    wait_for_sharers();
+    local_barrier();
 }
 
-static double fold(const struct member *self, double value, double (*combine)(double, double)) {
+static double fold(const struct team_member *self, double value,
+                   double (*combine)(double, double)) {
     const double *values = exchange(self, &value, sizeof value);
     value = values[0];
     for (int i = 1; i < self->count; i++) value = combine(value, values[i]);
-    wait_for_sharers();
+    local_barrier();
     return value;
 }
 
 static double add(double left, double right) { return left + right; }
 
-double team_sum(const struct member *self, double value) { return fold(self, value, add); }
-double team_maximum(const struct member *self, double value) { return fold(self, value, fmax); }
+double team_sum(const struct team_member *self, double value) { return fold(self, value, add); }
+double team_maximum(const struct team_member *self, double value) {
+    return fold(self, value, fmax);
+}
 
 /* The second wait finds everyone awake, so that they leave together. */
-void team_barrier(const struct member *self) { team_sum(self, 0); }
+void team_barrier(const struct team_member *self) { team_sum(self, 0); }
 
-static void open_board(int workers, int sharers) {
-    board = mmap(NULL, sizeof *board + (size_t)workers * TEAM_MESSAGE_BYTES, PROT_READ | PROT_WRITE,
-                 MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    if (board == MAP_FAILED) fatal(STATUS_FAILED, "cannot map memory: %s", strerror(errno));
-    board->sharers = sharers;
+static void open_mailbox(int workers, int local_workers) {
+    mailbox = mmap(NULL, sizeof *mailbox + (size_t)workers * TEAM_MESSAGE_BYTES,
+                   PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    if (mailbox == MAP_FAILED) fatal(STATUS_FAILED, "cannot map memory: %s", strerror(errno));
+    mailbox->local_workers = local_workers;
 }
 
 static void *run_job(void *argument) {
@@ -101,7 +106,7 @@ static void *run_job(void *argument) {
     return NULL;
 }
 
-/* Every worker reaches the same verdict, so the first thread's stands for all. */
+/* Every worker ends with the same status, so the first thread's is returned. */
 static int run_threads(struct job job, int threads) {
     struct job *jobs = allocate_or_die(threads, sizeof *jobs);
     job.member.count = job.member.processes * threads;
@@ -118,16 +123,16 @@ static int run_threads(struct job job, int threads) {
     return status;
 }
 
-/* Gives the first failure's status. The others get a moment to say what they saw. */
+/* Gives the first failure's status. The other processes get a moment to print their errors. */
 static int wait_for_children(pid_t *children, int count) {
-    int verdict = 0;
+    int first_failure = 0;
     for (int left = count, status; left > 0; left--) {
         pid_t ended = wait(&status);
         int process = 0;
         while (process < count && children[process] != ended) process++;
         if (process < count) children[process] = 0;
-        if (status == 0 || verdict != 0) continue;
-        verdict = WIFEXITED(status) ? WEXITSTATUS(status) : STATUS_FAILED;
+        if (status == 0 || first_failure != 0) continue;
+        first_failure = WIFEXITED(status) ? WEXITSTATUS(status) : STATUS_FAILED;
         if (WIFSIGNALED(status))
             fprintf(stderr, "%s: process %d: %s\n", program_invocation_short_name, process,
                     strsignal(WTERMSIG(status)));
@@ -135,13 +140,13 @@ static int wait_for_children(pid_t *children, int count) {
         for (int i = 0; i < count; i++)
             if (children[i]) kill(children[i], SIGKILL);
     }
-    return verdict;
+    return first_failure;
 }
 
 static int run_forked(struct job job, int threads, int timeout_seconds) {
     int count = job.member.processes;
     pid_t parent = getpid(), *children = allocate_or_die(count, sizeof *children);
-    open_board(count * threads, count * threads);
+    open_mailbox(count * threads, count * threads);
     for (int i = 0; i < count; i++) {
         children[i] = fork();
         if (children[i] < 0) fatal(STATUS_FAILED, "cannot start rank %d: %s", i, strerror(errno));
@@ -158,7 +163,7 @@ static int run_forked(struct job job, int threads, int timeout_seconds) {
 }
 
 static const struct mpi_module *load_mpi(void) {
-    /* Global, since MPI's own components look for its symbols. */
+    /* It is loaded globally, since MPI's own components look for its symbols. */
     void *module = dlopen(MPI_MODULE_FILE, RTLD_NOW | RTLD_GLOBAL);
     const struct mpi_module *functions = module ? dlsym(module, "mpi_module") : NULL;
     if (!functions)
@@ -170,7 +175,7 @@ static const struct mpi_module *load_mpi(void) {
 }
 
 int team_run(int processes, int threads, int timeout_seconds,
-             int (*work)(const struct member *, const void *), const void *argument) {
+             int (*work)(const struct team_member *, const void *), const void *argument) {
     struct job job = {.member.processes = processes, .work = work, .argument = argument};
     if (processes > 0) return run_forked(job, threads, timeout_seconds);
     job.member.processes = 1;
@@ -179,7 +184,7 @@ int team_run(int processes, int threads, int timeout_seconds,
         mpi->start(&job.member.process, &job.member.processes);
     }
     watchdog_start(job.member.process, timeout_seconds);
-    open_board(job.member.processes * threads, threads);
+    open_mailbox(job.member.processes * threads, threads);
     int status = run_threads(job, threads);
     if (mpi) mpi->stop();
     return status;

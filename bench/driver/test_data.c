@@ -1,9 +1,9 @@
-#include "pattern.h"
+#include "test_data.h"
 #include "base/types.h"
 #include <math.h>
 
 /* A product has one factor up to 3 and at most this many twos, which even 8-bit types hold. */
-enum { MOST_TWOS = 4 };
+enum { MAX_TWOS = 4 };
 
 /* Terms from this one on are equal, so that no rank has to fold thousands of them. */
 enum { FILLER = 8 };
@@ -43,7 +43,7 @@ static int64_t term_value(const struct call *call, int term, int index) {
     uint64_t bits = random_bits(term < FILLER ? term : FILLER, index);
     uint64_t limit = 1ULL << format->precision;
     if (is_sum(call)) limit /= term_count(call);
-    if (call->op == COMM_PROD) limit = term == 0 ? 3 : term <= MOST_TWOS ? 2 : 1;
+    if (call->op == COMM_PROD) limit = term == 0 ? 3 : term <= MAX_TWOS ? 2 : 1;
     /* An average's terms are positive: a tolerance in last places means nothing near zero. */
     bool negative = !format->is_unsigned && call->op != COMM_AVG && bits >> 63;
     int64_t magnitude = (int64_t)(1 + bits % limit);
@@ -78,7 +78,7 @@ static uint64_t encode(comm_type_t type, int64_t value, int divisor) {
     return bits | (uint64_t)(value < 0) << (format->exponent_bits + fraction_bits);
 }
 
-void pattern_for_reduction(const struct call *call, void *input, void *result) {
+void test_data_for_reduction(const struct call *call, void *input, void *result) {
     int divisor = call->op == COMM_AVG ? call->nranks : 1;
     uint32_t bytes = type_bytes(call->type);
     for (int i = 0; i < TILE_ELEMENTS; i++) {
@@ -88,12 +88,12 @@ void pattern_for_reduction(const struct call *call, void *input, void *result) {
     }
 }
 
-uint32_t pattern_tolerance(const struct call *call) {
+uint32_t test_data_tolerance(const struct call *call) {
     bool power_of_two = (call->nranks & (call->nranks - 1)) == 0;
     bool is_float = formats[call->type].exponent_bits > 0;
     return call->op == COMM_AVG && is_float && !power_of_two ? call->nranks : 0;
 }
 
-void pattern_for_copy(void *tile) {
+void test_data_for_copy(void *tile) {
     for (int i = 0; i < TILE_ELEMENTS; i++) element_store(tile, i, 8, random_bits(0, i));
 }

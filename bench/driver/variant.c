@@ -1,6 +1,7 @@
 #include "variant.h"
 #include "fatal.h"
 #include "library.h"
+#include "number.h"
 #include <ctype.h>
 #include <stdio.h>
 #include <string.h>
@@ -14,7 +15,7 @@ static const struct library *find_library(const char *name) {
           name);
 }
 
-/* The label is the values alone, where they speak for themselves. */
+/* A column's label is short: a setting appears by its value alone if that value is a word. */
 static void extend_label(struct variant *variant, const char *word) {
     size_t used = strlen(variant->label);
     snprintf(variant->label + used, sizeof variant->label - used, "%s%s", used ? "," : "", word);
@@ -40,13 +41,13 @@ static void parse_word(struct variant *variant, char *word) {
     extend_label(variant, isalpha(value[1]) ? value + 1 : unprefixed);
     *value++ = '\0';
     if (strcmp(word, "offset") == 0)
-        variant->offset = options_number(word, value, 0, MOST_OFFSET);
+        variant->offset = number_parse(word, value, 0, MAX_OFFSET);
     else if (strcmp(word, "hosts") == 0)
-        variant->hosts = options_number(word, value, 1, MOST_RANKS);
-    else if (variant->setting_count < MOST_SETTINGS)
+        variant->hosts = number_parse(word, value, 1, MAX_WORKERS);
+    else if (variant->setting_count < MAX_SETTINGS)
         variant->settings[variant->setting_count++] = (struct setting){word, value};
     else
-        fatal(STATUS_USAGE, "'%s' has more than %d settings", variant->name, MOST_SETTINGS);
+        fatal(STATUS_USAGE, "'%s' has more than %d settings", variant->name, MAX_SETTINGS);
 }
 
 void variant_parse(struct variant *variant, const char *text) {

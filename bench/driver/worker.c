@@ -11,7 +11,7 @@ struct name {
     char bytes[NAME_BYTES];
 };
 
-void worker_refuse(const struct worker *worker, const char *reason) {
+void worker_usage_error(const struct worker *worker, const char *reason) {
     if (worker->member->index != 0) sleep(5); /* the first worker's exit ends the run sooner */
     fatal(STATUS_USAGE, "%s", reason);
 }
@@ -23,8 +23,8 @@ static int count_equal(const struct name *names, int count, const struct name *w
 }
 
 /* Counts the hosts; gives how many workers this host has, and how many come before this one. */
-static int survey_hosts(struct worker *worker, int *before) {
-    const struct member *member = worker->member;
+static int count_hosts(struct worker *worker, int *before) {
+    const struct team_member *member = worker->member;
     struct name host = {{0}}, *hosts = allocate_or_die(member->count, sizeof *hosts);
     gethostname(host.bytes, sizeof host.bytes - 1);
     team_gather(member, &host, hosts, sizeof host);
@@ -35,9 +35,9 @@ static int survey_hosts(struct worker *worker, int *before) {
     return neighbours;
 }
 
-/* By UUID, since CUDA_VISIBLE_DEVICES may differ between ranks. */
+/* GPUs are told apart by their UUIDs, since CUDA_VISIBLE_DEVICES may differ between ranks. */
 static int count_ranks_per_gpu(const struct worker *worker) {
-    const struct member *member = worker->member;
+    const struct team_member *member = worker->member;
     struct name gpu = {{0}}, *gpus = allocate_or_die(worker->nranks, sizeof *gpus);
     for (int local = 0; local < worker->local_ranks; local++) {
         memcpy(gpu.bytes, worker->devices[local].uuid, sizeof worker->devices[local].uuid);
@@ -64,17 +64,19 @@ static size_t buffer_bytes_for(const struct options *options) {
 static void check_request(const struct worker *worker, int gpus, int ranks_on_host) {
     const struct options *options = worker->options;
     double host_bytes = (double)sysconf(_SC_PHYS_PAGES) * (double)sysconf(_SC_PAGESIZE);
-    if (options->root >= worker->nranks) worker_refuse(worker, "-r names a rank beyond the last");
+    if (options->root >= worker->nranks)
+        worker_usage_error(worker, "-r names a rank beyond the last");
     if (gpus > 0) return;
     if (options->memory == COMM_MEMORY_GPU)
-        worker_refuse(worker, "--memory gpu: there is no GPU, or this is a host-only build");
+        worker_usage_error(worker, "--memory gpu: there is no GPU, or this is a host-only build");
     if (options->launches & 1U << LAUNCH_GRAPH)
-        worker_refuse(worker, "graphs need a GPU, and the buffers are in host memory");
+        worker_usage_error(worker, "graphs need a GPU, and the buffers are in host memory");
     if (2.0 * worker->buffer_bytes * ranks_on_host > host_bytes)
-        worker_refuse(worker, "two buffers for each rank exceed this host's memory. Lower -e.");
+        worker_usage_error(worker,
+                           "two buffers for each rank exceed this host's memory. Lower -e.");
 }
 
-void worker_open(struct worker *worker, const struct member *member,
+void worker_open(struct worker *worker, const struct team_member *member,
                  const struct options *options) {
     int each = options->ranks_per_thread, before;
     *worker = (struct worker){.options = options,
@@ -83,11 +85,11 @@ void worker_open(struct worker *worker, const struct member *member,
                               .first_rank = member->index * each,
                               .local_ranks = each,
                               .buffer_bytes = buffer_bytes_for(options)};
-    int neighbours = survey_hosts(worker, &before);
+    int neighbours = count_hosts(worker, &before);
     int gpus = options->memory == COMM_MEMORY_HOST ? 0 : device_gpu_count();
     int workers_with_gpus = (int)team_sum(member, gpus > 0);
     if (workers_with_gpus % member->count != 0)
-        worker_refuse(worker, "only some ranks have a GPU. Use --memory host.");
+        worker_usage_error(worker, "only some ranks have a GPU. Use --memory host.");
     check_request(worker, gpus, neighbours * each);
     for (int local = 0; local < each; local++) {
         struct device *device = &worker->devices[local];

@@ -1,14 +1,15 @@
 #include "workload.h"
 #include "base/types.h"
 #include "fatal.h"
-#include "pattern.h"
+#include "test_data.h"
 #include <stdlib.h>
 #include <sys/param.h>
 
-/* How far the tile shifts from one draw, or one rank's copied data, to the next. */
-enum { DRAW_SHIFT = 4099, RANK_SHIFT = 1237 };
+/* The tile shifts by this many elements from one input set to the next, and, in collectives that
+ * only copy, from one rank to the next. */
+enum { INPUT_SET_SHIFT = 4099, RANK_SHIFT = 1237 };
 
-const struct shape shapes[COLLECTIVE_COUNT] = {
+const struct collective_traits collective_traits[COLLECTIVE_COUNT] = {
     [ALL_REDUCE] = {"allreduce", .reduces = true, .can_be_in_place = true},
     [ALL_GATHER] = {"allgather", .can_be_in_place = true, .receives_chunks = true},
     [REDUCE_SCATTER] = {"reducescatter", .reduces = true, .can_be_in_place = true,
@@ -20,11 +21,11 @@ const struct shape shapes[COLLECTIVE_COUNT] = {
 };
 
 static size_t send_chunks(const struct call *call) {
-    return shapes[call->collective].sends_chunks ? call->nranks : 1;
+    return collective_traits[call->collective].sends_chunks ? call->nranks : 1;
 }
 
 static size_t recv_chunks(const struct call *call) {
-    return shapes[call->collective].receives_chunks ? call->nranks : 1;
+    return collective_traits[call->collective].receives_chunks ? call->nranks : 1;
 }
 
 static size_t most_chunks(const struct call *call) {
@@ -40,10 +41,10 @@ size_t workload_count(const struct call *call, size_t bytes) {
 size_t workload_bytes(const struct call *call) { return chunk_bytes(call) * most_chunks(call); }
 
 double workload_bus_factor(const struct call *call) {
-    const struct shape *shape = &shapes[call->collective];
+    const struct collective_traits *traits = &collective_traits[call->collective];
     double others = (call->nranks - 1.0) / call->nranks;
     if (call->collective == ALL_REDUCE) return 2 * others;
-    return shape->sends_chunks || shape->receives_chunks ? others : 1;
+    return traits->sends_chunks || traits->receives_chunks ? others : 1;
 }
 
 void workload_place(struct call *call, char *send, char *recv) {
@@ -56,11 +57,11 @@ void workload_place(struct call *call, char *send, char *recv) {
 
 void workload_load(struct device *device, const struct call *call) {
     void *input = allocate_or_die(TILE_BYTES, 1), *result = allocate_or_die(TILE_BYTES, 1);
-    if (shapes[call->collective].reduces) {
-        pattern_for_reduction(call, input, result);
+    if (collective_traits[call->collective].reduces) {
+        test_data_for_reduction(call, input, result);
     } else {
-        pattern_for_copy(input);
-        pattern_for_copy(result);
+        test_data_for_copy(input);
+        test_data_for_copy(result);
     }
     device_set_tile(device, TILE_INPUT, input);
     device_set_tile(device, TILE_RESULT, result);
@@ -68,17 +69,19 @@ void workload_load(struct device *device, const struct call *call) {
     free(result);
 }
 
-/* Terms of a reduction differ by their tiles; data that is only copied, by its phase. */
-static uint64_t input_phase(const struct call *call, int rank, uint64_t draw) {
-    return draw * DRAW_SHIFT + (shapes[call->collective].reduces ? 0 : (uint64_t)rank * RANK_SHIFT);
+/* In a reduction each rank has a tile of its own. In other collectives all ranks have the same
+ * tile, and start at different places in it. */
+static uint64_t input_phase(const struct call *call, int rank, uint64_t input_set) {
+    return input_set * INPUT_SET_SHIFT +
+           (collective_traits[call->collective].reduces ? 0 : (uint64_t)rank * RANK_SHIFT);
 }
 
-void workload_prepare(const struct device *device, const struct call *call, uint64_t draw) {
+void workload_prepare(const struct device *device, const struct call *call, uint64_t input_set) {
     device_poison(device, call->recv, recv_chunks(call) * chunk_bytes(call));
     device_fill(device, (struct span){.data = call->send,
                                       .tile = device->tiles[TILE_INPUT],
                                       .count = send_chunks(call) * call->count,
-                                      .phase = input_phase(call, call->rank, draw),
+                                      .phase = input_phase(call, call->rank, input_set),
                                       .element_bytes = type_bytes(call->type)});
 }
 
@@ -87,16 +90,18 @@ static int source_of_chunk(const struct call *call, int chunk) {
     return call->collective == SEND_RECV ? call_previous(call) : chunk;
 }
 
-uint64_t workload_count_wrong(const struct device *device, const struct call *call, uint64_t draw) {
+uint64_t workload_count_wrong(const struct device *device, const struct call *call,
+                              uint64_t input_set) {
     if (call->collective == REDUCE && call->rank != call->root) return 0;
     uint64_t wrong = 0, start = send_chunks(call) > 1 ? call->rank * call->count : 0;
     for (size_t chunk = 0; chunk < recv_chunks(call); chunk++) {
         struct span span = {.data = call->recv + chunk * chunk_bytes(call),
                             .tile = device->tiles[TILE_RESULT],
                             .count = call->count,
-                            .phase = input_phase(call, source_of_chunk(call, chunk), draw) + start,
+                            .phase =
+                                input_phase(call, source_of_chunk(call, chunk), input_set) + start,
                             .element_bytes = type_bytes(call->type),
-                            .tolerance = pattern_tolerance(call)};
+                            .tolerance = test_data_tolerance(call)};
         wrong += device_count_wrong(device, span);
     }
     return wrong;
