@@ -11,7 +11,8 @@ $(EXAMPLE_PLUGIN) $(FAULTY_PLUGIN): $(BUILD)/%.so: $(BUILD)/obj/%.o
 	$(call say,LINK)
 	$(Q)$(LINK) -shared $< -ldl -o $@
 
-$(BUILD)/tests/transport_test $(BUILD)/tests/carrier_test: | $(EXAMPLE_PLUGIN) $(FAULTY_PLUGIN)
+$(BUILD)/tests/transport_test $(BUILD)/tests/carrier_test \
+		$(BUILD)/tests/network_config_test: | $(EXAMPLE_PLUGIN) $(FAULTY_PLUGIN)
 
 # An NCCL plug-in over the model wire for each interface version, and one that is too old.
 STRICT_PLUGINS := $(patsubst %,$(BUILD)/tests/transport/net/libnccl-net-strict%.so,5 6 7 8 9 10 11 12)
@@ -22,14 +23,15 @@ $(STRICT_PLUGINS): $(BUILD)/tests/transport/net/libnccl-net-strict%.so: \
 		-ldl -o $@
 
 $(BUILD)/tests/transport_test: | $(HOST_WIRE)
-$(patsubst %,$(BUILD)/tests/%_test,nccl_link carrier gpu_network suspension): | $(STRICT_PLUGINS)
+$(patsubst %,$(BUILD)/tests/%_test,nccl_link carrier network_config gpu_network suspension): \
+	| $(STRICT_PLUGINS)
 
 FAKE_VERBS := $(BUILD)/tests/transport/net/libibverbs.so.1
 $(FAKE_VERBS): $(call objects_of,$(wildcard tests/transport/net/fake_verbs*.c))
 	$(call say,LINK)
 	$(Q)$(LINK) -shared -Wl,-soname,$(@F),-Bsymbolic $^ -ldl -o $@
 
-$(patsubst %,$(BUILD)/tests/%_test,fabrics transport gpu_network): \
+$(patsubst %,$(BUILD)/tests/%_test,fabrics transport network_config gpu_network): \
 	$(BUILD)/obj/tests/transport/net/fabric.o | $(FAKE_VERBS)
 
 test-programs: $(NETWORK_PROGRAMS)

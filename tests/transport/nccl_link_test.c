@@ -468,6 +468,7 @@ static void run_trial(struct rank *rank) {
     CHECK(host.owner.plugin->version == trial->version);
     trial->run(&host);
     host.table->close(host.context);
+    CHECK(host.ledger->listen_class == -1 && host.ledger->connect_class == -1);
     CHECK(host.ledger->open_objects == 0 && host.ledger->closes_in_flight == 0);
     CHECK(holdings_now().descriptors == descriptors);
 }

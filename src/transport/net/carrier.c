@@ -1,6 +1,7 @@
 #include "transport/net/carrier.h"
 
 #include "base/log.h"
+#include "base/nccl_variables.h"
 #include "base/system.h"
 #include "transport/net/nccl_search.h"
 #include "transport/net/nccl_transport.h"
@@ -11,12 +12,23 @@
 #include <stdlib.h>
 #include <string.h>
 
+/* Where the name of a communicator's network came from. */
+enum name_source { NAME_NONE, NAME_FROM_VARIABLE, NAME_FROM_CONFIG };
+
 /* How one rank fared with one transport. */
 struct verdict {
     enum { VERDICT_USABLE, VERDICT_ABSENT, VERDICT_UNUSABLE } state;
-    bool demanded;  /* by NCCL_NET, which forbids falling back */
-    char text[379]; /* the transport's name if it is usable, else the cause */
+    enum name_source demanded_by; /* A rank that names this transport forbids falling back. */
+    char text[376];               /* the transport's name if it is usable, else the cause */
 };
+
+static enum name_source find_name_source(void) {
+    return *nccl_variable("NCCL_NET") ? NAME_FROM_VARIABLE : NAME_FROM_CONFIG;
+}
+
+static const char *describe_source(enum name_source source) {
+    return source == NAME_FROM_VARIABLE ? "NCCL_NET" : "the communicator's config";
+}
 
 static bool is_complete(const comm_transport_t *table) {
     return table->name && table->create && table->progress && table->destroy &&
@@ -114,9 +126,9 @@ static comm_result_t open_table(struct carrier *carrier, const struct network_ow
     return COMM_SUCCESS;
 }
 
-static comm_result_t report_absence(struct carrier *carrier, const char *why) {
+static comm_result_t report_absence(struct carrier *carrier) {
     carrier->traits = COMM_TRANSPORT_ABSENT;
-    return error_set(COMM_ERROR_SYSTEM, "%s", why);
+    return COMM_ERROR_SYSTEM;
 }
 
 static comm_result_t open_nccl_plugin(struct carrier *carrier, const struct network_owner *owner) {
@@ -130,10 +142,10 @@ static comm_result_t open_nccl_plugin(struct carrier *carrier, const struct netw
         .local_ranks = plan_host_size(plan, plan->host_of[owner->rank]),
     };
     COMM_TRY(nccl_search(&user.plugin, user.settings, &user.gpu, user.rank));
-    if (!user.plugin)
-        return report_absence(carrier, "neither COMM_TRANSPORT_PLUGIN nor NCCL_NET_PLUGIN names a "
-                                       "plug-in there");
-    return nccl_transport_open(&carrier->table, &carrier->context, &carrier->traits, &user);
+    if (user.plugin)
+        return nccl_transport_open(&carrier->table, &carrier->context, &carrier->traits, &user);
+    error_format("neither COMM_TRANSPORT_PLUGIN nor NCCL_NET_PLUGIN names a plug-in there");
+    return report_absence(carrier);
 }
 
 /* `table` is NULL for NCCL's plug-in, if there is one. */
@@ -142,11 +154,13 @@ static void open_here(struct carrier *carrier, const struct network_owner *owner
     *carrier = (struct carrier){.kind = kind, .options = carrier->options};
     enum transport demand = nccl_search_demand(owner->settings);
     comm_result_t result;
-    if (demand && demand != kind && kind != TRANSPORT_TCP)
-        result = report_absence(carrier, "NCCL_NET names another network there");
-    else
+    if (demand && demand != kind && kind != TRANSPORT_TCP) {
+        error_format("%s names another network there", describe_source(find_name_source()));
+        result = report_absence(carrier);
+    } else {
         result = table ? open_table(carrier, owner, table) : open_nccl_plugin(carrier, owner);
-    verdict->demanded = demand == kind;
+    }
+    verdict->demanded_by = demand == kind ? find_name_source() : NAME_NONE;
     verdict->state = result == COMM_SUCCESS                    ? VERDICT_USABLE
                      : carrier->traits & COMM_TRANSPORT_ABSENT ? VERDICT_ABSENT
                                                                : VERDICT_UNUSABLE;
@@ -171,10 +185,10 @@ static bool is_absent_everywhere(const struct verdict *verdicts, int nranks) {
     return true;
 }
 
-static bool is_demanded(const struct verdict *verdicts, int nranks) {
+static enum name_source find_demand(const struct verdict *verdicts, int nranks) {
     for (int rank = 0; rank < nranks; rank++)
-        if (verdicts[rank].demanded) return true;
-    return false;
+        if (verdicts[rank].demanded_by) return verdicts[rank].demanded_by;
+    return NAME_NONE;
 }
 
 static comm_result_t check_same_name(const struct verdict *verdicts, int nranks) {
@@ -212,9 +226,10 @@ static comm_result_t try_everywhere(struct carrier *carrier, const struct networ
     carrier_close(carrier);
     error_format("the %s transport is unusable on rank %d: %s", settings_transport_name(kind),
                  obstacle, verdicts[obstacle].text);
-    if (is_demanded(verdicts, nranks))
-        return error_set(COMM_ERROR_SYSTEM, "NCCL_NET allows no other network, and %s",
-                         error_message());
+    enum name_source demand = find_demand(verdicts, nranks);
+    if (demand)
+        return error_set(COMM_ERROR_SYSTEM, "%s allows no other network, and %s",
+                         describe_source(demand), error_message());
     if (obstacle != owner->rank || !(owner->settings->transports & TRANSPORT_TCP))
         return COMM_SUCCESS;
     if (!is_absent_everywhere(verdicts, nranks))
@@ -245,6 +260,63 @@ static comm_result_t choose(struct carrier *carrier, const struct network_owner 
     return COMM_SUCCESS;
 }
 
+/* ---- Requests that the chosen transport does not meet ---- */
+
+/* Each of these two leaves a warning as the pending message if it returns true. */
+static bool ignores_network_name(const struct carrier *carrier, const struct settings *settings) {
+    if (!*settings->network || nccl_search_demand(settings) == carrier->kind) return false;
+    const char *cause = *settings->transport_plugin ? "COMM_TRANSPORT_PLUGIN is set"
+                                                    : "COMM_TRANSPORT rules it out";
+    error_format("%s names the network %.64s, but %s, so %s is used",
+                 describe_source(find_name_source()), settings->network, cause,
+                 carrier->table->name);
+    return true;
+}
+
+static bool takes_traffic_class(const struct carrier *carrier, const struct settings *settings) {
+    if (carrier->kind == TRANSPORT_VERBS) {
+        const struct verbs_opened *context = carrier->context;
+        return verbs_port_takes_traffic_class(&verbs_choice_pick(&context->choice, NULL, 0)->port);
+    }
+    if (carrier->kind == TRANSPORT_PLUGIN && !*settings->transport_plugin)
+        return nccl_transport_takes_traffic_class(carrier->context);
+    error_format("the %s transport has no traffic classes", carrier->table->name);
+    return false;
+}
+
+static bool ignores_traffic_class(const struct carrier *carrier, const struct settings *settings) {
+    if (settings->traffic_class < 0 || takes_traffic_class(carrier, settings)) return false;
+    error_format("the config's traffic class %d is not used: %s", settings->traffic_class,
+                 error_message());
+    return true;
+}
+
+enum { REQUEST_KINDS = 2 };
+static bool (*const ignores_request[REQUEST_KINDS])(const struct carrier *,
+                                                    const struct settings *) = {
+    ignores_network_name, ignores_traffic_class};
+
+/* The lowest rank that made such a request warns. Programs make many communicators alike, so a
+ * process warns once for each kind of request, and logs the later ones at the info level. */
+static comm_result_t report_ignored_requests(const struct carrier *carrier,
+                                             const struct network_owner *owner) {
+    static atomic_bool has_warned[REQUEST_KINDS];
+    uint8_t *ignored; /* by rank, with a bit for each kind of request */
+    COMM_TRY(SYSTEM_ALLOCATE(ignored, owner->plan->nranks));
+    for (int i = 0; i < REQUEST_KINDS; i++)
+        ignored[owner->rank] |= ignores_request[i](carrier, owner->settings) << i;
+    comm_result_t result = bootstrap_all_gather(owner->peers, ignored, sizeof *ignored);
+    unsigned to_report = result == COMM_SUCCESS ? ignored[owner->rank] : 0;
+    for (int rank = 0; rank < owner->rank; rank++) to_report &= ~ignored[rank];
+    free(ignored);
+    for (int i = 0; i < REQUEST_KINDS; i++) {
+        if (!(to_report >> i & 1) || !ignores_request[i](carrier, owner->settings)) continue;
+        bool is_repeat = atomic_exchange(&has_warned[i], true);
+        (is_repeat ? log_info : log_warn)(owner->rank, "%s", error_message());
+    }
+    return result;
+}
+
 comm_result_t carrier_agree(struct carrier *carrier, const struct network_owner *owner) {
     const struct plan *plan = owner->plan;
     /* Each channel has a ring neighbour and up to two tree neighbours, in both directions. */
@@ -259,5 +331,5 @@ comm_result_t carrier_agree(struct carrier *carrier, const struct network_owner 
     COMM_TRY(SYSTEM_ALLOCATE(verdicts, plan->nranks));
     comm_result_t result = choose(carrier, owner, verdicts);
     free(verdicts);
-    return result;
+    return result == COMM_SUCCESS ? report_ignored_requests(carrier, owner) : result;
 }

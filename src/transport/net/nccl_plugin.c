@@ -34,8 +34,9 @@ static int ignore_event(void **event, int kind, void *parent, int64_t plugin, vo
 static int call_init(struct nccl_plugin *plugin, const struct nccl_net_table *table) {
     if (plugin->version < 10) return table->init.v6(nccl_log_line);
     if (plugin->version < 11) return table->init.v10(nccl_log_line, ignore_event);
-    return table->init.v11(&plugin->context, system_process_token(), &plugin->config, nccl_log_line,
-                           ignore_event);
+    /* NCCL passes a communicator's id here, so no two contexts have the same. */
+    uint64_t id = system_process_token() + (uint64_t)(plugin->config.traffic_class + 1L);
+    return table->init.v11(&plugin->context, id, &plugin->config, nccl_log_line, ignore_event);
 }
 
 static bool is_complete(const struct nccl_net_table *table) {
@@ -89,8 +90,8 @@ static comm_result_t read_device(struct nccl_plugin *plugin, int index) {
                      device->name, port.offload_kind);
 }
 
-comm_result_t nccl_plugin_start(struct nccl_plugin *plugin, void *library) {
-    *plugin = (struct nccl_plugin){.version = NCCL_NET_NEWEST, .config.traffic_class = -1};
+comm_result_t nccl_plugin_start(struct nccl_plugin *plugin, void *library, int traffic_class) {
+    *plugin = (struct nccl_plugin){.version = NCCL_NET_NEWEST, .config = {traffic_class}};
     const struct nccl_net_table *table;
     while (!(table = find_table(library, plugin->version)))
         if (--plugin->version < NCCL_NET_OLDEST) return refuse_versions(library);
@@ -108,6 +109,17 @@ comm_result_t nccl_plugin_start(struct nccl_plugin *plugin, void *library) {
     for (int index = 0; index < count; index++) COMM_TRY(read_device(plugin, index));
     plugin->device_count = count;
     return COMM_SUCCESS;
+}
+
+/* Version 10 is told the traffic class at each connect. Later ones are told in `init`, which they
+ * expect again for every context. */
+comm_result_t nccl_plugin_derive(struct nccl_plugin *plugin, const struct nccl_plugin *started,
+                                 int traffic_class) {
+    *plugin = *started;
+    plugin->config.traffic_class = traffic_class;
+    plugin->context = NULL;
+    if (plugin->version < 11) return COMM_SUCCESS;
+    return nccl_log_check("init", COMM_ERROR_SYSTEM, call_init(plugin, &plugin->table));
 }
 
 /* ---- Connecting ---- */

@@ -29,7 +29,16 @@ struct nccl_plugin {
 };
 
 /* Starts the newest version that a loaded library has. `plugin` must never move or be freed. */
-comm_result_t nccl_plugin_start(struct nccl_plugin *plugin, void *library);
+comm_result_t nccl_plugin_start(struct nccl_plugin *plugin, void *library, int traffic_class);
+
+/* Makes `plugin` a copy of a started one whose connections have another traffic class. The same
+ * rules hold for it. */
+comm_result_t nccl_plugin_derive(struct nccl_plugin *plugin, const struct nccl_plugin *started,
+                                 int traffic_class);
+
+static inline bool nccl_plugin_takes_traffic_class(const struct nccl_plugin *plugin) {
+    return plugin->version >= 10;
+}
 
 struct nccl_buffer {
     void *data, *region;

@@ -11,10 +11,12 @@
 #define DEFAULT_FILE "libnccl-net.so"
 
 /* A library is never unloaded, as its threads and exit handlers may outlive any communicator, and
- * never started again, as few plug-ins survive that. */
+ * never started again, as few plug-ins survive that. It has an entry for each traffic class that
+ * has been asked for, and the later entries are derived from its first. */
 struct started {
     struct started *next;
     void *library;
+    int traffic_class;
     struct nccl_plugin plugin;
     comm_result_t result;
     char cause[ERROR_MESSAGE_BYTES];
@@ -23,26 +25,21 @@ struct started {
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct started *all_started;
 
-static const char *variable(const char *name) {
-    const char *value = getenv(name);
-    return value && *value ? value : NULL;
-}
+/* What one communicator looks for. */
+struct search {
+    const char *network; /* The name that the plug-in must have, or NULL if any will do. */
+    int traffic_class, rank;
+};
 
 static enum transport transport_named(const char *name) {
-    if (!name) return 0;
+    if (!*name) return 0;
     if (strcasecmp(name, "Socket") == 0) return TRANSPORT_TCP;
     return strcasecmp(name, "IB") == 0 ? TRANSPORT_VERBS : TRANSPORT_PLUGIN;
 }
 
 enum transport nccl_search_demand(const struct settings *settings) {
     if (*settings->transport_plugin) return 0;
-    return transport_named(variable("NCCL_NET")) & settings->transports;
-}
-
-/* NULL if any plug-in will do. */
-static const char *wanted_name(void) {
-    const char *name = variable("NCCL_NET");
-    return transport_named(name) == TRANSPORT_PLUGIN ? name : NULL;
+    return transport_named(settings->network) & settings->transports;
 }
 
 /* Leaves `*library` NULL if there is no such file. A file that does not load is an error. */
@@ -83,24 +80,43 @@ static void log_devices(const struct nccl_plugin *plugin, int rank) {
     }
 }
 
-static comm_result_t start_once(const struct nccl_plugin **plugin, void *library, const char *name,
-                                int rank) {
-    struct started *started = all_started;
-    while (started && started->library != library) started = started->next;
-    if (!started) {
-        COMM_TRY(SYSTEM_ALLOCATE(started, 1));
-        started->library = library;
-        started->next = all_started;
-        all_started = started;
-        nccl_log_begin(rank);
-        started->result = nccl_plugin_start(&started->plugin, library);
-        snprintf(started->cause, sizeof started->cause, "%s", error_message());
-        nccl_log_end();
-        log_devices(&started->plugin, rank);
+/* `first` is the library's first entry, or NULL if `started` is that. */
+static void start(struct started *started, const struct started *first, int rank) {
+    nccl_log_begin(rank);
+    started->result =
+        first ? nccl_plugin_derive(&started->plugin, &first->plugin, started->traffic_class)
+              : nccl_plugin_start(&started->plugin, started->library, started->traffic_class);
+    snprintf(started->cause, sizeof started->cause, "%s", error_message());
+    nccl_log_end();
+    if (!first) log_devices(&started->plugin, rank);
+}
+
+static comm_result_t find_or_start(const struct started **found, void *library,
+                                   const struct search *search) {
+    const struct started *first = NULL;
+    struct started **end = &all_started;
+    for (; *end; end = &(*end)->next) {
+        if ((*end)->library != library) continue;
+        if (!first) first = *end;
+        *found = *end;
+        if (first->result != COMM_SUCCESS || (*end)->traffic_class == search->traffic_class)
+            return COMM_SUCCESS;
     }
+    COMM_TRY(SYSTEM_ALLOCATE(*end, 1));
+    (*end)->library = library;
+    (*end)->traffic_class = search->traffic_class;
+    start(*end, first, search->rank);
+    *found = *end;
+    return COMM_SUCCESS;
+}
+
+static comm_result_t try_library(const struct nccl_plugin **plugin, void *library, const char *name,
+                                 const struct search *search) {
+    const struct started *started;
+    COMM_TRY(find_or_start(&started, library, search));
     if (started->result != COMM_SUCCESS)
         return error_set(started->result, "%s: %s", basename(name), started->cause);
-    const char *wanted = wanted_name(), *offered = started->plugin.table.name;
+    const char *wanted = search->network, *offered = started->plugin.table.name;
     if (wanted && strcasecmp(wanted, offered) != 0)
         return error_set(COMM_ERROR_SYSTEM, "the network of %s is called %s", basename(name),
                          offered);
@@ -108,17 +124,18 @@ static comm_result_t start_once(const struct nccl_plugin **plugin, void *library
     return COMM_SUCCESS;
 }
 
-static comm_result_t try_default(const struct nccl_plugin **plugin, int rank) {
+static comm_result_t try_default(const struct nccl_plugin **plugin, const struct search *search) {
     void *library;
     COMM_TRY(load_file(&library, DEFAULT_FILE));
-    if (library) return start_once(plugin, library, DEFAULT_FILE, rank);
-    if (!wanted_name()) return COMM_SUCCESS;
+    if (library) return try_library(plugin, library, DEFAULT_FILE, search);
+    if (!search->network) return COMM_SUCCESS;
     return error_set(COMM_ERROR_SYSTEM,
                      "NCCL_NET_PLUGIN is not set, and the loader finds no " DEFAULT_FILE);
 }
 
 /* Takes the first of the list that is usable. The error has the causes of all. */
-static comm_result_t try_list(const struct nccl_plugin **plugin, const char *list, int rank) {
+static comm_result_t try_list(const struct nccl_plugin **plugin, const char *list,
+                              const struct search *search) {
     char causes[ERROR_MESSAGE_BYTES] = "", name[PATH_MAX];
     for (size_t length; *list; list += length + (list[length] == ',')) {
         length = strcspn(list, ",");
@@ -126,12 +143,12 @@ static comm_result_t try_list(const struct nccl_plugin **plugin, const char *lis
         if (!*name || strcasecmp(name, "none") == 0) continue;
         void *library;
         if (load_named(&library, name) == COMM_SUCCESS &&
-            start_once(plugin, library, name, rank) == COMM_SUCCESS)
+            try_library(plugin, library, name, search) == COMM_SUCCESS)
             return COMM_SUCCESS;
         size_t used = strlen(causes);
         snprintf(causes + used, sizeof causes - used, "%s%s", used ? "; " : "", error_message());
     }
-    if (!*causes && !wanted_name()) return COMM_SUCCESS;
+    if (!*causes && !search->network) return COMM_SUCCESS;
     return error_set(COMM_ERROR_SYSTEM, "%s", *causes ? causes : "NCCL_NET_PLUGIN names none");
 }
 
@@ -142,10 +159,13 @@ comm_result_t nccl_search(const struct nccl_plugin **plugin, const struct settin
     if (!(settings->transports & TRANSPORT_PLUGIN) || *settings->transport_plugin ||
         (demand && demand != TRANSPORT_PLUGIN))
         return COMM_SUCCESS;
-    const char *list = variable("NCCL_NET_PLUGIN");
+    bool names_plugin = transport_named(settings->network) == TRANSPORT_PLUGIN;
+    struct search search = {names_plugin ? settings->network : NULL, settings->traffic_class, rank};
+    const char *list = getenv("NCCL_NET_PLUGIN");
     struct gpu_scope scope = gpu_enter(gpu);
     pthread_mutex_lock(&lock);
-    comm_result_t result = list ? try_list(plugin, list, rank) : try_default(plugin, rank);
+    comm_result_t result =
+        list && *list ? try_list(plugin, list, &search) : try_default(plugin, &search);
     pthread_mutex_unlock(&lock);
     gpu_leave(gpu, scope);
     return result;

@@ -261,6 +261,14 @@ static unsigned traits_of(const struct nccl_plugin *plugin) {
     return traits;
 }
 
+bool nccl_transport_takes_traffic_class(const void *opened) {
+    const struct nccl_plugin *plugin = ((const struct transport_context *)opened)->owner.plugin;
+    if (nccl_plugin_takes_traffic_class(plugin)) return true;
+    error_format("the plug-in %s has interface version %d, and a traffic class needs version 10",
+                 plugin->table.name, plugin->version);
+    return false;
+}
+
 comm_result_t nccl_transport_open(const comm_transport_t **table, void **opened, unsigned *traits,
                                   const struct nccl_owner *owner) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;

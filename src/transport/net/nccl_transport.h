@@ -24,6 +24,9 @@ struct nccl_owner {
 comm_result_t nccl_transport_open(const comm_transport_t **table, void **opened, unsigned *traits,
                                   const struct nccl_owner *owner);
 
+/* Whether the plug-in is told the traffic class. If not, the pending message says why. */
+bool nccl_transport_takes_traffic_class(const void *opened);
+
 /* Plug-ins tear themselves down when the process exits, so links part and close before that.
  * `flush` is called first, to send what is still waiting. */
 void nccl_transport_flush_at_exit(void (*flush)(void));

@@ -17,6 +17,8 @@ enum {
     RECEIVER_NOT_READY_640_US = 12,
     HOP_LIMIT = 255,
     MAX_GIDS = 256,
+    MAX_SERVICE_LEVEL = 15,
+    MAX_TRAFFIC_CLASS = 255,
     FULL_MEMBER = 0x8000, /* the bit of a partition key that is no part of its number */
     PACKET_NUMBER_MASK = (1 << 24) - 1,
     LINE_BYTES = 32,
@@ -167,6 +169,36 @@ comm_result_t verbs_port_check(const struct verbs_port *port) {
                      port->number);
 }
 
+/* ---- Its quality of service ---- */
+
+/* The config's traffic class is the service level on InfiniBand and the traffic class on RoCE,
+ * unless the variable for that field is set. */
+static int requested_class(const struct verbs_port *port) {
+    const struct settings *settings = port->settings;
+    int variable = port->endpoint.is_roce ? settings->ib_traffic_class : settings->ib_service_level;
+    return variable >= 0 ? variable : MAX(settings->traffic_class, 0);
+}
+
+static int highest_class(const struct verbs_port *port) {
+    return port->endpoint.is_roce ? MAX_TRAFFIC_CLASS : MAX_SERVICE_LEVEL;
+}
+
+bool verbs_port_takes_traffic_class(const struct verbs_port *port) {
+    if (requested_class(port) <= highest_class(port)) return true;
+    error_format("%s is at most %d",
+                 port->endpoint.is_roce ? "a traffic class on RoCE"
+                                        : "a service level on InfiniBand",
+                 highest_class(port));
+    return false;
+}
+
+static void set_class(const struct verbs_port *port, struct ibv_ah_attr *route) {
+    int value = requested_class(port) <= highest_class(port) ? requested_class(port) : 0;
+    bool is_roce = port->endpoint.is_roce;
+    route->sl = is_roce ? MAX(port->settings->ib_service_level, 0) : value;
+    route->grh.traffic_class = is_roce ? value : MAX(port->settings->ib_traffic_class, 0);
+}
+
 /* ---- Memory ---- */
 
 comm_result_t verbs_register(struct ibv_mr **region, const struct verbs_port *port, void *memory,
@@ -256,13 +288,11 @@ static struct ibv_ah_attr route_to(const struct verbs_port *port,
     bool other_subnet = memcmp(port->endpoint.gid, peer->gid, 8) != 0;
     struct ibv_ah_attr route = {
         .dlid = peer->lid,
-        .sl = MAX(port->settings->ib_service_level, 0),
         .port_num = port->number,
         .is_global = port->always_global || other_subnet,
-        .grh = {.sgid_index = port->gid_index,
-                .hop_limit = HOP_LIMIT,
-                .traffic_class = MAX(port->settings->ib_traffic_class, 0)},
+        .grh = {.sgid_index = port->gid_index, .hop_limit = HOP_LIMIT},
     };
+    set_class(port, &route);
     memcpy(route.grh.dgid.raw, peer->gid, sizeof peer->gid);
     return route;
 }

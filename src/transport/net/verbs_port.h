@@ -45,6 +45,10 @@ bool verbs_port_is_up(const struct verbs_port *known);
 /* COMM_ERROR_REMOTE if the queue pairs that were made since that read can work no longer. */
 comm_result_t verbs_port_check(const struct verbs_port *port);
 
+/* Whether the port's link layer has room for the config's traffic class. If not, it leaves the
+ * reason as the pending message, and the port's packets do without. */
+bool verbs_port_takes_traffic_class(const struct verbs_port *port);
+
 /* Registers `memory`, or with a `dma_buf` of 0 or more, that, under the address zero. */
 comm_result_t verbs_register(struct ibv_mr **region, const struct verbs_port *port, void *memory,
                              int dma_buf, size_t bytes, unsigned access, bool on_gpu);

@@ -69,6 +69,7 @@ struct properties {
     ((rule) ? (void)0 : (fprintf(stderr, "strict plug-in: broken rule: %s\n", #rule), abort()))
 
 enum { REQUESTS = VERSION < 7 ? 8 : 32, GROUP = 4, POLLS = 3, TURN_AWAY_EVERY = 7, FAILED = 2 };
+enum { MOST_CONTEXTS = 8 };
 
 struct region {
     struct connection *connection;
@@ -96,12 +97,33 @@ struct listener {
     int polls;
 };
 
-EXPORTED struct strict_ledger strict_ledger;
+EXPORTED struct strict_ledger strict_ledger = {.listen_class = -1, .connect_class = -1};
 
 static const struct nccl_net_table *wire;
 static nccl_net_logger_t *logger;
 static char quirks[256];
 static _Atomic bool torn_down;
+
+#if VERSION >= 11
+static struct context {
+    uint64_t id;
+    int traffic_class;
+} contexts[MOST_CONTEXTS];
+
+static struct context *add_context(uint64_t id, int traffic_class) {
+    int count = strict_ledger.inits;
+    REQUIRE(id != 0 && traffic_class >= -1 && count < MOST_CONTEXTS);
+    for (int i = 0; i < count; i++)
+        REQUIRE(contexts[i].id != id && contexts[i].traffic_class != traffic_class);
+    contexts[count] = (struct context){id, traffic_class};
+    return &contexts[count];
+}
+
+static int class_of(const struct context *context) {
+    REQUIRE(context >= contexts && context < contexts + strict_ledger.inits);
+    return context->traffic_class;
+}
+#endif
 
 static bool has(const char *quirk) { return strstr(quirks, quirk); }
 
@@ -165,7 +187,7 @@ static int describe_device(int device, struct properties *properties) {
 
 static int start_listening(SINCE_11(void *context, ) int device, void *handle, void **opened) {
     note_call();
-    SINCE_11(REQUIRE(context == &wire);)
+    SINCE_11(strict_ledger.listen_class = class_of(context);)
     strict_ledger.last_device = device;
     struct listener *listener = *opened = allocate(sizeof *listener);
     return wire->listen.v6(device, handle, &listener->wire);
@@ -185,8 +207,8 @@ static int try_connect(SINCE_11(void *context, ) int device,
                        struct connection **connection SINCE_7(, void **offload)) {
     note_call();
     SINCE_7(REQUIRE(!*offload);)
-    ONLY_10(REQUIRE(*config == -1);)
-    SINCE_11(REQUIRE(context == &wire);)
+    ONLY_10(strict_ledger.connect_class = *config;)
+    SINCE_11(strict_ledger.connect_class = class_of(context);)
     strict_ledger.last_device = device;
     void *made = NULL;
     if (++handle[127] >= POLLS && wire->connect.v7(device, handle, &made, NULL)) return FAILED;
@@ -388,8 +410,11 @@ static int init(SINCE_11(void **context, uint64_t id, const int *config, )
                     nccl_net_logger_t *given SINCE_10(, nccl_net_profiler_t *profiler)) {
     note_call();
     SINCE_10(REQUIRE(profiler(NULL, 0, NULL, 0, NULL) == 0);)
-    SINCE_11(REQUIRE(id != 0 && *config == -1); *context = &wire;)
-    REQUIRE(++strict_ledger.inits == 1);
+    SINCE_11(*context = add_context(id, *config);)
+    if (++strict_ledger.inits > 1) {
+        REQUIRE(VERSION >= 11);
+        return has("one-context") ? fail("the second context") : 0;
+    }
     logger = given;
     const char *asked = getenv("TEST_QUIRKS");
     snprintf(quirks, sizeof quirks, "%s", asked ? asked : "");

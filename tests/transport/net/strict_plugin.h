@@ -12,6 +12,7 @@
  *   chatty        `init` logs at every level          unpack   its devices need kernels' help
  *   empty         has no device                       partial  lacks a required function
  *   deaf          a flush changes nothing             no-peermem  GPU memory cannot be registered
+ *   one-context   a second `init` fails
  *   lying          adds 16 MiB to the length in a slot's descriptor
  *   bad-init, bad-regMr, bad-irecv   that function fails; the last, at its 50th call */
 #ifndef TESTS_TRANSPORT_NET_STRICT_PLUGIN_H
@@ -24,6 +25,8 @@ struct strict_ledger {
     _Atomic int gpu_regions, dma_buf_regions, open_objects;
     _Atomic int closes_in_flight;
     _Atomic int last_device;
+    /* The traffic classes of the latest listen and connect; -1 if the version is not told. */
+    _Atomic int listen_class, connect_class;
 };
 
 #endif
