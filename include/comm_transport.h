@@ -14,7 +14,7 @@
 extern "C" {
 #endif
 
-/* Later versions only append fields, and libcomm keeps loading plug-ins of earlier ones. */
+/* Later versions only append fields. libcomm loads plug-ins built for version 2 or later. */
 #define COMM_TRANSPORT_VERSION 2
 #define COMM_TRANSPORT_MAX_ADDRESS_BYTES 256
 
@@ -60,10 +60,8 @@ typedef struct {
     comm_transport_slot_t *slots;
     char *payload;       /* host memory, unless the transport's traits allow GPU memory */
     int payload_dma_buf; /* -1, or the payload is GPU memory, at offset 0 of this descriptor */
-
-    /* From version 2. */
-    int payload_on_gpu; /* `payload` is an address on the GPU; always so with a dma-buf */
-    int payload_only;   /* if both ends say so, the receiver's `slots` need not be written */
+    int payload_on_gpu;  /* `payload` is an address on the GPU; always so with a dma-buf */
+    int payload_only;    /* if both ends say so, the receiver's `slots` need not be written */
 } comm_transport_ring_t;
 
 typedef struct {
@@ -102,7 +100,7 @@ typedef struct {
     /* At any point after `create` has succeeded. Afterwards nothing may touch the ring. */
     void (*destroy)(void *link);
 
-    /* From version 2, and may be NULL. Called once the addresses have been swapped, and again for
+    /* May be NULL. Called once the addresses have been swapped, and again for
      * as long as it returns COMM_IN_PROGRESS. Only then does `progress` begin. */
     comm_result_t (*establish)(void *link);
 } comm_transport_t;

@@ -67,8 +67,10 @@ static void a_plugin_is_preferred_unless_ruled_out(void **state) {
         .environment = "COMM_TRANSPORT=tcp", .transport = TRANSPORT_TCP, .text = ""});
 }
 
-static void a_plugin_of_version_1_still_works(void **state) {
-    check((struct setup){.fault = "old", .transport = TRANSPORT_PLUGIN, .text = ""});
+static void a_plugin_built_for_version_1_is_told_to_rebuild(void **state) {
+    check((struct setup){.fault = "old",
+                         .result = COMM_ERROR_ARGUMENT,
+                         .text = "version 1, which libcomm no longer loads. Rebuild it"});
 }
 
 static void ranks_may_differ_in_nccl_net_and_in_interface_version(void **state) {
@@ -133,7 +135,7 @@ static void a_transport_that_breaks_its_contract_is_caught(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_plugin_is_preferred_unless_ruled_out),
-        cmocka_unit_test(a_plugin_of_version_1_still_works),
+        cmocka_unit_test(a_plugin_built_for_version_1_is_told_to_rebuild),
         cmocka_unit_test(ranks_may_differ_in_nccl_net_and_in_interface_version),
         cmocka_unit_test(all_fall_back_with_one_warning_if_one_rank_cannot_use_it),
         cmocka_unit_test(with_nothing_to_fall_back_to_the_cause_is_an_error),

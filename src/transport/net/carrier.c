@@ -12,6 +12,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+enum { OLDEST_VERSION = 2 }; /* of the interface in comm_transport.h */
+
 /* Where the name of a communicator's network came from. */
 enum name_source { NAME_NONE, NAME_FROM_VARIABLE, NAME_FROM_CONFIG };
 
@@ -46,7 +48,12 @@ comm_result_t carrier_load_plugin(const comm_transport_t **table, const char *pa
     if (!found)
         return error_set(COMM_ERROR_ARGUMENT,
                          "COMM_TRANSPORT_PLUGIN=%s does not define comm_transport_plugin", path);
-    if (found->version < 1 || found->version > COMM_TRANSPORT_VERSION)
+    if (found->version < OLDEST_VERSION)
+        return error_set(COMM_ERROR_ARGUMENT,
+                         "COMM_TRANSPORT_PLUGIN=%s was built for interface version %u, which "
+                         "libcomm no longer loads. Rebuild it against the current comm_transport.h",
+                         path, found->version);
+    if (found->version > COMM_TRANSPORT_VERSION)
         return error_set(COMM_ERROR_ARGUMENT,
                          "COMM_TRANSPORT_PLUGIN=%s has interface version %u, but the newest that "
                          "this libcomm knows is %d",
@@ -108,11 +115,6 @@ const char *carrier_name_device(const struct carrier *carrier, const comm_transp
 const struct mender *carrier_mender(const struct carrier *carrier) {
     if (carrier->table == &tcp_transport) return &tcp_mender;
     return carrier->table == &verbs_transport ? &verbs_mender : NULL;
-}
-
-comm_result_t carrier_establish(const struct carrier *carrier, void *link) {
-    const comm_transport_t *table = carrier->table;
-    return table->version >= 2 && table->establish ? table->establish(link) : COMM_SUCCESS;
 }
 
 static comm_result_t open_table(struct carrier *carrier, const struct network_owner *owner,

@@ -39,9 +39,6 @@ const char *carrier_name_device(const struct carrier *carrier, const comm_transp
 /* NULL for a plug-in, whose links do not heal. */
 const struct mender *carrier_mender(const struct carrier *carrier);
 
-/* The table's `establish`, for a table of any version. */
-comm_result_t carrier_establish(const struct carrier *carrier, void *link);
-
 /* The table of the shared object at `path`, which stays loaded. */
 comm_result_t carrier_load_plugin(const comm_transport_t **table, const char *path);
 

@@ -112,7 +112,8 @@ static comm_result_t swap_addresses(struct pump *pump) {
         COMM_TRY(
             count_transfer(send(socket, pump->address + *sent, bytes - *sent, MSG_NOSIGNAL), sent));
     if (*sent < bytes || *received < bytes) return COMM_SUCCESS;
-    comm_result_t established = carrier_establish(&pump->all->carrier, pump->transport_link);
+    comm_result_t established =
+        table->establish ? table->establish(pump->transport_link) : COMM_SUCCESS;
     if (established != COMM_SUCCESS)
         return established == COMM_IN_PROGRESS ? COMM_SUCCESS : established;
 

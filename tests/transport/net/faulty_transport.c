@@ -45,19 +45,13 @@ static comm_result_t progress(void *link, uint64_t offered, uint64_t *done) {
     return result;
 }
 
-/* What follows the table of a version 1 plug-in may be anything. */
-static comm_result_t lie_past_the_end(void *link) { return (void)link, COMM_ERROR_INTERNAL; }
-
 __attribute__((constructor)) static void spoil(void) {
     sound = dlsym(dlopen(getenv("TEST_SOUND_PLUGIN"), RTLD_NOW), "comm_transport_plugin");
     spoiled = *sound;
     spoiled.create = create;
     spoiled.progress = has_fault("incomplete") ? NULL : progress;
     if (has_fault("version")) spoiled.version++;
-    if (has_fault("old")) {
-        spoiled.version = 1;
-        spoiled.establish = lie_past_the_end;
-    }
+    if (has_fault("old")) spoiled.version = 1;
     if (has_fault("name")) spoiled.name = "other";
     if (has_fault("open")) spoiled.open = refuse;
 }
