@@ -11,19 +11,19 @@ $(EXAMPLE_PLUGIN) $(FAULTY_PLUGIN): $(BUILD)/%.so: $(BUILD)/obj/%.o
 	$(call say,LINK)
 	$(Q)$(LINK) -shared $< -ldl -o $@
 
-$(BUILD)/tests/transport_test $(BUILD)/tests/carrier_test \
+$(BUILD)/tests/transport_test $(BUILD)/tests/selection_test \
 		$(BUILD)/tests/network_config_test: | $(EXAMPLE_PLUGIN) $(FAULTY_PLUGIN)
 
 # An NCCL plug-in over the model wire for each interface version, and one that is too old.
 STRICT_PLUGINS := $(patsubst %,$(BUILD)/tests/transport/net/libnccl-net-strict%.so,5 6 7 8 9 10 11 12)
 $(STRICT_PLUGINS): $(BUILD)/tests/transport/net/libnccl-net-strict%.so: \
-		$(addprefix tests/transport/net/strict_plugin,.c .h) src/transport/net/nccl_net.h | $(HOST_WIRE)
+		$(addprefix tests/transport/net/strict_plugin,.c .h) src/transport/net/nccl_plugin/abi.h | $(HOST_WIRE)
 	$(call say,CC)
 	$(Q)$(CC) $(PROJECT_CPPFLAGS) $(PROJECT_CFLAGS) $(CFLAGS) -O0 $(LDFLAGS) -DVERSION=$* -shared $< \
 		-ldl -o $@
 
 $(BUILD)/tests/transport_test: | $(HOST_WIRE)
-$(patsubst %,$(BUILD)/tests/%_test,nccl_link carrier network_config gpu_network suspension): \
+$(patsubst %,$(BUILD)/tests/%_test,nccl_link selection network_config gpu_network suspension): \
 	| $(STRICT_PLUGINS)
 
 FAKE_VERBS := $(BUILD)/tests/transport/net/libibverbs.so.1
@@ -37,5 +37,5 @@ $(patsubst %,$(BUILD)/tests/%_test,fabrics transport network_config gpu_network)
 test-programs: $(NETWORK_PROGRAMS)
 $(NETWORK_PROGRAMS): $(BUILD)/%: $(BUILD)/obj/%.o
 
-$(BUILD)/fuzz/tcp: $(BUILD)/obj/fuzz/src/transport/net/tcp.o
+$(BUILD)/fuzz/tcp: $(BUILD)/obj/fuzz/src/transport/net/tcp/link.o
 $(BUILD)/fuzz/tcp: private FUZZ_FLAGS += -Wl,--wrap=recvmsg

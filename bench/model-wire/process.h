@@ -2,7 +2,7 @@
 #ifndef BENCH_MODEL_WIRE_PROCESS_H
 #define BENCH_MODEL_WIRE_PROCESS_H
 
-#include "transport/net/nccl_net.h"
+#include "transport/net/nccl_plugin/abi.h"
 
 #define WIRE_TRY(call)                                                                             \
     do {                                                                                           \

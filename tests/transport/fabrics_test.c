@@ -4,7 +4,7 @@
 #include "support/batch.h"
 #include "support/fault.h"
 #include "support/rig.h"
-#include "transport/net/carrier.h"
+#include "transport/net/selection.h"
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>

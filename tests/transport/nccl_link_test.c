@@ -3,8 +3,8 @@
 #include "net/strict_plugin.h"
 #include "net/wire.h"
 #include "support/fault.h"
+#include "transport/net/nccl_plugin/transport.h"
 #include "transport/net/nccl_search.h"
-#include "transport/net/nccl_transport.h"
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <sched.h>

@@ -1,5 +1,5 @@
 #!/bin/bash
-# Runs each test of net/outage_test.c and net/healing_test.c among hosts of its own. They mostly
+# Runs each test of net/outage_test.c and net/failover_test.c among hosts of its own. They mostly
 # wait, so all at once.
 set -euo pipefail
 tests/with-hosts ipv4 true
@@ -23,9 +23,9 @@ start_all() {
 
 start_all ipv4 outage
 COMM_TRANSPORT_PLUGIN=$BUILD/examples/checksum_transport.so start ipv4 outage 'a_link_that_vanishes*'
-start_all two healing
+start_all two failover
 if [[ -e $BUILD/tests/sim/libcuda.so.1 ]]; then
-    TEST_ENGINE=gpu LD_LIBRARY_PATH=$BUILD/tests/sim TEST_RUNS=2 start two healing 'seeded*'
+    TEST_ENGINE=gpu LD_LIBRARY_PATH=$BUILD/tests/sim TEST_RUNS=2 start two failover 'seeded*'
 fi
 
 # The logs of failures come last, where the runner quotes them.

@@ -10,7 +10,7 @@ if [[ ${1:-} != --in-guest ]]; then
     fi
     tests/with-soft-roce env BUILD="$BUILD" "$0" --in-guest
     SOFT_ROCE_CABLES=2 exec tests/with-soft-roce env COMM_SOCKET_IFNAME=lo TEST_RUNS=2 \
-        "$BUILD/tests/transport/net/healing_test"
+        "$BUILD/tests/transport/net/failover_test"
 fi
 
 export COMM_SOCKET_IFNAME=lo TEST_EFFORT=5

@@ -3,7 +3,7 @@
 #define COMM_TRANSPORT_NET_NCCL_SEARCH_H
 
 #include "device/gpu.h"
-#include "transport/net/nccl_plugin.h"
+#include "transport/net/nccl_plugin/plugin.h"
 
 /* The transport that `settings->network` demands. It is zero if there is no such name, or if
  * COMM_TRANSPORT or COMM_TRANSPORT_PLUGIN overrules it. */

@@ -2,8 +2,8 @@
 
 #include "base/log.h"
 #include "base/system.h"
-#include "transport/net/nccl_transport.h"
-#include "transport/net/proxy.h"
+#include "transport/net/nccl_plugin/transport.h"
+#include "transport/net/proxy/thread.h"
 #include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>

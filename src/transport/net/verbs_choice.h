@@ -3,7 +3,7 @@
 #define COMM_TRANSPORT_NET_VERBS_CHOICE_H
 
 #include "topology/facts.h"
-#include "transport/net/verbs_port.h"
+#include "transport/net/verbs/port.h"
 
 enum { VERBS_MAX_PORTS = 64 };
 

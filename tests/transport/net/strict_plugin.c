@@ -1,6 +1,6 @@
 /* Its side of the interface is declared here, apart from libcomm's, and changes with VERSION. */
 #include "strict_plugin.h"
-#include "transport/net/nccl_net.h"
+#include "transport/net/nccl_plugin/abi.h"
 #include <dlfcn.h>
 #include <limits.h>
 #include <stdbool.h>

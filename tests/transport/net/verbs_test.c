@@ -3,7 +3,7 @@
 #include "support/batch.h"
 #include "support/rig.h"
 #include "support/shell.h"
-#include "transport/net/verbs_device.h"
+#include "transport/net/verbs/device.h"
 #include <linux/capability.h>
 #include <stdio.h>
 #include <string.h>

@@ -1,0 +1,294 @@
+#include "transport/net/nccl_plugin/transport.h"
+
+#include "base/log.h"
+#include "base/system.h"
+#include "control/sockets.h"
+#include "transport/net/nccl_plugin/close_watcher.h"
+#include "transport/net/nccl_plugin/link.h"
+#include <poll.h>
+#include <sched.h>
+#include <string.h>
+#include <sys/param.h>
+
+/* How long a leaving end waits for the other: if the communicator is sound, if it has failed, and
+ * at exit. */
+enum { PARTING_MS = 2000, FAILED_PARTING_MS = 200, EXIT_PARTING_MS = 5000 };
+enum { NAP_DIVISOR = 16, LONGEST_NAP_NS = 10 * 1000 * 1000, EXIT_NAP_US = 50 };
+
+struct transport_context {
+    comm_transport_t table;
+    struct nccl_owner owner;
+    atomic_bool warned_of_device;
+    atomic_bool waited_in_vain; /* then other ends do not wait as well */
+};
+
+/* A link, and what lets both its pump and the warden work on it. */
+struct guarded_link {
+    struct ward ward;
+    struct transport_context *context;
+    atomic_bool busy;
+    struct nccl_link link;
+};
+
+static void (*_Atomic exit_flush)(void);
+static atomic_bool exiting;  /* links only part from now on */
+static atomic_bool silenced; /* they are closed, and the plug-in may be gone */
+
+/* ---- Calling the plug-in ---- */
+
+static bool try_lock(struct guarded_link *guarded) {
+    return !atomic_exchange_explicit(&guarded->busy, true, memory_order_acquire);
+}
+
+static void unlock(struct guarded_link *guarded) {
+    atomic_store_explicit(&guarded->busy, false, memory_order_release);
+}
+
+/* Waits for the link's other thread, which is never in for long. */
+static struct gpu_scope enter(struct guarded_link *guarded) {
+    while (!try_lock(guarded)) sched_yield();
+    nccl_log_begin(guarded->context->owner.rank);
+    return gpu_enter(&guarded->context->owner.gpu);
+}
+
+static void leave(struct guarded_link *guarded, struct gpu_scope scope) {
+    gpu_leave(&guarded->context->owner.gpu, scope);
+    nccl_log_end();
+    unlock(guarded);
+}
+
+static comm_result_t refuse_at_exit(void) {
+    return error_set(COMM_ERROR_REMOTE, "this process is exiting");
+}
+
+static bool attend(struct ward *ward) {
+    struct guarded_link *guarded = (struct guarded_link *)ward;
+    struct gpu_scope scope = enter(guarded);
+    bool parting = !silenced && nccl_link_attend(&guarded->link);
+    leave(guarded, scope);
+    return parting;
+}
+
+/* Only proxy threads pump for a GPU. One that has no context keeps the first that it needs, so that
+ * a call usually costs it no switch. */
+static comm_result_t progress_in_context(struct guarded_link *guarded, uint64_t offered,
+                                         uint64_t *done) {
+    const struct gpu *gpu = &guarded->context->owner.gpu;
+    cuda_context_t previous = gpu->context ? gpu_switch(gpu) : NULL;
+    if (gpu->context && !previous) gpu_enter(gpu);
+    nccl_log_begin(guarded->context->owner.rank);
+    comm_result_t result = nccl_link_progress(&guarded->link, offered, done);
+    nccl_log_end();
+    if (previous) gpu_switch_back(gpu, previous);
+    return result;
+}
+
+static comm_result_t transport_progress(void *opaque, uint64_t offered, uint64_t *done) {
+    struct guarded_link *guarded = opaque;
+    if (!try_lock(guarded)) return COMM_SUCCESS;
+    comm_result_t result = COMM_SUCCESS;
+    if (!guarded->link.leaving && !silenced)
+        result = progress_in_context(guarded, offered, done);
+    else if (guarded->link.stream.ring->sending)
+        result = refuse_at_exit();
+    unlock(guarded);
+    return result;
+}
+
+/* ---- Leaving ---- */
+
+static bool start_leaving(struct ward *ward) {
+    struct guarded_link *guarded = (struct guarded_link *)ward;
+    struct gpu_scope scope = enter(guarded);
+    guarded->link.leaving = true;
+    leave(guarded, scope);
+    return true;
+}
+
+static bool close_link(struct ward *ward) {
+    struct guarded_link *guarded = (struct guarded_link *)ward;
+    struct gpu_scope scope = enter(guarded);
+    nccl_link_close(&guarded->link);
+    leave(guarded, scope);
+    return true;
+}
+
+static void part_at_exit(void) {
+    if (exiting) return;
+    void (*flush)(void) = exit_flush;
+    if (flush) flush();
+    exiting = true;
+    warden_visit(start_leaving);
+    int64_t end_ms = system_now_ms() + EXIT_PARTING_MS;
+    while (warden_visit(attend) && system_now_ms() < end_ms) system_sleep_us(EXIT_NAP_US);
+    silenced = true;
+    warden_visit(close_link);
+}
+
+/* Exit handlers run last to first. A plug-in installs its own as it starts, or with its first
+ * connection, so ours is installed after each. */
+static void install_exit_handler(void) { atexit(part_at_exit); }
+
+void nccl_transport_flush_at_exit(void (*flush)(void)) { exit_flush = flush; }
+
+static bool may_wait(const struct guarded_link *guarded, int64_t waited_ms) {
+    const struct transport_context *context = guarded->context;
+    int64_t timeout_ms = context->owner.settings->timeout_ms;
+    bool failed = failure_result(context->owner.failure) != COMM_SUCCESS;
+    if (!failed && nccl_link_owes_slots(&guarded->link))
+        return timeout_ms == 0 || waited_ms < timeout_ms;
+    return !context->waited_in_vain && waited_ms < (failed ? FAILED_PARTING_MS : PARTING_MS);
+}
+
+static void await_parting(struct guarded_link *guarded) {
+    struct transport_context *context = guarded->context;
+    int64_t warning_ms = context->owner.settings->stall_warning_ms;
+    for (int64_t began_ns = system_now_ns(); attend(&guarded->ward);) {
+        int64_t waited_ns = system_now_ns() - began_ns, waited_ms = waited_ns / 1000000;
+        if (!may_wait(guarded, waited_ms)) {
+            log_info(context->owner.rank, "closing a %s link whose other end has not answered",
+                     context->table.name);
+            context->waited_in_vain = true;
+            return;
+        }
+        if (warning_ms > 0 && waited_ms >= warning_ms) {
+            log_warn(context->owner.rank,
+                     "still waiting after %.1f s for a rank to receive what this rank sent",
+                     waited_ms / 1e3);
+            warning_ms = 0;
+        }
+        struct timespec nap = {.tv_nsec = MIN(waited_ns / NAP_DIVISOR, LONGEST_NAP_NS)};
+        ppoll(&(struct pollfd){.fd = guarded->ward.socket, .events = POLLIN}, 1, &nap, NULL);
+    }
+}
+
+static void release(struct guarded_link *guarded) {
+    struct gpu_scope scope = enter(guarded);
+    if (!silenced) nccl_link_close(&guarded->link);
+    leave(guarded, scope);
+    free(guarded);
+}
+
+static void transport_destroy(void *opaque) {
+    struct guarded_link *guarded = opaque;
+    warden_remove(&guarded->ward);
+    guarded->link.leaving = true;
+    /* Until it has connected, what is on the socket is not the transport's. */
+    if (guarded->ward.attend) await_parting(guarded);
+    release(guarded);
+}
+
+/* ---- Connecting ---- */
+
+/* The ranks of a host divide the devices between them, and a rank's channels take its own in turn.
+ */
+static const struct nccl_device *pick_device(struct transport_context *context,
+                                             const comm_transport_ring_t *ring) {
+    const struct nccl_owner *owner = &context->owner;
+    const struct nccl_device *devices = owner->plugin->devices;
+    int count = owner->plugin->device_count;
+    for (int i = 0; ring->device && i < count; i++)
+        if (strcmp(devices[i].name, ring->device) == 0) return &devices[i];
+    int first = owner->local_index * count / owner->local_ranks;
+    int share = (owner->local_index + 1) * count / owner->local_ranks - first;
+    const struct nccl_device *picked = &devices[first + ring->channel % MAX(share, 1)];
+    if (ring->device && !atomic_exchange(&context->warned_of_device, true))
+        log_warn(owner->rank, "the plug-in %s has no device %s, so %s takes its place",
+                 context->table.name, ring->device, picked->name);
+    return picked;
+}
+
+/* Some GPUs order a NIC's writes before whatever reaches them later over PCIe. Grace's processor
+ * has another way to its GPU, by which word of the data could overtake it. */
+static bool gpu_orders_writes(const struct gpu *gpu) {
+#if defined(__x86_64__)
+    return gpu->context && gpu_attribute(gpu->device, CUDA_RDMA_ORDERING) >= CUDA_ORDERED_FOR_OWNER;
+#else
+    return (void)gpu, false;
+#endif
+}
+
+static comm_result_t transport_create(void **created, void *opaque,
+                                      const comm_transport_ring_t *ring, void *address) {
+    struct transport_context *context = opaque;
+    if (exiting) return refuse_at_exit();
+    if (!ring->sending) socket_beat_until(ring->socket, context->owner.settings->outage_limit_ms);
+    struct guarded_link *guarded;
+    COMM_TRY(SYSTEM_ALLOCATE(guarded, 1));
+    guarded->context = context;
+    const struct nccl_device *device = pick_device(context, ring);
+    struct gpu_scope scope = enter(guarded);
+    guarded->link.stream = (struct nccl_stream){
+        .plugin = context->owner.plugin,
+        .device = device,
+        .ring = ring,
+        .flushes = ring->payload_on_gpu && !ring->sending &&
+                   (device->always_flush || !gpu_orders_writes(&context->owner.gpu)),
+    };
+    comm_result_t result = nccl_link_open(&guarded->link, address);
+    leave(guarded, scope);
+    if (result == COMM_SUCCESS)
+        *created = guarded;
+    else
+        release(guarded);
+    return result;
+}
+
+static comm_result_t transport_connect(void *opaque, const void *peer_address) {
+    struct guarded_link *guarded = opaque;
+    memcpy(&guarded->link.peer, peer_address, sizeof guarded->link.peer);
+    guarded->ward = (struct ward){.socket = guarded->link.stream.ring->socket, .attend = attend};
+    return warden_add(&guarded->ward);
+}
+
+static comm_result_t transport_establish(void *opaque) {
+    struct guarded_link *guarded = opaque;
+    struct gpu_scope scope = enter(guarded);
+    comm_result_t result = exiting ? refuse_at_exit() : nccl_link_establish(&guarded->link);
+    leave(guarded, scope);
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    if (result == COMM_SUCCESS) pthread_once(&once, install_exit_handler);
+    return result;
+}
+
+static unsigned traits_of(const struct nccl_plugin *plugin) {
+    unsigned traits =
+        COMM_TRANSPORT_GPU_POINTER | COMM_TRANSPORT_DMA_BUF | COMM_TRANSPORT_PAYLOAD_ONLY;
+    for (int i = 0; i < plugin->device_count; i++) {
+        if (!plugin->devices[i].takes_gpu_pointer) traits &= ~COMM_TRANSPORT_GPU_POINTER;
+        if (!plugin->devices[i].takes_dma_buf) traits &= ~COMM_TRANSPORT_DMA_BUF;
+    }
+    return traits;
+}
+
+bool nccl_transport_takes_traffic_class(const void *opened) {
+    const struct nccl_plugin *plugin = ((const struct transport_context *)opened)->owner.plugin;
+    if (nccl_plugin_takes_traffic_class(plugin)) return true;
+    error_format("the plug-in %s has interface version %d, and a traffic class needs version 10",
+                 plugin->table.name, plugin->version);
+    return false;
+}
+
+comm_result_t nccl_transport_open(const comm_transport_t **table, void **opened, unsigned *traits,
+                                  const struct nccl_owner *owner) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, install_exit_handler);
+    struct transport_context *context;
+    COMM_TRY(SYSTEM_ALLOCATE(context, 1));
+    context->owner = *owner;
+    context->table = (comm_transport_t){
+        .version = COMM_TRANSPORT_VERSION,
+        .address_bytes = sizeof(struct nccl_address),
+        .name = owner->plugin->table.name,
+        .close = free,
+        .create = transport_create,
+        .connect = transport_connect,
+        .progress = transport_progress,
+        .destroy = transport_destroy,
+        .establish = transport_establish,
+    };
+    *table = &context->table;
+    *opened = context;
+    *traits = traits_of(owner->plugin);
+    return COMM_SUCCESS;
+}

@@ -1,0 +1,34 @@
+/* The transport that carries links over an NCCL network plug-in. */
+#ifndef COMM_TRANSPORT_NET_NCCL_PLUGIN_TRANSPORT_H
+#define COMM_TRANSPORT_NET_NCCL_PLUGIN_TRANSPORT_H
+
+#include "base/failure.h"
+#include "comm_transport.h"
+#include "device/gpu.h"
+#include "transport/net/nccl_plugin/plugin.h"
+
+/* All pointers outlive the transport. */
+struct nccl_owner {
+    const struct nccl_plugin *plugin;
+    const struct settings *settings;
+    const struct failure *failure;
+    struct gpu gpu; /* its context is current during every call to the plug-in */
+    int rank;
+    int local_index, local_ranks; /* the rank's place among those of its host */
+};
+
+/* Stands in for the table's `open`, and gives the table as well as its context.
+ *
+ * Unlike other transports' `destroy`, this one waits for the other end to answer: briefly, unless
+ * slots that were called finished have yet to arrive. */
+comm_result_t nccl_transport_open(const comm_transport_t **table, void **opened, unsigned *traits,
+                                  const struct nccl_owner *owner);
+
+/* Whether the plug-in is told the traffic class. If not, the pending message says why. */
+bool nccl_transport_takes_traffic_class(const void *opened);
+
+/* Plug-ins tear themselves down when the process exits, so links part and close before that.
+ * `flush` is called first, to send what is still waiting. */
+void nccl_transport_flush_at_exit(void (*flush)(void));
+
+#endif

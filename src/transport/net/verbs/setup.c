@@ -1,0 +1,332 @@
+/* The verbs transport: makes, connects and heals the links of verbs_link.h. */
+#include "transport/net/verbs/setup.h"
+
+#include "base/error.h"
+#include "base/log.h"
+#include "base/system.h"
+#include "control/sockets.h"
+#include "transport/net/verbs/link.h"
+#include <arpa/inet.h>
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/param.h>
+#include <sys/resource.h>
+#include <sys/socket.h>
+
+enum {
+    LEAST_SPREAD_SLOT_BYTES = 32 * 1024,
+    PAIRS_THAT_SPREAD = 256, /* a rank with more has flows enough, and each is slow to make */
+    CONNECT_TRIES = 8,
+    RECONNECT_TRIES = 2, /* each may take a second, and another NIC may do better */
+    FIRST_PAUSE_MS = 10, /* doubled after each try */
+};
+
+static size_t slots_bytes(const struct verbs_link *link) {
+    return (link->ring->depth + 1) * sizeof *link->slots;
+}
+
+/* ---- A link's life ---- */
+
+static void keep_flows(struct verbs_link *link, uint32_t count) {
+    for (; link->flow_count > count; link->context->pair_count--)
+        verbs_pair_destroy(&link->flows[--link->flow_count]);
+}
+
+static void release_device(struct verbs_link *link) {
+    verbs_pair_destroy(&link->flush_pair);
+    keep_flows(link, 0);
+    if (link->completions) verbs.destroy_cq(link->completions);
+    if (link->payload_region) verbs.dereg_mr(link->payload_region);
+    if (link->slots_region) verbs.dereg_mr(link->slots_region);
+    if (link->slots) munmap(link->slots, slots_bytes(link));
+    verbs_device_release(link->port.device);
+}
+
+static void verbs_destroy(void *opaque) {
+    struct verbs_link *link = opaque;
+    if (link->is_established && !link->is_halted)
+        send(link->ring->socket, &link->arrived, sizeof link->arrived, MSG_NOSIGNAL);
+    if (!link->is_halted) release_device(link);
+    free(link);
+}
+
+static const struct verbs_candidate *pick_port(struct verbs_opened *context,
+                                               const comm_transport_ring_t *ring) {
+    const struct verbs_candidate *picked =
+        verbs_choice_pick(&context->choice, ring->device, ring->channel);
+    if (ring->device && strcmp(ring->device, picked->name) != 0 &&
+        !atomic_exchange(&context->warned_of_device, true))
+        log_warn(context->rank, "the plan has %s, which verbs cannot use, so %s takes its place",
+                 ring->device, picked->name);
+    return picked;
+}
+
+/* Ethernet switches and bonds keep a flow to one path. InfiniBand routes by destination alone. */
+static uint32_t count_flows(const struct verbs_link *link) {
+    bool spreads = link->port.endpoint.is_roce &&
+                   link->ring->slot_bytes >= LEAST_SPREAD_SLOT_BYTES &&
+                   link->context->pair_count < PAIRS_THAT_SPREAD;
+    return spreads ? MIN(link->ring->depth, MAX_FLOWS) : 1;
+}
+
+/* Any flow may be left with all of the work, if the peer has but one. */
+static comm_result_t create_queues(struct verbs_link *link) {
+    const comm_transport_ring_t *ring = link->ring;
+    uint32_t flows = count_flows(link), receives = ring->depth, sends = 2 * ring->depth;
+    COMM_TRY(
+        verbs_create_completions(&link->completions, &link->port, flows * (sends + receives) + 1));
+    for (uint32_t flow = 0; flow < flows; flow++) {
+        link->flow_count++;
+        link->context->pair_count++;
+        COMM_TRY(
+            verbs_pair_create(&link->flows[flow], &link->port, link->completions, sends, receives));
+        for (uint32_t i = 0; i < receives; i++) COMM_TRY(verbs_link_post_receive(link, flow));
+    }
+    if (ring->sending || !ring->payload_on_gpu) return COMM_SUCCESS;
+    return verbs_pair_create(&link->flush_pair, &link->port, link->completions, 1, 1);
+}
+
+static comm_result_t register_ring(struct verbs_link *link) {
+    const comm_transport_ring_t *ring = link->ring;
+    void *slots =
+        mmap(NULL, slots_bytes(link), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    if (slots == MAP_FAILED) return error_from_errno("cannot map a page");
+    link->slots = slots;
+    unsigned access = ring->sending ? 0 : IBV_ACCESS_REMOTE_WRITE;
+    COMM_TRY(verbs_register(&link->slots_region, &link->port, slots, -1, slots_bytes(link), access,
+                            false));
+    if (link->flush_pair.queues) access |= IBV_ACCESS_REMOTE_READ;
+    return verbs_register(&link->payload_region, &link->port, ring->payload, ring->payload_dma_buf,
+                          (size_t)ring->depth * ring->slot_bytes, access, ring->payload_on_gpu);
+}
+
+static comm_result_t set_up(struct verbs_link *link, struct verbs_address *address) {
+    COMM_TRY(verbs_port_take(&link->port, &pick_port(link->context, link->ring)->port));
+    COMM_TRY(create_queues(link));
+    COMM_TRY(register_ring(link));
+    *address = (struct verbs_address){
+        .payload = payload_address(link),
+        .payload_key = link->payload_region->rkey,
+        .slots = (uintptr_t)link->slots,
+        .slots_key = link->slots_region->rkey,
+        .flow_count = link->flow_count,
+        .credit = link->credit,
+    };
+    for (uint32_t i = 0; i < link->flow_count; i++) address->flows[i] = link->flows[i].endpoint;
+    return COMM_SUCCESS;
+}
+
+/* A call may have failed only because the port went away under it, and then a new link can help. */
+static comm_result_t blame_port(struct verbs_link *link, comm_result_t result) {
+    if (result != COMM_ERROR_SYSTEM) return result;
+    verbs_device_read_events(link->port.device);
+    return verbs_port_check(&link->port) == COMM_SUCCESS ? result : COMM_ERROR_REMOTE;
+}
+
+/* `begun` has the counters to start from. */
+static comm_result_t create_from(void **created, struct verbs_link begun, void *address) {
+    struct verbs_link *link;
+    COMM_TRY(SYSTEM_ALLOCATE(link, 1));
+    *link = begun;
+    link->posted = link->arrived = link->flushing = link->finished = link->examined = link->first;
+    comm_result_t result = blame_port(link, set_up(link, address));
+    if (result == COMM_SUCCESS)
+        *created = link;
+    else
+        verbs_destroy(link);
+    return result;
+}
+
+static comm_result_t verbs_create(void **created, void *context, const comm_transport_ring_t *ring,
+                                  void *address) {
+    return create_from(
+        created,
+        (struct verbs_link){context, ring, .credit = ring->depth, .most_tries = CONNECT_TRIES},
+        address);
+}
+
+static comm_result_t verbs_connect(void *opaque, const void *peer_address) {
+    struct verbs_link *link = opaque;
+    memcpy(&link->peer, peer_address, sizeof link->peer);
+    keep_flows(link, MAX(link->peer.flow_count, 1));
+    for (uint32_t flow = 0; flow < link->flow_count; flow++)
+        link->completed[flow] = (link->first + link->flow_count - 1 - flow) / link->flow_count;
+    if (link->ring->sending) link->credit = link->peer.credit;
+    return COMM_SUCCESS;
+}
+
+static comm_result_t connect_pairs(struct verbs_link *link) {
+    for (; link->connected < link->flow_count + !!link->flush_pair.queues;
+         link->connected++, link->tries = 0) {
+        uint32_t flow = link->connected;
+        COMM_TRY(
+            flow < link->flow_count
+                ? verbs_pair_connect(&link->flows[flow], &link->port, &link->peer.flows[flow])
+                : verbs_pair_connect(&link->flush_pair, &link->port, &link->flush_pair.endpoint));
+    }
+    return COMM_SUCCESS;
+}
+
+/* The receiving end says with one byte that packets may come. */
+static comm_result_t pass_ready_byte(const struct verbs_link *link) {
+    char byte = 1;
+    int socket = link->ring->socket;
+    ssize_t passed =
+        link->ring->sending ? recv(socket, &byte, 1, 0) : send(socket, &byte, 1, MSG_NOSIGNAL);
+    if (passed == 1) return COMM_SUCCESS;
+    if (passed < 0 && (errno == EAGAIN || errno == EINTR)) return COMM_IN_PROGRESS;
+    return error_set(COMM_ERROR_REMOTE, "it closed while connecting");
+}
+
+static comm_result_t verbs_establish(void *opaque) {
+    struct verbs_link *link = opaque;
+    if (link->is_established) return verbs_link_probe(link);
+    if (system_now_ms() < link->next_try_ms) return COMM_IN_PROGRESS;
+    comm_result_t result = connect_pairs(link);
+    if (result == COMM_IN_PROGRESS) {
+        link->next_try_ms = system_now_ms() + (FIRST_PAUSE_MS << link->tries);
+        return ++link->tries < link->most_tries ? COMM_IN_PROGRESS : COMM_ERROR_REMOTE;
+    }
+    COMM_TRY(blame_port(link, result));
+    COMM_TRY(pass_ready_byte(link));
+    link->is_established = true;
+    return link->probe_ms ? verbs_link_probe(link) : COMM_SUCCESS;
+}
+
+/* ---- Healing ---- */
+
+/* Whatever the device has acknowledged has its completion by the time that the queues have stopped.
+ * And once memory is deregistered no write to it is under way, so none needs a flush. */
+static comm_result_t verbs_halt(void *opaque, uint64_t *mark) {
+    struct verbs_link *link = opaque;
+    comm_result_t result = COMM_SUCCESS;
+    if (!link->is_halted) {
+        link->is_halted = true;
+        for (uint32_t flow = 0; flow < link->flow_count; flow++)
+            verbs_pair_stop(&link->flows[flow]);
+        if (!link->ring->sending) result = verbs_link_poll_completions(link);
+        release_device(link);
+        if (!link->ring->sending) link->finished = link->arrived;
+    }
+    *mark = link->arrived;
+    return result == COMM_ERROR_TIMEOUT ? COMM_SUCCESS : result;
+}
+
+static comm_result_t verbs_reopen(void **opaque, void *context, const comm_transport_ring_t *ring,
+                                  uint64_t mark, void *address) {
+    struct verbs_link *old = *opaque;
+    if (ring->sending && (mark < (old ? old->finished : 0) || mark > (old ? old->posted : 0)))
+        return error_set(COMM_ERROR_SYSTEM, "its connection broke, and could not be resumed");
+    COMM_TRY(create_from(
+        opaque,
+        (struct verbs_link){context, ring, .credit = old ? old->credit : ring->depth,
+                            .offered = old ? old->offered : 0, .most_tries = RECONNECT_TRIES,
+                            .first = mark, .probe_ms = ring->sending ? -1 : 0},
+        address));
+    free(old);
+    return COMM_SUCCESS;
+}
+
+/* Faults show in `progress`. But a sender that waits for credit hears of one only by its socket. */
+static enum health verbs_examine(void *opaque, int64_t *silent_ms) {
+    struct verbs_link *link = opaque;
+    if (link->silent_since_ms) *silent_ms = system_now_ms() - link->silent_since_ms;
+    bool has_moved = link->finished > link->examined;
+    link->examined = link->finished;
+    if (!has_moved && !link->is_halted && link->finished == link->credit)
+        socket_watch_host(link->ring->socket);
+    return has_moved || link->finished >= MIN(link->offered, link->credit) ? HEALTH_SOUND
+                                                                           : HEALTH_WAITING;
+}
+
+static void verbs_forsake(void *opaque) {
+    struct verbs_link *link = opaque;
+    link->finished = link->posted;
+}
+
+const struct mender verbs_mender = {verbs_halt, verbs_reopen, verbs_examine, NULL, verbs_forsake};
+
+/* ---- The context ---- */
+
+/* Only a trial tells, because a privileged process is exempt from the limit. */
+static comm_result_t try_memlock(const struct verbs_port *port, size_t bytes) {
+    struct rlimit limit;
+    if (bytes == 0 || getrlimit(RLIMIT_MEMLOCK, &limit) != 0 || limit.rlim_cur / 2 >= bytes)
+        return COMM_SUCCESS;
+    void *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (memory == MAP_FAILED) return error_from_errno("cannot map %zu bytes", bytes);
+    struct ibv_mr *region;
+    comm_result_t result = verbs_register(&region, port, memory, -1, bytes, 0, false);
+    if (region) verbs.dereg_mr(region);
+    munmap(memory, bytes);
+    return result;
+}
+
+/* A driver that knows dma-bufs gets as far as rejecting the descriptor. */
+static bool takes_dma_buf(const struct verbs_device *device) {
+    return verbs.reg_dmabuf_mr && !verbs.reg_dmabuf_mr(device->domain, 0, 4096, 0, -1, 0) &&
+           errno == EBADF;
+}
+
+/* With nvidia-peermem, or nv_peer_mem before it, GPU memory registers like any other. */
+static bool takes_gpu_pointer(void) {
+    return verbs_sysfs_has("module/nvidia_peermem") ||
+           verbs_sysfs_has("kernel/mm/memory_peers/nv_mem*");
+}
+
+static comm_result_t survey(const struct verbs_opened *context, unsigned *traits,
+                            size_t ring_bytes) {
+    static atomic_bool has_warned;
+    const struct verbs_choice *choice = &context->choice;
+    COMM_TRY(try_memlock(&verbs_choice_pick(choice, NULL, 0)->port, ring_bytes));
+    *traits = COMM_TRANSPORT_DMA_BUF | (takes_gpu_pointer() ? COMM_TRANSPORT_GPU_POINTER : 0);
+    for (int i = 0; i < choice->count; i++) {
+        const struct verbs_port *port = &choice->candidates[i].port;
+        if (choice->candidates[i].state != VERBS_USABLE) continue;
+        if (!takes_dma_buf(port->device)) *traits &= ~COMM_TRANSPORT_DMA_BUF;
+        log_info(context->rank, "verbs: %s port %d is usable: %s, GID %d, MTU %d, %d Gb/s",
+                 port->device->name, port->number, port->endpoint.is_roce ? "RoCE" : "InfiniBand",
+                 port->gid_index, 128 << port->endpoint.mtu, port->gigabits_s);
+    }
+    if (choice->refused_gigabits_s > choice->fastest_gigabits_s &&
+        !atomic_exchange(&has_warned, true))
+        log_warn(context->rank, "verbs uses ports of %d Gb/s and not of %d Gb/s, because %s",
+                 choice->fastest_gigabits_s, choice->refused_gigabits_s, choice->refusal);
+    return COMM_SUCCESS;
+}
+
+static void verbs_close(void *opaque) {
+    struct verbs_opened *context = opaque;
+    verbs_choice_close(&context->choice);
+    free(context);
+}
+
+comm_result_t verbs_open(void **opened, unsigned *traits, const struct settings *settings, int rank,
+                         size_t ring_bytes) {
+    struct verbs_opened *context;
+    COMM_TRY(SYSTEM_ALLOCATE(context, 1));
+    context->rank = rank;
+    if (verbs_is_absent()) *traits = COMM_TRANSPORT_ABSENT;
+    comm_result_t result = verbs_choice_open(&context->choice, settings);
+    if (result == COMM_SUCCESS) result = survey(context, traits, ring_bytes);
+    if (result == COMM_SUCCESS)
+        *opened = context;
+    else
+        verbs_close(context);
+    return result;
+}
+
+const comm_transport_t verbs_transport = {
+    .version = COMM_TRANSPORT_VERSION,
+    .address_bytes = sizeof(struct verbs_address),
+    .name = "verbs",
+    .close = verbs_close,
+    .create = verbs_create,
+    .connect = verbs_connect,
+    .progress = verbs_link_progress,
+    .destroy = verbs_destroy,
+    .establish = verbs_establish,
+};
