@@ -174,6 +174,5 @@ comm_result_t gpu_direct_decide(bool *uses, const struct member *me, struct netw
     if (result == COMM_SUCCESS && objector == me->rank)
         log_warn(me->rank, "GPUDirect does not work here, so %s: %s", staged, error_message());
     if (*uses) log_info(me->rank, "GPUDirect has passed its test transfers");
-    return *uses && network_transport(network) == TRANSPORT_VERBS ? try_spares(&trial, network)
-                                                                  : result;
+    return *uses && network_has_spare_nics(network) ? try_spares(&trial, network) : result;
 }

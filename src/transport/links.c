@@ -27,8 +27,9 @@ comm_result_t links_open(struct links *links, const struct settings *settings,
     struct network_owner owner = {me->peers, settings,         me->plan, failure,
                                   me->rank,  me->plan->on_gpu, me->gpu,  journal};
     COMM_TRY(network_open(&links->network, &owner));
-    links->staging = (struct staging){
-        .gpu = me->gpu, .network = links->network, .lends = network_takes_loans(links->network)};
+    links->staging = (struct staging){.gpu = me->gpu,
+                                      .network = links->network,
+                                      .lends = network_takes_user_buffers(links->network)};
     if (!me->plan->on_gpu) return COMM_SUCCESS;
     COMM_TRY(gpu_direct_decide(&links->staging.gpu_direct, me, links->network, settings, stream));
     return staging_reserve(&links->staging, count_pumped_bytes(links));

@@ -1,6 +1,6 @@
 /* Any bytes as the stream into a tcp link, in reads whose size the first byte sets. */
 #include "fuzzer.h"
-#include "transport/net/selection.h"
+#include "transport/net/tcp/link.h"
 #include <string.h>
 #include <sys/param.h>
 #include <sys/socket.h>

@@ -4,6 +4,7 @@
 #include "support/batch.h"
 #include "support/fault.h"
 #include "support/rig.h"
+#include "transport/net/failover/failover_ops.h"
 #include "transport/net/selection.h"
 #include <stdio.h>
 #include <stdlib.h>
@@ -241,30 +242,30 @@ static void a_rail_that_leads_nowhere_is_left_out_with_a_warning(void **state) {
 struct bare_link {
     struct rig rig;
     struct network_owner owner;
-    struct carrier carrier;
+    struct backend backend;
     comm_transport_slot_t slots[2];
     char payload[2][64];
     comm_transport_ring_t ring;
     void *link;
 };
 
-static void open_carrier(struct bare_link *bare, struct rank *rank) {
+static void open_backend(struct bare_link *bare, struct rank *rank) {
     struct rig *rig = &bare->rig;
     RIG_OK(rig_open(rig, rank));
     bare->owner = (struct network_owner){rig->peers, &rig->settings, rig->plan, &rig->failure,
                                          .rank = rank->index};
-    RIG_OK(carrier_agree(&bare->carrier, &bare->owner));
+    RIG_OK(selection_open_backend(&bare->backend, &bare->owner));
 }
 
-static void close_carrier(struct bare_link *bare) {
-    if (bare->link) bare->carrier.table->destroy(bare->link);
-    carrier_close(&bare->carrier);
+static void close_backend(struct bare_link *bare) {
+    if (bare->link) bare->backend.table->destroy(bare->link);
+    backend_close(&bare->backend);
     rig_close(&bare->rig);
 }
 
 /* Makes a sending end anew, whose peer is itself. */
 static comm_result_t loop_back(struct bare_link *bare, int sockets[2]) {
-    const comm_transport_t *table = bare->carrier.table;
+    const comm_transport_t *table = bare->backend.table;
     _Alignas(16) char address[COMM_TRANSPORT_MAX_ADDRESS_BYTES];
     if (bare->link) table->destroy(bare->link);
     bare->link = NULL;
@@ -275,7 +276,7 @@ static comm_result_t loop_back(struct bare_link *bare, int sockets[2]) {
                                          .slots = bare->slots,
                                          .payload = *bare->payload,
                                          .payload_dma_buf = -1};
-    COMM_TRY(table->create(&bare->link, bare->carrier.context, &bare->ring, address));
+    COMM_TRY(table->create(&bare->link, bare->backend.context, &bare->ring, address));
     COMM_TRY(table->connect(bare->link, address));
     CHECK(write(sockets[1], "", 1) == 1);
     return table->establish(bare->link);
@@ -286,7 +287,7 @@ static int64_t await_failure(struct bare_link *bare, uint64_t offered, const cha
     int64_t began_ms = system_now_ms();
     comm_result_t result;
     uint64_t done = 0;
-    while ((result = bare->carrier.table->progress(bare->link, offered, &done)) == COMM_SUCCESS)
+    while ((result = bare->backend.table->progress(bare->link, offered, &done)) == COMM_SUCCESS)
         system_sleep_us(1000);
     RIG_CHECK(result, COMM_ERROR_TIMEOUT, cause);
     return system_now_ms() - began_ms;
@@ -300,7 +301,7 @@ static void suffer_events(struct rank *rank) {
     struct bare_link bare = {0};
     int sockets[2];
     CHECK(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, sockets) == 0);
-    open_carrier(&bare, rank);
+    open_backend(&bare, rank);
     for (int i = 0; rank->index == 0 && i < COUNT_OF(events); i++) {
         RIG_OK(loop_back(&bare, sockets));
         fabric_write(0, 0, events[i][0], events[i][1]);
@@ -314,7 +315,7 @@ static void suffer_events(struct rank *rank) {
         CHECK(await_failure(&bare, 1, "response timeout error") < 6000);
     }
     rank_barrier();
-    close_carrier(&bare);
+    close_backend(&bare);
 }
 
 static void a_link_fails_at_an_event_or_at_silence_and_can_be_made_anew(void **state) {
@@ -330,23 +331,24 @@ static void a_link_fails_at_an_event_or_at_silence_and_can_be_made_anew(void **s
 static void check_attempts(const struct bare_link *bare, const char *expected) {
     char digits[5] = "";
     for (int i = 0; i < 4; i++)
-        digits[i] = carrier_device(&bare->carrier, &bare->owner,
-                                   &(struct network_link){.channel = 1}, i + 1)[5];
+        digits[i] =
+            backend_pick_device(&bare->backend, &(struct network_link){.channel = 1}, i + 1)[5];
     CHECK_THAT(strcmp(digits, expected) == 0, "got %s, expected %s", digits, expected);
 }
 
 static void look_for_spares(struct rank *rank) {
     struct bare_link bare = {0};
     struct network_link link = {.channel = 1};
-    open_carrier(&bare, rank);
+    open_backend(&bare, rank);
+    const struct failover_ops *ops = bare.backend.ops->failover;
     check_attempts(&bare, "0210");
-    CHECK(carrier_usual_device_is_up(&bare.carrier, &bare.owner, &link));
+    CHECK(ops->usual_device_is_up(&bare.backend, &link));
     fabric_write(rank->index, 1, "ports/1/state", FABRIC_DOWN);
-    CHECK(!carrier_usual_device_is_up(&bare.carrier, &bare.owner, &link));
+    CHECK(!ops->usual_device_is_up(&bare.backend, &link));
     check_attempts(&bare, "0200");
     fabric_write(rank->index, 1, "ports/1/state", FABRIC_UP);
-    CHECK(carrier_usual_device_is_up(&bare.carrier, &bare.owner, &link));
-    close_carrier(&bare);
+    CHECK(ops->usual_device_is_up(&bare.backend, &link));
+    close_backend(&bare);
 }
 
 static void later_attempts_take_other_fast_ports_that_are_up(void **state) {

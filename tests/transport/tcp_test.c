@@ -1,6 +1,6 @@
 /* The tcp transport's receiving end, fed by hand through a loopback connection. */
 #include "support/options.h"
-#include "transport/net/selection.h"
+#include "transport/net/tcp/link.h"
 #include <netinet/in.h>
 #include <poll.h>
 #include <string.h>

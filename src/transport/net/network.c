@@ -2,8 +2,10 @@
 
 #include "base/log.h"
 #include "base/system.h"
+#include "transport/net/failover/background_progress.h"
 #include "transport/net/nccl_plugin/transport.h"
 #include "transport/net/proxy/thread.h"
+#include "transport/net/selection.h"
 #include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -13,33 +15,38 @@
 
 enum { YIELD_FOR_MS = 2, SHORTEST_SLEEP_US = 50, LONGEST_SLEEP_US = 2000, EXIT_FLUSH_MS = 5000 };
 
-enum { TRIAL_YIELD_MS = 20, TRIAL_MS = 10000 };
+/* A test transfer yields the processor at first, then sleeps, and in the end gives up. */
+enum { TEST_YIELD_MS = 20, TEST_LIMIT_MS = 10000 };
 
 struct network {
-    struct pumps pumps;
-    struct pump **newest_of_peer; /* by rank */
-    struct proxy *proxy;          /* NULL if not threaded */
-    struct network *next_threaded;
-    bool has_handed_over;
+    struct proxy_scheduler scheduler;
+    struct background_progress background;
+    struct proxy_connection **first_of_peer; /* Each rank has a list, linked by `next_of_peer`. */
+    struct proxy_client *proxy;              /* It is NULL if the network is not threaded. */
+    struct network *next_at_exit;
+    bool has_handed_over; /* network_hand_over has put it in the exit list. */
 };
 
-static pthread_mutex_t threaded_lock = PTHREAD_MUTEX_INITIALIZER;
-static struct network *threaded;
-static _Atomic pid_t threaded_process; /* a forked child has the list, but no proxies */
+/* The networks whose slots a thread may still be sending when the process exits. A forked child has
+ * the list but not the threads, so the list counts only in the process that made it. */
+static pthread_mutex_t exit_lock = PTHREAD_MUTEX_INITIALIZER;
+static struct network *exit_list;
+static _Atomic pid_t exit_list_process;
 
-static bool is_undelivered(struct pump *pump) {
-    if (pump_has_unsent(pump)) return true;
-    if (!pump->link.sending || !pump->all->mender) return false;
-    pump_lock(pump);
-    bool owes = pump_owes(pump);
-    pump_unlock(pump);
-    return owes;
+static bool is_undelivered(struct proxy_connection *connection) {
+    if (proxy_connection_has_unsent(connection)) return true;
+    if (!connection->link.sending || !connection->context->failover_ops) return false;
+    proxy_connection_lock(connection);
+    bool is_unacknowledged = proxy_connection_has_unacknowledged(connection);
+    proxy_connection_unlock(connection);
+    return is_unacknowledged;
 }
 
 static bool has_undelivered(const struct network *network) {
-    if (failure_result(network->pumps.owner.failure) != COMM_SUCCESS) return false;
-    for (struct pump *pump = network->pumps.newest; pump; pump = pump->older)
-        if (is_undelivered(pump)) return true;
+    if (failure_result(network->scheduler.context.owner.failure) != COMM_SUCCESS) return false;
+    for (struct proxy_connection *connection = network->scheduler.connections; connection;
+         connection = connection->next)
+        if (is_undelivered(connection)) return true;
     return false;
 }
 
@@ -52,63 +59,65 @@ bool network_flush_until(struct network *network, int64_t end_ms) {
 /* A kernel ends when its last slots are with the proxy. Programs often exit right then, without
  * destroying the communicator, and their peers still need that data. */
 __attribute__((destructor)) static void flush_at_exit(void) {
-    if (threaded_process != getpid()) return;
+    if (exit_list_process != getpid()) return;
     int64_t end_ms = system_now_ms() + EXIT_FLUSH_MS;
-    pthread_mutex_lock(&threaded_lock);
-    for (struct network *network = threaded; network; network = network->next_threaded)
+    pthread_mutex_lock(&exit_lock);
+    for (struct network *network = exit_list; network; network = network->next_at_exit)
         network_flush_until(network, end_ms);
-    pthread_mutex_unlock(&threaded_lock);
+    pthread_mutex_unlock(&exit_lock);
 }
 
-static void list_as_threaded(struct network *network) {
+static void add_to_exit_list(struct network *network) {
     nccl_transport_flush_at_exit(flush_at_exit);
-    pthread_mutex_lock(&threaded_lock);
-    network->next_threaded = threaded_process == getpid() ? threaded : NULL;
-    threaded = network;
-    threaded_process = getpid();
-    pthread_mutex_unlock(&threaded_lock);
+    pthread_mutex_lock(&exit_lock);
+    network->next_at_exit = exit_list_process == getpid() ? exit_list : NULL;
+    exit_list = network;
+    exit_list_process = getpid();
+    pthread_mutex_unlock(&exit_lock);
 }
 
 void network_halt(struct network *network) {
-    pthread_mutex_lock(&threaded_lock);
-    struct network **at = &threaded;
-    while (*at && *at != network) at = &(*at)->next_threaded;
-    if (*at) *at = network->next_threaded;
-    pthread_mutex_unlock(&threaded_lock);
-    proxy_stop(network->proxy);
-    tender_stop(&network->pumps.tender);
+    pthread_mutex_lock(&exit_lock);
+    struct network **at = &exit_list;
+    while (*at && *at != network) at = &(*at)->next_at_exit;
+    if (*at) *at = network->next_at_exit;
+    pthread_mutex_unlock(&exit_lock);
+    proxy_thread_detach(network->proxy);
+    background_progress_stop(&network->background);
 }
 
 void network_drop_links(struct network *network) {
-    pumps_destroy(&network->pumps);
-    memset(network->newest_of_peer, 0, network->pumps.owner.plan->nranks * sizeof(struct pump *));
+    background_progress_drop_links(&network->background);
+    memset(network->first_of_peer, 0,
+           network->scheduler.context.owner.plan->nranks * sizeof(struct proxy_connection *));
 }
 
 comm_result_t network_restart(struct network *network) {
-    bool is_threaded = network->pumps.owner.threaded;
-    if (network->pumps.mender || !is_threaded) COMM_TRY(tender_start(&network->pumps.tender));
+    bool is_threaded = network->scheduler.context.owner.threaded;
+    if (network->scheduler.context.failover_ops || !is_threaded)
+        COMM_TRY(background_progress_start(&network->background));
     if (!is_threaded) return COMM_SUCCESS;
-    COMM_TRY(proxy_start(&network->proxy, &network->pumps));
-    list_as_threaded(network);
+    COMM_TRY(proxy_thread_attach(&network->proxy, &network->scheduler));
+    add_to_exit_list(network);
     return COMM_SUCCESS;
 }
 
 static comm_result_t set_up(struct network *network) {
-    const struct network_owner *owner = &network->pumps.owner;
-    COMM_TRY(SYSTEM_ALLOCATE(network->newest_of_peer, owner->plan->nranks));
-    COMM_TRY(carrier_agree(&network->pumps.carrier, owner));
-    if (owner->rank == 0)
-        log_info(owner->rank, "between hosts: %s", network->pumps.carrier.table->name);
-    network->pumps.mender = carrier_mender(&network->pumps.carrier);
-    network->pumps.tender.pumps = &network->pumps;
-    if (!network->pumps.mender) bootstrap_expect_trailing_data(owner->peers);
+    struct proxy_context *context = &network->scheduler.context;
+    const struct network_owner *owner = &context->owner;
+    COMM_TRY(SYSTEM_ALLOCATE(network->first_of_peer, owner->plan->nranks));
+    COMM_TRY(selection_open_backend(&context->backend, owner));
+    if (owner->rank == 0) log_info(owner->rank, "between hosts: %s", context->backend.table->name);
+    context->failover_ops = context->backend.ops->failover;
+    if (!context->failover_ops) bootstrap_expect_trailing_data(owner->peers);
     return network_restart(network);
 }
 
 comm_result_t network_open(struct network **network, const struct network_owner *owner) {
     COMM_TRY(SYSTEM_ALLOCATE(*network, 1));
-    (*network)->pumps.owner = *owner;
-    (*network)->pumps.arrivals = -1;
+    (*network)->scheduler.context.owner = *owner;
+    (*network)->scheduler.context.socket_events = -1;
+    (*network)->background.scheduler = &(*network)->scheduler;
     comm_result_t result = set_up(*network);
     if (result != COMM_SUCCESS) {
         network_close(*network);
@@ -120,72 +129,82 @@ comm_result_t network_open(struct network **network, const struct network_owner 
 void network_disconnect(struct network *network) {
     if (!network) return;
     network_halt(network);
-    pumps_destroy(&network->pumps);
-    carrier_close(&network->pumps.carrier);
+    background_progress_drop_links(&network->background);
+    backend_close(&network->scheduler.context.backend);
 }
 
 void network_close(struct network *network) {
     if (!network) return;
     network_disconnect(network);
-    proxy_free(network->proxy);
-    free(network->newest_of_peer);
+    proxy_thread_free_client(network->proxy);
+    free(network->first_of_peer);
     free(network);
 }
 
 enum transport network_transport(const struct network *network) {
-    return network->pumps.carrier.kind;
+    return network->scheduler.context.backend.ops->kind;
 }
 
 bool network_takes_dma_buf(const struct network *network) {
-    return network->pumps.carrier.traits & COMM_TRANSPORT_DMA_BUF;
+    return network->scheduler.context.backend.traits & COMM_TRANSPORT_DMA_BUF;
 }
 
 bool network_takes_gpu_pointer(const struct network *network) {
-    return network->pumps.carrier.traits & COMM_TRANSPORT_GPU_POINTER;
+    return network->scheduler.context.backend.traits & COMM_TRANSPORT_GPU_POINTER;
+}
+
+bool network_has_spare_nics(const struct network *network) {
+    return network->scheduler.context.backend.ops->pick_device != NULL;
 }
 
 void network_limit_nics(struct network *network, enum nic_range range) {
-    network->pumps.carrier.range = range;
+    network->scheduler.context.backend.nic_range = range;
 }
 
 bool network_prefers_labels(const struct network *network) {
-    return network->pumps.carrier.traits & COMM_TRANSPORT_PAYLOAD_ONLY;
+    return network->scheduler.context.backend.traits & COMM_TRANSPORT_PAYLOAD_ONLY;
 }
 
-bool network_takes_loans(const struct network *network) {
-    return !network->proxy && network->pumps.carrier.table == &tcp_transport;
+bool network_takes_user_buffers(const struct network *network) {
+    return !network->proxy && network->scheduler.context.backend.ops->set_user_buffers;
 }
 
 void network_end_loans(struct network *network) {
-    for (struct pump *pump = network->pumps.newest; pump; pump = pump->older) pump_end_loans(pump);
+    for (struct proxy_connection *connection = network->scheduler.connections; connection;
+         connection = connection->next)
+        proxy_connection_release_user_buffers(connection);
 }
 
 comm_result_t network_add_link(struct network *network, const struct network_link *link) {
-    struct pump *pump;
-    COMM_TRY(pumps_add(&network->pumps, link, &pump));
-    pump->older_of_peer = network->newest_of_peer[link->peer];
-    network->newest_of_peer[link->peer] = pump;
+    struct proxy_connection *connection;
+    COMM_TRY(background_progress_add_link(&network->background, link, &connection));
+    connection->next_of_peer = network->first_of_peer[link->peer];
+    network->first_of_peer[link->peer] = connection;
     network_announce(network, 0);
     return COMM_SUCCESS;
 }
 
 void network_announce(struct network *network, int kernels) {
-    if (network->proxy) proxy_wake(network->proxy, kernels);
+    if (network->proxy) proxy_thread_wake(network->proxy, kernels);
 }
 
-bool network_progress(struct network *network) { return pumps_run(&network->pumps, false); }
+bool network_progress(struct network *network) {
+    return proxy_scheduler_run(&network->scheduler, false);
+}
 
-static void want(struct network *network, int peer, int channel, bool sending) {
-    for (struct pump *pump = network->newest_of_peer[peer]; pump; pump = pump->older_of_peer)
-        if (pump->link.channel == channel && pump->link.sending == sending) pump_want(pump);
+static void request(struct network *network, int peer, int channel, bool sending) {
+    for (struct proxy_connection *connection = network->first_of_peer[peer]; connection;
+         connection = connection->next_of_peer)
+        if (connection->link.channel == channel && connection->link.sending == sending)
+            proxy_scheduler_request(&network->scheduler, connection);
 }
 
 void network_expect(struct network *network, int peer, int channel) {
-    want(network, peer, channel, false);
+    request(network, peer, channel, false);
 }
 
 void network_offer(struct network *network, int peer, int channel) {
-    want(network, peer, channel, true);
+    request(network, peer, channel, true);
 }
 
 static void back_off(int64_t idle_ms) {
@@ -196,19 +215,20 @@ static void back_off(int64_t idle_ms) {
         system_sleep_us(MIN(sleep_us, LONGEST_SLEEP_US));
 }
 
-static comm_result_t pass_one_slot(struct pumps *pumps) {
+static comm_result_t pass_one_slot(struct proxy_scheduler *scheduler) {
     for (int64_t began_ms = system_now_ms();;
-         back_off(system_now_ms() - began_ms > TRIAL_YIELD_MS ? YIELD_FOR_MS : 0)) {
-        COMM_TRY(failure_check(pumps->owner.failure));
-        pumps_run(pumps, true);
-        const struct pump *pending = NULL, *broken = NULL;
-        for (struct pump *pump = pumps->newest; pump; pump = pump->older)
-            if (pump_retire_if_broken(pump))
-                broken = pump;
-            else if (pump->done == 0)
-                pending = pump;
-        if (pending && system_now_ms() - began_ms < TRIAL_MS) continue;
-        if (broken) return pump_error(broken);
+         back_off(system_now_ms() - began_ms > TEST_YIELD_MS ? YIELD_FOR_MS : 0)) {
+        COMM_TRY(failure_check(scheduler->context.owner.failure));
+        proxy_scheduler_run(scheduler, true);
+        const struct proxy_connection *pending = NULL, *broken = NULL;
+        for (struct proxy_connection *connection = scheduler->connections; connection;
+             connection = connection->next)
+            if (proxy_connection_retire_if_failed(connection))
+                broken = connection;
+            else if (connection->done == 0)
+                pending = connection;
+        if (pending && system_now_ms() - began_ms < TEST_LIMIT_MS) continue;
+        if (broken) return proxy_connection_error(broken);
         return pending ? error_set(COMM_ERROR_TIMEOUT, "a test transfer with rank %d did not end",
                                    pending->link.peer)
                        : COMM_SUCCESS;
@@ -217,34 +237,37 @@ static comm_result_t pass_one_slot(struct pumps *pumps) {
 
 comm_result_t network_try_links(struct network *network, const struct network_link *links,
                                 int count) {
-    struct pumps pumps = {
-        .owner = network->pumps.owner, .carrier = network->pumps.carrier, .arrivals = -1};
+    struct proxy_scheduler scheduler = {.context = {.owner = network->scheduler.context.owner,
+                                                    .backend = network->scheduler.context.backend,
+                                                    .socket_events = -1}};
     comm_result_t result = COMM_SUCCESS;
-    struct pump *added;
+    struct proxy_connection *added;
     for (int i = 0; i < count && result == COMM_SUCCESS; i++)
-        result = pumps_add(&pumps, &links[i], &added);
-    if (result == COMM_SUCCESS) result = pass_one_slot(&pumps);
+        result = proxy_scheduler_add(&scheduler, &links[i], &added);
+    if (result == COMM_SUCCESS) result = pass_one_slot(&scheduler);
     char cause[ERROR_MESSAGE_BYTES];
     snprintf(cause, sizeof cause, "%s", error_message());
-    pumps_destroy(&pumps);
+    proxy_scheduler_clear(&scheduler);
     return result == COMM_SUCCESS ? result : error_set(result, "%s", cause);
 }
 
 void network_hand_over(struct network *network) {
-    if (!network->has_handed_over) list_as_threaded(network);
+    if (!network->has_handed_over) add_to_exit_list(network);
     network->has_handed_over = true;
-    tender_send_rest(&network->pumps.tender);
+    background_progress_send_rest(&network->background);
 }
 
 /* The journal does not show this wait, so it does its own warning and timing out. */
-static comm_result_t wait_while(struct network *network, bool (*is_pending)(struct pump *),
-                                const char *awaited, int64_t timeout_ms) {
-    const struct network_owner *owner = &network->pumps.owner;
+static comm_result_t wait_while(struct network *network,
+                                bool (*is_pending)(struct proxy_connection *), const char *awaited,
+                                int64_t timeout_ms) {
+    const struct network_owner *owner = &network->scheduler.context.owner;
     int64_t warning_ms = owner->settings->stall_warning_ms;
-    for (struct pump *pump = network->pumps.newest; pump; pump = pump->older) {
-        if (!is_pending(pump)) continue;
+    for (struct proxy_connection *connection = network->scheduler.connections; connection;
+         connection = connection->next) {
+        if (!is_pending(connection)) continue;
         network_announce(network, 0);
-        for (int64_t began_ms = system_now_ms(), active_ms = began_ms; is_pending(pump);) {
+        for (int64_t began_ms = system_now_ms(), active_ms = began_ms; is_pending(connection);) {
             COMM_TRY(failure_check(owner->failure));
             if (!network->proxy && network_progress(network)) {
                 active_ms = system_now_ms();
@@ -254,10 +277,10 @@ static comm_result_t wait_while(struct network *network, bool (*is_pending)(stru
             if (timeout_ms > 0 && waited_ms >= timeout_ms)
                 return failure_raise(owner->failure,
                                      error_set(COMM_ERROR_TIMEOUT, "rank %d did not %s in %.1f s",
-                                               pump->link.peer, awaited, waited_ms / 1e3));
+                                               connection->link.peer, awaited, waited_ms / 1e3));
             if (warning_ms > 0 && waited_ms >= warning_ms) {
                 log_warn(owner->rank, "still waiting after %.1f s for rank %d to %s",
-                         waited_ms / 1e3, pump->link.peer, awaited);
+                         waited_ms / 1e3, connection->link.peer, awaited);
                 warning_ms = 0;
             }
             back_off(now_ms - active_ms);
@@ -266,14 +289,16 @@ static comm_result_t wait_while(struct network *network, bool (*is_pending)(stru
     return failure_check(owner->failure);
 }
 
-static bool is_connecting(struct pump *pump) { return pump->state != PUMP_RUNNING; }
+static bool is_connecting(struct proxy_connection *connection) {
+    return connection->state != PROXY_RUNNING;
+}
 
 comm_result_t network_await_links(struct network *network) {
     return wait_while(network, is_connecting, "connect",
-                      network->pumps.owner.settings->init_timeout_ms);
+                      network->scheduler.context.owner.settings->init_timeout_ms);
 }
 
 comm_result_t network_flush(struct network *network) {
     return wait_while(network, is_undelivered, "receive what this rank sent",
-                      network->pumps.owner.settings->timeout_ms);
+                      network->scheduler.context.owner.settings->timeout_ms);
 }

@@ -156,12 +156,12 @@ const struct verbs_candidate *verbs_choice_pick(const struct verbs_choice *choic
 
 /* Ports whose names are neighbours tend to be near each other. The exclusive or also gives each
  * port a first spare of its own. */
-int verbs_choice_list_turns(const struct verbs_choice *choice, const char *name, int channel,
-                            const struct verbs_candidate *turns[VERBS_MAX_PORTS]) {
-    turns[0] = verbs_choice_pick(choice, name, channel);
-    int count = 1, first = (int)(turns[0] - choice->candidates);
+int verbs_choice_list_with_spares(const struct verbs_choice *choice, const char *name, int channel,
+                                  const struct verbs_candidate *ports[VERBS_MAX_PORTS]) {
+    ports[0] = verbs_choice_pick(choice, name, channel);
+    int count = 1, first = (int)(ports[0] - choice->candidates);
     for (int step = 1; step < VERBS_MAX_PORTS; step++)
         if ((first ^ step) < choice->count && is_fast(choice, first ^ step, 2))
-            turns[count++] = &choice->candidates[first ^ step];
+            ports[count++] = &choice->candidates[first ^ step];
     return count;
 }

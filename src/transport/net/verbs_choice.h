@@ -49,7 +49,7 @@ const struct verbs_candidate *verbs_choice_pick(const struct verbs_choice *choic
                                                 int channel);
 
 /* Lists that port and then its spares, in an order that is the same on hosts that are alike. */
-int verbs_choice_list_turns(const struct verbs_choice *choice, const char *name, int channel,
-                            const struct verbs_candidate *turns[VERBS_MAX_PORTS]);
+int verbs_choice_list_with_spares(const struct verbs_choice *choice, const char *name, int channel,
+                                  const struct verbs_candidate *ports[VERBS_MAX_PORTS]);
 
 #endif

@@ -2,71 +2,99 @@
 
 #include "base/log.h"
 #include "base/system.h"
-#include "transport/net/proxy/connection.h"
+#include "transport/net/failover/failover.h"
 #include <sys/param.h>
 
-/* A slot that waits for its receiver is looked at after a share of the time that it has waited. */
-enum { TICK_MS = 200, NAP_DIVISOR = 16, LONGEST_NAP_MS = 8 };
+/* A slot that waits for its receiver is polled after a fraction of the time that it has waited. */
+enum { TICK_MS = 200, SLEEP_DIVISOR = 16, MAX_SLEEP_MS = 8 };
 
-static void send_rest(struct tender *tender, int64_t now_ms) {
+static void send_rest(struct background_progress *background, int64_t now_ms) {
     bool has_rest = false;
-    for (struct pump *pump = tender->pumps->newest; pump; pump = pump->older) {
-        if (!pump_has_unsent(pump)) continue;
-        pump_lock(pump);
-        if (pump_take_turn(pump)) tender->moved_ms = now_ms;
-        pump_unlock(pump);
-        has_rest |= pump_has_unsent(pump);
+    for (struct proxy_connection *connection = background->scheduler->connections; connection;
+         connection = connection->next) {
+        if (!proxy_connection_has_unsent(connection)) continue;
+        proxy_connection_lock(connection);
+        if (proxy_connection_progress(connection)) background->moved_ms = now_ms;
+        proxy_connection_unlock(connection);
+        has_rest |= proxy_connection_has_unsent(connection);
     }
     if (!has_rest) return;
-    tender->is_sending = true;
-    poller_wake_at(&tender->member.poller,
-                   now_ms + MIN(1 + (now_ms - tender->moved_ms) / NAP_DIVISOR, LONGEST_NAP_MS));
+    background->is_sending = true;
+    poller_wake_at(&background->member.poller,
+                   now_ms + MIN(1 + (now_ms - background->moved_ms) / SLEEP_DIVISOR, MAX_SLEEP_MS));
 }
 
-static void tend(struct tender *tender) {
-    struct pumps *pumps = tender->pumps;
-    if (failure_result(pumps->owner.failure) != COMM_SUCCESS) return;
+static void progress(struct background_progress *background) {
+    struct proxy_scheduler *scheduler = background->scheduler;
+    if (failure_result(scheduler->context.owner.failure) != COMM_SUCCESS) return;
     int64_t now_ms = system_now_ms();
-    if (atomic_exchange(&tender->is_sending, false))
-        send_rest(tender, now_ms);
+    if (atomic_exchange(&background->is_sending, false))
+        send_rest(background, now_ms);
     else
-        tender->moved_ms = now_ms;
-    if (!pumps->mender) return;
-    for (struct pump *pump = pumps->newest; pump; pump = pump->older)
-        healing_step(pump, &tender->member.poller, now_ms);
-    poller_wake_at(&tender->member.poller, loop_next_beat(now_ms, TICK_MS));
+        background->moved_ms = now_ms;
+    if (!scheduler->context.failover_ops) return;
+    for (struct failover *failover = background->failovers; failover; failover = failover->next)
+        failover_step(failover, &background->member.poller, now_ms);
+    poller_wake_at(&background->member.poller, loop_next_beat(now_ms, TICK_MS));
 }
 
 static void step(void *context) {
-    struct tender *tender = context;
-    log_speak_for(tender->pumps->owner.failure->roster);
-    tend(tender);
+    struct background_progress *background = context;
+    log_speak_for(background->scheduler->context.owner.failure->roster);
+    progress(background);
     log_speak_for(NULL);
 }
 
-static void ring(void *context, int peer) {
+static void wake_for_socket(void *context, int peer) {
     (void)peer;
-    loop_wake(&((struct tender *)context)->member);
+    loop_wake(&((struct background_progress *)context)->member);
 }
 
-comm_result_t tender_start(struct tender *tender) {
-    const struct pumps *pumps = tender->pumps;
-    tender->member.step = step;
-    tender->member.context = tender;
-    COMM_TRY(loop_join(&tender->member, LOOP_LINKS));
-    if (pumps->mender) bootstrap_set_socket_bell(pumps->owner.peers, ring, tender);
+comm_result_t background_progress_start(struct background_progress *background) {
+    struct proxy_scheduler *scheduler = background->scheduler;
+    scheduler->context.failover_member = &background->member;
+    background->member.step = step;
+    background->member.context = background;
+    COMM_TRY(loop_join(&background->member, LOOP_LINKS));
+    if (scheduler->context.failover_ops)
+        bootstrap_set_socket_bell(scheduler->context.owner.peers, wake_for_socket, background);
     return COMM_SUCCESS;
 }
 
-void tender_stop(struct tender *tender) {
-    if (!loop_has(&tender->member)) return;
-    bootstrap_set_socket_bell(tender->pumps->owner.peers, NULL, NULL);
-    loop_leave(&tender->member);
-    poller_free(&tender->member.poller);
-    tender->member = (struct loop_member){0};
+void background_progress_stop(struct background_progress *background) {
+    if (!loop_has(&background->member)) return;
+    bootstrap_set_socket_bell(background->scheduler->context.owner.peers, NULL, NULL);
+    loop_leave(&background->member);
+    poller_free(&background->member.poller);
+    background->member = (struct loop_member){0};
 }
 
-void tender_send_rest(struct tender *tender) {
-    tender->is_sending = true;
-    loop_wake(&tender->member);
+comm_result_t background_progress_add_link(struct background_progress *background,
+                                           const struct network_link *link,
+                                           struct proxy_connection **added) {
+    /* It is allocated first, because a connection cannot be taken back once others can see it. */
+    struct failover *failover = NULL;
+    if (background->scheduler->context.failover_ops) COMM_TRY(SYSTEM_ALLOCATE(failover, 1));
+    comm_result_t result = proxy_scheduler_add(background->scheduler, link, added);
+    if (result != COMM_SUCCESS || !failover) {
+        free(failover);
+        return result;
+    }
+    *failover = (struct failover){
+        .next = background->failovers, .scheduler = background->scheduler, .connection = *added};
+    background->failovers = failover;
+    return COMM_SUCCESS;
+}
+
+void background_progress_drop_links(struct background_progress *background) {
+    for (struct failover *failover; (failover = background->failovers); free(failover)) {
+        background->failovers = failover->next;
+        failover_cancel(failover);
+    }
+    proxy_scheduler_clear(background->scheduler);
+}
+
+void background_progress_send_rest(struct background_progress *background) {
+    background->is_sending = true;
+    loop_wake(&background->member);
 }

@@ -1,20 +1,21 @@
-/* What the links of a process, in all its communicators, know together of the ways that they take.
+/* Remembers which paths have failed lately, for all links of all communicators in a process.
  *
- * A way is named as by pump_name_way. Only the thread that heals links calls these. */
+ * Paths have the names that failover_ops.h gives them. Only the thread that runs failover calls
+ * these functions. */
 #ifndef COMM_TRANSPORT_NET_FAILOVER_FAILED_PATHS_H
 #define COMM_TRANSPORT_NET_FAILOVER_FAILED_PATHS_H
 
 #include <stdbool.h>
 #include <stdint.h>
 
-/* Whether a link that has left `way`, or returned to it, is the first to tell of that event. One
- * event breaks many links, and those that it left by one NIC count as one. */
-bool ways_is_new_event(const char *way, bool is_return, int64_t now_ms);
+/* Whether a link that has left `path`, or returned to it, is the first to report that event. One
+ * event breaks many links, and all paths through one local NIC count as one here. */
+bool failed_paths_is_new_event(const char *path, bool is_return, int64_t now_ms);
 
-/* Notes that a link has had to leave `way` for another. This counts once an event, so that two ends
- * cannot drive each other's links to and fro. */
-void ways_leave(const char *way, int64_t now_ms);
+/* Records that a link has had to leave `path` for another. This counts only once for each event, so
+ * that two hosts cannot drive each other's links back and forth. */
+void failed_paths_add(const char *path, int64_t now_ms);
 
-bool ways_was_left_after(const char *way, int64_t time_ms);
+bool failed_paths_failed_after(const char *path, int64_t time_ms);
 
 #endif

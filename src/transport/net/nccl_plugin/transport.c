@@ -5,6 +5,7 @@
 #include "control/sockets.h"
 #include "transport/net/nccl_plugin/close_watcher.h"
 #include "transport/net/nccl_plugin/link.h"
+#include "transport/net/nccl_search.h"
 #include <poll.h>
 #include <sched.h>
 #include <string.h>
@@ -261,14 +262,6 @@ static unsigned traits_of(const struct nccl_plugin *plugin) {
     return traits;
 }
 
-bool nccl_transport_takes_traffic_class(const void *opened) {
-    const struct nccl_plugin *plugin = ((const struct transport_context *)opened)->owner.plugin;
-    if (nccl_plugin_takes_traffic_class(plugin)) return true;
-    error_format("the plug-in %s has interface version %d, and a traffic class needs version 10",
-                 plugin->table.name, plugin->version);
-    return false;
-}
-
 comm_result_t nccl_transport_open(const comm_transport_t **table, void **opened, unsigned *traits,
                                   const struct nccl_owner *owner) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
@@ -292,3 +285,39 @@ comm_result_t nccl_transport_open(const comm_transport_t **table, void **opened,
     *traits = traits_of(owner->plugin);
     return COMM_SUCCESS;
 }
+
+/* ---- The backend ---- */
+
+static comm_result_t open_backend(struct backend *backend) {
+    const struct network_owner *owner = backend->owner;
+    const struct plan *plan = owner->plan;
+    struct nccl_owner user = {
+        .settings = owner->settings,
+        .failure = owner->failure,
+        .gpu = owner->gpu ? *owner->gpu : (struct gpu){.device = COMM_DEVICE_HOST},
+        .rank = owner->rank,
+        .local_index = plan->local_index[owner->rank],
+        .local_ranks = plan_host_size(plan, plan->host_of[owner->rank]),
+    };
+    COMM_TRY(nccl_search(&user.plugin, user.settings, &user.gpu, user.rank));
+    if (user.plugin)
+        return nccl_transport_open(&backend->table, &backend->context, &backend->traits, &user);
+    backend->traits = COMM_TRANSPORT_ABSENT;
+    return error_set(COMM_ERROR_SYSTEM,
+                     "neither COMM_TRANSPORT_PLUGIN nor NCCL_NET_PLUGIN names a plug-in there");
+}
+
+static bool takes_traffic_class(const struct backend *backend) {
+    const struct transport_context *context = backend->context;
+    const struct nccl_plugin *plugin = context->owner.plugin;
+    if (nccl_plugin_takes_traffic_class(plugin)) return true;
+    error_format("the plug-in %s has interface version %d, and a traffic class needs version 10",
+                 plugin->table.name, plugin->version);
+    return false;
+}
+
+const struct backend_ops nccl_transport_backend = {
+    .kind = TRANSPORT_PLUGIN,
+    .open = open_backend,
+    .takes_traffic_class = takes_traffic_class,
+};

@@ -3,9 +3,12 @@
 #define COMM_TRANSPORT_NET_NCCL_PLUGIN_TRANSPORT_H
 
 #include "base/failure.h"
-#include "comm_transport.h"
 #include "device/gpu.h"
+#include "transport/net/backend.h"
 #include "transport/net/nccl_plugin/plugin.h"
+
+/* It opens the plug-in that nccl_search finds. */
+extern const struct backend_ops nccl_transport_backend;
 
 /* All pointers outlive the transport. */
 struct nccl_owner {
@@ -23,9 +26,6 @@ struct nccl_owner {
  * slots that were called finished have yet to arrive. */
 comm_result_t nccl_transport_open(const comm_transport_t **table, void **opened, unsigned *traits,
                                   const struct nccl_owner *owner);
-
-/* Whether the plug-in is told the traffic class. If not, the pending message says why. */
-bool nccl_transport_takes_traffic_class(const void *opened);
 
 /* Plug-ins tear themselves down when the process exits, so links part and close before that.
  * `flush` is called first, to send what is still waiting. */

@@ -2,6 +2,7 @@
 
 #include "base/system.h"
 #include "control/sockets.h"
+#include "transport/net/failover/failover_ops.h"
 #include <errno.h>
 #include <sched.h>
 #include <stdio.h>
@@ -11,26 +12,27 @@
 
 enum {
     CONNECT_POLL_NS = 100 * 1000,
-    GRACE_NS = 1500 * 1000 * 1000, /* longer than the control plane takes to name a lost rank */
+    ERROR_DELAY_NS = 1500 * 1000 * 1000, /* The control plane names a lost rank sooner than this. */
     BULK_BYTES = 32 * 1024,
 };
 
-void pump_open(struct pump *pump, struct pumps *all, const struct network_link *link) {
-    const struct network_owner *owner = &all->owner;
-    pump->all = all;
-    pump->link = *link;
-    /* A socket takes a slot long before it has left, so there only the receiver can tell. */
-    if (link->sending != (all->carrier.table == &tcp_transport))
-        pump->meter =
-            bootstrap_find_meter(owner->peers, link->peer, link->sending, all->carrier.table->name);
-    pump->ring = (comm_transport_ring_t){
+void proxy_connection_open(struct proxy_connection *connection, struct proxy_context *context,
+                           const struct network_link *link) {
+    const struct backend *backend = &context->backend;
+    connection->context = context;
+    connection->link = *link;
+    bool receiver_times = backend->ops->has_partial_slot != NULL;
+    if (link->sending != receiver_times)
+        connection->meter = bootstrap_find_meter(context->owner.peers, link->peer, link->sending,
+                                                 backend->table->name);
+    connection->ring = (comm_transport_ring_t){
         .sending = link->sending,
         .channel = link->channel,
-        .device = carrier_device(&all->carrier, owner, link, 0),
+        .device = backend_pick_device(backend, link, 0),
         .socket = -1,
         .depth = link->size.depth,
         .slot_bytes = fifo_stride(link->size.slot_bytes, link->labelled),
-        .slots = pump->slots,
+        .slots = connection->slots,
         .payload = link->end.payload,
         .payload_dma_buf = link->payload_dma_buf,
         .payload_on_gpu = link->payload_on_gpu || link->payload_dma_buf >= 0,
@@ -38,54 +40,44 @@ void pump_open(struct pump *pump, struct pumps *all, const struct network_link *
     };
 }
 
-static void disconnect(struct pump *pump) {
-    if (pump->transport_link) pump->all->carrier.table->destroy(pump->transport_link);
-    pump->transport_link = NULL;
-    socket_close(&pump->ring.socket);
-}
-
-void pump_close(struct pump *pump) {
-    healing_end(&pump->healing);
-    disconnect(pump);
+void proxy_connection_close(struct proxy_connection *connection) {
+    if (connection->transport_link)
+        connection->context->backend.table->destroy(connection->transport_link);
+    connection->transport_link = NULL;
+    socket_close(&connection->ring.socket);
 }
 
 /* ---- Connecting ---- */
 
-/* The ranks of a host, and the channels of each, take the equal paths in turn. */
-int pump_path(const struct pump *pump, unsigned attempt) {
-    const struct network_owner *owner = &pump->all->owner;
-    if (pump->all->carrier.kind != TRANSPORT_TCP) return BOOTSTRAP_ANY_PATH;
-    unsigned count = bootstrap_count_paths(owner->peers, pump->link.peer),
-             turn = attempt % (count + 1);
-    if (turn == count) return BOOTSTRAP_ANY_PATH;
-    return (int)((owner->plan->local_index[owner->rank] + pump->link.channel + turn) % count);
+static void begin_exchange(struct proxy_connection *connection, int socket) {
+    connection->ring.socket = socket;
+    connection->address_bytes_sent = connection->address_bytes_received = 0;
+    connection->not_before_ns = 0;
+    connection->state = PROXY_EXCHANGING_ADDRESSES;
+    if (connection->context->failover_ops && connection->context->backend.table->address_bytes)
+        socket_watch_host(socket);
 }
 
-static void begin_swap(struct pump *pump, int socket) {
-    pump->ring.socket = socket;
-    pump->address_bytes_sent = pump->address_bytes_received = 0;
-    pump->not_before_ns = 0;
-    pump->state = PUMP_SWAPPING_ADDRESSES;
-    if (pump->all->mender && pump->all->carrier.table->address_bytes) socket_watch_host(socket);
-}
-
-static comm_result_t create_link(struct pump *pump, int socket) {
-    const struct carrier *carrier = &pump->all->carrier;
-    begin_swap(pump, socket);
-    if (pump->all->mender) pump_name_way(pump, pump->way);
+static comm_result_t create_link(struct proxy_connection *connection, int socket) {
+    const struct backend *backend = &connection->context->backend;
+    begin_exchange(connection, socket);
+    if (connection->context->failover_ops)
+        connection->context->failover_ops->name_path(backend, &connection->ring, socket,
+                                                     connection->path_name);
     void *created = NULL;
     error_format("it gave no reason");
-    COMM_TRY(carrier->table->create(&created, carrier->context, &pump->ring, pump->address));
-    pump->transport_link = created;
-    if (pump->link.loans) tcp_use_loans(created, pump->link.loans);
+    COMM_TRY(
+        backend->table->create(&created, backend->context, &connection->ring, connection->address));
+    connection->transport_link = created;
+    if (connection->link.loans) backend->ops->set_user_buffers(created, connection->link.loans);
     return COMM_SUCCESS;
 }
 
-static comm_result_t take_socket(struct pump *pump) {
+static comm_result_t take_socket(struct proxy_connection *connection) {
     int socket = -1;
-    COMM_TRY(bootstrap_take_socket(pump->all->owner.peers, pump->link.peer, pump->link.channel,
-                                   pump->link.sending, &socket));
-    return socket < 0 ? COMM_SUCCESS : create_link(pump, socket);
+    COMM_TRY(bootstrap_take_socket(connection->context->owner.peers, connection->link.peer,
+                                   connection->link.channel, connection->link.sending, &socket));
+    return socket < 0 ? COMM_SUCCESS : create_link(connection, socket);
 }
 
 static comm_result_t count_transfer(ssize_t transferred, size_t *total) {
@@ -98,249 +90,256 @@ static comm_result_t count_transfer(ssize_t transferred, size_t *total) {
 }
 
 /* The receiving end answers only once it has connected, which tells the sender that it may send. */
-static comm_result_t swap_addresses(struct pump *pump) {
-    const comm_transport_t *table = pump->all->carrier.table;
+static comm_result_t exchange_addresses(struct proxy_connection *connection) {
+    const comm_transport_t *table = connection->context->backend.table;
     size_t bytes = table->address_bytes;
-    size_t *sent = &pump->address_bytes_sent, *received = &pump->address_bytes_received;
-    int socket = pump->ring.socket;
+    size_t *sent = &connection->address_bytes_sent, *received = &connection->address_bytes_received;
+    int socket = connection->ring.socket;
     if (*received < bytes) {
-        COMM_TRY(count_transfer(recv(socket, pump->peer_address + *received, bytes - *received, 0),
-                                received));
-        if (*received == bytes) COMM_TRY(table->connect(pump->transport_link, pump->peer_address));
+        COMM_TRY(count_transfer(
+            recv(socket, connection->peer_address + *received, bytes - *received, 0), received));
+        if (*received == bytes)
+            COMM_TRY(table->connect(connection->transport_link, connection->peer_address));
     }
-    if (*sent < bytes && (pump->link.sending || *received == bytes))
-        COMM_TRY(
-            count_transfer(send(socket, pump->address + *sent, bytes - *sent, MSG_NOSIGNAL), sent));
+    if (*sent < bytes && (connection->link.sending || *received == bytes))
+        COMM_TRY(count_transfer(
+            send(socket, connection->address + *sent, bytes - *sent, MSG_NOSIGNAL), sent));
     if (*sent < bytes || *received < bytes) return COMM_SUCCESS;
     comm_result_t established =
-        table->establish ? table->establish(pump->transport_link) : COMM_SUCCESS;
+        table->establish ? table->establish(connection->transport_link) : COMM_SUCCESS;
     if (established != COMM_SUCCESS)
         return established == COMM_IN_PROGRESS ? COMM_SUCCESS : established;
 
-    struct epoll_event event = {.events = EPOLLIN | EPOLLET, .data.ptr = pump};
-    if (pump->all->arrivals >= 0 && !pump->link.sending &&
-        epoll_ctl(pump->all->arrivals, EPOLL_CTL_ADD, socket, &event) != 0)
+    struct epoll_event event = {.events = EPOLLIN | EPOLLET, .data.ptr = connection};
+    if (connection->context->socket_events >= 0 && !connection->link.sending &&
+        epoll_ctl(connection->context->socket_events, EPOLL_CTL_ADD, socket, &event) != 0)
         return error_from_errno("cannot watch its socket");
-    if (pump->all->mender && pump->link.sending) socket_unwatch_host(socket);
-    if (pump->all->mender && !pump->link.sending) socket_keep_beating(socket);
-    pump->state = PUMP_RUNNING;
+    if (connection->context->failover_ops && connection->link.sending) socket_unwatch_host(socket);
+    if (connection->context->failover_ops && !connection->link.sending) socket_keep_beating(socket);
+    connection->state = PROXY_RUNNING;
     return COMM_SUCCESS;
 }
 
-static comm_result_t advance_connection(struct pump *pump, bool *moved) {
-    enum pump_state before = pump->state;
-    pump->not_before_ns = system_now_ns() + CONNECT_POLL_NS;
-    if (pump->state == PUMP_AWAITING_SOCKET) COMM_TRY(take_socket(pump));
-    if (pump->state == PUMP_SWAPPING_ADDRESSES) COMM_TRY(swap_addresses(pump));
-    *moved = pump->state != before;
+static comm_result_t advance_setup(struct proxy_connection *connection, bool *moved) {
+    enum proxy_connection_state before = connection->state;
+    connection->not_before_ns = system_now_ns() + CONNECT_POLL_NS;
+    if (connection->state == PROXY_AWAITING_SOCKET) COMM_TRY(take_socket(connection));
+    if (connection->state == PROXY_EXCHANGING_ADDRESSES) COMM_TRY(exchange_addresses(connection));
+    *moved = connection->state != before;
     return COMM_SUCCESS;
 }
 
 /* ---- Moving slots ---- */
 
-static void note_size(struct pump *pump, uint64_t bytes) {
-    if (bytes >= BULK_BYTES && !pump->all->saw_bulk) pump->all->saw_bulk = true;
+static void note_size(struct proxy_connection *connection, uint64_t bytes) {
+    if (bytes >= BULK_BYTES && !connection->context->saw_bulk) connection->context->saw_bulk = true;
 }
 
-/* Of the slots from the pump's `done` up to this one. */
-static void meter_slots(struct pump *pump, uint64_t done) {
+/* Counts and times the slots from the connection's `done` up to the new `done`. */
+static void meter_slots(struct proxy_connection *connection, uint64_t done) {
     uint64_t bytes = 0;
-    for (uint64_t slot = pump->done; slot < done; slot++)
-        bytes += pump->slots[slot % pump->ring.depth].bytes;
-    meter_count(pump->meter, bytes);
-    if (!pump->timed_ns) return;
+    for (uint64_t slot = connection->done; slot < done; slot++)
+        bytes += connection->slots[slot % connection->ring.depth].bytes;
+    meter_count(connection->meter, bytes);
+    if (!connection->timed_ns) return;
     int64_t now_ns = system_now_ns();
-    if (bytes >= BULK_BYTES) meter_time(pump->meter, bytes, now_ns - pump->timed_ns);
-    pump->timed_ns = done < pump->offered ? now_ns : 0;
+    if (bytes >= BULK_BYTES) meter_time(connection->meter, bytes, now_ns - connection->timed_ns);
+    connection->timed_ns = done < connection->offered ? now_ns : 0;
 }
 
-static comm_result_t call_progress(struct pump *pump, uint64_t *done) {
-    COMM_TRY(pump->all->carrier.table->progress(pump->transport_link, pump->offered, done));
-    if (*done < pump->done || *done > pump->offered)
+static comm_result_t call_progress(struct proxy_connection *connection, uint64_t *done) {
+    COMM_TRY(connection->context->backend.table->progress(connection->transport_link,
+                                                          connection->offered, done));
+    if (*done < connection->done || *done > connection->offered)
         return error_set(COMM_ERROR_INTERNAL, "the transport finished slots it was not offered");
-    if (pump->meter && *done > pump->done) meter_slots(pump, *done);
+    if (connection->meter && *done > connection->done) meter_slots(connection, *done);
     return COMM_SUCCESS;
 }
 
-static comm_result_t ship(struct pump *pump, bool *moved) {
-    uint64_t done = pump->done;
-    for (; fifo_has_room(done, pump->offered, pump->ring.depth); pump->offered++) {
-        struct fifo_header header = fifo_load_header(pump->link.end.control, pump->offered);
-        if (!fifo_has_arrived(header, pump->offered)) break;
-        pump->slots[pump->offered % pump->ring.depth] = (comm_transport_slot_t){
-            .bytes = fifo_stride(fifo_payload_bytes(header), pump->link.labelled),
+static comm_result_t send_slots(struct proxy_connection *connection, bool *moved) {
+    uint64_t done = connection->done;
+    for (; fifo_has_room(done, connection->offered, connection->ring.depth);
+         connection->offered++) {
+        struct fifo_header header =
+            fifo_load_header(connection->link.end.control, connection->offered);
+        if (!fifo_has_arrived(header, connection->offered)) break;
+        connection->slots[connection->offered % connection->ring.depth] = (comm_transport_slot_t){
+            .bytes = fifo_stride(fifo_payload_bytes(header), connection->link.labelled),
             .label = {header.signature, header.envelope}};
-        note_size(pump, fifo_payload_bytes(header));
-        if (pump->meter && !pump->timed_ns && fifo_payload_bytes(header) >= BULK_BYTES)
-            pump->timed_ns = system_now_ns();
+        note_size(connection, fifo_payload_bytes(header));
+        if (connection->meter && !connection->timed_ns && fifo_payload_bytes(header) >= BULK_BYTES)
+            connection->timed_ns = system_now_ns();
         *moved = true;
     }
-    if (done == pump->offered) return COMM_SUCCESS;
-    COMM_TRY(call_progress(pump, &done));
-    if (done == pump->done) return COMM_SUCCESS;
-    __atomic_store_n(pump->link.end.credit, done, __ATOMIC_RELEASE);
-    pump->done = done;
+    if (done == connection->offered) return COMM_SUCCESS;
+    COMM_TRY(call_progress(connection, &done));
+    if (done == connection->done) return COMM_SUCCESS;
+    __atomic_store_n(connection->link.end.credit, done, __ATOMIC_RELEASE);
+    connection->done = done;
     *moved = true;
     return COMM_SUCCESS;
 }
 
-static uint64_t load_credit(const struct pump *pump) {
-    return __atomic_load_n(pump->link.end.credit, __ATOMIC_ACQUIRE);
+static uint64_t load_credit(const struct proxy_connection *connection) {
+    return __atomic_load_n(connection->link.end.credit, __ATOMIC_ACQUIRE);
 }
 
-static comm_result_t publish(struct pump *pump, uint64_t number) {
-    const comm_transport_slot_t *slot = &pump->slots[number % pump->ring.depth];
+static comm_result_t publish(struct proxy_connection *connection, uint64_t number) {
+    const comm_transport_slot_t *slot = &connection->slots[number % connection->ring.depth];
     struct fifo_header header = {slot->label[0], slot->label[1]};
-    if (pump->link.labelled)
+    if (connection->link.labelled)
         header = fifo_seal(fifo_stamp(0, 0, 0), number, 0);
     else if (!fifo_has_arrived(header, number) || slot->bytes != fifo_payload_bytes(header) ||
-             slot->bytes > pump->ring.slot_bytes)
+             slot->bytes > connection->ring.slot_bytes)
         return error_set(COMM_ERROR_REMOTE, "a slot arrived damaged or out of order");
-    note_size(pump, fifo_payload_bytes(header));
-    fifo_store_header(pump->link.end.control, number, header);
+    note_size(connection, fifo_payload_bytes(header));
+    fifo_store_header(connection->link.end.control, number, header);
     return COMM_SUCCESS;
 }
 
-static comm_result_t deliver(struct pump *pump, bool *moved) {
-    uint64_t done = pump->done;
-    pump->offered =
-        pump->link.loans ? pump->link.loans->asked : load_credit(pump) + pump->ring.depth;
-    if (done == pump->offered) return COMM_SUCCESS;
-    pump->wanted = false; /* before looking, so that no later arrival is missed */
-    if (pump->meter && !tcp_is_within_slot(pump->transport_link)) pump->timed_ns = system_now_ns();
-    COMM_TRY(call_progress(pump, &done));
-    for (uint64_t next = pump->done; next < done; next++) COMM_TRY(publish(pump, next));
-    *moved = done > pump->done;
+static comm_result_t receive_slots(struct proxy_connection *connection, bool *moved) {
+    uint64_t done = connection->done;
+    connection->offered = connection->link.loans ? connection->link.loans->asked
+                                                 : load_credit(connection) + connection->ring.depth;
+    if (done == connection->offered) return COMM_SUCCESS;
+    connection->wants_data = false; /* Clearing it first misses no later arrival. */
+    if (connection->meter &&
+        !connection->context->backend.ops->has_partial_slot(connection->transport_link))
+        connection->timed_ns = system_now_ns();
+    COMM_TRY(call_progress(connection, &done));
+    for (uint64_t next = connection->done; next < done; next++) COMM_TRY(publish(connection, next));
+    *moved = done > connection->done;
     if (!*moved) return COMM_SUCCESS;
-    pump->done = done;
+    connection->done = done;
     /* The socket announces only new bytes, and more may be there already. */
-    if (pump->all->arrivals >= 0) pump->wanted = true;
+    if (connection->context->socket_events >= 0) connection->wants_data = true;
     return COMM_SUCCESS;
 }
 
-/* ---- Taking turns ---- */
+/* ---- Progress and errors ---- */
 
-void pump_lock(struct pump *pump) {
-    for (int tries = 1; !pump_try_lock(pump); tries++)
+void proxy_connection_lock(struct proxy_connection *connection) {
+    for (int tries = 1; !proxy_connection_try_lock(connection); tries++)
         if (tries % 4096)
             system_relax();
         else
             sched_yield();
 }
 
-void pump_break(struct pump *pump, comm_result_t error) {
-    pump->error = error == COMM_IN_PROGRESS ? COMM_ERROR_INTERNAL : error;
-    snprintf(pump->error_text, sizeof pump->error_text, "%s", error_message());
-    pump->not_before_ns = system_now_ns() + (error == COMM_ERROR_REMOTE ? GRACE_NS : 0);
-    pump->state = PUMP_BROKEN;
+void proxy_connection_fail(struct proxy_connection *connection, comm_result_t error) {
+    connection->error = error == COMM_IN_PROGRESS ? COMM_ERROR_INTERNAL : error;
+    snprintf(connection->error_text, sizeof connection->error_text, "%s", error_message());
+    connection->not_before_ns = system_now_ns() + (error == COMM_ERROR_REMOTE ? ERROR_DELAY_NS : 0);
+    connection->state = PROXY_FAILED;
 }
 
-comm_result_t pump_error(const struct pump *pump) {
-    return error_set(pump->error, "the %s link %s rank %d failed: %s",
-                     pump->all->carrier.table->name, pump->link.sending ? "to" : "from",
-                     pump->link.peer, pump->error_text);
+comm_result_t proxy_connection_error(const struct proxy_connection *connection) {
+    return error_set(connection->error, "the %s link %s rank %d failed: %s",
+                     connection->context->backend.table->name,
+                     connection->link.sending ? "to" : "from", connection->link.peer,
+                     connection->error_text);
 }
 
-bool pump_retire_if_broken(struct pump *pump) {
-    if (pump->state != PUMP_BROKEN) return false;
-    if (!atomic_exchange(&pump->locked, true)) shutdown(pump->ring.socket, SHUT_RDWR);
+bool proxy_connection_retire_if_failed(struct proxy_connection *connection) {
+    if (connection->state != PROXY_FAILED) return false;
+    if (!atomic_exchange(&connection->locked, true)) shutdown(connection->ring.socket, SHUT_RDWR);
     return true;
 }
 
-void pump_end_loans(struct pump *pump) {
-    if (!pump->link.loans) return;
-    pump_lock(pump);
-    pump_break(pump, failure_result(pump->all->owner.failure));
-    pump_unlock(pump);
+void proxy_connection_release_user_buffers(struct proxy_connection *connection) {
+    if (!connection->link.loans) return;
+    proxy_connection_lock(connection);
+    proxy_connection_fail(connection, failure_result(connection->context->owner.failure));
+    proxy_connection_unlock(connection);
 }
 
 /* While an end connects, any fault on the far side is worth another try. */
-static void handle_error(struct pump *pump, comm_result_t error) {
-    bool is_cut = error == COMM_ERROR_TIMEOUT ||
-                  (error == COMM_ERROR_REMOTE && pump->state == PUMP_SWAPPING_ADDRESSES);
-    if (!pump->all->mender || !is_cut || pump->state == PUMP_AWAITING_SOCKET) {
-        pump_break(pump, error);
+static void handle_error(struct proxy_connection *connection, comm_result_t error) {
+    bool may_recover =
+        error == COMM_ERROR_TIMEOUT ||
+        (error == COMM_ERROR_REMOTE && connection->state == PROXY_EXCHANGING_ADDRESSES);
+    if (!connection->context->failover_ops || !may_recover ||
+        connection->state == PROXY_AWAITING_SOCKET) {
+        proxy_connection_fail(connection, error);
         return;
     }
-    snprintf(pump->error_text, sizeof pump->error_text, "%s", error_message());
-    pump->cuts++;
-    pump_halt(pump);
-    loop_wake(&pump->all->tender.member);
+    snprintf(connection->error_text, sizeof connection->error_text, "%s", error_message());
+    connection->fault_count++;
+    proxy_connection_halt(connection);
+    loop_wake(connection->context->failover_member);
 }
 
-bool pump_take_turn(struct pump *pump) {
+bool proxy_connection_progress(struct proxy_connection *connection) {
     bool moved = false;
     comm_result_t result = COMM_SUCCESS;
-    if (pump->state == PUMP_BROKEN) {
-        if (system_now_ns() >= pump->not_before_ns)
-            failure_raise(pump->all->owner.failure, pump_error(pump));
-    } else if (!pump_has_connected(pump)) {
-        result = advance_connection(pump, &moved);
-    } else if (pump->transport_link) {
-        result = pump->link.sending ? ship(pump, &moved) : deliver(pump, &moved);
+    if (connection->state == PROXY_FAILED) {
+        if (system_now_ns() >= connection->not_before_ns)
+            failure_raise(connection->context->owner.failure, proxy_connection_error(connection));
+    } else if (!proxy_connection_is_set_up(connection)) {
+        result = advance_setup(connection, &moved);
+    } else if (connection->transport_link) {
+        result = connection->link.sending ? send_slots(connection, &moved)
+                                          : receive_slots(connection, &moved);
     }
-    if (result != COMM_SUCCESS) handle_error(pump, result);
+    if (result != COMM_SUCCESS) handle_error(connection, result);
     return moved;
 }
 
-bool pump_has_unsent(const struct pump *pump) {
-    if (!pump->link.sending) return false;
+bool proxy_connection_has_unsent(const struct proxy_connection *connection) {
+    if (!connection->link.sending) return false;
     /* If the credit moves meanwhile, the header may be a lap ahead and tells nothing. */
     for (;;) {
-        uint64_t next = load_credit(pump);
-        if (fifo_has_arrived(fifo_load_header(pump->link.end.control, next), next)) return true;
-        if (load_credit(pump) == next) return false;
+        uint64_t next = load_credit(connection);
+        if (fifo_has_arrived(fifo_load_header(connection->link.end.control, next), next))
+            return true;
+        if (load_credit(connection) == next) return false;
     }
 }
 
-/* ---- For healing ---- */
+/* ---- For failover ---- */
 
-void pump_advance(struct pump *pump) {
-    if (!pump_has_connected(pump)) pump_take_turn(pump);
+void proxy_connection_progress_setup(struct proxy_connection *connection) {
+    if (!proxy_connection_is_set_up(connection)) proxy_connection_progress(connection);
 }
 
-uint64_t pump_halt(struct pump *pump) {
-    uint64_t mark = 0;
-    if (pump->state == PUMP_BROKEN) return mark;
-    pump->state = PUMP_HALTED;
+uint64_t proxy_connection_halt(struct proxy_connection *connection) {
+    uint64_t resume_offset = 0;
+    if (connection->state == PROXY_FAILED) return resume_offset;
+    connection->state = PROXY_HALTED;
     comm_result_t result =
-        pump->transport_link ? pump->all->mender->halt(pump->transport_link, &mark) : COMM_SUCCESS;
-    if (result != COMM_SUCCESS) pump_break(pump, result);
-    socket_reset(&pump->ring.socket);
-    if (!pump->link.sending) pump_want(pump);
-    return mark;
+        connection->transport_link
+            ? connection->context->failover_ops->halt(connection->transport_link, &resume_offset)
+            : COMM_SUCCESS;
+    if (result != COMM_SUCCESS) proxy_connection_fail(connection, result);
+    socket_reset(&connection->ring.socket);
+    if (!connection->link.sending) connection->wants_data = true;
+    return resume_offset;
 }
 
-void pump_reopen(struct pump *pump, int socket, unsigned attempt, uint64_t mark) {
-    const struct carrier *carrier = &pump->all->carrier;
-    if (pump->state == PUMP_BROKEN) {
+void proxy_connection_reopen(struct proxy_connection *connection, int socket, unsigned attempt,
+                             uint64_t resume_offset) {
+    const struct backend *backend = &connection->context->backend;
+    if (connection->state == PROXY_FAILED) {
         socket_reset(&socket);
         return;
     }
-    pump->ring.device = carrier_device(carrier, &pump->all->owner, &pump->link, attempt);
-    begin_swap(pump, socket);
-    comm_result_t result = pump->all->mender->reopen(&pump->transport_link, carrier->context,
-                                                     &pump->ring, mark, pump->address);
-    if (result != COMM_SUCCESS) handle_error(pump, result);
+    connection->ring.device = backend_pick_device(backend, &connection->link, attempt);
+    begin_exchange(connection, socket);
+    comm_result_t result = connection->context->failover_ops->reopen(
+        &connection->transport_link, backend->context, &connection->ring, resume_offset,
+        connection->address);
+    if (result != COMM_SUCCESS) handle_error(connection, result);
 }
 
-bool pump_owes(struct pump *pump) {
-    const struct mender *mender = pump->all->mender;
-    return mender && mender->owes && pump->link.sending && pump->transport_link &&
-           mender->owes(pump->transport_link);
+bool proxy_connection_has_unacknowledged(struct proxy_connection *connection) {
+    const struct failover_ops *ops = connection->context->failover_ops;
+    return ops && ops->has_unacknowledged && connection->link.sending &&
+           connection->transport_link && ops->has_unacknowledged(connection->transport_link);
 }
 
-void pump_start_over(struct pump *pump, int socket) {
-    disconnect(pump);
-    comm_result_t result = create_link(pump, socket);
-    if (result != COMM_SUCCESS) handle_error(pump, result);
-    pump_want(pump);
-}
-
-void pump_name_way(const struct pump *pump, char way[BOOTSTRAP_PATH_NAME_BYTES]) {
-    if (pump->all->carrier.kind == TRANSPORT_TCP)
-        bootstrap_name_socket(pump->all->owner.peers, pump->ring.socket, way);
-    else
-        snprintf(way, BOOTSTRAP_PATH_NAME_BYTES, "%s",
-                 carrier_name_device(&pump->all->carrier, &pump->ring));
+void proxy_connection_replace_socket(struct proxy_connection *connection, int socket) {
+    proxy_connection_close(connection);
+    comm_result_t result = create_link(connection, socket);
+    if (result != COMM_SUCCESS) handle_error(connection, result);
+    connection->wants_data = true;
 }

@@ -1,171 +1,184 @@
-/* Which pumps get a turn in a pass.
- *
- * The collectives' links are few, and always listed. Those of sends may number thousands, so each
- * is listed only while it is busy. Kernels tell nobody what they publish, so every pass also visits
- * a few of the unlisted ones, the more the less else there is to do. */
-#include "transport/net/proxy/connection.h"
+#include "transport/net/proxy/scheduler.h"
 
 #include "base/system.h"
 #include <sys/param.h>
 
 enum {
-    BUSY_PASSES = 2048, /* for which a receiving end that has moved is looked at in each */
-    QUIET_INTERVAL = 8, /* and the passes between two looks after that */
-    /* A quiet link of sends stays listed for so many passes, of which one that serves a collective
-     * counts as many. */
-    LISTED_AGE = 256,
+    /* A receiving end that has moved a slot is polled in each of the next BUSY_PASSES passes, and
+     * after that once in QUIET_INTERVAL. */
+    BUSY_PASSES = 2048,
+    QUIET_INTERVAL = 8,
+    /* A quiet link of sends stays active for ACTIVE_AGE passes. A pass in which a collective's slot
+     * moves counts as COLLECTIVE_AGE of them. */
+    ACTIVE_AGE = 256,
     COLLECTIVE_AGE = 32,
-    FEWEST_VISITS = 2,
-    MOST_VISITS = 16,
-    IDLE_PASSES_A_VISIT = 16,
-    VISIT_EVERY_NS = 1000, /* on top of those, which makes up for a nap */
+    /* A pass polls this many inactive connections, with one more for every few idle passes. */
+    MIN_POLLS = 2,
+    MAX_POLLS = 16,
+    IDLE_PASSES_PER_POLL = 16,
+    /* It also polls one for each such time since the last pass, which makes up for a sleep. */
+    POLL_EVERY_NS = 1000,
 };
 
-#define PEEK(word) atomic_load_explicit(&(word), memory_order_relaxed)
-#define POKE(word, value) atomic_store_explicit(&(word), value, memory_order_relaxed)
+#define LOAD_RELAXED(word) atomic_load_explicit(&(word), memory_order_relaxed)
+#define STORE_RELAXED(word, value) atomic_store_explicit(&(word), value, memory_order_relaxed)
 
-static bool serves_collectives(const struct pump *pump) {
-    return pump->link.channel < pump->all->owner.plan->channels;
+static bool serves_collectives(const struct proxy_connection *connection) {
+    return connection->link.channel < connection->context->owner.plan->channels;
 }
 
-static void list(struct pump *pump) {
-    struct pumps *pumps = pump->all;
-    POKE(pump->busy_at_age, PEEK(pumps->age));
-    if (PEEK(pump->is_listed)) return;
-    pthread_mutex_lock(&pumps->list_lock);
-    if (!atomic_exchange(&pump->is_listed, true)) {
-        pump->next_listed = pumps->listed;
-        pumps->listed = pump;
-        pumps->unlisted_count--;
+static void activate(struct proxy_scheduler *scheduler, struct proxy_connection *connection) {
+    STORE_RELAXED(connection->busy_at_age, LOAD_RELAXED(scheduler->age));
+    if (LOAD_RELAXED(connection->is_active)) return;
+    pthread_mutex_lock(&scheduler->active_lock);
+    if (!atomic_exchange(&connection->is_active, true)) {
+        connection->next_active = scheduler->active;
+        scheduler->active = connection;
+        scheduler->inactive_count--;
     }
-    pthread_mutex_unlock(&pumps->list_lock);
+    pthread_mutex_unlock(&scheduler->active_lock);
 }
 
-static bool is_stale(const struct pump *pump, uint64_t age) {
-    return PEEK(pump->busy_at_age) + LISTED_AGE < age && !serves_collectives(pump) &&
-           pump->state == PUMP_RUNNING && !pump->wanted;
+static bool is_stale(const struct proxy_connection *connection, uint64_t age) {
+    return LOAD_RELAXED(connection->busy_at_age) + ACTIVE_AGE < age &&
+           !serves_collectives(connection) && connection->state == PROXY_RUNNING &&
+           !connection->wants_data;
 }
 
-/* A pump keeps its `next_listed`, for a thread that is just there. */
-static void unlist_stale(struct pumps *pumps, uint64_t age) {
-    if (pthread_mutex_trylock(&pumps->list_lock) != 0) return;
-    for (struct pump *_Atomic *place = &pumps->listed, *pump; (pump = *place);) {
-        if (is_stale(pump, age)) {
-            *place = pump->next_listed;
-            pump->is_listed = false;
-            pumps->unlisted_count++;
+/* A removed connection keeps its `next_active`, since another thread may be walking over it. */
+static void deactivate_stale(struct proxy_scheduler *scheduler, uint64_t age) {
+    if (pthread_mutex_trylock(&scheduler->active_lock) != 0) return;
+    for (struct proxy_connection *_Atomic *place = &scheduler->active, *connection;
+         (connection = *place);) {
+        if (is_stale(connection, age)) {
+            *place = connection->next_active;
+            connection->is_active = false;
+            scheduler->inactive_count++;
         } else {
-            place = &pump->next_listed;
+            place = &connection->next_active;
         }
     }
-    pthread_mutex_unlock(&pumps->list_lock);
+    pthread_mutex_unlock(&scheduler->active_lock);
 }
 
-void pump_want(struct pump *pump) {
-    if (!pump->link.sending) POKE(pump->wanted, true);
-    list(pump);
+void proxy_scheduler_request(struct proxy_scheduler *scheduler,
+                             struct proxy_connection *connection) {
+    if (!connection->link.sending) STORE_RELAXED(connection->wants_data, true);
+    activate(scheduler, connection);
 }
 
-comm_result_t pumps_add(struct pumps *pumps, const struct network_link *link, struct pump **added) {
-    if (link->payload_dma_buf >= 0 && !(pumps->carrier.traits & COMM_TRANSPORT_DMA_BUF))
+comm_result_t proxy_scheduler_add(struct proxy_scheduler *scheduler,
+                                  const struct network_link *link,
+                                  struct proxy_connection **added) {
+    if (link->payload_dma_buf >= 0 && !(scheduler->context.backend.traits & COMM_TRANSPORT_DMA_BUF))
         return error_set(COMM_ERROR_INTERNAL, "%s cannot reach GPU memory",
-                         pumps->carrier.table->name);
-    struct pump *pump;
-    COMM_TRY(SYSTEM_ALLOCATE(pump, 1));
-    pump_open(pump, pumps, link);
+                         scheduler->context.backend.table->name);
+    struct proxy_connection *connection;
+    COMM_TRY(SYSTEM_ALLOCATE(connection, 1));
+    proxy_connection_open(connection, &scheduler->context, link);
     /* The sender dials, so that it need not wait for the receiver to add its end. */
-    comm_result_t result = link->sending ? bootstrap_dial(pumps->owner.peers, link->peer,
-                                                          link->channel, pump_path(pump, 0))
-                                         : COMM_SUCCESS;
+    comm_result_t result =
+        link->sending
+            ? bootstrap_dial(scheduler->context.owner.peers, link->peer, link->channel,
+                             backend_pick_socket_path(&scheduler->context.backend, link, 0))
+            : COMM_SUCCESS;
     if (result != COMM_SUCCESS) {
-        free(pump);
+        free(connection);
         return result;
     }
-    pump->older = pumps->newest;
-    pumps->newest = *added = pump;
-    pumps->unlisted_count++;
-    list(pump);
+    connection->next = scheduler->connections;
+    scheduler->connections = *added = connection;
+    scheduler->inactive_count++;
+    activate(scheduler, connection);
     return COMM_SUCCESS;
 }
 
-void pumps_destroy(struct pumps *pumps) {
-    for (struct pump *pump = pumps->newest, *older; pump; pump = older) {
-        older = pump->older;
-        pump_close(pump);
-        free(pump);
+void proxy_scheduler_clear(struct proxy_scheduler *scheduler) {
+    for (struct proxy_connection *connection = scheduler->connections, *next; connection;
+         connection = next) {
+        next = connection->next;
+        proxy_connection_close(connection);
+        free(connection);
     }
-    pumps->newest = pumps->listed = pumps->next_visited = NULL;
-    pumps->unlisted_count = 0;
+    scheduler->connections = scheduler->active = scheduler->next_polled = NULL;
+    scheduler->inactive_count = 0;
 }
 
 /* Asking a transport costs a call for each link, and most links serve only large operations. */
-static bool is_due(const struct pump *pump, uint64_t pass) {
-    return pump->link.channel == 0 || !serves_collectives(pump) ||
-           pass - pump->moved_in_pass < BUSY_PASSES ||
-           (pass + pump->link.channel) % QUIET_INTERVAL == 0;
+static bool is_due(const struct proxy_connection *connection, uint64_t pass) {
+    return connection->link.channel == 0 || !serves_collectives(connection) ||
+           pass - connection->moved_in_pass < BUSY_PASSES ||
+           (pass + connection->link.channel) % QUIET_INTERVAL == 0;
 }
 
-/* `pass` is zero unless it is over all receivers. */
-static bool has_work(const struct pump *pump, uint64_t pass) {
-    if (!pump_has_connected(pump)) return system_now_ns() >= pump->not_before_ns;
-    if (pump->link.sending) return pump_has_unsent(pump);
-    return (pump->wanted || (pass && is_due(pump, pass))) &&
-           fifo_has_room(__atomic_load_n(pump->link.end.credit, __ATOMIC_ACQUIRE), pump->done,
-                         pump->ring.depth);
+/* `pass` is the number of a pass over all receivers, and zero for any other pass. */
+static bool has_work(const struct proxy_connection *connection, uint64_t pass) {
+    if (!proxy_connection_is_set_up(connection))
+        return system_now_ns() >= connection->not_before_ns;
+    if (connection->link.sending) return proxy_connection_has_unsent(connection);
+    return (connection->wants_data || (pass && is_due(connection, pass))) &&
+           fifo_has_room(__atomic_load_n(connection->link.end.credit, __ATOMIC_ACQUIRE),
+                         connection->done, connection->ring.depth);
 }
 
-static bool offer_turn(struct pump *pump, uint64_t pass) {
-    if (pump->locked || !has_work(pump, pass) || !pump_try_lock(pump)) return false;
-    bool is_needed = pump->link.sending || pump->wanted, moved = pump_take_turn(pump);
-    if (moved && pass) pump->moved_in_pass = pass;
-    pump_unlock(pump);
-    if ((moved || is_needed || pump->state != PUMP_RUNNING) && !serves_collectives(pump))
-        list(pump);
+static bool try_progress(struct proxy_scheduler *scheduler, struct proxy_connection *connection,
+                         uint64_t pass) {
+    if (connection->locked || !has_work(connection, pass) || !proxy_connection_try_lock(connection))
+        return false;
+    bool is_needed = connection->link.sending || connection->wants_data,
+         moved = proxy_connection_progress(connection);
+    if (moved && pass) connection->moved_in_pass = pass;
+    proxy_connection_unlock(connection);
+    if ((moved || is_needed || connection->state != PROXY_RUNNING) &&
+        !serves_collectives(connection))
+        activate(scheduler, connection);
     return moved;
 }
 
-static int64_t count_visits(struct pumps *pumps) {
+static int64_t count_polls(struct proxy_scheduler *scheduler) {
     /* The host engine names every link that it uses. */
-    if (!pumps->owner.threaded) return 1;
-    int64_t now_ns = system_now_ns(), passed_ns = now_ns - PEEK(pumps->visited_ns);
-    POKE(pumps->visited_ns, now_ns);
-    return MIN(FEWEST_VISITS + PEEK(pumps->idle_passes) / IDLE_PASSES_A_VISIT, MOST_VISITS) +
-           MAX(passed_ns, 0) / VISIT_EVERY_NS;
+    if (!scheduler->context.owner.threaded) return 1;
+    int64_t now_ns = system_now_ns(), passed_ns = now_ns - LOAD_RELAXED(scheduler->polled_ns);
+    STORE_RELAXED(scheduler->polled_ns, now_ns);
+    return MIN(MIN_POLLS + LOAD_RELAXED(scheduler->idle_passes) / IDLE_PASSES_PER_POLL, MAX_POLLS) +
+           MAX(passed_ns, 0) / POLL_EVERY_NS;
 }
 
-/* Where one has work, as in an all-to-all, its neighbours are likely to. */
-static bool visit_unlisted(struct pumps *pumps, uint64_t pass) {
+/* If one has work, as in an all-to-all, its neighbours are likely to, so the poll goes further. */
+static bool poll_inactive(struct proxy_scheduler *scheduler, uint64_t pass) {
     bool moved = false;
-    struct pump *first = pumps->next_visited;
-    if (!first) first = pumps->newest;
-    struct pump *pump = first;
-    for (int64_t visits = count_visits(pumps); visits > 0; visits--) {
-        if (!PEEK(pump->is_listed) && offer_turn(pump, pass)) {
+    struct proxy_connection *first = scheduler->next_polled;
+    if (!first) first = scheduler->connections;
+    struct proxy_connection *connection = first;
+    for (int64_t polls = count_polls(scheduler); polls > 0; polls--) {
+        if (!LOAD_RELAXED(connection->is_active) && try_progress(scheduler, connection, pass)) {
             moved = true;
-            visits += MOST_VISITS;
+            polls += MAX_POLLS;
         }
-        pump = pump->older ? pump->older : pumps->newest;
-        if (pump == first) break;
+        connection = connection->next ? connection->next : scheduler->connections;
+        if (connection == first) break;
     }
-    atomic_store_explicit(&pumps->next_visited, pump, memory_order_release);
+    atomic_store_explicit(&scheduler->next_polled, connection, memory_order_release);
     return moved;
 }
 
-bool pumps_run(struct pumps *pumps, bool all_receivers) {
-    if (failure_result(pumps->owner.failure) != COMM_SUCCESS) return false;
-    uint64_t pass = all_receivers ? ++pumps->passes : 0, age = PEEK(pumps->age), aging = 1;
+bool proxy_scheduler_run(struct proxy_scheduler *scheduler, bool all_receivers) {
+    if (failure_result(scheduler->context.owner.failure) != COMM_SUCCESS) return false;
+    uint64_t pass = all_receivers ? ++scheduler->passes : 0, age = LOAD_RELAXED(scheduler->age),
+             aging = 1;
     bool moved = false, has_stale = false;
-    for (struct pump *pump = pumps->listed; pump; pump = pump->next_listed) {
-        if (!offer_turn(pump, pass)) {
-            has_stale |= is_stale(pump, age);
+    for (struct proxy_connection *connection = scheduler->active; connection;
+         connection = connection->next_active) {
+        if (!try_progress(scheduler, connection, pass)) {
+            has_stale |= is_stale(connection, age);
             continue;
         }
         moved = true;
-        if (serves_collectives(pump)) aging = COLLECTIVE_AGE;
+        if (serves_collectives(connection)) aging = COLLECTIVE_AGE;
     }
-    if (has_stale) unlist_stale(pumps, age);
-    if (PEEK(pumps->unlisted_count) > 0) moved |= visit_unlisted(pumps, pass);
-    POKE(pumps->age, age + aging);
-    POKE(pumps->idle_passes, moved ? 0 : PEEK(pumps->idle_passes) + 1);
+    if (has_stale) deactivate_stale(scheduler, age);
+    if (LOAD_RELAXED(scheduler->inactive_count) > 0) moved |= poll_inactive(scheduler, pass);
+    STORE_RELAXED(scheduler->age, age + aging);
+    STORE_RELAXED(scheduler->idle_passes, moved ? 0 : LOAD_RELAXED(scheduler->idle_passes) + 1);
     return moved;
 }

@@ -10,300 +10,310 @@
 
 enum {
     SPIN_NS = 2 * 1000 * 1000,
-    /* What comes with no kernel of this rank's running waits for this share of the lull before. */
-    NAP_DIVISOR = 32,
-    LONGEST_NAP_NS = 1 << 27,
-    LONGEST_SENDING_NAP_NS = 1 << 23,   /* while a slot waits for its receiver */
-    HELPER_LIFE_NS = 500 * 1000 * 1000, /* after the last large slot */
+    /* An idle client is polled after this fraction of the time for which it has been idle. That is
+     * how long a slot may wait which comes while none of the rank's kernels is running. */
+    SLEEP_DIVISOR = 32,
+    MAX_SLEEP_NS = 1 << 27,
+    MAX_SENDING_SLEEP_NS = 1 << 23,   /* This holds while a slot waits for its receiver. */
+    POOL_LIFE_NS = 500 * 1000 * 1000, /* The pool ends this long after the last large slot. */
     /* On few cores, a thread that spins through a long wait slows the program that it waits for. */
-    DOZE_AFTER_NS = 100 * 1000,
-    DOZE_NS = 20 * 1000,
+    BRIEF_SLEEP_AFTER_NS = 100 * 1000,
+    BRIEF_SLEEP_NS = 20 * 1000,
 };
 
-/* The threads of one CUDA context, and the communicators that they serve. */
-struct crew {
-    struct crew *next;
-    cuda_context_t context; /* which a plug-in may leave current in its threads */
+/* The proxy thread of one CUDA context, with its pool and the communicators that it serves. */
+struct proxy_thread {
+    struct proxy_thread *next;
+    cuda_context_t context; /* A plug-in's call may leave it current in these threads. */
     int references;
-    struct rank_facts place;
-    pthread_t thread; /* runs while there are members */
-    int bell;         /* an eventfd that ends a nap */
-    int arrivals;     /* an epoll set of the members' own */
-    atomic_bool stopping, woken, napping;
-    struct helpers helpers;
-    atomic_int cores; /* the rank's share, by the communicator in which that is least */
+    struct rank_facts place; /* The thread runs on the processors near this rank's GPU. */
+    pthread_t handle;        /* The thread runs while there are clients. */
+    int wake_event;          /* This eventfd ends a sleep. */
+    int socket_events;       /* This epoll set holds the clients' sets of the same name. */
+    atomic_bool stopping, woken, sleeping;
+    struct proxy_pool pool;
+    atomic_int cores; /* This is the rank's smallest share of the cores in any communicator. */
 
-    pthread_rwlock_t lock; /* threads read the lists, for a pass at a time */
-    struct proxy *members;
-    struct proxy *busy; /* those that are spun on; made anew by each survey */
-    bool needs_survey;
-    int64_t survey_ns; /* when the next of the others is due */
+    pthread_rwlock_t lock; /* A thread holds it for reading during each pass over these lists. */
+    struct proxy_client *clients;
+    struct proxy_client *busy; /* The thread spins on these. Each scan makes the list anew. */
+    bool needs_scan;
+    int64_t scan_ns; /* The next idle client is due at this time. */
 };
 
-struct proxy {
-    struct pumps *pumps;
-    struct crew *crew;
-    struct proxy *next, *next_busy;
-    bool is_member;
+struct proxy_client {
+    struct proxy_scheduler *scheduler;
+    struct proxy_thread *thread;
+    struct proxy_client *next, *next_busy;
+    bool is_attached;
     atomic_bool woken;
-    _Atomic uint64_t kernels; /* that have been launched */
-    _Atomic int64_t bulk_ns;
-    int64_t active_ns, due_ns;
+    _Atomic uint64_t kernels; /* This many kernels have been launched. */
+    _Atomic int64_t bulk_ns;  /* A large slot last moved at this time. */
+    int64_t active_ns;        /* It last moved a slot, or was woken, at this time. */
+    int64_t due_ns;           /* While it is idle, it is next polled at this time. */
 };
 
-/* Held to add or remove a crew or a member, and taken first. */
-static pthread_mutex_t crews_lock = PTHREAD_MUTEX_INITIALIZER;
-static struct crew *crews;
+/* It is held to add or remove a thread or a client, and is taken before a thread's own lock. */
+static pthread_mutex_t threads_lock = PTHREAD_MUTEX_INITIALIZER;
+static struct proxy_thread *threads;
 
 /* One system call stands in for a `recv` on each of many quiet sockets. */
-static bool run_pumps(struct proxy *proxy) {
-    struct pumps *pumps = proxy->pumps;
-    if (pumps->arrivals < 0) return pumps_run(pumps, true);
+static bool progress_client(struct proxy_client *client) {
+    struct proxy_scheduler *scheduler = client->scheduler;
+    if (scheduler->context.socket_events < 0) return proxy_scheduler_run(scheduler, true);
     struct epoll_event events[32];
-    int count = epoll_wait(pumps->arrivals, events, sizeof events / sizeof *events, 0);
-    for (int i = 0; i < count; i++) pump_want(events[i].data.ptr);
-    bool moved = pumps_run(pumps, false);
-    if (pumps->saw_bulk && atomic_exchange(&pumps->saw_bulk, false))
-        proxy->bulk_ns = proxy->crew->helpers.bulk_ns = system_now_ns();
+    int count =
+        epoll_wait(scheduler->context.socket_events, events, sizeof events / sizeof *events, 0);
+    for (int i = 0; i < count; i++) proxy_scheduler_request(scheduler, events[i].data.ptr);
+    bool moved = proxy_scheduler_run(scheduler, false);
+    if (scheduler->context.saw_bulk && atomic_exchange(&scheduler->context.saw_bulk, false))
+        client->bulk_ns = client->thread->pool.bulk_ns = system_now_ns();
     return moved;
 }
 
-static bool help(void *context) {
-    struct crew *crew = context;
+static bool work_in_pool(void *context) {
+    struct proxy_thread *thread = context;
     bool moved = false;
-    int64_t since_ns = system_now_ns() - HELPER_SPIN_NS;
-    pthread_rwlock_rdlock(&crew->lock);
-    for (struct proxy *proxy = crew->members; proxy; proxy = proxy->next)
-        if (proxy->bulk_ns > since_ns) moved |= run_pumps(proxy);
-    pthread_rwlock_unlock(&crew->lock);
+    int64_t since_ns = system_now_ns() - PROXY_POOL_SPIN_NS;
+    pthread_rwlock_rdlock(&thread->lock);
+    for (struct proxy_client *client = thread->clients; client; client = client->next)
+        if (client->bulk_ns > since_ns) moved |= progress_client(client);
+    pthread_rwlock_unlock(&thread->lock);
     return moved;
 }
 
-/* ---- The crew's own thread ---- */
+/* ---- The proxy thread ---- */
 
 /* A graph's kernels may end before they are announced. */
-static bool has_kernels(const struct proxy *proxy) {
-    const struct network_owner *owner = &proxy->pumps->owner;
+static bool has_kernels(const struct proxy_client *client) {
+    const struct network_owner *owner = &client->scheduler->context.owner;
     if (!owner->journal || failure_result(owner->failure) != COMM_SUCCESS) return false;
     uint64_t ended = __atomic_load_n(&owner->journal->ended[0], __ATOMIC_RELAXED) +
                      __atomic_load_n(&owner->journal->ended[1], __ATOMIC_RELAXED);
-    return proxy->kernels > ended;
+    return client->kernels > ended;
 }
 
-static bool is_busy(const struct proxy *proxy, int64_t now_ns) {
-    return now_ns - MAX(proxy->active_ns, proxy->bulk_ns) < SPIN_NS || has_kernels(proxy);
+static bool is_busy(const struct proxy_client *client, int64_t now_ns) {
+    return now_ns - MAX(client->active_ns, client->bulk_ns) < SPIN_NS || has_kernels(client);
 }
 
-/* At a multiple of a power of two, so that many idle communicators share one waking. */
-static int64_t next_visit_ns(const struct proxy *proxy, int64_t now_ns) {
-    int64_t share_ns = MIN((now_ns - proxy->active_ns) / NAP_DIVISOR, LONGEST_NAP_NS);
-    for (const struct pump *pump = proxy->pumps->newest; pump; pump = pump->older)
-        if (pump_has_unsent(pump)) share_ns = MIN(share_ns, LONGEST_SENDING_NAP_NS);
+/* The time is a multiple of a power of two, so that many idle communicators share one wake-up. */
+static int64_t next_poll_ns(const struct proxy_client *client, int64_t now_ns) {
+    int64_t share_ns = MIN((now_ns - client->active_ns) / SLEEP_DIVISOR, MAX_SLEEP_NS);
+    for (const struct proxy_connection *connection = client->scheduler->connections; connection;
+         connection = connection->next)
+        if (proxy_connection_has_unsent(connection)) share_ns = MIN(share_ns, MAX_SENDING_SLEEP_NS);
     return (now_ns | ((INT64_C(1) << (63 - __builtin_clzll(share_ns))) - 1)) + 1;
 }
 
-/* Visits the idle members that are due, and lists the busy ones. */
-static void survey(struct crew *crew, int64_t now_ns) {
-    crew->woken = crew->needs_survey = false;
+/* Polls the idle clients that are due, and lists the busy ones. */
+static void scan_clients(struct proxy_thread *thread, int64_t now_ns) {
+    thread->woken = thread->needs_scan = false;
     struct epoll_event events[32];
-    int count = crew->busy ? 0 : epoll_wait(crew->arrivals, events, 32, 0);
-    for (int i = 0; i < count; i++) ((struct proxy *)events[i].data.ptr)->due_ns = 0;
-    crew->busy = NULL;
-    crew->survey_ns = now_ns + LONGEST_NAP_NS;
-    for (struct proxy *proxy = crew->members; proxy; proxy = proxy->next) {
-        bool is_due = now_ns >= proxy->due_ns;
-        if (atomic_exchange(&proxy->woken, false) || (is_due && run_pumps(proxy)))
-            proxy->active_ns = now_ns;
-        if (is_busy(proxy, now_ns)) {
-            proxy->due_ns = 0;
-            proxy->next_busy = crew->busy;
-            crew->busy = proxy;
+    int count = thread->busy ? 0 : epoll_wait(thread->socket_events, events, 32, 0);
+    for (int i = 0; i < count; i++) ((struct proxy_client *)events[i].data.ptr)->due_ns = 0;
+    thread->busy = NULL;
+    thread->scan_ns = now_ns + MAX_SLEEP_NS;
+    for (struct proxy_client *client = thread->clients; client; client = client->next) {
+        bool is_due = now_ns >= client->due_ns;
+        if (atomic_exchange(&client->woken, false) || (is_due && progress_client(client)))
+            client->active_ns = now_ns;
+        if (is_busy(client, now_ns)) {
+            client->due_ns = 0;
+            client->next_busy = thread->busy;
+            thread->busy = client;
             continue;
         }
-        if (is_due) proxy->due_ns = next_visit_ns(proxy, now_ns);
-        crew->survey_ns = MIN(crew->survey_ns, proxy->due_ns);
+        if (is_due) client->due_ns = next_poll_ns(client, now_ns);
+        thread->scan_ns = MIN(thread->scan_ns, client->due_ns);
     }
 }
 
-/* With the crew's own thread, under half of the cores: the program and the kernel's side of TCP
- * need theirs. */
-static int spare_threads(const struct crew *crew) { return MAX(crew->cores * 3 / 8 - 1, 0); }
+/* The pool and this thread together take under half of the cores, since the program and the
+ * kernel's network stack need theirs. */
+static int spare_threads(const struct proxy_thread *thread) {
+    return MAX(thread->cores * 3 / 8 - 1, 0);
+}
 
-/* Only a socket ends a nap when something arrives. */
-static bool may_doze(const struct crew *crew, int64_t idle_ns) {
-    if (idle_ns < DOZE_AFTER_NS || spare_threads(crew) > 0) return false;
-    for (const struct proxy *proxy = crew->busy; proxy; proxy = proxy->next_busy)
-        if (proxy->pumps->arrivals < 0) return false;
+/* Only data on a socket ends a sleep, so every busy client's transport must use its sockets. */
+static bool may_sleep_briefly(const struct proxy_thread *thread, int64_t idle_ns) {
+    if (idle_ns < BRIEF_SLEEP_AFTER_NS || spare_threads(thread) > 0) return false;
+    for (const struct proxy_client *client = thread->busy; client; client = client->next_busy)
+        if (client->scheduler->context.socket_events < 0) return false;
     return true;
 }
 
-/* Gives the time for which the thread may nap, and raises `*active_ns` if anything moved. */
-static int64_t serve(struct crew *crew, int64_t now_ns, int64_t *active_ns) {
-    if (crew->needs_survey || crew->woken || now_ns >= crew->survey_ns) survey(crew, now_ns);
-    for (struct proxy *proxy = crew->busy; proxy; proxy = proxy->next_busy) {
-        if (run_pumps(proxy) || (proxy->woken && atomic_exchange(&proxy->woken, false)))
-            proxy->active_ns = now_ns;
-        else if (!is_busy(proxy, now_ns))
-            crew->needs_survey = true;
-        *active_ns = MAX(*active_ns, proxy->active_ns);
+/* Gives the time for which the thread may sleep, and raises `*active_ns` if anything moved. */
+static int64_t serve(struct proxy_thread *thread, int64_t now_ns, int64_t *active_ns) {
+    if (thread->needs_scan || thread->woken || now_ns >= thread->scan_ns)
+        scan_clients(thread, now_ns);
+    for (struct proxy_client *client = thread->busy; client; client = client->next_busy) {
+        if (progress_client(client) || (client->woken && atomic_exchange(&client->woken, false)))
+            client->active_ns = now_ns;
+        else if (!is_busy(client, now_ns))
+            thread->needs_scan = true;
+        *active_ns = MAX(*active_ns, client->active_ns);
     }
-    if (crew->busy) return may_doze(crew, now_ns - *active_ns) ? DOZE_NS : 0;
-    crew->needs_survey = true;
-    return crew->survey_ns - now_ns;
+    if (thread->busy) return may_sleep_briefly(thread, now_ns - *active_ns) ? BRIEF_SLEEP_NS : 0;
+    thread->needs_scan = true;
+    return thread->scan_ns - now_ns;
 }
 
-static void nap(struct crew *crew, int64_t nap_ns) {
-    struct pollfd watched[] = {{.fd = crew->bell, .events = POLLIN},
-                               {.fd = crew->arrivals, .events = POLLIN}};
-    crew->napping = true;
-    if (!crew->woken) ppoll(watched, 2, &(struct timespec){.tv_nsec = nap_ns}, NULL);
-    crew->napping = false;
-    eventfd_t rings;
-    if (watched[0].revents) eventfd_read(crew->bell, &rings);
+static void sleep_for(struct proxy_thread *thread, int64_t sleep_ns) {
+    struct pollfd watched[] = {{.fd = thread->wake_event, .events = POLLIN},
+                               {.fd = thread->socket_events, .events = POLLIN}};
+    thread->sleeping = true;
+    if (!thread->woken) ppoll(watched, 2, &(struct timespec){.tv_nsec = sleep_ns}, NULL);
+    thread->sleeping = false;
+    eventfd_t wake_count;
+    if (watched[0].revents) eventfd_read(thread->wake_event, &wake_count);
 }
 
 static void *run(void *argument) {
-    struct crew *crew = argument;
-    facts_bind_thread(&crew->place);
-    for (int64_t active_ns = 0; !crew->stopping;) {
+    struct proxy_thread *thread = argument;
+    facts_bind_thread(&thread->place);
+    for (int64_t active_ns = 0; !thread->stopping;) {
         int64_t now_ns = system_now_ns();
-        pthread_rwlock_rdlock(&crew->lock);
-        int64_t nap_ns = serve(crew, now_ns, &active_ns);
-        pthread_rwlock_unlock(&crew->lock);
-        if (now_ns - crew->helpers.bulk_ns < HELPER_SPIN_NS)
-            helpers_call(&crew->helpers, spare_threads(crew));
-        else if (now_ns - crew->helpers.bulk_ns > HELPER_LIFE_NS)
-            helpers_dismiss(&crew->helpers);
-        if (nap_ns > 0 && !crew->stopping)
-            nap(crew, nap_ns);
+        pthread_rwlock_rdlock(&thread->lock);
+        int64_t sleep_ns = serve(thread, now_ns, &active_ns);
+        pthread_rwlock_unlock(&thread->lock);
+        if (now_ns - thread->pool.bulk_ns < PROXY_POOL_SPIN_NS)
+            proxy_pool_start(&thread->pool, spare_threads(thread));
+        else if (now_ns - thread->pool.bulk_ns > POOL_LIFE_NS)
+            proxy_pool_stop(&thread->pool);
+        if (sleep_ns > 0 && !thread->stopping)
+            sleep_for(thread, sleep_ns);
         else if (active_ns < now_ns)
-            helpers_spin(now_ns - active_ns);
+            proxy_pool_spin(now_ns - active_ns);
     }
-    helpers_dismiss(&crew->helpers);
+    proxy_pool_stop(&thread->pool);
     return NULL;
 }
 
-static void wake(struct crew *crew) {
-    crew->woken = true;
-    if (crew->napping && atomic_exchange(&crew->napping, false)) eventfd_write(crew->bell, 1);
+static void wake(struct proxy_thread *thread) {
+    thread->woken = true;
+    if (thread->sleeping && atomic_exchange(&thread->sleeping, false))
+        eventfd_write(thread->wake_event, 1);
 }
 
-void proxy_wake(struct proxy *proxy, int kernels) {
-    proxy->kernels += kernels;
-    proxy->woken = true;
-    wake(proxy->crew);
+void proxy_thread_wake(struct proxy_client *client, int kernels) {
+    client->kernels += kernels;
+    client->woken = true;
+    wake(client->thread);
 }
 
-/* ---- Joining and leaving, under crews_lock ---- */
+/* ---- Attaching and detaching, under threads_lock ---- */
 
 /* A forked child has neither the threads nor a claim to its parent's links. */
 static void forget_after_fork(void) {
-    pthread_mutex_init(&crews_lock, NULL);
-    crews = NULL;
+    pthread_mutex_init(&threads_lock, NULL);
+    threads = NULL;
 }
 
 static void watch_for_forks(void) { pthread_atfork(NULL, NULL, forget_after_fork); }
 
-static comm_result_t find_crew(struct proxy *proxy) {
-    const struct network_owner *owner = &proxy->pumps->owner;
+static comm_result_t find_thread(struct proxy_client *client) {
+    const struct network_owner *owner = &client->scheduler->context.owner;
     const struct rank_facts *place = &owner->plan->facts[owner->rank];
-    struct crew *crew = crews;
+    struct proxy_thread *thread = threads;
     cuda_context_t context = owner->gpu ? owner->gpu->context : NULL;
-    while (crew && crew->context != context) crew = crew->next;
-    if (!crew) {
-        COMM_TRY(SYSTEM_ALLOCATE(crew, 1));
-        *crew = (struct crew){.next = crews,
-                              .context = context,
-                              .place = *place,
-                              .cores = place->cores,
-                              .bell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK),
-                              .arrivals = epoll_create1(EPOLL_CLOEXEC),
-                              .lock = PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP};
-        helpers_init(&crew->helpers, help, crew);
-        crews = crew;
+    while (thread && thread->context != context) thread = thread->next;
+    if (!thread) {
+        COMM_TRY(SYSTEM_ALLOCATE(thread, 1));
+        *thread = (struct proxy_thread){.next = threads,
+                                        .context = context,
+                                        .place = *place,
+                                        .cores = place->cores,
+                                        .wake_event = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK),
+                                        .socket_events = epoll_create1(EPOLL_CLOEXEC),
+                                        .lock = PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP};
+        proxy_pool_init(&thread->pool, work_in_pool, thread);
+        threads = thread;
     }
     int cores = facts_core_share(owner->plan->facts, owner->plan->nranks, owner->rank);
-    crew->cores = MIN(crew->cores, cores);
-    crew->references++;
-    proxy->crew = crew;
-    if (crew->bell >= 0 && crew->arrivals >= 0) return COMM_SUCCESS;
+    thread->cores = MIN(thread->cores, cores);
+    thread->references++;
+    client->thread = thread;
+    if (thread->wake_event >= 0 && thread->socket_events >= 0) return COMM_SUCCESS;
     return error_from_errno("cannot create the proxy's descriptors");
 }
 
-static void release_crew(struct crew *crew) {
-    if (!crew || --crew->references > 0) return;
-    struct crew **at = &crews;
-    while (*at != crew) at = &(*at)->next;
-    *at = crew->next;
-    if (crew->bell >= 0) close(crew->bell);
-    if (crew->arrivals >= 0) close(crew->arrivals);
-    free(crew);
+static void release_thread(struct proxy_thread *thread) {
+    if (!thread || --thread->references > 0) return;
+    struct proxy_thread **at = &threads;
+    while (*at != thread) at = &(*at)->next;
+    *at = thread->next;
+    if (thread->wake_event >= 0) close(thread->wake_event);
+    if (thread->socket_events >= 0) close(thread->socket_events);
+    free(thread);
 }
 
-static comm_result_t join(struct proxy *proxy) {
-    if (!proxy->crew) COMM_TRY(find_crew(proxy));
-    struct crew *crew = proxy->crew;
-    struct pumps *pumps = proxy->pumps;
-    if (pumps->carrier.traits & COMM_TRANSPORT_ON_SOCKET) {
-        struct epoll_event event = {.events = EPOLLIN, .data.ptr = proxy};
-        if (pumps->arrivals < 0) pumps->arrivals = epoll_create1(EPOLL_CLOEXEC);
-        if (pumps->arrivals < 0 ||
-            epoll_ctl(crew->arrivals, EPOLL_CTL_ADD, pumps->arrivals, &event) != 0)
+static comm_result_t attach(struct proxy_client *client) {
+    if (!client->thread) COMM_TRY(find_thread(client));
+    struct proxy_thread *thread = client->thread;
+    struct proxy_context *context = &client->scheduler->context;
+    if (context->backend.traits & COMM_TRANSPORT_ON_SOCKET) {
+        struct epoll_event event = {.events = EPOLLIN, .data.ptr = client};
+        if (context->socket_events < 0) context->socket_events = epoll_create1(EPOLL_CLOEXEC);
+        if (context->socket_events < 0 ||
+            epoll_ctl(thread->socket_events, EPOLL_CTL_ADD, context->socket_events, &event) != 0)
             return error_from_errno("cannot create the proxy's epoll set");
     }
-    crew->stopping = false;
-    if (!crew->members) COMM_TRY(system_start_thread(&crew->thread, "comm-proxy", run, crew));
-    pthread_rwlock_wrlock(&crew->lock);
-    proxy->next = crew->members;
-    crew->members = proxy;
-    proxy->is_member = true;
-    proxy->woken = true;
-    pthread_rwlock_unlock(&crew->lock);
-    wake(crew);
+    thread->stopping = false;
+    if (!thread->clients) COMM_TRY(system_start_thread(&thread->handle, "comm-proxy", run, thread));
+    pthread_rwlock_wrlock(&thread->lock);
+    client->next = thread->clients;
+    thread->clients = client;
+    client->is_attached = true;
+    client->woken = true;
+    pthread_rwlock_unlock(&thread->lock);
+    wake(thread);
     return COMM_SUCCESS;
 }
 
-static void leave(struct proxy *proxy) {
-    struct crew *crew = proxy->crew;
-    pthread_rwlock_wrlock(&crew->lock);
-    if (proxy->pumps->arrivals >= 0)
-        epoll_ctl(crew->arrivals, EPOLL_CTL_DEL, proxy->pumps->arrivals, NULL);
-    struct proxy **at = &crew->members;
-    while (*at != proxy) at = &(*at)->next;
-    *at = proxy->next;
-    proxy->is_member = false;
-    crew->needs_survey = true;
-    pthread_rwlock_unlock(&crew->lock);
-    if (crew->members) return;
-    crew->stopping = true;
-    eventfd_write(crew->bell, 1);
-    pthread_join(crew->thread, NULL);
+static void detach(struct proxy_client *client) {
+    struct proxy_thread *thread = client->thread;
+    pthread_rwlock_wrlock(&thread->lock);
+    if (client->scheduler->context.socket_events >= 0)
+        epoll_ctl(thread->socket_events, EPOLL_CTL_DEL, client->scheduler->context.socket_events,
+                  NULL);
+    struct proxy_client **at = &thread->clients;
+    while (*at != client) at = &(*at)->next;
+    *at = client->next;
+    client->is_attached = false;
+    thread->needs_scan = true;
+    pthread_rwlock_unlock(&thread->lock);
+    if (thread->clients) return;
+    thread->stopping = true;
+    eventfd_write(thread->wake_event, 1);
+    pthread_join(thread->handle, NULL);
 }
 
-comm_result_t proxy_start(struct proxy **started, struct pumps *pumps) {
+comm_result_t proxy_thread_attach(struct proxy_client **client, struct proxy_scheduler *scheduler) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, watch_for_forks);
-    if (!*started) COMM_TRY(SYSTEM_ALLOCATE(*started, 1));
-    (*started)->pumps = pumps;
-    pthread_mutex_lock(&crews_lock);
-    comm_result_t result = join(*started);
-    pthread_mutex_unlock(&crews_lock);
+    if (!*client) COMM_TRY(SYSTEM_ALLOCATE(*client, 1));
+    (*client)->scheduler = scheduler;
+    pthread_mutex_lock(&threads_lock);
+    comm_result_t result = attach(*client);
+    pthread_mutex_unlock(&threads_lock);
     return result;
 }
 
-void proxy_stop(struct proxy *proxy) {
-    if (!proxy) return;
-    pthread_mutex_lock(&crews_lock);
-    if (proxy->is_member) leave(proxy);
-    pthread_mutex_unlock(&crews_lock);
+void proxy_thread_detach(struct proxy_client *client) {
+    if (!client) return;
+    pthread_mutex_lock(&threads_lock);
+    if (client->is_attached) detach(client);
+    pthread_mutex_unlock(&threads_lock);
 }
 
-void proxy_free(struct proxy *proxy) {
-    if (!proxy) return;
-    if (proxy->pumps->arrivals >= 0) close(proxy->pumps->arrivals);
-    proxy->pumps->arrivals = -1;
-    pthread_mutex_lock(&crews_lock);
-    release_crew(proxy->crew);
-    pthread_mutex_unlock(&crews_lock);
-    free(proxy);
+void proxy_thread_free_client(struct proxy_client *client) {
+    if (!client) return;
+    if (client->scheduler->context.socket_events >= 0)
+        close(client->scheduler->context.socket_events);
+    client->scheduler->context.socket_events = -1;
+    pthread_mutex_lock(&threads_lock);
+    release_thread(client->thread);
+    pthread_mutex_unlock(&threads_lock);
+    free(client);
 }

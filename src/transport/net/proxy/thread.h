@@ -1,27 +1,28 @@
-/* The threads that run the pumps of GPU communicators: one for each GPU of the process.
+/* The proxy threads, which move the slots of GPU communicators. A process has one for each GPU.
  *
- * It spins on a communicator while slots move or kernels are queued, and then visits it less and
- * less often. Where the processor does the copying, helpers join it for as long as large slots
- * move; or, if the rank has no cores for them, it dozes through lulls. Any thread takes any pump,
- * so the load evens out whichever channels are in use. */
+ * The thread spins on a communicator while slots move or kernels are queued, and then polls it less
+ * and less often. Where the processor copies the data, a thread pool joins in for as long as large
+ * slots move; if the rank has no cores for a pool, the thread sleeps briefly whenever traffic
+ * pauses. Any thread takes any connection, so the load evens out whichever channels are in use. */
 #ifndef COMM_TRANSPORT_NET_PROXY_THREAD_H
 #define COMM_TRANSPORT_NET_PROXY_THREAD_H
 
-#include "transport/net/proxy/connection.h"
+#include "transport/net/proxy/scheduler.h"
 
-/* One communicator's claim on those threads. */
-struct proxy;
+/* One communicator, as its proxy thread sees it. */
+struct proxy_client;
 
-/* Before any pump is added. `*started` is NULL or has been stopped, and is freed after an error
- * too. */
-comm_result_t proxy_start(struct proxy **started, struct pumps *pumps);
+/* Call this before any connection is added. `*client` is NULL or has been detached, and must be
+ * freed even after an error. */
+comm_result_t proxy_thread_attach(struct proxy_client **client, struct proxy_scheduler *scheduler);
 
-/* Both take NULL. Between the two, no thread runs the pumps, but proxy_wake may still be called. */
-void proxy_stop(struct proxy *proxy);
-void proxy_free(struct proxy *proxy);
+/* Both accept NULL. Between the two calls no proxy thread runs the scheduler, but
+ * proxy_thread_wake may still be called. */
+void proxy_thread_detach(struct proxy_client *client);
+void proxy_thread_free_client(struct proxy_client *client);
 
-/* Makes it spin again, at least until `kernels` more have ended. It costs a system call only if the
- * thread is napping. */
-void proxy_wake(struct proxy *proxy, int kernels);
+/* Makes the thread spin on this client, at least until `kernels` more have ended. It costs a system
+ * call only if the thread is asleep. */
+void proxy_thread_wake(struct proxy_client *client, int kernels);
 
 #endif

@@ -2,69 +2,69 @@
 
 #include <sched.h>
 
-/* Two proxies may have been woken onto one core, and then each adds this much to the other's hops.
- */
+/* Two proxy threads may have been woken onto one core. Each then adds this much to the latency of
+ * the other. */
 enum { YIELD_AFTER_NS = 2000 };
 
-void helpers_init(struct helpers *helpers, bool (*help)(void *context), void *context) {
-    *helpers = (struct helpers){.help = help,
+void proxy_pool_init(struct proxy_pool *pool, bool (*work)(void *context), void *context) {
+    *pool = (struct proxy_pool){.work = work,
                                 .context = context,
                                 .mutex = PTHREAD_MUTEX_INITIALIZER,
                                 .bulk_began = PTHREAD_COND_INITIALIZER};
 }
 
-void helpers_spin(int64_t idle_ns) {
+void proxy_pool_spin(int64_t idle_ns) {
     if (idle_ns < YIELD_AFTER_NS)
         system_relax();
     else
         sched_yield();
 }
 
-static bool bulk_is_over(const struct helpers *helpers) {
-    return system_now_ns() - helpers->bulk_ns > HELPER_SPIN_NS;
+static bool bulk_is_over(const struct proxy_pool *pool) {
+    return system_now_ns() - pool->bulk_ns > PROXY_POOL_SPIN_NS;
 }
 
-static void wake(struct helpers *helpers) {
-    pthread_mutex_lock(&helpers->mutex);
-    pthread_cond_broadcast(&helpers->bulk_began);
-    pthread_mutex_unlock(&helpers->mutex);
+static void wake(struct proxy_pool *pool) {
+    pthread_mutex_lock(&pool->mutex);
+    pthread_cond_broadcast(&pool->bulk_began);
+    pthread_mutex_unlock(&pool->mutex);
 }
 
-static void await_bulk(struct helpers *helpers) {
-    pthread_mutex_lock(&helpers->mutex);
-    helpers->asleep++;
-    while (!helpers->leaving && bulk_is_over(helpers))
-        pthread_cond_wait(&helpers->bulk_began, &helpers->mutex);
-    helpers->asleep--;
-    pthread_mutex_unlock(&helpers->mutex);
+static void await_bulk(struct proxy_pool *pool) {
+    pthread_mutex_lock(&pool->mutex);
+    pool->asleep++;
+    while (!pool->stopping && bulk_is_over(pool))
+        pthread_cond_wait(&pool->bulk_began, &pool->mutex);
+    pool->asleep--;
+    pthread_mutex_unlock(&pool->mutex);
 }
 
 static void *run(void *argument) {
-    struct helpers *helpers = argument;
-    for (int64_t active_ns = 0; !helpers->leaving;) {
-        if (helpers->help(helpers->context))
+    struct proxy_pool *pool = argument;
+    for (int64_t active_ns = 0; !pool->stopping;) {
+        if (pool->work(pool->context))
             active_ns = system_now_ns();
-        else if (bulk_is_over(helpers))
-            await_bulk(helpers);
+        else if (bulk_is_over(pool))
+            await_bulk(pool);
         else
-            helpers_spin(system_now_ns() - active_ns);
+            proxy_pool_spin(system_now_ns() - active_ns);
     }
     return NULL;
 }
 
-/* A helper that cannot start costs only speed. */
-void helpers_call(struct helpers *helpers, int count) {
-    if (helpers->asleep > 0) wake(helpers);
-    while (helpers->count < count && helpers->count < MAX_HELPERS &&
-           system_start_thread(&helpers->threads[helpers->count], "comm-proxy-bulk", run,
-                               helpers) == COMM_SUCCESS)
-        helpers->count++;
+/* A thread that cannot start costs only speed. */
+void proxy_pool_start(struct proxy_pool *pool, int count) {
+    if (pool->asleep > 0) wake(pool);
+    while (pool->count < count && pool->count < PROXY_POOL_MAX_THREADS &&
+           system_start_thread(&pool->threads[pool->count], "comm-proxy-bulk", run, pool) ==
+               COMM_SUCCESS)
+        pool->count++;
 }
 
-void helpers_dismiss(struct helpers *helpers) {
-    if (helpers->count == 0) return;
-    helpers->leaving = true;
-    wake(helpers);
-    while (helpers->count > 0) pthread_join(helpers->threads[--helpers->count], NULL);
-    helpers->leaving = false;
+void proxy_pool_stop(struct proxy_pool *pool) {
+    if (pool->count == 0) return;
+    pool->stopping = true;
+    wake(pool);
+    while (pool->count > 0) pthread_join(pool->threads[--pool->count], NULL);
+    pool->stopping = false;
 }

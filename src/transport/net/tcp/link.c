@@ -1,4 +1,4 @@
-/* The tcp transport: each slot's descriptor, then its payload, on the link's own socket.
+/* Each slot is sent as its descriptor and then its payload.
  *
  * The bytes form a resumable stream. Slots are written from where they lie, and are appended to the
  * stream only when they are finished, so that the stream copies little or nothing. */
@@ -21,37 +21,41 @@ enum {
     /* Slots share a call up to these limits; a longer call would hold their credit back. */
     BATCH_SLOTS = RESUMABLE_STREAM_MAX_PIECES / 2,
     BATCH_BYTES = 128 * 1024,
-    /* An acknowledgement of the last two segments may be delayed, so that much is copied instead of
-     * waited for. A few small slots are copied without asking. */
-    MOST_KEPT_BYTES = 132 * 1024,
-    UNASKED_BYTES = 16 * 1024,
-    /* A path is dead after this long with two packets in a row unanswered. Behind a window that has
-     * long been shut none are sent, and it is the receiver's beats that cease. */
+    /* The acknowledgement of the last two segments may be delayed, so up to this many bytes are
+     * copied instead of waited for. */
+    MAX_COPIED_BYTES = 132 * 1024,
+    /* Up to this many are copied without first asking the kernel what has been acknowledged. */
+    COPY_WITHOUT_POLL_BYTES = 16 * 1024,
+    /* A path is dead after this long with two packets in a row unanswered. */
     UNANSWERED_MS = 600,
-    BEATLESS_MS = 3 * SOCKET_BEAT_S * 1000,
+    /* No packets are sent once the receiver's TCP window has long been shut. The path then counts
+     * as dead when the receiver's keep-alive probes have ceased for this long. */
+    NO_KEEPALIVE_MS = 3 * SOCKET_BEAT_S * 1000,
     STATE_ESTABLISHED = 1,
 };
 
 struct tcp_link {
     const comm_transport_ring_t *ring;
-    const struct loans *loans; /* or NULL */
-    uint64_t slot;             /* the one that the stream has reached */
-    size_t offset;             /* into its descriptor and payload, taken as one */
-    bool ended, halted;
+    const struct loans *loans; /* It is NULL if all payloads are in the ring. */
+    uint64_t slot;             /* The next byte to write or read belongs to this slot. */
+    size_t offset; /* That byte is this far into the slot's descriptor and payload together. */
+    bool ended;    /* The sender has closed the socket in order. */
+    bool halted;   /* Failover has taken the socket away. */
     struct resumable_stream stream;
 
-    /* At the sender. */
-    uint64_t offered, finished;
-    uint64_t examined; /* the stream's `acknowledged` at the last examination */
-    uint32_t segments_heard;
-    int64_t stalled_ms, heard_ms; /* zero while all is well */
+    /* The rest is for the sending end. */
+    uint64_t offered, finished; /* These count slots, as `progress` does. */
+    uint64_t checked_offset;    /* This was the stream's `acknowledged` at the last health check. */
+    uint32_t segments_received; /* This was the kernel's count at the last check during a stall. */
+    int64_t stalled_ms;         /* The stall began at this time. It is zero while all is well. */
+    int64_t heard_ms;           /* During a stall, a segment last arrived at this time. */
 };
 
 static size_t wire_bytes(const comm_transport_ring_t *ring, uint64_t slot) {
     return DESCRIPTOR_BYTES + ring->slots[slot % ring->depth].bytes;
 }
 
-/* The rest of the slot's descriptor, or past that, of its payload. */
+/* Gives the rest of the slot's descriptor, or of its payload if `offset` is past that. */
 static struct iovec piece_at(const struct tcp_link *link, uint64_t slot, size_t offset) {
     const comm_transport_ring_t *ring = link->ring;
     size_t index = slot % ring->depth;
@@ -112,14 +116,15 @@ static comm_result_t finish_slot(struct tcp_link *link) {
     return COMM_SUCCESS;
 }
 
-/* Nor is a slot finished before the peer's window has admitted it. Linux soon drops what a closed
- * socket still holds back, which would fail a late receiver whose sender has exited. */
+/* A slot is not finished before the peer's TCP window has admitted it, even if it is copied. Linux
+ * soon drops what a closed socket still holds back, which would fail a late receiver whose sender
+ * has exited. */
 static comm_result_t finish_slots(struct tcp_link *link) {
     const struct resumable_stream *stream = &link->stream;
     if (link->finished == link->slot) return COMM_SUCCESS;
-    if (stream->written - stream->acknowledged > UNASKED_BYTES) poll_acknowledged(link);
+    if (stream->written - stream->acknowledged > COPY_WITHOUT_POLL_BYTES) poll_acknowledged(link);
     uint64_t end = stream->acknowledged, unknown = stream->written - end;
-    if (unknown && unknown <= MOST_KEPT_BYTES && link->slot == link->offered && !link->halted) {
+    if (unknown && unknown <= MAX_COPIED_BYTES && link->slot == link->offered && !link->halted) {
         uint64_t unsent = socket_unsent(link->ring->socket);
         end = stream->written - MIN(unsent, unknown);
     }
@@ -182,7 +187,7 @@ static comm_result_t receive_slots(struct tcp_link *link, uint64_t offered, uint
             ahead->start += ready;
             COMM_TRY(advance(link, ready));
         } else if (link->slot > *done || link->ended || link->halted) {
-            break; /* what is whole is handed over before the next system call */
+            break; /* Whole slots are delivered before the next system call. */
         } else {
             COMM_TRY(read_more(link, piece, &drained));
         }
@@ -213,95 +218,88 @@ static void tcp_destroy(void *link) {
     free(link);
 }
 
-bool tcp_is_within_slot(const void *link) { return ((const struct tcp_link *)link)->offset > 0; }
-
-void tcp_use_loans(void *link, const struct loans *loans) {
-    ((struct tcp_link *)link)->loans = loans;
+bool tcp_link_has_partial_slot(const void *link) {
+    return ((const struct tcp_link *)link)->offset > 0;
 }
 
-static comm_result_t tcp_open(void **context, const comm_transport_options_t *options,
-                              unsigned *traits) {
-    (void)context, (void)options;
-    *traits = COMM_TRANSPORT_ON_SOCKET;
-    return COMM_SUCCESS;
+void tcp_link_set_user_buffers(void *link, const struct loans *buffers) {
+    ((struct tcp_link *)link)->loans = buffers;
 }
 
 const comm_transport_t tcp_transport = {
     .version = COMM_TRANSPORT_VERSION,
     .name = "tcp",
-    .open = tcp_open,
     .create = tcp_create,
     .progress = tcp_progress,
     .destroy = tcp_destroy,
 };
 
-/* ---- Healing ---- */
+/* ---- Failover ---- */
 
-static comm_result_t tcp_halt(void *opaque, uint64_t *mark) {
+comm_result_t tcp_link_halt(void *opaque, uint64_t *resume_offset) {
     struct tcp_link *link = opaque;
     if (!link->halted && !link->ring->sending)
         COMM_TRY(resumable_stream_drain(&link->stream, link->ring->socket));
     link->halted = true;
-    *mark = link->stream.received;
+    *resume_offset = link->stream.received;
     return COMM_SUCCESS;
 }
 
-static comm_result_t tcp_reopen(void **opaque, void *context, const comm_transport_ring_t *ring,
-                                uint64_t mark, void *address) {
+comm_result_t tcp_link_reopen(void **opaque, void *context, const comm_transport_ring_t *ring,
+                              uint64_t resume_offset, void *address) {
     (void)context, (void)address;
     struct tcp_link *link = *opaque;
-    if (ring->sending && !resumable_stream_resume(&link->stream, mark))
+    if (ring->sending && !resumable_stream_resume(&link->stream, resume_offset))
         return error_set(COMM_ERROR_SYSTEM, "its connection broke, and could not be resumed");
     if (ring->sending) locate_next_byte(link);
-    link->examined = mark;
+    link->checked_offset = resume_offset;
     link->stalled_ms = 0;
     link->halted = link->ended = false;
     return COMM_SUCCESS;
 }
 
-static enum health judge_stall(struct tcp_link *link, int64_t *silent_ms) {
+static enum link_health diagnose_stall(struct tcp_link *link, int64_t *silent_ms) {
     struct tcp_info info = {.tcpi_state = STATE_ESTABLISHED};
     getsockopt(link->ring->socket, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof info});
-    if (info.tcpi_state != STATE_ESTABLISHED) return error_format("it was reset"), HEALTH_RESET;
+    if (info.tcpi_state != STATE_ESTABLISHED) return error_format("it was reset"), LINK_RESET;
     int64_t now_ms = system_now_ms();
-    if (!link->stalled_ms || info.tcpi_segs_in != link->segments_heard) link->heard_ms = now_ms;
+    if (!link->stalled_ms || info.tcpi_segs_in != link->segments_received) link->heard_ms = now_ms;
     if (!link->stalled_ms) link->stalled_ms = now_ms;
-    link->segments_heard = info.tcpi_segs_in;
-    if (now_ms >= link->heard_ms + BEATLESS_MS && info.tcpi_segs_in)
-        *silent_ms = BEATLESS_MS - SOCKET_BEAT_S * 1000;
+    link->segments_received = info.tcpi_segs_in;
+    if (now_ms >= link->heard_ms + NO_KEEPALIVE_MS && info.tcpi_segs_in)
+        *silent_ms = NO_KEEPALIVE_MS - SOCKET_BEAT_S * 1000;
     else if (MAX(info.tcpi_retransmits, info.tcpi_probes) >= 2 &&
              now_ms >= link->stalled_ms + UNANSWERED_MS)
         *silent_ms = MIN(now_ms - link->stalled_ms, 2L * UNANSWERED_MS);
     else
-        return HEALTH_WAITING;
-    return error_format("its packets got no answer"), HEALTH_SILENT;
+        return LINK_WAITING;
+    return error_format("its packets got no answer"), LINK_SILENT;
 }
 
-static enum health tcp_examine(void *opaque, int64_t *silent_ms) {
+enum link_health tcp_link_check_health(void *opaque, int64_t *silent_ms) {
     struct tcp_link *link = opaque;
     const struct resumable_stream *stream = &link->stream;
     if (resumable_stream_has_unwritten(stream) && write_slots(link) != COMM_SUCCESS)
-        return HEALTH_RESET;
+        return LINK_RESET;
     poll_acknowledged(link);
     bool is_settled = stream->acknowledged >= MAX(stream->written, stream->appended);
-    if (stream->acknowledged > link->examined || (is_settled && link->slot == link->offered)) {
-        link->examined = stream->acknowledged;
+    if (stream->acknowledged > link->checked_offset ||
+        (is_settled && link->slot == link->offered)) {
+        link->checked_offset = stream->acknowledged;
         link->stalled_ms = 0;
-        return HEALTH_SOUND;
+        return LINK_HEALTHY;
     }
-    return is_settled ? HEALTH_WAITING : judge_stall(link, silent_ms);
+    return is_settled ? LINK_WAITING : diagnose_stall(link, silent_ms);
 }
 
-static bool tcp_owes(void *opaque) {
+bool tcp_link_has_unacknowledged(void *opaque) {
     struct tcp_link *link = opaque;
     poll_acknowledged(link);
     return resumable_stream_has_unacknowledged(&link->stream);
 }
 
-static void tcp_forsake(void *opaque) {
+void tcp_link_abandon(void *opaque) {
     struct tcp_link *link = opaque;
     resumable_stream_forget_all(&link->stream);
     locate_next_byte(link);
 }
-
-const struct mender tcp_mender = {tcp_halt, tcp_reopen, tcp_examine, tcp_owes, tcp_forsake};

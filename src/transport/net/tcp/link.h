@@ -1,4 +1,4 @@
-/* The tcp transport. */
+/* One end of a link of the tcp transport, whose slots travel on the link's own socket. */
 #ifndef COMM_TRANSPORT_NET_TCP_LINK_H
 #define COMM_TRANSPORT_NET_TCP_LINK_H
 
@@ -6,12 +6,15 @@
 #include "transport/net/loans.h"
 
 extern const comm_transport_t tcp_transport;
-extern const struct mender tcp_mender;
 
-/* Makes a link of tcp_transport use `loans`, which outlive it. */
-void tcp_use_loans(void *link, const struct loans *loans);
-
-/* Whether a receiving end has a part of its next slot. */
-bool tcp_is_within_slot(const void *link);
+/* These are operations of backend.h and failover_ops.h, which describe them. */
+void tcp_link_set_user_buffers(void *link, const struct loans *buffers);
+bool tcp_link_has_partial_slot(const void *link);
+comm_result_t tcp_link_halt(void *opaque, uint64_t *resume_offset);
+comm_result_t tcp_link_reopen(void **opaque, void *context, const comm_transport_ring_t *ring,
+                              uint64_t resume_offset, void *address);
+enum link_health tcp_link_check_health(void *opaque, int64_t *silent_ms);
+bool tcp_link_has_unacknowledged(void *opaque);
+void tcp_link_abandon(void *opaque);
 
 #endif

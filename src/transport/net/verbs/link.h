@@ -7,7 +7,8 @@
 #ifndef COMM_TRANSPORT_NET_VERBS_LINK_H
 #define COMM_TRANSPORT_NET_VERBS_LINK_H
 
-#include "transport/net/verbs/setup.h"
+#include "comm_transport.h"
+#include "transport/net/verbs/instance.h"
 
 enum { MAX_FLOWS = 4 };
 
@@ -18,7 +19,7 @@ struct verbs_address {
 };
 
 struct verbs_link {
-    struct verbs_opened *context;
+    struct verbs_instance *context;
     const comm_transport_ring_t *ring;
     struct verbs_port port; /* with a hold of its own on the device */
     struct ibv_cq *completions;

@@ -255,8 +255,8 @@ static comm_result_t run(struct trial *trial, const struct verbs_choice *choice,
     return judge(trial, objector);
 }
 
-comm_result_t verbs_rails_try(struct verbs_rails *rails, const struct verbs_choice *choice,
-                              const struct network_owner *owner, int *objector) {
+comm_result_t verbs_rails_probe(struct verbs_rails *rails, const struct verbs_choice *choice,
+                                const struct network_owner *owner, int *objector) {
     *objector = NO_RANK;
     if (owner->plan->host_count > 1) list_rails(rails, owner->plan);
     if (rails->count == 0) return COMM_SUCCESS;

@@ -4,7 +4,7 @@
 #ifndef COMM_TRANSPORT_NET_VERBS_RAILS_H
 #define COMM_TRANSPORT_NET_VERBS_RAILS_H
 
-#include "transport/net/network.h"
+#include "transport/net/types.h"
 #include "transport/net/verbs_choice.h"
 
 enum { VERBS_MAX_RAILS = 32 };
@@ -20,8 +20,8 @@ struct verbs_rails {
 
 /* Called by every rank. If no packet passed at all, `*objector` is a rank whose own were lost, and
  * the pending message says how; else it is NO_RANK. */
-comm_result_t verbs_rails_try(struct verbs_rails *rails, const struct verbs_choice *choice,
-                              const struct network_owner *owner, int *objector);
+comm_result_t verbs_rails_probe(struct verbs_rails *rails, const struct verbs_choice *choice,
+                                const struct network_owner *owner, int *objector);
 void verbs_rails_free(struct verbs_rails *rails);
 
 /* The NIC of the own end of a link, or NULL for any. The two ends choose alike. */

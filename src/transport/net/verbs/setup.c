@@ -1,4 +1,3 @@
-/* The verbs transport: makes, connects and heals the links of verbs_link.h. */
 #include "transport/net/verbs/setup.h"
 
 #include "base/error.h"
@@ -6,14 +5,11 @@
 #include "base/system.h"
 #include "control/sockets.h"
 #include "transport/net/verbs/link.h"
-#include <arpa/inet.h>
 #include <errno.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/param.h>
-#include <sys/resource.h>
 #include <sys/socket.h>
 
 enum {
@@ -53,7 +49,7 @@ static void verbs_destroy(void *opaque) {
     free(link);
 }
 
-static const struct verbs_candidate *pick_port(struct verbs_opened *context,
+static const struct verbs_candidate *pick_port(struct verbs_instance *context,
                                                const comm_transport_ring_t *ring) {
     const struct verbs_candidate *picked =
         verbs_choice_pick(&context->choice, ring->device, ring->channel);
@@ -196,11 +192,11 @@ static comm_result_t verbs_establish(void *opaque) {
     return link->probe_ms ? verbs_link_probe(link) : COMM_SUCCESS;
 }
 
-/* ---- Healing ---- */
+/* ---- Failover ---- */
 
 /* Whatever the device has acknowledged has its completion by the time that the queues have stopped.
  * And once memory is deregistered no write to it is under way, so none needs a flush. */
-static comm_result_t verbs_halt(void *opaque, uint64_t *mark) {
+comm_result_t verbs_setup_halt(void *opaque, uint64_t *resume_offset) {
     struct verbs_link *link = opaque;
     comm_result_t result = COMM_SUCCESS;
     if (!link->is_halted) {
@@ -211,119 +207,48 @@ static comm_result_t verbs_halt(void *opaque, uint64_t *mark) {
         release_device(link);
         if (!link->ring->sending) link->finished = link->arrived;
     }
-    *mark = link->arrived;
+    *resume_offset = link->arrived;
     return result == COMM_ERROR_TIMEOUT ? COMM_SUCCESS : result;
 }
 
-static comm_result_t verbs_reopen(void **opaque, void *context, const comm_transport_ring_t *ring,
-                                  uint64_t mark, void *address) {
+comm_result_t verbs_setup_reopen(void **opaque, void *context, const comm_transport_ring_t *ring,
+                                 uint64_t resume_offset, void *address) {
     struct verbs_link *old = *opaque;
-    if (ring->sending && (mark < (old ? old->finished : 0) || mark > (old ? old->posted : 0)))
+    if (ring->sending &&
+        (resume_offset < (old ? old->finished : 0) || resume_offset > (old ? old->posted : 0)))
         return error_set(COMM_ERROR_SYSTEM, "its connection broke, and could not be resumed");
     COMM_TRY(create_from(
         opaque,
         (struct verbs_link){context, ring, .credit = old ? old->credit : ring->depth,
                             .offered = old ? old->offered : 0, .most_tries = RECONNECT_TRIES,
-                            .first = mark, .probe_ms = ring->sending ? -1 : 0},
+                            .first = resume_offset, .probe_ms = ring->sending ? -1 : 0},
         address));
     free(old);
     return COMM_SUCCESS;
 }
 
 /* Faults show in `progress`. But a sender that waits for credit hears of one only by its socket. */
-static enum health verbs_examine(void *opaque, int64_t *silent_ms) {
+enum link_health verbs_setup_check_health(void *opaque, int64_t *silent_ms) {
     struct verbs_link *link = opaque;
     if (link->silent_since_ms) *silent_ms = system_now_ms() - link->silent_since_ms;
     bool has_moved = link->finished > link->examined;
     link->examined = link->finished;
     if (!has_moved && !link->is_halted && link->finished == link->credit)
         socket_watch_host(link->ring->socket);
-    return has_moved || link->finished >= MIN(link->offered, link->credit) ? HEALTH_SOUND
-                                                                           : HEALTH_WAITING;
+    return has_moved || link->finished >= MIN(link->offered, link->credit) ? LINK_HEALTHY
+                                                                           : LINK_WAITING;
 }
 
-static void verbs_forsake(void *opaque) {
+void verbs_setup_abandon(void *opaque) {
     struct verbs_link *link = opaque;
     link->finished = link->posted;
-}
-
-const struct mender verbs_mender = {verbs_halt, verbs_reopen, verbs_examine, NULL, verbs_forsake};
-
-/* ---- The context ---- */
-
-/* Only a trial tells, because a privileged process is exempt from the limit. */
-static comm_result_t try_memlock(const struct verbs_port *port, size_t bytes) {
-    struct rlimit limit;
-    if (bytes == 0 || getrlimit(RLIMIT_MEMLOCK, &limit) != 0 || limit.rlim_cur / 2 >= bytes)
-        return COMM_SUCCESS;
-    void *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (memory == MAP_FAILED) return error_from_errno("cannot map %zu bytes", bytes);
-    struct ibv_mr *region;
-    comm_result_t result = verbs_register(&region, port, memory, -1, bytes, 0, false);
-    if (region) verbs.dereg_mr(region);
-    munmap(memory, bytes);
-    return result;
-}
-
-/* A driver that knows dma-bufs gets as far as rejecting the descriptor. */
-static bool takes_dma_buf(const struct verbs_device *device) {
-    return verbs.reg_dmabuf_mr && !verbs.reg_dmabuf_mr(device->domain, 0, 4096, 0, -1, 0) &&
-           errno == EBADF;
-}
-
-/* With nvidia-peermem, or nv_peer_mem before it, GPU memory registers like any other. */
-static bool takes_gpu_pointer(void) {
-    return verbs_sysfs_has("module/nvidia_peermem") ||
-           verbs_sysfs_has("kernel/mm/memory_peers/nv_mem*");
-}
-
-static comm_result_t survey(const struct verbs_opened *context, unsigned *traits,
-                            size_t ring_bytes) {
-    static atomic_bool has_warned;
-    const struct verbs_choice *choice = &context->choice;
-    COMM_TRY(try_memlock(&verbs_choice_pick(choice, NULL, 0)->port, ring_bytes));
-    *traits = COMM_TRANSPORT_DMA_BUF | (takes_gpu_pointer() ? COMM_TRANSPORT_GPU_POINTER : 0);
-    for (int i = 0; i < choice->count; i++) {
-        const struct verbs_port *port = &choice->candidates[i].port;
-        if (choice->candidates[i].state != VERBS_USABLE) continue;
-        if (!takes_dma_buf(port->device)) *traits &= ~COMM_TRANSPORT_DMA_BUF;
-        log_info(context->rank, "verbs: %s port %d is usable: %s, GID %d, MTU %d, %d Gb/s",
-                 port->device->name, port->number, port->endpoint.is_roce ? "RoCE" : "InfiniBand",
-                 port->gid_index, 128 << port->endpoint.mtu, port->gigabits_s);
-    }
-    if (choice->refused_gigabits_s > choice->fastest_gigabits_s &&
-        !atomic_exchange(&has_warned, true))
-        log_warn(context->rank, "verbs uses ports of %d Gb/s and not of %d Gb/s, because %s",
-                 choice->fastest_gigabits_s, choice->refused_gigabits_s, choice->refusal);
-    return COMM_SUCCESS;
-}
-
-static void verbs_close(void *opaque) {
-    struct verbs_opened *context = opaque;
-    verbs_choice_close(&context->choice);
-    free(context);
-}
-
-comm_result_t verbs_open(void **opened, unsigned *traits, const struct settings *settings, int rank,
-                         size_t ring_bytes) {
-    struct verbs_opened *context;
-    COMM_TRY(SYSTEM_ALLOCATE(context, 1));
-    context->rank = rank;
-    if (verbs_is_absent()) *traits = COMM_TRANSPORT_ABSENT;
-    comm_result_t result = verbs_choice_open(&context->choice, settings);
-    if (result == COMM_SUCCESS) result = survey(context, traits, ring_bytes);
-    if (result == COMM_SUCCESS)
-        *opened = context;
-    else
-        verbs_close(context);
-    return result;
 }
 
 const comm_transport_t verbs_transport = {
     .version = COMM_TRANSPORT_VERSION,
     .address_bytes = sizeof(struct verbs_address),
     .name = "verbs",
-    .close = verbs_close,
+    .close = verbs_instance_close,
     .create = verbs_create,
     .connect = verbs_connect,
     .progress = verbs_link_progress,
