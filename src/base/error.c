@@ -1,6 +1,5 @@
 #include "base/error.h"
-#include "base/log.h"
-#include "base/nccl_variables.h"
+#include "base/nccl_names.h"
 #include <errno.h>
 #include <pthread.h>
 #include <stdarg.h>
@@ -23,7 +22,7 @@ __attribute__((constructor)) static void watch_forks(void) {
 __attribute__((format(printf, 1, 0))) static void set_pending(const char *format, va_list values) {
     char message[ERROR_MESSAGE_BYTES] = "";
     vsnprintf(message, sizeof message, format, values);
-    nccl_settings_rename(message, sizeof message);
+    nccl_names_substitute(message, sizeof message);
     memcpy(pending, message, sizeof pending);
     pending_was_printed = false;
 }

@@ -2,9 +2,8 @@
 #ifndef COMM_BASE_ERROR_H
 #define COMM_BASE_ERROR_H
 
+#include "base/log.h"
 #include "comm.h"
-
-enum { ERROR_MESSAGE_BYTES = 2048, NO_RANK = -1 };
 
 #define COMM_TRY(call)                                                                             \
     do {                                                                                           \

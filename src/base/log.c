@@ -1,6 +1,5 @@
 #include "base/log.h"
-#include "base/error.h"
-#include "base/nccl_variables.h"
+#include "base/nccl_names.h"
 #include "base/text.h"
 #include <errno.h>
 #include <fcntl.h>
@@ -68,7 +67,7 @@ __attribute__((format(printf, 3, 0))) static void log_line(enum log_level level,
     int saved_errno = errno, descriptor = file;
     char text[ERROR_MESSAGE_BYTES], line[2 * ERROR_MESSAGE_BYTES];
     vsnprintf(text, sizeof text, format, values);
-    nccl_settings_rename(text, sizeof text);
+    nccl_names_substitute(text, sizeof text);
     if (level == LOG_WARN) roster_explain(speaker, text, sizeof text);
     write_prefix(line, sizeof line, rank);
     text_append_printable(line, sizeof line, text);

@@ -4,6 +4,8 @@
 
 #include "base/roster.h"
 
+enum { ERROR_MESSAGE_BYTES = 2048 };
+
 enum log_level { LOG_NONE, LOG_WARN, LOG_INFO, LOG_CALLS };
 
 /* Process-wide; settings_load sets them. With a file, only warnings go to standard error too. */

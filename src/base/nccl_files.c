@@ -1,7 +1,6 @@
-/* NCCL's configuration files: lines of NAME=value, as editors and shell habits leave them. */
-#include "base/error.h"
+#include "base/nccl_files.h"
 #include "base/log.h"
-#include "base/nccl_variables.h"
+#include "base/nccl_table.h"
 #include "base/text.h"
 #include <errno.h>
 #include <fcntl.h>

@@ -1,9 +1,9 @@
 #include "base/roster.h"
-#include "base/error.h"
-#include "base/system.h"
 #include "base/text.h"
+#include "comm.h"
 #include <ctype.h>
 #include <limits.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -60,10 +60,8 @@ static int launchers_rank(void) {
 }
 
 struct actor actor_of_process(void) {
-    struct actor actor = {.process = system_process_token(),
-                          .job_rank = launchers_rank(),
-                          .pid = getpid(),
-                          .device = COMM_DEVICE_HOST};
+    struct actor actor = {
+        .job_rank = launchers_rank(), .pid = getpid(), .device = COMM_DEVICE_HOST};
     char host[HOST_NAME_MAX + 1] = "";
     gethostname(host, sizeof host - 1);
     text_append_printable(actor.host, sizeof actor.host, host);

@@ -6,7 +6,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-enum { LABEL_BYTES = 72, ACTOR_TEXT_BYTES = 144 };
+enum { NO_RANK = -1, LABEL_BYTES = 72, ACTOR_TEXT_BYTES = 144 };
 
 /* A rank of the job: one process's use of one GPU, in however many communicators. It travels as it
  * is. */
@@ -40,7 +40,7 @@ static inline bool actors_are_one(const struct actor *a, const struct actor *b) 
     return a->process == b->process && a->seat == b->seat;
 }
 
-/* What the process knows by itself. The job rank is the launcher's, or NO_RANK. */
+/* Fills in the host, the process id, and the job rank, which is the launcher's or NO_RANK. */
 struct actor actor_of_process(void);
 
 #endif

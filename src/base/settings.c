@@ -1,7 +1,8 @@
+#include "base/settings.h"
 #include "base/error.h"
-#include "base/log.h"
+#include "base/nccl_files.h"
+#include "base/nccl_table.h"
 #include "base/nccl_variables.h"
-#include "base/settings_table.h"
 #include <ctype.h>
 #include <pthread.h>
 #include <stdatomic.h>
@@ -19,6 +20,7 @@ static const char *const p2p_levels[] = {"switch", "nvlink", "socket", "host", N
 static const char *const nic_levels[] = {"switch", "socket", "host", NULL};
 static const char *const transports[] = {"p2p", "shm", "tcp", "verbs", "plugin", NULL};
 
+#define SPACES " \t\r\n"
 #define FIELD(field) offsetof(struct settings, field)
 
 const struct setting settings_table[] = {
@@ -111,7 +113,7 @@ enum { SETTING_COUNT = sizeof settings_table / sizeof *settings_table - 1, NAME_
 static pthread_mutex_t defaults_lock = PTHREAD_MUTEX_INITIALIZER;
 static char defaults[SETTING_COUNT][SETTING_TEXT_BYTES];
 
-static bool is_blank(const char *text) { return !text || !text[strspn(text, " \t\r\n")]; }
+static bool is_blank(const char *text) { return !text || !text[strspn(text, SPACES)]; }
 
 static const struct setting *find_setting(const char *name) {
     for (const struct setting *setting = settings_table; setting->name; setting++)
@@ -119,7 +121,23 @@ static const struct setting *find_setting(const char *name) {
     return NULL;
 }
 
-/* Levenshtein's, with `typed` in any case. */
+comm_result_t settings_parse(struct settings *settings, const struct setting *setting,
+                             const char *text) {
+    text += strspn(text, SPACES);
+    size_t length = strlen(text);
+    while (length > 0 && strchr(SPACES, text[length - 1])) length--;
+    if (length >= SETTING_TEXT_BYTES)
+        return error_set(COMM_ERROR_ARGUMENT, "%s is too long: it accepts at most %d characters",
+                         setting->name, SETTING_TEXT_BYTES - 1);
+    char trimmed[SETTING_TEXT_BYTES], accepted[128];
+    snprintf(trimmed, sizeof trimmed, "%.*s", (int)length, text);
+    if (setting_parse(setting, trimmed, (char *)settings + setting->offset)) return COMM_SUCCESS;
+    setting_describe_values(setting, accepted, sizeof accepted);
+    return error_set(COMM_ERROR_ARGUMENT, "%s=\"%s\" is not valid: it accepts %s", setting->name,
+                     trimmed, accepted);
+}
+
+/* The Levenshtein distance, for which `typed` may be in any case. */
 static int edit_distance(const char *typed, const char *name) {
     int row[NAME_BYTES], length = (int)strnlen(name, NAME_BYTES - 1);
     for (int j = 0; j < NAME_BYTES; j++) row[j] = j;
@@ -153,7 +171,7 @@ static void warn_of_unknown_names(void) {
     }
 }
 
-/* Under the lock. */
+/* The caller holds defaults_lock. */
 static const char *fallback_of(int index) {
     return is_blank(defaults[index]) ? settings_table[index].built_in : defaults[index];
 }
@@ -180,7 +198,7 @@ static void take_nccls_topo_file(struct settings *settings) {
 }
 
 void settings_log(const struct settings *settings, int rank) {
-    if (settings->like_nccl) nccl_settings_log(rank);
+    if (settings->like_nccl) nccl_variables_log(rank);
     pthread_mutex_lock(&defaults_lock);
     for (int i = 0; i < SETTING_COUNT; i++)
         if (strcmp(text_of(i), settings_table[i].built_in) != 0 &&
@@ -193,9 +211,10 @@ static comm_result_t load_setting(struct settings *settings, int index) {
     const struct setting *setting = &settings_table[index];
     char translated[SETTING_TEXT_BYTES] = "";
     if (settings->like_nccl && is_blank(getenv(setting->name)))
-        COMM_TRY(nccl_settings_translate(setting->name, translated));
+        COMM_TRY(nccl_variables_translate(setting, translated));
     else
-        nccl_settings_disown(setting->name);
+        nccl_variables_override(setting->name);
+    settings->infers_reproducible |= *translated && setting->offset == FIELD(reproducible);
     return settings_parse(settings, setting, *translated ? translated : text_of(index));
 }
 
@@ -228,7 +247,7 @@ comm_result_t settings_set_default(const char *name, const char *value) {
         return error_set(COMM_ERROR_ARGUMENT, "%s is not a setting. Did you mean %s?", name,
                          nearest_name(name));
     struct settings trial = {0};
-    value = is_blank(value) ? "" : value + strspn(value, " \t\r\n");
+    value = is_blank(value) ? "" : value + strspn(value, SPACES);
     if (*value) COMM_TRY(settings_parse(&trial, setting, value));
     if (trial.like_nccl) nccl_files_read();
     pthread_mutex_lock(&defaults_lock);

@@ -2,9 +2,8 @@
 #ifndef COMM_BASE_SETTINGS_H
 #define COMM_BASE_SETTINGS_H
 
+#include "base/setting_values.h"
 #include "comm.h"
-#include <stdbool.h>
-#include <stdint.h>
 
 /* What COMM_ALGO accepts. Each word stands for some rows of the table of algorithms. */
 enum algorithm_family {
@@ -27,21 +26,11 @@ enum transport {
     TRANSPORT_NETWORK = TRANSPORT_TCP | TRANSPORT_VERBS | TRANSPORT_PLUGIN
 };
 
-enum { SETTING_TEXT_BYTES = 512 };
-
-enum tristate { TRISTATE_OFF, TRISTATE_ON, TRISTATE_AUTO };
-
 /* How far apart two GPUs may be and still use p2p. */
 enum p2p_level { P2P_LEVEL_SWITCH, P2P_LEVEL_NVLINK, P2P_LEVEL_SOCKET, P2P_LEVEL_HOST };
 
 /* The same for a GPU and a NIC that reaches its memory. */
 enum nic_level { NIC_LEVEL_SWITCH, NIC_LEVEL_SOCKET, NIC_LEVEL_HOST };
-
-/* Added to an index into a port's table of partitions, where a key could stand. */
-enum { PARTITION_BY_INDEX = 1 << 16 };
-
-/* The duration "forever". A time may be added to it without overflow. */
-#define SETTING_FOREVER_MS (INT64_MAX / 2)
 
 /* Plain data. Empty text means unset, and a duration of zero means off. */
 struct settings {
@@ -85,6 +74,9 @@ struct settings {
      * `ib_traffic_class` and `ib_service_level` the port's link layer uses, if that one is -1. */
     int traffic_class;
 
+    /* Whether `reproducible` is on only because NCCL's variables ask for a fixed order. */
+    bool infers_reproducible;
+
     /* Set once the ranks have agreed. */
     int denied_transports; /* within a host: those of `transports` that this rank does not allow */
     bool compares_bytes;   /* in collectives that only move data, and not types */
@@ -101,12 +93,12 @@ void settings_log(const struct settings *settings, int rank);
 /* What comm_set_default does. */
 comm_result_t settings_set_default(const char *name, const char *value);
 
-/* Whether a device passes a list such as "eth,ib" (prefixes), "=eth0" (whole names), "^docker"
- * (all but) or "mlx5_0:1" (with a port; pass 0 for a device without ports). "" passes all. */
-bool settings_list_matches(const char *list, const char *name, int port);
+/* Every setting, and then a row with a NULL name. The manual is made from it too. */
+extern const struct setting settings_table[];
 
-/* Splits "host:port" or "[IPv6]:port". False if `text` is neither. */
-bool settings_split_host_port(const char *text, char host[SETTING_TEXT_BYTES], int *port);
+/* Stores `text` in the setting's field, or fails with its name and what it accepts. */
+comm_result_t settings_parse(struct settings *settings, const struct setting *setting,
+                             const char *text);
 
 const char *settings_protocol_name(enum protocol protocol);
 const char *settings_transport_name(enum transport transport);

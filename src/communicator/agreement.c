@@ -4,14 +4,16 @@
 #include "base/system.h"
 
 struct wishes {
-    int32_t algorithm, protocol, reproducible;
-    int32_t transports, p2p_level, max_blocks, like_nccl, padding;
+    int32_t algorithm, protocol, reproducible, infers_reproducible;
+    int32_t transports, p2p_level, max_blocks, like_nccl;
     uint64_t unfollowed; /* of NCCL's variables */
 };
 
+/* A rank that only infers reproducible mode from NCCL's variables need not agree with any other. */
 static const char *first_difference(const struct wishes *a, const struct wishes *b) {
     if (a->algorithm != b->algorithm) return "COMM_ALGO";
     if (a->protocol != b->protocol) return "COMM_PROTO";
+    if (a->infers_reproducible || b->infers_reproducible) return NULL;
     return a->reproducible != b->reproducible ? "COMM_REPRODUCIBLE" : NULL;
 }
 
@@ -24,6 +26,7 @@ static void yield_to(struct settings *own, const struct wishes *other) {
     if (reach_of(other->p2p_level) < reach_of(own->p2p_level)) own->p2p_level = other->p2p_level;
     if (other->max_blocks > 0 && (own->max_blocks <= 0 || other->max_blocks < own->max_blocks))
         own->max_blocks = other->max_blocks;
+    own->reproducible |= other->reproducible;
     own->compares_bytes |= other->like_nccl;
 }
 
@@ -47,15 +50,10 @@ static void warn(const struct comm *comm, const struct wishes *all) {
 
 static comm_result_t compare(struct comm *comm, struct wishes *all) {
     struct settings *own = &comm->settings;
-    all[comm->rank] = (struct wishes){own->algorithm,
-                                      own->protocol,
-                                      own->reproducible,
-                                      own->transports,
-                                      own->p2p_level,
-                                      own->max_blocks,
-                                      own->like_nccl,
-                                      0,
-                                      own->like_nccl ? nccl_settings_unfollowed() : 0};
+    all[comm->rank] = (struct wishes){
+        own->algorithm,           own->protocol,   own->reproducible,
+        own->infers_reproducible, own->transports, own->p2p_level,
+        own->max_blocks,          own->like_nccl,  own->like_nccl ? nccl_settings_unfollowed() : 0};
     COMM_TRY(bootstrap_all_gather(comm->peers, all, sizeof *all));
     own->denied_transports = ~own->transports & (TRANSPORT_P2P | TRANSPORT_SHM);
     for (int rank = 0; rank < comm->nranks; rank++) {

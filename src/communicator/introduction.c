@@ -58,6 +58,7 @@ static void find_own_actor(struct comm *comm, const struct card *cards) {
 static comm_result_t describe_self(const struct comm *comm, struct card *card) {
     COMM_TRY(system_random(&card->identity, sizeof card->identity));
     card->actor = actor_of_process();
+    card->actor.process = system_process_token();
     card->actor.device = comm->gpu.device;
     if (*comm->settings.host_id) {
         *card->actor.host = '\0';

@@ -2,7 +2,8 @@
  *
  * With --manual, the program rewrites their tables in docs/nccl.md instead. */
 #include "base/error.h"
-#include "base/nccl_variables.h"
+#include "base/nccl_algo.h"
+#include "base/nccl_table.h"
 #include "support/fault.h"
 #include "support/outcome.h"
 #include <stdio.h>
@@ -63,6 +64,17 @@ static void variables_stand_for_settings(void **state) {
         {"NCCL_P2P_LEVEL=0 NCCL_IB_DISABLE=1", "COMM_TRANSPORT=^verbs,^p2p"},
         {"NCCL_NET_GDR_LEVEL=PHB", "COMM_GPU_DIRECT_LEVEL=socket"},
         {"NCCL_NET_GDR_LEVEL=LOC", "COMM_GPU_DIRECT=0"},
+        {"NCCL_P2P_LEVEL=NVB", "COMM_P2P_LEVEL=nvlink"},
+        {"NCCL_P2P_LEVEL=C2C", "COMM_P2P_LEVEL=nvlink"},
+        {"NCCL_P2P_LEVEL=PXN", "COMM_P2P_LEVEL=switch"},
+        {"NCCL_P2P_LEVEL=0x3", "COMM_P2P_LEVEL=socket"},
+        {"NCCL_NET_GDR_LEVEL=P2C", "COMM_GPU_DIRECT_LEVEL=switch"},
+        {"NCCL_NET_GDR_LEVEL=NVL", "COMM_GPU_DIRECT=0"},
+        {"NCCL_NET_GDR_LEVEL=99", "COMM_GPU_DIRECT_LEVEL=host"},
+        {"NCCL_IB_TC=0x20", "COMM_IB_TRAFFIC_CLASS=32"},
+        {"NCCL_IB_GID_INDEX=3;", "COMM_IB_GID_INDEX=3"},
+        {"NCCL_IB_GID_INDEX=-2", "NCCL_IB_GID_INDEX=-2 changes no setting"},
+        {"NCCL_IB_TIMEOUT=22s", "COMM_OUTAGE_LIMIT=120259ms"},
         {"NCCL_IB_TIMEOUT=22", "COMM_OUTAGE_LIMIT=120259ms"},
         {"NCCL_IB_TIMEOUT=14", "NCCL_IB_TIMEOUT=14 changes no setting"},
         {"NCCL_SOCKET_RETRY_CNT=100", "COMM_OUTAGE_LIMIT=505000ms"},
@@ -82,6 +94,95 @@ static void variables_stand_for_settings(void **state) {
     for (int i = 0; i < COUNT_OF(cases); i++) expect_logged(cases[i][0], cases[i][1]);
 }
 
+static void nccl_algo_is_read_for_each_collective(void **state) {
+    static const char *const pinned[] = {"Ring",
+                                         "allreduce:tree",
+                                         "ring,tree;allreduce:tree",
+                                         "^nvls;AllReduce:Tree;",
+                                         " ring , tree ; allreduce : tree ",
+                                         "tree;allgather:ring,pat",
+                                         "tree,pat",
+                                         "allreduce:^ring,nvls,nvlstree,collnetchain,collnetdirect",
+                                         "reducescatter:ring,tree",
+                                         "ring,ring"};
+    static const char *const unpinned[] = {"",
+                                           "^NVLS",
+                                           "ring,tree",
+                                           "allgather:ring",
+                                           "allreduce:^tree",
+                                           "ring;allreduce:ring,tree",
+                                           "broadcast:ring;allreduce:",
+                                           "novel",
+                                           ";:^,"};
+    for (int i = 0; i < COUNT_OF(pinned); i++)
+        if (!nccl_algo_find_pin(pinned[i])) fail_msg("%s pins nothing", pinned[i]);
+    for (int i = 0; i < COUNT_OF(unpinned); i++)
+        if (nccl_algo_find_pin(unpinned[i])) fail_msg("%s pins a reduction", unpinned[i]);
+}
+
+#define VLLMS_PINS "NCCL_ALGO=ring,tree;allreduce:tree NCCL_MIN_NCHANNELS=1 NCCL_MAX_NCHANNELS=1"
+
+static void a_pin_that_asks_for_fixed_bits_is_no_cap(void **state) {
+    expect_logged(VLLMS_PINS, "COMM_REPRODUCIBLE=1");
+    assert_null(strstr(job_stderr(0), "COMM_MAX_BLOCKS"));
+    expect_logged(VLLMS_PINS " NCCL_MAX_CTAS=8", "NCCL_MAX_CTAS=8 stands for COMM_MAX_BLOCKS=8");
+    expect_logged(VLLMS_PINS " COMM_REPRODUCIBLE=0", "COMM_MAX_BLOCKS=1");
+    expect_logged("NCCL_MIN_NCHANNELS=1 NCCL_MAX_NCHANNELS=1", "COMM_MAX_BLOCKS=1");
+    expect_logged("NCCL_ALGO=allreduce:tree NCCL_MIN_NCHANNELS=8 NCCL_MAX_NCHANNELS=8",
+                  "COMM_REPRODUCIBLE=1");
+    assert_null(strstr(job_stderr(0), "COMM_MAX_BLOCKS"));
+    expect_logged("NCCL_ALGO=Ring NCCL_MIN_NCHANNELS=12 NCCL_MAX_NCHANNELS=12",
+                  "COMM_MAX_BLOCKS=12");
+    expect_logged("NCCL_ALGO=Tree NCCL_MAX_CTAS=1", "COMM_MAX_BLOCKS=1");
+}
+
+static void pin_the_last_rank(int rank, const void *unused) {
+    if (rank < 3) return;
+    setenv("NCCL_ALGO", "ring,tree;allreduce:tree", 1);
+    setenv("NCCL_MIN_NCHANNELS", "1", 1);
+    setenv("NCCL_MAX_NCHANNELS", "1", 1);
+}
+
+static void sum_in_rank_order(struct rank *rank) {
+    struct batch *batch = batch_create(rank, 32 * MIB);
+    batch->in_rank_order = true;
+    comm_t comm = rank_connect(rank, rank->count, NULL), child;
+    CHECK_OK(comm_split(comm, 0, 0, &child, NULL));
+    for (size_t count = 10; count <= 100000; count *= 100) {
+        batch_draw(batch, comm, CALL_ALL_REDUCE, COMM_FLOAT32, COMM_SUM, 9 * count, count);
+        batch_draw(batch, child, CALL_REDUCE_SCATTER, COMM_FLOAT32, COMM_SUM, count, count);
+        batch_run(batch);
+    }
+    rank_leave(rank, child);
+    rank_leave(rank, comm);
+    batch_destroy(batch);
+}
+
+static void pins_on_one_rank_give_all_ranks_fixed_bits(void **state) {
+    for (int hosts = 1; hosts <= 2; hosts++)
+        job_run(&(struct job){sum_in_rank_order, NULL, 4, JOB_PROCESSES, hosts, "COMM_LIKE_NCCL=1",
+                              .prepare = pin_the_last_rank});
+}
+
+static void a_value_that_nccl_goes_on_after_gets_one_warning_a_job(void **state) {
+    static const char *const cases[] = {
+        "NCCL_IB_TC=many",        "NCCL_IB_TC=300",     "NCCL_IB_SL=16",
+        "NCCL_IB_TIMEOUT=long",   "NCCL_P2P_LEVEL=far", "NCCL_P2P_LEVEL=-1",
+        "NCCL_NET_GDR_LEVEL=NET", "NCCL_MAX_CTAS=x",    "NCCL_MAX_NCHANNELS=99999999999",
+        "NCCL_IB_PKEY_VALUE=0",   "NCCL_IB_PKEY=70000", "NCCL_IB_GID_INDEX=auto"};
+    for (int i = 0; i < COUNT_OF(cases); i++) {
+        const char *printed = run_with(exercise, cases[i], NULL);
+        expect(printed, "is not valid, and is ignored");
+        expect(printed, strndupa(cases[i], strcspn(cases[i], "=")));
+        assert_int_equal(count_occurrences(printed, "\n"), 1);
+    }
+}
+
+static void nccl_debug_version_prints_one_line(void **state) {
+    assert_int_equal(
+        count_occurrences(run_with(exercise, "NCCL_DEBUG=VERSION", NULL), "in place of NCCL\n"), 1);
+}
+
 static void our_settings_win_and_tuning_is_quiet(void **state) {
     assert_string_equal(
         run_with(exercise,
@@ -93,9 +194,8 @@ static void our_settings_win_and_tuning_is_quiet(void **state) {
 }
 
 static void errors_name_the_variable_that_was_set(void **state) {
-    expect(run_with(be_refused, "NCCL_IB_TC=many", NULL), "NCCL_IB_TC=\"many\" is not valid");
-    expect(run_with(be_refused, "NCCL_IB_TIMEOUT=long", NULL), "NCCL_IB_TIMEOUT=\"long\"");
-    expect(run_with(be_refused, "NCCL_P2P_LEVEL=far", NULL), "NCCL_P2P_LEVEL=\"far\"");
+    expect(run_with(be_refused, "NCCL_COMM_ID=nowhere", NULL),
+           "NCCL_COMM_ID=\"nowhere\" is not valid");
     expect(run_with(be_refused, "COMM_SOCKET_IFNAME= NCCL_SOCKET_IFNAME==absent0", NULL),
            "NCCL_SOCKET_IFNAME=\"=absent0\" matches no interface");
 }
@@ -151,14 +251,14 @@ static void a_bad_file_gets_a_warning(void **state) {
 
 /* ---- The manual ---- */
 
-#define BEGIN "<!-- Made from src/base/nccl_variables.c by `make settings-manual`: begin -->\n"
+#define BEGIN "<!-- Made from src/base/nccl_table.c by `make settings-manual`: begin -->\n"
 #define END "<!-- end -->\n"
 
 static void write_tables(FILE *file) {
     fputs("\n| Takes effect | Stands for | Note |\n|---|---|---|\n", file);
     for (const struct nccl_variable *row = nccl_followed; row->name; row++)
-        fprintf(file, row->ours ? "| `%s` | `%s` | %s |\n" : "| `%s` | %s| %s |\n", row->name,
-                row->ours ? row->ours : "", row->note);
+        fprintf(file, row->setting ? "| `%s` | `%s` | %s |\n" : "| `%s` | %s| %s |\n", row->name,
+                row->setting ? row->setting : "", row->note);
     fputs("\n| Gets one warning a job | Unless it is | Because |\n|---|---|---|\n", file);
     for (const struct nccl_variable *row = nccl_unfollowed; row->name; row++)
         fprintf(file, "| `%s` | %s | %s |\n", row->name, row->word, row->note);
@@ -196,6 +296,11 @@ int main(int count, char **arguments) {
     }
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(variables_stand_for_settings),
+        cmocka_unit_test(nccl_algo_is_read_for_each_collective),
+        cmocka_unit_test(a_pin_that_asks_for_fixed_bits_is_no_cap),
+        cmocka_unit_test(pins_on_one_rank_give_all_ranks_fixed_bits),
+        cmocka_unit_test(a_value_that_nccl_goes_on_after_gets_one_warning_a_job),
+        cmocka_unit_test(nccl_debug_version_prints_one_line),
         cmocka_unit_test(our_settings_win_and_tuning_is_quiet),
         cmocka_unit_test(errors_name_the_variable_that_was_set),
         cmocka_unit_test(what_is_not_followed_gets_one_warning_a_job),

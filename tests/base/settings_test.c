@@ -3,7 +3,7 @@
  * With --manual, the program prints docs/settings.md instead. */
 #include "base/error.h"
 #include "base/log.h"
-#include "base/settings_table.h"
+#include "base/settings.h"
 #include "support/fault.h"
 #include "support/job.h"
 #include <stdio.h>
@@ -132,7 +132,7 @@ static void write_manual(FILE *file) {
         file);
     for (const struct setting *setting = settings_table; setting->name; setting++) {
         char accepted[128];
-        settings_describe_values(setting, accepted, sizeof accepted);
+        setting_describe_values(setting, accepted, sizeof accepted);
         fprintf(file, "| `%s` | %s | %s | %s |\n", setting->name,
                 *setting->built_in ? setting->built_in : "unset", accepted, setting->help);
     }

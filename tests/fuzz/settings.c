@@ -1,7 +1,7 @@
 /* Any text as the value of every setting, as a device list and as a setting's name. */
+#include "base/settings.h"
 #include "base/error.h"
 #include "base/log.h"
-#include "base/settings_table.h"
 #include "fuzzer.h"
 #include <string.h>
 

@@ -1,6 +1,4 @@
-/* Values as people type them: in any case, with stray spaces, with or without units. */
-#include "base/error.h"
-#include "base/settings_table.h"
+#include "base/setting_values.h"
 #include <ctype.h>
 #include <limits.h>
 #include <stdio.h>
@@ -30,7 +28,7 @@ static size_t next_item(const char **list, size_t previous_length) {
     return strcspn(*list, "," SPACES);
 }
 
-bool settings_is_one_of(const char *text, const char *names) {
+bool setting_is_one_of(const char *text, const char *names) {
     for (size_t length = 0; (length = next_item(&names, length));)
         if (strlen(text) == length && strncasecmp(text, names, length) == 0) return true;
     return false;
@@ -58,14 +56,14 @@ static bool parse_quantity(const char *text, const struct unit *units, double *v
         }
     }
     text += strspn(text, SPACES);
-    while (units->names && !settings_is_one_of(text, units->names)) units++;
+    while (units->names && !setting_is_one_of(text, units->names)) units++;
     *value = digits * units->factor / divisor;
     return has_digit && (units->names || !*text) && *value < 1e13;
 }
 
 static bool parse_number(const char *text, int automatic, int *number) {
     double value = automatic;
-    bool is_automatic = settings_is_one_of(text, automatic < 0 ? "auto -1" : "auto");
+    bool is_automatic = setting_is_one_of(text, automatic < 0 ? "auto -1" : "auto");
     if (!is_automatic && (!parse_quantity(text, count_units, &value) || value > INT_MAX))
         return false;
     *number = (int)value;
@@ -83,7 +81,7 @@ static bool parse_bits(const char *text, long most, int *number) {
 static bool parse_partition(const char *text, int *partition) {
     static const char prefix[] = "index:";
     *partition = -1;
-    if (settings_is_one_of(text, "auto -1")) return true;
+    if (setting_is_one_of(text, "auto -1")) return true;
     if (strncasecmp(text, prefix, strlen(prefix)) != 0)
         return parse_bits(text, UINT16_MAX, partition) && *partition & INT16_MAX;
     if (!parse_bits(text + strlen(prefix), UINT16_MAX, partition)) return false;
@@ -93,7 +91,7 @@ static bool parse_partition(const char *text, int *partition) {
 
 static bool parse_duration(const char *text, int64_t *milliseconds) {
     double value = 0;
-    if (!settings_is_one_of(text, "off none never false no") &&
+    if (!setting_is_one_of(text, "off none never false no") &&
         !parse_quantity(text, time_units, &value))
         return false;
     *milliseconds = value > 0 && value < 1 ? 1 : (int64_t)value;
@@ -101,20 +99,20 @@ static bool parse_duration(const char *text, int64_t *milliseconds) {
 }
 
 static bool parse_switch(const char *text, bool *on) {
-    *on = settings_is_one_of(text, "1 true yes on y");
-    return *on || settings_is_one_of(text, "0 false no off n");
+    *on = setting_is_one_of(text, "1 true yes on y");
+    return *on || setting_is_one_of(text, "0 false no off n");
 }
 
 static bool parse_tristate(const char *text, enum tristate *state) {
     bool on, is_switch = parse_switch(text, &on);
     *state = !is_switch ? TRISTATE_AUTO : on ? TRISTATE_ON : TRISTATE_OFF;
-    return is_switch || settings_is_one_of(text, "auto");
+    return is_switch || setting_is_one_of(text, "auto");
 }
 
 static bool parse_set(const char *text, const char *const *words, int *set) {
     int all = 0, named = 0;
     for (int i = 0; words[i]; i++) all |= 1 << i;
-    if (settings_is_one_of(text, "all auto")) {
+    if (setting_is_one_of(text, "all auto")) {
         *set = all;
         return true;
     }
@@ -140,7 +138,7 @@ static bool parse_port(const char **text, int *port) {
 
 static bool parse_ports(const char *text, int range[2]) {
     range[0] = range[1] = 0;
-    if (settings_is_one_of(text, "any auto")) return true;
+    if (setting_is_one_of(text, "any auto")) return true;
     if (!parse_port(&text, &range[0])) return false;
     range[1] = range[0];
     if (!*text) return true;
@@ -158,7 +156,7 @@ bool settings_split_host_port(const char *text, char host[SETTING_TEXT_BYTES], i
     return host[0] && !strpbrk(host, "[]/" SPACES) && parse_port(&rest, port) && !*rest;
 }
 
-static bool parse_field(const struct setting *setting, const char *text, void *field) {
+bool setting_parse(const struct setting *setting, const char *text, void *field) {
     char host[SETTING_TEXT_BYTES];
     int port;
     switch (setting->type) {
@@ -169,14 +167,14 @@ static bool parse_field(const struct setting *setting, const char *text, void *f
     case SETTING_NUMBER: return parse_number(text, setting->automatic, field);
     case SETTING_FIELD:
         *(int *)field = -1;
-        return settings_is_one_of(text, "auto -1") || parse_bits(text, setting->most, field);
+        return setting_is_one_of(text, "auto -1") || parse_bits(text, setting->most, field);
     case SETTING_PARTITION: return parse_partition(text, field);
     case SETTING_SWITCH: return parse_switch(text, field);
     case SETTING_TRISTATE: return parse_tristate(text, field);
     case SETTING_DURATION: return parse_duration(text, field);
     case SETTING_DELAY:
         *(int64_t *)field = SETTING_FOREVER_MS;
-        return settings_is_one_of(text, "forever inf infinite") || parse_duration(text, field);
+        return setting_is_one_of(text, "forever inf infinite") || parse_duration(text, field);
     case SETTING_PORTS: return parse_ports(text, field);
     case SETTING_HOST_PORT:
         if (*text && !settings_split_host_port(text, host, &port)) return false;
@@ -187,7 +185,7 @@ static bool parse_field(const struct setting *setting, const char *text, void *f
     return true;
 }
 
-void settings_describe_values(const struct setting *setting, char *text, size_t bytes) {
+void setting_describe_values(const struct setting *setting, char *text, size_t bytes) {
     static const char *const descriptions[] = {
         [SETTING_CHOICE] = "one of",
         [SETTING_SET] = "a list, or ^ and a list to leave out, of",
@@ -208,20 +206,9 @@ void settings_describe_values(const struct setting *setting, char *text, size_t 
         used += snprintf(text + used, bytes - used, "%s %s", i ? "," : "", setting->words[i]);
 }
 
-comm_result_t settings_parse(struct settings *settings, const struct setting *setting,
-                             const char *text) {
-    text += strspn(text, SPACES);
-    size_t length = strlen(text);
-    while (length > 0 && strchr(SPACES, text[length - 1])) length--;
-    if (length >= SETTING_TEXT_BYTES)
-        return error_set(COMM_ERROR_ARGUMENT, "%s is too long: it accepts at most %d characters",
-                         setting->name, SETTING_TEXT_BYTES - 1);
-    char trimmed[SETTING_TEXT_BYTES], accepted[128];
-    snprintf(trimmed, sizeof trimmed, "%.*s", (int)length, text);
-    if (parse_field(setting, trimmed, (char *)settings + setting->offset)) return COMM_SUCCESS;
-    settings_describe_values(setting, accepted, sizeof accepted);
-    return error_set(COMM_ERROR_ARGUMENT, "%s=\"%s\" is not valid: it accepts %s", setting->name,
-                     trimmed, accepted);
+bool setting_accepts(const struct setting *setting, const char *text) {
+    _Alignas(int64_t) char field[SETTING_TEXT_BYTES];
+    return setting_parse(setting, text, field);
 }
 
 static bool item_matches(const char *item, size_t length, bool whole, const char *name, int port) {
