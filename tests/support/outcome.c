@@ -4,6 +4,7 @@
 #include "reference.h"
 #include <stdatomic.h>
 #include <string.h>
+#include <sys/param.h>
 
 static comm_result_t issue(const struct batch *batch) {
     comm_result_t result = COMM_SUCCESS;
@@ -15,8 +16,24 @@ static comm_result_t issue(const struct batch *batch) {
     return batch->count > 1 ? comm_group_end() : result;
 }
 
-static bool is_poisoned(const char *output, size_t bytes) {
-    return bytes > 0 && (uint8_t)output[0] == 0xff && memcmp(output, output + 1, bytes - 1) == 0;
+/* How many bytes of the output, from `*offset` on, are input that is already its own result. */
+static size_t kept_bytes(const struct trial *trial, size_t *offset) {
+    size_t sent = trial_send_bytes(trial), received = trial_recv_bytes(trial);
+    *offset = 0;
+    if (!trial->in_place || !sent || !received) return 0;
+    if (trial->call < (enum call)CALL_REDUCTIONS)
+        return trial->nranks == 1 && trial->op <= COMM_AVG ? received : 0;
+    size_t chunk = trial->call == CALL_ALL_TO_ALL ? sent / trial->nranks : MIN(sent, received);
+    if (chunk < received) *offset = trial->rank * chunk;
+    return chunk;
+}
+
+/* Whether the output is all 0xFF, but for the part that must still be as it was `before`. */
+static bool is_poisoned(const struct trial *trial, const char *output, const char *before) {
+    size_t offset, kept = kept_bytes(trial, &offset), bytes = trial_recv_bytes(trial);
+    for (size_t i = 0; i < bytes; i++)
+        if (output[i] != (i >= offset && i < offset + kept ? before[i] : (char)0xff)) return false;
+    return bytes > kept;
 }
 
 /* `of_call` is the first error that a call gave. */
@@ -28,7 +45,8 @@ static struct outcome judge(struct batch *batch, comm_result_t of_call) {
             outcome.result = rank_state_of(trial->comm);
         size_t bytes = trial_recv_bytes(trial), start = bytes ? trial->recv - batch->buffer : 0;
         const char *output = batch->fetched + start;
-        if (rank_state_of(trial->comm) && outcome.result && is_poisoned(output, bytes))
+        if (rank_state_of(trial->comm) && outcome.result &&
+            is_poisoned(trial, output, batch->loaded + start))
             outcome.poisoned++;
         else if (bytes && (!of_call || memcmp(output, batch->loaded + start, bytes) != 0))
             trial_check(trial, output);
