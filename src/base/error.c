@@ -38,6 +38,7 @@ static const char *remedy_for(int number) {
     switch (number) {
     case EMFILE: return ". Raise the descriptor limit (ulimit -n).";
     case ENFILE: return ". Raise the system's descriptor limit (fs.file-max).";
+    case EFBIG: return ". Raise the file size limit (ulimit -f).";
     default: return "";
     }
 }

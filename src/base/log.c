@@ -1,10 +1,10 @@
 #include "base/log.h"
+#include "base/file.h"
 #include "base/nccl_names.h"
 #include "base/text.h"
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
-#include <signal.h>
 #include <stdarg.h>
 #include <stdatomic.h>
 #include <stdio.h>
@@ -39,17 +39,6 @@ void log_set_file(const char *pattern) {
     if (inherited >= 0) close(inherited);
 }
 
-/* Standard error may be a pipe whose reader has gone, which must not end the program. */
-static void write_without_sigpipe(int descriptor, const char *line, size_t bytes) {
-    sigset_t pipe_only, previous;
-    sigemptyset(&pipe_only);
-    sigaddset(&pipe_only, SIGPIPE);
-    pthread_sigmask(SIG_BLOCK, &pipe_only, &previous);
-    if (TEMP_FAILURE_RETRY(write(descriptor, line, bytes)) < 0 && errno == EPIPE)
-        sigtimedwait(&pipe_only, NULL, &(struct timespec){0});
-    pthread_sigmask(SIG_SETMASK, &previous, NULL);
-}
-
 static void write_prefix(char *line, size_t bytes, int rank) {
     const struct actor *known = roster_actor(speaker, rank);
     struct actor actor = known ? *known : actor_of_process();
@@ -59,6 +48,15 @@ static void write_prefix(char *line, size_t bytes, int rank) {
     if (rank != NO_RANK) text_append(line, bytes, actor.job_rank == NO_RANK ? " " : ", ");
     actor_describe(&actor, line, bytes);
     text_append(line, bytes, ": ");
+}
+
+static void report_lost_line(void) {
+    static atomic_flag has_reported = ATOMIC_FLAG_INIT;
+    char line[256];
+    int bytes =
+        snprintf(line, sizeof line,
+                 "libcomm: lines are missing from the log file, which cannot be written: %m\n");
+    if (!atomic_flag_test_and_set(&has_reported)) file_write(STDERR_FILENO, line, bytes);
 }
 
 __attribute__((format(printf, 3, 0))) static void log_line(enum log_level level, int rank,
@@ -73,8 +71,8 @@ __attribute__((format(printf, 3, 0))) static void log_line(enum log_level level,
     text_append_printable(line, sizeof line, text);
     size_t bytes = strlen(line);
     line[bytes] = '\n';
-    if (descriptor >= 0) write_without_sigpipe(descriptor, line, bytes + 1);
-    if (descriptor < 0 || level == LOG_WARN) write_without_sigpipe(STDERR_FILENO, line, bytes + 1);
+    if (descriptor < 0 || level == LOG_WARN) file_write(STDERR_FILENO, line, bytes + 1);
+    if (descriptor >= 0 && !file_write(descriptor, line, bytes + 1)) report_lost_line();
     errno = saved_errno;
 }
 

@@ -1,4 +1,5 @@
 #include "communicator/tracer.h"
+#include "base/file.h"
 #include "base/log.h"
 #include "base/system.h"
 #include "base/text.h"
@@ -170,10 +171,9 @@ static bool is_locked_by_another(int file) {
 }
 
 static bool append(int file, struct buffer *output) {
-    for (ssize_t written; buffer_size(output); output->start += written)
-        if ((written = write(file, output->bytes + output->start, buffer_size(output))) <= 0)
-            return false;
-    return true;
+    size_t start = output->start, bytes = buffer_size(output);
+    output->start += bytes;
+    return file_write(file, output->bytes + start, bytes);
 }
 
 static void write_news(struct tracer *tracer, bool is_last) {

@@ -1,5 +1,6 @@
 #include "device/region.h"
 #include "base/error.h"
+#include "base/file.h"
 #include "base/log.h"
 #include "base/system.h"
 #include "device/resident.h"
@@ -95,7 +96,7 @@ static comm_result_t create_on_gpu(struct region *region) {
 static comm_result_t create_on_host(struct region *region) {
     region->bytes = roundup(region->bytes, (size_t)getpagesize());
     region->descriptor = memfd_create("libcomm", MFD_CLOEXEC);
-    if (region->descriptor < 0 || ftruncate(region->descriptor, (off_t)region->bytes) != 0)
+    if (region->descriptor < 0 || !file_resize(region->descriptor, region->bytes))
         return error_from_errno("cannot create %zu bytes of shared memory", region->bytes);
     return map_on_host(region);
 }
