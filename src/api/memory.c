@@ -1,5 +1,6 @@
 /* The API's calls for memory that ranks share. */
 #include "communicator/handle.h"
+#include "device/kernels.h"
 #include "transport/windows.h"
 
 static comm_result_t allocate(void **pointer, size_t bytes) {
@@ -9,7 +10,7 @@ static comm_result_t allocate(void **pointer, size_t bytes) {
     if (bytes >> COUNT_BITS)
         return error_set(COMM_ERROR_ARGUMENT, "%zu bytes are too many to allocate", bytes);
     int device;
-    COMM_TRY(gpu_device_for(COMM_MEMORY_AUTO, &device));
+    COMM_TRY(gpu_device_for(kernels_are_built() ? COMM_MEMORY_AUTO : COMM_MEMORY_HOST, &device));
     struct gpu gpu;
     COMM_TRY(gpu_attach(&gpu, device));
     struct gpu_scope scope = gpu_enter(&gpu);

@@ -3,10 +3,22 @@
 #include "device/kernels.h"
 #include <sys/param.h>
 
+/* The caller's buffers may well be on the GPU, and the host engine would crash on them. A driver
+ * that does not start runs no program, so it counts as none. */
+static comm_result_t check_that_no_gpu_is_visible(void) {
+    int count;
+    if (cuda_load(&count) != COMM_SUCCESS || count == 0) return COMM_SUCCESS;
+    return error_set(
+        COMM_ERROR_USAGE,
+        "a GPU is visible, but this libcomm was built without nvcc and cannot use it. "
+        "Build it again with the CUDA toolkit. To use host memory, ask for COMM_MEMORY_HOST "
+        "(memory=\"host\" in Python), or set CUDA_VISIBLE_DEVICES to nothing.");
+}
+
 comm_result_t gpu_device_for(comm_memory_t memory, int *device) {
     *device = COMM_DEVICE_HOST;
-    if (memory == COMM_MEMORY_HOST || (memory == COMM_MEMORY_AUTO && !kernels_are_built()))
-        return COMM_SUCCESS;
+    if (memory == COMM_MEMORY_HOST) return COMM_SUCCESS;
+    if (memory == COMM_MEMORY_AUTO && !kernels_are_built()) return check_that_no_gpu_is_visible();
     int count;
     COMM_TRY(cuda_load(&count));
     if (count > 0 || memory == COMM_MEMORY_GPU) *device = GPU_CURRENT;
