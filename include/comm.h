@@ -73,7 +73,7 @@ typedef enum {
 } comm_op_t;
 
 typedef enum {
-    COMM_MEMORY_AUTO = 0, /* the current CUDA device if there is a GPU, else the host */
+    COMM_MEMORY_AUTO = 0, /* the current CUDA device if a GPU is visible, else the host */
     COMM_MEMORY_HOST = 1,
     COMM_MEMORY_GPU = 2
 } comm_memory_t;
@@ -138,11 +138,13 @@ COMM_API comm_result_t comm_init_all(comm_t *comms, int nranks, const int *devic
 COMM_API comm_result_t comm_split(comm_t comm, int color, int key, comm_t *child,
                                   const comm_config_t *config);
 
-/* Waits until this rank's operations are done. No operation may follow. */
+/* Waits until this rank's operations are done, and returns the failure that broke `comm`, if any.
+ * No operation may follow. */
 COMM_API comm_result_t comm_finalize(comm_t comm);
 
 /* Waits for this rank's operations, launches of graphs included, but not for other ranks, and frees
- * `comm`, which may be NULL. */
+ * `comm`, which may be NULL. If a failure has broken `comm` and no call has reported it yet, this
+ * one returns it, and frees `comm` all the same. */
 COMM_API comm_result_t comm_destroy(comm_t comm);
 
 /* Ends this rank's operations, tells the other ranks, and frees `comm`, which may be NULL. It
@@ -198,7 +200,8 @@ COMM_API comm_result_t comm_grow(comm_t comm, int nranks, const comm_unique_id_t
  * Every rank makes the same calls in the same order, with the same count, type, operator and root.
  * Counts are in elements. Buffers need only their element's alignment. A buffer that a rank does
  * not use may be NULL. Buffers that overlap other than in place are refused. A failed operation
- * fills its output with 0xFF bytes, except at the root of a broadcast in place. */
+ * fills its output with 0xFF bytes, except for input that is already its own right result, such as
+ * the rank's chunk in an all-gather in place. A reduction in place loses its input. */
 
 /* recv = the reduction of every rank's send, the same bits on all. In place: send == recv. */
 COMM_API comm_result_t comm_all_reduce(const void *send, void *recv, size_t count, comm_type_t type,

@@ -9,7 +9,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NamedTuple, ParamSpec
 
 from . import _streams
@@ -19,6 +19,7 @@ from ._library import (
     OPS,
     TYPES,
     Config,
+    Error,
     Memory,
     Op,
     UniqueId,
@@ -127,6 +128,12 @@ def _destroy(handle: int, creator: int) -> None:
         call("destroy", handle)
 
 
+def _destroy_unreferenced(handle: int, creator: int) -> None:
+    """Nobody can catch an error here, and the library has printed it."""
+    with suppress(Error):
+        _destroy(handle, creator)
+
+
 class Communicator:
     """Rank `rank` of `nranks`, on the current CUDA device or on host memory.
 
@@ -162,7 +169,7 @@ class Communicator:
     def _adopt(self, handle: int) -> None:
         self._handle = handle
         self._creator = os.getpid()
-        self._finalizer = weakref.finalize(self, _destroy, handle, self._creator)
+        self._finalizer = weakref.finalize(self, _destroy_unreferenced, handle, self._creator)
         self.rank, self.nranks = query("rank", handle), query("count", handle)
         device = query("device", handle)
         self.device = device if device >= 0 else None
@@ -242,8 +249,12 @@ class Communicator:
         check(query("get_async_error", self._live_handle()), self._handle)
 
     def close(self) -> None:
-        """Waits for this rank's operations and frees the communicator."""
-        self._finalizer()
+        """Waits for this rank's operations and frees the communicator.
+
+        It then raises the failure that broke the communicator, unless a call has reported it.
+        """
+        if self._finalizer.detach():
+            _destroy(self._handle, self._creator)
 
     def abort(self) -> None:
         """Ends this rank's operations, tells the others, and frees it. Any thread may call it."""

@@ -22,10 +22,11 @@ comm_result_t comm_destroy(comm_t comm) {
                                                   "the open group has calls on the "
                                                   "communicator. End it before the destroy."));
     if (communicator_hold_initialised(handle, &comm) != COMM_SUCCESS) return COMM_SUCCESS;
-    communicator_drain(comm); /* a failure has been reported, and is no reason to keep it */
+    result = communicator_drain(comm);
+    if (comm->failure_is_known || comm->revoked || comm->aborted) result = COMM_SUCCESS;
     communicator_close(comm);
     communicator_sweep();
-    return communicator_return(comm, COMM_SUCCESS);
+    return communicator_return(comm, result);
 }
 
 comm_result_t comm_abort(comm_t comm) {

@@ -116,6 +116,7 @@ static comm_result_t shrink(comm_t parent, const int *excluded, int count, comm_
     struct request *request;
     COMM_TRY(prepare_descent(&request, descent, given));
     if (descent.finds_lost) revoke_operations(parent);
+    parent->failure_is_known = true;
     bootstrap_skip_release_delay(parent->peers);
     return submit_descent(request, handle);
 }

@@ -198,6 +198,8 @@ comm_result_t group_end(void) {
         comm_result_t ran = run_tasks(group.tasks, group.task_count);
         if (ran != COMM_SUCCESS) result = communicator_report(group.tasks->comm, ran);
     }
+    for (int i = 0; i < group.task_count && result != COMM_SUCCESS; i++)
+        communicator_note_result(group.tasks[i].comm, result);
     forget_calls();
     return result;
 }

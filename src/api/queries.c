@@ -36,6 +36,7 @@ comm_result_t comm_get_async_error(comm_t comm, comm_result_t *state) {
     if (result != COMM_SUCCESS) return error_report(NO_RANK, result);
     bool is_in_progress = communicator_is_in_progress(comm);
     *state = failure_result(&comm->failure);
+    communicator_note_result(comm, *state);
     if (*state != COMM_SUCCESS && comm->revoked) *state = COMM_ERROR_REVOKED;
     if (*state == COMM_SUCCESS && is_in_progress) *state = COMM_IN_PROGRESS;
     return COMM_SUCCESS;

@@ -147,7 +147,13 @@ comm_result_t communicator_hold_usable(comm_t handle, comm_t *found) {
     return result == COMM_SUCCESS ? result : communicator_return(*found, result);
 }
 
+void communicator_note_result(comm_t comm, comm_result_t result) {
+    if (result != COMM_SUCCESS && result == failure_result(&comm->failure))
+        comm->failure_is_known = true;
+}
+
 comm_result_t communicator_report(comm_t comm, comm_result_t result) {
+    communicator_note_result(comm, result);
     const struct roster *previous = log_speak_for(&comm->roster);
     error_report(comm->rank, result);
     log_speak_for(previous);

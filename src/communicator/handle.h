@@ -28,6 +28,10 @@ void communicator_drop(comm_t comm);
 /* Drops the user's reference, if nobody has yet. */
 void communicator_close(comm_t comm);
 
+/* Notes that the caller is given `result`, so that comm_destroy does not report that failure again.
+ */
+void communicator_note_result(comm_t comm, comm_result_t result);
+
 /* As error_report, in the name of a communicator that is held. */
 comm_result_t communicator_report(comm_t comm, comm_result_t result);
 

@@ -18,6 +18,8 @@ struct comm {
     atomic_bool is_suspended, is_switching; /* the second: a suspend or resume is under way */
     bool came_up; /* its init has succeeded; read it once `initialising` is over */
     bool finalized;
+    atomic_bool
+        failure_is_known; /* a call has returned the failure, or the caller has acted on it */
     _Atomic pthread_t
         deferred_by;   /* the thread whose open group holds its init or switch, or zero */
     struct comm *next; /* among those that have been closed */
