@@ -1,7 +1,6 @@
 #include "base/nccl_variables.h"
 #include "base/error.h"
 #include "base/nccl_names.h"
-#include "base/nccl_table.h"
 #include "base/text.h"
 #include <stdatomic.h>
 #include <stdio.h>

@@ -2,7 +2,7 @@
 #ifndef COMM_BASE_NCCL_VARIABLES_H
 #define COMM_BASE_NCCL_VARIABLES_H
 
-#include "base/setting_values.h"
+#include "base/nccl_table.h"
 #include "comm.h"
 
 /* Gives the value that NCCL's variables ask of a setting, or "". NCCL goes on after most values
