@@ -80,8 +80,7 @@ static comm_result_t make_list(struct task_list *list, struct task *tasks, int c
     while (collectives < count && !tasks[collectives].is_transfer) collectives++;
     *list = (struct task_list){tasks->engine, tasks, NULL, collectives, count - collectives, count};
     COMM_TRY(pair_own_transfers(list, tasks + collectives));
-    return overlap_settle_list(list, tasks + count - list->transfer_count,
-                               tasks->comm->settings.like_nccl);
+    return overlap_settle_list(list, tasks, tasks->comm->settings.like_nccl);
 }
 
 /* Ranks count these decisions alike, so they come only once no call can be refused any more. */
@@ -91,13 +90,9 @@ static void decide_on_negotiation(struct task *tasks, int count) {
             windows_decide(task->engine->view.windows, &task->work);
 }
 
-static comm_result_t run_tasks(struct task *tasks, int count) {
-    if (count == 0) return COMM_SUCCESS;
-    qsort(tasks, count, sizeof *tasks, compare_tasks);
-    int list_count = 1;
-    for (int i = 1; i < count; i++) list_count += tasks[i].comm != tasks[i - 1].comm;
-    struct task_list *lists;
-    COMM_TRY(SYSTEM_ALLOCATE(lists, list_count));
+/* `tasks` are sorted, and `lists` has room for one list for each of their communicators. */
+static comm_result_t run_as_lists(struct task_list *lists, int list_count, struct task *tasks,
+                                  int count) {
     comm_result_t result = COMM_SUCCESS;
     for (int list = 0, first = 0; list < list_count && result == COMM_SUCCESS; list++) {
         int end = first;
@@ -110,7 +105,18 @@ static comm_result_t run_tasks(struct task *tasks, int count) {
         result = run_lists(lists, list_count);
     }
     for (struct task *task = tasks; task < tasks + count; task++)
-        engine_free_copy(task->engine, task->copy, task->stream);
+        if (task->copy) engine_free_copy(task->engine, task->copy, task->stream);
+    return result;
+}
+
+static comm_result_t run_tasks(struct task *tasks, int count) {
+    if (count == 0) return COMM_SUCCESS;
+    qsort(tasks, count, sizeof *tasks, compare_tasks);
+    int list_count = 1;
+    for (int i = 1; i < count; i++) list_count += tasks[i].comm != tasks[i - 1].comm;
+    struct task_list *lists;
+    COMM_TRY(SYSTEM_ALLOCATE(lists, list_count));
+    comm_result_t result = run_as_lists(lists, list_count, tasks, count);
     free(lists);
     return result;
 }
@@ -119,9 +125,7 @@ comm_result_t group_submit_task(const struct task *task) {
     if (group.depth == 0) {
         struct task only = *task;
         struct task_list list;
-        COMM_TRY(make_list(&list, &only, 1));
-        decide_on_negotiation(&only, 1);
-        return run_lists(&list, 1);
+        return run_as_lists(&list, 1, &only, 1);
     }
     if (group.task_count == group.task_capacity) {
         int capacity = group.task_capacity ? 2 * group.task_capacity : 8;

@@ -51,6 +51,7 @@ static comm_result_t check_buffers(const struct call *call, uint64_t send_bytes,
                                    uint64_t recv_bytes) {
     if (send_bytes) COMM_TRY(check_buffer(call, call->send, "send buffer"));
     if (recv_bytes) COMM_TRY(check_buffer(call, call->recv, "receive buffer"));
+    if (call->comm->settings.like_nccl) return COMM_SUCCESS; /* see overlap_settle_list */
     return overlap_check_call(call->send, send_bytes, call->recv, recv_bytes, call->comm->rank);
 }
 

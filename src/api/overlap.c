@@ -4,22 +4,37 @@
 #include "engine/engine.h"
 #include <stdatomic.h>
 
+/* The address at which the send buffer of a call in place would start. */
+static uintptr_t in_place_send(uint64_t send_bytes, const char *recv, uint64_t recv_bytes,
+                               int rank) {
+    if (send_bytes == recv_bytes) return (uintptr_t)recv;
+    return send_bytes < recv_bytes ? (uintptr_t)recv + send_bytes * rank
+                                   : (uintptr_t)recv - recv_bytes * rank;
+}
+
+static bool ranges_overlap(const char *a, uint64_t a_bytes, const char *b, uint64_t b_bytes) {
+    return a_bytes && b_bytes && (uintptr_t)a < (uintptr_t)b + b_bytes &&
+           (uintptr_t)b < (uintptr_t)a + a_bytes;
+}
+
+static bool overlaps_out_of_place(const char *send, uint64_t send_bytes, const char *recv,
+                                  uint64_t recv_bytes, int rank) {
+    return ranges_overlap(send, send_bytes, recv, recv_bytes) &&
+           (uintptr_t)send != in_place_send(send_bytes, recv, recv_bytes, rank);
+}
+
 comm_result_t overlap_check_call(const char *send, uint64_t send_bytes, const char *recv,
                                  uint64_t recv_bytes, int rank) {
-    uintptr_t from = (uintptr_t)send, to = (uintptr_t)recv;
-    if (!send_bytes || !recv_bytes || from >= to + recv_bytes || to >= from + send_bytes)
-        return COMM_SUCCESS;
-    int64_t in_place = send_bytes == recv_bytes  ? 0
-                       : send_bytes < recv_bytes ? (int64_t)send_bytes * rank
-                                                 : -(int64_t)recv_bytes * rank;
-    if ((int64_t)(from - to) == in_place) return COMM_SUCCESS;
+    if (!overlaps_out_of_place(send, send_bytes, recv, recv_bytes, rank)) return COMM_SUCCESS;
     return error_set(
         COMM_ERROR_ARGUMENT,
         "the send buffer (%llu bytes at %p) overlaps the receive buffer (%llu bytes at "
         "%p). Keep them apart, or for a call in place pass %p as the send buffer.",
         (unsigned long long)send_bytes, (const void *)send, (unsigned long long)recv_bytes,
-        (const void *)recv, (void *)(to + in_place));
+        (const void *)recv, (void *)in_place_send(send_bytes, recv, recv_bytes, rank));
 }
+
+/* ---- Races between the calls of a group ---- */
 
 /* What one call reads or writes. */
 struct span {
@@ -30,33 +45,35 @@ struct span {
     int turn;     /* how many earlier transfers of the list have its peer and direction */
 };
 
-struct survey {
+/* The kinds of race, as bits. */
+enum { RACE_WITH_COLLECTIVE = 1, RACE_OF_SEND_AND_RECEIVE = 2, RACE_OF_RECEIVES = 4 };
+
+struct race_search {
     const struct task_list *list;
     struct task *transfers;
     struct span *spans;
     int count;
-    bool has_many; /* more transfers than are sure to progress together */
-    struct span clash[2];
+    bool has_many; /* the list has more transfers than are sure to progress together */
+    int races;
+    struct span example[2]; /* a race for the message; one with a collective if there is any */
 };
 
-/* Which buffers of its transfers a survey takes in. */
-enum { SENT = 1, RECEIVED = 2 };
-
-static void add_span(struct survey *survey, const void *buffer, uint64_t bytes, struct span span) {
+static void add_span(struct race_search *search, const void *buffer, uint64_t bytes,
+                     struct span span) {
     span.start = (uintptr_t)buffer;
     span.end = span.start + bytes;
-    if (buffer && bytes) survey->spans[survey->count++] = span;
+    if (buffer && bytes) search->spans[search->count++] = span;
 }
 
-static void list_spans(struct survey *survey, int sides) {
-    const struct task_list *list = survey->list;
+static void list_spans(struct race_search *search) {
+    const struct task_list *list = search->list;
     int rank = list->engine->view.rank, turns[2] = {0, 0}, totals[2] = {0, 0};
     for (const struct task *task = list->collectives;
          task < list->collectives + list->collective_count; task++) {
         const struct work *work = &task->work;
-        add_span(survey, work->input, work_input_bytes(work, rank),
+        add_span(search, work->input, work_input_bytes(work, rank),
                  (struct span){.order = task->order, .transfer = -1});
-        add_span(survey, work->output, work_output_bytes(work, rank),
+        add_span(search, work->output, work_output_bytes(work, rank),
                  (struct span){.writes = true, .order = task->order, .transfer = -1});
     }
     for (int i = 0; i < list->transfer_count; i++) {
@@ -65,11 +82,11 @@ static void list_spans(struct survey *survey, int sides) {
             turns[0] = turns[1] = 0;
         struct span span = {
             .order = list->transfers[i].order, .transfer = i, .turn = turns[transfer->sending]++};
-        survey->has_many |= ++totals[transfer->sending] > MAX_TRANSFERS;
+        search->has_many |= ++totals[transfer->sending] > MAX_TRANSFERS;
         if (transfer->input == transfer->output) continue; /* a copy onto itself is no access */
-        if (sides & SENT) add_span(survey, transfer->input, transfer->bytes, span);
+        add_span(search, transfer->input, transfer->bytes, span);
         span.writes = true;
-        if (sides & RECEIVED) add_span(survey, transfer->output, transfer->bytes, span);
+        add_span(search, transfer->output, transfer->bytes, span);
     }
 }
 
@@ -80,14 +97,17 @@ static int compare_spans(const void *left, const void *right) {
     return a->order != b->order ? a->order - b->order : a->writes - b->writes;
 }
 
-static bool note_clash(struct survey *survey, const struct span *a, const struct span *b) {
-    survey->clash[0] = *a;
-    survey->clash[1] = *b;
-    return true;
+static void note_race(struct race_search *search, int kind, const struct span *a,
+                      const struct span *b) {
+    if (!search->races || kind == RACE_WITH_COLLECTIVE) {
+        search->example[0] = *a;
+        search->example[1] = *b;
+    }
+    search->races |= kind;
 }
 
-static comm_result_t refuse(const struct survey *survey) {
-    const struct span *a = &survey->clash[0], *b = &survey->clash[1];
+static comm_result_t refuse(const struct race_search *search) {
+    const struct span *a = &search->example[0], *b = &search->example[1];
     return error_set(COMM_ERROR_ARGUMENT,
                      "two calls of the group would run at once on buffers that overlap: one %s %zu "
                      "bytes at %p, and the other %s %zu bytes at %p. Put them in separate groups.",
@@ -95,24 +115,24 @@ static comm_result_t refuse(const struct survey *survey) {
                      b->writes ? "writes" : "reads", (size_t)(b->end - b->start), (void *)b->start);
 }
 
-static int peer_of(const struct survey *survey, const struct span *span) {
-    return survey->transfers[span->transfer].transfer.peer;
+static int peer_of(const struct race_search *search, const struct span *span) {
+    return search->transfers[span->transfer].transfer.peer;
 }
 
 /* Whether an engine can hold `later` back, piece by piece, behind `earlier`. */
-static bool can_follow(const struct survey *survey, const struct span *earlier,
+static bool can_follow(const struct race_search *search, const struct span *earlier,
                        const struct span *later) {
-    int rank = survey->list->engine->view.rank;
-    if (earlier->writes == later->writes || peer_of(survey, earlier) == rank ||
-        peer_of(survey, later) == rank)
+    int rank = search->list->engine->view.rank;
+    if (earlier->writes == later->writes || peer_of(search, earlier) == rank ||
+        peer_of(search, later) == rank)
         return false;
-    return !survey->has_many ||
-           (peer_of(survey, earlier) == peer_of(survey, later) && earlier->turn <= later->turn);
+    return !search->has_many ||
+           (peer_of(search, earlier) == peer_of(search, later) && earlier->turn <= later->turn);
 }
 
 /* For spans that are one and the same buffer, in the order of their calls. Receives from one peer
  * keep their order by themselves. A send and then a receive replace the buffer's contents. */
-static bool one_buffer_clashes(struct survey *survey, const struct span *spans, int count) {
+static void search_one_buffer(struct race_search *search, const struct span *spans, int count) {
     int writers = 0, transfers = 0;
     for (int i = 0; i < count; i++) {
         writers += spans[i].writes;
@@ -120,66 +140,116 @@ static bool one_buffer_clashes(struct survey *survey, const struct span *spans, 
     }
     for (int i = 1; i < count && writers > 0 && transfers > 0; i++) {
         const struct span *earlier = &spans[i - 1], *later = &spans[i];
-        if (transfers < count) return note_clash(survey, earlier, later);
-        if (writers == count && peer_of(survey, earlier) == peer_of(survey, later)) continue;
-        if (spans->writes || !can_follow(survey, earlier, later))
-            return note_clash(survey, earlier, later);
-        survey->transfers[later->transfer].transfer.after = earlier->transfer;
+        if (transfers < count)
+            note_race(search, RACE_WITH_COLLECTIVE, earlier, later);
+        else if (writers == count && peer_of(search, earlier) != peer_of(search, later))
+            note_race(search, RACE_OF_RECEIVES, earlier, later);
+        else if (writers < count && (spans->writes || !can_follow(search, earlier, later)))
+            note_race(search, RACE_OF_SEND_AND_RECEIVE, earlier, later);
+        else if (writers < count)
+            search->transfers[later->transfer].transfer.after = earlier->transfer;
     }
-    return false;
 }
 
-static bool finds_clash(struct survey *survey, int sides) {
-    survey->count = 0;
-    list_spans(survey, sides);
-    qsort(survey->spans, survey->count, sizeof *survey->spans, compare_spans);
-    /* Of the spans so far, those that reach furthest: of collectives and transfers, read and
-     * written. */
-    const struct span *furthest[2][2] = {0}, *end = survey->spans + survey->count;
-    for (const struct span *first = survey->spans, *next = first; first < end; first = next) {
+/* For two spans that differ, of which `earlier` does not start after `later`. */
+static void search_pair(struct race_search *search, const struct span *earlier,
+                        const struct span *later) {
+    int transfers = (earlier->transfer >= 0) + (later->transfer >= 0),
+        writers = earlier->writes + later->writes;
+    if (earlier->end <= later->start || writers == 0 || transfers == 0) return;
+    note_race(search,
+              transfers == 1 ? RACE_WITH_COLLECTIVE
+              : writers == 2 ? RACE_OF_RECEIVES
+                             : RACE_OF_SEND_AND_RECEIVE,
+              earlier, later);
+}
+
+static void search_races(struct race_search *search) {
+    list_spans(search);
+    qsort(search->spans, search->count, sizeof *search->spans, compare_spans);
+    /* Of the spans so far, the one that reaches furthest, by [is a transfer][writes]. */
+    const struct span *furthest[2][2] = {0}, *end = search->spans + search->count;
+    for (const struct span *first = search->spans, *next = first; first < end; first = next) {
         for (; next < end && next->start == first->start && next->end == first->end; next++)
-            for (int sort = 0; sort < 4; sort++) {
-                const struct span *other = furthest[sort / 2][sort % 2];
-                if (other && other->end > next->start && (other->writes || next->writes) &&
-                    (other->transfer >= 0 || next->transfer >= 0))
-                    return note_clash(survey, other, next);
-            }
-        if (one_buffer_clashes(survey, first, (int)(next - first))) return true;
+            for (int sort = 0; sort < 4; sort++)
+                if (furthest[sort / 2][sort % 2])
+                    search_pair(search, furthest[sort / 2][sort % 2], next);
+        search_one_buffer(search, first, (int)(next - first));
         for (const struct span *span = first; span < next; span++) {
             const struct span **place = &furthest[span->transfer >= 0][span->writes];
             if (!*place || (*place)->end < span->end) *place = span;
         }
     }
-    return false;
+}
+
+/* ---- The overlaps that NCCL lets pass ---- */
+
+static void warn_once(atomic_flag *has_warned, const struct task_list *list, const char *text) {
+    if (!atomic_flag_test_and_set(has_warned)) log_warn(list->engine->view.rank, "%s", text);
+}
+
+static comm_result_t copy_input(const struct task_list *list, struct task *task, const char **input,
+                                uint64_t bytes) {
+    static atomic_flag has_warned = ATOMIC_FLAG_INIT;
+    warn_once(
+        &has_warned, list,
+        "a call or a group receives into memory that it also sends. It sends what the "
+        "memory held before, from a copy; buffers that are apart or in place save that time.");
+    COMM_TRY(engine_copy(list->engine, &task->copy, *input, bytes, task->stream));
+    *input = task->copy;
+    return COMM_SUCCESS;
 }
 
 static comm_result_t copy_sends(const struct task_list *list, struct task *transfers) {
-    static atomic_flag has_warned = ATOMIC_FLAG_INIT;
-    if (!atomic_flag_test_and_set(&has_warned))
-        log_warn(list->engine->view.rank,
-                 "a group receives into memory that it also sends. Such groups send what the "
-                 "memory held before them, from a copy; buffers that are apart save its time.");
     for (struct task *task = transfers; task < transfers + list->transfer_count; task++) {
         struct transfer *transfer = &task->transfer;
         transfer->after = -1;
-        if (!transfer->input || transfer->input == transfer->output) continue;
-        COMM_TRY(
-            engine_copy(list->engine, &task->copy, transfer->input, transfer->bytes, task->stream));
-        transfer->input = task->copy;
+        if (transfer->input && transfer->input != transfer->output)
+            COMM_TRY(copy_input(list, task, &transfer->input, transfer->bytes));
     }
     return COMM_SUCCESS;
 }
 
-comm_result_t overlap_settle_list(const struct task_list *list, struct task *transfers,
-                                  bool may_copy) {
-    if (list->transfer_count == 0 || list->call_count == 1) return COMM_SUCCESS;
-    struct survey survey = {.list = list, .transfers = transfers};
-    COMM_TRY(SYSTEM_ALLOCATE(survey.spans, 2 * (size_t)list->call_count));
-    comm_result_t result = COMM_SUCCESS;
-    if (finds_clash(&survey, SENT | RECEIVED)) {
-        bool copies = may_copy && !finds_clash(&survey, SENT) && !finds_clash(&survey, RECEIVED);
-        result = copies ? copy_sends(list, transfers) : refuse(&survey);
+/* A copy is made before the group starts, so it would miss what an earlier collective writes. */
+static comm_result_t copy_collective_inputs(const struct task_list *list,
+                                            struct task *collectives) {
+    int rank = list->engine->view.rank;
+    for (struct task *task = collectives; task < collectives + list->collective_count; task++) {
+        struct work *work = &task->work;
+        uint64_t bytes = work_input_bytes(work, rank), output_bytes = work_output_bytes(work, rank);
+        if (!overlaps_out_of_place(work->input, bytes, work->output, output_bytes, rank)) continue;
+        for (const struct task *earlier = collectives; earlier < task; earlier++)
+            if (ranges_overlap(work->input, bytes, earlier->work.output,
+                               work_output_bytes(&earlier->work, rank)))
+                return error_set(
+                    COMM_ERROR_ARGUMENT,
+                    "a collective's send buffer, %p, overlaps both its receive buffer and "
+                    "that of an earlier collective of the group. Put them in separate groups.",
+                    (const void *)work->input);
+        COMM_TRY(copy_input(list, task, &work->input, bytes));
     }
-    free(survey.spans);
-    return result;
+    return COMM_SUCCESS;
+}
+
+static comm_result_t settle_transfers(const struct task_list *list, struct task *transfers,
+                                      bool like_nccl) {
+    static atomic_flag has_warned = ATOMIC_FLAG_INIT;
+    struct race_search search = {.list = list, .transfers = transfers};
+    COMM_TRY(SYSTEM_ALLOCATE(search.spans, 2 * (size_t)list->call_count));
+    search_races(&search);
+    free(search.spans);
+    if (like_nccl ? search.races & RACE_WITH_COLLECTIVE : search.races) return refuse(&search);
+    if (search.races & RACE_OF_RECEIVES)
+        warn_once(&has_warned, list,
+                  "receives of one group overlap. As with NCCL, the bytes that they share may come "
+                  "from any of them.");
+    return search.races & RACE_OF_SEND_AND_RECEIVE ? copy_sends(list, transfers) : COMM_SUCCESS;
+}
+
+comm_result_t overlap_settle_list(const struct task_list *list, struct task *tasks,
+                                  bool like_nccl) {
+    if (list->transfer_count > 0 && list->call_count > 1)
+        COMM_TRY(
+            settle_transfers(list, tasks + list->call_count - list->transfer_count, like_nccl));
+    return like_nccl ? copy_collective_inputs(list, tasks) : COMM_SUCCESS;
 }

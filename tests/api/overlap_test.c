@@ -4,6 +4,7 @@
 #include "support/device.h"
 #include "support/job.h"
 #include <stdlib.h>
+#include <sys/param.h>
 
 enum { COUNT = 1000, BATCH_BYTES = 16 << 20 };
 
@@ -136,10 +137,70 @@ static void uneven_shares_work_in_place(struct batch *batch, comm_t comm, cuda_g
             CHECK(*values++ == (int32_t)i * 100 + peer * 10 + rank->index);
 }
 
+/* As MPI_IN_PLACE has it for a reduce-scatter, both buffers start at one address when `shift` is 0.
+ */
+static void run_shifted(struct batch *batch, comm_t comm, enum call call, int shift,
+                        bool replayed) {
+    const struct rank *rank = batch->rank;
+    struct trial *trial = batch_add(
+        batch, comm,
+        (struct trial){call, COMM_INT32, COMM_SUM, option_share(100001), 1, .seed = call});
+    trial->send = batch->buffer + sizeof(int32_t) * (1 + shift);
+    trial->recv = batch->buffer + sizeof(int32_t);
+    rank_note("%s shifted by %d", trial_describe(trial), shift);
+    if (trial_send_bytes(trial)) {
+        trial_fill(trial, batch->loaded);
+        device_write(rank, trial->send, batch->loaded, trial_send_bytes(trial));
+    }
+    if (replayed) device_begin_capture(rank->stream);
+    CHECK_OK(trial_call(trial, rank->stream));
+    cuda_graph_exec_t graph = replayed ? device_end_capture(rank->stream) : NULL;
+    if (graph) CHECK_CUDA(graph_launch, graph, rank->stream);
+    device_read(rank, batch->fetched, trial->recv, MAX(trial_recv_bytes(trial), 1));
+    if (trial_recv_bytes(trial)) trial_check(trial, batch->fetched);
+    if (graph) CHECK_CUDA(graph_exec_destroy, graph);
+    batch_clear(batch);
+}
+
+static void a_call_that_overlaps_itself_reads_the_old_contents(struct batch *batch, comm_t comm) {
+    for (enum call call = 0; call < CALL_SEND; call++)
+        for (int shift = -1; shift <= 1; shift++)
+            run_shifted(batch, comm, call, shift, batch->rank->stream && shift == 0);
+}
+
+static void a_copy_cannot_follow_an_earlier_collective(struct batch *batch, comm_t comm) {
+    char *data = batch->buffer;
+    CHECK_OK(comm_group_start());
+    CHECK_OK(comm_all_reduce(data, data, COUNT, COMM_INT32, COMM_SUM, comm, batch->rank->stream));
+    CHECK_OK(
+        comm_all_reduce(data, data + 4, COUNT, COMM_INT32, COMM_SUM, comm, batch->rank->stream));
+    CHECK_RESULT(comm_group_end(), COMM_ERROR_ARGUMENT, "earlier collective");
+}
+
+/* A barrier made of sends and receives, whose tokens all land in one place. */
+static void receives_may_share_a_buffer(struct batch *batch, comm_t comm) {
+    const struct rank *rank = batch->rank;
+    int32_t *tokens = (int32_t *)batch->buffer, values[2] = {rank->index, -1};
+    device_write(rank, tokens, values, sizeof values);
+    CHECK_OK(comm_group_start());
+    for (int peer = 0; peer < rank->count; peer++) {
+        if (peer == rank->index) continue;
+        CHECK_OK(comm_send(tokens, 1, COMM_INT32, peer, comm, rank->stream));
+        CHECK_OK(comm_recv(tokens + 1, 1, COMM_INT32, peer, comm, rank->stream));
+    }
+    CHECK_OK(comm_group_end());
+    device_read(rank, values, tokens, sizeof values);
+    CHECK(values[0] == rank->index && values[1] != rank->index && values[1] >= 0 &&
+          values[1] < rank->count);
+}
+
 static void like_nccl_sends_carry_the_old_contents(struct rank *rank) {
     struct batch *batch = batch_create(rank, BATCH_BYTES);
     comm_t comm = rank_connect(rank, 3, NULL);
-    refuse_races(batch, comm, RACE_OF_RECEIVES);
+    refuse_races(batch, comm, RACE_WITH_COLLECTIVE);
+    SCENARIO(a_call_that_overlaps_itself_reads_the_old_contents, batch, comm);
+    SCENARIO(a_copy_cannot_follow_an_earlier_collective, batch, comm);
+    SCENARIO(receives_may_share_a_buffer, batch, comm);
     SCENARIO(uneven_shares_work_in_place, batch, comm, NULL);
     if (rank->stream) {
         device_begin_capture(rank->stream);
