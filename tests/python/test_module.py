@@ -11,6 +11,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import libcomm
@@ -392,3 +393,24 @@ def test_abort_from_another_thread_ends_a_wait():
         return ended.set()
 
     assert on_ranks(2, rank_main)[1]
+
+
+def test_close_raises_a_failure_that_no_call_has_reported():
+    identity = libcomm.unique_id()
+
+    def rank_main(rank):
+        with libcomm.Communicator(3, identity, rank, memory="host") as comm:
+            comm.all_reduce(np.ones(1))
+            if rank == 0:
+                comm.abort()
+                return
+            time.sleep(2.5)
+            if rank == 1:
+                with pytest.raises(libcomm.Error, match="rank 0 aborted"):
+                    comm.check()
+
+    with ThreadPoolExecutor(3) as pool:
+        errors = [run.exception() for run in [pool.submit(rank_main, rank) for rank in range(3)]]
+    assert errors[:2] == [None, None]
+    assert isinstance(errors[2], libcomm.Error)
+    assert "rank 0 aborted" in str(errors[2])
