@@ -8,30 +8,32 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
-enum { QUIET_MS = 10, EVENTS_AT_ONCE = 64 };
+enum { EVENTS_AT_ONCE = 64, SHORT_PAUSE_US = 10 };
 
 struct loop {
-    pthread_mutex_t life_lock; /* held to start or stop the thread, and taken first */
-    pthread_mutex_t lock;      /* the thread holds it except while it sleeps */
+    pthread_mutex_t life_lock; /* It is held to start or stop the thread, and is taken first. */
+    pthread_mutex_t lock;      /* The thread holds it except while it sleeps. */
     struct loop_member *members;
-    uint64_t joined;
+    uint64_t joined; /* This many members have joined so far. */
     pthread_t thread;
-    int bell, parked; /* an eventfd and an epoll set, while it runs */
+    int wake_event; /* This eventfd ends a sleep. */
+    int parked;     /* This epoll set has the sockets of the parked members. */
     struct poller poller;
+    bool pauses; /* A member has called loop_step_soon. Only the thread uses this. */
 };
 
 static struct loop loops[LOOP_COUNT];
 
 static void close_descriptors(struct loop *loop) {
-    if (loop->bell >= 0) close(loop->bell);
+    if (loop->wake_event >= 0) close(loop->wake_event);
     if (loop->parked >= 0) close(loop->parked);
-    loop->bell = loop->parked = -1;
+    loop->wake_event = loop->parked = -1;
 }
 
 static void reset_loops(void) {
     for (struct loop *loop = loops; loop < loops + LOOP_COUNT; loop++)
-        *loop = (struct loop){PTHREAD_MUTEX_INITIALIZER, PTHREAD_MUTEX_INITIALIZER, .bell = -1,
-                              .parked = -1};
+        *loop = (struct loop){PTHREAD_MUTEX_INITIALIZER, PTHREAD_MUTEX_INITIALIZER,
+                              .wake_event = -1, .parked = -1};
 }
 
 static void forget_in_child(void) {
@@ -72,27 +74,28 @@ static void unpark_those_with_events(const struct loop *loop, int64_t now_ms) {
         for (int i = 0; i < count; i++) {
             if (events[i].data.u64 != member->number) continue;
             member->parked_as = 0;
-            member->stirred_ms = now_ms;
+            member->event_ms = now_ms;
         }
 }
 
 static void step_if_due(struct loop *loop, struct loop_member *member, int64_t now_ms) {
     struct poller *poller = &member->poller;
-    bool is_stirred = atomic_exchange(&member->woken, false);
+    bool has_event = atomic_exchange(&member->woken, false);
     for (int i = 0; i < poller->count && member->first_polled >= 0; i++) {
         poller->watched[i].revents = loop->poller.watched[member->first_polled + i].revents;
-        is_stirred |= poller->watched[i].revents != 0;
+        has_event |= poller->watched[i].revents != 0;
     }
     poller->incomplete |= loop->poller.incomplete;
-    is_stirred |= poller->incomplete;
-    if (!is_stirred && !(poller->has_alarm && now_ms >= poller->alarm_ms)) return;
+    has_event |= poller->incomplete;
+    if (!has_event && !(poller->has_alarm && now_ms >= poller->alarm_ms)) return;
     poller_end_round(poller);
-    uint64_t made = socket_count_made(); /* a new socket may have the number of an old one */
+    uint64_t made = socket_count_made(); /* A new socket may have an old one's number. */
     member->step(member->context);
-    is_stirred |= socket_count_made() != made;
-    if (is_stirred) member->stirred_ms = now_ms;
+    has_event |= socket_count_made() != made;
+    if (has_event) member->event_ms = now_ms;
     uint64_t hash = hash_of(poller);
-    if (now_ms < member->stirred_ms + QUIET_MS || (member->parked_as && member->parked_as != hash))
+    if (now_ms < member->event_ms + LOOP_QUIET_MS ||
+        (member->parked_as && member->parked_as != hash))
         member->parked_as = 0;
     else if (!member->parked_as && park(loop, member))
         member->parked_as = hash;
@@ -101,7 +104,7 @@ static void step_if_due(struct loop *loop, struct loop_member *member, int64_t n
 static void watch_all(struct loop *loop) {
     struct poller *all = &loop->poller;
     all->count = all->has_alarm = 0;
-    poller_watch(all, loop->bell, POLLIN);
+    poller_watch(all, loop->wake_event, POLLIN);
     poller_watch(all, loop->parked, POLLIN);
     for (struct loop_member *member = loop->members; member; member = member->next) {
         const struct poller *poller = &member->poller;
@@ -122,8 +125,11 @@ static void *run(void *argument) {
     while (loop->members) {
         watch_all(loop);
         pthread_mutex_unlock(&loop->lock);
+        if (loop->pauses) system_sleep_us(SHORT_PAUSE_US);
+        loop->pauses = false;
         poller_sleep(&loop->poller);
-        if (all->incomplete || all->watched[0].revents) eventfd_read(loop->bell, &(eventfd_t){0});
+        if (all->incomplete || all->watched[0].revents)
+            eventfd_read(loop->wake_event, &(eventfd_t){0});
         pthread_mutex_lock(&loop->lock);
         int64_t now_ms = system_now_ms();
         if (all->incomplete || all->watched[1].revents) unpark_those_with_events(loop, now_ms);
@@ -138,10 +144,11 @@ static void *run(void *argument) {
 /* ---- Members ---- */
 
 static comm_result_t start(struct loop *loop) {
-    static const char *const names[LOOP_COUNT] = {"comm-control", "comm-links", "comm-trace"};
+    static const char *const names[LOOP_COUNT] = {"comm-control", "comm-links", "comm-trace",
+                                                  "comm-net-close"};
     const char *name = names[loop - loops];
-    loop->bell = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
-    if (loop->bell >= 0) loop->parked = epoll_create1(EPOLL_CLOEXEC);
+    loop->wake_event = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
+    if (loop->wake_event >= 0) loop->parked = epoll_create1(EPOLL_CLOEXEC);
     comm_result_t result = loop->parked < 0
                                ? error_from_errno("cannot open the descriptors of %s", name)
                                : system_start_thread(&loop->thread, name, run, loop);
@@ -171,8 +178,23 @@ struct loop_member *loop_members(const struct loop_member *member) {
     return member->loop ? member->loop->members : NULL;
 }
 
+bool loop_visit(enum loop_name name, bool (*visit)(void *context)) {
+    struct loop *loop = &loops[name];
+    bool any = false;
+    pthread_mutex_lock(&loop->lock);
+    for (struct loop_member *member = loop->members; member; member = member->next)
+        any |= visit(member->context);
+    pthread_mutex_unlock(&loop->lock);
+    return any;
+}
+
 void loop_wake(struct loop_member *member) {
-    if (!atomic_exchange(&member->woken, true)) eventfd_write(member->loop->bell, 1);
+    if (!atomic_exchange(&member->woken, true)) eventfd_write(member->loop->wake_event, 1);
+}
+
+void loop_step_soon(struct loop_member *member) {
+    member->loop->pauses = true;
+    poller_wake_at(&member->poller, 0);
 }
 
 void loop_leave(struct loop_member *member) {
@@ -182,11 +204,11 @@ void loop_leave(struct loop_member *member) {
     pthread_mutex_lock(&loop->lock);
     struct loop_member **place = &loop->members;
     while (*place && *place != member) place = &(*place)->next;
-    bool was_member = *place; /* it is none in a forked child */
+    bool was_member = *place; /* The list is empty in a forked child. */
     if (was_member) *place = member->next;
     bool was_last = was_member && !loop->members;
     /* A socket that is being polled stays open, whoever closes it. */
-    if (was_member) eventfd_write(loop->bell, 1);
+    if (was_member) eventfd_write(loop->wake_event, 1);
     pthread_mutex_unlock(&loop->lock);
     if (was_last) {
         pthread_join(loop->thread, NULL);

@@ -1,29 +1,39 @@
-/* One thread for the whole process, which answers for links whose own threads are elsewhere.
+/* Watches a link's socket from an event loop, and answers when the other end starts to close.
  *
- * It sleeps until something happens on a link's socket, so links need not poll theirs, and a peer
- * gets its answer even while the program computes. It lives as long as it has a ward. */
+ * So a link need not poll its socket, and the peer gets its answer even while the program computes.
+ */
 #ifndef COMM_TRANSPORT_NET_NCCL_PLUGIN_CLOSE_WATCHER_H
 #define COMM_TRANSPORT_NET_NCCL_PLUGIN_CLOSE_WATCHER_H
 
-#include "comm.h"
-#include <stdbool.h>
+#include "control/loop.h"
 
-struct ward {
-    int socket;
-    /* Called after news on the socket, and again until it returns false. It must not block. */
-    bool (*attend)(struct ward *ward);
-
-    /* The rest is private. */
-    struct ward *next;
-    bool waiting;
+struct close_status {
+    bool is_closing;   /* The closing handshake is under way, and needs to be polled. */
+    bool socket_ended; /* Nothing more will be read from the socket. */
 };
 
-comm_result_t warden_add(struct ward *ward);
+/* Starts zeroed, but for the first two fields. */
+struct close_watcher {
+    int socket;
+    /* Reads the socket dry and progresses the handshake, without blocking. It is called when the
+     * socket has input, and then again for as long as the link is closing. */
+    struct close_status (*progress)(struct close_watcher *watcher);
 
-/* Afterwards `attend` is neither running nor called again. The ward need not have been added. */
-void warden_remove(struct ward *ward);
+    /* The rest is private. */
+    struct loop_member member;
+    struct close_status status;
+    int64_t input_ms; /* The socket last had input at this time. */
+};
 
-/* Calls `visit` for every ward, while none is attended. True if any call returned true. */
-bool warden_visit(bool (*visit)(struct ward *ward));
+comm_result_t close_watcher_start(struct close_watcher *watcher);
+
+/* Afterwards `progress` is neither running nor called again. The watcher need not have started. */
+void close_watcher_stop(struct close_watcher *watcher);
+
+/* Calls `visit` with every started watcher of the process, while the loop progresses none. Returns
+ * whether any call returned true. */
+static inline bool close_watcher_visit(bool (*visit)(void *watcher)) {
+    return loop_visit(LOOP_PLUGIN, visit);
+}
 
 #endif

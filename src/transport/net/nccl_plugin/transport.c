@@ -23,9 +23,9 @@ struct transport_context {
     atomic_bool waited_in_vain; /* then other ends do not wait as well */
 };
 
-/* A link, and what lets both its pump and the warden work on it. */
+/* A link with a lock, since both its proxy connection and its close watcher work on it. */
 struct guarded_link {
-    struct ward ward;
+    struct close_watcher watcher;
     struct transport_context *context;
     atomic_bool busy;
     struct nccl_link link;
@@ -62,13 +62,16 @@ static comm_result_t refuse_at_exit(void) {
     return error_set(COMM_ERROR_REMOTE, "this process is exiting");
 }
 
-static bool attend(struct ward *ward) {
-    struct guarded_link *guarded = (struct guarded_link *)ward;
+static struct close_status progress_close(struct close_watcher *watcher) {
+    struct guarded_link *guarded = (struct guarded_link *)watcher;
     struct gpu_scope scope = enter(guarded);
-    bool parting = !silenced && nccl_link_attend(&guarded->link);
+    struct close_status status = {.is_closing = !silenced && nccl_link_attend(&guarded->link)};
+    status.socket_ended = silenced || guarded->link.peer_gone;
     leave(guarded, scope);
-    return parting;
+    return status;
 }
+
+static bool keep_closing(void *watcher) { return progress_close(watcher).is_closing; }
 
 /* Only proxy threads pump for a GPU. One that has no context keeps the first that it needs, so that
  * a call usually costs it no switch. */
@@ -98,16 +101,16 @@ static comm_result_t transport_progress(void *opaque, uint64_t offered, uint64_t
 
 /* ---- Leaving ---- */
 
-static bool start_leaving(struct ward *ward) {
-    struct guarded_link *guarded = (struct guarded_link *)ward;
+static bool start_leaving(void *watcher) {
+    struct guarded_link *guarded = watcher;
     struct gpu_scope scope = enter(guarded);
     guarded->link.leaving = true;
     leave(guarded, scope);
     return true;
 }
 
-static bool close_link(struct ward *ward) {
-    struct guarded_link *guarded = (struct guarded_link *)ward;
+static bool close_link(void *watcher) {
+    struct guarded_link *guarded = watcher;
     struct gpu_scope scope = enter(guarded);
     nccl_link_close(&guarded->link);
     leave(guarded, scope);
@@ -119,11 +122,12 @@ static void part_at_exit(void) {
     void (*flush)(void) = exit_flush;
     if (flush) flush();
     exiting = true;
-    warden_visit(start_leaving);
+    close_watcher_visit(start_leaving);
     int64_t end_ms = system_now_ms() + EXIT_PARTING_MS;
-    while (warden_visit(attend) && system_now_ms() < end_ms) system_sleep_us(EXIT_NAP_US);
+    while (close_watcher_visit(keep_closing) && system_now_ms() < end_ms)
+        system_sleep_us(EXIT_NAP_US);
     silenced = true;
-    warden_visit(close_link);
+    close_watcher_visit(close_link);
 }
 
 /* Exit handlers run last to first. A plug-in installs its own as it starts, or with its first
@@ -144,7 +148,7 @@ static bool may_wait(const struct guarded_link *guarded, int64_t waited_ms) {
 static void await_parting(struct guarded_link *guarded) {
     struct transport_context *context = guarded->context;
     int64_t warning_ms = context->owner.settings->stall_warning_ms;
-    for (int64_t began_ns = system_now_ns(); attend(&guarded->ward);) {
+    for (int64_t began_ns = system_now_ns(); keep_closing(&guarded->watcher);) {
         int64_t waited_ns = system_now_ns() - began_ns, waited_ms = waited_ns / 1000000;
         if (!may_wait(guarded, waited_ms)) {
             log_info(context->owner.rank, "closing a %s link whose other end has not answered",
@@ -159,7 +163,7 @@ static void await_parting(struct guarded_link *guarded) {
             warning_ms = 0;
         }
         struct timespec nap = {.tv_nsec = MIN(waited_ns / NAP_DIVISOR, LONGEST_NAP_NS)};
-        ppoll(&(struct pollfd){.fd = guarded->ward.socket, .events = POLLIN}, 1, &nap, NULL);
+        ppoll(&(struct pollfd){.fd = guarded->watcher.socket, .events = POLLIN}, 1, &nap, NULL);
     }
 }
 
@@ -172,10 +176,10 @@ static void release(struct guarded_link *guarded) {
 
 static void transport_destroy(void *opaque) {
     struct guarded_link *guarded = opaque;
-    warden_remove(&guarded->ward);
+    close_watcher_stop(&guarded->watcher);
     guarded->link.leaving = true;
     /* Until it has connected, what is on the socket is not the transport's. */
-    if (guarded->ward.attend) await_parting(guarded);
+    if (guarded->watcher.progress) await_parting(guarded);
     release(guarded);
 }
 
@@ -238,8 +242,9 @@ static comm_result_t transport_create(void **created, void *opaque,
 static comm_result_t transport_connect(void *opaque, const void *peer_address) {
     struct guarded_link *guarded = opaque;
     memcpy(&guarded->link.peer, peer_address, sizeof guarded->link.peer);
-    guarded->ward = (struct ward){.socket = guarded->link.stream.ring->socket, .attend = attend};
-    return warden_add(&guarded->ward);
+    guarded->watcher = (struct close_watcher){.socket = guarded->link.stream.ring->socket,
+                                              .progress = progress_close};
+    return close_watcher_start(&guarded->watcher);
 }
 
 static comm_result_t transport_establish(void *opaque) {
