@@ -20,9 +20,9 @@ extern "C" {
 
 /* What `open` may report. */
 enum {
-    /* The data travels on the link's socket, moved by the processor. libcomm then pumps busy links
-     * on several threads, and may leave a receiving end whose `done` did not advance alone until
-     * more bytes reach the socket. */
+    /* The data travels on the link's socket, moved by the processor. libcomm then progresses busy
+     * links on several threads, and may leave a receiving end whose `done` did not advance alone
+     * until more bytes reach the socket. */
     COMM_TRANSPORT_ON_SOCKET = 1,
     /* Rings may have their payload in GPU memory, given as a dma-buf. */
     COMM_TRANSPORT_DMA_BUF = 2,
@@ -40,7 +40,7 @@ typedef struct {
     void (*explain)(const char *format, ...);
     const char *devices; /* COMM_IB_HCA, or "" */
     int gid_index;       /* COMM_IB_GID_INDEX, or -1 */
-    size_t ring_bytes;   /* the payload that the rings of the collectives will add up to, roughly */
+    size_t ring_bytes;   /* The payloads of the collectives' rings add up to about this. */
 } comm_transport_options_t;
 
 /* Delivered unchanged, along with the first `bytes` of the slot's payload. */
@@ -66,7 +66,7 @@ typedef struct {
 
 typedef struct {
     uint32_t version;       /* COMM_TRANSPORT_VERSION */
-    uint32_t address_bytes; /* of what `create` writes; with zero, `connect` is never called */
+    uint32_t address_bytes; /* `create` writes this many. With zero, `connect` is not called. */
     const char *name;
 
     /* Once for each rank of a communicator. If it fails on any, all fall back to another transport.
@@ -100,7 +100,7 @@ typedef struct {
     /* At any point after `create` has succeeded. Afterwards nothing may touch the ring. */
     void (*destroy)(void *link);
 
-    /* May be NULL. Called once the addresses have been swapped, and again for
+    /* May be NULL. Called once the addresses have been exchanged, and again for
      * as long as it returns COMM_IN_PROGRESS. Only then does `progress` begin. */
     comm_result_t (*establish)(void *link);
 } comm_transport_t;

@@ -21,7 +21,7 @@ struct trial {
     bool on_spares;
 };
 
-/* The same place on the next host, or the next rank if there is but one. */
+/* Gives the rank in the same place on the next host, or the next rank if there is only one host. */
 static int partner_of(const struct plan *plan, int rank) {
     if (plan->host_count == 1) return (rank + 1) % plan->nranks;
     int host = (plan->host_of[rank] + 1) % plan->host_count;
@@ -57,7 +57,8 @@ static comm_result_t add_link(struct trial *trial, int peer, int channel, bool s
     return copy(trial, end->payload, words);
 }
 
-/* Both ways with each partner, through each NIC, on channels that nothing else uses. */
+/* Adds links in both directions with each partner, through each NIC, on channels that nothing else
+ * uses. */
 static comm_result_t add_links(struct trial *trial) {
     const struct plan *plan = trial->me->plan;
     int rank = trial->me->rank,
@@ -123,7 +124,7 @@ static comm_result_t run_trial(struct trial *trial, struct network *network, int
     return result;
 }
 
-/* A broken link may turn only to a NIC that has passed the trial too. */
+/* A broken link may move only to a NIC that has passed the test transfers too. */
 static comm_result_t try_spares(struct trial *trial, struct network *network) {
     int objector;
     trial->on_spares = true;

@@ -4,8 +4,8 @@
 
 uint64_t links_first_slot;
 
-/* Of the collectives' links to other hosts. */
-static size_t count_pumped_bytes(const struct links *links) {
+/* Adds up the payloads of the collectives' links to other hosts. */
+static size_t count_proxied_bytes(const struct links *links) {
     const struct member *me = &links->me;
     size_t bytes = 0;
     for (int peer = 0; peer < me->plan->nranks; peer++)
@@ -23,7 +23,7 @@ comm_result_t links_open(struct links *links, const struct settings *settings,
     const struct member *me = &links->me;
     if (me->plan->largest_host > 1) COMM_TRY(shm_attach(&links->shm, me));
     if (!me->plan->networked) return COMM_SUCCESS;
-    COMM_TRY(SYSTEM_ALLOCATE(links->pumped, me->plan->nranks));
+    COMM_TRY(SYSTEM_ALLOCATE(links->proxied, me->plan->nranks));
     struct network_owner owner = {me->peers, settings,         me->plan, failure,
                                   me->rank,  me->plan->on_gpu, me->gpu,  journal};
     COMM_TRY(network_open(&links->network, &owner));
@@ -32,10 +32,10 @@ comm_result_t links_open(struct links *links, const struct settings *settings,
                                       .lends = network_takes_user_buffers(links->network)};
     if (!me->plan->on_gpu) return COMM_SUCCESS;
     COMM_TRY(gpu_direct_decide(&links->staging.gpu_direct, me, links->network, settings, stream));
-    return staging_reserve(&links->staging, count_pumped_bytes(links));
+    return staging_reserve(&links->staging, count_proxied_bytes(links));
 }
 
-static comm_result_t add_pumped(struct links *links, int peer, int channel, bool sending) {
+static comm_result_t add_proxied(struct links *links, int peer, int channel, bool sending) {
     struct staged_link *added = NULL;
     comm_result_t result = staging_add(
         &links->staging, &added,
@@ -48,35 +48,35 @@ static comm_result_t add_pumped(struct links *links, int peer, int channel, bool
         staging_free_links(&links->staging, &added);
         return result;
     }
-    added->next = links->pumped[peer];
-    links->pumped[peer] = added;
+    added->next = links->proxied[peer];
+    links->proxied[peer] = added;
     return COMM_SUCCESS;
 }
 
-static const struct staged_link *find_pumped(const struct links *links, int peer, int channel,
-                                             bool sending) {
-    const struct staged_link *pumped = links->pumped[peer];
-    while (pumped && (pumped->link.channel != channel || pumped->link.sending != sending))
-        pumped = pumped->next;
-    return pumped;
+static const struct staged_link *find_proxied(const struct links *links, int peer, int channel,
+                                              bool sending) {
+    const struct staged_link *proxied = links->proxied[peer];
+    while (proxied && (proxied->link.channel != channel || proxied->link.sending != sending))
+        proxied = proxied->next;
+    return proxied;
 }
 
 struct loans *links_loans(const struct links *links, int peer, int channel, bool sending) {
-    return links_are_pumped(links, peer) ? find_pumped(links, peer, channel, sending)->link.loans
+    return links_are_pumped(links, peer) ? find_proxied(links, peer, channel, sending)->link.loans
                                          : NULL;
 }
 
-static comm_result_t get_pumped(struct links *links, int peer, int channel, bool sending,
-                                struct fifo_end *end) {
-    const struct staged_link *pumped = find_pumped(links, peer, channel, sending);
-    if (!pumped) COMM_TRY(add_pumped(links, peer, channel, sending));
-    *end = (pumped ? pumped : links->pumped[peer])->link.end;
+static comm_result_t get_proxied(struct links *links, int peer, int channel, bool sending,
+                                 struct fifo_end *end) {
+    const struct staged_link *proxied = find_proxied(links, peer, channel, sending);
+    if (!proxied) COMM_TRY(add_proxied(links, peer, channel, sending));
+    *end = (proxied ? proxied : links->proxied[peer])->link.end;
     return COMM_SUCCESS;
 }
 
 bool links_are_labelled(const struct links *links, int peer) {
-    return links_are_pumped(links, peer) && links->pumped[peer] &&
-           links->pumped[peer]->link.labelled;
+    return links_are_pumped(links, peer) && links->proxied[peer] &&
+           links->proxied[peer]->link.labelled;
 }
 
 comm_result_t links_get(struct links *links, int peer, int channel, bool sending,
@@ -85,7 +85,7 @@ comm_result_t links_get(struct links *links, int peer, int channel, bool sending
     switch (plan_transport(me->plan, me->rank, peer)) {
     case TRANSPORT_P2P: *end = p2p_end(&links->p2p, me, peer, channel, sending); break;
     case TRANSPORT_SHM: return shm_end(&links->shm, me, peer, channel, sending, end);
-    default: return get_pumped(links, peer, channel, sending, end);
+    default: return get_proxied(links, peer, channel, sending, end);
     }
     return COMM_SUCCESS;
 }
@@ -98,18 +98,18 @@ void links_halt(struct links *links) {
     if (links->network) network_halt(links->network);
 }
 
-/* A NIC holds on to memory for as long as that is registered, so the pumps go first. */
+/* A NIC holds on to memory for as long as that is registered, so the connections go first. */
 void links_vacate(struct links *links) {
     if (links->network) network_drop_links(links->network);
     for (int peer = 0; links->network && peer < links->me.plan->nranks; peer++)
-        staging_vacate(&links->staging, links->pumped[peer]);
+        staging_vacate(&links->staging, links->proxied[peer]);
     p2p_withdraw(&links->p2p, &links->me);
     p2p_vacate(&links->p2p, &links->me);
 }
 
 comm_result_t links_refill(struct links *links, comm_stream_t stream) {
     for (int peer = 0; links->network && peer < links->me.plan->nranks; peer++)
-        COMM_TRY(staging_refill(&links->staging, links->pumped[peer]));
+        COMM_TRY(staging_refill(&links->staging, links->proxied[peer]));
     return p2p_refill(&links->p2p, &links->me, stream);
 }
 
@@ -120,7 +120,7 @@ comm_result_t links_restart(struct links *links) {
     if (!links->network) return COMM_SUCCESS;
     COMM_TRY(network_restart(links->network));
     for (int peer = 0; peer < links->me.plan->nranks; peer++)
-        for (const struct staged_link *staged = links->pumped[peer]; staged; staged = staged->next)
+        for (const struct staged_link *staged = links->proxied[peer]; staged; staged = staged->next)
             COMM_TRY(network_add_link(links->network, &staged->link));
     return COMM_SUCCESS;
 }
@@ -134,10 +134,10 @@ void links_disconnect(struct links *links) {
 
 void links_close(struct links *links) {
     network_close(links->disconnected);
-    for (int peer = 0; links->pumped && peer < links->me.plan->nranks; peer++)
-        staging_free_links(&links->staging, &links->pumped[peer]);
+    for (int peer = 0; links->proxied && peer < links->me.plan->nranks; peer++)
+        staging_free_links(&links->staging, &links->proxied[peer]);
     staging_close(&links->staging);
-    free(links->pumped);
+    free(links->proxied);
     shm_detach(&links->shm, links->me.gpu);
     p2p_close(&links->p2p);
 }

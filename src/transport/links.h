@@ -13,14 +13,14 @@ struct links {
     struct member me;
     struct p2p p2p;
     struct shm shm;
-    struct network *network;      /* NULL if the plan needs none */
-    struct network *disconnected; /* which the launch of a graph may still announce itself to */
+    struct network *network;      /* It is NULL if the plan needs none. */
+    struct network *disconnected; /* A graph's launch may still announce itself to this. */
     struct staging staging;
-    struct staged_link **pumped; /* a list for each peer */
+    struct staged_link **proxied; /* Each peer has a list of its links over the network. */
 };
 
-/* Where a GPU's p2p and shm links for collectives start counting: a multiple of FIFO_HEADERS whose
- * lap is not zero. Tests move it to just before the flags wrap. */
+/* A GPU's p2p and shm links for collectives start counting at this slot. It is a multiple of
+ * FIFO_HEADERS whose lap is not zero. Tests move it to just before the flags wrap. */
 extern uint64_t links_first_slot;
 
 /* Called by every rank. */
@@ -28,7 +28,8 @@ comm_result_t links_open(struct links *links, const struct settings *settings,
                          struct failure *failure, const struct journal *journal,
                          comm_stream_t stream);
 
-/* In two parts: the first needs the bootstrap, and the second must wait for running kernels. */
+/* Teardown has two steps. The first needs the bootstrap, and the second must come after the last
+ * kernel has ended. */
 void links_disconnect(struct links *links);
 void links_close(struct links *links);
 
@@ -47,11 +48,11 @@ static inline bool links_are_renewed(const struct links *links, int peer) {
     return !local_uses(&links->me, peer, TRANSPORT_SHM);
 }
 
-/* Never waits for the peer. */
+/* Gives this rank's end of a link, and makes it if need be. It never waits for the peer. */
 comm_result_t links_get(struct links *links, int peer, int channel, bool sending,
                         struct fifo_end *end);
 
-/* Of a link that links_get has given; NULL if it takes none. */
+/* Gives the user buffers of a link that links_get has given, or NULL if it cannot use any. */
 struct loans *links_loans(const struct links *links, int peer, int channel, bool sending);
 
 /* Whether the links to `peer` have labelled slots. */

@@ -20,7 +20,7 @@ struct member {
     int rank;
 };
 
-/* Enough for another rank of the host to map a region. */
+/* What another rank of the host needs to map a region. */
 struct region_name {
     uint64_t key, bytes;
 };
@@ -50,7 +50,8 @@ void local_withdraw(const struct member *me, const struct region *region);
 comm_result_t local_open(const struct member *me, int peer, struct region_name name, int device,
                          struct region **region);
 
-/* In whole pages: of this rank's inbox for `peer`, or if `sending` of the peer's for this rank. */
+/* Gives the size, in whole pages, of this rank's inbox for `peer`, or if `sending` of the peer's
+ * inbox for this rank. */
 size_t local_inbox_bytes(const struct member *me, int peer, bool sending);
 
 /* No inbox between any two ranks is larger. */

@@ -11,7 +11,7 @@ enum { PAGE_BYTES = 4096, PROBE_THREADS = 32 };
 _Static_assert(sizeof(struct probe_area) <= PAGE_BYTES && (int)PROBE_PEERS == (int)FACTS_MAX_PEERS,
                "every peer has its words");
 
-/* The ordinal under which this process sees a GPU, or -1. */
+/* Gives the ordinal under which this process sees a GPU, or -1. */
 static int visible_device(const uint8_t *uuid) {
     int count = 0;
     cuda.device_count(&count);
@@ -56,7 +56,8 @@ static struct region *own_arena(const struct p2p *p2p, const struct member *me) 
 /* What a rank tells the others of its arena. */
 struct arena_map {
     struct region_name name;
-    uint32_t inbox_pages[FACTS_MAX_PEERS]; /* offsets, by the sender's index on the host */
+    uint32_t
+        inbox_pages[FACTS_MAX_PEERS]; /* These offsets are by the sender's index on the host. */
 };
 
 static comm_result_t create_arena(struct p2p *p2p, const struct member *me, comm_stream_t stream,
@@ -79,8 +80,8 @@ static comm_result_t create_arena(struct p2p *p2p, const struct member *me, comm
 
 /* The arenas that CUDA has refused to map. */
 struct refusals {
-    uint64_t *masks; /* by rank, with a bit for each index on its host */
-    int peer;        /* this rank's latest */
+    uint64_t *masks; /* Each rank has a bit for each index on its host. */
+    int peer;        /* This is the last peer that this rank could not map. */
     char reason[ERROR_MESSAGE_BYTES / 4];
 };
 

@@ -5,13 +5,15 @@
 
 #include "transport/local.h"
 
+/* The arrays are by index on the host, and include this rank. */
 struct p2p {
-    struct region *arenas[FACTS_MAX_PEERS]; /* by index on the host, the own one included */
-    uint64_t keys[FACTS_MAX_PEERS];         /* under which their owners offer them */
-    size_t own_inboxes[FACTS_MAX_PEERS], peer_inboxes[FACTS_MAX_PEERS]; /* offsets in those */
+    struct region *arenas[FACTS_MAX_PEERS];
+    uint64_t keys[FACTS_MAX_PEERS];       /* The owners offer their arenas under these keys. */
+    size_t own_inboxes[FACTS_MAX_PEERS];  /* A peer writes at this offset of this rank's arena. */
+    size_t peer_inboxes[FACTS_MAX_PEERS]; /* This rank writes at this offset of a peer's arena. */
 };
 
-/* The rank_facts.peer_access that CUDA promises `rank`, or at least does not rule out. */
+/* Gives the rank_facts.peer_access that CUDA promises `rank`, or at least does not rule out. */
 uint64_t p2p_query_access(const struct rank_facts *facts, int nranks, int rank);
 
 /* Called by every rank. Access control and IOMMUs can spoil peer access silently, so it proves each
@@ -22,10 +24,11 @@ void p2p_close(struct p2p *p2p);
 
 size_t p2p_bytes(const struct p2p *p2p, const struct member *me);
 
-/* For a suspend. An arena's memory is free once all ranks of its host have done this. */
+/* Frees and unmaps the arenas for a suspend. An arena's memory is free once all ranks of its host
+ * have done this. */
 void p2p_vacate(struct p2p *p2p, const struct member *me);
 
-/* For a resume: every rank refills its arena, with empty links, and then all remap the others'. */
+/* In a resume, every rank refills its arena, with empty links, and then all remap the others'. */
 comm_result_t p2p_refill(struct p2p *p2p, const struct member *me, comm_stream_t stream);
 comm_result_t p2p_remap(struct p2p *p2p, const struct member *me);
 void p2p_withdraw(const struct p2p *p2p, const struct member *me);

@@ -8,11 +8,11 @@
 enum { PROBE_PEERS = 64, PROBE_BYTE = 0x5A };
 #define PROBE_VALUE (0x0101010101010101ULL * PROBE_BYTE)
 
-/* By index on the host. A word that holds PROBE_VALUE has made its trip. */
+/* The arrays are by index on the host. A word that holds PROBE_VALUE has arrived intact. */
 struct probe_area {
-    uint64_t beacon;               /* for peers to read */
-    uint64_t read[PROBE_PEERS];    /* from a peer's beacon */
-    uint64_t written[PROBE_PEERS]; /* by a peer */
+    uint64_t beacon;               /* Peers read this word. */
+    uint64_t read[PROBE_PEERS];    /* This rank has copied these from the peers' beacons. */
+    uint64_t written[PROBE_PEERS]; /* The peers have written these. */
 };
 
 struct probe {

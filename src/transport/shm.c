@@ -4,15 +4,15 @@
 #include <sys/param.h>
 #include <unistd.h>
 
-static size_t notices_bytes(const struct member *me) {
-    return roundup((size_t)local_count(me) * SHM_NOTICE_BYTES, (size_t)getpagesize());
+static size_t rank_areas_bytes(const struct member *me) {
+    return roundup((size_t)local_count(me) * SHM_RANK_AREA_BYTES, (size_t)getpagesize());
 }
 
-/* Pairs follow the notices, by their higher index on the host and then their lower. */
+/* Pairs follow the ranks' areas, by their higher index on the host and then their lower. */
 static size_t pair_offset(const struct shm *shm, const struct member *me, size_t one,
                           size_t other) {
     size_t higher = MAX(one, other), pair = higher * (higher - 1) / 2 + MIN(one, other);
-    return notices_bytes(me) + pair * 2 * shm->inbox_bytes;
+    return rank_areas_bytes(me) + pair * 2 * shm->inbox_bytes;
 }
 
 /* The inbox of the lower rank comes first. */
@@ -50,7 +50,8 @@ static comm_result_t share_segment(struct shm *shm, const struct member *me,
         if (!shm->segment)
             return error_set(COMM_ERROR_REMOTE, "rank %d failed while sharing memory", maker);
     }
-    if (shm->segment) COMM_TRY(region_map_part(shm->segment, 0, notices_bytes(me), &shm->notices));
+    if (shm->segment)
+        COMM_TRY(region_map_part(shm->segment, 0, rank_areas_bytes(me), &shm->rank_areas));
     return bootstrap_all_gather(me->peers, NULL, 0);
 }
 
@@ -109,6 +110,6 @@ comm_result_t shm_end(const struct shm *shm, const struct member *me, int peer, 
     return COMM_SUCCESS;
 }
 
-void *shm_notice(const struct shm *shm, const struct member *me, int rank) {
-    return shm->notices + (size_t)me->plan->local_index[rank] * SHM_NOTICE_BYTES;
+void *shm_rank_area(const struct shm *shm, const struct member *me, int rank) {
+    return shm->rank_areas + (size_t)me->plan->local_index[rank] * SHM_RANK_AREA_BYTES;
 }

@@ -1,4 +1,4 @@
-/* The memory of links to other hosts, between an engine and the network's pumps. */
+/* Allocates the staging buffers of links to other hosts, which an engine and the proxy share. */
 #ifndef COMM_TRANSPORT_STAGING_H
 #define COMM_TRANSPORT_STAGING_H
 
@@ -10,41 +10,42 @@ struct staged_link {
     struct network_link link;
     size_t host_bytes;
     struct loans loans;
-    struct region *gpu_memory; /* NULL, or a reference to what holds its payload */
+    struct region *gpu_memory; /* This region holds its payload, unless it is NULL. */
 };
 
 /* Starts zeroed, but for the first four fields. */
 struct staging {
     const struct gpu *gpu;
     const struct network *network;
-    bool gpu_direct; /* else a payload follows its link's control in host memory */
-    bool lends;      /* see loans.h */
+    bool gpu_direct; /* Payloads are in GPU memory, and otherwise behind their link's control. */
+    bool lends;      /* Links may use the caller's memory in place of their slots. */
 
     /* A GPU allocates 2 MiB at a time, so links share regions. */
     struct region *pool;
     size_t pool_used;
-    size_t gpu_bytes; /* of all pools so far */
+    size_t gpu_bytes; /* This is the size of all pools so far. */
 };
 
 /* Whether the transport and the GPU say that a payload can be in GPU memory. */
 bool staging_offers_gpu_direct(const struct gpu *gpu, const struct network *network);
 
-/* What a link's payload takes. */
+/* Gives the size of a link's payload, in whole pages. */
 size_t staging_bytes(const struct staging *staging, struct fifo_size size);
 
 /* Makes room for links with that many bytes in all. */
 comm_result_t staging_reserve(struct staging *staging, size_t bytes);
 
-/* Puts a new link at the head of `list`, on an error too. `link` has its name and size. */
+/* Puts a new link at the head of `list`, on an error too. `link` gives its peer, channel,
+ * direction and size. */
 comm_result_t staging_add(struct staging *staging, struct staged_link **list,
                           struct network_link link);
 
 /* These free the GPU memory of a list of links, and take it again. The second leaves the links
- * empty. No pump may have them meanwhile. */
+ * empty. The network must not have them meanwhile. */
 void staging_vacate(const struct staging *staging, struct staged_link *list);
 comm_result_t staging_refill(const struct staging *staging, struct staged_link *list);
 
-/* No pump or kernel may be using them. */
+/* Neither the network nor a kernel may be using them. */
 void staging_free_links(const struct staging *staging, struct staged_link **list);
 void staging_close(struct staging *staging);
 

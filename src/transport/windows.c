@@ -3,29 +3,32 @@
 #include "base/system.h"
 #include "collectives/cut.h"
 
-struct board {
-    /* On rank 0's board, for all: twice the number of works that some rank has decided not to
-     * negotiate, plus one once that number is final because a buffer has been posted. */
-    _Atomic uint64_t silence;
-    _Atomic uint64_t version;
-    struct posting {
-        _Atomic uint64_t id; /* zero while the rest changes */
+/* A rank's list of its registered buffers, which the other ranks of its host read. */
+struct directory {
+    /* Only rank 0's counts, for all ranks. It is twice the number of works that some rank has
+     * decided not to negotiate. Its low bit is set once a buffer has been published, and the number
+     * is then final. */
+    _Atomic uint64_t skipped_works;
+    _Atomic uint64_t version; /* It rises with every change to the entries. */
+    struct entry {
+        _Atomic uint64_t id; /* It is zero in an unused entry, and while the rest changes. */
         _Atomic uint64_t key, bytes;
-    } postings[MAX_WINDOWS];
+    } entries[MAX_WINDOWS];
 };
-_Static_assert(sizeof(struct board) <= SHM_NOTICE_BYTES, "a board fits its place");
+_Static_assert(sizeof(struct directory) <= SHM_RANK_AREA_BYTES, "a directory fits its place");
 
-/* One for each region, however often and in whatever parts the user registers it. */
+/* There is one for each region, however often and in whatever parts the user registers it. */
 struct comm_registration {
-    struct region *region; /* held, so that its addresses cannot come to mean other memory */
+    struct region *region; /* This reference keeps its addresses from being reused. */
     uint64_t id;
     int users;
-    bool captured;
-    bool is_in_hand;       /* the list that is being started offers it */
-    bool was_offered;      /* by operations that may still be running */
-    uint32_t needed_until; /* the engine's count when those have ended */
+    bool captured;         /* A graph offers it, so it stays for the communicator's life. */
+    bool is_being_offered; /* The operations that are being started offer it. */
+    bool was_offered;      /* Operations that may still be running have offered it. */
+    uint32_t needed_until; /* Those have ended when the engine's count reaches this. */
 };
 
+/* This rank's mappings of another's buffers, as of one version of that rank's directory. */
 struct peer {
     uint64_t version;
     uint64_t ids[MAX_WINDOWS];
@@ -33,17 +36,17 @@ struct peer {
 };
 
 struct windows {
-    pthread_mutex_t lock; /* frameworks register from their allocator's thread */
+    pthread_mutex_t lock; /* Frameworks register from their allocator's thread. */
     const struct links *links;
     struct comm_registration own[MAX_WINDOWS];
-    _Atomic int own_end; /* no registration from here on is in use */
-    uint64_t works;      /* that could have negotiated */
+    _Atomic int own_end; /* No registration from this index on is in use. */
+    uint64_t works;      /* This many works so far could have negotiated. */
     struct peer *peers;
-    struct region *table; /* of struct window, in the memory that the engine works on */
+    struct region *table; /* The engine reads the mappings here, in the memory that it works on. */
     comm_stream_t stream;
     const struct failure *failure;
-    const uint32_t *finished; /* the engine's count, in GPU memory; NULL on the host */
-    bool has_offered;         /* in the list in hand; the engine's alone */
+    const uint32_t *finished; /* This is the engine's count, in GPU memory, or NULL on the host. */
+    bool has_offered;         /* Some registration `is_being_offered`. Only the engine uses this. */
     bool is_vacated;
 };
 
@@ -52,8 +55,8 @@ static struct comm_registration unshared;
 
 static const struct member *member_of(const struct windows *windows) { return &windows->links->me; }
 
-static struct board *board_of(const struct windows *windows, int rank) {
-    return shm_notice(&windows->links->shm, member_of(windows), rank);
+static struct directory *directory_of(const struct windows *windows, int rank) {
+    return shm_rank_area(&windows->links->shm, member_of(windows), rank);
 }
 
 static size_t table_bytes(const struct windows *windows) {
@@ -99,75 +102,75 @@ static comm_result_t store_word(const struct windows *windows, void *at, uint64_
 
 /* A kernel may be reading the entry, and trusts the base once it sees the id. The id that is
  * replaced is in nobody's offer any more. */
-static comm_result_t set_window(struct windows *windows, int rank, uint64_t id, char *base) {
-    struct window *window = (struct window *)windows->table->base + window_index(rank, id);
-    COMM_TRY(store_word(windows, &window->base, (uintptr_t)base));
-    return store_word(windows, &window->id, id);
+static comm_result_t set_mapping(struct windows *windows, int rank, uint64_t id, char *base) {
+    struct window *mapping = (struct window *)windows->table->base + window_index(rank, id);
+    COMM_TRY(store_word(windows, &mapping->base, (uintptr_t)base));
+    return store_word(windows, &mapping->id, id);
 }
 
-static comm_result_t map_posting(struct windows *windows, int rank, int index, uint64_t id) {
+static comm_result_t map_entry(struct windows *windows, int rank, int index, uint64_t id) {
     const struct member *me = member_of(windows);
-    const struct posting *posting = &board_of(windows, rank)->postings[index];
-    struct region_name name = {posting->key, posting->bytes};
-    if (posting->id != id) return COMM_SUCCESS;
+    const struct entry *entry = &directory_of(windows, rank)->entries[index];
+    struct region_name name = {entry->key, entry->bytes};
+    if (entry->id != id) return COMM_SUCCESS;
     if (!windows->table) COMM_TRY(create_table(windows));
     struct region **region = &windows->peers[rank].regions[index];
     COMM_TRY(local_open(me, rank, name, me->gpu->device, region));
-    return *region ? set_window(windows, rank, id, (*region)->base) : COMM_SUCCESS;
+    return *region ? set_mapping(windows, rank, id, (*region)->base) : COMM_SUCCESS;
 }
 
-/* A rank takes a posting down only after its operations on that buffer have ended, and they end
+/* A rank withdraws an entry only after its operations on that buffer have ended, and they end
  * only after ours have let go of it. So the mapping can go at once. */
-static void follow_board(struct windows *windows, int rank) {
-    const struct board *board = board_of(windows, rank);
+static void follow_directory(struct windows *windows, int rank) {
+    const struct directory *directory = directory_of(windows, rank);
     struct peer *peer = &windows->peers[rank];
-    uint64_t version = board->version;
+    uint64_t version = directory->version;
     if (version == peer->version) return;
     peer->version = version;
     for (int index = 0; index < MAX_WINDOWS; index++) {
-        uint64_t id = board->postings[index].id;
+        uint64_t id = directory->entries[index].id;
         if (id == peer->ids[index]) continue;
         peer->ids[index] = id;
         region_release(peer->regions[index]);
         peer->regions[index] = NULL;
-        if (id && map_posting(windows, rank, index, id) != COMM_SUCCESS)
+        if (id && map_entry(windows, rank, index, id) != COMM_SUCCESS)
             log_info(member_of(windows)->rank, "will copy to and from a buffer of rank %d: %s",
                      rank, error_message());
     }
 }
 
-static void follow_boards(struct windows *windows) {
+static void follow_directories(struct windows *windows) {
     const struct member *me = member_of(windows);
     for (int rank = 0; rank < me->plan->nranks && !windows->is_vacated; rank++)
-        if (rank != me->rank) follow_board(windows, rank);
+        if (rank != me->rank) follow_directory(windows, rank);
 }
 
-static comm_result_t post(struct windows *windows, int index, struct region *region) {
+static comm_result_t publish(struct windows *windows, int index, struct region *region) {
     struct region_name name;
     COMM_TRY(local_offer(member_of(windows), region, &name));
-    struct board *board = board_of(windows, member_of(windows)->rank);
-    uint64_t id = (board->version + 1) * MAX_WINDOWS + index;
+    struct directory *directory = directory_of(windows, member_of(windows)->rank);
+    uint64_t id = (directory->version + 1) * MAX_WINDOWS + index;
     windows->own[index] = (struct comm_registration){.region = region, .id = id};
     if (index >= windows->own_end) windows->own_end = index + 1;
-    board->postings[index].key = name.key;
-    board->postings[index].bytes = name.bytes;
-    board->postings[index].id = id;
-    board_of(windows, 0)->silence |= 1;
-    board->version++;
+    directory->entries[index].key = name.key;
+    directory->entries[index].bytes = name.bytes;
+    directory->entries[index].id = id;
+    directory_of(windows, 0)->skipped_works |= 1;
+    directory->version++;
     return COMM_SUCCESS;
 }
 
-static void take_down(struct windows *windows, int index) {
-    struct board *board = board_of(windows, member_of(windows)->rank);
-    board->postings[index].id = 0;
-    board->version++;
+static void unpublish(struct windows *windows, int index) {
+    struct directory *directory = directory_of(windows, member_of(windows)->rank);
+    directory->entries[index].id = 0;
+    directory->version++;
     local_withdraw(member_of(windows), windows->own[index].region);
     region_release(windows->own[index].region);
     windows->own[index] = (struct comm_registration){0};
 }
 
 static bool offers_have_ended(const struct windows *windows, const struct comm_registration *own) {
-    if (own->is_in_hand) return false;
+    if (own->is_being_offered) return false;
     if (!own->was_offered) return true;
     uint32_t finished = own->needed_until;
     if (windows->finished && (cuda.copy_async(&finished, windows->finished, sizeof finished,
@@ -179,13 +182,13 @@ static bool offers_have_ended(const struct windows *windows, const struct comm_r
            failure_result(windows->failure) == COMM_SUCCESS;
 }
 
-/* A posting outlives its registration for as long as an operation may use it. What cannot go yet
+/* An entry outlives its registration for as long as an operation may use it. What cannot go yet
  * goes at a later call, or with the communicator. */
-static void take_down_unused(struct windows *windows) {
+static void unpublish_unused(struct windows *windows) {
     for (int index = 0; index < windows->own_end; index++) {
         const struct comm_registration *own = &windows->own[index];
         if (own->region && own->users == 0 && !own->captured && offers_have_ended(windows, own))
-            take_down(windows, index);
+            unpublish(windows, index);
     }
 }
 
@@ -202,18 +205,18 @@ comm_result_t windows_register(struct windows *windows, void *pointer, size_t by
     if (!region) return COMM_SUCCESS;
     comm_result_t result = COMM_SUCCESS;
     pthread_mutex_lock(&windows->lock);
-    take_down_unused(windows);
+    unpublish_unused(windows);
     int index = find_own(windows, region);
     if (index < 0 && region->device == member_of(windows)->gpu->device) {
         index = find_own(windows, NULL);
-        if (index >= 0) result = post(windows, index, region);
+        if (index >= 0) result = publish(windows, index, region);
         if (index >= 0 && result == COMM_SUCCESS) region = NULL;
     }
     if (index >= 0 && result == COMM_SUCCESS) {
         *registration = &windows->own[index];
         (*registration)->users++;
     }
-    follow_boards(windows);
+    follow_directories(windows);
     pthread_mutex_unlock(&windows->lock);
     region_release(region);
     return result;
@@ -228,8 +231,8 @@ comm_result_t windows_deregister(struct windows *windows, comm_registration_t re
         pthread_mutex_lock(&windows->lock);
         known = registration->users > 0;
         registration->users -= known;
-        take_down_unused(windows);
-        follow_boards(windows);
+        unpublish_unused(windows);
+        follow_directories(windows);
         pthread_mutex_unlock(&windows->lock);
     }
     return known ? COMM_SUCCESS
@@ -245,7 +248,7 @@ static bool locate(struct windows *windows, const char *pointer, size_t bytes, b
         size_t offset = (uintptr_t)pointer - (uintptr_t)own->region->base;
         if (offset >= own->region->bytes || bytes > own->region->bytes - offset) continue;
         own->captured |= captured;
-        own->is_in_hand = windows->has_offered = true;
+        own->is_being_offered = windows->has_offered = true;
         *place = (struct window_place){own->id, offset};
         return true;
     }
@@ -255,19 +258,19 @@ static bool locate(struct windows *windows, const char *pointer, size_t bytes, b
 void windows_decide(struct windows *windows, struct work *work) {
     work->tries_shortcut &= windows->own_end > 0;
     if (!work->negotiates) return;
-    _Atomic uint64_t *shared = &board_of(windows, 0)->silence;
-    uint64_t silence = *shared, number = ++windows->works;
-    while (silence % 2 == 0 && silence / 2 < number &&
-           !atomic_compare_exchange_weak(shared, &silence, 2 * number))
+    _Atomic uint64_t *shared = &directory_of(windows, 0)->skipped_works;
+    uint64_t skipped = *shared, number = ++windows->works;
+    while (skipped % 2 == 0 && skipped / 2 < number &&
+           !atomic_compare_exchange_weak(shared, &skipped, 2 * number))
         continue;
-    work->negotiates = silence % 2 == 1 && number > silence / 2;
+    work->negotiates = skipped % 2 == 1 && number > skipped / 2;
     if (work->negotiates) work->signature |= SIGNATURE_NEGOTIATES;
 }
 
 void windows_catch_up(struct windows *windows) {
     pthread_mutex_lock(&windows->lock);
-    take_down_unused(windows);
-    follow_boards(windows);
+    unpublish_unused(windows);
+    follow_directories(windows);
     pthread_mutex_unlock(&windows->lock);
 }
 
@@ -295,8 +298,8 @@ void windows_end_offers(struct windows *windows, uint32_t count) {
     pthread_mutex_lock(&windows->lock);
     for (struct comm_registration *own = windows->own; own < windows->own + windows->own_end;
          own++) {
-        if (!own->is_in_hand) continue;
-        own->is_in_hand = false;
+        if (!own->is_being_offered) continue;
+        own->is_being_offered = false;
         own->was_offered = true;
         own->needed_until = count;
     }
@@ -319,7 +322,7 @@ void windows_vacate(struct windows *windows) {
     pthread_mutex_lock(&windows->lock);
     windows->is_vacated = true;
     for (int index = 0; index < MAX_WINDOWS; index++) windows->own[index].was_offered = false;
-    take_down_unused(windows);
+    unpublish_unused(windows);
     for (int rank = 0; rank < member_of(windows)->plan->nranks; rank++) {
         for (int index = 0; index < MAX_WINDOWS; index++)
             region_release(windows->peers[rank].regions[index]);
@@ -335,7 +338,7 @@ comm_result_t windows_refill(struct windows *windows) {
     comm_result_t result = region_refill(windows->table);
     if (result == COMM_SUCCESS && windows->table) result = clear_table(windows, windows->table);
     windows->is_vacated = result != COMM_SUCCESS;
-    follow_boards(windows);
+    follow_directories(windows);
     pthread_mutex_unlock(&windows->lock);
     return result;
 }

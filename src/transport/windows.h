@@ -1,5 +1,5 @@
-/* Registered buffers: this rank's, which it posts on its notice board, and its mappings of those
- * that the other ranks have posted. */
+/* Shares registered buffers within a host, for zero-copy collectives. A rank publishes its own in a
+ * directory in shared memory, and maps those that the other ranks have published. */
 #ifndef COMM_TRANSPORT_WINDOWS_H
 #define COMM_TRANSPORT_WINDOWS_H
 
@@ -15,12 +15,13 @@ comm_result_t windows_create(struct windows **windows, const struct links *links
 /* Names the word in GPU memory in which kernels count what they have finished. */
 void windows_count_by(struct windows *windows, const uint32_t *finished);
 
-/* In two parts: the first needs the bootstrap, and the second must wait for running kernels. */
+/* Teardown has two steps. The first needs the bootstrap, and the second must come after the last
+ * kernel has ended. */
 void windows_withdraw(struct windows *windows);
 void windows_destroy(struct windows *windows);
 
-/* Frees the table's GPU memory, once all operations have ended, and fills it again. In between,
- * nothing is offered, and the other ranks' boards are not followed. */
+/* For a suspend, once all operations have ended, the first frees the table's GPU memory. The second
+ * restores it. In between, nothing is offered, and the other ranks' directories are not read. */
 void windows_vacate(struct windows *windows);
 comm_result_t windows_refill(struct windows *windows);
 
@@ -28,26 +29,28 @@ comm_result_t windows_register(struct windows *windows, void *pointer, size_t by
                                comm_registration_t *registration);
 comm_result_t windows_deregister(struct windows *windows, comm_registration_t registration);
 
-/* For each work that may offer, in order: settles whether it negotiates, alike on all ranks. None
- * does until some rank has registered a buffer, since the talk makes every rank wait for all. And
- * none tries the shortcut until this rank has. */
+/* Decides whether `work` negotiates zero-copy, with the same answer on all ranks. Call it in order
+ * for each work that may offer. None negotiates until some rank has registered a buffer, since
+ * negotiating makes every rank wait for all. None tries the shortcut until this rank has registered
+ * one. */
 void windows_decide(struct windows *windows, struct work *work);
 
-/* Maps and unmaps what the other ranks have posted and taken down. That may wait for the device, so
- * it comes before the first launch of a group. */
+/* Maps and unmaps what the other ranks have published and withdrawn. That may wait for the device,
+ * so it comes before the first launch of a group. */
 void windows_catch_up(struct windows *windows);
 
 /* Makes this rank's offer for `work`. One that a graph has `captured` stays good for the
  * communicator's life. */
 struct offer windows_offer(struct windows *windows, const struct work *work, bool captured);
 
-/* Says that the offers made so far are over once that word has reached `count`; on the host, now.
+/* Says that the offers made so far end when the kernels' count of finished work reaches `count`. On
+ * the host they end at once.
  */
 void windows_end_offers(struct windows *windows, uint32_t count);
 
 size_t windows_bytes(const struct windows *windows);
 
-/* Kernels can read it. NULL as long as nothing is mapped. */
+/* Gives the table of mappings, which kernels can read. It is NULL as long as nothing is mapped. */
 const struct window *windows_table(const struct windows *windows);
 
 #endif

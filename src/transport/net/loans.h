@@ -1,5 +1,5 @@
-/* Parts of a caller's buffers that stand in for the payloads of a link's slots, which saves the
- * host engine a copy at each end. A transport that the processor drives needs no more than the
+/* Lets parts of a caller's buffers take the place of the payloads of a link's slots, which saves
+ * the host engine a copy at each end. A transport that copies with the processor needs only the
  * address. */
 #ifndef COMM_TRANSPORT_NET_LOANS_H
 #define COMM_TRANSPORT_NET_LOANS_H
@@ -7,24 +7,25 @@
 #include "base/fifo.h"
 #include <stdatomic.h>
 
-/* A loan counts only for a payload of its very length. */
+/* The caller's memory for one slot. It is used only if the payload has exactly this length. */
 struct loan {
-    char *at; /* NULL for none */
+    char *at; /* With NULL the slot's own payload is used. */
     uint32_t bytes;
 };
 
-/* The engine writes the loan of every slot, at that slot's place in the ring: a sender before it
- * publishes the slot, and a receiver before it asks for it. The pump receives no further. */
+/* The engine writes an entry for every slot, at that slot's index in the ring: a sender before it
+ * publishes the slot, and a receiver before it asks for it. */
 struct loans {
     struct loan slots[FIFO_HEADERS];
-    _Atomic uint64_t asked; /* slots */
+    _Atomic uint64_t
+        asked; /* The engine has asked for this many slots, and no more are received. */
 };
 
-/* Where a payload of `bytes` is, for the slot at `index` in its ring. `loans` may be NULL. */
-static inline char *loans_payload(const struct loans *loans, size_t index, uint64_t bytes,
+/* Gives the address of a payload of `bytes`, for the slot at `index`. `buffers` may be NULL. */
+static inline char *loans_payload(const struct loans *buffers, size_t index, uint64_t bytes,
                                   char *own_payload) {
-    const struct loan *loan = loans ? &loans->slots[index] : NULL;
-    return loan && loan->at && loan->bytes == bytes ? loan->at : own_payload;
+    const struct loan *buffer = buffers ? &buffers->slots[index] : NULL;
+    return buffer && buffer->at && buffer->bytes == bytes ? buffer->at : own_payload;
 }
 
 #endif

@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "transport/net/verbs/queue_pair.h"
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -22,7 +23,7 @@ static void note_refusal(struct verbs_choice *choice, int gigabits_s) {
 static comm_result_t try_queue_pair(const struct verbs_port *port) {
     if (port->device->has_pairs) return COMM_SUCCESS;
     struct ibv_cq *completions;
-    COMM_TRY(verbs_create_completions(&completions, port, 2));
+    COMM_TRY(verbs_pair_create_completions(&completions, port, 2));
     struct verbs_pair pair = {0};
     comm_result_t result = verbs_pair_create(&pair, port, completions, 1, 1);
     verbs_pair_destroy(&pair);
@@ -31,7 +32,7 @@ static comm_result_t try_queue_pair(const struct verbs_port *port) {
     return result;
 }
 
-static comm_result_t examine(struct verbs_candidate *candidate) {
+static comm_result_t check_candidate(struct verbs_candidate *candidate) {
     struct verbs_port *port = &candidate->port;
     const char *name = port->device->name;
     candidate->state = VERBS_UNFIT;
@@ -77,7 +78,8 @@ static void add_ports_of(struct verbs_choice *choice, const char *name,
             verbs_device_release(candidate.port.device);
             return;
         }
-        if (examine(&candidate) != COMM_SUCCESS) note_refusal(choice, candidate.port.gigabits_s);
+        if (check_candidate(&candidate) != COMM_SUCCESS)
+            note_refusal(choice, candidate.port.gigabits_s);
         keep(choice, &candidate);
     }
 }
@@ -106,7 +108,7 @@ comm_result_t verbs_choice_open(struct verbs_choice *choice, const struct settin
     if (verbs_is_absent()) return error_set(COMM_ERROR_SYSTEM, "the machine has no RDMA device");
     struct ibv_device **devices;
     int count;
-    COMM_TRY(verbs_list_devices(&devices, &count));
+    COMM_TRY(verbs_device_list(&devices, &count));
     for (int i = 0; i < count; i++) add_ports_of(choice, devices[i]->name, settings);
     verbs.free_device_list(devices);
     choose_link_layer(choice);

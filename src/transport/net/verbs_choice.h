@@ -1,4 +1,4 @@
-/* Which RDMA ports of this machine carry links: the one list, for the plan and for verbs alike. */
+/* Selects the RDMA ports of this machine that carry links, for the plan and for verbs alike. */
 #ifndef COMM_TRANSPORT_NET_VERBS_CHOICE_H
 #define COMM_TRANSPORT_NET_VERBS_CHOICE_H
 
@@ -9,10 +9,10 @@ enum { VERBS_MAX_PORTS = 64 };
 
 struct verbs_candidate {
     struct verbs_port port;
-    char name[NIC_NAME_BYTES]; /* the device's, with ":2" for its second port */
+    char name[NIC_NAME_BYTES]; /* This is the device's name, with ":2" for its second port. */
     enum {
         VERBS_USABLE,
-        VERBS_WAITING, /* down or without an address, which may change */
+        VERBS_WAITING, /* It is down or has no address, which may change. */
         VERBS_UNFIT,
     } state;
 };
@@ -20,14 +20,14 @@ struct verbs_candidate {
 /* It holds the devices of all candidates open, so that the next communicator need not open any. */
 struct verbs_choice {
     int count, fastest_gigabits_s;
-    struct verbs_candidate candidates[VERBS_MAX_PORTS]; /* by name */
+    struct verbs_candidate candidates[VERBS_MAX_PORTS]; /* They are sorted by name. */
 
-    /* Why the fastest port that is not usable is not. */
+    /* These are the speed of the fastest unusable port, and the reason why it is unusable. */
     int refused_gigabits_s;
     char refusal[256];
 };
 
-static inline bool verbs_is_absent(void) { return !verbs_sysfs_has("class/infiniband/*"); }
+static inline bool verbs_is_absent(void) { return !verbs_device_sysfs_has("class/infiniband/*"); }
 
 /* With no usable port it fails, and names the cause. `choice` starts zeroed, and is closed even
  * then. */
@@ -39,11 +39,12 @@ void verbs_choice_close(struct verbs_choice *choice);
 int verbs_choice_offer(const struct verbs_choice *choice, bool for_gpu,
                        struct offered_nic nics[FACTS_MAX_OFFERED_NICS]);
 
-/* NULL if no port of that name is or may become usable. */
+/* Gives NULL if no port of that name is or may become usable. */
 const struct verbs_candidate *verbs_choice_find(const struct verbs_choice *choice,
                                                 const char *name);
 
-/* The port of that name. For NULL, or a name that is not found, channels take the fastest in turn.
+/* Gives the port of that name. For NULL, or a name that is not found, the channels take the fastest
+ * ports in turn.
  */
 const struct verbs_candidate *verbs_choice_pick(const struct verbs_choice *choice, const char *name,
                                                 int channel);

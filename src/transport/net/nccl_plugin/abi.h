@@ -12,8 +12,8 @@
 enum {
     NCCL_NET_OLDEST = 6,
     NCCL_NET_NEWEST = 12,
-    NCCL_NET_HANDLE_BYTES = 128, /* what `listen` writes, and `connect` may use as scratch */
-    NCCL_NET_REQUESTS = 32,      /* that a connection must be able to have in flight */
+    NCCL_NET_HANDLE_BYTES = 128, /* `listen` writes these, and `connect` may change them. */
+    NCCL_NET_REQUESTS = 32,      /* A connection must take this many at once. */
     NCCL_NET_REQUESTS_V6 = 8,
 };
 
@@ -39,7 +39,7 @@ typedef void nccl_net_logger_t(int level, unsigned long subsystems, const char *
 typedef int nccl_net_profiler_t(void **event, int kind, void *parent, int64_t plugin, void *data);
 
 struct nccl_net_config {
-    int traffic_class; /* -1 for the plug-in's own choice */
+    int traffic_class; /* With -1 the plug-in chooses. */
 };
 
 /* The members that end each version's properties, or that later versions continue from. */
@@ -47,7 +47,7 @@ struct nccl_net_port {
     int megabits_s, number;
     float latency_us;
     int most_connections, most_grouped_receives;
-    int offload_kind, offload_version; /* from version 7; zero unless kernels must take part */
+    int offload_kind, offload_version; /* From version 7, nonzero if kernels must take part. */
 };
 
 struct nccl_net_properties {

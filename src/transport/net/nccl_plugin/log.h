@@ -8,7 +8,7 @@
 #include "base/error.h"
 #include "transport/net/nccl_plugin/abi.h"
 
-/* What a plug-in is given to log with. */
+/* This is the logging function that a plug-in is given. */
 __attribute__((format(printf, 5, 6))) nccl_net_logger_t nccl_log_line;
 
 void nccl_log_begin(int rank);

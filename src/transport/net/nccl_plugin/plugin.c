@@ -98,7 +98,7 @@ comm_result_t nccl_plugin_start(struct nccl_plugin *plugin, void *library, int t
     if (!table->init.v6) return error_set(COMM_ERROR_SYSTEM, "it has no init function");
     COMM_TRY(nccl_log_check("init", COMM_ERROR_SYSTEM, call_init(plugin, table)));
 
-    /* Not before now: some plug-ins fill their table in `init`. */
+    /* The table is copied only now, because some plug-ins fill it in `init`. */
     plugin->table = *table;
     if (!is_complete(&plugin->table))
         return error_set(COMM_ERROR_SYSTEM, "it lacks a name or a required function");
@@ -226,7 +226,7 @@ comm_result_t nccl_plugin_receive(const struct nccl_plugin *plugin, void *connec
                                   const struct nccl_buffer *buffers, int count, void **request) {
     struct columns columns;
     fill_columns(&columns, buffers, count);
-    *request = NULL; /* a plug-in may take another value for leave to report no completion */
+    *request = NULL; /* Another value would permit a plug-in to report no completion. */
     return nccl_log_check("irecv", COMM_ERROR_REMOTE,
                           call_receive(plugin, connection, &columns, count, request));
 }

@@ -6,23 +6,23 @@
 #include "topology/facts.h"
 #include "transport/net/nccl_plugin/log.h"
 
-enum { NCCL_MAX_GROUP = 8 }; /* the most buffers that libcomm names in one call */
+enum { NCCL_MAX_GROUP = 8 }; /* libcomm names at most this many buffers in one call. */
 
 struct nccl_device {
-    char name[NIC_NAME_BYTES]; /* unique among the plug-in's; a ring's `device` names it */
-    char *pci_path;            /* its folder in /sys, or NULL for a virtual device */
-    uint64_t guid;             /* devices with the same guid and port share one cable */
+    char name[NIC_NAME_BYTES]; /* It is unique in the plug-in, and a ring's `device` is one. */
+    char *pci_path;            /* This is its folder in /sys, or NULL for a virtual device. */
+    uint64_t guid;             /* Devices with the same guid and port share one cable. */
     int port, megabits_s;
-    float latency_us; /* zero if unknown */
+    float latency_us; /* It is zero if unknown. */
     bool takes_gpu_pointer, takes_dma_buf, always_flush;
-    int group; /* how many buffers a receive or a flush may name, from 1 to NCCL_MAX_GROUP */
+    int group; /* A receive or a flush may name this many buffers, from 1 to NCCL_MAX_GROUP. */
     size_t most_message_bytes;
 };
 
 struct nccl_plugin {
     int version;
     struct nccl_net_table table;
-    void *context; /* from version 11 */
+    void *context; /* From version 11, `init` gives this, and `listen` and `connect` take it. */
     struct nccl_net_config config;
     int device_count;
     struct nccl_device *devices;

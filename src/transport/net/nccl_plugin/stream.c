@@ -26,8 +26,8 @@ static comm_result_t add_region(struct nccl_stream *stream, void *data, size_t b
 comm_result_t nccl_stream_open(struct nccl_stream *stream) {
     const comm_transport_ring_t *ring = stream->ring;
     stream->shift = !stream->payload_only && !is_grouped(stream);
-    stream->window = stream->plugin->version > 6 ? NCCL_NET_REQUESTS : NCCL_NET_REQUESTS_V6;
-    stream->window -= stream->flushes;
+    stream->max_in_flight = stream->plugin->version > 6 ? NCCL_NET_REQUESTS : NCCL_NET_REQUESTS_V6;
+    stream->max_in_flight -= stream->flushes;
     COMM_TRY(add_region(stream, ring->payload, (size_t)ring->depth * ring->slot_bytes,
                         ring->payload_on_gpu,
                         stream->device->takes_dma_buf ? ring->payload_dma_buf : -1));
@@ -48,7 +48,7 @@ void nccl_stream_close(struct nccl_stream *stream) {
     if (stream->descriptors) munmap(stream->descriptors, descriptors_bytes(stream));
 }
 
-/* All the room that a part has. */
+/* Gives the whole buffer for one part of the slot at `index`. */
 static struct nccl_buffer buffer_of(const struct nccl_stream *stream, size_t index,
                                     enum part part) {
     const comm_transport_ring_t *ring = stream->ring;
@@ -70,7 +70,7 @@ static comm_result_t post_next(struct nccl_stream *stream, void **request) {
         if (is_grouped(stream)) buffers[count++] = buffer_of(stream, index, PART_DESCRIPTOR);
         return nccl_plugin_receive(stream->plugin, stream->connection, buffers, count, request);
     }
-    if (slot >= stream->first_blank)
+    if (slot >= stream->first_padding)
         buffers->bytes = 0;
     else if (part == PART_PAYLOAD)
         buffers->bytes = (int)ring->slots[index].bytes;
@@ -80,13 +80,14 @@ static comm_result_t post_next(struct nccl_stream *stream, void **request) {
 }
 
 comm_result_t nccl_stream_advance(struct nccl_stream *stream, uint64_t limit) {
-    uint64_t end = MIN(limit << stream->shift, stream->completed + stream->window);
+    uint64_t end = MIN(limit << stream->shift, stream->completed + stream->max_in_flight);
     for (; stream->posted < end; stream->posted++) {
         void **request = &stream->requests[stream->posted % NCCL_NET_REQUESTS];
         COMM_TRY(post_next(stream, request));
         if (!*request) break;
     }
-    /* Only ever the oldest: some plug-ins insist, and it makes an idle link cost one call. */
+    /* Only the oldest request is tested. Some plug-ins insist on that, and it makes an idle link
+     * cost one call. */
     for (int done = 1; done && stream->completed < stream->posted; stream->completed += !!done)
         COMM_TRY(nccl_plugin_test(stream->plugin,
                                   stream->requests[stream->completed % NCCL_NET_REQUESTS], &done));
@@ -96,22 +97,22 @@ comm_result_t nccl_stream_advance(struct nccl_stream *stream, uint64_t limit) {
 /* Takes in the slots that have arrived, until as many need a flush as one call may name. */
 static comm_result_t take_arrivals(struct nccl_stream *stream, uint64_t arrived) {
     const comm_transport_ring_t *ring = stream->ring;
-    struct nccl_buffer unseen[NCCL_MAX_GROUP];
+    struct nccl_buffer unflushed[NCCL_MAX_GROUP];
     int count = 0;
     for (; stream->flushing < arrived && count < stream->device->group; stream->flushing++) {
         size_t index = stream->flushing % ring->depth;
-        unseen[count] = buffer_of(stream, index, PART_PAYLOAD);
+        unflushed[count] = buffer_of(stream, index, PART_PAYLOAD);
         if (!stream->payload_only) {
             ring->slots[index] = stream->descriptors[index];
             if (ring->slots[index].bytes > ring->slot_bytes)
                 return error_set(COMM_ERROR_REMOTE, "a slot is longer than the %u bytes agreed",
                                  ring->slot_bytes);
-            unseen[count].bytes = (int)ring->slots[index].bytes;
+            unflushed[count].bytes = (int)ring->slots[index].bytes;
         }
-        count += stream->flushes && unseen[count].bytes > 0;
+        count += stream->flushes && unflushed[count].bytes > 0;
     }
     if (count == 0) return COMM_SUCCESS;
-    return nccl_plugin_flush(stream->plugin, stream->connection, unseen, count, &stream->flush);
+    return nccl_plugin_flush(stream->plugin, stream->connection, unflushed, count, &stream->flush);
 }
 
 comm_result_t nccl_stream_await_flush(struct nccl_stream *stream, bool *idle) {
@@ -123,7 +124,7 @@ comm_result_t nccl_stream_await_flush(struct nccl_stream *stream, bool *idle) {
 }
 
 comm_result_t nccl_stream_deliver(struct nccl_stream *stream) {
-    uint64_t arrived = MIN(nccl_stream_complete(stream), stream->first_blank);
+    uint64_t arrived = MIN(nccl_stream_complete(stream), stream->first_padding);
     for (bool idle = true; idle && stream->delivered < arrived;) {
         if (stream->flushing == stream->delivered) COMM_TRY(take_arrivals(stream, arrived));
         COMM_TRY(nccl_stream_await_flush(stream, &idle));

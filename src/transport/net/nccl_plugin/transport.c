@@ -11,16 +11,16 @@
 #include <string.h>
 #include <sys/param.h>
 
-/* How long a leaving end waits for the other: if the communicator is sound, if it has failed, and
- * at exit. */
-enum { PARTING_MS = 2000, FAILED_PARTING_MS = 200, EXIT_PARTING_MS = 5000 };
-enum { NAP_DIVISOR = 16, LONGEST_NAP_NS = 10 * 1000 * 1000, EXIT_NAP_US = 50 };
+/* A closing end waits this long for the other: if the communicator is healthy, if it has failed,
+ * and at exit. */
+enum { CLOSE_MS = 2000, FAILED_CLOSE_MS = 200, EXIT_CLOSE_MS = 5000 };
+enum { SLEEP_DIVISOR = 16, MAX_SLEEP_NS = 10 * 1000 * 1000, EXIT_SLEEP_US = 50 };
 
 struct transport_context {
     comm_transport_t table;
     struct nccl_owner owner;
     atomic_bool warned_of_device;
-    atomic_bool waited_in_vain; /* then other ends do not wait as well */
+    atomic_bool close_timed_out; /* One link's close got no answer, so the others do not wait. */
 };
 
 /* A link with a lock, since both its proxy connection and its close watcher work on it. */
@@ -32,8 +32,8 @@ struct guarded_link {
 };
 
 static void (*_Atomic exit_flush)(void);
-static atomic_bool exiting;  /* links only part from now on */
-static atomic_bool silenced; /* they are closed, and the plug-in may be gone */
+static atomic_bool exiting;    /* The process is exiting, and links only close from now on. */
+static atomic_bool all_closed; /* They have closed, and the plug-in may be gone. */
 
 /* ---- Calling the plug-in ---- */
 
@@ -45,7 +45,7 @@ static void unlock(struct guarded_link *guarded) {
     atomic_store_explicit(&guarded->busy, false, memory_order_release);
 }
 
-/* Waits for the link's other thread, which is never in for long. */
+/* Waits for the link's other thread, which never holds the lock for long. */
 static struct gpu_scope enter(struct guarded_link *guarded) {
     while (!try_lock(guarded)) sched_yield();
     nccl_log_begin(guarded->context->owner.rank);
@@ -65,15 +65,17 @@ static comm_result_t refuse_at_exit(void) {
 static struct close_status progress_close(struct close_watcher *watcher) {
     struct guarded_link *guarded = (struct guarded_link *)watcher;
     struct gpu_scope scope = enter(guarded);
-    struct close_status status = {.is_closing = !silenced && nccl_link_attend(&guarded->link)};
-    status.socket_ended = silenced || guarded->link.peer_gone;
+    struct close_status status = {.is_closing =
+                                      !all_closed && nccl_link_progress_close(&guarded->link)};
+    status.socket_ended = all_closed || guarded->link.peer_gone;
     leave(guarded, scope);
     return status;
 }
 
 static bool keep_closing(void *watcher) { return progress_close(watcher).is_closing; }
 
-/* Only proxy threads pump for a GPU. One that has no context keeps the first that it needs, so that
+/* Only proxy threads progress a GPU's links. A thread that has no CUDA context keeps the first
+ * that it needs, so that
  * a call usually costs it no switch. */
 static comm_result_t progress_in_context(struct guarded_link *guarded, uint64_t offered,
                                          uint64_t *done) {
@@ -91,7 +93,7 @@ static comm_result_t transport_progress(void *opaque, uint64_t offered, uint64_t
     struct guarded_link *guarded = opaque;
     if (!try_lock(guarded)) return COMM_SUCCESS;
     comm_result_t result = COMM_SUCCESS;
-    if (!guarded->link.leaving && !silenced)
+    if (!guarded->link.closing && !all_closed)
         result = progress_in_context(guarded, offered, done);
     else if (guarded->link.stream.ring->sending)
         result = refuse_at_exit();
@@ -99,12 +101,12 @@ static comm_result_t transport_progress(void *opaque, uint64_t offered, uint64_t
     return result;
 }
 
-/* ---- Leaving ---- */
+/* ---- Closing ---- */
 
-static bool start_leaving(void *watcher) {
+static bool start_closing(void *watcher) {
     struct guarded_link *guarded = watcher;
     struct gpu_scope scope = enter(guarded);
-    guarded->link.leaving = true;
+    guarded->link.closing = true;
     leave(guarded, scope);
     return true;
 }
@@ -117,22 +119,22 @@ static bool close_link(void *watcher) {
     return true;
 }
 
-static void part_at_exit(void) {
+static void close_all_at_exit(void) {
     if (exiting) return;
     void (*flush)(void) = exit_flush;
     if (flush) flush();
     exiting = true;
-    close_watcher_visit(start_leaving);
-    int64_t end_ms = system_now_ms() + EXIT_PARTING_MS;
+    close_watcher_visit(start_closing);
+    int64_t end_ms = system_now_ms() + EXIT_CLOSE_MS;
     while (close_watcher_visit(keep_closing) && system_now_ms() < end_ms)
-        system_sleep_us(EXIT_NAP_US);
-    silenced = true;
+        system_sleep_us(EXIT_SLEEP_US);
+    all_closed = true;
     close_watcher_visit(close_link);
 }
 
 /* Exit handlers run last to first. A plug-in installs its own as it starts, or with its first
  * connection, so ours is installed after each. */
-static void install_exit_handler(void) { atexit(part_at_exit); }
+static void install_exit_handler(void) { atexit(close_all_at_exit); }
 
 void nccl_transport_flush_at_exit(void (*flush)(void)) { exit_flush = flush; }
 
@@ -140,12 +142,12 @@ static bool may_wait(const struct guarded_link *guarded, int64_t waited_ms) {
     const struct transport_context *context = guarded->context;
     int64_t timeout_ms = context->owner.settings->timeout_ms;
     bool failed = failure_result(context->owner.failure) != COMM_SUCCESS;
-    if (!failed && nccl_link_owes_slots(&guarded->link))
+    if (!failed && nccl_link_has_unacknowledged(&guarded->link))
         return timeout_ms == 0 || waited_ms < timeout_ms;
-    return !context->waited_in_vain && waited_ms < (failed ? FAILED_PARTING_MS : PARTING_MS);
+    return !context->close_timed_out && waited_ms < (failed ? FAILED_CLOSE_MS : CLOSE_MS);
 }
 
-static void await_parting(struct guarded_link *guarded) {
+static void await_close(struct guarded_link *guarded) {
     struct transport_context *context = guarded->context;
     int64_t warning_ms = context->owner.settings->stall_warning_ms;
     for (int64_t began_ns = system_now_ns(); keep_closing(&guarded->watcher);) {
@@ -153,7 +155,7 @@ static void await_parting(struct guarded_link *guarded) {
         if (!may_wait(guarded, waited_ms)) {
             log_info(context->owner.rank, "closing a %s link whose other end has not answered",
                      context->table.name);
-            context->waited_in_vain = true;
+            context->close_timed_out = true;
             return;
         }
         if (warning_ms > 0 && waited_ms >= warning_ms) {
@@ -162,14 +164,14 @@ static void await_parting(struct guarded_link *guarded) {
                      waited_ms / 1e3);
             warning_ms = 0;
         }
-        struct timespec nap = {.tv_nsec = MIN(waited_ns / NAP_DIVISOR, LONGEST_NAP_NS)};
-        ppoll(&(struct pollfd){.fd = guarded->watcher.socket, .events = POLLIN}, 1, &nap, NULL);
+        struct timespec pause = {.tv_nsec = MIN(waited_ns / SLEEP_DIVISOR, MAX_SLEEP_NS)};
+        ppoll(&(struct pollfd){.fd = guarded->watcher.socket, .events = POLLIN}, 1, &pause, NULL);
     }
 }
 
 static void release(struct guarded_link *guarded) {
     struct gpu_scope scope = enter(guarded);
-    if (!silenced) nccl_link_close(&guarded->link);
+    if (!all_closed) nccl_link_close(&guarded->link);
     leave(guarded, scope);
     free(guarded);
 }
@@ -177,9 +179,9 @@ static void release(struct guarded_link *guarded) {
 static void transport_destroy(void *opaque) {
     struct guarded_link *guarded = opaque;
     close_watcher_stop(&guarded->watcher);
-    guarded->link.leaving = true;
+    guarded->link.closing = true;
     /* Until it has connected, what is on the socket is not the transport's. */
-    if (guarded->watcher.progress) await_parting(guarded);
+    if (guarded->watcher.progress) await_close(guarded);
     release(guarded);
 }
 
@@ -204,7 +206,7 @@ static const struct nccl_device *pick_device(struct transport_context *context,
 }
 
 /* Some GPUs order a NIC's writes before whatever reaches them later over PCIe. Grace's processor
- * has another way to its GPU, by which word of the data could overtake it. */
+ * has another path to its GPU, over which a slot's header could overtake its data. */
 static bool gpu_orders_writes(const struct gpu *gpu) {
 #if defined(__x86_64__)
     return gpu->context && gpu_attribute(gpu->device, CUDA_RDMA_ORDERING) >= CUDA_ORDERED_FOR_OWNER;

@@ -10,24 +10,24 @@
 /* It opens the plug-in that nccl_search finds. */
 extern const struct backend_ops nccl_transport_backend;
 
-/* All pointers outlive the transport. */
+/* The rank that uses the plug-in. All pointers outlive the transport. */
 struct nccl_owner {
     const struct nccl_plugin *plugin;
     const struct settings *settings;
     const struct failure *failure;
-    struct gpu gpu; /* its context is current during every call to the plug-in */
+    struct gpu gpu; /* Its context is current during every call to the plug-in. */
     int rank;
-    int local_index, local_ranks; /* the rank's place among those of its host */
+    int local_index, local_ranks; /* These are the rank's index on its host, and their count. */
 };
 
-/* Stands in for the table's `open`, and gives the table as well as its context.
+/* Takes the place of the table's `open`, and gives the table as well as its context.
  *
  * Unlike other transports' `destroy`, this one waits for the other end to answer: briefly, unless
  * slots that were called finished have yet to arrive. */
 comm_result_t nccl_transport_open(const comm_transport_t **table, void **opened, unsigned *traits,
                                   const struct nccl_owner *owner);
 
-/* Plug-ins tear themselves down when the process exits, so links part and close before that.
+/* Plug-ins tear themselves down when the process exits, so all links close before that.
  * `flush` is called first, to send what is still waiting. */
 void nccl_transport_flush_at_exit(void (*flush)(void));
 

@@ -13,7 +13,7 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { LOOK_INTERVAL_MS = 50 };
+enum { POLL_INTERVAL_MS = 50 };
 
 /* ---- The library ---- */
 
@@ -31,11 +31,11 @@ static void load_library(void) {
         return;
     }
     *(void **)&verbs.reg_dmabuf_mr = dlsym(library, "ibv_reg_dmabuf_mr");
-    verbs.fork_init(); /* before Linux 5.12, a fork would take pages away from under the device */
+    verbs.fork_init(); /* Before Linux 5.12, a fork would take pages away from the device. */
 }
 
 /* libibverbs obeys the same variable. */
-bool verbs_sysfs_has(const char *pattern) {
+bool verbs_device_sysfs_has(const char *pattern) {
     const char *root = secure_getenv("SYSFS_PATH");
     char path[PATH_MAX];
     snprintf(path, sizeof path, "%s/%s", root ? root : "/sys", pattern);
@@ -45,7 +45,7 @@ bool verbs_sysfs_has(const char *pattern) {
     return any;
 }
 
-comm_result_t verbs_list_devices(struct ibv_device ***list, int *count) {
+comm_result_t verbs_device_list(struct ibv_device ***list, int *count) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, load_library);
     if (*load_error) return error_set(COMM_ERROR_SYSTEM, "cannot load libibverbs: %s", load_error);
@@ -93,10 +93,10 @@ void verbs_device_read_events(struct verbs_device *device) {
     }
 }
 
-void verbs_device_look(struct verbs_device *device, int64_t now_ms) {
-    int64_t due_ms = device->next_look_ms;
+void verbs_device_poll_events(struct verbs_device *device, int64_t now_ms) {
+    int64_t due_ms = device->next_poll_ms;
     if (now_ms >= due_ms &&
-        atomic_compare_exchange_strong(&device->next_look_ms, &due_ms, now_ms + LOOK_INTERVAL_MS))
+        atomic_compare_exchange_strong(&device->next_poll_ms, &due_ms, now_ms + POLL_INTERVAL_MS))
         verbs_device_read_events(device);
 }
 
@@ -104,7 +104,7 @@ void verbs_device_look(struct verbs_device *device, int64_t now_ms) {
 
 static pthread_mutex_t open_lock = PTHREAD_MUTEX_INITIALIZER;
 static struct verbs_device *open_devices;
-static pid_t open_process; /* a forked child must not use its parent's */
+static pid_t open_process; /* A forked child must not use its parent's devices. */
 
 static void close_device(struct verbs_device *device) {
     if (device->domain) verbs.dealloc_pd(device->domain);
@@ -135,7 +135,7 @@ static comm_result_t set_up(struct verbs_device *device, struct ibv_device *foun
 static comm_result_t open_named(struct verbs_device *device, const char *name) {
     struct ibv_device **list;
     int count, index = 0;
-    COMM_TRY(verbs_list_devices(&list, &count));
+    COMM_TRY(verbs_device_list(&list, &count));
     while (index < count && strcmp(list[index]->name, name) != 0) index++;
     comm_result_t result = index < count ? set_up(device, list[index])
                                          : error_set(COMM_ERROR_SYSTEM, "%s is gone", name);
@@ -185,7 +185,7 @@ void verbs_device_release(struct verbs_device *device) {
 
 /* ---- Product data ---- */
 
-/* The data is slow to read. */
+/* The answer is kept, because the card's product data is slow to read. */
 bool verbs_device_manages_switches(struct verbs_device *device) {
     if (!device->manages_switches)
         device->manages_switches = ports_card_has_mark(device->folder) ? 1 : -1;

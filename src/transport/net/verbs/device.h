@@ -20,44 +20,45 @@ struct verbs_library {
 #define DECLARE(name) __typeof__(ibv_##name) *(name);
     VERBS_FUNCTIONS(DECLARE)
 #undef DECLARE
-    /* NULL in a libibverbs that is too old. */
+    /* It is NULL in a libibverbs that is too old. */
     struct ibv_mr *(*reg_dmabuf_mr)(struct ibv_pd *domain, uint64_t offset, size_t bytes,
                                     uint64_t address, int descriptor, int access);
 };
 
-/* Filled in by the first verbs_list_devices. */
+/* The first verbs_device_list fills it in. */
 extern struct verbs_library verbs;
 
 struct verbs_device {
     struct ibv_context *context;
     struct ibv_pd *domain;
-    const char *name, *folder; /* the second in sysfs */
+    const char *name;
+    const char *folder; /* This is its folder in sysfs. */
     int port_count;
 
-    atomic_uint changes;          /* counts the events after which a port may not be what it was */
-    atomic_bool is_dead;          /* its driver has given it up, and it must be opened anew */
-    atomic_bool has_pairs;        /* it has made a queue pair */
-    _Atomic int manages_switches; /* 1, -1, or zero until someone has asked */
+    atomic_uint changes;          /* This counts the events after which a port may have changed. */
+    atomic_bool is_dead;          /* Its driver has given it up, and it must be opened anew. */
+    atomic_bool has_pairs;        /* It has been seen to make a reliable-connected queue pair. */
+    _Atomic int manages_switches; /* It is 1 for yes, -1 for no, and zero until someone asks. */
 
-    _Atomic int64_t next_look_ms;
+    _Atomic int64_t next_poll_ms; /* Its events are next read at this time. */
     struct verbs_device *next;
     int users;
 };
 
 /* Whether anything in sysfs matches a pattern such as "class/infiniband/mlx*". */
-bool verbs_sysfs_has(const char *pattern);
+bool verbs_device_sysfs_has(const char *pattern);
 
-/* Gives at least one. Release the list with verbs.free_device_list. */
-comm_result_t verbs_list_devices(struct ibv_device ***list, int *count);
+/* Gives at least one device. Release the list with verbs.free_device_list. */
+comm_result_t verbs_device_list(struct ibv_device ***list, int *count);
 
 /* The device stays open until its last user has released it. An error gives NULL, which
  * may be released too. */
 comm_result_t verbs_device_acquire(struct verbs_device **device, const char *name);
 void verbs_device_release(struct verbs_device *device);
 
-/* Logs and counts the device's asynchronous events. The second does so only now and then. */
+/* These log and count the device's asynchronous events. The second does so only now and then. */
 void verbs_device_read_events(struct verbs_device *device);
-void verbs_device_look(struct verbs_device *device, int64_t now_ms);
+void verbs_device_poll_events(struct verbs_device *device, int64_t now_ms);
 
 /* Whether it only manages the NVSwitches of its board. Linux tells only root. */
 bool verbs_device_manages_switches(struct verbs_device *device);

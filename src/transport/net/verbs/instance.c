@@ -18,7 +18,7 @@ static comm_result_t try_memlock(const struct verbs_port *port, size_t bytes) {
     void *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (memory == MAP_FAILED) return error_from_errno("cannot map %zu bytes", bytes);
     struct ibv_mr *region;
-    comm_result_t result = verbs_register(&region, port, memory, -1, bytes, 0, false);
+    comm_result_t result = verbs_port_register(&region, port, memory, -1, bytes, 0, false);
     if (region) verbs.dereg_mr(region);
     munmap(memory, bytes);
     return result;
@@ -32,8 +32,8 @@ static bool takes_dma_buf(const struct verbs_device *device) {
 
 /* With nvidia-peermem, or nv_peer_mem before it, GPU memory registers like any other. */
 static bool takes_gpu_pointer(void) {
-    return verbs_sysfs_has("module/nvidia_peermem") ||
-           verbs_sysfs_has("kernel/mm/memory_peers/nv_mem*");
+    return verbs_device_sysfs_has("module/nvidia_peermem") ||
+           verbs_device_sysfs_has("kernel/mm/memory_peers/nv_mem*");
 }
 
 static comm_result_t check_ports(const struct verbs_instance *instance, unsigned *traits,

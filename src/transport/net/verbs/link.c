@@ -9,13 +9,14 @@
 #include <sys/param.h>
 #include <sys/socket.h>
 
-/* With the flow, a work request's id: the only field that a failed completion is sure to keep. */
+/* A work request's id holds its purpose and its flow, since the id is the only field that a failed
+ * completion is sure to keep. */
 enum purpose { PURPOSE_ARRIVAL, PURPOSE_PAYLOAD, PURPOSE_SLOT, PURPOSE_CREDIT, PURPOSE_FLUSH };
 
 enum { PROBE_MS = 1000, UNACKNOWLEDGED_MS = 20 };
 
 static uint64_t request_id(enum purpose purpose, uint32_t flow) {
-    return (uint64_t)purpose * MAX_FLOWS + flow;
+    return (uint64_t)purpose * VERBS_MAX_FLOWS + flow;
 }
 
 /* ---- Work requests ---- */
@@ -53,7 +54,7 @@ static comm_result_t post_slot(struct verbs_link *link) {
     struct ibv_send_wr payload = {
         .wr_id = request_id(PURPOSE_PAYLOAD, flow),
         .opcode = IBV_WR_RDMA_WRITE,
-        .sg_list = &(struct ibv_sge){payload_address(link) + offset, slot->bytes,
+        .sg_list = &(struct ibv_sge){verbs_link_payload_address(link) + offset, slot->bytes,
                                      link->payload_region->lkey},
         .num_sge = 1,
         .wr.rdma = {link->peer.payload + offset, link->peer.payload_key},
@@ -84,7 +85,7 @@ static comm_result_t post_flush(struct verbs_link *link) {
         .sg_list = &(struct ibv_sge){(uintptr_t)&link->slots[link->ring->depth], sizeof(uint32_t),
                                      link->slots_region->lkey},
         .num_sge = 1,
-        .wr.rdma = {payload_address(link), link->payload_region->rkey},
+        .wr.rdma = {verbs_link_payload_address(link), link->payload_region->rkey},
     };
     return post_send(link, &link->flush_pair, &request);
 }
@@ -108,7 +109,7 @@ static comm_result_t take_arrivals(struct verbs_link *link) {
     return COMM_SUCCESS;
 }
 
-/* With the pending message as its cause. */
+/* Records a fault, with the pending message as its cause. */
 static void note_fault(struct verbs_link *link) {
     if (!*link->port_fault)
         snprintf(link->port_fault, sizeof link->port_fault, "%.127s", error_message());
@@ -116,8 +117,8 @@ static void note_fault(struct verbs_link *link) {
 }
 
 static comm_result_t handle(struct verbs_link *link, const struct ibv_wc *completion) {
-    enum purpose purpose = completion->wr_id / MAX_FLOWS;
-    uint32_t flow = completion->wr_id % MAX_FLOWS;
+    enum purpose purpose = completion->wr_id / VERBS_MAX_FLOWS;
+    uint32_t flow = completion->wr_id % VERBS_MAX_FLOWS;
     if (completion->status != IBV_WC_SUCCESS) {
         if (purpose == PURPOSE_FLUSH && completion->status != IBV_WC_WR_FLUSH_ERR &&
             verbs_port_check(&link->port) == COMM_SUCCESS)
@@ -172,7 +173,7 @@ static bool is_overdue(struct verbs_link *link, int64_t now_ms) {
 
 /* An event spares the link the wait for its retries to run out. */
 static void watch_port(struct verbs_link *link, int64_t now_ms) {
-    verbs_device_look(link->port.device, now_ms);
+    verbs_device_poll_events(link->port.device, now_ms);
     unsigned changes = link->port.device->changes;
     if (changes == link->port.seen_changes) return;
     link->port.seen_changes = changes;
@@ -181,7 +182,7 @@ static void watch_port(struct verbs_link *link, int64_t now_ms) {
 
 /* An end that is destroyed says on the socket how many slots reached it. Requests to it fail, which
  * is harmless if they were credits, or slots that lost only their acknowledgement. */
-static void look_for_farewell(struct verbs_link *link) {
+static void check_peer_left(struct verbs_link *link) {
     uint64_t arrived;
     ssize_t bytes = recv(link->ring->socket, &arrived, sizeof arrived, MSG_PEEK);
     if (link->fault == IBV_WC_SUCCESS && (bytes == 0 || (bytes < 0 && errno != EAGAIN))) {
@@ -194,8 +195,8 @@ static void look_for_farewell(struct verbs_link *link) {
         link->finished = arrived;
 }
 
-static comm_result_t judge_fault(struct verbs_link *link, uint64_t offered) {
-    if (!link->peer_left) look_for_farewell(link);
+static comm_result_t report_fault(struct verbs_link *link, uint64_t offered) {
+    if (!link->peer_left) check_peer_left(link);
     if (!link->peer_left && *link->port_fault)
         return error_set(COMM_ERROR_TIMEOUT, "%s", link->port_fault);
     if (!link->peer_left)
@@ -234,18 +235,18 @@ comm_result_t verbs_link_progress(void *opaque, uint64_t offered, uint64_t *done
         *done = link->finished;
         return COMM_SUCCESS;
     }
-    /* Before polling, for the process may be stopped at any point. */
+    /* The clock is read before the poll, since the process may be stopped at any point. */
     int64_t now_ms = system_now_ms();
     bool overdue = is_overdue(link, now_ms);
     watch_port(link, now_ms);
     COMM_TRY(verbs_link_poll_completions(link));
     if (overdue && link->silent_since_ms && link->fault == IBV_WC_SUCCESS)
         link->fault = IBV_WC_RESP_TIMEOUT_ERR;
-    if (is_starved(link, offered) || lacks_acknowledgement(link, now_ms)) look_for_farewell(link);
+    if (is_starved(link, offered) || lacks_acknowledgement(link, now_ms)) check_peer_left(link);
     if (link->fault == IBV_WC_SUCCESS && !link->peer_left)
         COMM_TRY(post_work(link, offered));
-    else if (link->finished == *done) /* what came before a fault is handed over first */
-        COMM_TRY(judge_fault(link, offered));
+    else if (link->finished == *done) /* Slots from before a fault are delivered first. */
+        COMM_TRY(report_fault(link, offered));
     if (link->flush_pair.queues && link->flushing == link->finished &&
         link->arrived > link->flushing)
         COMM_TRY(post_flush(link));

@@ -1,4 +1,4 @@
-/* A link of the verbs transport: one or a few flows, each a reliable-connected queue pair.
+/* Moves the slots of a verbs link over one or a few flows, each a reliable-connected queue pair.
  *
  * The sender writes a slot's payload straight into the receiver's ring, then its descriptor with
  * an immediate, whose completion tells the receiver that both are there. The receiver returns
@@ -9,49 +9,58 @@
 
 #include "comm_transport.h"
 #include "transport/net/verbs/instance.h"
+#include "transport/net/verbs/queue_pair.h"
 
-enum { MAX_FLOWS = 4 };
+enum { VERBS_MAX_FLOWS = 4 };
 
+/* What the two ends exchange to connect: the queue pairs, and where to write into the ring. */
 struct verbs_address {
-    struct verbs_endpoint flows[MAX_FLOWS];
+    struct verbs_endpoint flows[VERBS_MAX_FLOWS];
     uint64_t payload, slots, credit;
     uint32_t payload_key, slots_key, flow_count;
 };
 
 struct verbs_link {
-    struct verbs_instance *context;
+    struct verbs_instance *instance;
     const comm_transport_ring_t *ring;
-    struct verbs_port port; /* with a hold of its own on the device */
+    struct verbs_port port; /* The link holds a reference of its own to the port's device. */
     struct ibv_cq *completions;
-    struct verbs_pair flows[MAX_FLOWS];
+    struct verbs_pair flows[VERBS_MAX_FLOWS];
     uint32_t flow_count;
-    struct verbs_pair flush_pair; /* connected to itself, at the receiving end of GPU memory */
+    /* A receiver into GPU memory connects this pair to itself, and flushes by reading over it. */
+    struct verbs_pair flush_pair;
     struct ibv_mr *payload_region, *slots_region;
-    comm_transport_slot_t *slots; /* in pages of their own, and a spare for a flush to read into */
+    /* The descriptors have pages of their own, with a spare one at the end for a flush to read
+     * into. */
+    comm_transport_slot_t *slots;
     struct verbs_address peer;
 
-    uint32_t connected, tries, most_tries; /* the flows, and then the flush pair */
+    uint32_t connected;         /* This many pairs are connected: the flows, then the flush pair. */
+    uint32_t tries, most_tries; /* These count and limit the tries to connect the next pair. */
     int64_t next_try_ms;
 
-    uint64_t completed[MAX_FLOWS]; /* slots of each flow */
-    uint64_t credit; /* slots below it are free at the receiver, as the sender has been told */
-    uint64_t offered;
-    uint64_t posted;   /* sender: slots given to the device */
-    uint64_t arrived;  /* receiver: slots whose completion has come, with all before them */
-    uint64_t flushing; /* receiver: slots covered by the latest flush */
-    uint64_t finished;
-    uint32_t credits_in_flight;
-    int64_t silent_since_ms;  /* zero unless a request is in flight and nothing has come since */
-    enum ibv_wc_status fault; /* the first */
-    char port_fault[128];     /* what has become of the port, if that is the cause */
-    bool peer_left, is_established, is_halted;
+    /* These count slots from the link's start, over all of its connections. */
+    uint64_t completed[VERBS_MAX_FLOWS]; /* Each flow has completed this many of its own slots. */
+    uint64_t credit;   /* The sender has been told that the slots below this one are free. */
+    uint64_t offered;  /* This is the latest argument of `progress`. */
+    uint64_t posted;   /* A sender has given this many to the device. */
+    uint64_t arrived;  /* A receiver has the completions of all slots below this one. */
+    uint64_t flushing; /* A receiver's latest flush covers the slots below this one. */
+    uint64_t finished; /* This is what `progress` reports as done. */
+    uint64_t first;    /* The present queue pairs began with this slot. */
+    uint64_t checked;  /* This was `finished` at the last health check. */
 
-    uint64_t first,
-        examined;     /* the slot that these queue pairs began with, and `finished` of late */
-    int64_t probe_ms; /* -1 while a probe is yet to be sent, else zero or when it was */
+    uint32_t credits_in_flight;
+    int64_t silent_since_ms; /* Requests have had no answer since this time, unless it is zero. */
+    int64_t probe_ms; /* The probe was sent at this time. It is -1 before, and zero without one. */
+    enum ibv_wc_status fault; /* This is the first error that a completion has shown. */
+    char port_fault[128];     /* This says what has become of the port, if that is the cause. */
+    bool peer_left;           /* The other end has been destroyed in order. */
+    bool is_established, is_halted;
 };
 
-static inline uint64_t payload_address(const struct verbs_link *link) {
+/* A dma-buf is registered at the address zero. */
+static inline uint64_t verbs_link_payload_address(const struct verbs_link *link) {
     return link->ring->payload_dma_buf >= 0 ? 0 : (uintptr_t)link->ring->payload;
 }
 
@@ -59,7 +68,8 @@ comm_result_t verbs_link_post_receive(const struct verbs_link *link, uint32_t fl
 comm_result_t verbs_link_poll_completions(struct verbs_link *link);
 comm_result_t verbs_link_progress(void *opaque, uint64_t offered, uint64_t *done);
 
-/* An empty write shows whether the two NICs reach each other, sooner than a slot would. */
+/* After a failover, this sends an empty write, which shows whether the two NICs reach each other,
+ * sooner than a slot would. */
 comm_result_t verbs_link_probe(struct verbs_link *link);
 
 #endif

@@ -1,4 +1,4 @@
-/* Finds out by trial whether the fabric joins its rails, and keeps links to one if it does not.
+/* Probes whether the fabric joins its rails, and keeps each link on one rail if it does not.
  *
  * As in the plan, NICs of one name are one rail. */
 #ifndef COMM_TRANSPORT_NET_VERBS_RAILS_H
@@ -13,8 +13,8 @@ enum { VERBS_MAX_RAILS = 32 };
 struct verbs_rails {
     int count;
     const char *names[VERBS_MAX_RAILS];
-    /* NULL unless the rails are apart. By rank, a bit for each rail on which it has a port, and
-     * along which packets were shown to pass. */
+    /* It is NULL unless the rails are isolated. Each rank then has a bit for each rail on which it
+     * has a port, and along which packets were shown to pass. */
     uint32_t *usable;
 };
 
@@ -24,7 +24,7 @@ comm_result_t verbs_rails_probe(struct verbs_rails *rails, const struct verbs_ch
                                 const struct network_owner *owner, int *objector);
 void verbs_rails_free(struct verbs_rails *rails);
 
-/* The NIC of the own end of a link, or NULL for any. The two ends choose alike. */
+/* Gives the NIC for this rank's end of a link, or NULL for any. The two ends choose alike. */
 const char *verbs_rails_choose(const struct verbs_rails *rails, const struct network_owner *owner,
                                const struct network_link *link);
 

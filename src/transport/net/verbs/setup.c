@@ -14,10 +14,10 @@
 
 enum {
     LEAST_SPREAD_SLOT_BYTES = 32 * 1024,
-    PAIRS_THAT_SPREAD = 256, /* a rank with more has flows enough, and each is slow to make */
+    PAIRS_THAT_SPREAD = 256, /* A rank with more has enough flows, and each is slow to make. */
     CONNECT_TRIES = 8,
-    RECONNECT_TRIES = 2, /* each may take a second, and another NIC may do better */
-    FIRST_PAUSE_MS = 10, /* doubled after each try */
+    RECONNECT_TRIES = 2, /* Each may take a second, and another NIC may do better. */
+    FIRST_PAUSE_MS = 10, /* The pause doubles after each try. */
 };
 
 static size_t slots_bytes(const struct verbs_link *link) {
@@ -27,7 +27,7 @@ static size_t slots_bytes(const struct verbs_link *link) {
 /* ---- A link's life ---- */
 
 static void keep_flows(struct verbs_link *link, uint32_t count) {
-    for (; link->flow_count > count; link->context->pair_count--)
+    for (; link->flow_count > count; link->instance->pair_count--)
         verbs_pair_destroy(&link->flows[--link->flow_count]);
 }
 
@@ -49,13 +49,13 @@ static void verbs_destroy(void *opaque) {
     free(link);
 }
 
-static const struct verbs_candidate *pick_port(struct verbs_instance *context,
+static const struct verbs_candidate *pick_port(struct verbs_instance *instance,
                                                const comm_transport_ring_t *ring) {
     const struct verbs_candidate *picked =
-        verbs_choice_pick(&context->choice, ring->device, ring->channel);
+        verbs_choice_pick(&instance->choice, ring->device, ring->channel);
     if (ring->device && strcmp(ring->device, picked->name) != 0 &&
-        !atomic_exchange(&context->warned_of_device, true))
-        log_warn(context->rank, "the plan has %s, which verbs cannot use, so %s takes its place",
+        !atomic_exchange(&instance->warned_of_device, true))
+        log_warn(instance->rank, "the plan has %s, which verbs cannot use, so %s takes its place",
                  ring->device, picked->name);
     return picked;
 }
@@ -64,19 +64,19 @@ static const struct verbs_candidate *pick_port(struct verbs_instance *context,
 static uint32_t count_flows(const struct verbs_link *link) {
     bool spreads = link->port.endpoint.is_roce &&
                    link->ring->slot_bytes >= LEAST_SPREAD_SLOT_BYTES &&
-                   link->context->pair_count < PAIRS_THAT_SPREAD;
-    return spreads ? MIN(link->ring->depth, MAX_FLOWS) : 1;
+                   link->instance->pair_count < PAIRS_THAT_SPREAD;
+    return spreads ? MIN(link->ring->depth, VERBS_MAX_FLOWS) : 1;
 }
 
-/* Any flow may be left with all of the work, if the peer has but one. */
+/* Each flow has room for all of the work, since the peer may turn out to have only one. */
 static comm_result_t create_queues(struct verbs_link *link) {
     const comm_transport_ring_t *ring = link->ring;
     uint32_t flows = count_flows(link), receives = ring->depth, sends = 2 * ring->depth;
-    COMM_TRY(
-        verbs_create_completions(&link->completions, &link->port, flows * (sends + receives) + 1));
+    COMM_TRY(verbs_pair_create_completions(&link->completions, &link->port,
+                                           flows * (sends + receives) + 1));
     for (uint32_t flow = 0; flow < flows; flow++) {
         link->flow_count++;
-        link->context->pair_count++;
+        link->instance->pair_count++;
         COMM_TRY(
             verbs_pair_create(&link->flows[flow], &link->port, link->completions, sends, receives));
         for (uint32_t i = 0; i < receives; i++) COMM_TRY(verbs_link_post_receive(link, flow));
@@ -92,19 +92,20 @@ static comm_result_t register_ring(struct verbs_link *link) {
     if (slots == MAP_FAILED) return error_from_errno("cannot map a page");
     link->slots = slots;
     unsigned access = ring->sending ? 0 : IBV_ACCESS_REMOTE_WRITE;
-    COMM_TRY(verbs_register(&link->slots_region, &link->port, slots, -1, slots_bytes(link), access,
-                            false));
+    COMM_TRY(verbs_port_register(&link->slots_region, &link->port, slots, -1, slots_bytes(link),
+                                 access, false));
     if (link->flush_pair.queues) access |= IBV_ACCESS_REMOTE_READ;
-    return verbs_register(&link->payload_region, &link->port, ring->payload, ring->payload_dma_buf,
-                          (size_t)ring->depth * ring->slot_bytes, access, ring->payload_on_gpu);
+    return verbs_port_register(&link->payload_region, &link->port, ring->payload,
+                               ring->payload_dma_buf, (size_t)ring->depth * ring->slot_bytes,
+                               access, ring->payload_on_gpu);
 }
 
 static comm_result_t set_up(struct verbs_link *link, struct verbs_address *address) {
-    COMM_TRY(verbs_port_take(&link->port, &pick_port(link->context, link->ring)->port));
+    COMM_TRY(verbs_port_acquire(&link->port, &pick_port(link->instance, link->ring)->port));
     COMM_TRY(create_queues(link));
     COMM_TRY(register_ring(link));
     *address = (struct verbs_address){
-        .payload = payload_address(link),
+        .payload = verbs_link_payload_address(link),
         .payload_key = link->payload_region->rkey,
         .slots = (uintptr_t)link->slots,
         .slots_key = link->slots_region->rkey,
@@ -116,19 +117,19 @@ static comm_result_t set_up(struct verbs_link *link, struct verbs_address *addre
 }
 
 /* A call may have failed only because the port went away under it, and then a new link can help. */
-static comm_result_t blame_port(struct verbs_link *link, comm_result_t result) {
+static comm_result_t check_port_after(struct verbs_link *link, comm_result_t result) {
     if (result != COMM_ERROR_SYSTEM) return result;
     verbs_device_read_events(link->port.device);
     return verbs_port_check(&link->port) == COMM_SUCCESS ? result : COMM_ERROR_REMOTE;
 }
 
-/* `begun` has the counters to start from. */
+/* Makes a link that starts from the counters in `begun`. */
 static comm_result_t create_from(void **created, struct verbs_link begun, void *address) {
     struct verbs_link *link;
     COMM_TRY(SYSTEM_ALLOCATE(link, 1));
     *link = begun;
-    link->posted = link->arrived = link->flushing = link->finished = link->examined = link->first;
-    comm_result_t result = blame_port(link, set_up(link, address));
+    link->posted = link->arrived = link->flushing = link->finished = link->checked = link->first;
+    comm_result_t result = check_port_after(link, set_up(link, address));
     if (result == COMM_SUCCESS)
         *created = link;
     else
@@ -186,7 +187,7 @@ static comm_result_t verbs_establish(void *opaque) {
         link->next_try_ms = system_now_ms() + (FIRST_PAUSE_MS << link->tries);
         return ++link->tries < link->most_tries ? COMM_IN_PROGRESS : COMM_ERROR_REMOTE;
     }
-    COMM_TRY(blame_port(link, result));
+    COMM_TRY(check_port_after(link, result));
     COMM_TRY(pass_ready_byte(link));
     link->is_established = true;
     return link->probe_ms ? verbs_link_probe(link) : COMM_SUCCESS;
@@ -231,8 +232,8 @@ comm_result_t verbs_setup_reopen(void **opaque, void *context, const comm_transp
 enum link_health verbs_setup_check_health(void *opaque, int64_t *silent_ms) {
     struct verbs_link *link = opaque;
     if (link->silent_since_ms) *silent_ms = system_now_ms() - link->silent_since_ms;
-    bool has_moved = link->finished > link->examined;
-    link->examined = link->finished;
+    bool has_moved = link->finished > link->checked;
+    link->checked = link->finished;
     if (!has_moved && !link->is_halted && link->finished == link->credit)
         socket_watch_host(link->ring->socket);
     return has_moved || link->finished >= MIN(link->offered, link->credit) ? LINK_HEALTHY
