@@ -14,7 +14,7 @@ $(EXAMPLE_PLUGIN) $(FAULTY_PLUGIN): $(BUILD)/%.so: $(BUILD)/obj/%.o
 $(BUILD)/tests/transport_test $(BUILD)/tests/selection_test \
 		$(BUILD)/tests/network_config_test: | $(EXAMPLE_PLUGIN) $(FAULTY_PLUGIN)
 
-# An NCCL plug-in over the model wire for each interface version, and one that is too old.
+# An NCCL plug-in over the emulated NIC for each interface version, and one that is too old.
 STRICT_PLUGINS := $(patsubst %,$(BUILD)/tests/transport/net/libnccl-net-strict%.so,5 6 7 8 9 10 11 12)
 $(STRICT_PLUGINS): $(BUILD)/tests/transport/net/libnccl-net-strict%.so: \
 		$(addprefix tests/transport/net/strict_plugin,.c .h) src/transport/net/nccl_plugin/abi.h | $(HOST_WIRE)

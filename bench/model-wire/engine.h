@@ -1,4 +1,4 @@
-/* The model NIC's DMA engine: two resident thread blocks that copy what the host orders.
+/* The emulated NIC's DMA engine: two resident thread blocks that copy what the host orders.
  *
  * It retires after 20 ms without work, so that synchronising the device still returns. */
 #ifndef BENCH_MODEL_WIRE_ENGINE_H

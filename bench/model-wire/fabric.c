@@ -13,7 +13,7 @@
 
 struct fabric fabric;
 
-/* By port: when it is next free. */
+/* For each port, this holds the time at which it is next free. */
 static struct clocks { _Atomic int64_t out_ns, in_ns; } * clocks;
 
 static int read_setting(int *value, const char *name, int otherwise, int lowest, int highest) {

@@ -1,4 +1,4 @@
-/* The modelled NICs: how many there are, and when each will have delivered a message.
+/* The timing of the emulated NICs: how many there are, and when each delivers a message.
  *
  * Each NIC has a clock for each direction, in a file that all ranks share. The switch between them
  * is ideal, and adds only a fixed latency. */
@@ -10,10 +10,10 @@
 enum { FABRIC_MAX_HOSTS = 64, FABRIC_MAX_NICS = 8 };
 
 struct fabric {
-    int host;       /* WIRE_HOST: this process's, from 0 */
-    int nics;       /* WIRE_NICS: of each host */
-    int gigabits_s; /* WIRE_GBITS: of each NIC, in each direction */
-    int latency_us; /* WIRE_US: one way */
+    int host;       /* WIRE_HOST is this process's host, from 0. */
+    int nics;       /* WIRE_NICS is the number of NICs of each host. */
+    int gigabits_s; /* WIRE_GBITS is the speed of a NIC in each direction. */
+    int latency_us; /* WIRE_US is the one-way latency. */
 };
 
 /* Set by the first fabric_open that succeeds. */

@@ -1,4 +1,5 @@
-/* The model wire's way into another process's GPU memory: gpu.c, or no_gpu.c in the host build. */
+/* Lets the emulated NIC write into another process's GPU memory. The host build has no_gpu.c in
+ * place of gpu.c. */
 #ifndef BENCH_MODEL_WIRE_GPU_H
 #define BENCH_MODEL_WIRE_GPU_H
 
@@ -8,19 +9,19 @@
 
 /* What another process needs to map an allocation. */
 struct gpu_export {
-    uint64_t serial; /* never used again on this machine */
+    uint64_t serial; /* No other allocation on this machine ever has this number. */
     uint64_t base, bytes;
-    int descriptor; /* in the exporting process; -1 if `legacy` holds an IPC handle instead */
+    int descriptor; /* It is the exporter's, or -1 if `legacy` holds an IPC handle. */
     char legacy[64];
 };
 
 struct gpu_write {
     const void *from;
-    int pid; /* of the exporter */
+    int pid; /* This is the exporting process. */
     const struct gpu_export *allocation;
-    uint64_t to; /* an address of the exporter's */
+    uint64_t to; /* This is an address in the exporting process. */
     uint32_t bytes;
-    uint64_t flag; /* a GPU's address of the word that is set to `value` afterwards */
+    uint64_t flag; /* The word at this GPU address is set to `value` afterwards. */
     uint32_t value;
 };
 

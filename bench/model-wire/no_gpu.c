@@ -1,4 +1,4 @@
-/* The host build of the model wire, which needs no CUDA and refuses GPU memory. */
+/* The host build of the emulated NIC, which needs no CUDA and refuses GPU memory. */
 #include "gpu.h"
 #include "process.h"
 

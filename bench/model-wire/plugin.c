@@ -1,5 +1,5 @@
-/* The model wire: an NCCL network plug-in that stands in for RDMA NICs between processes that pose
- * as hosts on one machine.
+/* The emulated NIC: an NCCL network plug-in that stands in for RDMA NICs between emulated hosts,
+ * which are processes on one machine.
  *
  * The receiver posts a buffer and the sender writes into it, so real data moves. No message
  * completes before the NICs of fabric.h would have delivered it. Nor does its data land in a GPU
@@ -20,7 +20,8 @@
 enum {
     DEPTH = NCCL_NET_REQUESTS,
     LONGEST_WRITE_NS = 1000 * 1000 * 1000,
-    COPY_NS = 30 * 1000, /* what the engine may need: so long before it is due, a copy starts */
+    COPY_NS =
+        30 * 1000, /* A copy starts this long before it is due, as the engine may need that. */
 };
 
 /* Registered memory. */
@@ -30,10 +31,10 @@ struct region {
 };
 
 struct message {
-    /* The receiver's. */
+    /* The receiver writes these. */
     struct region region;
     uint64_t address, room_bytes;
-    /* The sender's. */
+    /* The sender writes these. */
     uint64_t bytes;
     int64_t due_ns;
 };
@@ -41,7 +42,7 @@ struct message {
 /* Shared by a connection's two ends. Message n is messages[n % DEPTH]. */
 struct wire {
     _Atomic uint64_t posted, sent;
-    _Atomic uint32_t landed[DEPTH]; /* n + 1 once the data of message n is in place */
+    _Atomic uint32_t landed[DEPTH]; /* It becomes n + 1 once the data of message n is in place. */
     atomic_bool connected, receiver_closed, writing;
     int receiver_pid, receiver_port;
     struct message messages[DEPTH];
@@ -51,20 +52,20 @@ struct request {
     struct end *end;
     uint64_t number;
     bool busy;
-    void *data; /* these two of a send */
+    void *data; /* Only a send has this field and the next. */
     const struct region *region;
 };
 
 struct end {
     struct wire *wire;
-    uint64_t wire_on_gpu;   /* zero until this end has written to a GPU */
-    uint64_t sent, written; /* messages of a sending end */
+    uint64_t wire_on_gpu;   /* It is zero until this end has written to a GPU. */
+    uint64_t sent, written; /* These count the messages of a sending end. */
     int port;
     struct request requests[DEPTH];
 };
 
 struct listener {
-    struct end *end; /* until it has been accepted */
+    struct end *end; /* The listener holds it until it has been accepted. */
     int descriptor;
 };
 
@@ -89,7 +90,7 @@ static int wire_count_devices(int *count) {
     return NCCL_NET_OK;
 }
 
-/* Member by member, since the caller's struct ends where version 8's does. */
+/* It writes member by member, since the caller's struct ends where version 8's does. */
 static int wire_describe_device(int nic, struct nccl_net_properties *properties) {
     static const char *const names[FABRIC_MAX_NICS] = {"wire0", "wire1", "wire2", "wire3",
                                                        "wire4", "wire5", "wire6", "wire7"};
@@ -127,7 +128,8 @@ static int wire_close_sender(void *connection) {
     return NCCL_NET_OK;
 }
 
-/* Afterwards the sender writes no more into this process. One that was killed may seem to. */
+/* Afterwards the sender writes no more into this process. A sender that was killed may seem to be
+ * writing for ever. */
 static int wire_close_receiver(void *connection) {
     struct wire *wire = ((struct end *)connection)->wire;
     wire->receiver_closed = true;

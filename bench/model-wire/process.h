@@ -1,4 +1,4 @@
-/* What the model wire needs of its process: a log, shared memory, and others' descriptors. */
+/* What the emulated NIC needs of its process: a log, shared memory, and others' descriptors. */
 #ifndef BENCH_MODEL_WIRE_PROCESS_H
 #define BENCH_MODEL_WIRE_PROCESS_H
 

@@ -130,15 +130,15 @@ static void verbs_stages_if_a_nic_loses_what_it_writes_to_the_gpu(void **state) 
 
 enum { SAMPLES = 20 };
 
-/* In how many of SAMPLES looks it is running, or ready to, or dozes as it does on few cores.
- * Asleep, it would wake at most twice between two looks. */
+/* Counts the samples in which the proxy thread is runnable, or sleeps briefly as on few cores.
+ * Asleep, it would wake at most twice between two samples. */
 static int sample_proxy(void) {
     int awake = 0;
     system_sleep_us(100000);
     for (int i = 0; i < SAMPLES; i++) {
-        long naps = count_proxy_naps();
+        long sleeps = count_proxy_naps();
         system_sleep_us(3000);
-        awake += count_threads("stat", "(comm-proxy) R") || count_proxy_naps() - naps >= 8;
+        awake += count_threads("stat", "(comm-proxy) R") || count_proxy_naps() - sleeps >= 8;
     }
     return awake;
 }

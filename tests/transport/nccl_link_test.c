@@ -10,6 +10,7 @@
 #include <sched.h>
 #include <string.h>
 #include <sys/socket.h>
+#include <time.h>
 
 enum { KIB = 1024, MOST_DEPTH = 16, RECEIVER = 0, SENDER = 1 };
 
@@ -21,7 +22,7 @@ struct host {
     const comm_transport_t *table;
     void *context;
     unsigned traits;
-    struct strict_ledger *ledger;
+    struct strict_counters *counters;
 };
 
 struct pair {
@@ -165,18 +166,19 @@ static comm_result_t stream_until(struct pair *pair, uint64_t goal) {
     return COMM_SUCCESS;
 }
 
-/* Streams over a new link, and gives what that took, without the blanks of its parting. */
+/* Streams over a new link, and gives what that took, without the padding of its close. */
 struct calls {
     int sends, receives, flushes;
 };
 
 static struct calls count_calls(struct pair *pair, int slots) {
-    const struct strict_ledger *ledger = pair->host->ledger;
-    struct calls before = {ledger->sends, ledger->receives_finished, ledger->flushes};
+    const struct strict_counters *counters = pair->host->counters;
+    struct calls before = {counters->sends, counters->receives_finished, counters->flushes};
     RIG_OK(establish(pair));
     RIG_OK(stream_until(pair, slots));
-    struct calls calls = {ledger->sends - before.sends, ledger->receives_finished - before.receives,
-                          ledger->flushes - before.flushes};
+    struct calls calls = {counters->sends - before.sends,
+                          counters->receives_finished - before.receives,
+                          counters->flushes - before.flushes};
     close_pair(pair, slots % 2);
     return calls;
 }
@@ -229,10 +231,10 @@ static void count_call(void) { __atomic_add_fetch(&calls_seen, 1, __ATOMIC_RELAX
 static void an_idle_link_costs_one_call_and_has_its_receives_posted(struct host *host) {
     struct pair pair;
     open_pair(&pair, host, small_ring);
-    while (host->ledger->receives < 8) RIG_OK(receive_some(&pair));
-    host->ledger->on_call = count_call;
+    while (host->counters->receives < 8) RIG_OK(receive_some(&pair));
+    host->counters->on_call = count_call;
     for (int i = 0; i < 100; i++) RIG_OK(receive_some(&pair));
-    CHECK(calls_seen <= 100 && host->ledger->receives == 8);
+    CHECK(calls_seen <= 100 && host->counters->receives == 8);
     close_pair(&pair, RECEIVER);
 }
 
@@ -243,16 +245,16 @@ static void a_send_longer_than_its_receive_fails(struct host *host) {
     RIG_OK(establish(&pair));
     RIG_CHECK(stream_until(&pair, 1), COMM_ERROR_REMOTE, "4096 bytes meets a receive of 2048");
     close_pair(&pair, SENDER);
-    host->ledger->closes_in_flight = 0;
+    host->counters->closes_in_flight = 0;
 }
 
 static void a_descriptor_longer_than_a_slot_is_refused(struct host *host) {
     struct pair pair;
     open_pair(&pair, host, gpu_ring);
     RIG_CHECK(stream_until(&pair, 1), COMM_ERROR_REMOTE, "longer than the 4096 bytes agreed");
-    CHECK(host->ledger->flushes == 0);
+    CHECK(host->counters->flushes == 0);
     close_pair(&pair, RECEIVER);
-    host->ledger->closes_in_flight = 0;
+    host->counters->closes_in_flight = 0;
 }
 
 /* ---- GPU memory ---- */
@@ -261,12 +263,12 @@ static void gpu_memory_is_registered_as_the_device_takes_it(struct host *host) {
     bool takes_dma_buf = host->owner.plugin->devices->takes_dma_buf;
     CHECK(host->traits == (COMM_TRANSPORT_PAYLOAD_ONLY | COMM_TRANSPORT_GPU_POINTER |
                            (takes_dma_buf ? COMM_TRANSPORT_DMA_BUF : 0)));
-    CHECK(stream_once(host, small_ring, 14).flushes == 0 && host->ledger->gpu_regions == 0);
-    CHECK(stream_once(host, gpu_ring, 14).flushes == 12 && host->ledger->gpu_regions == 2);
+    CHECK(stream_once(host, small_ring, 14).flushes == 0 && host->counters->gpu_regions == 0);
+    CHECK(stream_once(host, gpu_ring, 14).flushes == 12 && host->counters->gpu_regions == 2);
     comm_transport_ring_t shape = gpu_ring;
     shape.payload_dma_buf = true;
     stream_once(host, shape, 14);
-    CHECK(host->ledger->dma_buf_regions == (takes_dma_buf ? 2 : 0));
+    CHECK(host->counters->dma_buf_regions == (takes_dma_buf ? 2 : 0));
 }
 
 static void check_refused(struct host *host, comm_transport_ring_t shape, const char *cause) {
@@ -305,11 +307,11 @@ static void give_gpu(struct host *host) {
                                 .capture_exchange_mode = exchange_mode,
                                 .device_attribute = get_attribute};
     host->owner.gpu = (struct gpu){.context = (cuda_context_t)&contexts[0]};
-    host->ledger->on_call = check_context;
+    host->counters->on_call = check_context;
 }
 
 static void every_call_has_the_ranks_context_and_the_callers_comes_back(struct host *host) {
-    CHECK(host->ledger->inits == 1 && calls_seen == 1 && !current);
+    CHECK(host->counters->inits == 1 && calls_seen == 1 && !current);
     current = (cuda_context_t)&contexts[1];
     stream_once(host, gpu_ring, 20);
     CHECK(current == (cuda_context_t)&contexts[1]);
@@ -341,7 +343,7 @@ static void devices_are_listed_before_any_link(struct host *host) {
     CHECK(devices[1].always_flush == (plugin->version >= 9));
     CHECK((devices[1].most_message_bytes == 8192) == (plugin->version >= 9));
     reopen_host(host);
-    CHECK(host->owner.plugin == plugin && host->ledger->inits == 1);
+    CHECK(host->owner.plugin == plugin && host->counters->inits == 1);
 }
 
 static int device_for(struct host *host, int index, int ranks, int channel, const char *name) {
@@ -352,7 +354,7 @@ static int device_for(struct host *host, int index, int ranks, int channel, cons
     shape.channel = channel;
     shape.device = name;
     stream_once(host, shape, 1);
-    return host->ledger->last_device;
+    return host->counters->last_device;
 }
 
 static void a_name_picks_the_device_else_the_rank_and_then_the_channel(struct host *host) {
@@ -363,16 +365,16 @@ static void a_name_picks_the_device_else_the_rank_and_then_the_channel(struct ho
     CHECK(device_for(host, 5, 8, 1, NULL) == 2);
 }
 
-/* ---- Parting ---- */
+/* ---- Closing ---- */
 
 static void slots_that_were_finished_early_outlive_their_sender(struct host *host) {
     struct pair pair;
     open_pair(&pair, host, small_ring);
-    while (host->ledger->receives < 8) RIG_OK(receive_some(&pair));
+    while (host->counters->receives < 8) RIG_OK(receive_some(&pair));
     while (pair.ends[SENDER].done < 3) RIG_OK(send_some(&pair, 3));
-    CHECK(host->ledger->receives_finished == 0);
+    CHECK(host->counters->receives_finished == 0);
     destroy_end(&pair, SENDER);
-    CHECK(host->ledger->receives_finished == host->ledger->sends);
+    CHECK(host->counters->receives_finished == host->counters->sends);
     for (int i = 0; i < 100 || pair.ends[RECEIVER].done < 3; i++) RIG_OK(receive_some(&pair));
     CHECK(pair.ends[RECEIVER].done == 3);
     destroy_end(&pair, RECEIVER);
@@ -386,6 +388,17 @@ static void sending_to_an_end_that_has_left_fails(struct host *host) {
     comm_result_t result = COMM_SUCCESS;
     while (result == COMM_SUCCESS) result = send_some(&pair, 6);
     RIG_CHECK(result, COMM_ERROR_REMOTE, "it closed before receiving everything");
+    destroy_end(&pair, SENDER);
+}
+
+static void an_end_whose_peer_has_left_takes_no_processor_time(struct host *host) {
+    struct pair pair;
+    open_pair(&pair, host, small_ring);
+    RIG_OK(stream_until(&pair, 5));
+    destroy_end(&pair, RECEIVER);
+    clock_t before = clock();
+    system_sleep_us(500 * 1000);
+    CHECK(clock() - before < CLOCKS_PER_SEC / 40);
     destroy_end(&pair, SENDER);
 }
 
@@ -404,7 +417,7 @@ static void either_end_may_leave_at_any_step_with_nothing_in_flight(struct host 
         }
         close_pair(&pair, steps % 2);
     }
-    CHECK(host->ledger->sends > 0 && host->ledger->closes_in_flight == 0);
+    CHECK(host->counters->sends > 0 && host->counters->closes_in_flight == 0);
 }
 
 static void a_failed_rank_does_not_wait_for_an_end_that_never_answers(struct host *host) {
@@ -422,7 +435,7 @@ static void a_failed_rank_does_not_wait_for_an_end_that_never_answers(struct hos
     close(heard);
     destroy_end(&pair, RECEIVER);
     for (int i = 0; i < 2; i++) close(deaf.ends[i].ring.socket);
-    host->ledger->closes_in_flight = 0;
+    host->counters->closes_in_flight = 0;
 }
 
 static void *poll_for_ever(void *pair) {
@@ -451,7 +464,7 @@ static void a_failed_receive_gives_the_plugins_cause(struct host *host) {
     RIG_CHECK(stream_until(&pair, 100), COMM_ERROR_REMOTE,
               "irecv reports a system error: the cable is on fire");
     close_pair(&pair, SENDER);
-    host->ledger->closes_in_flight = 0;
+    host->counters->closes_in_flight = 0;
 }
 
 /* ---- Running ---- */
@@ -460,16 +473,16 @@ static void run_trial(struct rank *rank) {
     const struct trial *trial = rank->argument;
     static struct host host = {.owner = {.gpu.device = COMM_DEVICE_HOST, .local_ranks = 1}};
     wire_use_strict(trial->version);
-    host.ledger = dlsym(dlopen(getenv("NCCL_NET_PLUGIN"), RTLD_NOW), "strict_ledger");
-    CHECK(host.ledger);
+    host.counters = dlsym(dlopen(getenv("NCCL_NET_PLUGIN"), RTLD_NOW), "strict_counters");
+    CHECK(host.counters);
     if (getenv("TEST_CONTEXT")) give_gpu(&host);
     int descriptors = holdings_now().descriptors;
     open_host(&host);
     CHECK(host.owner.plugin->version == trial->version);
     trial->run(&host);
     host.table->close(host.context);
-    CHECK(host.ledger->listen_class == -1 && host.ledger->connect_class == -1);
-    CHECK(host.ledger->open_objects == 0 && host.ledger->closes_in_flight == 0);
+    CHECK(host.counters->listen_class == -1 && host.counters->connect_class == -1);
+    CHECK(host.counters->open_objects == 0 && host.counters->closes_in_flight == 0);
     CHECK(holdings_now().descriptors == descriptors);
 }
 
@@ -518,6 +531,7 @@ int main(void) {
         TRIAL(slots_that_were_finished_early_outlive_their_sender, 12,
               "TEST_QUIRKS=eager WIRE_US=50000"),
         TRIAL(sending_to_an_end_that_has_left_fails, 12, ""),
+        TRIAL(an_end_whose_peer_has_left_takes_no_processor_time, 12, ""),
         TRIAL(either_end_may_leave_at_any_step_with_nothing_in_flight, 6, "TEST_QUIRKS=gpu"),
         TRIAL(either_end_may_leave_at_any_step_with_nothing_in_flight, 12,
               "TEST_QUIRKS=gpu,grouped"),

@@ -99,7 +99,7 @@ every_version_passes_the_suites() {
     done
 }
 
-collectives_and_faults_cross_the_model_wire() {
+collectives_and_faults_cross_the_emulated_nic() {
     need_model_wire
     export NCCL_NET_PLUGIN=$wire WIRE_NICS=2 TEST_EFFORT=20
     passes collectives_test TEST_FILTER='processes_match*' TEST_RANKS=2,5
@@ -112,4 +112,4 @@ run_cases a_plugin_is_found_by_path_file_suffix_list_or_default \
     nccl_net_names_the_network_unless_libcomms_settings_do \
     an_unusable_plugin_gets_one_warning_or_fails_if_it_was_named \
     log_lines_and_errors_reach_libcomms the_drop_in_finds_it_too every_version_passes_the_suites \
-    collectives_and_faults_cross_the_model_wire
+    collectives_and_faults_cross_the_emulated_nic

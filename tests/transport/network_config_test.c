@@ -45,14 +45,14 @@ static comm_result_t init(comm_t *comm, struct rank *rank, int index) {
     return comm_init_rank_config(comm, 2, *id, rank->index, &config);
 }
 
-static const struct strict_ledger *find_ledger(void) {
-    return dlsym(dlopen(getenv("NCCL_NET_PLUGIN"), RTLD_NOW), "strict_ledger");
+static const struct strict_counters *find_counters(void) {
+    return dlsym(dlopen(getenv("NCCL_NET_PLUGIN"), RTLD_NOW), "strict_counters");
 }
 
 static void check_classes(const struct scenario *scenario, int index) {
     int asked = scenario->configs[index].traffic_class, expected = asked ? asked : -1;
-    CHECK(find_ledger()->connect_class == expected);
-    CHECK(find_ledger()->listen_class == (scenario->plugin > 10 ? expected : -1));
+    CHECK(find_counters()->connect_class == expected);
+    CHECK(find_counters()->listen_class == (scenario->plugin > 10 ? expected : -1));
 }
 
 static void make_communicators(struct rank *rank) {

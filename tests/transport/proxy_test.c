@@ -4,7 +4,7 @@
 #include "support/rig.h"
 #include <time.h>
 
-static int count_helpers(void) { return count_threads("comm", "comm-proxy-bulk\n"); }
+static int count_pool_threads(void) { return count_threads("comm", "comm-proxy-bulk\n"); }
 
 static void open_channels(struct rig *rig, struct rank *rank) {
     RIG_OK(rig_open(rig, rank));
@@ -15,15 +15,15 @@ static void stream_small_then_large(struct rank *rank) {
     struct rig rig = {.threaded = true, .length_of = rig_short_length};
     open_channels(&rig, rank);
     RIG_OK(rig_stream(&rig, 100));
-    CHECK(count_helpers() == 0);
+    CHECK(count_pool_threads() == 0);
     rank_barrier();
     rig.length_of = rig_full_length;
     RIG_OK(rig_stream(&rig, 50));
-    CHECK_THAT(count_helpers() == 5, "%d helpers for 16 cores", count_helpers());
+    CHECK_THAT(count_pool_threads() == 5, "%d pool threads for 16 cores", count_pool_threads());
     rig_close(&rig);
 }
 
-static void helpers_start_only_for_large_slots(void **state) {
+static void the_thread_pool_starts_only_for_large_slots(void **state) {
     job_run(&(struct job){.run = stream_small_then_large,
                           .environment = "COMM_TRANSPORT=tcp",
                           .nranks = 2,
@@ -39,18 +39,19 @@ static void wait_behind_a_kernel(struct rank *rank) {
     network_announce(rig.network, 1);
     RIG_OK(rig_stream(&rig, 50));
     bool is_crowded = rank->count > 2;
-    CHECK_THAT(count_helpers() == (is_crowded ? 0 : 2), "%d helpers", count_helpers());
+    CHECK_THAT(count_pool_threads() == (is_crowded ? 0 : 2), "%d pool threads",
+               count_pool_threads());
 
     rank_barrier();
-    long naps = -count_proxy_naps();
+    long sleeps = -count_proxy_naps();
     system_sleep_us(1000 * 1000);
-    naps += count_proxy_naps();
-    CHECK_THAT(is_crowded ? naps > 200 : naps < 10, "%ld naps", naps);
+    sleeps += count_proxy_naps();
+    CHECK_THAT(is_crowded ? sleeps > 200 : sleeps < 10, "%ld sleeps", sleeps);
     RIG_OK(rig_stream(&rig, 50));
     rig_close(&rig);
 }
 
-static void the_proxy_spins_and_has_helpers_only_if_its_rank_has_cores_to_spare(void **state) {
+static void the_proxy_spins_and_has_a_pool_only_if_its_rank_has_cores_to_spare(void **state) {
     for (int nranks = 2; nranks <= 4; nranks += 2)
         job_run(&(struct job){.run = wait_behind_a_kernel,
                               .environment = "COMM_TRANSPORT=tcp",
@@ -93,8 +94,8 @@ static void an_idle_proxy_takes_under_one_percent_and_finds_new_work_unasked(voi
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(helpers_start_only_for_large_slots),
-        cmocka_unit_test(the_proxy_spins_and_has_helpers_only_if_its_rank_has_cores_to_spare),
+        cmocka_unit_test(the_thread_pool_starts_only_for_large_slots),
+        cmocka_unit_test(the_proxy_spins_and_has_a_pool_only_if_its_rank_has_cores_to_spare),
         cmocka_unit_test(an_idle_proxy_takes_under_one_percent_and_finds_new_work_unasked),
     };
     return RUN_TESTS(tests);

@@ -1,6 +1,6 @@
-/* The conformance suite of network transports, pumped by the caller and by the proxy.
+/* The conformance suite of network transports, driven by the caller and by the proxy.
  *
- * It tests tcp, the model wire and the example plug-in, or else what COMM_TRANSPORT_PLUGIN,
+ * It tests tcp, the emulated NIC and the example plug-in, or else what COMM_TRANSPORT_PLUGIN,
  * NCCL_NET_PLUGIN or COMM_TRANSPORT selects. A transport never falls back here. */
 #include "base/system.h"
 #include "net/fabric.h"
@@ -14,7 +14,7 @@
 #include <sys/time.h>
 #include <unistd.h>
 
-/* Longer than the pump holds back the error of a broken connection. */
+/* Longer than a proxy connection holds back the error of a broken connection. */
 enum { PAST_GRACE_MS = 1700 };
 
 struct scenario {
@@ -22,7 +22,7 @@ struct scenario {
     int nranks;
     uint64_t doomed;
     bool threaded;
-    bool slow; /* it mostly waits, so it is played only as `threaded` says, not both ways */
+    bool slow; /* It mostly waits, so it runs only as `threaded` says, and not in both modes. */
 };
 
 static bool on_model_wire;
@@ -40,7 +40,7 @@ static void play_scenario(struct rank *rank) {
     const struct scenario *scenario = rank->argument;
     int descriptors = count_lasting_descriptors();
     struct rig rig = {.threaded = scenario->threaded};
-    rank_note("pumped by %s", rig.threaded ? "the proxy" : "the caller");
+    rank_note("driven by %s", rig.threaded ? "the proxy" : "the caller");
     RIG_OK(rig_open(&rig, rank));
     scenario->play(&rig);
     rig_close(&rig);

@@ -96,7 +96,7 @@ static void buffers_registered_alike_take_no_slot(struct rank *rank) {
     batch_destroy(batch);
 }
 
-/* The ranks register one by one, and then again one by one, which gives their windows other ids. */
+/* The ranks register one by one, and then again one by one, which gives their buffers other ids. */
 static void any_mix_of_registrations_is_right(struct rank *rank) {
     struct batch *batch = create_shareable_batch(rank);
     comm_t comm = rank_connect(rank, rank->count, NULL);

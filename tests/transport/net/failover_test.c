@@ -91,7 +91,7 @@ static int log_of_largest_count(void) { return is_verbs ? 14 : 17; }
 /* Gives all ranks the same answer. */
 static bool is_over(const struct rank *rank) {
     struct board *board = rank->shared;
-    rank_barrier(); /* a rank that waits here may still owe a peer bytes */
+    rank_barrier(); /* a rank that waits here may still have to resend to a peer */
     if (rank->index == 0) board->stops = board->is_over;
     rank_barrier();
     return board->stops;
@@ -152,15 +152,15 @@ static struct script draw_script(unsigned seed) {
 
 static void seeded_faults_change_no_result(void **state) {
     unsigned first = option_number("TEST_SEED", 1), runs = option_number("TEST_RUNS", 4),
-             healed = 0;
+             failed_over = 0;
     for (unsigned seed = first; seed < first + runs; seed++) {
         struct script script = draw_script(seed);
         print_message("seed %u\n", seed);
         run(work_through_faults, &script);
-        healed += strstr(job_stderr(0), "goes on by") || strstr(job_stderr(1), "goes on by");
+        failed_over += strstr(job_stderr(0), "goes on by") || strstr(job_stderr(1), "goes on by");
     }
-    print_message("%u runs, %u of them with links that broke\n", runs, healed);
-    assert_true(healed > 0 || runs < 4);
+    print_message("%u runs, %u of them with links that broke\n", runs, failed_over);
+    assert_true(failed_over > 0 || runs < 4);
 }
 
 /* The size of a call decides which links it takes. */

@@ -97,7 +97,7 @@ struct listener {
     int polls;
 };
 
-EXPORTED struct strict_ledger strict_ledger = {.listen_class = -1, .connect_class = -1};
+EXPORTED struct strict_counters strict_counters = {.listen_class = -1, .connect_class = -1};
 
 static const struct nccl_net_table *wire;
 static nccl_net_logger_t *logger;
@@ -111,7 +111,7 @@ static struct context {
 } contexts[MOST_CONTEXTS];
 
 static struct context *add_context(uint64_t id, int traffic_class) {
-    int count = strict_ledger.inits;
+    int count = strict_counters.inits;
     REQUIRE(id != 0 && traffic_class >= -1 && count < MOST_CONTEXTS);
     for (int i = 0; i < count; i++)
         REQUIRE(contexts[i].id != id && contexts[i].traffic_class != traffic_class);
@@ -120,7 +120,7 @@ static struct context *add_context(uint64_t id, int traffic_class) {
 }
 
 static int class_of(const struct context *context) {
-    REQUIRE(context >= contexts && context < contexts + strict_ledger.inits);
+    REQUIRE(context >= contexts && context < contexts + strict_counters.inits);
     return context->traffic_class;
 }
 #endif
@@ -138,7 +138,7 @@ static void reach_simulated_gpus(void) {
 static void note_call(void) {
     reach_simulated_gpus();
     REQUIRE(!torn_down);
-    if (strict_ledger.on_call) strict_ledger.on_call();
+    if (strict_counters.on_call) strict_counters.on_call();
 }
 
 static int fail(const char *why) {
@@ -149,13 +149,13 @@ static int fail(const char *why) {
 static void *allocate(size_t bytes) {
     void *memory = calloc(1, bytes);
     REQUIRE(memory);
-    strict_ledger.open_objects++;
+    strict_counters.open_objects++;
     return memory;
 }
 
 static int release(void *memory) {
     free(memory);
-    strict_ledger.open_objects--;
+    strict_counters.open_objects--;
     return 0;
 }
 
@@ -187,8 +187,8 @@ static int describe_device(int device, struct properties *properties) {
 
 static int start_listening(SINCE_11(void *context, ) int device, void *handle, void **opened) {
     note_call();
-    SINCE_11(strict_ledger.listen_class = class_of(context);)
-    strict_ledger.last_device = device;
+    SINCE_11(strict_counters.listen_class = class_of(context);)
+    strict_counters.last_device = device;
     struct listener *listener = *opened = allocate(sizeof *listener);
     return wire->listen.v6(device, handle, &listener->wire);
 }
@@ -207,9 +207,9 @@ static int try_connect(SINCE_11(void *context, ) int device,
                        struct connection **connection SINCE_7(, void **offload)) {
     note_call();
     SINCE_7(REQUIRE(!*offload);)
-    ONLY_10(strict_ledger.connect_class = *config;)
-    SINCE_11(strict_ledger.connect_class = class_of(context);)
-    strict_ledger.last_device = device;
+    ONLY_10(strict_counters.connect_class = *config;)
+    SINCE_11(strict_counters.connect_class = class_of(context);)
+    strict_counters.last_device = device;
     void *made = NULL;
     if (++handle[127] >= POLLS && wire->connect.v7(device, handle, &made, NULL)) return FAILED;
     return adopt(connection, made, true);
@@ -239,7 +239,7 @@ static int register_memory(struct connection *connection, void *data, region_byt
                            int kind, struct region **region) {
     REQUIRE(kind == 1 || (kind == 2 && has("gpu")));
     if (kind == 2 && has("no-peermem")) return fail("the peer memory");
-    strict_ledger.gpu_regions += kind == 2;
+    strict_counters.gpu_regions += kind == 2;
     return add_region(connection, data, bytes, kind == 2, region);
 }
 
@@ -247,7 +247,7 @@ static int register_dma_buf(struct connection *connection, void *data, size_t by
                             uint64_t offset, int descriptor, struct region **region) {
     REQUIRE(has("dma-buf") && kind == 2 && offset == 0);
     REQUIRE(lseek(descriptor, 0, SEEK_END) >= (off_t)bytes);
-    strict_ledger.dma_buf_regions++;
+    strict_counters.dma_buf_regions++;
     return add_region(connection, data, bytes, true, region);
 }
 
@@ -291,7 +291,7 @@ static int start_send(struct connection *connection, char *data, message_bytes_t
     if (!request->parts[0]) return 0;
     request->count = !has("eager");
     connection->started++;
-    strict_ledger.sends++;
+    strict_counters.sends++;
     *started = request;
     return 0;
 }
@@ -300,7 +300,7 @@ static int start_receive(struct connection *connection, int count, char **data,
                          message_bytes_t *bytes, int *tags, struct region **regions,
                          SINCE_10(void **events, ) struct request **started) {
     REQUIRE(!connection->sending && !*started && count <= (has("grouped") ? GROUP : 1));
-    if (has("bad-irecv") && strict_ledger.receives >= 50) return fail("the cable");
+    if (has("bad-irecv") && strict_counters.receives >= 50) return fail("the cable");
     struct request *request = *started = next_request(connection);
     if (!request) return 0;
     for (int i = 0; i < count; i++) {
@@ -313,7 +313,7 @@ static int start_receive(struct connection *connection, int count, char **data,
     }
     request->count = count;
     connection->started++;
-    strict_ledger.receives++;
+    strict_counters.receives++;
     return 0;
 }
 
@@ -321,7 +321,7 @@ static int start_flush(struct connection *connection, int count, char **data, co
                        struct region **regions, struct request **started) {
     note_call();
     REQUIRE(!connection->flush.count && count > 0 && count <= (has("grouped") ? GROUP : 1));
-    strict_ledger.flushes++;
+    strict_counters.flushes++;
     *started = NULL;
     if (has("coherent")) return 0;
     for (int i = 0; i < count; i++) {
@@ -352,14 +352,14 @@ static int test(struct request *request, int *done, const int *lengths) {
     for (*done = 1; *done && request->finished < request->count; request->finished += *done)
         wire->test(request->parts[request->finished], done, NULL);
     connection->finished += *done;
-    strict_ledger.receives_finished += *done && !connection->sending;
+    strict_counters.receives_finished += *done && !connection->sending;
     return 0;
 }
 
 static int close_connection(struct connection *connection, bool sending) {
     note_call();
     REQUIRE(connection->sending == sending && connection->regions == 0);
-    strict_ledger.closes_in_flight +=
+    strict_counters.closes_in_flight +=
         connection->started != connection->finished || connection->flush.count > 0;
     (sending ? wire->close_sender : wire->close_receiver)(connection->wire);
     return release(connection);
@@ -377,7 +377,7 @@ static int close_listener(struct listener *listener) {
 /* It lingers, so that a thread that still polls is caught. */
 static void tear_down(void) {
     torn_down = true;
-    REQUIRE(strict_ledger.open_objects == 0);
+    REQUIRE(strict_counters.open_objects == 0);
     usleep(2000);
 }
 
@@ -397,7 +397,7 @@ static void fill_table(void) {
 
 static void load_wire(void) {
     Dl_info own;
-    REQUIRE(dladdr(&strict_ledger, &own));
+    REQUIRE(dladdr(&strict_counters, &own));
     char path[PATH_MAX];
     snprintf(path, sizeof path, "%.*s../../../bench/libnccl-net-model-host.so",
              (int)(basename(own.dli_fname) - own.dli_fname), own.dli_fname);
@@ -411,7 +411,7 @@ static int init(SINCE_11(void **context, uint64_t id, const int *config, )
     note_call();
     SINCE_10(REQUIRE(profiler(NULL, 0, NULL, 0, NULL) == 0);)
     SINCE_11(*context = add_context(id, *config);)
-    if (++strict_ledger.inits > 1) {
+    if (++strict_counters.inits > 1) {
         REQUIRE(VERSION >= 11);
         return has("one-context") ? fail("the second context") : 0;
     }

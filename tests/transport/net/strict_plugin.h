@@ -1,4 +1,4 @@
-/* An NCCL network plug-in for tests, built once for each interface version: the model wire, with
+/* An NCCL network plug-in for tests, built once for each interface version: the emulated NIC, with
  * the habits of real plug-ins and a check of every rule that they rely on.
  *
  * It always fills its table in `init`, connects only when polled, turns requests away now and then,
@@ -18,8 +18,8 @@
 #ifndef TESTS_TRANSPORT_NET_STRICT_PLUGIN_H
 #define TESTS_TRANSPORT_NET_STRICT_PLUGIN_H
 
-/* Exported as `strict_ledger`. */
-struct strict_ledger {
+/* Exported as `strict_counters`. */
+struct strict_counters {
     void (*on_call)(void); /* may be NULL */
     _Atomic int inits, sends, receives, receives_finished, flushes;
     _Atomic int gpu_regions, dma_buf_regions, open_objects;

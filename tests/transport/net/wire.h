@@ -1,4 +1,4 @@
-/* Puts a test's processes on the model wire's host build. */
+/* Puts a test's processes on the emulated NIC's host build. */
 #ifndef TESTS_TRANSPORT_NET_WIRE_H
 #define TESTS_TRANSPORT_NET_WIRE_H
 
@@ -10,14 +10,15 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-/* The wire takes descriptors from other processes, which many systems allow only to root. */
+/* The emulated NIC takes descriptors from other processes, which many systems allow only to root.
+ */
 static inline void wire_skip_unless_allowed(void) {
     pid_t child = fork();
     if (child == 0)
         _exit(syscall(SYS_pidfd_getfd, syscall(SYS_pidfd_open, getppid(), 0), 1, 0) < 0);
     int status;
     assert_int_equal(waitpid(child, &status, 0), child);
-    if (status != 0) skip_because("the model wire needs the right to trace other processes");
+    if (status != 0) skip_because("the emulated NIC needs the right to trace other processes");
 }
 
 /* For this process and those that it forks: names a plug-in of the build, and fresh clocks. */
