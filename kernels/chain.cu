@@ -1,9 +1,9 @@
-// The chain, in the bandwidth protocol alone. See pattern_chain.h.
-#include "collective.cuh"
+// The chain of pattern_chain.h, between the common stages. It has only the bandwidth protocol.
 #include "collectives/pattern_chain.h"
+#include "stages.cuh"
 
-// Folds narrow floats with a float32 carry on one side or both. `Unit` is a stored element, or as
-// many as a Vector has floats.
+// Folds narrow floats where the partial sum that comes in, or the one that goes out, is float32.
+// `Unit` is one stored element, or four of them, whose partial sums fill a Vector.
 template <class Element, class Unit, int count>
 DEVICE_CALLED void fold_carried(Ends ends, Share share, Arithmetic<Element> how) {
     using Sums = Values<Element, Unit>;
@@ -56,52 +56,42 @@ template <class Element>
 struct CarryingMover {
     using Stored = typename Element::Stored;
 
-    static DEVICE void make(Ends ends, const work &work, const move &move, Crew crew) {
+    static DEVICE void make(Ends ends, const work &work, const move &move, ThreadGroup group) {
         if constexpr (sizeof(Stored) < sizeof(typename Element::Value))
-            if (chain_takes_wide(&work, move.from) || chain_gives_wide(&work, move.to)) {
+            if (work_reads_wide(&work, move.from) || work_writes_wide(&work, move.to)) {
                 using Four = std::conditional_t<sizeof(Stored) == 1, uint32_t, uint64_t>;
                 Arithmetic<Element> how = {work.op, work.divisor, work.scaling != SCALE_NONE,
                                            scale_of<Element>(work)};
-                Dealer dealer = {0, move.bytes, crew};
+                LoopSplitter splitter = {0, move.bytes, group};
                 if (is_aligned(ends))
-                    dealer.deal(sizeof(Four), [&](Share share) {
+                    splitter.run(sizeof(Four), [&](Share share) {
                         fold_carried<Element, Four, 8>(ends, share, how);
                     });
-                return dealer.deal(
+                return splitter.run(
                     1, [&](Share share) { fold_carried<Element, Stored, 8>(ends, share, how); });
             }
-        move_bulk<Element, USUAL_DIRECT_RANKS>(ends, work, move, crew);
+        move_bulk<Element, FAST_DIRECT_RANKS>(ends, work, move, group);
     }
 };
 
-struct Chain : UsualAlgorithm {
+struct ChainPattern {
+    static constexpr bool in_rank_order = true;
+    template <class Element>
+    using Mover = CarryingMover<Element>;
+
+    static DEVICE int own_port(const cursor &at) { return chain_own_port(at.route); }
+    static DEVICE int steps(const cursor &at) { return chain_steps(&at); }
+    static DEVICE move move_at(const cursor &at, int j) { return chain_move(&at, j); }
+    static DEVICE step step_of(const cursor &at, move any) { return chain_step(&at, any); }
+
+    static DEVICE int peer(const work &, const route *place, int port, bool sending) {
+        return chain_peer(place, port, sending);
+    }
+};
+
+struct Chain : Stages<ChainPattern> {
     static constexpr bool negotiates = true;
-
-    static DEVICE int peer(const work &, const route *place, int port, bool) {
-        return chain_peer(place, port);
-    }
-
-    template <class Channel>
-    static DEVICE bool run(const Channel &channel, const work &work) {
-        using Mover = CarryingMover<typename Channel::Element>;
-        const route *place = channel.place();
-        FOR_ROLLED (uint64_t piece = channel.index; piece < work.pieces; piece += work.channels) {
-            int steps = chain_steps(&work, place, channel.index, piece);
-            FOR_ROLLED (int index = 0; index < steps; index++) {
-                chain_turn turn = chain_turn_at(&work, place, channel.index, piece, index);
-                auto move_at = [&](int j) { return chain_move(&work, place, turn, j); };
-                if (turn.from &&
-                    !channel.template take<USUAL_DIRECT_RANKS, Mover>(
-                        work, chain_own_port(place), chain_step(&work, place, turn), move_at))
-                    return false;
-            }
-        }
-        return true;
-    }
 };
 
-#define CHAIN_KERNEL(type, Element)                                                                \
-    COMM_KERNEL(chain_bandwidth_##type, BLOCK_THREADS, gpu_collectives) {                          \
-        run_collectives<Chain, Element, false>(arguments);                                         \
-    }
+#define CHAIN_KERNEL(type, Element) BANDWIDTH_KERNEL(chain, Chain, type, Element)
 FOR_EACH_TYPE(CHAIN_KERNEL)

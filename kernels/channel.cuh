@@ -1,21 +1,20 @@
-// A team's view of one channel: it takes steps, whatever the algorithm and the transport.
+// A team's view of one channel. It takes the steps of any algorithm, over any transport.
 #pragma once
 
 #include "bulk.cuh"
 #include "collectives/stages.h"
 #include "fifo.cuh"
 #include "lines.cuh"
-
 #include "team.cuh"
 
-// In shared memory, which keeps the registers for data.
+// This lives in shared memory, which leaves the registers for data.
 struct ChannelState {
     Slots slots;
     gpu_link from[MAX_PORTS], to[MAX_PORTS];
     fifo_header stamp;
-    route place;
+    route rank_route;
     uint64_t sequence;
-    uint32_t owed[WARP_THREADS]; // ports whose credit has yet to be given; each lane has a copy
+    uint32_t owed[WARP_THREADS]; // Each lane has a copy of the ports that are still owed a credit.
 };
 
 template <class ElementType, bool uses_lines>
@@ -25,20 +24,26 @@ struct Channel {
 
     const gpu_rank &me;
     ChannelState &state;
-    int index, strand;
+    int index, direction;
 
-    DEVICE const route *place() const { return &state.place; }
+    DEVICE const route *own_route() const { return &state.rank_route; }
 
-    // ---- For the warp that minds the links ----
+    DEVICE cursor start(const work &work) const {
+        return {&work, own_route(), index, direction, uint64_t(index), 0, 0, 0};
+    }
 
-    // Whether a header vouches for the data on a link, as it must where the link has no lines.
+    // ---- For the control warp, in which lane p handles the links of port p ----
+
+    // Whether a link's data is valid only once its header has arrived. That holds in the bandwidth
+    // protocol, and on a network link, which has no memory for lines.
     static DEVICE bool is_fenced(const gpu_link &link) { return !latency || !link.lines_shift; }
 
-    // Which of `ports` are so, among the links of one direction.
+    // The subset of `ports` whose links are fenced.
     static DEVICE uint32_t fenced(const gpu_link *links, uint32_t ports) {
         return latency ? warp_ballot(is_fenced(links[lane_index()])) & ports : ports;
     }
 
+    // Waits for room on the `fill` ports, and for a slot on the `receive` ports.
     template <bool relaxed>
     DEVICE bool await(uint32_t fill, uint32_t receive) const {
         int port = lane_index();
@@ -74,9 +79,10 @@ struct Channel {
         link.used = true;
     }
 
-    // A step that sends nothing needs a fence only for its credits. Those can wait for the next
-    // step or, since the end of a kernel orders as much, for the next kernel.
-    DEVICE void hand_on(const step &step, uint32_t fenced_sends) const {
+    // Sends and releases the step's slots. A step that sends nothing would need a fence only for
+    // its credits, so it leaves them to the next step or the next kernel. The end of a kernel
+    // orders memory as a fence does.
+    DEVICE void finish_step(const step &step, uint32_t fenced_sends) const {
         bool defers = !latency && !step.send;
         if (fenced_sends) {
             if (fenced_sends & port_bit(lane_index()))
@@ -101,49 +107,50 @@ struct Channel {
         state.owed[lane_index()] = 0;
     }
 
-    // ---- For the whole team; false after an abort ----
+    // ---- For the whole team. These return false after an abort. ----
 
-    // With lines, data does not wait for headers. But a header goes out only after those that came
-    // in have matched, so no rank downstream of a mismatch finishes.
-    template <int usual_sources, class Mover = UsualMover<Element, usual_sources>, class MoveAt>
+    // Takes one step, whose move j is move_at(j). Moves of up to `fast_sources` sources get the
+    // fastest loops. In the latency protocol, data does not wait for headers. But a header goes out
+    // only after the incoming ones have matched, so no rank downstream of a mismatch finishes.
+    template <int fast_sources, class Mover = DefaultMover<Element, fast_sources>, class MoveAt>
     DEVICE bool take(const work &work, int own_port, const step &step, MoveAt move_at) const {
         bool going = true;
-        if (Team::minds_links()) {
+        if (Team::is_control_warp()) {
             give_owed_credits();
             point_at_slots(step);
             uint32_t early = fenced(state.from, step.await);
             going = latency && !early ? await<true>(step.fill, 0) : await<false>(step.fill, early);
         }
         if (Team::any(!going)) return false;
-        if (latency && Team::minds_links()) {
+        if (latency && Team::is_control_warp()) {
             going = await<true>(0, step.await & ~fenced(state.from, step.await));
             uint32_t flagged = step.send & ~fenced(state.to, step.send);
             if (going) publish_slots(step, flagged);
         }
-        Team::share(step.moves, [&](int j, Crew crew) {
+        Team::share(step.moves, [&](int j, ThreadGroup group) {
             move move = move_at(j);
             if constexpr (latency) {
-                LineMove<Element> lines(work, own_port, move, crew, lines_for_each(move, crew));
+                LineMove<Element> lines(work, own_port, move, group, lines_for_each(move, group));
                 going = going &&
                         (lines.folds()
-                             ? lines.template fold<(usual_sources > 4 ? 8 : 4), 1>(me, state.slots)
+                             ? lines.template fold<(fast_sources > 4 ? 8 : 4), 1>(me, state.slots)
                          : lines.lines_each > 1 ? lines.template copy<4>(me, state.slots)
                                                 : lines.template copy<1>(me, state.slots));
             } else {
                 Mover::make(
                     ends_of(state.slots, own_port, work, move, move.from_offset, move.to_offset),
-                    work, move, crew);
+                    work, move, group);
             }
         });
         if (Team::any(!going)) return false;
-        if (Team::minds_links()) hand_on(step, fenced(state.to, step.send));
+        if (Team::is_control_warp()) finish_step(step, fenced(state.to, step.send));
         return true;
     }
 
-    // The step that consists of one move.
-    template <int usual_sources>
+    // Takes the step that consists of one move.
+    template <int fast_sources>
     DEVICE bool pass(const work &work, int own_port, const move &move) const {
-        return take<usual_sources>(work, own_port, step_around(move, own_port),
-                                   [&](int) { return move; });
+        return take<fast_sources>(work, own_port, step_around(move, own_port),
+                                  [&](int) { return move; });
     }
 };

@@ -1,19 +1,21 @@
-// The direct algorithm: one-shot or two-shot, with every rank talking to every other.
+// The direct algorithm: one-shot or two-shot, in which every rank sends to every other.
 #include "collective.cuh"
 
 struct Direct : AllPairs {
-    static constexpr bool negotiates = true, has_shortcut = true;
+    static constexpr bool negotiates = true, has_handshake = true;
 
     template <class Channel>
     static DEVICE bool run(const Channel &channel, const work &work) {
-        const route *place = channel.place();
+        const route *place = channel.own_route();
         FOR_ROLLED (uint64_t piece = channel.index; piece < work.pieces; piece += work.channels)
-            FOR_ROLLED (int index = 0; index < direct_steps(&work); index++) {
+            FOR_ROLLED (int index = 0; index < direct_phases(&work); index++) {
                 phase phase = direct_phase(&work, place, index);
-                step step = direct_step(&work, place, phase, piece);
-                auto move_at = [&](int j) { return direct_move(&work, place, phase, piece, j); };
-                if (phase.from && !channel.template take<USUAL_DIRECT_RANKS>(work, channel.me.rank,
-                                                                             step, move_at))
+                step step = direct_phase_step(&work, place, phase, piece);
+                auto move_at = [&](int j) {
+                    return direct_phase_move(&work, place, phase, piece, j);
+                };
+                if (phase.from &&
+                    !channel.template take<FAST_DIRECT_RANKS>(work, channel.me.rank, step, move_at))
                     return false;
             }
         return true;

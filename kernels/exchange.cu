@@ -1,20 +1,20 @@
-// The log-step exchange: at each level a rank passes all that it has for them to the rank twice as
-// far ahead, or for a reduce-scatter half as far.
+// The log-step exchange of pattern_exchange.h, for all-gather and reduce-scatter.
 #include "collective.cuh"
+#include "collectives/pattern_exchange.h"
 
-struct Exchange : UsualAlgorithm {
+struct Exchange : DefaultAlgorithm {
     static DEVICE int peer(const work &, const route *place, int port, bool sending) {
         return exchange_peer(place, port, sending);
     }
 
     template <class Channel>
     static DEVICE bool run(const Channel &channel, const work &work) {
-        const route *place = channel.place();
-        FOR_ROLLED (uint64_t piece = channel.index; piece < work.pieces; piece += work.channels)
-            FOR_ROLLED (int index = 0; index < exchange_steps(place); index++) {
-                auto move_at = [&](int j) { return exchange_move(&work, place, piece, index, j); };
-                if (!channel.template take<2>(work, EXCHANGE_OWN_PORT,
-                                              exchange_step(&work, place, index), move_at))
+        cursor at = channel.start(work);
+        FOR_ROLLED (; at.piece < work.pieces; at.piece += work.channels)
+            FOR_ROLLED (at.index = 0; at.index < exchange_steps(&at); at.index++) {
+                auto move_at = [&](int j) { return exchange_move(&at, j); };
+                if (!channel.template take<2>(work, EXCHANGE_OWN_PORT, exchange_step(&at, {}),
+                                              move_at))
                     return false;
             }
         return true;

@@ -1,10 +1,11 @@
-// One end of a link, as the thread that minds it uses it.
+// The operations on one end of a link, as one lane of the control warp performs them.
 //
-// In the bandwidth protocol a header vouches for its slot, so a fence comes before it. In the
-// latency protocol every 8 bytes carry their own flag, and the header only vouches for the
-// operation. Both share one counter, but not their memory, so old payload never looks like a flag.
-// A NIC promises nothing until it has written a whole slot, so a pumped link keeps to the bandwidth
-// protocol whatever its slots hold.
+// In the bandwidth protocol, a slot's data is valid once its header has arrived, so the sender
+// fences before it writes the header. In the latency protocol (like NCCL's LL), every 8 bytes carry
+// their own flag, and the header only serves to check that both ranks run the same operation. The
+// protocols share one slot counter but have separate memory, so old payload is never mistaken for a
+// flag. A NIC guarantees nothing until it has written a whole slot, so the reader of a network link
+// always waits for the header, whatever the slot holds.
 #pragma once
 
 #include "move.cuh"
@@ -22,7 +23,7 @@ DEVICE char *lines_of(const gpu_link &link) {
            (place_in_ring(link) << link.lines_shift);
 }
 
-// Code that never meets a labelled link may say so.
+// Code that never uses a labelled link (see fifo_stride) saves instructions by passing false.
 template <bool knows_labels = true>
 DEVICE char *payload_of(const gpu_link &link) {
     uint32_t place = place_in_ring(link);
@@ -35,7 +36,7 @@ DEVICE Slot slot_of(const gpu_link &link) {
     return {latency ? lines_of(link) : payload_of(link), uint32_t(link.slot) | FLAG_BIT};
 }
 
-// Lines need no ordering here, as give_credit explains.
+// The latency protocol needs no ordering here, as give_credit explains.
 template <bool latency>
 DEVICE uint64_t load_credit(const gpu_link &link) {
     return latency ? load_relaxed(link.end.credit) : load_acquire(link.end.credit);
@@ -56,7 +57,7 @@ DEVICE gpu_link link_after(gpu_link link, int slots) {
     return link;
 }
 
-// For a whole warp, each lane with a link of its own. False after an abort.
+// A whole warp calls this, each lane with a link of its own. It returns false after an abort.
 DEVICE bool await_room(const gpu_rank &me, gpu_link &link, bool sends) {
     return warp_wait(me, WAIT_COLLECTIVE,
                      [&] { return sends && !has_room(link) ? link.peer : -1; });
@@ -67,7 +68,7 @@ DEVICE void store_counters(gpu_link &stored, const gpu_link &link) {
     stored.credit = link.credit;
 }
 
-// A slot of another operation never counts as arrived.
+// A slot that belongs to another operation is recorded as a mismatch, and never counts as arrived.
 template <bool latency, bool knows_labels = !latency>
 DEVICE bool has_arrived(const gpu_rank &me, const gpu_link &link, fifo_header stamp,
                         uint32_t *bytes = nullptr) {
@@ -86,7 +87,7 @@ DEVICE bool has_arrived(const gpu_rank &me, const gpu_link &link, fifo_header st
     return false;
 }
 
-// Before the fence that comes before `publish`.
+// The sender calls this, then fences, and then calls `publish`.
 DEVICE void write_label(const gpu_link &link, fifo_header stamp) {
     if (!link.labelled) return;
     fifo_header label = fifo_seal(stamp, link.slot, 0);
@@ -118,7 +119,7 @@ DEVICE_CALLED void wipe_lines(char *lines, uint32_t bytes) {
     fence_release();
 }
 
-// Moves past a slot; its credit is then owed.
+// Moves on to the next slot. The receiver then owes the sender a credit.
 DEVICE void finish_slot(gpu_link &link) {
     if (uint32_t(link.slot + FIFO_HEADERS) % WIPE_PERIOD < FIFO_HEADERS && link.lines_shift)
         wipe_lines(lines_of(link), 1U << link.lines_shift);

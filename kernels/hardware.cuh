@@ -105,7 +105,8 @@ DEVICE uint64_t cache_policy(bool streaming) {
 #define CACHE_POLICY ""
 #endif
 
-// In 32-bit parts: as Words, most elements would cost a move on their way in and out.
+// A Vector has 32-bit parts. With the 64-bit parts of Words, most elements would cost a move on
+// their way in and out.
 struct alignas(16) Vector {
     uint32_t x, y, z, w;
 };
@@ -144,16 +145,16 @@ DEVICE void store_element(void *at, Stored value) {
 
 // ---- Between the kernels of one stream ----
 
-// A kernel may be launched while the one before it still runs, and until this touches no memory
-// that kernels write.
+// A kernel may start while the one before it still runs. Until it has called this, it must not
+// touch memory that kernels write.
 DEVICE void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
-// The next kernel's blocks may now take their places, so this one must need no more to finish.
-// One thread speaks for its block.
+// Lets the next kernel's blocks start, so no block that this kernel depends on may still need a
+// multiprocessor. A call by one thread counts for its whole block.
 DEVICE void admit_next_kernel() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.launch_dependents;");

@@ -1,24 +1,26 @@
-// How every kernel begins and ends: it claims its channels, and leaves word of how it went.
+// How every kernel begins and ends: it claims its channels, and records whether it succeeded.
 #pragma once
 
 #include "wait.cuh"
 
 constexpr uint64_t CLAIMED = ~0ULL;
 constexpr uint32_t BLOCK_BARRIER = 0;
-constexpr uint32_t STRAGGLING_STORES_NS = 100000; // by when those without a fence have landed
+constexpr uint32_t UNFENCED_STORES_NS =
+    100000; // After this long, even unfenced stores have arrived.
 
 enum Exits { COLLECTIVE_EXITS, TRANSFER_EXITS };
 
 DEVICE bool block_any(bool vote) { return barrier_any(BLOCK_BARRIER, thread_count(), vote); }
 
-// For a whole warp: takes one of gpu_rank.sequences, and gives lane 0 what it held.
+// A whole warp calls this. It sets a word of gpu_rank.sequences to CLAIMED, and returns the old
+// value in lane 0.
 DEVICE uint64_t claim(const gpu_rank &me, int word) {
     return lane_index() == 0 ? local_exchange(&me.sequences[word], CLAIMED) : 0;
 }
 
-// For a whole warp: whether the word that `claim` gave was free. It is not while another kernel has
-// the channel, nor after a failure, which leaves the channel's links in no known state. In both
-// cases this waits for the abort.
+// A whole warp calls this to learn whether the word that it claimed was free. The word is not free
+// while another kernel has the channel, or after a failure has left the channel's links in an
+// unknown state. In both cases this waits for the abort, and returns false.
 DEVICE bool claim_holds(const gpu_rank &me, uint64_t sequence) {
     if (!warp_ballot(sequence == CLAIMED)) return true;
     if (lane_index() == 0) record_fault(me.status, me.journal, FAULT_OVERLAP);
@@ -26,7 +28,8 @@ DEVICE bool claim_holds(const gpu_rank &me, uint64_t sequence) {
     return false;
 }
 
-// One thread of each block that has ended well: the last lets the proxy sleep.
+// One thread of each block that has succeeded calls this. The last one tells the proxy that the
+// kernel has ended, so that it may sleep.
 DEVICE void tell_proxy(const gpu_rank &me, Exits which) {
     auto &ended = me.status->ended[which];
     if (!me.has_proxy || local_add(&ended.blocks, 1) + 1 < block_count()) return;
@@ -40,15 +43,16 @@ DEVICE void count_block_done(const gpu_rank &me) {
     local_count_round(&me.status->blocks_done, ~0U);
 }
 
-// One thread, after a barrier with all that wrote the block's state.
+// One thread calls this, after a barrier with all threads that wrote the block's state.
 DEVICE void leave(const gpu_rank &me, Exits which) {
     if (block_count() > 1) local_count_round(&me.status->exits[which].clean, block_count() - 1);
     count_block_done(me);
 }
 
-// Enters the first failed collective in the journal. `sequence` counts those on channel 0, and
-// `launched` of them belong to the launch that fails. If that channel has failed, the thread that
-// claimed it knows the count; else note_failure_elsewhere finds it, once all blocks have ended.
+// Enters the first failed collective in the journal. `sequence` counts the collectives on channel
+// 0, of which the last `launched` belong to the failed launch. If channel 0 has failed, the thread
+// that claimed it knows the count. Otherwise note_failure_elsewhere reads it once all blocks have
+// ended.
 DEVICE_CALLED void note_failure(gpu_status *status, journal *journal, uint64_t sequence,
                                 int launched) {
     if (sequence != CLAIMED && !local_exchange(&status->failure_noted, 1))
@@ -77,8 +81,9 @@ DEVICE void poison_output(const gpu_rank &me, const work &work) {
     }
 }
 
-// All threads of a block that was aborted. Other blocks may have succeeded, or be writing still, so
-// the first to fail waits for the rest and then has `poison_outputs` cover the whole launch.
+// All threads of an aborted block call this. Other blocks may have succeeded, or may still be
+// writing. So the first block to fail waits for all others, and then poisons the outputs of the
+// whole launch.
 template <class Poison>
 DEVICE void leave_failed(const gpu_rank &me, Exits which, Poison poison_outputs) {
     gpu_exits *exits = &me.status->exits[which];
@@ -88,7 +93,7 @@ DEVICE void leave_failed(const gpu_rank &me, Exits which, Poison poison_outputs)
             while (local_add(&exits->clean, 0) + local_add(&exits->failed, 0) < block_count())
                 spin_again();
             *exits = {0, 0};
-            sleep_ns(STRAGGLING_STORES_NS); // a clean exit has no fence
+            sleep_ns(UNFENCED_STORES_NS); // Blocks that succeed exit without a fence.
         }
         block_any(false);
         poison_outputs();

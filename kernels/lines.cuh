@@ -1,5 +1,6 @@
 // Makes the moves of a step in the latency protocol. A line is two 8-byte words, each with four
-// bytes of payload beside the slot's flag, so data announces itself and needs no fence.
+// bytes of payload beside the slot's flag, so the receiver sees from the data itself that it has
+// arrived, and no fence is needed.
 #pragma once
 
 #include "move.cuh"
@@ -11,8 +12,8 @@ using BitsOf = std::conditional_t<
     std::conditional_t<sizeof(Stored) == 2, uint16_t,
                        std::conditional_t<sizeof(Stored) == 4, uint32_t, uint64_t>>>;
 
-// Up to 8 of the `bytes` that remain of a caller's buffer, which may be none or fewer, an element
-// at a time. No load waits for another.
+// Loads up to 8 bytes of a caller's buffer, one element at a time, with all loads in flight
+// together. `bytes` is what remains of the buffer, and may be zero or negative.
 template <class Bits>
 DEVICE uint64_t load_elements(const char *at, int bytes) {
     Bits elements[sizeof(uint64_t) / sizeof(Bits)];
@@ -33,12 +34,12 @@ DEVICE Words line_of(uint64_t payload, uint32_t flag) {
 
 DEVICE uint64_t payload_of(Words line) { return uint32_t(line.low) | line.high << 32; }
 
-// Non-zero unless the line has arrived whole.
+// Returns zero if both words of the line have arrived.
 DEVICE uint32_t wrong_flags(Words line, uint32_t flag) {
     return (uint32_t(line.low >> 32) ^ flag) | (uint32_t(line.high >> 32) ^ flag);
 }
 
-// What few operations need is kept out of the others' way.
+// Few operations scale or divide, so these two are not inlined.
 template <class Element>
 DEVICE_CALLED uint64_t scaled_payload(uint64_t payload, typename Element::Value scale) {
     return scaled<Element>(payload, scale);
@@ -50,11 +51,11 @@ DEVICE_CALLED uint64_t divided_payload(Values<Element, uint64_t> sums, int divis
     return sums.rounded();
 }
 
-// The lowest port of a set and those within `width` of it, taken out of the set.
+// Takes the lowest port out of a set, and with it those that are less than `width` above it.
 template <int width>
 struct PortRange {
     int base;
-    uint32_t ports; // from `base` on
+    uint32_t ports; // Bit 0 stands for port `base`.
 
     DEVICE explicit PortRange(uint32_t &set) : base(lowest_bit(set)), ports(set >> base) {
         set &= ~((port_bit(width) - 1) << base);
@@ -67,18 +68,18 @@ struct PortRange {
     }
 };
 
-DEVICE uint32_t lines_for_each(const move &move, Crew crew) {
-    uint32_t pass_bytes = crew.threads * LINE_PAYLOAD_BYTES;
+DEVICE uint32_t lines_for_each(const move &move, ThreadGroup group) {
+    uint32_t pass_bytes = group.threads * LINE_PAYLOAD_BYTES;
     return move.bytes <= pass_bytes ? 1 : (move.bytes + pass_bytes - 1) / pass_bytes;
 }
 
-// A thread's share of a move. Each warp has a stretch of it that ends at `end`, and the thread the
-// payloads at `first`, `first + stride` and so on, `count` of them in flight at a time. Functions
-// that give a bool give false after an abort.
+// A thread's share of a move. Each warp has a range of the move that ends at `end`. Within it, the
+// thread takes the payloads at `first`, `first + stride` and so on, with `count` in flight at a
+// time. The functions that wait return false after an abort.
 //
-// One warp runs an instruction in about five cycles, so a microsecond is 400 of them. Hence ports
-// are taken in ranges of `width` neighbours, whose slots lie at constant offsets, and nothing is
-// worked out inside a polling loop.
+// A warp takes about five cycles for an instruction, so it runs only 400 in a microsecond. To save
+// instructions, ports are taken in ranges of `width` neighbours, whose slots lie at constant
+// offsets, and nothing is computed inside a polling loop.
 template <class Element>
 struct LineMove {
     using Bits = BitsOf<typename Element::Stored>;
@@ -93,10 +94,11 @@ struct LineMove {
     const char *input;
     char *output;
 
-    DEVICE LineMove(const work &work, int own_port, const move &move, Crew crew, uint32_t lines)
+    DEVICE LineMove(const work &work, int own_port, const move &move, ThreadGroup group,
+                    uint32_t lines)
         : operation(work), own(port_bit(own_port)), from(move.from), to(move.to), lines_each(lines),
-          first(crew.thread / WARP_THREADS * lines * stride + lane_index() * LINE_PAYLOAD_BYTES),
-          end((crew.thread / WARP_THREADS + 1) * lines * stride), from_offset(move.from_offset),
+          first(group.thread / WARP_THREADS * lines * stride + lane_index() * LINE_PAYLOAD_BYTES),
+          end((group.thread / WARP_THREADS + 1) * lines * stride), from_offset(move.from_offset),
           to_offset(move.to_offset), divisor(move.finishes ? work.divisor : 1),
           input(work.input + move.input_offset), output(work.output + move.output_offset) {
         if (end > move.bytes) end = move.bytes;
@@ -170,7 +172,7 @@ struct LineMove {
             FOR_UNROLLED (auto &line : lines) line = line_of(0, flag);
         }
 
-        DEVICE void look(const LineMove &move, uint32_t offset) {
+        DEVICE void poll(const LineMove &move, uint32_t offset) {
             FOR_UNROLLED (int i = 0; i < count; i++)
                 load_words_relaxed_if(wanted && move.has(offset, i), at + 2 * i * stride, lines[i]);
         }
@@ -213,14 +215,14 @@ struct LineMove {
             sources[s].expect(*this, places[s], at, range.has(s));
         for (uint32_t passes = 0;;) {
             uint32_t wrong = 0;
-            FOR_UNROLLED (auto &source : sources) source.look(*this, at);
+            FOR_UNROLLED (auto &source : sources) source.poll(*this, at);
             FOR_UNROLLED (auto &source : sources) wrong |= source.missing();
             if (!wrong) return true;
             if (!keep_waiting(me, passes)) return false;
         }
     }
 
-    // For a move with one source, whose bits pass unchanged.
+    // Makes a move that has one source, and so passes its bits on unchanged.
     template <int count>
     DEVICE bool copy(const gpu_rank &me, const Slots &slots) const {
         FOR_ROLLED (uint32_t at = first; at < end; at += count * stride) {

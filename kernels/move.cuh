@@ -1,4 +1,5 @@
-// What the two protocols share in making a move: slots by port, and the threads that share it.
+// What both protocols need to make a move: the slots behind its ports, and the threads that share
+// it.
 #pragma once
 
 #include "engine/gpu/arguments.h"
@@ -14,19 +15,19 @@ struct alignas(16) Slot {
     uint32_t flag; // of its lines, in the latency protocol
 };
 
-// Read as two words, it takes one instruction.
+// Loading a slot as two words takes a single instruction.
 DEVICE Slot load_slot(const Slot &slot) {
     Words words = *reinterpret_cast<const Words *>(&slot);
     return {reinterpret_cast<char *>(words.low), uint32_t(words.high)};
 }
 
-// Ports are read up to eight at a time, and the surplus ignored.
+// Up to eight neighbouring ports are loaded at a time, so the arrays have seven entries to spare.
 struct Slots {
     Slot from[MAX_PORTS + 7], to[MAX_PORTS + 7];
 };
 
-// Whole warps.
-struct Crew {
+// The threads that make one move together, always whole warps, and this thread's number among them.
+struct ThreadGroup {
     uint32_t thread, threads;
 };
 

@@ -4,7 +4,7 @@
 // once for each batch of loads, which costs nothing beside the memory and keeps the library small.
 #pragma once
 
-#include "collectives/work.h"
+#include "collectives/step.h"
 #include "comm.h"
 #include <hardware.cuh>
 #include <string.h>
@@ -103,7 +103,7 @@ DEVICE void with_op(int op, Body body) {
         body(Constant<COMM_PROD>());
 }
 
-// One copy in each kernel: a division is many instructions, and only averages need it.
+// This is not inlined, since a division is many instructions, and only averages need it.
 template <class Value>
 DEVICE_CALLED Value divide_integer(Value value, int divisor) {
     return Value(value / std::common_type_t<Value, int>(divisor));
@@ -134,7 +134,8 @@ struct Values {
         return same_bits<Unit>(bits);
     }
 
-    // The same, but a float's NaN may have any bits. Settling them costs more than the addition.
+    // Like `rounded`, but a NaN may have any bits. Making them canonical costs more than the
+    // addition.
     DEVICE Unit rounded_loosely() const {
         if constexpr (std::is_same_v<Value, typename Element::Stored>)
             return same_bits<Unit>(at);

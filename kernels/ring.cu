@@ -4,8 +4,8 @@
 #include "collective.cuh"
 #include "ring_link.cuh"
 
-struct Ring : UsualAlgorithm {
-    static constexpr bool negotiates = true, has_shortcut = true;
+struct Ring : DefaultAlgorithm {
+    static constexpr bool negotiates = true, has_handshake = true;
 
     static DEVICE int peer(const work &, const route *place, int port, bool sending) {
         return ring_peer(place, port, sending);
@@ -14,12 +14,10 @@ struct Ring : UsualAlgorithm {
     template <class Channel>
     static DEVICE bool run(const Channel &channel, const work &work) {
         RingLink<Channel> link(channel);
-        const route *place = channel.place();
-        FOR_ROLLED (uint64_t piece = channel.index; piece < work.pieces; piece += work.channels)
-            FOR_ROLLED (int hop = 0; hop < ring_steps(&work, place); hop++)
-                if (!link.template pass<2>(work, RING_OWN_PORT,
-                                           ring_move(&work, place, piece, hop)))
-                    return false;
+        cursor at = channel.start(work);
+        FOR_ROLLED (; at.piece < work.pieces; at.piece += work.channels)
+            FOR_ROLLED (at.index = 0; at.index < ring_steps(&at); at.index++)
+                if (!link.template pass<2>(work, RING_OWN_PORT, ring_move(&at, 0))) return false;
         return true;
     }
 };

@@ -1,11 +1,13 @@
-// A rank's two links in a ring, as one thing that moves are passed through.
+// Passes the ring's moves over a rank's two links, with special code for the latency protocol.
 #pragma once
 
 #include "channel.cuh"
+#include "collectives/pattern_ring.h"
 
-// In the latency protocol a small message's time is all hops. So the threads that move data follow
-// the two links in their own registers, and poll for data and for room at once; the last warp
-// passes the headers on beside them. They meet once a hop, before the slot is returned.
+// In the latency protocol, nearly all of a small message's time goes on its hops. So the threads
+// that move data keep both links in their own registers, and poll for data and for room at once,
+// while the control warp passes the headers on. They meet at one barrier per hop, before the slot
+// is released.
 template <class Element>
 struct LineRing {
     using Channel = ::Channel<Element, true>;
@@ -32,7 +34,7 @@ struct LineRing {
             typename Lines::template Awaited<count> awaited;
             awaited.expect(lines, source, at, lines.from & RING_LINK);
             for (uint32_t passes = 0;;) {
-                awaited.look(lines, at);
+                awaited.poll(lines, at);
                 if (sends && !knows_of_room(to)) to.credit = load_credit<true>(to);
                 if (!awaited.missing() && (!sends || knows_of_room(to))) break;
                 if (!keep_waiting(channel.me, passes)) return false;
@@ -55,18 +57,18 @@ struct LineRing {
         return true;
     }
 
-    template <int usual_sources>
+    template <int fast_sources>
     DEVICE bool pass(const work &work, int own_port, const move &move) {
         step step = step_around(move, own_port);
-        if (Team::minds_links()) {
+        if (Team::is_control_warp()) {
             bool going = channel.template await<true>(step.send, step.await);
             if (going) channel.publish_slots(step, step.send);
             if (Team::any(!going)) return false;
-            channel.hand_on(step, 0);
+            channel.finish_step(step, 0);
             return true;
         }
-        Crew crew = {Team::thread(), Team::threads() - WARP_THREADS};
-        Lines lines(work, own_port, move, crew, lines_for_each(move, crew));
+        ThreadGroup group = {Team::thread(), Team::threads() - WARP_THREADS};
+        Lines lines(work, own_port, move, group, lines_for_each(move, group));
         bool going = lines.lines_each > 1 ? relay<most_in_flight>(lines) : relay<1>(lines);
         from.slot += step.release != 0;
         to.slot += step.send != 0;
@@ -74,7 +76,7 @@ struct LineRing {
     }
 };
 
-// What a ring passes its moves through: in the bandwidth protocol, the channel itself.
+// In the bandwidth protocol the ring passes its moves through the channel itself.
 template <class Channel>
 using RingLink =
     std::conditional_t<Channel::latency, LineRing<typename Channel::Element>, const Channel &>;

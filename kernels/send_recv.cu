@@ -1,10 +1,10 @@
 // Sends and receives. One team of each block sends and the other receives, each on its channel of
 // every transfer. A team never waits for one link while another is ready, so the transfers of a
 // launch progress together in whatever order the peers come.
-#include "adoption.cuh"
 #include "bulk.cuh"
 #include "fifo.cuh"
 #include "team.cuh"
+#include "work_stealing.cuh"
 
 static_assert(int{MAX_TRANSFERS} == WARP_THREADS, "a lane for each transfer");
 
@@ -14,7 +14,7 @@ struct Copy {
 };
 
 struct TransferState {
-    gpu_link links[MAX_TRANSFERS]; // by first_alike
+    gpu_link links[MAX_TRANSFERS]; // indexed by gpu_transfer.first_to_peer
     Copy copies[MAX_TRANSFERS];
     gpu_transfer entries[MAX_TRANSFERS];
     uint32_t copy_count;
@@ -22,11 +22,12 @@ struct TransferState {
 
 struct BlockState {
     TransferState teams[2];
-    Adoption adoption;
+    WorkStealing stealing;
 };
 
-// Whether the transfer that is `entry` in its direction has moved the bytes from `start` to `end`.
-// Its cut may be another than the caller's, and its channels run in other blocks.
+// Whether `earlier`, which is number `entry` among the sends or the receives, has moved the bytes
+// from `start` to `end`. Its partition may differ from the caller's, and its channels run in other
+// blocks.
 DEVICE_CALLED bool has_passed(const uint64_t *passed, const transfer &earlier, int entry,
                               uint64_t start, uint64_t end) {
     uint64_t first = start / earlier.piece_bytes, last = (end - 1) / earlier.piece_bytes;
@@ -48,27 +49,27 @@ DEVICE_CALLED void note_passed(uint64_t *passed, const transfer &own, uint64_t s
         piece + 1);
 }
 
-// A lane of the warp that minds the links, and its transfer. In a `plain` launch no link leaves the
-// host and no transfer waits for another; code without those cases takes a twentieth less time.
+// A lane of the control warp, which handles one transfer. In a `plain` launch no link leaves the
+// host and no transfer waits for another. Leaving out those cases saves a twentieth of the time.
 template <bool plain>
-struct Minder {
+struct TransferLane {
     const gpu_rank &me;
     const gpu_transfer &entry;
     gpu_link &link;
     bool sending, listed;
     uint64_t *passed;
-    const gpu_transfer *opposites; // the entries of the other direction
+    const gpu_transfer *opposites; // the receives for a send, and the sends for a receive
 
-    // In the share that the lane has turned to.
+    // These describe the share that the lane is working on.
     uint64_t start; // of the next piece
     bool unfinished, keeps_link;
     gpu_link *stored;
 
-    // Once the team's entries are in shared memory.
-    DEVICE Minder(const gpu_transfers &arguments, TransferState *teams)
+    // The team's entries must already be in shared memory.
+    DEVICE TransferLane(const gpu_transfers &arguments, TransferState *teams)
         : me(arguments.me), entry(teams[Team::index()].entries[lane_index()]),
-          link(teams[Team::index()].links[entry.first_alike]), sending(Team::index() == 0),
-          listed(Team::minds_links() && lane_index() < arguments.counts[sending]),
+          link(teams[Team::index()].links[entry.first_to_peer]), sending(Team::index() == 0),
+          listed(Team::is_control_warp() && lane_index() < arguments.counts[sending]),
           passed(arguments.passed), opposites(teams[1 - Team::index()].entries) {
         turn_to(int(block_index()));
     }
@@ -79,8 +80,8 @@ struct Minder {
         start = plain ? uint64_t(channel) * entry.transfer.piece_bytes
                       : transfer_first_start(&entry.transfer, channel);
         unfinished = listed && channel < entry.transfer.channels;
-        keeps_link = listed && entry.first_alike == lane_index() && !is_local() &&
-                     channel < entry.widest_alike;
+        keeps_link = listed && entry.first_to_peer == lane_index() && !is_local() &&
+                     channel < entry.most_channels;
         stored = &me.links[gpu_link_index(me.nranks, me.channels + channel, entry.transfer.peer,
                                           sending)];
     }
@@ -108,8 +109,9 @@ struct Minder {
     }
 
     DEVICE bool is_next_on_link(uint32_t unfinished_lanes) const {
-        uint32_t alike_before = (port_bit(lane_index()) - 1) & ~(port_bit(entry.first_alike) - 1);
-        return unfinished && !(unfinished_lanes & alike_before);
+        uint32_t earlier_on_link =
+            (port_bit(lane_index()) - 1) & ~(port_bit(entry.first_to_peer) - 1);
+        return unfinished && !(unfinished_lanes & earlier_on_link);
     }
 
     DEVICE uint32_t ready_lanes(bool next_on_link) const {
@@ -119,9 +121,9 @@ struct Minder {
              (sending ? has_room(link) : has_arrived<false, !plain>(me, link, stamp()))));
     }
 
-    // Finds the lanes that can move a piece: none if all are finished. False after an abort, and
-    // when it is time to adopt.
-    DEVICE bool await_some(uint32_t &ready, Adoption &adoption) const {
+    // Waits until some lanes can move a piece, and puts them in `ready`, which is empty if all have
+    // finished. It returns false after an abort, and when it is time to steal work.
+    DEVICE bool await_some(uint32_t &ready, WorkStealing &stealing) const {
         uint32_t unfinished_lanes = warp_ballot(unfinished);
         bool next_on_link = is_next_on_link(unfinished_lanes);
         warp_wait(
@@ -130,11 +132,11 @@ struct Minder {
                 ready = ready_lanes(next_on_link);
                 return next_on_link && !ready ? entry.transfer.peer : -1;
             },
-            [&](uint64_t since_ns) { return should_adopt(block_words(me), &adoption, since_ns); });
+            [&](uint64_t since_ns) { return should_steal(block_words(me), &stealing, since_ns); });
         return ready || !unfinished_lanes;
     }
 
-    DEVICE void hand_on() {
+    DEVICE void finish_step() {
         const transfer &transfer = entry.transfer;
         if (!is_local() && sending)
             publish(link, stamp(), piece_length(start, transfer.bytes, transfer.piece_bytes));
@@ -146,151 +148,154 @@ struct Minder {
     }
 };
 
-// False if `await_some` is, which works as the minder's does.
+// Moves pieces until all transfers have finished, or `await_some` returns false. That function
+// works like TransferLane::await_some.
 template <bool plain, class AwaitSome>
-DEVICE bool run_transfers(Minder<plain> &minder, TransferState &state, AwaitSome await_some) {
+DEVICE bool run_transfers(TransferLane<plain> &control, TransferState &state,
+                          AwaitSome await_some) {
     for (;;) {
         uint32_t ready = 0, lane = port_bit(lane_index());
         bool going = true;
-        if (Team::minds_links()) {
+        if (Team::is_control_warp()) {
             going = await_some(ready);
-            if (ready & lane) state.copies[count_bits(ready & (lane - 1))] = minder.copy();
+            if (ready & lane) state.copies[count_bits(ready & (lane - 1))] = control.copy();
             state.copy_count = count_bits(ready);
         }
         if (Team::any(!going)) return false;
         if (state.copy_count == 0) return true;
-        Team::share(state.copy_count, [&](int j, Crew crew) {
-            copy_bulk<uint8_t>(state.copies[j].ends, state.copies[j].bytes, crew);
+        Team::share(state.copy_count, [&](int j, ThreadGroup group) {
+            copy_bulk<uint8_t>(state.copies[j].ends, state.copies[j].bytes, group);
         });
         Team::any(false);
-        if (Team::minds_links()) {
-            if (!plain && minder.sending && ready & lane && !minder.is_local())
-                write_label(minder.link, minder.stamp());
-            if (minder.sending) fence_release();
-            if (ready & lane) minder.hand_on();
+        if (Team::is_control_warp()) {
+            if (!plain && control.sending && ready & lane && !control.is_local())
+                write_label(control.link, control.stamp());
+            if (control.sending) fence_release();
+            if (ready & lane) control.finish_step();
             // The last credits can wait for the next kernel, and then need no fence.
-            if (!minder.sending && warp_ballot(minder.unfinished)) {
+            if (!control.sending && warp_ballot(control.unfinished)) {
                 fence_release();
-                if (ready & lane) give_credit(minder.link);
+                if (ready & lane) give_credit(control.link);
             }
             warp_barrier();
         }
     }
 }
 
-// ---- The shares of several blocks in one ----
+// ---- Running stolen shares. The block works on one at a time, and parks the others. ----
 
 constexpr uint64_t FINISHED = ~0ULL;
 
 template <bool plain>
-DEVICE void park(const Minder<plain> &minder, gpu_parked_share &parked) {
-    parked.starts[minder.sending][lane_index()] = minder.unfinished ? minder.start : FINISHED;
-    if (minder.keeps_link) *minder.stored = minder.link;
+DEVICE void park(const TransferLane<plain> &control, gpu_parked_share &parked) {
+    parked.starts[control.sending][lane_index()] = control.unfinished ? control.start : FINISHED;
+    if (control.keeps_link) *control.stored = control.link;
 }
 
-// For the whole warp, once it has parked the share in hand.
-DEVICE void resume(Minder<false> &minder, const gpu_parked_share *parked, int share) {
-    minder.turn_to(share);
-    minder.start = parked[share].starts[minder.sending][lane_index()];
-    minder.unfinished = minder.start != FINISHED;
-    if (minder.keeps_link) minder.link = *minder.stored;
+// The whole warp calls this, after it has parked its current share.
+DEVICE void resume(TransferLane<false> &control, const gpu_parked_share *parked, int share) {
+    control.turn_to(share);
+    control.start = parked[share].starts[control.sending][lane_index()];
+    control.unfinished = control.start != FINISHED;
+    if (control.keeps_link) control.link = *control.stored;
     warp_barrier();
 }
 
-// As Minder::await_some, but goes round the block's shares for one that can move.
-DEVICE bool await_any_share(Minder<false> &minder, gpu_parked_share *parked, int &share,
+// Like TransferLane::await_some, but goes round the block's shares until one can move.
+DEVICE bool await_any_share(TransferLane<false> &control, gpu_parked_share *parked, int &share,
                             uint32_t &ready) {
-    return warp_wait(minder.me, minder.kind_of_wait(), [&] {
+    return warp_wait(control.me, control.kind_of_wait(), [&] {
         int peer = -1, first = share;
         do {
-            ready = minder.ready_lanes(minder.is_next_on_link(warp_ballot(minder.unfinished)));
+            ready = control.ready_lanes(control.is_next_on_link(warp_ballot(control.unfinished)));
             if (ready) return -1;
-            if (minder.unfinished) peer = minder.entry.transfer.peer;
+            if (control.unfinished) peer = control.entry.transfer.peer;
             warp_barrier();
-            park(minder, parked[share]);
+            park(control, parked[share]);
             share = parked[share].next;
-            resume(minder, parked, share);
+            resume(control, parked, share);
         } while (share != first);
         return peer;
     });
 }
 
-// For the whole block, whose own share is parked. False after an abort.
-DEVICE bool run_with_adopted(const gpu_transfers &arguments, BlockState &state) {
+// The whole block calls this, with its own share parked. It returns false after an abort.
+DEVICE bool run_with_stolen(const gpu_transfers &arguments, BlockState &state) {
     gpu_parked_share *parked = arguments.parked;
     int own = int(block_index()), share = own;
     if (thread_index() == 0) {
         int newest = own;
         FOR_ROLLED (int block = 0; block < int(block_count()); block++) {
-            if (!adopt(arguments.me, state.adoption, block)) continue;
+            if (!steal_share(arguments.me, state.stealing, block)) continue;
             parked[block].next = newest;
             newest = block;
         }
         parked[own].next = newest;
     }
     block_any(false);
-    Minder<false> minder(arguments, state.teams);
-    if (Team::minds_links()) {
+    TransferLane<false> control(arguments, state.teams);
+    if (Team::is_control_warp()) {
         while ((share = parked[share].next) != own) {
-            minder.turn_to(share);
-            if (minder.keeps_link) minder.link = *minder.stored;
-            if (minder.keeps_link && !minder.sending) give_credit(minder.link);
-            park(minder, parked[share]);
+            control.turn_to(share);
+            if (control.keeps_link) control.link = *control.stored;
+            if (control.keeps_link && !control.sending) give_credit(control.link);
+            park(control, parked[share]);
         }
-        resume(minder, parked, own);
+        resume(control, parked, own);
     }
-    return !block_any(!run_transfers(minder, state.teams[Team::index()], [&](uint32_t &ready) {
-        return await_any_share(minder, parked, share, ready);
+    return !block_any(!run_transfers(control, state.teams[Team::index()], [&](uint32_t &ready) {
+        return await_any_share(control, parked, share, ready);
     }));
 }
 
 // ---- A block from start to end ----
 
-enum class Outcome { finished, parked, adopted, failed };
+enum class Outcome { finished, parked, stolen, failed };
 
 template <bool plain>
 DEVICE Outcome run_own_share(const gpu_transfers &arguments, const gpu_transfer *entries,
                              BlockState &state) {
     const gpu_rank &me = arguments.me;
-    bool sending = Team::index() == 0, minds = Team::minds_links();
+    bool sending = Team::index() == 0, is_control = Team::is_control_warp();
     TransferState &team = state.teams[Team::index()];
     // Arguments are slow to read where each lane wants a different one.
-    bool listed = minds && lane_index() < arguments.counts[sending];
-    if (minds)
+    bool listed = is_control && lane_index() < arguments.counts[sending];
+    if (is_control)
         team.entries[lane_index()] =
             entries[listed ? (sending ? arguments.counts[0] : 0) + lane_index() : 0];
     block_any(false);
-    Minder<plain> minder(arguments, state.teams);
+    TransferLane<plain> control(arguments, state.teams);
 
     await_previous_kernel();
-    uint64_t word = minds && sending ? claim(me, me.channels + block_index()) : 0;
-    if (minder.keeps_link) minder.link = *minder.stored;
-    if (minds && sending && lane_index() == 0) {
-        state.adoption.found = word;
-        state.adoption.is_begun = false;
+    uint64_t word = is_control && sending ? claim(me, me.channels + block_index()) : 0;
+    if (control.keeps_link) control.link = *control.stored;
+    if (is_control && sending && lane_index() == 0) {
+        state.stealing.found = word;
+        state.stealing.has_begun = false;
     }
     if (!sending)
         count_for_absent_blocks(me, arguments.block_limit, {Team::thread(), Team::threads()});
     if (block_any(!is_free(word))) {
-        if (minds && sending) claim_holds(me, word);
-        return block_any(is_adopted(word)) ? Outcome::adopted : Outcome::failed;
+        if (is_control && sending) claim_holds(me, word);
+        return block_any(is_stolen(word)) ? Outcome::stolen : Outcome::failed;
     }
-    if (minder.keeps_link && !sending) give_credit(minder.link);
+    if (control.keeps_link && !sending) give_credit(control.link);
     bool going = run_transfers(
-        minder, team, [&](uint32_t &ready) { return minder.await_some(ready, state.adoption); });
-    if (minder.keeps_link) *minder.stored = minder.link;
+        control, team, [&](uint32_t &ready) { return control.await_some(ready, state.stealing); });
+    if (control.keeps_link) *control.stored = control.link;
     if (!block_any(!going)) return Outcome::finished;
-    if (!state.adoption.is_begun) return Outcome::failed;
-    if (minds) park(minder, arguments.parked[block_index()]);
+    if (!state.stealing.has_begun) return Outcome::failed;
+    if (is_control) park(control, arguments.parked[block_index()]);
     return Outcome::parked;
 }
 
 DEVICE void fail(const gpu_transfers &arguments, const gpu_transfer *entries,
-                 const Adoption &adoption) {
+                 const WorkStealing &stealing) {
     const gpu_rank &me = arguments.me;
     if (thread_index() == 0) {
-        FOR_ROLLED (int block = 0; block < int(block_count()); block++) adopt(me, adoption, block);
-        if (adoption.found != CLAIMED) release_word(me, adoption, true);
+        FOR_ROLLED (int block = 0; block < int(block_count()); block++)
+            steal_share(me, stealing, block);
+        if (stealing.found != CLAIMED) release_word(me, stealing, true);
     }
     leave_failed(me, TRANSFER_EXITS, [&] {
         for (int i = 0; i < arguments.counts[0] + arguments.counts[1]; i++) {
@@ -307,16 +312,16 @@ DEVICE void run_block(const gpu_transfers &arguments, const gpu_transfer *entrie
                           ? run_own_share<true>(arguments, entries, state)
                           : run_own_share<false>(arguments, entries, state);
     if (__builtin_expect(outcome != Outcome::finished, false)) {
-        if (outcome == Outcome::adopted) {
-            if (thread_index() == 0) leave_adopted(me, state.adoption);
+        if (outcome == Outcome::stolen) {
+            if (thread_index() == 0) leave_stolen(me, state.stealing);
             return;
         }
-        if (outcome == Outcome::failed || !run_with_adopted(arguments, state))
-            return fail(arguments, entries, state.adoption);
+        if (outcome == Outcome::failed || !run_with_stolen(arguments, state))
+            return fail(arguments, entries, state.stealing);
     }
     admit_next_kernel();
     if (thread_index() != 0) return;
-    release_word(me, state.adoption, false);
+    release_word(me, state.stealing, false);
     tell_proxy(me, TRANSFER_EXITS);
     leave(me, TRANSFER_EXITS);
 }
@@ -327,7 +332,7 @@ struct Launch {
     gpu_transfer entries[room];
 };
 
-// Both use the bandwidth protocol. The second starts sooner.
+// Both kernels use the bandwidth protocol. The second has shorter arguments, and so starts sooner.
 COMM_KERNEL(send_recv_bandwidth_uint8, BLOCK_THREADS, Launch<2 * MAX_TRANSFERS>) {
     run_block(arguments.head, arguments.entries);
 }

@@ -1,5 +1,5 @@
-// A lone direct collective of any size. See lone_direct.cuh.
-#include "lone_direct.cuh"
+// A single one-shot or two-shot of any size, in the latency protocol. See direct_single.cuh.
+#include "direct_single.cuh"
 
 // Up to eight lines are in flight, from as many sources as there are.
 template <class Element>
@@ -7,7 +7,8 @@ DEVICE bool make_move(const gpu_rank &me, const LineMove<Element> &lines, const 
     if (!lines.folds())
         return lines.lines_each > 2 ? lines.template copy<8>(me, slots)
                                     : lines.template copy<2>(me, slots);
-    if constexpr (sizeof(typename Element::Stored) > 1) { // bytes would not fit the registers
+    if constexpr (sizeof(typename Element::Stored) >
+                  1) { // Sums of bytes would not fit the registers.
         if (me.nranks <= 2) return lines.template fold<2, 4>(me, slots);
         if (me.nranks <= 4) return lines.template fold<4, 2>(me, slots);
     }
@@ -15,19 +16,19 @@ DEVICE bool make_move(const gpu_rank &me, const LineMove<Element> &lines, const 
 }
 
 template <class Element>
-DEVICE bool move_piece(const gpu_lone_direct &arguments, const Slots *slots, uint32_t piece) {
+DEVICE bool move_piece(const gpu_direct_single &arguments, const Slots *slots, uint32_t piece) {
     await_previous_kernel();
     if (block_any(false)) return false;
     bool going = true;
-    FOR_ROLLED (int index = 0; going && index < direct_steps(&arguments.work); index++)
+    FOR_ROLLED (int index = 0; going && index < direct_phases(&arguments.work); index++)
         going = make_move(arguments.me, share_of<Element, false>(arguments, index, piece),
                           slots[index]);
     return !block_any(!going);
 }
 
 #define SMALL_DIRECT_KERNEL(type, Element)                                                         \
-    COMM_KERNEL(small_direct_latency_##type, BLOCK_THREADS + WARP_THREADS, gpu_lone_direct) {      \
-        run_lone_direct<false>(arguments, [&](const Slots *slots, uint32_t piece) {                \
+    COMM_KERNEL(small_direct_latency_##type, BLOCK_THREADS + WARP_THREADS, gpu_direct_single) {    \
+        run_direct_single<false>(arguments, [&](const Slots *slots, uint32_t piece) {              \
             return move_piece<Element>(arguments, slots, piece);                                   \
         });                                                                                        \
     }

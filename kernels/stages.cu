@@ -1,39 +1,24 @@
-// Hierarchical collectives: each step of a pattern along the rail, between a scatter and a gather
-// within the host. See stages.h.
-#include "collective.cuh"
+// The hierarchical algorithms. One kernel runs any of the patterns in rail_patterns.h along the
+// rail.
+#include "collectives/rail_patterns.h"
+#include "stages.cuh"
 
-struct Stages : UsualAlgorithm {
-    static constexpr bool is_staged = true;
-    static DEVICE bool has_two_strands(const work &work) { return pattern_strands(&work) == 2; }
+struct RailPattern {
+    static constexpr bool in_rank_order = false;
+    template <class Element>
+    using Mover = DefaultMover<Element, FAST_DIRECT_RANKS>;
+
+    static DEVICE int own_port(const cursor &at) {
+        return rail_pattern_own_port(at.work, at.route);
+    }
+    static DEVICE int steps(const cursor &at) { return rail_pattern_steps(&at); }
+    static DEVICE move move_at(const cursor &at, int j) { return rail_pattern_move(&at, j); }
+    static DEVICE step step_of(const cursor &at, move any) { return rail_pattern_step(&at, any); }
 
     static DEVICE int peer(const work &work, const route *place, int port, bool sending) {
-        return stages_peer(&work, place, port, sending);
-    }
-
-    template <class Channel>
-    static DEVICE bool take_rail_step(const Channel &channel, cursor at) {
-        for (at.first_move = 0;; at.first_move += at.work->batch) {
-            stage_batch batch = stages_batch(&at);
-            FOR_ROLLED (at.stage = STAGE_SCATTER; at.stage <= STAGE_GATHER; at.stage++) {
-                step step = stages_step(&at, &batch);
-                auto move_at = [&](int j) { return stages_move(&at, &batch, j); };
-                if (step.moves && !channel.template take<USUAL_DIRECT_RANKS>(
-                                      *at.work, at.route->rail, step, move_at))
-                    return false;
-            }
-            if (at.first_move + batch.count == batch.rail.moves) return true;
-        }
-    }
-
-    template <class Channel>
-    static DEVICE bool run(const Channel &channel, const work &work) {
-        cursor at = {&work, channel.place(), channel.index, channel.strand, 0, 0, 0, 0};
-        FOR_ROLLED (at.piece = channel.index; at.piece < work.pieces; at.piece += work.channels)
-            FOR_ROLLED (at.index = 0; at.index < pattern_steps(&at); at.index++)
-                if (!take_rail_step(channel, at)) return false;
-        return true;
+        return rail_pattern_peer(&work, place, port, sending);
     }
 };
 
-#define STAGES_KERNELS(type, Element) COLLECTIVE_KERNELS(stages, Stages, type, Element)
+#define STAGES_KERNELS(type, Element) COLLECTIVE_KERNELS(stages, Stages<RailPattern>, type, Element)
 FOR_EACH_TYPE(STAGES_KERNELS)

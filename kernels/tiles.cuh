@@ -23,10 +23,10 @@ struct Ends {
     }
 };
 
-// The bytes of a move that one loop covers, and who shares them.
+// The bytes of a move that one loop covers, and the threads that share them.
 struct Share {
     uint32_t begin, end;
-    Crew crew;
+    ThreadGroup group;
 };
 
 // A thread's part of one pass: `count` units, a warp's width apart. That distance is a constant, so
@@ -41,9 +41,9 @@ struct Tile {
     int remaining; // from `first` to the end of the share
 
     DEVICE explicit Tile(Share share)
-        : first(share.begin + share.crew.thread / WARP_THREADS * warp_bytes + lane_bytes()),
-          pass_bytes(share.crew.threads * count * sizeof(Unit)), remaining(int(share.end - first)) {
-    }
+        : first(share.begin + share.group.thread / WARP_THREADS * warp_bytes + lane_bytes()),
+          pass_bytes(share.group.threads * count * sizeof(Unit)),
+          remaining(int(share.end - first)) {}
 
     static DEVICE int lane_bytes() { return lane_index() * int(sizeof(Unit)); }
     DEVICE bool warp_has_any() const { return remaining + lane_bytes() > 0; }
@@ -100,8 +100,9 @@ DEVICE_CALLED void copy_tiles(Ends ends, Share share) {
     }
 }
 
-// Folds `fewest` to `width` sources into no more targets; beyond two, only as a sum. A warp has
-// little else to hide its instructions behind, so the addresses are found once.
+// Folds from `fewest` to `width` sources into at most `width` targets. With more than two sources
+// it can only add. The addresses are found before the loop, since few warps run to hide its
+// instructions.
 template <class Element, class Tile, int fewest, int width>
 DEVICE_CALLED void fold_few(Ends ends, Share share, int op, bool finishes) {
     using Unit = typename Tile::Unit;
@@ -126,7 +127,8 @@ DEVICE_CALLED void fold_few(Ends ends, Share share, int op, bool finishes) {
                     units[0][i] = fold_two<Element, constant.value>(units[0][i], units[1][i]);
             });
         } else {
-            warp_barrier(); // or the assembler saves registers by moving each load to its use
+            // Without this, the assembler saves registers by delaying each load until its use.
+            warp_barrier();
             FOR_UNROLLED (int i = 0; i < Tile::count; i++) {
                 Sums sums = Sums::of(units[0][i]);
                 FOR_UNROLLED (int s = 1; s < width; s++)
@@ -149,7 +151,7 @@ struct Arithmetic {
     typename Element::Value scale;
 };
 
-// Any number of sources, `width` of them in flight at a time.
+// Folds any number of sources, with `width` of them in flight at a time.
 template <class Element, class Tile, int width>
 DEVICE_CALLED void fold_many(Ends ends, Share share, Arithmetic<Element> arithmetic) {
     using Unit = typename Tile::Unit;
@@ -163,7 +165,7 @@ DEVICE_CALLED void fold_many(Ends ends, Share share, Arithmetic<Element> arithme
             FOR_UNROLLED (auto &source : units) {
                 if (ports)
                     tile.read(source, ends.source_of(take_port(ports)));
-                else // or it would count as live, and hold its registers throughout
+                else // Left unset, it would hold its registers throughout the loop.
                     FOR_UNROLLED (auto &unit : source) unit = Unit();
             }
             FOR_UNROLLED (int s = 0; s < width; s++) {

@@ -1,8 +1,8 @@
-// A lone one-shot among few ranks, in which each thread has at most one line to send and one to
-// receive. Its code runs straight through, with no loop but the wait. See lone_direct.cuh.
-#include "lone_direct.cuh"
+// A single one-shot among few ranks, in which each thread has at most one line to send and one to
+// receive. Its code runs straight through, with no loop but the wait. See direct_single.cuh.
+#include "direct_single.cuh"
 
-constexpr int RANKS = USUAL_DIRECT_RANKS;
+constexpr int RANKS = FAST_DIRECT_RANKS;
 
 template <class Element>
 DEVICE uint64_t read_input(const LineMove<Element> &share) {
@@ -59,7 +59,8 @@ DEVICE bool receive(const gpu_rank &me, const LineMove<Element> &share, const Sl
                     sums->template fold<constant.value>(Sums::of(payload_of(lines[rank])));
         });
         share.finish(sums, result);
-    } else { // the lines that were not awaited hold the input, or zero if that is no source
+    } else { // The lines that were not awaited hold the input, or zero if the input is not the
+             // source.
         FOR_UNROLLED (Words line : lines) *result |= payload_of(line);
     }
     write_output(share, *result);
@@ -68,7 +69,7 @@ DEVICE bool receive(const gpu_rank &me, const LineMove<Element> &share, const Sl
 
 // The input is on its way while the links are being loaded.
 template <class Element>
-DEVICE bool move_line(const gpu_lone_direct &arguments, const Slots *slots, uint32_t piece) {
+DEVICE bool move_line(const gpu_direct_single &arguments, const Slots *slots, uint32_t piece) {
     auto outward = share_of<Element, true>(arguments, 0, piece);
     auto inward = share_of<Element, true>(arguments, 1, piece);
     await_previous_kernel();
@@ -80,8 +81,8 @@ DEVICE bool move_line(const gpu_lone_direct &arguments, const Slots *slots, uint
 }
 
 #define TINY_DIRECT_KERNEL(type, Element)                                                          \
-    COMM_KERNEL(tiny_direct_latency_##type, BLOCK_THREADS + WARP_THREADS, gpu_lone_direct) {       \
-        run_lone_direct<true>(arguments, [&](const Slots *slots, uint32_t piece) {                 \
+    COMM_KERNEL(tiny_direct_latency_##type, BLOCK_THREADS + WARP_THREADS, gpu_direct_single) {     \
+        run_direct_single<true>(arguments, [&](const Slots *slots, uint32_t piece) {               \
             return move_line<Element>(arguments, slots, piece);                                    \
         });                                                                                        \
     }

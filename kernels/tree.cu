@@ -1,23 +1,22 @@
 // The tree. On the way up a rank folds its children's pieces with its own and passes the sum to its
 // parent; on the way down it stores the result and passes it to its children. An all-reduce goes
-// both ways at once, a team for each.
+// in both directions at once, with a team for each.
 #include "collective.cuh"
+#include "collectives/pattern_tree.h"
 
-struct Tree : UsualAlgorithm {
-    static DEVICE bool has_two_strands(const work &work) { return work.kind == KIND_ALL_REDUCE; }
+struct Tree : DefaultAlgorithm {
+    static DEVICE bool has_two_directions(const work &work) { return work.has_two_directions; }
 
-    static DEVICE int peer(const work &, const route *place, int port, bool) {
-        return tree_peer(place, port);
+    static DEVICE int peer(const work &, const route *place, int port, bool sending) {
+        return tree_peer(place, port, sending);
     }
 
     template <class Channel>
     static DEVICE bool run(const Channel &channel, const work &work) {
-        const route *place = channel.place();
-        if (tree_steps(place, channel.strand) == 0) return true;
-        FOR_ROLLED (uint64_t piece = channel.index; piece < work.pieces; piece += work.channels) {
-            move move = tree_move(&work, place, channel.index, channel.strand, piece);
-            if (!channel.template pass<3>(work, TREE_OWN_PORT, move)) return false;
-        }
+        cursor at = channel.start(work);
+        if (tree_steps(&at) == 0) return true;
+        FOR_ROLLED (; at.piece < work.pieces; at.piece += work.channels)
+            if (!channel.template pass<3>(work, TREE_OWN_PORT, tree_move(&at, 0))) return false;
         return true;
     }
 };

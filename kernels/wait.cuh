@@ -1,32 +1,34 @@
-// Waiting for other ranks. Every wait watches the abort word, and none gives up by itself.
+// How kernels wait for other ranks. Every wait checks the abort word, and none times out by itself.
 #pragma once
 
 #include "move.cuh"
 
-constexpr uint32_t PASSES_PER_LOOK = 256;
+constexpr uint32_t PASSES_PER_CHECK = 256;
 
-// The journal is host memory, which a GPU reads at about a word a microsecond. So whoever comes by
-// first reads it for all.
+// The journal is host memory, which a GPU reads at about a word a microsecond. So in each interval
+// one thread reads the abort word, and copies it to GPU memory for all others.
 DEVICE_CALLED bool is_aborted(gpu_status *status, const journal *journal) {
-    constexpr uint64_t LOOK_INTERVAL_NS = 1 << 20;
-    uint64_t period = clock_ns() / LOOK_INTERVAL_NS;
-    if (load_relaxed(&status->looked_at) != period &&
-        local_exchange(&status->looked_at, period) != period && load_relaxed(&journal->abort))
+    constexpr uint64_t CHECK_INTERVAL_NS = 1 << 20;
+    uint64_t period = clock_ns() / CHECK_INTERVAL_NS;
+    if (load_relaxed(&status->checked_at) != period &&
+        local_exchange(&status->checked_at, period) != period && load_relaxed(&journal->abort))
         store_relaxed(&status->aborted, 1);
     return load_relaxed(&status->aborted) != 0;
 }
 
 DEVICE bool is_aborted(const gpu_rank &me) { return is_aborted(me.status, me.journal); }
 
-// For one thread, while some warp of its team keeps the journal. False after an abort.
+// One pass of a single thread's spin loop. It returns false after an abort. It does not record the
+// wait in the journal, which the team's control warp does.
 DEVICE bool keep_waiting(const gpu_rank &me, uint32_t &passes) {
     spin_again();
-    return ++passes % PASSES_PER_LOOK != 0 || !is_aborted(me);
+    return ++passes % PASSES_PER_CHECK != 0 || !is_aborted(me);
 }
 
-// Now and then during a wait, for a whole warp. Takes and gives the time when the wait was first
-// seen, or gives zero after an abort. Like all that is rarely run, it is a function of its own: a
-// short kernel spends much of its time fetching instructions, and more for each jump.
+// A whole warp calls this now and then during a wait, to check for an abort and update the journal.
+// It takes and returns the time when the wait was first noticed, or returns zero after an abort.
+// Like all code that rarely runs, it is not inlined, since a short kernel spends much of its time
+// fetching instructions.
 DEVICE_CALLED uint64_t note_wait(gpu_status *status, journal *journal, wait_kind kind, int peer,
                                  uint64_t since_ns) {
     if (warp_ballot(is_aborted(status, journal))) return 0;
@@ -52,9 +54,9 @@ DEVICE_CALLED void end_wait(gpu_status *status, journal *journal, wait_kind kind
         store_relaxed(&journal->waits[kind], 0);
 }
 
-// A whole warp waits while `waiting` gives it reason to. That returns, for each lane, the peer that
-// the lane waits for, or -1. False after an abort. Now and then `breaks_off`, given the time when
-// the wait was first seen, may end it early.
+// A whole warp spins until `waiting` returns -1 in every lane. Otherwise that gives the peer that
+// the lane waits for. The result is false after an abort. Now and then `breaks_off` is called with
+// the time when the wait was first noticed, and may end the wait early.
 template <class Waiting, class BreaksOff>
 DEVICE bool warp_wait(const gpu_rank &me, wait_kind kind, Waiting waiting, BreaksOff breaks_off) {
     uint64_t since_ns = 0;
@@ -62,7 +64,7 @@ DEVICE bool warp_wait(const gpu_rank &me, wait_kind kind, Waiting waiting, Break
         int peer = waiting();
         if (!warp_ballot(peer >= 0)) break;
         spin_again();
-        if (passes % PASSES_PER_LOOK) continue;
+        if (passes % PASSES_PER_CHECK) continue;
         since_ns = note_wait(me.status, me.journal, kind, peer, since_ns);
         if (since_ns == 0) return false;
         if (breaks_off(since_ns)) break;

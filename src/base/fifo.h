@@ -10,8 +10,8 @@
 #include <stddef.h>
 
 enum {
-    FIFO_HEADERS = 16,     /* of every link, and so the most slots that one can have */
-    FIFO_LINE_BYTES = 128, /* words with different writers or readers stay this far apart */
+    FIFO_HEADERS = 16,     /* Every link has this many headers, and at most this many slots. */
+    FIFO_LINE_BYTES = 128, /* Words with different writers or readers stay this far apart. */
     FIFO_MAX_SLOT_BYTES = 1 << 21,
     FIFO_SEQUENCE_BITS = 20,
     FIFO_OFFER_LINES = 5,
@@ -24,24 +24,25 @@ struct __attribute__((aligned(16))) fifo_header {
     uint64_t envelope;  /* lap:4, payload bytes:22, sequence:20, root:18 */
 };
 
-/* What both protocols poll. The credit is that of the link in the opposite direction where memory
- * is mapped, and of this link where it is pumped. */
+/* The words that both protocols poll. For a mapped link, the credit here belongs to the link in the
+ * opposite direction. For a network link, it is this link's own. */
 struct fifo_control {
     uint64_t credit __attribute__((aligned(FIFO_LINE_BYTES)));
-    /* Between GPUs, for the shortcut of zero_copy.h. They take no slot, and so need no credit. */
-    uint64_t farewell, offer[FIFO_OFFER_LINES][2];
+    /* GPUs use these for the handshake of zero_copy.h. They take no slot, and so need no credit. */
+    uint64_t done_flag, offer[FIFO_OFFER_LINES][2];
     struct {
         struct fifo_header header
-            __attribute__((aligned(32))); /* a GPU writes sectors of 32 bytes */
+            __attribute__((aligned(32))); /* A GPU writes sectors of 32 bytes. */
     } slots[FIFO_HEADERS] __attribute__((aligned(FIFO_LINE_BYTES)));
 };
 
-/* Powers of two, alike at both ends. A link that does not exist has no depth. */
+/* All sizes are powers of two, and equal at both ends. A link that does not exist has depth zero.
+ */
 struct fifo_size {
-    uint32_t depth;      /* slots */
-    uint32_t slot_bytes; /* payload of each */
-    /* The same in the latency protocol, whose lines take twice the memory. A pumped link has none:
-     * it carries lines in its slots. */
+    uint32_t depth;      /* the number of slots */
+    uint32_t slot_bytes; /* the payload of a slot in the bandwidth protocol */
+    /* The payload of a slot in the latency protocol, whose lines take twice as much memory. It is
+     * zero for a network link, which carries lines in its ordinary slots. */
     uint32_t line_bytes;
 };
 
@@ -52,8 +53,9 @@ struct fifo_end {
     uint64_t *credit;             /* how many slots the receiver is done with */
 };
 
-/* Where a network would need a second message for the header, a slot is labelled: a copy of its
- * header comes a line before its payload, and the header at the receiver carries only the lap. */
+/* The distance between slots. Where a network would need a second message for the header, slots are
+ * labelled: a copy of the header lies FIFO_LINE_BYTES before the payload and travels with it. The
+ * header in fifo_control then carries only the lap. */
 PORTABLE uint32_t fifo_stride(uint32_t slot_bytes, bool labelled) {
     return slot_bytes + (labelled ? FIFO_LINE_BYTES : 0);
 }
@@ -72,7 +74,8 @@ PORTABLE bool fifo_has_room(uint64_t credit, uint64_t slot, uint32_t depth) {
     return slot < credit + depth;
 }
 
-/* The header of every slot of one operation, but for lap and length. */
+/* A stamp is the part of the header that all slots of one operation share. fifo_seal adds the lap
+ * and the length, and fifo_unseal removes them. */
 PORTABLE struct fifo_header fifo_stamp(uint64_t signature, int root, uint64_t sequence) {
     struct fifo_header stamp = {signature,
                                 sequence % (1 << FIFO_SEQUENCE_BITS) << RANK_BITS | (uint64_t)root};
@@ -105,7 +108,7 @@ PORTABLE struct journal_entry fifo_journal_entry(struct fifo_header stamp) {
 }
 
 #ifndef __cplusplus
-/* On the host, a header that has arrived orders the payload before it. */
+/* On the host, the payload may be read once its header has arrived. */
 static inline struct fifo_header fifo_load_header(struct fifo_control *control, uint64_t slot) {
     struct fifo_header *at = fifo_header_at(control, slot);
     return (struct fifo_header){__atomic_load_n(&at->signature, __ATOMIC_ACQUIRE),

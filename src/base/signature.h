@@ -30,7 +30,8 @@ enum {
     MAX_RANKS = 1 << RANK_BITS,
 };
 
-/* An operation in plain words. Collectives are numbered from 1; unused fields are zero. */
+/* An operation with its fields unpacked. Collectives are numbered from 1; unused fields are zero.
+ */
 struct operation {
     uint64_t sequence;
     uint64_t count;
@@ -46,10 +47,11 @@ PORTABLE bool kind_reduces(int kind) {
     return kind == KIND_ALL_REDUCE || kind == KIND_REDUCE_SCATTER || kind == KIND_REDUCE;
 }
 
-/* Marks a work that begins with the talk of zero_copy.h, so that it is never taken for data. */
+/* This bit is set if a work begins with the negotiation of zero_copy.h, so that a rank which
+ * expects data reports a mismatch. */
 #define SIGNATURE_NEGOTIATES (1ULL << 59)
 
-/* Count, kind, type and operator in the low 59 bits of a word. */
+/* Packs count, kind, type and operator into the low 59 bits of a word. */
 PORTABLE uint64_t signature_pack(uint64_t count, int kind, int type, int op) {
     return count | (uint64_t)(kind | type << 4 | op << 8) << COUNT_BITS;
 }

@@ -16,26 +16,28 @@ static int class_of(uint64_t bytes) {
     return MIN(4 * doublings + (int)((bytes - 1) >> doublings) - 4, SIZE_CLASSES - 1);
 }
 
-/* False if the family has nothing for this plan. */
-static bool allow_family(struct choices *choices, enum kind kind, enum algorithm_family family,
+/* Allows the family's variants, and returns false if it has none for this plan. */
+static bool allow_family(struct choices *choices, enum kind kind, int family,
                          enum protocol protocol, const bool *candidates) {
     bool has_any = false;
-    for (int index = 0; index < ALGORITHM_COUNT; index++) {
+    for (int index = 0; index < algorithm_count; index++) {
         const struct algorithm *row = &algorithms[index];
-        bool is_wanted = family == ALGORITHM_AUTO ? candidates[index] : row->family == family;
+        bool is_wanted =
+            family == ALGORITHM_AUTO ? candidates[index] : algorithm_is_in_family(row, family);
         if (!is_wanted || !(row->kinds >> kind & 1) || !row->can_run(choices->plan)) continue;
         bool *allowed = choices->allowed[kind][index];
         allowed[true] = protocol != PROTOCOL_BANDWIDTH &&
-                        cut_piece_limit(choices->plan, (struct way){index, true});
+                        partition_piece_limit(choices->plan, (struct variant){index, true});
         allowed[false] = !(protocol == PROTOCOL_LATENCY && allowed[true]) &&
-                         cut_piece_limit(choices->plan, (struct way){index, false});
+                         partition_piece_limit(choices->plan, (struct variant){index, false});
         has_any |= allowed[true] || allowed[false];
     }
     return has_any;
 }
 
-/* Both families give the same bits. Many fabrics do not route between rails, and only in an
- * all-reduce does a chain send no more than the direct algorithm. */
+/* Reproducible mode allows the direct algorithm and the chain, which give the same bits. The direct
+ * one is left out where it would cross rails, which many fabrics cannot do. Elsewhere the chain
+ * competes only for all-reduce, since for other collectives it sends more. */
 static void allow_rank_order(struct choices *choices, enum kind kind,
                              const struct settings *settings) {
     const struct plan *plan = choices->plan;
@@ -47,43 +49,43 @@ static void allow_rank_order(struct choices *choices, enum kind kind,
     if (!only_chain) allow_family(choices, kind, ALGORITHM_DIRECT, settings->protocol, NULL);
 }
 
-static struct work cut_for(const struct plan *plan, enum kind kind, struct way way,
-                           uint64_t bytes) {
+static struct work partitioned(const struct plan *plan, enum kind kind, struct variant variant,
+                               uint64_t bytes) {
     struct work work = {.kind = kind, .total_bytes = bytes};
-    cut_work(&work, plan, way, INT_MAX);
+    partition_work(&work, plan, variant, INT_MAX);
     return work;
 }
 
-float choices_time_us(const struct choices *choices, enum kind kind, struct way way,
+float choices_time_us(const struct choices *choices, enum kind kind, struct variant variant,
                       uint64_t bytes) {
-    if (!choices->allowed[kind][way.algorithm][way.latency]) return INFINITY;
-    struct work work = cut_for(choices->plan, kind, way, bytes);
-    return cost_time_us(choices->plan, &work, algorithms[way.algorithm].demand);
+    if (!choices->allowed[kind][variant.algorithm][variant.latency]) return INFINITY;
+    struct work work = partitioned(choices->plan, kind, variant, bytes);
+    return cost_time_us(choices->plan, &work, algorithms[variant.algorithm].demand);
 }
 
 static void choose(struct choices *choices, enum kind kind, int size_class) {
-    struct way *best = &choices->ways[kind][size_class];
+    struct variant *best = &choices->variants[kind][size_class];
     uint64_t bytes = class_bytes(size_class);
     float best_us = INFINITY;
-    for (int i = 0; i < 2 * ALGORITHM_COUNT; i++) {
-        struct way way = {i / 2, i % 2 == 0};
-        float time_us = choices_time_us(choices, kind, way, bytes);
+    for (int i = 0; i < 2 * algorithm_count; i++) {
+        struct variant variant = {i / 2, i % 2 == 0};
+        float time_us = choices_time_us(choices, kind, variant, bytes);
         if (time_us >= best_us) continue;
         best_us = time_us;
-        *best = way;
+        *best = variant;
     }
-    struct work work = cut_for(choices->plan, kind, *best, bytes);
+    struct work work = partitioned(choices->plan, kind, *best, bytes);
     uint16_t *channels = &choices->channels[kind][best->algorithm][best->latency];
     *channels = MAX(*channels, work.channels);
-    choices->talk_channels =
-        MAX(choices->talk_channels, work_may_offer(&work) ? *channels : work.gated);
+    choices->negotiation_channels =
+        MAX(choices->negotiation_channels, work_may_offer(&work) ? *channels : work.gated);
 }
 
 void choices_make(struct choices *choices, const struct plan *plan,
                   const struct settings *settings) {
     *choices = (struct choices){.plan = plan};
-    bool candidates[ALGORITHM_COUNT];
-    for (int index = 0; index < ALGORITHM_COUNT; index++)
+    bool candidates[MAX_ALGORITHMS];
+    for (int index = 0; index < algorithm_count; index++)
         candidates[index] = algorithms[index].is_candidate(plan);
     for (int kind = 0; kind < COLLECTIVE_KINDS; kind++) {
         if (settings->reproducible && kind_reduces(kind))
@@ -95,21 +97,22 @@ void choices_make(struct choices *choices, const struct plan *plan,
     }
 }
 
-struct way choices_way(const struct choices *choices, enum kind kind, uint64_t bytes) {
-    return choices->ways[kind][class_of(bytes)];
+struct variant choices_variant(const struct choices *choices, enum kind kind, uint64_t bytes) {
+    return choices->variants[kind][class_of(bytes)];
 }
 
 void choices_cut(const struct choices *choices, struct work *work) {
-    struct way way = choices_way(choices, work->kind, work->total_bytes);
-    cut_work(work, choices->plan, way, choices->channels[work->kind][way.algorithm][way.latency]);
+    struct variant variant = choices_variant(choices, work->kind, work->total_bytes);
+    partition_work(work, choices->plan, variant,
+                   choices->channels[work->kind][variant.algorithm][variant.latency]);
 }
 
 void choices_log(const struct choices *choices, int rank) {
-    const struct way *ways = choices->ways[KIND_ALL_REDUCE];
+    const struct variant *variants = choices->variants[KIND_ALL_REDUCE];
     for (int i = 0; i < SIZE_CLASSES; i++)
-        if (i == 0 || ways[i].algorithm != ways[i - 1].algorithm ||
-            ways[i].latency != ways[i - 1].latency)
+        if (i == 0 || variants[i].algorithm != variants[i - 1].algorithm ||
+            variants[i].latency != variants[i - 1].latency)
             log_info(rank, "all-reduce from %llu bytes: %s, %s protocol",
-                     i ? class_bytes(i - 1) + 1ULL : 1ULL, algorithms[ways[i].algorithm].name,
-                     ways[i].latency ? "latency" : "bandwidth");
+                     i ? class_bytes(i - 1) + 1ULL : 1ULL, algorithms[variants[i].algorithm].name,
+                     variants[i].latency ? "latency" : "bandwidth");
 }

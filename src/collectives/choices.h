@@ -1,38 +1,40 @@
-/* The quickest way to run each collective at each size: the same on all ranks, and settled at init,
- * so that only the ways that are chosen need links. */
+/* Chooses the fastest variant for each collective and size. All ranks choose the same, at init, so
+ * that only the chosen variants need links. */
 #ifndef COMM_COLLECTIVES_CHOICES_H
 #define COMM_COLLECTIVES_CHOICES_H
 
+#include "collectives/cost.h"
 #include "collectives/cut.h"
 
-/* Four to each doubling. The last also takes all that is larger. */
+/* There are four classes of size to each doubling. The last also takes all larger sizes. */
 enum { SIZE_CLASSES = 4 * 34 };
 
 struct choices {
     const struct plan *plan;
-    bool allowed[COLLECTIVE_KINDS][ALGORITHM_COUNT][2]; /* by way.latency */
-    struct way ways[COLLECTIVE_KINDS][SIZE_CLASSES];
+    bool allowed[COLLECTIVE_KINDS][MAX_ALGORITHMS][2]; /* The last index is variant.latency. */
+    struct variant variants[COLLECTIVE_KINDS][SIZE_CLASSES];
 
-    /* The most channels on which a way is used, and on which all ranks talk about a work. */
-    uint16_t channels[COLLECTIVE_KINDS][ALGORITHM_COUNT][2];
-    int talk_channels;
+    /* The most channels that a variant uses at any size for which it is chosen. */
+    uint16_t channels[COLLECTIVE_KINDS][MAX_ALGORITHMS][2];
+    /* On this many channels, zero-copy and gates need links between all pairs of ranks. */
+    int negotiation_channels;
 };
 
 /* `settings` are those that the ranks have agreed on. */
 void choices_make(struct choices *choices, const struct plan *plan,
                   const struct settings *settings);
 
-/* `bytes` is the whole array: all ranks' chunks where there are chunks. */
-struct way choices_way(const struct choices *choices, enum kind kind, uint64_t bytes);
+/* `bytes` is the size of the whole array, with the chunks of all ranks. */
+struct variant choices_variant(const struct choices *choices, enum kind kind, uint64_t bytes);
 
-/* Infinite for a way that the plan or the settings do not allow. */
-float choices_time_us(const struct choices *choices, enum kind kind, struct way way,
+/* The time is infinite for a variant that the plan or the settings do not allow. */
+float choices_time_us(const struct choices *choices, enum kind kind, struct variant variant,
                       uint64_t bytes);
 
-/* As cut_work, in the chosen way. */
+/* Calls partition_work with the variant that was chosen for the work. */
 void choices_cut(const struct choices *choices, struct work *work);
 
-/* Logs those of all-reduce at the info level. */
+/* Logs the choices for all-reduce at the info level. */
 void choices_log(const struct choices *choices, int rank);
 
 #endif

@@ -1,62 +1,78 @@
-/* Walks the steps of any work, flat or staged, one at a time: for the host engine and the symbolic
- * checker. Kernels have loops of their own. */
+/* Walks the steps of any work one at a time, for the host engine and the symbolic checker. It calls
+ * the pattern through the work's row, and adds the stages if there are any. Kernels have loops of
+ * their own. */
 #ifndef COMM_COLLECTIVES_CURSOR_H
 #define COMM_COLLECTIVES_CURSOR_H
 
-#include "collectives/pattern_chain.h"
+#include "collectives/algorithms.h"
 #include "collectives/stages.h"
 
+static inline const struct pattern *cursor_pattern(const struct work *work) {
+    return &algorithm_of(work)->pattern;
+}
+
+static inline bool cursor_in_rank_order(const struct work *work) {
+    return work->stages == STAGES_IN_RANK_ORDER;
+}
+
 static inline int cursor_own_port(const struct work *work, const struct route *route) {
-    if (work->pattern == PATTERN_CHAIN) return chain_own_port(route);
-    return work->staged ? route->rail : pattern_own_port(work->pattern, route);
+    return work->stages ? stages_own_port(route, cursor_in_rank_order(work))
+                        : cursor_pattern(work)->own_port(route);
+}
+
+/* The pattern's own number for a port, or -1 if the port leads to a rank of the host in a stage. */
+static inline int cursor_pattern_port(const struct work *work, int port) {
+    if (!work->stages) return port;
+    bool in_rank_order = cursor_in_rank_order(work);
+    return stages_is_host_port(port, in_rank_order)
+               ? -1
+               : port - stages_first_pattern_port(in_rank_order);
 }
 
 /* The rank behind a port, or -1. */
 static inline int cursor_peer(const struct work *work, const struct route *route, int port,
                               bool sending) {
-    if (work->pattern == PATTERN_CHAIN) return chain_peer(route, port);
-    return work->staged ? stages_peer(work, route, port, sending)
-                        : pattern_peer(work->pattern, route, port, sending);
-}
-
-static inline bool cursor_is_in_chain(const struct cursor *at) {
-    return at->work->pattern == PATTERN_CHAIN;
-}
-
-static inline struct chain_turn cursor_turn(const struct cursor *at) {
-    return chain_turn_at(at->work, at->route, at->channel, at->piece, at->index);
-}
-
-static inline int cursor_steps(const struct cursor *at) {
-    return cursor_is_in_chain(at) ? chain_steps(at->work, at->route, at->channel, at->piece)
-                                  : pattern_steps(at);
+    int pattern_port = cursor_pattern_port(work, port);
+    int member = pattern_port < 0 ? -1 : cursor_pattern(work)->peer(route, pattern_port, sending);
+    return work->stages ? stages_peer(work, route, port, member, cursor_in_rank_order(work))
+                        : member;
 }
 
 static inline struct cursor cursor_start(const struct work *work, const struct route *route,
-                                         int channel, int strand) {
+                                         int channel, int direction) {
     struct cursor at = {.work = work,
                         .route = route,
                         .channel = channel,
-                        .strand = strand,
+                        .direction = direction,
                         .piece = (uint64_t)channel};
-    if (cursor_steps(&at) == 0) at.piece = work->pieces;
+    if (cursor_pattern(work)->steps(&at) == 0) at.piece = work->pieces;
     return at;
 }
 
 static inline bool cursor_done(const struct cursor *at) { return at->piece >= at->work->pieces; }
 
+static inline struct stage_batch cursor_batch(const struct cursor *at) {
+    const struct pattern *pattern = cursor_pattern(at->work);
+    struct move first = pattern->move(at, at->first_move);
+    return stages_batch(at, pattern->step(at, first), first, pattern->own_port(at->route),
+                        cursor_in_rank_order(at->work));
+}
+
 static inline struct step cursor_step(const struct cursor *at) {
-    if (cursor_is_in_chain(at)) return chain_step(at->work, at->route, cursor_turn(at));
-    if (!at->work->staged) return pattern_step(at, pattern_move(at, 0));
-    struct stage_batch batch = stages_batch(at);
+    const struct pattern *pattern = cursor_pattern(at->work);
+    if (!at->work->stages) return pattern->step(at, pattern->move(at, 0));
+    struct stage_batch batch = cursor_batch(at);
     return stages_step(at, &batch);
 }
 
 static inline struct move cursor_move(const struct cursor *at, uint32_t j) {
-    if (cursor_is_in_chain(at)) return chain_move(at->work, at->route, cursor_turn(at), (int)j);
-    if (!at->work->staged) return pattern_move(at, (int)j);
-    struct stage_batch batch = stages_batch(at);
-    return stages_move(at, &batch, j);
+    const struct pattern *pattern = cursor_pattern(at->work);
+    if (!at->work->stages) return pattern->move(at, (int)j);
+    struct stage_batch batch = cursor_batch(at);
+    uint32_t k = stages_batch_index(at, &batch, j);
+    return stages_move(at, &batch, j,
+                       k == 0 ? batch.first : pattern->move(at, at->first_move + (int)k), k,
+                       pattern->own_port(at->route));
 }
 
 /* Where a move's offset lies in the slot behind `port`. */
@@ -65,15 +81,15 @@ static inline uint32_t cursor_slot_offset(const struct step *step, int port, uin
 }
 
 static inline void cursor_advance(struct cursor *at) {
-    if (at->work->staged) {
+    if (at->work->stages) {
         if (++at->stage < STAGE_COUNT) return;
         at->stage = 0;
-        uint32_t moves = stages_batch(at).rail.moves;
+        uint32_t moves = cursor_batch(at).rail.moves;
         at->first_move += at->work->batch;
         if ((uint32_t)at->first_move < moves) return;
         at->first_move = 0;
     }
-    if (++at->index < cursor_steps(at)) return;
+    if (++at->index < cursor_pattern(at->work)->steps(at)) return;
     at->index = 0;
     at->piece += at->work->channels;
 }

@@ -1,29 +1,27 @@
 #include "collectives/cut.h"
-#include "base/types.h"
-#include "collectives/patterns.h"
+#include "collectives/routes.h"
 #include <math.h>
 #include <sys/param.h>
 
 enum {
     KIB = 1024,
-    VECTOR_BYTES = 16, /* chunks and pieces start on these, so every element type fits */
+    VECTOR_BYTES = 16, /* Chunks and pieces start on multiples of this, as elements do. */
     CACHE_LINE_BYTES = 128,
     TILE_BYTES = 8 * KIB,
-    /* The least that makes another channel pay. */
+    /* Pieces shorter than these are not worth another channel. */
     MIN_LATENCY_PIECE_BYTES = KIB,
     MIN_GPU_PIECE_BYTES = 4 * KIB,
     MIN_HOST_PIECE_BYTES = 32 * KIB,
     MIN_RDMA_PIECE_BYTES = 16 * KIB,
     MIN_TCP_PIECE_BYTES = 128 * KIB,
-    MIN_DIRECT_SLOT_BYTES = 64 * KIB,
-    DIRECT_RDMA_LINKS = 96,       /* in each direction, unless the table gives more channels */
-    MIN_SPREAD_BYTES = 256 * KIB, /* from here, every NIC gets its share whatever that costs */
-    MIN_GATED_BYTES = 12 << 20,   /* from here, more blocks outweigh a gate */
-    /* From here, the copies that registered buffers save outweigh the talk about them. */
+    MIN_SPREAD_BYTES = 256 * KIB, /* From this size, every NIC gets an equal share. */
+    MIN_GATED_BYTES = 12 << 20,   /* From this size, more blocks gain more than a gate costs. */
+    /* From these sizes, zero-copy saves more than its negotiation or its handshake costs. */
     MIN_GPU_ZERO_COPY_BYTES = 2 << 20,
     MIN_HOST_ZERO_COPY_BYTES = 256 * KIB,
-    MIN_SHORTCUT_BYTES = 512 * KIB,
-    /* Sends and receives over a network. */
+    MIN_HANDSHAKE_BYTES = 512 * KIB,
+    /* These are for sends and receives over a network. */
+    EFFICIENT_TRANSFER_SLOT_BYTES = 64 * KIB,
     NETWORK_TRANSFER_SLOT_BYTES = 256 * KIB,
     RDMA_TRANSFER_CHANNELS = 8,
     TCP_TRANSFER_CHANNELS = 4,
@@ -31,65 +29,61 @@ enum {
     TRANSFER_DEPTH = 4,
     LEAST_TRANSFER_SLOT_BYTES = 2 * KIB,
     ALL_TO_ALL_SOCKETS = 640,
-    /* What a team moves in the time that one more message takes a proxy and its NIC. */
+    /* A team moves this much in the time that a proxy and its NIC spend on one more message. */
     MESSAGE_BYTES = 24 * KIB,
 };
 _Static_assert((int)SMALL_SEND_BYTES <= (int)MIN_GPU_PIECE_BYTES, "a small send takes one slot");
 
 struct transfer_limits cut_transfer_limits = {.all_to_all_bytes = 192 << 20, .long_bytes = 4 << 20};
 
-/* Never less than one: even nothing takes a piece. */
+/* The result is at least one, since even an empty array takes a piece. */
 static uint64_t divide_up(uint64_t a, uint64_t b) { return a <= b || b == 0 ? 1 : howmany(a, b); }
 
-/* What a cut must keep to. */
-struct bounds {
-    uint64_t min_piece_bytes;
-    uint32_t max_piece_bytes;
-    int channels, channel_multiple;
-    uint64_t least_tiled_bytes; /* a part of more is rounded up to whole tiles */
-};
-
-/* In the largest of three units that adds little. The first is for the bandwidth protocol, whose
- * fastest loops take whole tiles. */
-static uint64_t round_part(uint64_t bytes, const struct bounds *bounds) {
-    uint64_t unit = bytes > bounds->least_tiled_bytes         ? TILE_BYTES
+/* Rounds up to the largest of three units that adds little. Tiles are for the bandwidth protocol,
+ * whose fastest loops take whole ones. */
+static uint64_t round_part(uint64_t bytes, const struct piece_limits *limits) {
+    uint64_t unit = bytes > limits->least_tiled_bytes         ? TILE_BYTES
                     : bytes >= 4 * (uint64_t)CACHE_LINE_BYTES ? CACHE_LINE_BYTES
                                                               : VECTOR_BYTES;
     return (bytes + unit - 1) & ~(unit - 1);
 }
 
-struct cut {
+struct partition {
     uint64_t pieces;
     uint32_t piece_bytes;
     uint16_t channels;
 };
 
-/* Equal pieces, as many for each channel. */
-static struct cut cut_chunk(uint64_t bytes, const struct bounds *bounds) {
-    uint64_t channels = divide_up(bytes, MIN(bounds->min_piece_bytes, bounds->max_piece_bytes));
-    uint64_t most = bounds->channels, multiple = bounds->channel_multiple;
+/* Over RDMA, another channel shortens the pieces but adds a message. The gain and the cost are
+ * equal for pieces of the geometric mean of the chunk and `message_bytes`. */
+static uint64_t shortest_piece(const struct plan *plan, uint64_t bytes,
+                               const struct piece_limits *limits) {
+    if (!plan->rdma_gigabytes_s) return limits->min_bytes;
+    return MAX(limits->min_bytes, (uint64_t)sqrtf((float)bytes * (float)limits->message_bytes));
+}
+
+/* Divides a chunk into equal pieces, the same number for each channel. */
+static struct partition partition_chunk(const struct plan *plan, uint64_t bytes,
+                                        const struct piece_limits *limits) {
+    uint64_t min_bytes = shortest_piece(plan, bytes, limits);
+    uint64_t channels = divide_up(bytes, MIN(min_bytes, limits->max_bytes));
+    uint64_t most = limits->channels, multiple = limits->channel_multiple;
     if (multiple > 1 && multiple <= most) {
         channels = roundup(channels, multiple);
         most -= most % multiple;
     }
     channels = MIN(channels, most);
-    uint64_t rounds = divide_up(bytes, channels * bounds->max_piece_bytes);
-    uint64_t piece_bytes = round_part(divide_up(bytes, channels * rounds), bounds);
+    uint64_t rounds = divide_up(bytes, channels * limits->max_bytes);
+    uint64_t piece_bytes = round_part(divide_up(bytes, channels * rounds), limits);
     uint64_t pieces = divide_up(bytes, piece_bytes);
-    return (struct cut){pieces, (uint32_t)piece_bytes, (uint16_t)MIN(channels, pieces)};
+    channels = MIN(channels, pieces) * limits->chunks_in_series;
+    return (struct partition){pieces * limits->chunks_in_series, (uint32_t)piece_bytes,
+                              (uint16_t)MIN(channels, (uint64_t)limits->channels)};
 }
 
 static uint64_t min_piece_bytes(const struct plan *plan, bool networked) {
     if (networked) return plan->rdma_gigabytes_s ? MIN_RDMA_PIECE_BYTES : MIN_TCP_PIECE_BYTES;
     return plan->on_gpu ? MIN_GPU_PIECE_BYTES : MIN_HOST_PIECE_BYTES;
-}
-
-/* Another channel shortens the pieces and adds a message, and the two are even at this length. */
-static uint64_t worth_a_message(const struct plan *plan, uint64_t bytes, uint64_t least_bytes,
-                                uint32_t message_bytes) {
-    return plan->rdma_gigabytes_s
-               ? MAX(least_bytes, (uint64_t)sqrtf((float)bytes * (float)message_bytes))
-               : least_bytes;
 }
 
 /* ---- Collectives ---- */
@@ -98,163 +92,120 @@ static uint32_t host_slot_bytes(const struct plan *plan, bool latency) {
     return latency ? plan->local.line_bytes : plan->local.slot_bytes;
 }
 
-uint32_t cut_piece_limit(const struct plan *plan, struct way way) {
-    const struct algorithm *row = &algorithms[way.algorithm];
-    uint32_t bytes = host_slot_bytes(plan, way.latency);
-    if (row->pattern == PATTERN_RING && !row->staged) {
-        /* The ring's own code for lines polls them, which it must not where a NIC writes. */
-        if (way.latency) return plan->networked ? 0 : bytes;
-        return plan->ring_slot_bytes;
-    }
-    if (pattern_is_direct(row->pattern) && plan->rdma_gigabytes_s) {
-        /* What is on its way to all peers together fills the NIC. */
-        int peers = (row->staged ? plan->host_count : plan->nranks) - 1;
-        return MIN(bytes,
-                   MAX(plan->network.slot_bytes >> exchange_levels(peers), MIN_DIRECT_SLOT_BYTES));
-    }
-    if (row->pattern == PATTERN_CHAIN)
-        return way.latency ? 0 : plan->chain_width == 1 ? plan->ring_slot_bytes : bytes;
-    if (row->pattern != PATTERN_EXCHANGE) return bytes;
-    /* The last level's slot holds a piece for half of the group. */
-    uint32_t top_bytes = row->staged ? plan->network.slot_bytes >> way.latency : bytes;
-    bytes = MIN(bytes,
-                top_bytes >> (exchange_levels(row->staged ? plan->host_count : plan->nranks) - 1));
-    return bytes >= VECTOR_BYTES ? bytes : 0;
+uint32_t partition_piece_limit(const struct plan *plan, struct variant variant) {
+    const struct algorithm *row = &algorithms[variant.algorithm];
+    uint32_t bytes = host_slot_bytes(plan, variant.latency);
+    return row->piece_limit ? row->piece_limit(row, plan, variant.latency, bytes) : bytes;
 }
 
 bool cut_allows_zero_copy(const struct plan *plan) {
     return plan->direct && plan->shares_buffers && plan->nranks > 1;
 }
 
-/* A ring gives way to zero-copy only where traffic between all pairs does no harm. */
-static bool gives_way_to_zero_copy(const struct work *work, const struct plan *plan) {
-    if (work->scaling != SCALE_NONE || !cut_allows_zero_copy(plan)) return false;
-    bool uniform = plan->worst_path <= PATH_NVSWITCH || !plan->on_gpu || plan->nranks == 2;
-    return pattern_is_direct(work->pattern) ||
-           (work->pattern == PATTERN_CHAIN && uniform && !work->has_chunks) ||
-           (work->pattern == PATTERN_RING && uniform && !plan->forces_ring);
-}
-
 static void choose_zero_copy(struct work *work, const struct plan *plan) {
+    const struct algorithm *row = algorithm_of(work);
     uint64_t least_bytes = plan->on_gpu ? MIN_GPU_ZERO_COPY_BYTES : MIN_HOST_ZERO_COPY_BYTES;
-    /* The FIFOs take longer the more they carry, and the more hops. */
-    uint64_t shortcut_bytes = (uint64_t)MIN_SHORTCUT_BYTES * (kind_has_chunks(work->kind) ? 2 : 1) *
-                              (plan->nranks == 2 ? 3 : 1);
-    bool gives_way =
-        work->total_bytes >= MIN(least_bytes, shortcut_bytes) && gives_way_to_zero_copy(work, plan);
-    bool all_send_first = work->pattern != PATTERN_CHAIN &&
-                          (work->kind == KIND_ALL_REDUCE || kind_has_chunks(work->kind));
-    work->negotiates = gives_way && work->total_bytes >= least_bytes && !work->latency;
-    work->tries_shortcut = plan->on_gpu && all_send_first &&
-                           (work->negotiates || (gives_way && work->total_bytes >= shortcut_bytes));
+    /* The handshake pays later where the FIFOs carry less, or make fewer hops. */
+    uint64_t handshake_bytes = (uint64_t)MIN_HANDSHAKE_BYTES *
+                               (kind_has_chunks(work->kind) ? 2 : 1) * (plan->nranks == 2 ? 3 : 1);
+    bool is_allowed = work->total_bytes >= MIN(least_bytes, handshake_bytes) &&
+                      work->scaling == SCALE_NONE && cut_allows_zero_copy(plan) &&
+                      row->allows_zero_copy && row->allows_zero_copy(plan, work);
+    bool all_send_first = work->kind == KIND_ALL_REDUCE || kind_has_chunks(work->kind);
+    work->negotiates = is_allowed && work->total_bytes >= least_bytes && !work->latency;
+    work->tries_shortcut =
+        plan->on_gpu && row->has_handshake && all_send_first &&
+        (work->negotiates || (is_allowed && work->total_bytes >= handshake_bytes));
 }
 
-/* A gate talks to every rank, in the latency protocol. */
+/* A gate needs latency-protocol links between all pairs of ranks. */
 static bool needs_gate(const struct work *work, const struct plan *plan) {
     return work->total_bytes >= MIN_GATED_BYTES && !work->latency &&
            plan->waiting_blocks < plan->blocks && plan->direct && !plan->networked;
 }
 
-static void cut_into_chunks(struct work *work, const struct plan *plan,
-                            const struct bounds *bounds) {
-    work->has_chunks = kind_has_chunks(work->kind) || work->pattern == PATTERN_TWO_SHOT ||
-                       (work->pattern == PATTERN_RING && work->kind == KIND_ALL_REDUCE);
-    int chunks = work->has_chunks ? plan->nranks : work->staged ? plan->rail_count : 1;
-    if (work->pattern == PATTERN_CHAIN && !work->has_chunks) chunks = plan->chain_width;
+static void divide_into_chunks(struct work *work, const struct plan *plan,
+                               const struct piece_limits *limits) {
+    int chunks = work->has_chunks ? plan->nranks : algorithm_member_ranks(algorithm_of(work), plan);
     work->chunk_bytes = kind_has_chunks(work->kind) ? work->total_bytes / chunks
-                        : chunks > 1 ? round_part(divide_up(work->total_bytes, chunks), bounds)
+                        : chunks > 1 ? round_part(divide_up(work->total_bytes, chunks), limits)
                                      : work->total_bytes;
     work->input_stride = work->kind == KIND_ALL_GATHER ? 0 : work->chunk_bytes;
     work->output_stride = work->kind == KIND_REDUCE_SCATTER ? 0 : work->chunk_bytes;
 }
 
 static int most_channels(const struct work *work, const struct plan *plan) {
-    const struct algorithm *row = &algorithms[work->algorithm];
-    /* These give a whole thread block to each channel, and the others half of one. */
-    bool is_paired = pattern_strands(work) == 2 && (plan->on_gpu || work->staged);
-    bool is_wide = pattern_is_direct(work->pattern) && work->latency;
-    int channels = cut_blocks(work, plan) * (is_paired || is_wide ? 1 : 2);
+    const struct algorithm *row = algorithm_of(work);
+    /* A channel usually gets one team, which is half of a thread block. */
+    bool takes_block = (work->has_two_directions && (plan->on_gpu || work->stages)) ||
+                       (row->latency_takes_block && work->latency);
+    int channels = partition_blocks(work, plan) * (takes_block ? 1 : 2);
     if (!plan->networked) return channels;
-    int affordable = plan->rdma_gigabytes_s ? row->rdma_channels : row->tcp_channels;
-    if (plan->rdma_gigabytes_s && pattern_is_direct(work->pattern))
-        affordable = MAX(affordable, DIRECT_RDMA_LINKS /
-                                         ((work->staged ? plan->host_count : plan->nranks) - 1));
+    int affordable = row->tcp_channels;
+    if (plan->rdma_gigabytes_s)
+        affordable = MAX(row->rdma_channels, row->rdma_links / (algorithm_members(row, plan) - 1));
     return MIN(MIN(channels, plan->network_channels), affordable);
 }
 
-/* Rails share a staged work evenly by themselves, but the NICs of one rank do not, nor do rings. */
+/* Channels take a rank's NICs in turn, and its rings or trees too. With a multiple of this many
+ * channels, each carries an equal share. */
 static int channel_multiple(const struct work *work, const struct plan *plan) {
     if (!plan->rdma_gigabytes_s || work->total_bytes < MIN_SPREAD_BYTES) return 1;
-    if (work->pattern == PATTERN_TREE) return plan->most_nics * TREE_COUNT;
-    return plan->most_nics *
-           (work->pattern == PATTERN_RING && !work->staged ? plan->ring_count : 1);
+    return plan->most_nics * routes_of_kind(plan, work->route);
 }
 
 static uint64_t least_piece_bytes(const struct work *work, const struct plan *plan) {
-    /* A one-shot of chunks has a piece for every peer in hand at once. */
-    bool spread = work->pattern == PATTERN_ONE_SHOT && kind_has_chunks(work->kind);
-    if (work->latency && !plan->networked) return MIN_LATENCY_PIECE_BYTES / (spread ? 2 : 1);
-    uint64_t bytes = min_piece_bytes(plan, plan->networked);
-    if (work->latency) bytes /= 8;
-    /* An exchange puts many pieces into one message. */
-    if (plan->networked && work->pattern == PATTERN_EXCHANGE)
-        bytes = MAX(bytes / plan->host_count, CACHE_LINE_BYTES);
-    return bytes;
+    if (work->latency && !plan->networked) return MIN_LATENCY_PIECE_BYTES;
+    return min_piece_bytes(plan, plan->networked) / (work->latency ? 8 : 1);
 }
 
-/* A broadcast writes slots of both kinds in one move, so its pieces go one at a time. */
-static void cut_into_batches(struct work *work, const struct plan *plan) {
-    uint32_t room = host_slot_bytes(plan, work->latency) / work->piece_bytes;
-    work->batch = work->kind == KIND_BROADCAST ? 1 : MIN(room, UINT16_MAX);
-    work->root_index = plan->host_of[work->root];
-    work->root_rail = plan->rail_of[work->root];
-}
-
-/* Pieces leave room in a slot for a wider carry. A reduce-scatter takes the chunks of all members
- * through the same channels. A second piece of lead covers a network's latency, but within a host
- * only pushes slots out of the cache; more than two links' slots would deadlock. */
-static struct cut cut_for_chain(struct work *work, const struct plan *plan, struct bounds bounds) {
-    uint64_t chunks = work->has_chunks ? plan->nranks / plan->chain_width : 1;
-    work->widening = type_is_narrow_float(work->type) ? sizeof(float) / type_bytes(work->type) : 1;
-    work->lead = plan->networked ? 2 : 1;
-    work->batch = 1;
-    work->root_index = work->root / plan->chain_width;
-    bounds.max_piece_bytes /= work->widening;
-    int most_channels = bounds.channels;
-    struct cut cut = cut_chunk(work->chunk_bytes, &bounds);
-    cut.pieces *= chunks;
-    cut.channels = MIN(cut.channels * chunks, (uint64_t)most_channels);
-    return cut;
-}
-
-void cut_work(struct work *work, const struct plan *plan, struct way way, int channel_limit) {
-    const struct algorithm *row = &algorithms[way.algorithm];
-    work->algorithm = way.algorithm;
-    work->pattern = row->pattern;
-    work->staged = row->staged;
-    work->latency = way.latency;
-    work->nics = plan->most_nics;
-    work->gated = needs_gate(work, plan);
-    /* What whole tiles add is taken from the last parts, and so from the last NICs. */
+static struct piece_limits limits_of(const struct work *work, const struct plan *plan,
+                                     int channel_limit) {
+    /* Rounding up to tiles shortens the last parts, and so unbalances the NICs of a host. */
     uint64_t least_tiles = plan->rdma_gigabytes_s ? 16 * (uint64_t)plan->largest_host : 2;
-    struct bounds bounds = {least_piece_bytes(work, plan), cut_piece_limit(plan, way),
-                            MIN(most_channels(work, plan), channel_limit),
-                            channel_multiple(work, plan),
-                            work->latency ? UINT64_MAX : least_tiles * TILE_BYTES};
-    cut_into_chunks(work, plan, &bounds);
-    /* For each message, a team also moves a piece for every other rail. */
-    if (work->pattern != PATTERN_EXCHANGE)
-        bounds.min_piece_bytes =
-            worth_a_message(plan, work->chunk_bytes, bounds.min_piece_bytes,
-                            MESSAGE_BYTES / plan->largest_host / (work->latency ? 2 : 1));
+    int channels = most_channels(work, plan);
+    return (struct piece_limits){
+        .min_bytes = least_piece_bytes(work, plan),
+        .max_bytes = partition_piece_limit(plan, (struct variant){work->algorithm, work->latency}),
+        /* For each message, a team also moves a piece for every other rail. */
+        .message_bytes = MESSAGE_BYTES / plan->largest_host / (work->latency ? 2 : 1),
+        .channels = MIN(channels, channel_limit),
+        .channel_multiple = channel_multiple(work, plan),
+        .least_tiled_bytes = work->latency ? UINT64_MAX : least_tiles * TILE_BYTES,
+        .chunks_in_series = 1};
+}
+
+/* Finds the root in the pattern's group, and sets the batch that stages take. */
+static void fit_to_stages(struct work *work, const struct plan *plan) {
     work->root_index = work->root;
-    struct cut cut = work->pattern == PATTERN_CHAIN ? cut_for_chain(work, plan, bounds)
-                                                    : cut_chunk(work->chunk_bytes, &bounds);
-    work->pieces = cut.pieces;
-    work->piece_bytes = cut.piece_bytes;
-    work->channels = cut.channels;
+    if (work->stages == STAGES_IN_RANK_ORDER) {
+        work->batch = 1;
+        work->root_index = work->root / plan->chain_width;
+        work->root_local = work->root % plan->chain_width;
+    } else if (work->stages == STAGES_BY_RAIL) {
+        /* One move of a broadcast writes slots both within the host and along the rail, at the same
+         * offset, so it cannot be batched. */
+        uint32_t room = host_slot_bytes(plan, work->latency) / work->piece_bytes;
+        work->batch = work->kind == KIND_BROADCAST ? 1 : MIN(room, UINT16_MAX);
+        work->root_index = plan->host_of[work->root];
+        work->root_local = plan->rail_of[work->root];
+    }
+}
+
+void partition_work(struct work *work, const struct plan *plan, struct variant variant,
+                    int channel_limit) {
+    const struct algorithm *row = &algorithms[variant.algorithm];
+    algorithm_apply(work, plan, variant);
+    work->gated = needs_gate(work, plan);
+    struct piece_limits limits = limits_of(work, plan, channel_limit);
+    if (row->adjust_partition) row->adjust_partition(work, plan, &limits);
+    divide_into_chunks(work, plan, &limits);
+    struct partition partition = partition_chunk(plan, work->chunk_bytes, &limits);
+    work->pieces = partition.pieces;
+    work->piece_bytes = partition.piece_bytes;
+    work->channels = partition.channels;
     choose_zero_copy(work, plan);
-    if (work->staged) cut_into_batches(work, plan);
+    fit_to_stages(work, plan);
 }
 
 /* ---- Sends and receives ---- */
@@ -267,11 +218,11 @@ static bool is_pumped(const struct plan *plan, int rank, int peer) {
 struct transfer_links {
     int channels;
     uint32_t slot_bytes;
-    int wide_channels; /* after the others, with slots of the full size, for long transfers */
+    int wide_channels; /* These follow the others, and have full-size slots for long transfers. */
 };
 
-/* So that an all-to-all keeps to a budget of memory and of sockets, whatever the number of ranks.
- */
+/* Shrinks the links until an all-to-all fits a budget of memory and of sockets, whatever the number
+ * of ranks. */
 static struct transfer_links network_transfer_links(const struct plan *plan) {
     int ends = 2 * MAX(plan->nranks - plan->largest_host, 1);
     int most = !plan->on_gpu            ? 1
@@ -285,7 +236,7 @@ static struct transfer_links network_transfer_links(const struct plan *plan) {
                cut_transfer_limits.all_to_all_bytes &&
            links.slot_bytes > LEAST_TRANSFER_SLOT_BYTES)
         if (links.channels > TCP_TRANSFER_CHANNELS ||
-            (links.channels > 1 && links.slot_bytes <= MIN_DIRECT_SLOT_BYTES))
+            (links.channels > 1 && links.slot_bytes <= EFFICIENT_TRANSFER_SLOT_BYTES))
             links.channels /= 2;
         else
             links.slot_bytes /= 2;
@@ -320,12 +271,14 @@ void cut_transfer(struct transfer *transfer, const struct plan *plan, int rank) 
     transfer->leading = links.wide_channels && is_long(transfer, plan) ? links.channels : 0;
     if (transfer->leading)
         links = (struct transfer_links){links.wide_channels, NETWORK_TRANSFER_SLOT_BYTES, 0};
-    struct bounds bounds = {min_piece_bytes(plan, pumped), links.slot_bytes, links.channels, 1,
-                            2 * (uint64_t)TILE_BYTES};
-    if (pumped)
-        bounds.min_piece_bytes =
-            worth_a_message(plan, transfer->bytes, bounds.min_piece_bytes, MESSAGE_BYTES);
-    struct cut cut = cut_chunk(transfer->bytes, &bounds);
-    transfer->piece_bytes = cut.piece_bytes;
-    transfer->channels = transfer->leading + cut.channels;
+    struct piece_limits limits = {.min_bytes = min_piece_bytes(plan, pumped),
+                                  .max_bytes = links.slot_bytes,
+                                  .message_bytes = pumped ? MESSAGE_BYTES : 0,
+                                  .channels = links.channels,
+                                  .channel_multiple = 1,
+                                  .least_tiled_bytes = 2 * (uint64_t)TILE_BYTES,
+                                  .chunks_in_series = 1};
+    struct partition partition = partition_chunk(plan, transfer->bytes, &limits);
+    transfer->piece_bytes = partition.piece_bytes;
+    transfer->channels = transfer->leading + partition.channels;
 }

@@ -1,137 +1,82 @@
 /* The chain, which reduces in rank order at any scale. Shared with kernels.
  *
- * Its members are hosts if the ranks are numbered host by host, and else single ranks. A piece has
- * a part for every rail. The ranks of a member scatter their parts, and each adds those of its rail
- * to the carry from the member before. The last member has the result, which goes back down the
- * chain. Narrow floats are carried as float32, so that they are rounded once.
+ * Its members are hosts if the ranks are numbered host by host, and else single ranks. Each member
+ * adds its input to the partial sum from the member before. The last member has the result, which
+ * goes back down the chain. Narrow floats are carried as float32, so that they are rounded once.
+ * The stages of stages.h turn a host into one member.
  *
  * A channel takes one piece up and then an earlier one down. The further a member is from the end,
  * the earlier that one is, so that no member waits for a round trip. */
 #ifndef COMM_COLLECTIVES_PATTERN_CHAIN_H
 #define COMM_COLLECTIVES_PATTERN_CHAIN_H
 
-#include "collectives/work.h"
+#include "collectives/step.h"
 
-/* The member's ranks lie between the two in their order, which is that of the fold. */
-enum { CHAIN_PREVIOUS = 0, CHAIN_FIRST_RANK = 1, CHAIN_NEXT = MAX_PORTS - 1 };
-enum chain_stage { CHAIN_SCATTER, CHAIN_FOLD, CHAIN_RETURN, CHAIN_GATHER, CHAIN_STAGES };
+/* The ports in between are left free for the ranks of the host. */
+enum { CHAIN_PREVIOUS = CARRY_IN_PORT, CHAIN_OWN_PORT = 1, CHAIN_NEXT = CARRY_OUT_PORT };
+enum { CHAIN_UP, CHAIN_DOWN, CHAIN_STEPS };
 
 PORTABLE int chain_own_port(const struct route *route) {
-    return CHAIN_FIRST_RANK + route->position;
+    (void)route;
+    return CHAIN_OWN_PORT;
 }
 
-PORTABLE int chain_rank(const struct route *route, int member, int rail) {
-    return route->rail_count == 1 ? member : route->ranks[member * route->rail_count + rail];
+PORTABLE int chain_peer(const struct route *route, int port, bool sending) {
+    (void)sending;
+    if (port == CHAIN_PREVIOUS) return route->index - 1;
+    return port == CHAIN_NEXT && route->index + 1 < route->size ? route->index + 1 : -1;
 }
 
-PORTABLE int chain_peer(const struct route *route, int port) {
-    if (port == CHAIN_PREVIOUS || port == CHAIN_NEXT) {
-        int member = route->index + (port == CHAIN_NEXT ? 1 : -1);
-        return member < 0 || member == route->size ? -1 : chain_rank(route, member, route->rail);
-    }
-    bool is_other = port - CHAIN_FIRST_RANK < route->rail_count && port != chain_own_port(route);
-    return is_other ? route->index * route->rail_count + port - CHAIN_FIRST_RANK : -1;
+/* How far the piece that goes down is behind the cursor's, as a difference of their numbers. On
+ * each channel, a member is work.parameter pieces ahead of the next member. */
+PORTABLE uint64_t chain_lag(const struct cursor *at) {
+    const struct work *work = at->work;
+    uint64_t lag =
+        (uint64_t)work->parameter * (at->route->size - 1 - at->route->index) * work->channels;
+    bool is_last = at->piece + work->channels >= work->pieces;
+    return is_last && lag > at->piece - at->channel ? at->piece - at->channel : lag;
 }
 
-/* Whether a move reads, or writes, a carry that is wider than the elements. */
-PORTABLE bool chain_takes_wide(const struct work *work, uint32_t from) {
-    return work->widening > 1 && from & port_bit(CHAIN_PREVIOUS);
+/* A channel's last piece also has the steps of all pieces that have yet to come down. */
+PORTABLE int chain_steps(const struct cursor *at) {
+    if (at->piece + at->work->channels < at->work->pieces) return CHAIN_STEPS;
+    return CHAIN_STEPS * (1 + (int)chain_lag(at) / at->work->channels);
 }
 
-PORTABLE bool chain_gives_wide(const struct work *work, uint32_t to) {
-    return work->widening > 1 && to & port_bit(CHAIN_NEXT);
-}
+/* The move has neither sources nor targets if the member has no part in the step. A reduce-scatter
+ * takes the pieces of every member's chunk in turn. */
+PORTABLE struct move chain_move(const struct cursor *at, int j) {
+    (void)j;
+    const struct work *work = at->work;
+    const struct route *route = at->route;
+    bool goes_up = at->index % CHAIN_STEPS == CHAIN_UP, is_end = route->index == route->size - 1;
+    uint64_t piece = at->piece + (uint64_t)(at->index / CHAIN_STEPS) * work->channels;
+    if (!goes_up) piece -= chain_lag(at); /* It wraps round while nothing comes down yet. */
+    struct move none = {0, 0, 0, 0, 0, false, 0, 0, 0, 0};
+    if (piece >= work->pieces || (is_end && !goes_up)) return none;
 
-/* How far the piece that goes down is behind this one, in the numbers of pieces. */
-PORTABLE uint64_t chain_lag(const struct work *work, const struct route *route, int channel,
-                            uint64_t piece) {
-    uint64_t lag = (uint64_t)work->lead * (route->size - 1 - route->index) * work->channels;
-    bool is_last = piece + work->channels >= work->pieces;
-    return is_last && lag > piece - channel ? piece - channel : lag;
-}
-
-/* A channel's last piece also has the steps of all that have yet to come down. */
-PORTABLE int chain_steps(const struct work *work, const struct route *route, int channel,
-                         uint64_t piece) {
-    if (piece + work->channels < work->pieces) return CHAIN_STAGES;
-    return CHAIN_STAGES * (1 + (int)chain_lag(work, route, channel, piece) / work->channels);
-}
-
-/* One step. Its moves go to or come from each other rank of the member if it `spreads`. */
-struct chain_turn {
-    uint32_t from, to; /* both zero if the rank has no part in it */
-    uint64_t piece;
-    int owner; /* the lowest member that gets the result */
-    bool spreads, finishes;
-};
-
-/* The ports that the member passes a result to. */
-PORTABLE uint32_t chain_targets(const struct work *work, const struct route *route, int owner) {
-    uint32_t all = (port_bit(route->rail_count) - 1) << CHAIN_FIRST_RANK;
-    uint32_t below = route->index > owner ? port_bit(CHAIN_PREVIOUS) : 0;
-    if (work->kind == KIND_ALL_REDUCE) return below | all;
-    if (route->index != owner) return below;
-    return work->kind == KIND_REDUCE
-               ? port_bit(CHAIN_FIRST_RANK + work->root - owner * route->rail_count)
-               : port_bit(chain_own_port(route));
-}
-
-/* The pieces of a reduce-scatter are those of every member's chunks in turn. */
-PORTABLE struct chain_turn chain_turn_at(const struct work *work, const struct route *route,
-                                         int channel, uint64_t piece, int index) {
-    int stage = index % CHAIN_STAGES;
-    uint64_t at = piece + (uint64_t)(index / CHAIN_STAGES) * work->channels;
-    if (stage >= CHAIN_RETURN) at -= chain_lag(work, route, channel, piece); /* may wrap */
-    struct chain_turn turn = {0, 0, at, 0, stage == CHAIN_SCATTER || stage == CHAIN_GATHER, false};
-    if (at >= work->pieces) return turn;
-    if (work->kind == KIND_REDUCE) turn.owner = work->root_index;
+    int chunk = 0, lowest = work->kind == KIND_REDUCE ? work->root_index : 0;
     if (work->kind == KIND_REDUCE_SCATTER) {
-        turn.piece = at / route->size;
-        turn.owner = (int)(at - turn.piece * route->size);
+        uint64_t turn = piece;
+        piece = turn / route->size;
+        chunk = lowest = (int)(turn - piece * route->size);
     }
-    uint32_t own = port_bit(chain_own_port(route)),
-             targets = chain_targets(work, route, turn.owner);
-    uint32_t others = (port_bit(route->rail_count) - 1) << CHAIN_FIRST_RANK & ~own;
-    bool is_end = route->index == route->size - 1;
-    if (stage == CHAIN_SCATTER) {
-        turn.from = own;
-        turn.to = others;
-    } else if (stage == CHAIN_FOLD) {
-        turn.from = own | others | (route->index > 0 ? port_bit(CHAIN_PREVIOUS) : 0);
-        turn.to = is_end ? targets : port_bit(CHAIN_NEXT);
-        turn.finishes = is_end;
-    } else if (stage == CHAIN_RETURN) {
-        turn.from = is_end ? 0 : port_bit(CHAIN_NEXT);
-        turn.to = targets;
-    } else if (work->kind != KIND_REDUCE_SCATTER) {
-        turn.from = others;
-        turn.to = targets & own;
-    }
-    if (!turn.from || !turn.to) turn.from = turn.to = 0;
-    return turn;
-}
-
-PORTABLE struct move chain_move(const struct work *work, const struct route *route,
-                                struct chain_turn turn, int j) {
-    int rail = turn.spreads ? wrap(route->rail + 1 + j, route->rail_count) : route->rail;
-    if (turn.spreads) {
-        int position = chain_rank(route, route->index, rail) - route->index * route->rail_count;
-        uint32_t ends = port_bit(chain_own_port(route)) | port_bit(CHAIN_FIRST_RANK + position);
-        turn.from &= ends;
-        turn.to &= ends;
-    }
-    int chunk = work->kind == KIND_REDUCE_SCATTER ? chain_rank(route, turn.owner, rail) : rail;
-    struct move move = work_move(work, chunk, turn.piece, turn.from, turn.to);
-    move.finishes = turn.finishes;
+    /* The result goes down as far as the `lowest` member that needs it. */
+    uint32_t own = port_bit(CHAIN_OWN_PORT);
+    uint32_t to = (route->index > lowest ? port_bit(CHAIN_PREVIOUS) : 0) |
+                  (route->index == lowest || work->kind == KIND_ALL_REDUCE ? own : 0);
+    if (goes_up && !is_end) to = port_bit(CHAIN_NEXT);
+    uint32_t from =
+        goes_up ? own | (route->index > 0 ? port_bit(CHAIN_PREVIOUS) : 0) : port_bit(CHAIN_NEXT);
+    struct move move = work_move(work, chunk, piece, to ? from : 0, to);
+    move.finishes = is_end;
     return move;
 }
 
-PORTABLE struct step chain_step(const struct work *work, const struct route *route,
-                                struct chain_turn turn) {
-    struct step step =
-        step_around(work_move(work, 0, turn.piece, turn.from, turn.to), chain_own_port(route));
-    if (chain_gives_wide(work, turn.to)) step.sent_bytes *= work->widening;
-    step.moves = !turn.from ? 0 : turn.spreads ? route->rail_count - 1 : 1;
+PORTABLE struct step chain_step(const struct cursor *at, struct move move) {
+    struct step step = step_around(move, CHAIN_OWN_PORT);
+    if (work_writes_wide(at->work, move.to)) step.sent_bytes *= at->work->widening;
+    step.moves = move.from != 0;
     return step;
 }
 

@@ -3,8 +3,9 @@
 #ifndef COMM_COLLECTIVES_PATTERN_DIRECT_H
 #define COMM_COLLECTIVES_PATTERN_DIRECT_H
 
-#include "collectives/work.h"
+#include "collectives/step.h"
 
+enum { DIRECT_ONE_SHOT, DIRECT_TWO_SHOT }; /* the values of work.parameter */
 enum { MAX_PHASES = 3 };
 
 enum spread {
@@ -13,7 +14,8 @@ enum spread {
     SPREAD_GATHER,  /* a move from each source, of that rank's chunk */
 };
 
-/* One step. A rank with no part in it has neither sources nor targets. */
+/* A phase describes one step for all pieces. A rank with no part in it has neither sources nor
+ * targets. */
 struct phase {
     uint32_t from, to;
     uint32_t spread;
@@ -35,15 +37,20 @@ PORTABLE uint32_t direct_everyone(const struct route *route) {
     return ~0U >> (MAX_PORTS - route->size);
 }
 
-PORTABLE int direct_peer(const struct route *route, int port) {
+PORTABLE int direct_own_port(const struct route *route) { return route->index; }
+
+PORTABLE int direct_peer(const struct route *route, int port, bool sending) {
+    (void)sending;
     return port < route->size && port != route->index ? port : -1;
 }
 
-PORTABLE int direct_steps(const struct work *work) {
-    return work->pattern == PATTERN_ONE_SHOT ? 2 : 3;
+PORTABLE bool direct_is_two_shot(const struct work *work) {
+    return work->parameter == DIRECT_TWO_SHOT;
 }
+PORTABLE int direct_phases(const struct work *work) { return direct_is_two_shot(work) ? 3 : 2; }
+PORTABLE int direct_steps(const struct cursor *at) { return direct_phases(at->work); }
 
-/* Send everything that a rank needs straight to it, then receive. */
+/* In a one-shot, a rank first sends every other rank all that it needs, and then receives. */
 PORTABLE struct phase direct_one_shot(const struct work *work, const struct route *route,
                                       int index) {
     uint32_t all = direct_everyone(route), own = port_bit(route->index), others = all & ~own;
@@ -63,7 +70,7 @@ PORTABLE struct phase direct_one_shot(const struct work *work, const struct rout
     }
 }
 
-/* The one move that a rank makes for its chunk, were all buffers within its reach. */
+/* The one move that a rank would make for its chunk if it could reach all ranks' buffers. */
 PORTABLE struct phase direct_own_chunk(const struct work *work, const struct route *route) {
     uint32_t all = direct_everyone(route), own = port_bit(route->index),
              root = port_bit(work->root_index);
@@ -72,7 +79,8 @@ PORTABLE struct phase direct_own_chunk(const struct work *work, const struct rou
     return direct_phase_of(true, from, to, SPREAD_NONE, true);
 }
 
-/* Scatter chunks to their owners, who fold them and pass them on; then gather. A broadcast's root
+/* In a two-shot, ranks scatter the chunks to their owners, who fold them and send the results,
+ * which all gather. A broadcast's root
  * fills its own output as it scatters, so nothing is sent back to it. */
 PORTABLE struct phase direct_two_shot(const struct work *work, const struct route *route,
                                       int index) {
@@ -90,13 +98,13 @@ PORTABLE struct phase direct_two_shot(const struct work *work, const struct rout
 }
 
 PORTABLE struct phase direct_phase(const struct work *work, const struct route *route, int index) {
-    return work->pattern == PATTERN_ONE_SHOT ? direct_one_shot(work, route, index)
-                                             : direct_two_shot(work, route, index);
+    return direct_is_two_shot(work) ? direct_two_shot(work, route, index)
+                                    : direct_one_shot(work, route, index);
 }
 
 /* Ranks take their peers in different orders, so that they do not all write to one at a time. */
-PORTABLE struct move direct_move(const struct work *work, const struct route *route,
-                                 struct phase phase, uint64_t piece, int j) {
+PORTABLE struct move direct_phase_move(const struct work *work, const struct route *route,
+                                       struct phase phase, uint64_t piece, int j) {
     uint32_t own = port_bit(route->index);
     int chunk = work->has_chunks ? route->index : 0;
     if (phase.spread != SPREAD_NONE) chunk = wrap(route->index + 1 + j, route->size);
@@ -107,11 +115,22 @@ PORTABLE struct move direct_move(const struct work *work, const struct route *ro
     return move;
 }
 
-PORTABLE struct step direct_step(const struct work *work, const struct route *route,
-                                 struct phase phase, uint64_t piece) {
+PORTABLE struct step direct_phase_step(const struct work *work, const struct route *route,
+                                       struct phase phase, uint64_t piece) {
     struct step step = step_around(work_move(work, 0, piece, phase.from, phase.to), route->index);
     step.moves = !phase.from ? 0 : phase.spread == SPREAD_NONE ? 1 : route->size - 1;
     return step;
+}
+
+PORTABLE struct move direct_move(const struct cursor *at, int j) {
+    return direct_phase_move(at->work, at->route, direct_phase(at->work, at->route, at->index),
+                             at->piece, j);
+}
+
+PORTABLE struct step direct_step(const struct cursor *at, struct move move) {
+    (void)move;
+    return direct_phase_step(at->work, at->route, direct_phase(at->work, at->route, at->index),
+                             at->piece);
 }
 
 #endif

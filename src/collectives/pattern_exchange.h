@@ -6,7 +6,7 @@
 #ifndef COMM_COLLECTIVES_PATTERN_EXCHANGE_H
 #define COMM_COLLECTIVES_PATTERN_EXCHANGE_H
 
-#include "collectives/work.h"
+#include "collectives/step.h"
 
 enum { EXCHANGE_OWN_PORT = MAX_PORTS - 1 };
 
@@ -21,20 +21,29 @@ PORTABLE int exchange_pieces(int size, int level) {
     return 1 << level < size - (1 << level) ? 1 << level : size - (1 << level);
 }
 
+PORTABLE int exchange_own_port(const struct route *route) {
+    (void)route;
+    return EXCHANGE_OWN_PORT;
+}
+
 PORTABLE int exchange_peer(const struct route *route, int port, bool sending) {
     if (port >= exchange_levels(route->size)) return -1;
     return wrap(route->index + (sending ? 1 << port : -(1 << port)), route->size);
 }
 
-PORTABLE int exchange_steps(const struct route *route) { return exchange_levels(route->size) + 1; }
+PORTABLE int exchange_steps(const struct cursor *at) {
+    return exchange_levels(at->route->size) + 1;
+}
 
 /* All-gather climbs the levels, and reduce-scatter descends them. */
 PORTABLE int exchange_level(const struct work *work, int levels, int index) {
     return work->kind == KIND_ALL_GATHER ? index : levels - 1 - index;
 }
 
-PORTABLE struct step exchange_step(const struct work *work, const struct route *route, int index) {
-    int n = route->size, levels = exchange_levels(n);
+PORTABLE struct step exchange_step(const struct cursor *at, struct move move) {
+    (void)move;
+    const struct work *work = at->work;
+    int n = at->route->size, index = at->index, levels = exchange_levels(n);
     struct step step = {0, 0, 0, 0, 0, 1, 0};
     if (index > 0) step.await = port_bit(exchange_level(work, levels, index - 1));
     if (index == levels) {
@@ -80,10 +89,10 @@ PORTABLE struct move exchange_reduce_move(const struct work *work, const struct 
     return move;
 }
 
-PORTABLE struct move exchange_move(const struct work *work, const struct route *route,
-                                   uint64_t piece, int index, int j) {
-    return work->kind == KIND_ALL_GATHER ? exchange_gather_move(work, route, piece, index, j)
-                                         : exchange_reduce_move(work, route, piece, index, j);
+PORTABLE struct move exchange_move(const struct cursor *at, int j) {
+    return at->work->kind == KIND_ALL_GATHER
+               ? exchange_gather_move(at->work, at->route, at->piece, at->index, j)
+               : exchange_reduce_move(at->work, at->route, at->piece, at->index, j);
 }
 
 #endif

@@ -1,5 +1,6 @@
 #include "collectives/routes.h"
-#include "collectives/patterns.h"
+#include "collectives/pattern_ring.h"
+#include "collectives/pattern_tree.h"
 
 static void find_tree_place(struct route *route, const int *parents) {
     int children = 0;
@@ -16,17 +17,21 @@ static void find_ring_place(struct route *route, const int *order, int position)
     route->neighbours[RING_NEXT] = order ? order[next] : next;
 }
 
+static void place_on_rail(struct route *route, const struct plan *plan, int rank) {
+    route->index = plan->host_of[rank];
+    route->size = plan->host_count;
+    route->rail = (int16_t)plan->rail_of[rank];
+    route->rail_count = (int16_t)plan->rail_count;
+    route->ranks = plan->rails;
+}
+
 static void find_rail_routes(struct route *routes, const struct plan *plan, int rank) {
-    for (struct route *route = routes + RAIL_TREES; route <= routes + RAIL_RING; route++) {
-        route->index = plan->host_of[rank];
-        route->size = plan->host_count;
-        route->rail = (int16_t)plan->rail_of[rank];
-        route->rail_count = (int16_t)plan->rail_count;
-        route->ranks = plan->rails;
+    for (int tree = 0; tree < TREE_COUNT; tree++) {
+        place_on_rail(&routes[ROUTE_RAIL_TREES + tree], plan, rank);
+        find_tree_place(&routes[ROUTE_RAIL_TREES + tree], plan->host_parents[tree]);
     }
-    for (int tree = 0; tree < TREE_COUNT; tree++)
-        find_tree_place(&routes[RAIL_TREES + tree], plan->host_parents[tree]);
-    find_ring_place(&routes[RAIL_RING], NULL, plan->host_of[rank]);
+    place_on_rail(&routes[ROUTE_RAIL], plan, rank);
+    find_ring_place(&routes[ROUTE_RAIL], NULL, plan->host_of[rank]);
 }
 
 void routes_find(struct route *routes, const struct plan *plan, int rank) {
@@ -34,20 +39,21 @@ void routes_find(struct route *routes, const struct plan *plan, int rank) {
         routes[i] =
             (struct route){.index = rank, .size = plan->nranks, .neighbours = {-1, -1, -1, -1}};
     for (int tree = 0; tree < TREE_COUNT; tree++)
-        find_tree_place(&routes[WORLD_TREES + tree], plan->parents[tree]);
+        find_tree_place(&routes[ROUTE_WORLD_TREES + tree], plan->parents[tree]);
     for (int ring = 0; ring < plan->ring_count; ring++) {
-        struct route *route = &routes[WORLD_RINGS + ring];
+        struct route *route = &routes[ROUTE_WORLD_RINGS + ring];
         route->ranks = plan_ring(plan, ring);
         find_ring_place(route, route->ranks, plan_ring_position(plan, ring, rank));
     }
     if (plan->rail_count) find_rail_routes(routes, plan, rank);
     int width = plan->chain_width;
-    routes[CHAIN_ROUTE] = (struct route){.index = rank / width,
-                                         .size = plan->nranks / width,
-                                         .position = rank % width,
-                                         .rail = (int16_t)(width > 1 ? plan->rail_of[rank] : 0),
-                                         .rail_count = (int16_t)width,
-                                         .ranks = width > 1 ? plan->rails : NULL};
+    routes[ROUTE_RANK_ORDER] =
+        (struct route){.index = rank / width,
+                       .size = plan->nranks / width,
+                       .position = rank % width,
+                       .rail = (int16_t)(width > 1 ? plan->rail_of[rank] : 0),
+                       .rail_count = (int16_t)width,
+                       .ranks = width > 1 ? plan->rails : NULL};
 }
 
 /* The bit of the port that leads to `root`: the child whose subtree has it, else the parent. */
@@ -60,9 +66,10 @@ static uint8_t toward_root(const struct route *route, const int *parents, int ro
 }
 
 void routes_point_to_root(const struct route *routes, const struct plan *plan, struct work *work) {
-    if (work->pattern != PATTERN_TREE || work->kind == KIND_ALL_REDUCE) return;
+    if (!route_is_tree(work->route) || work->kind == KIND_ALL_REDUCE) return;
     for (int tree = 0; tree < TREE_COUNT; tree++)
         work->toward_root[tree] = toward_root(
-            &routes[(work->staged ? RAIL_TREES : WORLD_TREES) + tree],
-            work->staged ? plan->host_parents[tree] : plan->parents[tree], work->root_index);
+            &routes[work->route + tree],
+            work->route == ROUTE_RAIL_TREES ? plan->host_parents[tree] : plan->parents[tree],
+            work->root_index);
 }

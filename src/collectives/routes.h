@@ -1,11 +1,18 @@
-/* A rank's places in the rings and trees of its groups. */
+/* Builds a rank's table of routes: its positions in the plan's groups, rings and trees. */
 #ifndef COMM_COLLECTIVES_ROUTES_H
 #define COMM_COLLECTIVES_ROUTES_H
 
-#include "collectives/work.h"
+#include "collectives/step.h"
 #include "topology/plan.h"
 
-static inline int routes_count(const struct plan *plan) { return WORLD_RINGS + plan->ring_count; }
+static inline int routes_count(const struct plan *plan) {
+    return ROUTE_WORLD_RINGS + plan->ring_count;
+}
+
+/* The number of routes of one kind, which channels take in turn. */
+static inline int routes_of_kind(const struct plan *plan, enum route_kind kind) {
+    return route_is_tree(kind) ? TREE_COUNT : kind == ROUTE_WORLD_RINGS ? plan->ring_count : 1;
+}
 
 /* Fills routes_count routes, which borrow from the plan. */
 void routes_find(struct route *routes, const struct plan *plan, int rank);
@@ -16,7 +23,7 @@ static inline const struct route *routes_of_work(const struct route *routes,
     return &routes[route_index(work, channel, plan->ring_count)];
 }
 
-/* Completes a work that has been cut with what differs between the ranks. */
+/* Sets toward_root, which differs between the ranks, in a work that has been partitioned. */
 void routes_point_to_root(const struct route *routes, const struct plan *plan, struct work *work);
 
 #endif

@@ -1,4 +1,4 @@
-/* Hierarchical collectives: any pattern along the rails, between two direct stages within the host.
+/* Hierarchical collectives: a pattern along the rails, between two direct stages within the host.
  * Shared with kernels.
  *
  * Each chunk of the pattern has a part for every rail, and the pattern sees a host as one member.
@@ -7,97 +7,144 @@
  * host, which gathers them. So data goes from slot to slot with no stop between the stages, and the
  * stages of one piece run while the network carries the piece before.
  *
- * The first HOST_PORTS ports are the host's ranks, by rail, and the pattern's follow. */
+ * The ports of the host's ranks replace the pattern's own port, and ports give the order of a fold.
+ * By rail, the host's ranks have the first HOST_PORTS ports, and the pattern's ports follow. In
+ * rank order they start at port 1, so that a partial sum on port 0 is folded first; the pattern
+ * then keeps its port numbers, and must leave room for the host. Functions take `in_rank_order`
+ * apart from the work, so that it is a constant in a kernel.
+ *
+ * A one-shot all-reduce needs its host's sum twice: to send it, and to fold it with the other
+ * hosts' sums in the same order as they do. It keeps that sum in a stash, a slot without a link,
+ * which lies behind the pattern's own port. */
 #ifndef COMM_COLLECTIVES_STAGES_H
 #define COMM_COLLECTIVES_STAGES_H
 
-#include "collectives/patterns.h"
+#include "collectives/step.h"
 
 enum { HOST_PORTS = 16 };
 enum stage { STAGE_SCATTER, STAGE_RAIL, STAGE_GATHER, STAGE_COUNT };
 
-/* A one-shot all-reduce needs its host's sum twice: to send, and to fold with the others' as they
- * will. The port of its own host is therefore a stash, a slot with no link. */
-PORTABLE bool stages_have_stash(const struct work *work) {
-    return work->pattern == PATTERN_ONE_SHOT && work->kind == KIND_ALL_REDUCE;
+PORTABLE int stages_first_host_port(bool in_rank_order) { return in_rank_order ? 1 : 0; }
+PORTABLE int stages_first_pattern_port(bool in_rank_order) {
+    return in_rank_order ? 0 : HOST_PORTS;
 }
 
-/* The rank behind a port, or -1. Behind the stash is the own rank. */
-PORTABLE int stages_peer(const struct work *work, const struct route *route, int port,
-                         bool sending) {
-    int host = route->index, rail = port;
-    if (port < HOST_PORTS && (port >= route->rail_count || port == route->rail)) return -1;
-    if (port >= HOST_PORTS) {
-        rail = route->rail;
-        if (!stages_have_stash(work) || port - HOST_PORTS != host)
-            host = pattern_peer(work->pattern, route, port - HOST_PORTS, sending);
+PORTABLE bool stages_is_host_port(int port, bool in_rank_order) {
+    return (uint32_t)(port - stages_first_host_port(in_rank_order)) < HOST_PORTS;
+}
+
+/* A rank's local index is its place in the order in which its host folds. */
+PORTABLE int stages_local_index(const struct route *route, bool in_rank_order) {
+    return in_rank_order ? route->position : route->rail;
+}
+
+PORTABLE int stages_own_port(const struct route *route, bool in_rank_order) {
+    return stages_first_host_port(in_rank_order) + stages_local_index(route, in_rank_order);
+}
+
+PORTABLE uint32_t stages_local_bit(int local_index, bool in_rank_order) {
+    return port_bit(stages_first_host_port(in_rank_order) + local_index);
+}
+
+/* The ports of all ranks of the host, this one included. */
+PORTABLE uint32_t stages_host_ports(const struct route *route, bool in_rank_order) {
+    return (port_bit(route->rail_count) - 1) << stages_first_host_port(in_rank_order);
+}
+
+/* Entry `index` of plan.rails. In rank order a member may be a single rank, which has no rails. */
+PORTABLE int stages_rank_at(const struct route *route, int index, bool in_rank_order) {
+    return in_rank_order && route->rail_count == 1 ? index : route->ranks[index];
+}
+
+/* The rank behind a port, or -1. For a port of the pattern's, the caller gives the `member` that
+ * the pattern has there. The own rank is behind the stash. */
+PORTABLE int stages_peer(const struct work *work, const struct route *route, int port, int member,
+                         bool in_rank_order) {
+    int rail = route->rail;
+    if (stages_is_host_port(port, in_rank_order)) {
+        int local = port - stages_first_host_port(in_rank_order);
+        if (local >= route->rail_count || local == stages_local_index(route, in_rank_order))
+            return -1;
+        if (in_rank_order) return route->index * route->rail_count + local;
+        member = route->index;
+        rail = local;
+    } else if (!in_rank_order && work->has_stash && port - HOST_PORTS == route->index) {
+        member = route->index;
     }
-    return host < 0 ? -1 : route->ranks[host * route->rail_count + rail];
+    return member < 0 ? -1
+                      : stages_rank_at(route, member * route->rail_count + rail, in_rank_order);
 }
 
-/* Both strands of a tree talk to the host in both directions, so the second borrows the links of a
- * channel from the upper half, which trees leave alone. */
-PORTABLE int stages_link_channel(int port, int channel, int strand, int channels) {
-    return port < HOST_PORTS ? channel + strand * (channels / 2) : channel;
+/* The channel whose link a port uses. Both directions of a tree send to and receive from the
+ * host's ranks, so the second borrows links from the upper half of the channels, which trees do not
+ * use. Only stages by rail can have two directions. */
+PORTABLE int stages_link_channel(int port, int channel, int direction, int channels) {
+    return port < HOST_PORTS ? channel + direction * (channels / 2) : channel;
 }
 
-PORTABLE uint32_t stages_host(const struct route *route) { return port_bit(route->rail_count) - 1; }
-
-/* The ranks of the host whose inputs make up the part of `rail`. */
-PORTABLE uint32_t stages_sources(const struct work *work, const struct route *route, int rail) {
-    if (work->kind == KIND_ALL_GATHER) return port_bit(rail);
-    return work->kind == KIND_BROADCAST ? port_bit(work->root_rail) : stages_host(route);
+/* The ports of the host's ranks whose inputs make up the part that rank `local` folds. */
+PORTABLE uint32_t stages_sources(const struct cursor *at, int local, bool in_rank_order) {
+    if (at->work->kind == KIND_ALL_GATHER) return stages_local_bit(local, in_rank_order);
+    return at->work->kind == KIND_BROADCAST ? stages_local_bit(at->work->root_local, in_rank_order)
+                                            : stages_host_ports(at->route, in_rank_order);
 }
 
-/* Those whose outputs get it from there. A broadcast's root fills its own as it scatters. */
-PORTABLE uint32_t stages_targets(const struct work *work, const struct route *route, int rail) {
-    if (work->kind == KIND_REDUCE_SCATTER) return port_bit(rail);
-    if (work->kind == KIND_REDUCE) return port_bit(work->root_rail);
-    bool came_from_root =
-        work->kind == KIND_BROADCAST && route->index == work->root_index && rail != work->root_rail;
-    return stages_host(route) & ~(came_from_root ? port_bit(work->root_rail) : 0);
+/* The ports of the host's ranks that get that part's result. The root of a broadcast needs none of
+ * the other ranks' parts, since it fills its output as it scatters. */
+PORTABLE uint32_t stages_targets(const struct cursor *at, int local, bool in_rank_order) {
+    const struct work *work = at->work;
+    uint32_t root = stages_local_bit(work->root_local, in_rank_order);
+    if (work->kind == KIND_REDUCE_SCATTER) return stages_local_bit(local, in_rank_order);
+    if (work->kind == KIND_REDUCE) return root;
+    bool came_from_root = work->kind == KIND_BROADCAST && at->route->index == work->root_index &&
+                          local != work->root_local;
+    return stages_host_ports(at->route, in_rank_order) & ~(came_from_root ? root : 0);
 }
 
-/* As many moves of one step of the pattern as a slot within the host has room for. */
+/* A batch is as many moves of one step of the pattern as a slot within the host has room for. */
 struct stage_batch {
-    struct step rail;          /* the pattern's step, in the ports of the stages */
-    struct move first;         /* the pattern's move that the batch begins with */
-    uint32_t count;            /* of moves; zero if this rank has no part in the step */
-    uint32_t sources, targets; /* the ports that stand for the member's input and output, or none */
+    struct step rail;  /* the pattern's step, with its ports renumbered */
+    struct move first; /* the pattern's move that the batch begins with */
+
+    uint32_t count;            /* the number of moves; zero if this rank has no part in the step */
+    uint32_t sources, targets; /* These ports replace the member's input and output. */
+    bool in_rank_order;
 };
 
-PORTABLE struct stage_batch stages_batch(const struct cursor *at) {
+/* The cursor's batch, given the pattern's step, its move at->first_move, and its own port. */
+PORTABLE struct stage_batch stages_batch(const struct cursor *at, struct step step,
+                                         struct move first, int own_port, bool in_rank_order) {
     const struct work *work = at->work;
-    const struct route *route = at->route;
-    struct stage_batch batch;
-    batch.first = pattern_move(at, at->first_move);
-    batch.rail = pattern_step(at, batch.first);
-    batch.rail.await <<= HOST_PORTS;
-    batch.rail.release <<= HOST_PORTS;
-    batch.rail.fill <<= HOST_PORTS;
-    batch.rail.send <<= HOST_PORTS;
-    uint32_t left = batch.rail.moves - at->first_move,
-             own = port_bit(pattern_own_port(work->pattern, route));
-    batch.count = left < work->batch ? left : work->batch;
-    bool is_stashed = stages_have_stash(work) && at->index > 0;
-    batch.sources =
-        batch.first.from & own && !is_stashed ? stages_sources(work, route, route->rail) : 0;
-    batch.targets = batch.first.to & own ? stages_targets(work, route, route->rail) : 0;
+    int shift = stages_first_pattern_port(in_rank_order);
+    int local = stages_local_index(at->route, in_rank_order);
+    struct stage_batch batch = {step, first, 0, 0, 0, in_rank_order};
+    batch.rail.await <<= shift;
+    batch.rail.release <<= shift;
+    batch.rail.fill <<= shift;
+    batch.rail.send <<= shift;
+    uint32_t left = step.moves - at->first_move, room = in_rank_order ? 1 : work->batch;
+    batch.count = left < room ? left : room;
+    bool is_stashed = !in_rank_order && work->has_stash && at->index > 0;
+    if (first.from & port_bit(own_port) && !is_stashed)
+        batch.sources = stages_sources(at, local, in_rank_order);
+    if (first.to & port_bit(own_port)) batch.targets = stages_targets(at, local, in_rank_order);
     return batch;
 }
 
 /* The step of the cursor's stage. It has no moves if the rank has no part in it. */
 PORTABLE struct step stages_step(const struct cursor *at, const struct stage_batch *batch) {
     const struct route *route = at->route;
-    uint32_t own = port_bit(route->rail), others = stages_host(route) & ~own;
-    int neighbour = wrap(route->rail + 1, route->rail_count);
+    bool in_rank_order = batch->in_rank_order;
+    uint32_t own = port_bit(stages_own_port(route, in_rank_order));
+    uint32_t others = stages_host_ports(route, in_rank_order) & ~own;
+    int neighbour = wrap(stages_local_index(route, in_rank_order) + 1, route->rail_count);
     struct step step = {0, 0, 0, 0, batch->count * at->work->piece_bytes, 0, 0};
     if (batch->count == 0) return step;
     if (at->stage == STAGE_SCATTER) {
-        if (batch->sources && stages_sources(at->work, route, neighbour) & own)
+        if (batch->sources && stages_sources(at, neighbour, in_rank_order) & own)
             step.fill = step.send = others;
     } else if (at->stage == STAGE_GATHER) {
-        if (batch->targets && stages_targets(at->work, route, neighbour) & own)
+        if (batch->targets && stages_targets(at, neighbour, in_rank_order) & own)
             step.await = step.release = others;
     } else {
         bool is_last = at->first_move + batch->count == batch->rail.moves;
@@ -115,48 +162,58 @@ PORTABLE struct step stages_step(const struct cursor *at, const struct stage_bat
     return step;
 }
 
-/* Moves the part of `rail` in the pattern's chunk. */
-PORTABLE struct move stages_part(const struct cursor *at, int chunk, int rail, uint32_t from,
-                                 uint32_t to) {
-    int part = chunk * at->route->rail_count + rail;
-    if (kind_has_chunks(at->work->kind)) part = at->route->ranks[part];
-    return work_move(at->work, part, at->piece, from, to);
+/* Moves the part for `rail` of the piece that the pattern's move `whole` covers. */
+PORTABLE struct move stages_part(const struct cursor *at, struct move whole, int rail,
+                                 uint32_t from, uint32_t to, bool in_rank_order) {
+    int part = whole.chunk * at->route->rail_count + rail;
+    if (kind_has_chunks(at->work->kind)) part = stages_rank_at(at->route, part, in_rank_order);
+    return work_move(at->work, part, whole.piece, from, to);
 }
 
-/* The pattern's own move, with the host in its member's place. `k` is its number in the batch. */
+/* The pattern's move `whole`, the kth of the batch, with the host's ranks in place of the member.
+ */
 PORTABLE struct move stages_rail_move(const struct cursor *at, const struct stage_batch *batch,
-                                      struct move rail, uint32_t k) {
-    uint32_t own = port_bit(pattern_own_port(at->work->pattern, at->route));
-    uint32_t from = rail.from & ~own, to = rail.to & ~own;
-    if (stages_have_stash(at->work)) {
+                                      struct move whole, uint32_t k, int own_port) {
+    uint32_t own = port_bit(own_port), from = whole.from & ~own, to = whole.to & ~own;
+    if (!batch->in_rank_order && at->work->has_stash) {
         from |= at->index > 0 ? own : 0;
         to |= at->index == 0 ? own : 0;
     }
-    struct move move = stages_part(at, rail.chunk, at->route->rail,
-                                   from << HOST_PORTS | (rail.from & own ? batch->sources : 0),
-                                   to << HOST_PORTS | batch->targets);
-    /* Where a move has slots of both kinds on one side, the pattern's offsets already go so. */
+    int shift = stages_first_pattern_port(batch->in_rank_order);
+    struct move move = stages_part(at, whole, at->route->rail,
+                                   from << shift | (whole.from & own ? batch->sources : 0),
+                                   to << shift | batch->targets, batch->in_rank_order);
+    /* Slots within the host hold the batch's pieces one after another. Where a move also has a slot
+     * of the pattern's on the same side, the pattern's offsets follow that rule too. */
     move.from_offset =
-        from ? rail.from_offset : batch->first.from_offset + k * at->work->piece_bytes;
-    move.to_offset = to ? rail.to_offset : batch->first.to_offset + k * at->work->piece_bytes;
-    move.finishes = rail.finishes;
+        from ? whole.from_offset : batch->first.from_offset + k * at->work->piece_bytes;
+    move.to_offset = to ? whole.to_offset : batch->first.to_offset + k * at->work->piece_bytes;
+    move.finishes = whole.finishes;
     return move;
 }
 
-/* Move `j` of that step. Ranks take their peers in different orders, as in the direct patterns. */
-PORTABLE struct move stages_move(const struct cursor *at, const struct stage_batch *batch,
-                                 uint32_t j) {
-    const struct route *route = at->route;
-    uint32_t peers = route->rail_count - 1, own = port_bit(route->rail);
-    uint32_t k = at->stage == STAGE_RAIL ? j : batch->count == 1 ? 0 : j / peers;
-    struct move rail = k == 0 ? batch->first : pattern_move(at, at->first_move + (int)k);
-    if (at->stage == STAGE_RAIL) return stages_rail_move(at, batch, rail, k);
+/* Which move of the batch the stage's move `j` belongs to. */
+PORTABLE uint32_t stages_batch_index(const struct cursor *at, const struct stage_batch *batch,
+                                     uint32_t j) {
+    if (batch->in_rank_order) return 0;
+    return at->stage == STAGE_RAIL ? j : batch->count == 1 ? 0 : j / (at->route->rail_count - 1);
+}
 
-    int peer = wrap(route->rail + 1 + (int)(j - k * peers), route->rail_count);
-    uint32_t outward = port_bit(peer) | (at->work->kind == KIND_BROADCAST ? own : 0);
-    bool scatters = at->stage == STAGE_SCATTER;
-    struct move move = stages_part(at, rail.chunk, peer, scatters ? own : port_bit(peer),
-                                   scatters ? outward : own);
+/* Move `j` of the stage's step, which belongs to the pattern's move `whole`, the kth of the batch.
+ * Ranks take their peers in different orders, so that they do not all write to one at a time. */
+PORTABLE struct move stages_move(const struct cursor *at, const struct stage_batch *batch,
+                                 uint32_t j, struct move whole, uint32_t k, int own_port) {
+    if (at->stage == STAGE_RAIL) return stages_rail_move(at, batch, whole, k, own_port);
+    const struct route *route = at->route;
+    bool in_rank_order = batch->in_rank_order, scatters = at->stage == STAGE_SCATTER;
+    int rail = wrap(route->rail + 1 + (int)(j - k * (route->rail_count - 1)), route->rail_count);
+    int first_rank = route->index * route->rail_count;
+    int local = in_rank_order ? route->ranks[first_rank + rail] - first_rank : rail;
+    uint32_t own = port_bit(stages_own_port(route, in_rank_order));
+    uint32_t peer = stages_local_bit(local, in_rank_order);
+    uint32_t outward = peer | (at->work->kind == KIND_BROADCAST ? own : 0);
+    struct move move = stages_part(at, whole, rail, scatters ? own : peer, scatters ? outward : own,
+                                   in_rank_order);
     move.from_offset = move.to_offset = k * at->work->piece_bytes;
     return move;
 }

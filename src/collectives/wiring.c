@@ -5,20 +5,21 @@
 #include <sys/param.h>
 
 enum {
-    TALK_BYTES = 128,          /* holds an offer, and keeps what follows it aligned */
-    LEAST_PUMPED_BYTES = 4096, /* a page, which a NIC registers whole */
+    NEGOTIATION_BYTES = 128,   /* This holds an offer, and keeps the memory after it aligned. */
+    LEAST_PUMPED_BYTES = 4096, /* A NIC registers whole pages. */
 };
 
 comm_result_t wiring_visit_channel(const struct plan *plan, const struct route *routes,
                                    const struct work *work, int channel, wiring_visitor *visit,
                                    void *context) {
     const struct route *route = routes_of_work(routes, plan, work, channel);
-    for (int strand = 0; strand < pattern_strands(work); strand++)
+    for (int direction = 0; direction < work_directions(work); direction++)
         for (int end = 0; end < 2 * MAX_PORTS; end++) {
-            struct wiring_port port = {work, channel, strand, end / 2, -1, channel, end % 2};
+            struct wiring_port port = {work, channel, direction, end / 2, -1, channel, end % 2};
             port.peer = cursor_peer(work, route, port.port, port.sending);
-            if (work->staged)
-                port.link_channel = stages_link_channel(port.port, channel, strand, plan->channels);
+            if (work->stages == STAGES_BY_RAIL)
+                port.link_channel =
+                    stages_link_channel(port.port, channel, direction, plan->channels);
             if (port.peer >= 0) COMM_TRY(visit(context, &port));
         }
     return COMM_SUCCESS;
@@ -26,16 +27,10 @@ comm_result_t wiring_visit_channel(const struct plan *plan, const struct route *
 
 comm_result_t wiring_visit(const struct wiring *wiring, wiring_visitor *visit, void *context) {
     for (int kind = 0; kind < COLLECTIVE_KINDS; kind++)
-        for (int way = 0; way < 2 * ALGORITHM_COUNT; way++) {
-            const struct algorithm *row = &algorithms[way / 2];
-            struct work work = {.kind = kind,
-                                .algorithm = way / 2,
-                                .latency = way % 2,
-                                .pattern = row->pattern,
-                                .staged = row->staged,
-                                .nics = wiring->plan->most_nics};
-            for (int channel = 0; channel < wiring->choices.channels[kind][way / 2][way % 2];
-                 channel++)
+        for (int i = 0; i < 2 * algorithm_count; i++) {
+            struct work work = {.kind = kind};
+            algorithm_apply(&work, wiring->plan, (struct variant){i / 2, i % 2});
+            for (int channel = 0; channel < wiring->choices.channels[kind][i / 2][i % 2]; channel++)
                 COMM_TRY(wiring_visit_channel(wiring->plan, wiring->routes, &work, channel, visit,
                                               context));
         }
@@ -43,7 +38,7 @@ comm_result_t wiring_visit(const struct wiring *wiring, wiring_visitor *visit, v
 }
 
 static uint32_t power_of_two_from(uint32_t bytes) {
-    return 1U << (32 - __builtin_clz(MAX(bytes, TALK_BYTES) - 1));
+    return 1U << (32 - __builtin_clz(MAX(bytes, NEGOTIATION_BYTES) - 1));
 }
 
 /* Makes a link's slots, or its lines, hold at least `bytes`. */
@@ -63,12 +58,12 @@ static comm_result_t widen(struct wiring *wiring, int peer, int channel, bool se
 
 uint32_t wiring_port_bytes(const struct plan *plan, const struct wiring_port *port) {
     const struct work *work = port->work;
-    if (work->staged && port->port < HOST_PORTS)
-        return work->latency ? plan->local.line_bytes : plan->local.slot_bytes;
-    uint32_t bytes = cut_piece_limit(plan, (struct way){work->algorithm, work->latency});
-    if (work->pattern != PATTERN_EXCHANGE) return bytes;
-    return bytes * (work->staged ? exchange_pieces(plan->host_count, port->port - HOST_PORTS)
-                                 : exchange_pieces(plan->nranks, port->port));
+    const struct algorithm *row = algorithm_of(work);
+    int pattern_port = cursor_pattern_port(work, port->port);
+    if (pattern_port < 0) return work->latency ? plan->local.line_bytes : plan->local.slot_bytes;
+    uint32_t bytes = partition_piece_limit(plan, (struct variant){work->algorithm, work->latency});
+    if (!row->pieces_per_slot) return bytes;
+    return bytes * row->pieces_per_slot(algorithm_members(row, plan), pattern_port);
 }
 
 static comm_result_t add_port(void *context, const struct wiring_port *port) {
@@ -82,12 +77,13 @@ static comm_result_t add_port(void *context, const struct wiring_port *port) {
     return COMM_SUCCESS;
 }
 
-/* Gates and the talk of zero_copy.h pass a few words between every two ranks. */
-static comm_result_t add_talk(struct wiring *wiring) {
-    for (int end = 0; end < 2 * wiring->choices.talk_channels; end++)
+/* Gates and the negotiation of zero_copy.h pass a few words between every two ranks. */
+static comm_result_t add_negotiation_links(struct wiring *wiring) {
+    for (int end = 0; end < 2 * wiring->choices.negotiation_channels; end++)
         for (int peer = 0; peer < wiring->plan->nranks; peer++)
             if (peer != wiring->rank)
-                COMM_TRY(widen(wiring, peer, end / 2, end % 2, wiring->plan->on_gpu, TALK_BYTES));
+                COMM_TRY(
+                    widen(wiring, peer, end / 2, end % 2, wiring->plan->on_gpu, NEGOTIATION_BYTES));
     return COMM_SUCCESS;
 }
 
@@ -98,7 +94,7 @@ static comm_result_t fill(struct wiring *wiring, const struct settings *settings
     routes_find(wiring->routes, plan, wiring->rank);
     COMM_TRY(SYSTEM_ALLOCATE(wiring->sizes, plan->nranks));
     COMM_TRY(wiring_visit(wiring, add_port, wiring));
-    return add_talk(wiring);
+    return add_negotiation_links(wiring);
 }
 
 comm_result_t wiring_create(struct wiring **created, const struct plan *plan,

@@ -1,5 +1,5 @@
-/* Which links a rank has, and how large each is: no more than the chosen ways need. Both ends of a
- * link come to the same size. */
+/* The link plan says which links a rank has and how large each is, which is no more than the chosen
+ * variants need. Both ends of a link arrive at the same size. */
 #ifndef COMM_COLLECTIVES_WIRING_H
 #define COMM_COLLECTIVES_WIRING_H
 
@@ -11,9 +11,10 @@ struct wiring {
     const struct plan *plan;
     int rank;
     struct route *routes;
-    struct fifo_size **sizes; /* by peer, NULL for most; then by channel and direction */
-    uint32_t stash_bytes;     /* on each of the first `stash_channels`; see stages.h */
-    int stash_channels;
+    struct fifo_size *
+        *sizes; /* Indexed by peer, then by 2 * channel + sending. A peer without links has NULL. */
+    uint32_t stash_bytes; /* the size of each stash; see stages.h */
+    int stash_channels;   /* This many of the first channels have a stash. */
 };
 
 comm_result_t wiring_create(struct wiring **created, const struct plan *plan,
@@ -24,10 +25,11 @@ void wiring_destroy(struct wiring *wiring);
  * receives. */
 struct fifo_size wiring_link(const struct wiring *wiring, int peer, int channel, bool sending);
 
-/* One end of a link, as one strand of a way uses it. The peer of a stash is the own rank. */
+/* One end of a link, as one direction of a variant uses it. The peer of a stash is the own rank. */
 struct wiring_port {
-    const struct work *work; /* says which way and collective it is, and no more */
-    int channel, strand, port;
+    const struct work
+        *work; /* Only its kind and the fields of algorithm_apply are sure to be set. */
+    int channel, direction, port;
     int peer, link_channel;
     bool sending;
 };
@@ -42,7 +44,7 @@ comm_result_t wiring_visit_channel(const struct plan *plan, const struct route *
                                    const struct work *work, int channel, wiring_visitor *visit,
                                    void *context);
 
-/* The same for every way that is chosen, on every channel that it uses. */
+/* Visits the ports of every chosen variant, on every channel that it uses. */
 comm_result_t wiring_visit(const struct wiring *wiring, wiring_visitor *visit, void *context);
 
 /* Completes `work`, whose kind, root, scaling and total_bytes are set. */

@@ -1,25 +1,30 @@
-/* How ranks agree, as a collective runs, to work straight on each other's registered buffers.
+/* How ranks agree, while a collective runs, to work directly on each other's registered buffers.
+ * Shared with kernels.
  *
- * Registration is local, so no rank knows beforehand what the others pass. On each channel all
- * ranks exchange offers; if every offer is good, whether they can reach them all; and if so they
- * make their zero_copy_moves on the buffers, and exchange a last word to say that they are done.
- * At the first no, all fall back to the FIFOs.
+ * Registration is local, so no rank knows beforehand which buffers the others pass. There are two
+ * protocols to find out, and each channel runs them for itself.
  *
- * On GPUs a shortcut comes before that, and serves smaller sizes too. Ranks that register alike
- * have the same window ids. So a rank offers at once if it has mapped every peer's windows of its
- * own ids, and equal offers from all prove that all reach all. Any other rank just starts on the
- * FIFOs, and its first slot is its no: the shortcut is for works in which every rank sends before
- * it receives, and costs those without registered buffers nothing. Shared with kernels. */
+ * The negotiation goes through the FIFOs. All ranks first exchange offers, which name their
+ * buffers. If every rank has an offer, they exchange whether they can reach all those buffers. If
+ * so, they make their zero_copy_moves, and exchange a done flag. As soon as one rank says no, all
+ * fall back to the algorithm's usual steps.
+ *
+ * On GPUs the handshake comes first, and also serves smaller sizes. Ranks that register their
+ * buffers in the same order have the same window ids. So a rank makes an offer only if it has
+ * mapped every peer's windows with its own ids, and equal offers from all ranks prove that all
+ * reach all. Any other rank starts sending on the FIFO, which tells the others to do the same. The
+ * handshake therefore needs an algorithm in which every rank sends before it receives, and it costs
+ * nothing for ranks without registered buffers. */
 #ifndef COMM_COLLECTIVES_ZERO_COPY_H
 #define COMM_COLLECTIVES_ZERO_COPY_H
 
 #include "collectives/pattern_direct.h"
 #include <stddef.h>
 
-/* Regions that one rank can have on offer. */
+/* One rank can offer this many registered regions at a time. */
 enum { MAX_WINDOWS = 128 };
 
-/* A peer's region as this rank has mapped it. An id is never used twice, and zero is none. */
+/* A peer's region as this rank has mapped it. An id is never used twice, and zero means none. */
 struct __attribute__((aligned(16))) window {
     uint64_t id;
     char *base;
@@ -29,7 +34,7 @@ struct window_place {
     uint64_t id, offset;
 };
 
-/* What goes into the slots, in every exchange. */
+/* A rank's buffers, and whether it agrees to zero-copy so far. */
 struct __attribute__((aligned(16))) offer {
     struct window_place input, output;
     uint64_t yes, padding;
@@ -39,7 +44,7 @@ PORTABLE bool work_may_offer(const struct work *work) {
     return work->negotiates || work->tries_shortcut;
 }
 
-/* In a table of MAX_WINDOWS for each rank. */
+/* The index of a window in a table that has MAX_WINDOWS entries for each rank. */
 PORTABLE size_t window_index(int rank, uint64_t id) {
     return (size_t)rank * MAX_WINDOWS + id % MAX_WINDOWS;
 }
@@ -56,10 +61,10 @@ PORTABLE uint64_t zero_copy_stride(const struct work *work, const struct route *
     return (uint64_t)work->channels * (work->has_chunks ? 1 : route->size);
 }
 
-/* Ports are ranks, and stand for their buffers. */
+/* In this move, port r stands for the buffers of rank r. */
 PORTABLE struct move zero_copy_move(const struct work *work, const struct route *route,
                                     uint64_t piece) {
-    return direct_move(work, route, direct_own_chunk(work, route), piece, 0);
+    return direct_phase_move(work, route, direct_own_chunk(work, route), piece, 0);
 }
 
 #endif

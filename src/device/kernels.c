@@ -4,7 +4,7 @@
 #include <stdio.h>
 #include <string.h>
 
-/* Stands for the images in a build without them. Only a simulated driver accepts one. */
+/* This stands for the images in a build without them. Only a simulated driver accepts one. */
 #ifndef KERNEL_PLACEHOLDER
 #define KERNEL_PLACEHOLDER ""
 #endif
@@ -18,50 +18,51 @@
 #define EMBED(name)                                                                                \
     __asm__(".pushsection .rodata\n.balign 64\n.hidden " #name "_image\n" #name "_image:\n"        \
             ".incbin \"" KERNEL_IMAGES "/" #name ".fatbin\"\n.popsection");                        \
-    extern const char name##_image[] __attribute__((visibility("hidden")))
+    extern const char name##_image[] __attribute__((visibility("hidden")));
 #else
-#define EMBED(name) static const char name##_image[] = KERNEL_PLACEHOLDER
+#define EMBED(name) static const char name##_image[] = KERNEL_PLACEHOLDER;
 #endif
 
-EMBED(ring);
-EMBED(tree);
-EMBED(direct);
-EMBED(small_direct);
-EMBED(tiny_direct);
-EMBED(send_recv);
-EMBED(probe);
-EMBED(exchange);
-EMBED(stages);
-EMBED(chain);
-EMBED(mark);
+/* The build defines this list from the names of the files in kernels/. */
+FOR_EACH_KERNEL_FILE(EMBED)
 
-/* Kernels are named ncclKernel_libcomm_file_protocol_type. */
-static const struct source {
-    const char *name, *image;
-    bool protocols[2], typed;
-} sources[KERNEL_FILES] = {
-    {"ring", ring_image, {true, true}, true},
-    {"tree", tree_image, {true, true}, true},
-    {"exchange", exchange_image, {true, true}, true},
-    {"direct", direct_image, {true, true}, true},
-    {"small_direct", small_direct_image, {false, true}, true},
-    {"tiny_direct", tiny_direct_image, {false, true}, true},
-    {"stages", stages_image, {true, true}, true},
-    {"chain", chain_image, {true, false}, true},
-    {"send_recv", send_recv_image, {true, true}, false},
-    {"probe", probe_image, {true, false}, false},
-    {"mark", mark_image, {true, false}, false},
+#define SOURCE(name) {#name, name##_image},
+static const struct source { const char *name, *image; } sources[] = {FOR_EACH_KERNEL_FILE(SOURCE)};
+
+enum { FILE_COUNT = sizeof sources / sizeof *sources };
+_Static_assert((int)FILE_COUNT <= (int)MAX_KERNEL_FILES, "raise MAX_KERNEL_FILES");
+
+/* A file defines ncclKernel_libcomm_FILE_PROTOCOL_TYPE for both protocols and every type, unless it
+ * is listed here. */
+static const struct contents {
+    const char *name;
+    bool has_bandwidth, has_latency;
+    bool has_types; /* Otherwise it has only uint8. */
+} partial_files[] = {
+    {"chain", true, false, true},       {"small_direct", false, true, true},
+    {"tiny_direct", false, true, true}, {"send_recv", true, true, false},
+    {"probe", true, false, false},      {"trace_marker", true, false, false},
 };
+
+static bool has_kernel(const char *file, bool latency, int type) {
+    for (size_t i = 0; i < sizeof partial_files / sizeof *partial_files; i++) {
+        const struct contents *contents = &partial_files[i];
+        if (strcmp(contents->name, file) == 0)
+            return (latency ? contents->has_latency : contents->has_bandwidth) &&
+                   (contents->has_types || type == COMM_UINT8);
+    }
+    return true;
+}
 
 /* Overlapped launches need Hopper's instructions, and this driver to be captured in graphs. */
 enum { OVERLAP_PTX_VERSION = 90, OVERLAP_DRIVER_VERSION = 12030 };
 
-bool kernels_are_built(void) { return ring_image[0] != 0; }
+bool kernels_are_built(void) { return sources->image[0] != 0; }
 
 const struct kernel_file *kernels_find(const struct kernels *kernels, const char *name) {
-    int index = 0;
-    while (strcmp(sources[index].name, name) != 0) index++;
-    return &kernels->files[index];
+    for (int index = 0; index < FILE_COUNT; index++)
+        if (strcmp(sources[index].name, name) == 0) return &kernels->files[index];
+    return NULL;
 }
 
 /* Machine code runs under any driver of its toolkit's major version, or of a later one. */
@@ -97,13 +98,13 @@ static comm_result_t load_file(struct kernels *kernels, int index) {
     COMM_TRY(load_module(&file->module, source->image));
     for (int latency = 0; latency < 2; latency++)
         for (int type = 0; type < TYPE_COUNT; type++) {
-            if (!source->protocols[latency] || (!source->typed && type != COMM_UINT8)) continue;
+            if (!has_kernel(source->name, latency, type)) continue;
             char name[96];
             snprintf(name, sizeof name, "ncclKernel_libcomm_%s_%s_%s", source->name,
                      latency ? "latency" : "bandwidth", type_name(type));
             cuda_function_t *function = &file->functions[latency][type];
             CUDA_TRY(module_function, function, file->module, name);
-            int ptx_version; /* asking for it also forces the load */
+            int ptx_version; /* Asking for it also forces the kernel to load. */
             CUDA_TRY(function_attribute, &ptx_version, CUDA_FUNCTION_PTX_VERSION, *function);
             if (ptx_version < OVERLAP_PTX_VERSION) kernels->overlap = false;
         }
@@ -116,9 +117,9 @@ comm_result_t kernels_load(struct kernels *kernels) {
     COMM_TRY(check_driver(driver_version));
     *kernels = (struct kernels){.overlap = driver_version >= OVERLAP_DRIVER_VERSION};
     comm_result_t result = COMM_SUCCESS;
-    for (int index = 0; index < KERNEL_FILES && result == COMM_SUCCESS; index++)
+    for (int index = 0; index < FILE_COUNT && result == COMM_SUCCESS; index++)
         result = load_file(kernels, index);
-    for (int index = 0; index < KERNEL_FILES && result != COMM_SUCCESS; index++)
+    for (int index = 0; index < FILE_COUNT && result != COMM_SUCCESS; index++)
         if (kernels->files[index].module) cuda.module_unload(kernels->files[index].module);
     return result;
 }

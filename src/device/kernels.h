@@ -11,14 +11,14 @@ struct kernel_file {
     cuda_function_t functions[2][TYPE_COUNT]; /* by work.latency and type */
 };
 
-enum { KERNEL_FILES = 11 };
+enum { MAX_KERNEL_FILES = 24 };
 
 struct kernels {
-    struct kernel_file files[KERNEL_FILES];
-    bool overlap; /* a launch may begin while the kernel before it ends */
+    struct kernel_file files[MAX_KERNEL_FILES];
+    bool overlap; /* A kernel may start before the previous one has ended. */
 };
 
-/* By the name of the file, which must be one. */
+/* `name` is that of a file in kernels/, without ".cu". The result is NULL if there is none. */
 const struct kernel_file *kernels_find(const struct kernels *kernels, const char *name);
 
 bool kernels_are_built(void);

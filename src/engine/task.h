@@ -2,6 +2,7 @@
 #ifndef COMM_ENGINE_TASK_H
 #define COMM_ENGINE_TASK_H
 
+#include "collectives/transfer.h"
 #include "collectives/work.h"
 #include "engine/view.h"
 

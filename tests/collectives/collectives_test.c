@@ -19,9 +19,9 @@ enum { OP_COUNT = COMM_AVG + 1, TRIALS_PER_BATCH = 12, LIMIT_S = 300 };
 
 static const int rank_counts[] = {1, 2, 3, 4, 5, 6, 7, 8};
 
-static const struct way {
+static const struct variant {
     const char *algorithm, *protocol;
-} ways[] = {
+} variants[] = {
     {"auto", ""},
     {"reproducible", ""},
     {"ring", "bandwidth"},
@@ -40,7 +40,7 @@ struct round {
     struct batch *batch;
     comm_t comm;
     int nranks;
-    int turn; /* differs by one between the rank counts of a way */
+    int turn; /* differs by one between the rank counts of a variant */
     uint64_t random;
 };
 
@@ -49,12 +49,12 @@ struct sweep {
     enum job_mode mode;
     const char *transport; /* or the library's choice */
     int hosts; /* processes are dealt onto this many as host_of says; threads in order */
-    int every; /* takes one in this many of the pairs of way and rank count */
+    int every; /* takes one in this many of the pairs of variant and rank count */
     int ranks; /* only this rank count, or any */
     size_t batch_bytes;
     bool all_blocks; /* else some rounds get two, so that small messages wrap their FIFOs */
     bool needs_gpu;
-    bool only_stages; /* and all of those rounds, whatever the effort */
+    bool only_hierarchical; /* and all of those rounds, whatever the effort */
 };
 
 static size_t awkward_count(uint64_t *random, comm_type_t type) {
@@ -132,40 +132,42 @@ static void graph_replays(struct round *round) {
     batch_clear(batch);
 }
 
-/* At random, unless the way needs hosts of equal size: then in turn, to as many as divide evenly.
- * A chain has stages where they are dealt in runs.
+/* At random, unless the variant needs hosts of equal size: then in turn, to as many as divide
+ * evenly. A chain has stages where they are dealt in runs.
  */
-static int host_of(const struct round *round, const struct sweep *sweep, const struct way *way) {
+static int host_of(const struct round *round, const struct sweep *sweep,
+                   const struct variant *variant) {
     int rank = round->batch->rank->index, hosts = sweep->hosts;
-    if (strcmp(way->algorithm, "chain") == 0 && round->nranks % hosts == 0)
+    if (strcmp(variant->algorithm, "chain") == 0 && round->nranks % hosts == 0)
         return rank / (round->nranks / hosts);
-    if (strcmp(way->algorithm, "hierarchical") != 0)
+    if (strcmp(variant->algorithm, "hierarchical") != 0)
         return (int)(rank ? random_at(round->random + rank) % hosts : 0);
     while (round->nranks % hosts) hosts = hosts > 2 && round->nranks % 2 == 0 ? 2 : round->nranks;
     return rank % hosts;
 }
 
-static void run_round(struct round *round, const struct sweep *sweep, const struct way *way) {
+static void run_round(struct round *round, const struct sweep *sweep,
+                      const struct variant *variant) {
     struct rank *rank = round->batch->rank;
-    bool reproducible = strcmp(way->algorithm, "reproducible") == 0;
+    bool reproducible = strcmp(variant->algorithm, "reproducible") == 0;
     bool few_blocks = random_next(&round->random) % 2 && !sweep->all_blocks;
     char settings[256];
     int length = snprintf(settings, sizeof settings,
                           "COMM_ALGO=%s COMM_PROTO=%s COMM_REPRODUCIBLE=%d COMM_MAX_BLOCKS=%s",
-                          *way->protocol ? way->algorithm : "", way->protocol, reproducible,
-                          few_blocks ? "2" : "");
+                          *variant->protocol ? variant->algorithm : "", variant->protocol,
+                          reproducible, few_blocks ? "2" : "");
     if (sweep->transport)
         length += snprintf(settings + length, sizeof settings - length, " COMM_TRANSPORT=%s",
                            sweep->transport);
     if (sweep->hosts && sweep->mode == JOB_PROCESSES)
         snprintf(settings + length, sizeof settings - length, " COMM_HOST_ID=host%d",
-                 host_of(round, sweep, way));
+                 host_of(round, sweep, variant));
     rank_note("%s: joining %d ranks", settings, round->nranks);
     rank_set_environment(rank, settings);
 
     round->batch->context = settings;
-    round->batch->in_rank_order = reproducible || strcmp(way->algorithm, "direct") == 0 ||
-                                  strcmp(way->algorithm, "chain") == 0;
+    round->batch->in_rank_order = reproducible || strcmp(variant->algorithm, "direct") == 0 ||
+                                  strcmp(variant->algorithm, "chain") == 0;
     round->comm = rank_connect(rank, round->nranks, NULL);
     sweep->run(round);
     rank_note("%s: leaving %d ranks", settings, round->nranks);
@@ -179,20 +181,20 @@ static void eager_then_graphs(struct round *round) {
 }
 
 /* Less effort thins the rounds out as well as shortening them; more effort runs them all. */
-static bool is_wanted(const struct sweep *sweep, int way, int size) {
+static bool is_wanted(const struct sweep *sweep, int variant, int size) {
     bool has_protocols =
         option_on_gpu() && !(sweep->transport && strcmp(sweep->transport, "tcp") == 0);
     bool has_hosts = sweep->hosts || getenv("TEST_NAMESPACES");
-    bool has_stages = strcmp(ways[way].algorithm, "hierarchical") == 0;
-    bool may_have_stages = strcmp(ways[way].algorithm, "chain") == 0;
-    if (has_stages ? !has_hosts : sweep->only_stages && !may_have_stages) return false;
-    if (strcmp(ways[way].protocol, "latency") == 0 && !has_protocols) return false;
-    if (!option_allows("TEST_ALGO", ways[way].algorithm)) return false;
+    bool has_stages = strcmp(variants[variant].algorithm, "hierarchical") == 0;
+    bool may_have_stages = strcmp(variants[variant].algorithm, "chain") == 0;
+    if (has_stages ? !has_hosts : sweep->only_hierarchical && !may_have_stages) return false;
+    if (strcmp(variants[variant].protocol, "latency") == 0 && !has_protocols) return false;
+    if (!option_allows("TEST_ALGO", variants[variant].algorithm)) return false;
     if (!option_allows_ranks(rank_counts[size])) return false;
     if (sweep->ranks && sweep->ranks != rank_counts[size]) return false;
-    if (getenv("TEST_RANKS") || option_scaled(100) > 100 || sweep->only_stages) return true;
+    if (getenv("TEST_RANKS") || option_scaled(100) > 100 || sweep->only_hierarchical) return true;
     int every = sweep->every * (option_scaled(100) < 50 ? 3 : 1);
-    int pair = way * COUNT_OF(rank_counts) + size;
+    int pair = variant * COUNT_OF(rank_counts) + size;
     return (pair + sweep->mode + option_number("TEST_SEED", 1)) % every == 0;
 }
 
@@ -200,11 +202,11 @@ static void sweep_on_rank(struct rank *rank) {
     const struct sweep *sweep = rank->argument;
     struct batch *batch = batch_create(rank, sweep->batch_bytes ? sweep->batch_bytes : 8 * MIB);
     uint64_t seed = random_at(option_number("TEST_SEED", 1) * 3 + sweep->mode);
-    for (int way = 0; way < COUNT_OF(ways); way++) {
+    for (int variant = 0; variant < COUNT_OF(variants); variant++) {
         for (int size = 0; size < COUNT_OF(rank_counts); size++) {
-            struct round round = {batch, NULL, rank_counts[size], way + size,
-                                  random_at(seed + way) + size};
-            if (is_wanted(sweep, way, size)) run_round(&round, sweep, &ways[way]);
+            struct round round = {batch, NULL, rank_counts[size], variant + size,
+                                  random_at(seed + variant) + size};
+            if (is_wanted(sweep, variant, size)) run_round(&round, sweep, &variants[variant]);
         }
     }
     batch_destroy(batch);
@@ -362,11 +364,11 @@ int main(void) {
         SWEEP(hosts_of_one_thread_match_the_reference, every_type_and_operator, JOB_ONE_THREAD,
               .hosts = 4, .every = 4),
         SWEEP(four_hosts_of_two_ranks, every_type_and_operator, JOB_THREADS, .hosts = 4, .ranks = 8,
-              .every = 1, .only_stages = true),
+              .every = 1, .only_hierarchical = true),
         SWEEP(large_messages_wrap_every_stage, large_messages, JOB_PROCESSES, .hosts = 3,
-              .ranks = 6, .every = 1, .batch_bytes = 48 * MIB, .only_stages = true),
+              .ranks = 6, .every = 1, .batch_bytes = 48 * MIB, .only_hierarchical = true),
         SWEEP(stages_cross_hosts_without_mapped_memory, every_type_and_operator, JOB_THREADS,
-              .transport = "tcp", .hosts = 2, .ranks = 4, .every = 1, .only_stages = true),
+              .transport = "tcp", .hosts = 2, .ranks = 4, .every = 1, .only_hierarchical = true),
         SWEEP(large_messages_wrap_every_fifo, large_messages, JOB_THREADS, .every = 6,
               .batch_bytes = 48 * MIB, .all_blocks = true),
         SWEEP(large_messages_cross_tcp, large_messages, JOB_THREADS, .transport = "tcp", .ranks = 3,

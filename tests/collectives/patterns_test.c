@@ -1,6 +1,7 @@
 /* Every algorithm passes the symbolic checker on real plans, and planted bugs do not. */
 
 #include "base/types.h"
+#include "collectives/pattern_ring.h"
 #include "support/checker.h"
 #include "support/options.h"
 #include "support/reference.h"
@@ -65,13 +66,13 @@ static void destroy_cluster(struct cluster *cluster) {
     free(cluster->routes);
 }
 
-static bool can_run(const struct plan *plan, enum kind kind, struct way way) {
-    const struct algorithm *row = &algorithms[way.algorithm];
-    return row->kinds >> kind & 1 && row->can_run(plan) && cut_piece_limit(plan, way);
+static bool can_run(const struct plan *plan, enum kind kind, struct variant variant) {
+    const struct algorithm *row = &algorithms[variant.algorithm];
+    return row->kinds >> kind & 1 && row->can_run(plan) && partition_piece_limit(plan, variant);
 }
 
 static struct checked_operation operation_on(const struct cluster *cluster, enum kind kind,
-                                             struct way way, uint64_t total_bytes) {
+                                             struct variant variant, uint64_t total_bytes) {
     int nranks = cluster->plan->nranks;
     if (kind_has_chunks(kind)) total_bytes = (total_bytes + nranks - 1) / nranks * nranks;
     return (struct checked_operation){
@@ -80,49 +81,55 @@ static struct checked_operation operation_on(const struct cluster *cluster, enum
         .kind = kind,
         .root = kind >= KIND_REDUCE ? (int)(random_at(total_bytes + nranks) % nranks) : 0,
         .total_bytes = total_bytes,
-        .way = way};
+        .variant = variant};
 }
 
-static int runs_of[ALGORITHM_COUNT][2];
+static int runs_of[MAX_ALGORITHMS][2];
 
 static void expect_sound(const struct checked_operation *operation) {
     const char *flaw = checker_run(operation);
-    runs_of[operation->way.algorithm][operation->way.latency]++;
+    runs_of[operation->variant.algorithm][operation->variant.latency]++;
     if (flaw)
         fail_msg("%s of %lu bytes, root %d, %s, latency %d, %d ranks on %d hosts: %s",
                  kind_name(operation->kind), operation->total_bytes, operation->root,
-                 algorithms[operation->way.algorithm].name, operation->way.latency,
+                 algorithms[operation->variant.algorithm].name, operation->variant.latency,
                  operation->plan->nranks, operation->plan->host_count, flaw);
 }
 
-static bool has_chunks(enum kind kind, enum pattern pattern) {
-    return kind_has_chunks(kind) || pattern == PATTERN_TWO_SHOT ||
-           (pattern == PATTERN_RING && kind == KIND_ALL_REDUCE);
+static bool has_chunks(enum kind kind, const struct algorithm *row) {
+    return kind_has_chunks(kind) || row->chunked_kinds >> kind & 1;
 }
 
+static bool has_pattern(const struct algorithm *row, const char *name) {
+    return strcmp(row->pattern.name, name) == 0;
+}
+
+static bool is_hierarchical(const struct algorithm *row) { return row->stages == STAGES_BY_RAIL; }
+
 /* Enough to send every link round more than once, with a ragged end. */
-static uint64_t wrapping_bytes(const struct plan *plan, enum kind kind, struct way way) {
-    const struct algorithm *row = &algorithms[way.algorithm];
-    uint64_t rounds = row->pattern == PATTERN_RING && kind < KIND_REDUCE ? 1 : 3;
-    if (row->pattern == PATTERN_CHAIN)
+static uint64_t wrapping_bytes(const struct plan *plan, enum kind kind, struct variant variant) {
+    const struct algorithm *row = &algorithms[variant.algorithm];
+    uint64_t rounds = has_pattern(row, "ring") && kind < KIND_REDUCE ? 1 : 3;
+    if (has_pattern(row, "chain"))
         rounds = kind == KIND_REDUCE_SCATTER ? 1 : 12 * plan->chain_width;
-    uint64_t bytes = rounds * cut_piece_limit(plan, way) * plan->channels + 37;
-    return bytes * (has_chunks(kind, row->pattern) ? plan->nranks
-                    : row->staged                  ? plan->rail_count
-                                                   : 1) +
+    uint64_t bytes = rounds * partition_piece_limit(plan, variant) * plan->channels + 37;
+    return bytes * (has_chunks(kind, row)  ? plan->nranks
+                    : is_hierarchical(row) ? plan->rail_count
+                                           : 1) +
            5;
 }
 
 static void check_cluster(const struct cluster *cluster) {
     const struct plan *plan = cluster->plan;
     for (enum kind kind = 0; (int)kind < COLLECTIVE_KINDS; kind++) {
-        for (int i = 0; i < 2 * ALGORITHM_COUNT; i++) {
-            struct way way = {i / 2, i % 2};
-            if (!can_run(plan, kind, way)) continue;
+        for (int i = 0; i < 2 * algorithm_count; i++) {
+            struct variant variant = {i / 2, i % 2};
+            if (!can_run(plan, kind, variant)) continue;
             const uint64_t sizes[] = {1, 1 + random_at(plan->nranks + kind) % (300 * plan->nranks),
-                                      wrapping_bytes(plan, kind, way)};
+                                      wrapping_bytes(plan, kind, variant)};
             for (int size = 0; size < COUNT_OF(sizes); size++) {
-                struct checked_operation operation = operation_on(cluster, kind, way, sizes[size]);
+                struct checked_operation operation =
+                    operation_on(cluster, kind, variant, sizes[size]);
                 expect_sound(&operation);
             }
         }
@@ -155,19 +162,20 @@ static void stages_are_sound_on_hosts_of_every_size(void **state) {
             if ((size_t)size * host_counts[i] <= option_scaled(64) || i == 0)
                 check_hosts(size * host_counts[i], host_counts[i],
                             (size + i) % 3 ? EVENLY : HOST_BY_HOST, size % 2 == 0 || i % 2);
-    for (int row = 0; row < ALGORITHM_COUNT; row++)
-        assert_true(!algorithms[row].staged || (runs_of[row][false] && runs_of[row][true]));
+    for (int row = 0; row < algorithm_count; row++)
+        assert_true(!is_hierarchical(&algorithms[row]) ||
+                    (runs_of[row][false] && runs_of[row][true]));
 }
 
 static void check_every_root(int nranks, int hosts, enum dealing dealing) {
     struct cluster cluster = create_cluster(nranks, hosts, dealing, true);
     shrink_slots(cluster.plan);
-    for (int i = 0; i < 2 * ALGORITHM_COUNT * nranks; i++) {
+    for (int i = 0; i < 2 * algorithm_count * nranks; i++) {
         enum kind kind = i % 2 ? KIND_REDUCE : KIND_BROADCAST;
-        struct way way = {i / 2 % ALGORITHM_COUNT, false};
-        if (!can_run(cluster.plan, kind, way)) continue;
-        struct checked_operation operation = operation_on(&cluster, kind, way, 30001);
-        operation.root = i / 2 / ALGORITHM_COUNT;
+        struct variant variant = {i / 2 % algorithm_count, false};
+        if (!can_run(cluster.plan, kind, variant)) continue;
+        struct checked_operation operation = operation_on(&cluster, kind, variant, 30001);
+        operation.root = i / 2 / algorithm_count;
         expect_sound(&operation);
     }
     destroy_cluster(&cluster);
@@ -181,20 +189,22 @@ static void every_root_is_sound(void **state) {
 
 static void check_large_cluster(int nranks, enum dealing dealing) {
     struct cluster cluster = create_cluster(nranks, nranks / 8, dealing, true);
-    for (int i = 0; i < COLLECTIVE_KINDS * ALGORITHM_COUNT; i++) {
+    for (int i = 0; i < COLLECTIVE_KINDS * algorithm_count; i++) {
         enum kind kind = i % COLLECTIVE_KINDS;
-        struct way way = {i / COLLECTIVE_KINDS, false};
-        const struct algorithm *row = &algorithms[way.algorithm];
-        if (!can_run(cluster.plan, kind, way) || row->staged != (dealing == EVENLY)) continue;
+        struct variant variant = {i / COLLECTIVE_KINDS, false};
+        const struct algorithm *row = &algorithms[variant.algorithm];
+        if (!can_run(cluster.plan, kind, variant) || is_hierarchical(row) != (dealing == EVENLY))
+            continue;
         /* Where every rank has a chunk, one piece of a flat pattern takes n * n moves: 15 s for the
          * largest count, which TEST_EFFORT=200 adds. */
-        bool is_chunked = has_chunks(kind, row->pattern);
-        if (is_chunked && (size_t)nranks > option_scaled(row->staged ? 4096 : 2048)) continue;
+        bool is_chunked = has_chunks(kind, row);
+        if (is_chunked && (size_t)nranks > option_scaled(is_hierarchical(row) ? 4096 : 2048))
+            continue;
         struct plan plan = *cluster.plan;
         if (!is_chunked) shrink_slots(&plan);
-        struct checked_operation operation =
-            operation_on(&cluster, kind, way,
-                         is_chunked ? 16 * (uint64_t)nranks - 3 : wrapping_bytes(&plan, kind, way));
+        struct checked_operation operation = operation_on(
+            &cluster, kind, variant,
+            is_chunked ? 16 * (uint64_t)nranks - 3 : wrapping_bytes(&plan, kind, variant));
         operation.plan = &plan;
         operation.forwards_only = is_chunked;
         expect_sound(&operation);
@@ -233,7 +243,9 @@ static void divide_again(const struct cursor *at, struct move *move) {
 }
 
 static void reread_the_input(const struct cursor *at, struct move *move) {
-    if (at->index == 5) *move = ring_move(at->work, at->route, at->piece, 4);
+    struct cursor before = *at;
+    before.index = 4;
+    if (at->index == 5) *move = ring_move(&before, 0);
     if (at->index == 5) move->from = RING_OWN;
 }
 
@@ -253,15 +265,16 @@ struct bug {
     const char *flaw;
 };
 
-static void expect_found(struct cluster cluster, enum pattern pattern, const struct bug *bugs,
+static void expect_found(struct cluster cluster, const char *pattern, const struct bug *bugs,
                          int count) {
-    struct way way = {0};
-    while (algorithms[way.algorithm].pattern != pattern ||
-           algorithms[way.algorithm].staged != (cluster.plan->rail_count > 0))
-        way.algorithm++;
+    struct variant variant = {0};
+    while (!has_pattern(&algorithms[variant.algorithm], pattern) ||
+           is_hierarchical(&algorithms[variant.algorithm]) != (cluster.plan->rail_count > 0))
+        variant.algorithm++;
     shrink_slots(cluster.plan);
     for (const struct bug *bug = bugs; bug < bugs + count; bug++) {
-        struct checked_operation operation = operation_on(&cluster, KIND_ALL_REDUCE, way, 20480);
+        struct checked_operation operation =
+            operation_on(&cluster, KIND_ALL_REDUCE, variant, 20480);
         expect_sound(&operation);
         operation.spoil_move = bug->spoil_move;
         operation.spoil_step = bug->spoil_step;
@@ -284,7 +297,7 @@ static void planted_bugs_are_found(void **state) {
         {NULL, keep_slots, "deadlock"},
         {NULL, read_before_it_arrives, "does not hold"},
     };
-    expect_found(create_cluster(5, 1, EVENLY, false), PATTERN_RING, bugs, COUNT_OF(bugs));
+    expect_found(create_cluster(5, 1, EVENLY, false), "ring", bugs, COUNT_OF(bugs));
 }
 
 /* ---- The same in a hierarchical one-shot all-reduce on three hosts of three ---- */
@@ -295,7 +308,8 @@ static void leave_out_a_rank_of_the_host(const struct cursor *at, struct move *m
 
 static void scatter_the_own_part(const struct cursor *at, struct move *move) {
     if (at->stage == STAGE_SCATTER)
-        move->input_offset = stages_part(at, 0, at->route->rail, 0, 0).input_offset;
+        move->input_offset =
+            stages_part(at, cursor_batch(at).first, at->route->rail, 0, 0, false).input_offset;
 }
 
 static void forget_to_stash(const struct cursor *at, struct move *move) {
@@ -313,7 +327,7 @@ static void planted_bugs_are_found_in_stages(void **state) {
         {forget_to_stash, NULL, "not stashed"},
         {NULL, skip_the_gather, "each part of its output once"},
     };
-    expect_found(create_cluster(9, 3, EVENLY, true), PATTERN_ONE_SHOT, bugs, COUNT_OF(bugs));
+    expect_found(create_cluster(9, 3, EVENLY, true), "one-shot", bugs, COUNT_OF(bugs));
 }
 
 int main(void) {

@@ -29,7 +29,7 @@ struct link {
     uint64_t sent, awaited, released;
     int peer, channel;
     uint32_t room;
-    const struct strand *sender, *receiver;
+    const struct pipeline *sender, *receiver;
     struct slot slots[DEPTH];
 };
 
@@ -46,7 +46,7 @@ struct member {
     uint64_t orders; /* of all that it has stored */
 };
 
-struct strand {
+struct pipeline {
     struct member *member;
     struct cursor at;
     struct link *out[MAX_PORTS], *in[MAX_PORTS];
@@ -55,12 +55,12 @@ struct strand {
 
 struct run {
     const struct checked_operation *operation;
-    int nranks, strands_each;
+    int nranks, directions;
     bool reversed, reduces;
     uint64_t all_weights;
     struct member *members;
-    struct strand *strands;
-    const struct strand *current;
+    struct pipeline *pipelines;
+    const struct pipeline *current;
     struct link *unused_links;
     struct member *wired; /* whose ports are being visited */
 };
@@ -71,8 +71,8 @@ __attribute__((format(printf, 2, 3))) static bool reject(const struct run *run, 
                                                          ...) {
     const struct cursor *at = &run->current->at;
     int length = snprintf(
-        flaw, sizeof flaw, "rank %d, channel %d, strand %d, piece %lu, step %d, stage %d: ",
-        run->current->member->rank, at->channel, at->strand, at->piece, at->index, at->stage);
+        flaw, sizeof flaw, "rank %d, channel %d, direction %d, piece %lu, step %d, stage %d: ",
+        run->current->member->rank, at->channel, at->direction, at->piece, at->index, at->stage);
     va_list arguments;
     va_start(arguments, format);
     vsnprintf(flaw + length, sizeof flaw - length, format, arguments);
@@ -128,7 +128,7 @@ static bool write_output(struct run *run, const struct move *move, struct symbol
     if (!run->reduces) return true;
     REQUIRE(symbol.divisions == 1, "an average would be divided %d times", symbol.divisions);
     member->orders += mark(start ^ symbol.order);
-    REQUIRE(work->staged || !pattern_is_direct(work->pattern) || !symbol.folded_twice,
+    REQUIRE(work->stages || !algorithm_of(work)->folds_in_rank_order || !symbol.folded_twice,
             "a direct fold takes two steps");
     memset(member->written + start / GRANULE_BYTES, 1, howmany(move->bytes, GRANULE_BYTES));
     return true;
@@ -166,23 +166,23 @@ static bool write_slot(struct run *run, const struct step *step, int port, const
 
 static bool read_port(struct run *run, const struct step *step, int port, const struct move *move,
                       struct symbol *symbol) {
-    const struct strand *strand = run->current;
-    if (port == cursor_own_port(strand->at.work, strand->at.route))
+    const struct pipeline *pipeline = run->current;
+    if (port == cursor_own_port(pipeline->at.work, pipeline->at.route))
         return read_input(run, move, symbol);
-    if (port_bit(port) != strand->stash_port) return read_slot(run, step, port, move, symbol);
-    *symbol = strand->member->stash;
+    if (port_bit(port) != pipeline->stash_port) return read_slot(run, step, port, move, symbol);
+    *symbol = pipeline->member->stash;
     REQUIRE(symbol->bytes == move->bytes && !move->from_offset, "reads what was not stashed");
     return true;
 }
 
 static bool write_port(struct run *run, const struct step *step, int port, const struct move *move,
                        struct symbol symbol) {
-    const struct strand *strand = run->current;
-    if (port == cursor_own_port(strand->at.work, strand->at.route))
+    const struct pipeline *pipeline = run->current;
+    if (port == cursor_own_port(pipeline->at.work, pipeline->at.route))
         return write_output(run, move, symbol);
-    if (port_bit(port) != strand->stash_port) return write_slot(run, step, port, move, symbol);
+    if (port_bit(port) != pipeline->stash_port) return write_slot(run, step, port, move, symbol);
     REQUIRE(!move->to_offset, "overruns the stash");
-    strand->member->stash = symbol;
+    pipeline->member->stash = symbol;
     return true;
 }
 
@@ -211,40 +211,41 @@ static bool do_move(struct run *run, const struct step *step, const struct move 
     return true;
 }
 
-static bool claim(const struct strand **end, const struct strand *strand) {
-    if (!*end) *end = strand;
-    return *end == strand;
+static bool claim(const struct pipeline **end, const struct pipeline *pipeline) {
+    if (!*end) *end = pipeline;
+    return *end == pipeline;
 }
 
 static bool is_ready(struct run *run, const struct step *step) {
-    const struct strand *strand = run->current;
+    const struct pipeline *pipeline = run->current;
     EACH_PORT(port, step->await) {
-        REQUIRE(strand->in[port], "waits on a port that nobody sends to");
-        if (strand->in[port]->awaited == strand->in[port]->sent) return false;
+        REQUIRE(pipeline->in[port], "waits on a port that nobody sends to");
+        if (pipeline->in[port]->awaited == pipeline->in[port]->sent) return false;
     }
     EACH_PORT(port, step->fill) {
-        REQUIRE(strand->out[port], "sends on a port that has no link");
-        if (!fifo_has_room(strand->out[port]->released, strand->out[port]->sent, DEPTH))
+        REQUIRE(pipeline->out[port], "sends on a port that has no link");
+        if (!fifo_has_room(pipeline->out[port]->released, pipeline->out[port]->sent, DEPTH))
             return false;
     }
     return true;
 }
 
 static bool take_slots(struct run *run, const struct step *step) {
-    const struct strand *strand = run->current;
+    const struct pipeline *pipeline = run->current;
     EACH_PORT(port, step->await) {
-        REQUIRE(claim(&strand->in[port]->receiver, strand), "two strands receive on one link");
-        strand->in[port]->awaited++;
+        REQUIRE(claim(&pipeline->in[port]->receiver, pipeline),
+                "two pipelines receive on one link");
+        pipeline->in[port]->awaited++;
     }
     EACH_PORT(port, step->fill) {
-        struct link *link = strand->out[port];
+        struct link *link = pipeline->out[port];
         struct slot *slot = &link->slots[link->sent % DEPTH];
-        REQUIRE(claim(&link->sender, strand), "two strands send on one link");
+        REQUIRE(claim(&link->sender, pipeline), "two pipelines send on one link");
         REQUIRE(step->sent_bytes <= link->room, "overruns a slot with %u bytes", step->sent_bytes);
         if (!slot->pieces)
-            *slot = (struct slot){
-                step->sent_bytes,
-                calloc(step->sent_bytes / strand->at.work->piece_bytes + 1, sizeof(struct symbol))};
+            *slot = (struct slot){step->sent_bytes,
+                                  calloc(step->sent_bytes / pipeline->at.work->piece_bytes + 1,
+                                         sizeof(struct symbol))};
         REQUIRE(slot->bytes == step->sent_bytes, "changes the length of a slot as it fills it");
     }
     return true;
@@ -263,40 +264,40 @@ static bool hand_on_slots(struct run *run, const struct step *step) {
     return true;
 }
 
-/* False if the strand has to wait, or on a flaw. */
-static bool do_step(struct run *run, struct strand *strand) {
+/* False if the pipeline has to wait, or on a flaw. */
+static bool do_step(struct run *run, struct pipeline *pipeline) {
     const struct checked_operation *operation = run->operation;
-    struct step step = cursor_step(&strand->at);
-    if (operation->spoil_step) operation->spoil_step(&strand->at, &step);
+    struct step step = cursor_step(&pipeline->at);
+    if (operation->spoil_step) operation->spoil_step(&pipeline->at, &step);
     if (!is_ready(run, &step) || !take_slots(run, &step)) return false;
     for (uint32_t j = 0; j < step.moves; j++) {
-        struct move move = cursor_move(&strand->at, run->reversed ? step.moves - 1 - j : j);
-        if (operation->spoil_move) operation->spoil_move(&strand->at, &move);
+        struct move move = cursor_move(&pipeline->at, run->reversed ? step.moves - 1 - j : j);
+        if (operation->spoil_move) operation->spoil_move(&pipeline->at, &move);
         if (!do_move(run, &step, &move)) return false;
     }
     if (!hand_on_slots(run, &step)) return false;
-    cursor_advance(&strand->at);
+    cursor_advance(&pipeline->at);
     return true;
 }
 
-static bool run_strands(struct run *run, int count) {
+static bool run_pipelines(struct run *run, int count) {
     for (bool moved = true; moved;) {
         moved = false;
         for (int i = 0; i < count; i++) {
-            struct strand *strand = &run->strands[run->reversed ? count - 1 - i : i];
-            run->current = strand;
-            while (!cursor_done(&strand->at) && do_step(run, strand)) moved = true;
+            struct pipeline *pipeline = &run->pipelines[run->reversed ? count - 1 - i : i];
+            run->current = pipeline;
+            while (!cursor_done(&pipeline->at) && do_step(run, pipeline)) moved = true;
             if (*flaw) return false;
         }
     }
-    for (run->current = run->strands; run->current < run->strands + count; run->current++) {
+    for (run->current = run->pipelines; run->current < run->pipelines + count; run->current++) {
         const struct member *member = run->current->member;
         REQUIRE(cursor_done(&run->current->at), "deadlock");
         for (const struct link *link = member->links; link < member->links + member->link_count;
              link++)
             REQUIRE(link->sent == link->released, "leaves a slot for the next operation");
     }
-    run->current = run->strands;
+    run->current = run->pipelines;
     return true;
 }
 
@@ -308,14 +309,14 @@ static struct link *find_link(const struct member *sender, int peer, int channel
     return NULL;
 }
 
-static struct strand *strand_of(const struct run *run, const struct wiring_port *port) {
-    return &run->strands[run->wired->rank * run->strands_each + port->strand];
+static struct pipeline *pipeline_of(const struct run *run, const struct wiring_port *port) {
+    return &run->pipelines[run->wired->rank * run->directions + port->direction];
 }
 
 static comm_result_t add_sending_port(void *context, const struct wiring_port *port) {
     struct run *run = context;
     struct member *member = run->wired;
-    if (port->peer == member->rank) strand_of(run, port)->stash_port = port_bit(port->port);
+    if (port->peer == member->rank) pipeline_of(run, port)->stash_port = port_bit(port->port);
     if (port->peer == member->rank || !port->sending) return COMM_SUCCESS;
     struct link *link = find_link(member, port->peer, port->link_channel);
     if (!link) {
@@ -325,14 +326,14 @@ static comm_result_t add_sending_port(void *context, const struct wiring_port *p
                               .channel = port->link_channel,
                               .room = wiring_port_bytes(run->operation->plan, port)};
     }
-    strand_of(run, port)->out[port->port] = link;
+    pipeline_of(run, port)->out[port->port] = link;
     return COMM_SUCCESS;
 }
 
 static comm_result_t add_receiving_port(void *context, const struct wiring_port *port) {
     struct run *run = context;
     if (!port->sending)
-        strand_of(run, port)->in[port->port] =
+        pipeline_of(run, port)->in[port->port] =
             find_link(&run->members[port->peer], run->wired->rank, port->link_channel);
     return COMM_SUCCESS;
 }
@@ -349,22 +350,22 @@ static void visit_ports(struct run *run, struct member *member, int channel,
 }
 
 static bool run_channel(struct run *run, int channel) {
-    int strand_count = run->nranks * run->strands_each;
+    int pipeline_count = run->nranks * run->directions;
     struct link *links = run->unused_links =
-        malloc((size_t)strand_count * MAX_PORTS * sizeof *links);
+        malloc((size_t)pipeline_count * MAX_PORTS * sizeof *links);
     for (struct member *member = run->members; member < run->members + run->nranks; member++) {
         const struct route *route = routes_of_work(routes_of(run->operation, member->rank),
                                                    run->operation->plan, &member->work, channel);
-        for (int strand = 0; strand < run->strands_each; strand++)
-            run->strands[member->rank * run->strands_each + strand] = (struct strand){
-                .member = member, .at = cursor_start(&member->work, route, channel, strand)};
+        for (int direction = 0; direction < run->directions; direction++)
+            run->pipelines[member->rank * run->directions + direction] = (struct pipeline){
+                .member = member, .at = cursor_start(&member->work, route, channel, direction)};
         member->links = run->unused_links;
         member->link_count = 0;
         visit_ports(run, member, channel, add_sending_port);
     }
     for (int rank = 0; rank < run->nranks; rank++)
         visit_ports(run, &run->members[rank], channel, add_receiving_port);
-    bool sound = run_strands(run, strand_count);
+    bool sound = run_pipelines(run, pipeline_count);
     for (struct link *link = links; link < run->unused_links; link++)
         for (int slot = 0; slot < DEPTH; slot++) free(link->slots[slot].pieces);
     free(links);
@@ -375,9 +376,9 @@ static bool run_channels(struct run *run) {
     const struct work *common = &run->members[0].work;
     for (int i = 0; i < common->channels; i++)
         if (!run_channel(run, run->reversed ? common->channels - 1 - i : i)) return false;
-    REQUIRE(common->channels * (common->staged ? run->strands_each : 1) <=
+    REQUIRE(common->channels * (common->stages ? run->directions : 1) <=
                 run->operation->plan->channels,
-            "uses a channel that has no links, or one that a second strand borrows");
+            "uses a channel that has no links, or one that a second pipeline borrows");
     for (int rank = 0; rank < run->nranks; rank++) {
         const struct member *member = &run->members[rank];
         REQUIRE(memcmp(&member->work, common, offsetof(struct work, toward_root)) == 0,
@@ -398,13 +399,13 @@ static bool run_once(const struct checked_operation *operation, bool reversed) {
                       .reduces =
                           operation->kind != KIND_ALL_GATHER && operation->kind != KIND_BROADCAST,
                       .members = calloc(plan->nranks, sizeof *run.members),
-                      .strands = calloc(plan->nranks, 2 * sizeof *run.strands)};
+                      .pipelines = calloc(plan->nranks, 2 * sizeof *run.pipelines)};
     for (int rank = 0; rank < run.nranks; rank++) {
         struct work *work = &run.members[rank].work;
         work->kind = operation->kind;
         work->root = operation->root;
         work->total_bytes = operation->total_bytes;
-        cut_work(work, plan, operation->way, INT_MAX);
+        partition_work(work, plan, operation->variant, INT_MAX);
         routes_point_to_root(routes_of(operation, rank), plan, work);
         run.members[rank].rank = rank;
         if (run.reduces)
@@ -412,11 +413,11 @@ static bool run_once(const struct checked_operation *operation, bool reversed) {
                 calloc((work_output_bytes(work, rank) + work->piece_bytes) / GRANULE_BYTES + 1, 1);
         run.all_weights += mark(rank);
     }
-    run.strands_each = pattern_strands(&run.members[0].work);
+    run.directions = work_directions(&run.members[0].work);
     bool sound = run_channels(&run);
     for (int rank = 0; rank < run.nranks; rank++) free(run.members[rank].written);
     free(run.members);
-    free(run.strands);
+    free(run.pipelines);
     return sound;
 }
 

@@ -1,8 +1,8 @@
 /* Runs the steps of all ranks, flat or staged, on symbols instead of numbers.
  *
- * Strands block on bounded FIFOs that have one strand at each end, so neither the results nor a
+ * Strands block on bounded FIFOs that have one direction at each end, so neither the results nor a
  * deadlock depend on the schedule. Only a write over an input that is still needed does; for that,
- * the operation runs once forwards and once with channels, strands and moves reversed. */
+ * the operation runs once forwards and once with channels, directions and moves reversed. */
 #ifndef TESTS_SUPPORT_CHECKER_H
 #define TESTS_SUPPORT_CHECKER_H
 
@@ -15,7 +15,7 @@ struct checked_operation {
     enum kind kind;
     int root;
     uint64_t total_bytes;
-    struct way way;
+    struct variant variant;
     bool forwards_only;
     /* For planting bugs. */
     void (*spoil_step)(const struct cursor *at, struct step *step);

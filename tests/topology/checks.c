@@ -123,9 +123,9 @@ static uint64_t count_held_bytes(const struct wiring *wiring) {
 static const char *check_choices(const struct choices *choices) {
     for (int kind = 0; kind < COLLECTIVE_KINDS; kind++)
         for (uint64_t bytes = 0; bytes < UINT64_C(1) << 50; bytes = 16 * bytes + 1) {
-            struct way way = choices_way(choices, kind, bytes);
-            if (!isfinite(choices_time_us(choices, kind, way, bytes)) ||
-                !algorithms[way.algorithm].can_run(choices->plan))
+            struct variant variant = choices_variant(choices, kind, bytes);
+            if (!isfinite(choices_time_us(choices, kind, variant, bytes)) ||
+                !algorithms[variant.algorithm].can_run(choices->plan))
                 return "a choice cannot run";
         }
     return NULL;
@@ -158,11 +158,11 @@ const char *broken_rule(const struct plan *plan, const struct settings *settings
     return rule ? rule : "";
 }
 
-struct way way_at(const struct plan *plan, const struct settings *settings, enum kind kind,
-                  uint64_t bytes) {
+struct variant variant_at(const struct plan *plan, const struct settings *settings, enum kind kind,
+                          uint64_t bytes) {
     struct choices choices;
     choices_make(&choices, plan, settings);
-    return choices_way(&choices, kind, bytes);
+    return choices_variant(&choices, kind, bytes);
 }
 
 const char *fixture(const char *name) {

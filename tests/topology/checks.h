@@ -14,8 +14,8 @@ const char *broken_rule(const struct plan *plan, const struct settings *settings
 const char *broken_network_rule(const struct plan *plan, const struct settings *settings);
 
 /* The row and protocol that the plan chooses. */
-struct way way_at(const struct plan *plan, const struct settings *settings, enum kind kind,
-                  uint64_t bytes);
+struct variant variant_at(const struct plan *plan, const struct settings *settings, enum kind kind,
+                          uint64_t bytes);
 
 /* How many steps of a ring, the last back to the first included, take `path`. */
 int steps_on(const struct plan *plan, int ring, enum path path);

@@ -68,7 +68,8 @@ static void expect_nics(const char *digits) {
     }
 }
 
-/* On two hosts: every crossing stays on one rail, and `nics` NICs carry equal shares each way. */
+/* On two hosts: every crossing stays on one rail, and `nics` NICs carry equal shares in both
+ * directions. */
 static void expect_even_rails(int nics) {
     int channels_on[2][10] = {0};
     for (int channel = 0; channel < plan->channels; channel++) {
@@ -102,12 +103,12 @@ static void expect_no_verbs(int nics) {
     for (int rank = 0; rank < plan->nranks; rank++) assert_null(plan_nic(plan, rank, 0));
 }
 
-static struct way all_reduce_way(uint64_t bytes) {
-    return way_at(plan, &survey.settings, KIND_ALL_REDUCE, bytes);
+static struct variant all_reduce_variant(uint64_t bytes) {
+    return variant_at(plan, &survey.settings, KIND_ALL_REDUCE, bytes);
 }
 
 static const char *all_reduce_at(uint64_t bytes) {
-    return algorithms[all_reduce_way(bytes).algorithm].name;
+    return algorithms[all_reduce_variant(bytes).algorithm].name;
 }
 
 static const int host_counts[] = {1, 2, 3, 16, 128};
@@ -158,15 +159,17 @@ static void a_cut_into_many_rounds_is_priced_as_many(void **state) {
     choices_make(&choices, plan, &survey.settings);
     struct work chosen = {.kind = KIND_ALL_GATHER, .total_bytes = 64 * MIB}, flat = chosen;
     choices_cut(&choices, &chosen);
-    assert_true(chosen.staged && chosen.pieces <= 2 * (uint64_t)chosen.channels);
-    struct way exchange = {0};
-    while (algorithms[exchange.algorithm].pattern != PATTERN_EXCHANGE) exchange.algorithm++;
-    cut_work(&flat, plan, exchange, 1);
+    assert_true(chosen.stages == STAGES_BY_RAIL && chosen.pieces <= 2 * (uint64_t)chosen.channels);
+    struct variant exchange = {0};
+    while (strcmp(algorithms[exchange.algorithm].pattern.name, "exchange") != 0)
+        exchange.algorithm++;
+    partition_work(&flat, plan, exchange, 1);
     assert_true(flat.pieces >= 128);
-    float all_us = cost_time_us(plan, &flat, cost_of_exchange), rounds = (float)flat.pieces;
+    float all_us = cost_time_us(plan, &flat, algorithms[flat.algorithm].demand),
+          rounds = (float)flat.pieces;
     flat.total_bytes /= flat.pieces;
     flat.pieces = 1;
-    assert_true(all_us > rounds * cost_time_us(plan, &flat, cost_of_exchange) / 2);
+    assert_true(all_us > rounds * cost_time_us(plan, &flat, algorithms[flat.algorithm].demand) / 2);
 }
 
 static void nvswitch_box_goes_direct_and_uses_every_nic(void **state) {
@@ -175,8 +178,8 @@ static void nvswitch_box_goes_direct_and_uses_every_nic(void **state) {
     assert_int_equal(plan->nvlink_gigabytes_s, 450);
     assert_string_equal(all_reduce_at(1024), "one-shot");
     assert_string_equal(all_reduce_at(4 << 20), "two-shot");
-    assert_true(all_reduce_way(1024).latency);
-    assert_false(all_reduce_way(1 << 30).latency);
+    assert_true(all_reduce_variant(1024).latency);
+    assert_false(all_reduce_variant(1 << 30).latency);
     load(fixture("nvswitch.xml"), 2, 8);
     expect_nics("01234567");
     expect_even_rails(8);

@@ -291,15 +291,15 @@ static void expect_only(int nranks, enum algorithm_family family, bool latency) 
     choices_make(&choices, plan, &settings);
     for (int kind = 0; kind < COLLECTIVE_KINDS; kind++)
         for (int power = 0; power < 40; power++) {
-            struct way way = choices_way(&choices, kind, UINT64_C(1) << power);
+            struct variant variant = choices_variant(&choices, kind, UINT64_C(1) << power);
             if (settings.reproducible && !kind_reduces(kind)) continue;
-            assert_int_equal(algorithms[way.algorithm].family, family);
-            assert_int_equal(way.latency, latency);
+            assert_true(algorithm_is_in_family(&algorithms[variant.algorithm], family));
+            assert_int_equal(variant.latency, latency);
         }
 }
 
 static const char *name_at(enum kind kind, uint64_t bytes) {
-    return algorithms[way_at(plan, &settings, kind, bytes).algorithm].name;
+    return algorithms[variant_at(plan, &settings, kind, bytes).algorithm].name;
 }
 
 static void settings_force_algorithm_and_protocol(void **state) {
@@ -326,7 +326,7 @@ static void uneven_hosts_take_flat_algorithms(void **state) {
     settings.algorithm = ALGORITHM_HIERARCHICAL;
     make_plan(7);
     assert_int_equal(plan->rail_count, 0);
-    assert_false(algorithms[way_at(plan, &settings, KIND_ALL_REDUCE, MIB).algorithm].staged);
+    assert_false(algorithms[variant_at(plan, &settings, KIND_ALL_REDUCE, MIB).algorithm].stages);
 }
 
 static void two_ranks_in_host_memory_split_large_sums(void **state) {

@@ -49,9 +49,9 @@ static void add_rank(struct traffic *traffic, int rank, const struct route *rout
         nic_named(traffic, nics->names[i])->due += 1.0 / nics->count / plan->largest_host;
     routes_point_to_root(routes, plan, &work);
     for (int channel = 0; channel < work.channels; channel++)
-        for (int strand = 0; strand < pattern_strands(&work); strand++) {
-            struct cursor at =
-                cursor_start(&work, routes_of_work(routes, plan, &work, channel), channel, strand);
+        for (int direction = 0; direction < work_directions(&work); direction++) {
+            struct cursor at = cursor_start(&work, routes_of_work(routes, plan, &work, channel),
+                                            channel, direction);
             for (; !cursor_done(&at); cursor_advance(&at)) add_step(traffic, rank, &at);
         }
 }

@@ -130,33 +130,35 @@ const char *survey_nvlink_source(const struct survey *survey) {
 
 static void list_stages(struct prediction *prediction, const struct plan *plan,
                         const struct work *work) {
-    static const char *const patterns[] = {"ring", "tree", "exchange", "one-shot", "two-shot"};
+
     static const char *const before[COLLECTIVE_KINDS] = {"reduce-scatter", NULL, "reduce-scatter",
                                                          "reduce-scatter", "scatter"};
     static const char *const after[COLLECTIVE_KINDS] = {"all-gather", "all-gather", NULL, "gather",
                                                         "all-gather"};
-    bool has_host_stages = work->staged && plan->rail_count > 1;
-    const char *group = work->staged ? "rail" : plan->host_count > 1 ? "world" : "host";
+    bool has_host_stages = algorithm_member_ranks(algorithm_of(work), plan) > 1;
+    bool along_rails = has_host_stages || work->stages == STAGES_BY_RAIL;
+    const char *group = along_rails ? "rail" : plan->host_count > 1 ? "world" : "host";
     struct survey_stage *stage = prediction->stages;
     if (has_host_stages && before[work->kind])
         *stage++ = (struct survey_stage){before[work->kind], "host", "direct"};
-    *stage++ = (struct survey_stage){kind_name(work->kind), group, patterns[work->pattern]};
+    *stage++ =
+        (struct survey_stage){kind_name(work->kind), group, algorithm_of(work)->pattern.name};
     if (has_host_stages && after[work->kind])
         *stage++ = (struct survey_stage){after[work->kind], "host", "direct"};
     prediction->stage_count = (int)(stage - prediction->stages);
 }
 
 static void give_reason(struct prediction *prediction, const struct choices *choices,
-                        enum kind kind, struct way best) {
+                        enum kind kind, struct variant best) {
     bool latency_rules = 2 * choices_time_us(choices, kind, best, 0) > prediction->time_us;
     float next_us = INFINITY;
-    for (int i = 0; i < 2 * ALGORITHM_COUNT; i++) {
-        struct way way = {i / 2, i % 2};
-        float time_us = choices_time_us(choices, kind, way, prediction->bytes);
-        if (way.algorithm == best.algorithm || time_us >= next_us) continue;
+    for (int i = 0; i < 2 * algorithm_count; i++) {
+        struct variant variant = {i / 2, i % 2};
+        float time_us = choices_time_us(choices, kind, variant, prediction->bytes);
+        if (variant.algorithm == best.algorithm || time_us >= next_us) continue;
         next_us = time_us;
         snprintf(prediction->reason, sizeof prediction->reason, "mostly %s; %s takes %.1f us",
-                 latency_rules ? "steps" : "bytes", algorithms[way.algorithm].name, time_us);
+                 latency_rules ? "steps" : "bytes", algorithms[variant.algorithm].name, time_us);
     }
 }
 
@@ -164,7 +166,7 @@ struct prediction survey_predict(const struct survey *survey, enum kind kind, in
     static const int powers[SURVEY_SIZES] = {3, 10, 14, 18, 22, 26, 30};
     struct work work = {.kind = kind, .total_bytes = UINT64_C(1) << powers[size_index]};
     choices_cut(&survey->choices, &work);
-    struct way best = {work.algorithm, work.latency};
+    struct variant best = {work.algorithm, work.latency};
     struct prediction prediction = {
         .bytes = work.total_bytes,
         .algorithm = algorithms[best.algorithm].name,

@@ -5,26 +5,26 @@
 
 #include "base/fifo.h"
 #include "base/trace.h"
-#include "collectives/pattern_direct.h"
+#include "collectives/transfer.h"
 #include "collectives/zero_copy.h"
 
 enum {
     WARP_THREADS = 32,
-    BLOCK_THREADS = 512, /* or half as many */
+    BLOCK_THREADS = 512, /* Some launches have half as many; see sharing.h. */
     LINE_PAYLOAD_BYTES = 8,
-    USUAL_DIRECT_RANKS = 8, /* the quickest code is for up to this many */
-    MAX_BATCH = 12,         /* collectives in a launch */
+    FAST_DIRECT_RANKS = 8, /* The fastest code serves up to this many ranks. */
+    MAX_BATCH = 12,        /* the most collectives in one launch */
 };
 
 struct __attribute__((aligned(16))) gpu_link {
     uint64_t slot, credit; /* the next slot, and at a sender the credit last seen */
     struct fifo_end end;
     int32_t peer;
-    uint8_t used : 1;     /* by the running kernel, in its own copy */
+    uint8_t used : 1;     /* The running kernel sets this in its copy when it uses the link. */
     uint8_t labelled : 1; /* see fifo_stride */
     uint8_t depth;
-    /* Logarithms of the bytes from one slot to the next, and the same for lines. The second is
-     * zero if the link has none of its own. */
+    /* The base-2 logarithms of a slot's size in the bandwidth and in the latency protocol. The
+     * second is zero if the link has no memory for the latency protocol. */
     uint8_t slot_shift, lines_shift;
 };
 
@@ -34,29 +34,33 @@ struct gpu_exits {
 };
 
 struct gpu_status {
-    uint32_t blocks_done;      /* of all launches outside graphs: what another stream waits for */
-    struct gpu_exits exits[2]; /* of collectives and of transfers, which may run side by side */
+    /* Counts the blocks that have ended, outside graphs. A call on another stream waits for it. */
+    uint32_t blocks_done;
+    /* Collectives and transfers may run side by side, so these two have an entry for each. */
+    struct gpu_exits exits[2];
     struct {
-        uint64_t kernels;
-        uint32_t blocks;
-    } ended[2]; /* the same two, for journal.ended */
-    uint64_t fault_claimed, failure_noted;
-    uint64_t waited_until_ns;
-    uint32_t waited_us;          /* as in the journal */
-    uint32_t traced;             /* records so far */
-    uint64_t aborted, looked_at; /* the journal's abort word, and when it was last read */
+        uint64_t kernels; /* the number that have ended, as in journal.ended */
+        uint32_t blocks;  /* the number that have ended in the running kernel */
+    } ended[2];
+    uint64_t fault_claimed, failure_noted; /* Only the thread that sets one writes the journal. */
+    uint64_t waited_until_ns;     /* Waits before this time are already counted in waited_us. */
+    uint32_t waited_us;           /* as in the journal */
+    uint32_t traced;              /* the number of trace records so far */
+    uint64_t aborted, checked_at; /* a copy of the journal's abort word, and when it was made */
 };
 
 struct gpu_rank {
     struct gpu_link *links; /* see gpu_link_index */
-    uint64_t *sequences;    /* collectives done on each channel, then a word for each block of
-                               transfers (adoption.cuh); all ones while a kernel has it */
+    /* For each channel, the number of collectives that it has finished. Then follows a word for
+     * each block of transfers (work_stealing.cuh). A word is all ones while a kernel has claimed
+     * it. */
+    uint64_t *sequences;
     const struct route *routes;
     struct gpu_status *status;
     struct journal *journal;
     int32_t rank, nranks, ring_count, channels;
 
-    uint32_t eager; /* the launch is not part of a graph */
+    uint32_t eager; /* The launch is not part of a graph. */
     uint32_t has_proxy;
 };
 
@@ -64,28 +68,29 @@ PORTABLE uint32_t gpu_link_index(int nranks, int channel, int peer, bool sending
     return (uint32_t)((channel * nranks + peer) * 2 + sending);
 }
 
-/* Works of one kind, algorithm, protocol and type. One with an offer or a gate is alone. */
+/* A launch of works that have the same kind, algorithm, protocol and type. A work that may use
+ * zero-copy, or that has a gate, gets a launch to itself. */
 struct gpu_collectives {
     struct gpu_rank me;
-    int32_t count, channels; /* the most that any of them uses */
-    bool tries_shortcut;     /* the work does, and the offer is a yes */
+    int32_t count, channels; /* the number of works, and the most channels that one uses */
+    bool tries_handshake;    /* The work may try the handshake, and this rank has an offer. */
     const struct window *windows;
     struct offer offer;
     struct work works[MAX_BATCH];
 };
 
-/* One direct collective, with all that can be worked out beforehand. */
-struct gpu_lone_direct {
+/* A launch of direct_single.cuh. The host computes as much as it can beforehand. */
+struct gpu_direct_single {
     struct gpu_rank me;
     struct work work;
-    struct phase phases[MAX_PHASES]; /* the last is empty in a one-shot */
-    uint32_t spread_threads;         /* for each move, in a phase that has one for each peer */
-    uint32_t spread_reciprocal;      /* 2^16 over as many warps, rounded up */
-    bool is_gate;                    /* the collective itself is yet to run */
+    struct phase phases[MAX_PHASES]; /* In a one-shot, the last is empty. */
+    uint32_t spread_threads; /* the threads for each move, in a phase that has one for each peer */
+    uint32_t spread_reciprocal; /* 2^16 divided by the warps for each move, rounded up */
+    bool is_gate; /* This is only the gate, and the collective runs in the next kernel. */
 };
 
-/* The beginning of the operations of a launch or, with none, their end. */
-struct gpu_mark {
+/* Records that `count` operations begin or, if `count` is zero, that those before have ended. */
+struct gpu_trace_marker {
     struct gpu_rank me;
     struct trace_record *ring;
     uint64_t launched_ns;
@@ -95,29 +100,29 @@ struct gpu_mark {
 
 struct gpu_transfer {
     struct transfer transfer;
-    uint16_t first_block;  /* takes its channel 0 */
-    uint16_t first_alike;  /* the first transfer of the list with the same peer */
-    uint16_t widest_alike; /* in that one: the most channels that any of them uses */
+    uint16_t first_block;   /* the block that takes its channel 0 */
+    uint16_t first_to_peer; /* the first transfer of the list with the same peer */
+    uint16_t most_channels; /* That first one holds the most channels of any to this peer. */
 };
 
-/* A share of a launch's transfers, while the block that has adopted it works on another. */
+/* A share of a launch's transfers, while the block that has stolen it works on another share. */
 struct gpu_parked_share {
     uint64_t starts[2][MAX_TRANSFERS]; /* of each transfer's next piece, by `sending` */
-    int32_t next;                      /* the shares of one block form a ring */
+    int32_t next;                      /* The shares of one block form a circular list. */
 };
 
 struct gpu_transfers {
     struct gpu_rank me;
     int32_t counts[2]; /* by `sending` */
-    /* Where a transfer waits for another: by gpu_passed_index, one more than the latest piece that
-     * has been moved. It starts zeroed. */
+    /* NULL unless some transfer waits for another. At gpu_passed_index it holds one more than the
+     * number of the latest piece that the channel has moved. It starts zeroed. */
     uint64_t *passed;
     struct gpu_parked_share *parked; /* one for each block */
-    uint32_t block_limit;            /* of any launch */
+    uint32_t block_limit;            /* the most blocks that any launch of transfers has */
 };
 
-/* The kernels' arguments are that, and then the receives and the sends. Each byte of them slows a
- * launch, so there is a kernel with room for only a few. */
+/* The kernels' arguments are a gpu_transfers, followed by the receives and the sends. Each byte of
+ * them slows a launch, so there is a kernel with room for only a few. */
 enum { FEW_TRANSFERS = 16 };
 
 PORTABLE uint32_t gpu_passed_index(int channel, bool sending, int entry) {

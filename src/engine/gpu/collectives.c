@@ -8,28 +8,28 @@ static cuda_function_t kernel_for(const struct kernel_file *file, const struct w
 }
 
 /* Those kernels poll every link's lines, have a warp for each peer, and count pieces in 32 bits. */
-static bool runs_alone(const struct work *work, const struct plan *plan) {
-    return pattern_is_direct(work->pattern) && work->latency && !plan->networked &&
+static bool fits_direct_single(const struct work *work, const struct plan *plan) {
+    return algorithm_of(work)->has_direct_single_kernels && work->latency && !plan->networked &&
            work->pieces <= INT32_MAX &&
            (!work->has_chunks || plan->nranks - 1 <= BLOCK_THREADS / 2 / WARP_THREADS);
 }
 
-static comm_result_t launch_lone_direct(struct gpu_engine *engine, const struct work *work) {
+static comm_result_t launch_direct_single(struct gpu_engine *engine, const struct work *work) {
     const struct route *route = engine->base.view.wiring->routes;
-    struct gpu_lone_direct arguments = {.me = engine->rank, .work = *work};
-    for (int index = 0; index < direct_steps(work); index++)
+    struct gpu_direct_single arguments = {.me = engine->rank, .work = *work};
+    for (int index = 0; index < direct_phases(work); index++)
         arguments.phases[index] = direct_phase(work, route, index);
     int moves = work->has_chunks ? MAX(route->size - 1, 1) : 1;
     /* A thread for each line, as far as they go. */
     int warps = MAX((int)howmany(work->piece_bytes, WARP_THREADS * LINE_PAYLOAD_BYTES), 1);
     int most_warps = sharing_block_threads(&engine->sharing, work->channels) / WARP_THREADS / moves;
-    bool tiny = work->pattern == PATTERN_ONE_SHOT && work->pieces == work->channels &&
-                route->size <= USUAL_DIRECT_RANKS && work->scaling == SCALE_NONE &&
+    bool tiny = !direct_is_two_shot(work) && work->pieces == work->channels &&
+                route->size <= FAST_DIRECT_RANKS && work->scaling == SCALE_NONE &&
                 warps <= most_warps;
     warps = MIN(warps, most_warps);
     arguments.spread_threads = warps * WARP_THREADS;
     arguments.spread_reciprocal = howmany(1 << 16, warps);
-    return gpu_launch(engine, TRACK_COLLECTIVES,
+    return gpu_launch(engine, QUEUE_COLLECTIVES,
                       kernel_for(tiny ? engine->tiny_direct : engine->small_direct, work),
                       work->channels, (moves * warps + 1) * WARP_THREADS, &arguments);
 }
@@ -39,20 +39,20 @@ static comm_result_t launch_batch(struct gpu_engine *engine, const struct task *
     const struct rank_view *view = &engine->base.view;
     struct offer offer = {0};
     if (work_may_offer(first)) offer = windows_offer(view->windows, first, !engine->rank.eager);
-    if (count == 1 && !offer.yes && runs_alone(first, view->plan))
-        return launch_lone_direct(engine, first);
+    if (count == 1 && !offer.yes && fits_direct_single(first, view->plan))
+        return launch_direct_single(engine, first);
     if (first->gated) COMM_TRY(sharing_launch_gate(engine, first));
     struct gpu_collectives arguments = {.me = engine->rank,
                                         .count = count,
-                                        .tries_shortcut = first->tries_shortcut && offer.yes,
+                                        .tries_handshake = first->tries_shortcut && offer.yes,
                                         .windows = windows_table(view->windows),
                                         .offer = offer};
     for (int i = 0; i < count; i++) {
         arguments.works[i] = tasks[i].work;
         arguments.channels = MAX(arguments.channels, tasks[i].work.channels);
     }
-    int blocks = MIN(arguments.channels, cut_blocks(first, view->plan));
-    return gpu_launch(engine, TRACK_COLLECTIVES,
+    int blocks = MIN(arguments.channels, partition_blocks(first, view->plan));
+    return gpu_launch(engine, QUEUE_COLLECTIVES,
                       kernel_for(engine->kernels[first->algorithm], first), blocks,
                       sharing_block_threads(&engine->sharing, blocks), &arguments);
 }
@@ -60,9 +60,9 @@ static comm_result_t launch_batch(struct gpu_engine *engine, const struct task *
 static comm_result_t launch_traced(struct gpu_engine *engine, const struct task *tasks, int count) {
     struct trace_subject subjects[MAX_BATCH];
     for (int i = 0; i < count; i++) subjects[i] = task_trace_collective(&tasks[i].work);
-    COMM_TRY(gpu_launch_mark(engine, TRACK_COLLECTIVES, subjects, count));
+    COMM_TRY(gpu_launch_trace_marker(engine, QUEUE_COLLECTIVES, subjects, count));
     COMM_TRY(launch_batch(engine, tasks, count));
-    return gpu_launch_mark(engine, TRACK_COLLECTIVES, NULL, 0);
+    return gpu_launch_trace_marker(engine, QUEUE_COLLECTIVES, NULL, 0);
 }
 
 static bool overlap(const char *a, uint64_t a_bytes, const char *b, uint64_t b_bytes) {

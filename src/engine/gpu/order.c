@@ -16,7 +16,7 @@ struct capture {
     cuda_graph_node_t recording; /* of order.latest; it depends on `tail_nodes` alone */
     cuda_graph_node_t *tail_nodes;
     size_t tail_node_count;
-    comm_stream_t side_streams[TRACKS];
+    comm_stream_t side_streams[QUEUE_COUNT];
 };
 
 comm_result_t order_open(struct order *order, const struct gpu *gpu, comm_stream_t set_up_stream,
@@ -28,9 +28,9 @@ comm_result_t order_open(struct order *order, const struct gpu *gpu, comm_stream
     return CUDA_CALL(event_create, &order->latest, CUDA_EVENT_NO_TIMING);
 }
 
-static void destroy_streams(comm_stream_t streams[TRACKS]) {
-    for (int track = 0; track < TRACKS; track++)
-        if (streams[track]) cuda.stream_destroy(streams[track]);
+static void destroy_streams(comm_stream_t streams[QUEUE_COUNT]) {
+    for (int queue = 0; queue < QUEUE_COUNT; queue++)
+        if (streams[queue]) cuda.stream_destroy(streams[queue]);
 }
 
 static void free_gone_captures(struct order *order) {
@@ -77,7 +77,7 @@ static comm_result_t begin_plain_call(struct order *order, comm_stream_t stream)
 static comm_result_t cover_plain_calls(struct order *order) {
     if (order->latest_covers_calls || order->last_stream_id == 0) return COMM_SUCCESS;
     comm_stream_t stream;
-    COMM_TRY(order_side_stream(order, TRACK_COLLECTIVES, &stream));
+    COMM_TRY(order_side_stream(order, QUEUE_COLLECTIVES, &stream));
     COMM_TRY(await_plain_calls(order, stream));
     CUDA_TRY(event_record, order->latest, stream);
     order->latest_covers_calls = true;
@@ -201,9 +201,9 @@ void order_count_launch(struct order *order, int blocks) {
     if (order->network) network_announce(order->network, 1);
 }
 
-comm_result_t order_side_stream(struct order *order, enum track track, comm_stream_t *stream) {
+comm_result_t order_side_stream(struct order *order, enum queue queue, comm_stream_t *stream) {
     comm_stream_t *own =
-        &(order->capture ? order->capture->side_streams : order->side_streams)[track];
+        &(order->capture ? order->capture->side_streams : order->side_streams)[queue];
     if (!*own) CUDA_TRY(stream_create, own, CUDA_STREAM_NON_BLOCKING);
     *stream = *own;
     return COMM_SUCCESS;

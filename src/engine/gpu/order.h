@@ -11,7 +11,7 @@
 #include <stdatomic.h>
 
 /* Collectives and transfers may run side by side, each on a stream of their own. */
-enum track { TRACK_COLLECTIVES, TRACK_TRANSFERS, TRACKS };
+enum queue { QUEUE_COLLECTIVES, QUEUE_TRANSFERS, QUEUE_COUNT };
 
 struct capture;
 struct network;
@@ -26,7 +26,7 @@ struct order {
     uint32_t blocks_launched, *blocks_done;
     uint32_t *blocks_seen;             /* a pinned copy of blocks_done */
     unsigned long long last_stream_id; /* plus one; zero before the first plain call */
-    comm_stream_t side_streams[TRACKS];
+    comm_stream_t side_streams[QUEUE_COUNT];
 
     cuda_event_t latest;
     bool latest_covers_calls; /* it follows every plain call so far */
@@ -48,7 +48,7 @@ comm_result_t order_end(struct order *order, comm_stream_t stream);
 void order_count_launch(struct order *order, int blocks);
 
 /* Between those two: a stream of the rank's own, which belongs to no other capture. */
-comm_result_t order_side_stream(struct order *order, enum track track, comm_stream_t *stream);
+comm_result_t order_side_stream(struct order *order, enum queue queue, comm_stream_t *stream);
 
 /* Of the capture that the launches in hand go to, or zero. */
 uint64_t order_capture_id(const struct order *order);

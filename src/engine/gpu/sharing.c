@@ -36,12 +36,12 @@ static uint32_t ranks_held_at_gate(const struct work *work, const struct plan *p
 comm_result_t sharing_launch_gate(struct gpu_engine *engine, const struct work *work) {
     const struct rank_view *view = &engine->base.view;
     uint32_t held = ranks_held_at_gate(work, view->plan), own = port_bit(view->rank);
-    struct gpu_lone_direct arguments = {
+    struct gpu_direct_single arguments = {
         .me = engine->rank,
         .work = {.signature = work->signature, .root = work->root, .latency = true},
         .phases = {{.to = held}, {.from = held & own ? direct_everyone(view->wiring->routes) : 0}},
         .is_gate = true};
-    return gpu_launch(engine, TRACK_COLLECTIVES, engine->tiny_direct->functions[true][COMM_INT8], 1,
+    return gpu_launch(engine, QUEUE_COLLECTIVES, engine->tiny_direct->functions[true][COMM_INT8], 1,
                       2 * WARP_THREADS, &arguments);
 }
 

@@ -74,7 +74,7 @@ static void draft_routes(const struct draft *draft) {
     struct route *routes =
         memcpy(draft->memory + draft->routes, view->wiring->routes, draft->rings - draft->routes);
     for (int i = 0; i < routes_count(plan); i++)
-        routes[i].ranks = i < WORLD_RINGS
+        routes[i].ranks = i < ROUTE_WORLD_RINGS
                               ? (int32_t *)(base + draft->rails)
                               : (int32_t *)(base + draft->rings) + (routes[i].ranks - plan->rings);
 }
@@ -119,20 +119,20 @@ static comm_result_t create_state(struct gpu_engine *engine) {
 }
 
 static void find_kernels(struct gpu_engine *engine, const struct kernels *kernels) {
-    for (int index = 0; index < ALGORITHM_COUNT; index++)
+    for (int index = 0; index < algorithm_count; index++)
         engine->kernels[index] = kernels_find(kernels, algorithms[index].kernel);
     engine->small_direct = kernels_find(kernels, "small_direct");
     engine->tiny_direct = kernels_find(kernels, "tiny_direct");
-    engine->mark = kernels_find(kernels, "mark");
+    engine->trace_marker = kernels_find(kernels, "trace_marker");
     engine->send_recv = kernels_find(kernels, "send_recv");
 }
 
-/* A mark on an idle stream shows how the GPU's clock stands to the host's. The first is slow. */
+/* A marker on an idle stream shows how the GPU's clock stands to the host's. The first is slow. */
 static comm_result_t compare_clocks(struct gpu_engine *engine) {
     engine->rank.eager = true;
-    engine->streams[TRACK_COLLECTIVES] = engine->base.view.stream;
+    engine->streams[QUEUE_COLLECTIVES] = engine->base.view.stream;
     for (int i = 0; i < 3; i++) {
-        COMM_TRY(gpu_launch_mark(engine, TRACK_COLLECTIVES, NULL, 0));
+        COMM_TRY(gpu_launch_trace_marker(engine, QUEUE_COLLECTIVES, NULL, 0));
         CUDA_TRY(stream_synchronize, engine->base.view.stream);
     }
     return COMM_SUCCESS;
@@ -201,28 +201,29 @@ bool gpu_engine_has_graphs(const struct engine *base) {
     return ((const struct gpu_engine *)base)->order.graphs > 0;
 }
 
-static comm_result_t launch(struct gpu_engine *engine, enum track track, cuda_function_t function,
+static comm_result_t launch(struct gpu_engine *engine, enum queue queue, cuda_function_t function,
                             int blocks, int threads, void *arguments) {
     COMM_TRY(kernels_launch(engine->base.view.kernels, function, blocks, threads, arguments,
-                            engine->streams[track]));
+                            engine->streams[queue]));
     order_count_launch(&engine->order, blocks);
     return COMM_SUCCESS;
 }
 
-comm_result_t gpu_launch(struct gpu_engine *engine, enum track track, cuda_function_t function,
+comm_result_t gpu_launch(struct gpu_engine *engine, enum queue queue, cuda_function_t function,
                          int blocks, int threads, void *arguments) {
-    __atomic_store_n(&engine->rank.journal->gpu_permille[track],
+    __atomic_store_n(&engine->rank.journal->gpu_permille[queue],
                      sharing_permille(&engine->sharing, blocks, threads), __ATOMIC_RELAXED);
-    return launch(engine, track, function, blocks, threads, arguments);
+    return launch(engine, queue, function, blocks, threads, arguments);
 }
 
-comm_result_t gpu_launch_mark(struct gpu_engine *engine, enum track track,
-                              const struct trace_subject *subjects, int count) {
-    struct gpu_mark mark = {.me = engine->rank,
-                            .ring = engine->base.view.trace,
-                            .launched_ns = engine->rank.eager ? trace_clock_ns() : 0,
-                            .is_transfer = track == TRACK_TRANSFERS,
-                            .count = count};
-    for (int i = 0; i < count; i++) mark.subjects[i] = subjects[i];
-    return launch(engine, track, engine->mark->functions[0][COMM_UINT8], 1, WARP_THREADS, &mark);
+comm_result_t gpu_launch_trace_marker(struct gpu_engine *engine, enum queue queue,
+                                      const struct trace_subject *subjects, int count) {
+    struct gpu_trace_marker marker = {.me = engine->rank,
+                                      .ring = engine->base.view.trace,
+                                      .launched_ns = engine->rank.eager ? trace_clock_ns() : 0,
+                                      .is_transfer = queue == QUEUE_TRANSFERS,
+                                      .count = count};
+    for (int i = 0; i < count; i++) marker.subjects[i] = subjects[i];
+    return launch(engine, queue, engine->trace_marker->functions[0][COMM_UINT8], 1, WARP_THREADS,
+                  &marker);
 }

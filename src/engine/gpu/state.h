@@ -19,12 +19,12 @@ struct gpu_engine {
     bool reaches_pageable;
     struct sharing sharing;
 
-    const struct kernel_file *kernels[ALGORITHM_COUNT], *small_direct, *tiny_direct, *send_recv,
-        *mark;
+    const struct kernel_file *kernels[MAX_ALGORITHMS], *small_direct, *tiny_direct, *send_recv,
+        *trace_marker;
 
     struct order order;
     cuda_event_t handover;
-    comm_stream_t streams[TRACKS]; /* where the list in hand is launched */
+    comm_stream_t streams[QUEUE_COUNT]; /* where the list in hand is launched */
 };
 
 static inline struct gpu_engine *gpu_engine_of(const struct task_list *list) {
@@ -42,11 +42,11 @@ comm_result_t gpu_open_transfer_links(struct gpu_engine *engine, const struct ta
 /* These launch on engine->streams. */
 comm_result_t gpu_launch_collectives(struct gpu_engine *engine, const struct task_list *list);
 comm_result_t gpu_launch_transfers(struct gpu_engine *engine, const struct task_list *list);
-comm_result_t gpu_launch(struct gpu_engine *engine, enum track track, cuda_function_t function,
+comm_result_t gpu_launch(struct gpu_engine *engine, enum queue queue, cuda_function_t function,
                          int blocks, int threads, void *arguments);
 
-/* For the trace: begins `count` subjects on a track or, with none, ends them. */
-comm_result_t gpu_launch_mark(struct gpu_engine *engine, enum track track,
-                              const struct trace_subject *subjects, int count);
+/* For the trace: begins `count` subjects on a queue or, with none, ends them. */
+comm_result_t gpu_launch_trace_marker(struct gpu_engine *engine, enum queue queue,
+                                      const struct trace_subject *subjects, int count);
 
 #endif

@@ -45,9 +45,9 @@ static comm_result_t await_turn(const struct task_list *lists, int index) {
     return COMM_SUCCESS;
 }
 
-static comm_result_t fork_track(struct gpu_engine *engine, enum track track, comm_stream_t from) {
-    COMM_TRY(order_side_stream(&engine->order, track, &engine->streams[track]));
-    return hand_over(engine, from, engine->streams[track]);
+static comm_result_t fork_queue(struct gpu_engine *engine, enum queue queue, comm_stream_t from) {
+    COMM_TRY(order_side_stream(&engine->order, queue, &engine->streams[queue]));
+    return hand_over(engine, from, engine->streams[queue]);
 }
 
 static void map_peers_buffers(const struct task_list *list) {
@@ -75,11 +75,11 @@ static comm_result_t before_launches(const struct task_list *lists, int count, i
     engine->rank.eager = !engine->order.capture;
     if (engine->rank.eager) task_count_calls(list);
 
-    engine->streams[TRACK_COLLECTIVES] = engine->streams[TRACK_TRANSFERS] = first;
+    engine->streams[QUEUE_COLLECTIVES] = engine->streams[QUEUE_TRANSFERS] = first;
     bool shared = needs_own_streams(lists, count, index);
     if (list->collective_count > 0 && shared)
-        COMM_TRY(fork_track(engine, TRACK_COLLECTIVES, first));
-    if (list->transfer_count > 0 && shared) COMM_TRY(fork_track(engine, TRACK_TRANSFERS, first));
+        COMM_TRY(fork_queue(engine, QUEUE_COLLECTIVES, first));
+    if (list->transfer_count > 0 && shared) COMM_TRY(fork_queue(engine, QUEUE_TRANSFERS, first));
     return COMM_SUCCESS;
 }
 
@@ -87,13 +87,13 @@ static comm_result_t before_launches(const struct task_list *lists, int count, i
 static comm_result_t launch_list(struct gpu_engine *engine, const struct task_list *list) {
     comm_stream_t first = stream_of(list, 0);
     bool forks = list->collective_count > 0 && list->transfer_count > 0 &&
-                 engine->streams[TRACK_TRANSFERS] == first;
-    if (forks) COMM_TRY(fork_track(engine, TRACK_TRANSFERS, first));
+                 engine->streams[QUEUE_TRANSFERS] == first;
+    if (forks) COMM_TRY(fork_queue(engine, QUEUE_TRANSFERS, first));
     COMM_TRY(gpu_launch_collectives(engine, list));
     COMM_TRY(gpu_launch_transfers(engine, list));
     if (!forks) return COMM_SUCCESS;
-    COMM_TRY(hand_over(engine, engine->streams[TRACK_TRANSFERS], first));
-    engine->streams[TRACK_TRANSFERS] = first;
+    COMM_TRY(hand_over(engine, engine->streams[QUEUE_TRANSFERS], first));
+    engine->streams[QUEUE_TRANSFERS] = first;
     return COMM_SUCCESS;
 }
 
@@ -109,8 +109,8 @@ static comm_result_t after_launches(const struct task_list *lists, int count, in
     const struct task_list *list = &lists[index];
     struct gpu_engine *engine = gpu_engine_of(list);
     comm_stream_t first = stream_of(list, 0);
-    for (int track = 0; track < TRACKS; track++)
-        COMM_TRY(hand_over(engine, engine->streams[track], first));
+    for (int queue = 0; queue < QUEUE_COUNT; queue++)
+        COMM_TRY(hand_over(engine, engine->streams[queue], first));
     COMM_TRY(order_end(&engine->order, first));
     windows_end_offers(list->engine->view.windows, engine->order.blocks_launched);
     for (int i = 1; i < list->call_count; i++)

@@ -26,23 +26,24 @@ static comm_result_t link_dependencies(struct gpu_engine *engine, struct batch *
     if (!arguments->passed) return COMM_SUCCESS;
     return CUDA_CALL(fill_async, engine->passed, 0,
                      gpu_passed_bytes(engine->base.view.plan->transfer_channels),
-                     engine->streams[TRACK_TRANSFERS]);
+                     engine->streams[QUEUE_TRANSFERS]);
 }
 
 /* Peers start on different blocks, so that many small transfers do not all fall to the first. */
-static int deal_blocks(struct batch *batch, int limit) {
+static int assign_blocks(struct batch *batch, int limit) {
     const struct gpu_transfers *arguments = &batch->arguments;
     int blocks = 1;
     for (int sending = 0; sending < 2; sending++) {
         int next_block = 0;
         struct gpu_transfer *list = batch->lists[sending];
         for (int i = 0; i < arguments->counts[sending]; i++) {
-            bool alike = i > 0 && list[i - 1].transfer.peer == list[i].transfer.peer;
-            list[i].first_alike = alike ? list[i - 1].first_alike : i;
-            list[i].first_block = alike ? list[i - 1].first_block : next_block % limit;
-            struct gpu_transfer *first = &list[list[i].first_alike];
-            first->widest_alike = MAX(alike ? first->widest_alike : 0, list[i].transfer.channels);
-            if (!alike) next_block += list[i].transfer.channels;
+            bool same_peer = i > 0 && list[i - 1].transfer.peer == list[i].transfer.peer;
+            list[i].first_to_peer = same_peer ? list[i - 1].first_to_peer : i;
+            list[i].first_block = same_peer ? list[i - 1].first_block : next_block % limit;
+            struct gpu_transfer *first = &list[list[i].first_to_peer];
+            first->most_channels =
+                MAX(same_peer ? first->most_channels : 0, list[i].transfer.channels);
+            if (!same_peer) next_block += list[i].transfer.channels;
             blocks = MAX(blocks, MIN(list[i].first_block + list[i].transfer.channels, limit));
         }
     }
@@ -53,7 +54,7 @@ static comm_result_t launch_batch(struct gpu_engine *engine, struct batch *batch
     const struct rank_view *view = &engine->base.view;
     struct gpu_transfers *arguments = &batch->arguments;
     COMM_TRY(link_dependencies(engine, batch));
-    int blocks = deal_blocks(batch, view->plan->waiting_blocks), *counts = arguments->counts;
+    int blocks = assign_blocks(batch, view->plan->waiting_blocks), *counts = arguments->counts;
     struct {
         struct gpu_transfers head;
         struct gpu_transfer entries[2 * MAX_TRANSFERS];
@@ -62,7 +63,7 @@ static comm_result_t launch_batch(struct gpu_engine *engine, struct batch *batch
     memcpy(packed.entries, batch->lists[0], counts[0] * sizeof *packed.entries);
     memcpy(packed.entries + counts[0], batch->lists[1], counts[1] * sizeof *packed.entries);
     bool are_few = counts[0] + counts[1] <= FEW_TRANSFERS;
-    COMM_TRY(gpu_launch(engine, TRACK_TRANSFERS, engine->send_recv->functions[are_few][COMM_UINT8],
+    COMM_TRY(gpu_launch(engine, QUEUE_TRANSFERS, engine->send_recv->functions[are_few][COMM_UINT8],
                         blocks, sharing_block_threads(&engine->sharing, blocks), &packed));
     arguments->counts[0] = arguments->counts[1] = 0;
     return COMM_SUCCESS;
@@ -105,7 +106,7 @@ comm_result_t gpu_launch_transfers(struct gpu_engine *engine, const struct task_
     if (list->transfer_count == 0) return COMM_SUCCESS;
     if (!engine->base.view.trace) return launch_rounds(engine, list);
     struct trace_subject subject = task_trace_transfers(list);
-    COMM_TRY(gpu_launch_mark(engine, TRACK_TRANSFERS, &subject, 1));
+    COMM_TRY(gpu_launch_trace_marker(engine, QUEUE_TRANSFERS, &subject, 1));
     COMM_TRY(launch_rounds(engine, list));
-    return gpu_launch_mark(engine, TRACK_TRANSFERS, NULL, 0);
+    return gpu_launch_trace_marker(engine, QUEUE_TRANSFERS, NULL, 0);
 }

@@ -17,7 +17,7 @@ enum {
     HAND_OVER_MS = 2,
 };
 
-struct strand {
+struct pipeline {
     struct cursor at;
     struct host_ports *ports;
     struct fifo_header stamp;
@@ -33,10 +33,10 @@ struct transfer_progress {
 
 struct host_engine {
     struct engine base;
-    struct strand strands[CHANNELS * 2];
-    struct host_link *links;                               /* by peer, channel and direction */
-    struct host_ports ports[ALGORITHM_COUNT][CHANNELS][2]; /* the last by strand */
-    struct host_ports talk[CHANNELS];                      /* to all ranks, for zero_copy.h */
+    struct pipeline pipelines[CHANNELS * 2];
+    struct host_link *links;                              /* by peer, channel and direction */
+    struct host_ports ports[MAX_ALGORITHMS][CHANNELS][2]; /* the last by pipeline */
+    struct host_ports talk[CHANNELS];                     /* to all ranks, for zero_copy.h */
     struct host_link stashes[CHANNELS];
     struct host_link **pumped_senders; /* of the collectives */
     int pumped_sender_count;
@@ -48,7 +48,7 @@ struct host_engine {
     const struct task_list *list;
     uint64_t sequence_before;
     int collectives_done, transfers_done;
-    int strand_count; /* zero between collectives */
+    int pipeline_count; /* zero between collectives */
     struct transfer_progress *transfers;
     int transfer_capacity, first_on_first_link;
     bool has_dependencies; /* some receive writes what a send reads */
@@ -82,7 +82,8 @@ static comm_result_t open_link(struct host_engine *engine, int peer, int channel
 
 static comm_result_t open_port(void *context, const struct wiring_port *port) {
     struct host_engine *engine = context;
-    struct host_ports *ports = &engine->ports[port->work->algorithm][port->channel][port->strand];
+    struct host_ports *ports =
+        &engine->ports[port->work->algorithm][port->channel][port->direction];
     bool is_stash = port->peer == engine->base.view.rank;
     (port->sending ? ports->to : ports->from)[port->port] =
         is_stash ? &engine->stashes[port->channel]
@@ -116,7 +117,7 @@ comm_result_t host_engine_create(struct engine **created, const struct rank_view
         engine->stashes[channel].size.depth = 1;
         COMM_TRY(SYSTEM_ALLOCATE(engine->stashes[channel].end.payload, view->wiring->stash_bytes));
     }
-    for (int channel = 0; channel < view->wiring->choices.talk_channels; channel++)
+    for (int channel = 0; channel < view->wiring->choices.negotiation_channels; channel++)
         COMM_TRY(open_talk(engine, channel));
     return wiring_visit(view->wiring, open_port, engine);
 }
@@ -153,16 +154,16 @@ static void start_collective(struct host_engine *engine, const struct work *work
     for (int channel = 0; channel < work->channels; channel++) {
         uint64_t sequence = ++engine->sequences[channel];
         const struct route *route = routes_of_work(view->wiring->routes, view->plan, work, channel);
-        for (int index = 0; index < pattern_strands(work); index++) {
-            struct strand *strand = &engine->strands[engine->strand_count++];
-            strand->at = cursor_start(work, route, channel, index);
-            strand->ports = &engine->ports[work->algorithm][channel][index];
-            strand->ports->own = cursor_own_port(work, route);
-            strand->stamp = fifo_stamp(work->signature, work->root, sequence);
-            strand->negotiation.talk = work->negotiates ? TALK_OFFERS : TALK_OVER;
-            strand->negotiation.sent = false;
+        for (int index = 0; index < work_directions(work); index++) {
+            struct pipeline *pipeline = &engine->pipelines[engine->pipeline_count++];
+            pipeline->at = cursor_start(work, route, channel, index);
+            pipeline->ports = &engine->ports[work->algorithm][channel][index];
+            pipeline->ports->own = cursor_own_port(work, route);
+            pipeline->stamp = fifo_stamp(work->signature, work->root, sequence);
+            pipeline->negotiation.talk = work->negotiates ? TALK_OFFERS : TALK_OVER;
+            pipeline->negotiation.sent = false;
             if (work->negotiates)
-                strand->negotiation.mine = windows_offer(view->windows, work, false);
+                pipeline->negotiation.mine = windows_offer(view->windows, work, false);
         }
     }
     uint64_t sequence = engine->sequences[0];
@@ -171,34 +172,35 @@ static void start_collective(struct host_engine *engine, const struct work *work
     if (view->trace) trace(engine, TRACE_BEGIN, false, task_trace_collective(work));
 }
 
-static bool take_step(struct host_engine *engine, struct strand *strand) {
-    if (strand->negotiation.talk != TALK_OVER)
-        return host_negotiate(&strand->negotiation, &strand->at, &engine->talk[strand->at.channel],
-                              windows_table(engine->base.view.windows), strand->stamp,
-                              &engine->wait);
-    struct step step = cursor_step(&strand->at);
+static bool take_step(struct host_engine *engine, struct pipeline *pipeline) {
+    if (pipeline->negotiation.talk != TALK_OVER)
+        return host_negotiate(
+            &pipeline->negotiation, &pipeline->at, &engine->talk[pipeline->at.channel],
+            windows_table(engine->base.view.windows), pipeline->stamp, &engine->wait);
+    struct step step = cursor_step(&pipeline->at);
     if (engine->base.view.links->staging.lends && step.moves == 1 && step.await)
-        host_lend_output(strand->ports, strand->at.work, &step, cursor_move(&strand->at, 0));
-    if (!host_step_is_ready(strand->ports, step, strand->stamp, &engine->wait)) return false;
+        host_lend_output(pipeline->ports, pipeline->at.work, &step, cursor_move(&pipeline->at, 0));
+    if (!host_step_is_ready(pipeline->ports, step, pipeline->stamp, &engine->wait)) return false;
     for (uint32_t j = 0; j < step.moves; j++)
-        host_move(strand->ports, strand->at.work, &step, cursor_move(&strand->at, j),
+        host_move(pipeline->ports, pipeline->at.work, &step, cursor_move(&pipeline->at, j),
                   engine->scratch);
-    host_step_finish(strand->ports, step, strand->stamp);
-    cursor_advance(&strand->at);
+    host_step_finish(pipeline->ports, step, pipeline->stamp);
+    cursor_advance(&pipeline->at);
     return true;
 }
 
-static bool strand_done(const struct strand *strand) {
-    return cursor_done(&strand->at) && strand->negotiation.talk == TALK_OVER;
+static bool pipeline_done(const struct pipeline *pipeline) {
+    return cursor_done(&pipeline->at) && pipeline->negotiation.talk == TALK_OVER;
 }
 
 /* The next collective may write what this one has lent. */
 static bool loans_are_over(struct host_engine *engine) {
-    for (const struct strand *strand = engine->strands;
-         engine->base.view.links->staging.lends && strand < engine->strands + engine->strand_count;
-         strand++)
+    for (const struct pipeline *pipeline = engine->pipelines;
+         engine->base.view.links->staging.lends &&
+         pipeline < engine->pipelines + engine->pipeline_count;
+         pipeline++)
         for (int port = 0; port < MAX_PORTS; port++) {
-            const struct host_link *link = strand->ports->to[port];
+            const struct host_link *link = pipeline->ports->to[port];
             if (!link || host_link_has_no_loans(link)) continue;
             engine->wait.peers[WAIT_COLLECTIVE] = link->peer;
             return false;
@@ -206,20 +208,20 @@ static bool loans_are_over(struct host_engine *engine) {
     return true;
 }
 
-/* Strands take turns by the step, so that one has work while another's slot is under way. */
+/* Pipelines take turns by the step, so that one has work while another's slot is under way. */
 static bool progress_collectives(struct host_engine *engine) {
     if (engine->collectives_done == engine->list->collective_count) return false;
-    if (engine->strand_count == 0)
+    if (engine->pipeline_count == 0)
         start_collective(engine, &engine->list->collectives[engine->collectives_done].work);
     bool moved = false, done = true;
-    for (struct strand *strand = engine->strands; strand < engine->strands + engine->strand_count;
-         strand++) {
-        if (!strand_done(strand)) moved |= take_step(engine, strand);
-        done &= strand_done(strand);
+    for (struct pipeline *pipeline = engine->pipelines;
+         pipeline < engine->pipelines + engine->pipeline_count; pipeline++) {
+        if (!pipeline_done(pipeline)) moved |= take_step(engine, pipeline);
+        done &= pipeline_done(pipeline);
     }
     done = done && loans_are_over(engine);
     if (done) {
-        engine->strand_count = 0;
+        engine->pipeline_count = 0;
         engine->collectives_done++;
         trace_end(engine, TRACE_END, false);
     }
@@ -431,7 +433,7 @@ comm_result_t host_engine_run(const struct task_list *lists, int count) {
         struct host_engine *engine = host_engine_of(&lists[i]);
         COMM_TRY(prepare_transfers(engine, &lists[i]));
         engine->list = &lists[i];
-        engine->collectives_done = engine->transfers_done = engine->strand_count = 0;
+        engine->collectives_done = engine->transfers_done = engine->pipeline_count = 0;
         engine->finished = false;
         task_count_calls(&lists[i]);
         if (engine->base.view.trace && lists[i].transfer_count > 0)

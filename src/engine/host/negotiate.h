@@ -5,7 +5,6 @@
 #ifndef COMM_ENGINE_HOST_NEGOTIATE_H
 #define COMM_ENGINE_HOST_NEGOTIATE_H
 
-#include "collectives/patterns.h"
 #include "engine/host/steps.h"
 #include "transport/windows.h"
 

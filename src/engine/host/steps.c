@@ -94,8 +94,8 @@ void host_fold(const struct work *work, struct move move, const void **sources, 
     int divisor = move.finishes ? work->divisor : 1;
     const void *result = sources[0];
     size_t count = move.bytes / type_bytes(work->type);
-    bool takes_wide = chain_takes_wide(work, move.from),
-         gives_wide = chain_gives_wide(work, move.to);
+    bool takes_wide = work_reads_wide(work, move.from),
+         gives_wide = work_writes_wide(work, move.to);
     if (takes_wide || gives_wide) {
         host_reduce_carried(targets[0], sources, source_count, count, work->type, work->op, divisor,
                             takes_wide, gives_wide);

@@ -24,7 +24,7 @@ struct host_wait {
     int peers[WAIT_KINDS]; /* -1 where nothing waits */
 };
 
-/* A strand's links, by port. */
+/* A direction's links, by port. */
 struct host_ports {
     struct host_link *from[MAX_PORTS], *to[MAX_PORTS];
     int own;

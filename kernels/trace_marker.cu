@@ -1,10 +1,10 @@
-// Runs before and after each launch while there is a trace, so that the other kernels pay nothing
-// for it. A graph captures it with them.
+// Writes the trace's records. While tracing is on, this kernel runs before and after each launch,
+// so the other kernels contain no code for it. A graph captures it with them.
 #include "launch.cuh"
 
-DEVICE void put(const gpu_mark &mark, const trace_record &record) {
-    uint32_t index = local_add(&mark.me.status->traced, 1);
-    uint64_t words[TRACE_WORDS], *place = &mark.ring[index % TRACE_RECORDS].number;
+DEVICE void put(const gpu_trace_marker &marker, const trace_record &record) {
+    uint32_t index = local_add(&marker.me.status->traced, 1);
+    uint64_t words[TRACE_WORDS], *place = &marker.ring[index % TRACE_RECORDS].number;
     memcpy(words, &record, sizeof words);
     store_relaxed(place, 0);
     fence_release();
@@ -13,7 +13,7 @@ DEVICE void put(const gpu_mark &mark, const trace_record &record) {
     store_relaxed(place, trace_number(index));
 }
 
-COMM_KERNEL(mark_bandwidth_uint8, WARP_THREADS, gpu_mark) {
+COMM_KERNEL(trace_marker_bandwidth_uint8, WARP_THREADS, gpu_trace_marker) {
     await_previous_kernel();
     if (thread_index() != 0) return;
     const gpu_rank &me = arguments.me;

@@ -1,10 +1,11 @@
-// The direct algorithm in the latency protocol, for a collective that has a launch to itself: the
-// same on the wire as in direct.cu, but with as few instructions and trips to memory between launch
-// and exit as can be.
+// The direct algorithm in the latency protocol, for a launch that holds a single collective. It
+// sends the same as direct.cu, so each rank may choose either. It takes as few instructions and
+// memory round trips as possible between launch and exit.
 //
-// A block is one channel. Its last warp does nothing but mind the links, from registers. The other
-// threads go through all phases of a piece with no barrier between: where a call is in place, the
-// thread that writes an element is the one that has read it.
+// A block is one channel. Its last warp is the control warp, which only handles the links and keeps
+// them in registers. The other threads go through all phases of a piece with no barrier in between.
+// That is safe for a call in place, since the thread that writes an element is the one that read
+// it.
 #pragma once
 
 #include "fifo.cuh"
@@ -12,33 +13,33 @@
 #include "lines.cuh"
 
 template <class Element, bool tiny>
-DEVICE LineMove<Element> share_of(const gpu_lone_direct &arguments, int index, uint32_t piece) {
+DEVICE LineMove<Element> share_of(const gpu_direct_single &arguments, int index, uint32_t piece) {
     const gpu_rank &me = arguments.me;
     phase phase = arguments.phases[index];
     route place = direct_route(me.rank, me.nranks);
-    Crew crew = {thread_index(), thread_count() - WARP_THREADS};
+    ThreadGroup group = {thread_index(), thread_count() - WARP_THREADS};
     int j = 0;
     if (phase.spread != SPREAD_NONE) {
-        j = int(crew.thread / WARP_THREADS * arguments.spread_reciprocal >> 16);
-        crew = {crew.thread - j * arguments.spread_threads, arguments.spread_threads};
+        j = int(group.thread / WARP_THREADS * arguments.spread_reciprocal >> 16);
+        group = {group.thread - j * arguments.spread_threads, arguments.spread_threads};
     }
-    move move = direct_move(&arguments.work, &place, phase, piece, j);
+    move move = direct_phase_move(&arguments.work, &place, phase, piece, j);
     if (!phase.from) move.bytes = 0;
-    return {arguments.work, me.rank, move, crew, tiny ? 1 : lines_for_each(move, crew)};
+    return {arguments.work, me.rank, move, group, tiny ? 1 : lines_for_each(move, group)};
 }
 
-// A lane of the last warp, and the two links with its peer. Each carries up to two slots a piece.
-// A `tiny` work is a one-shot of one piece.
+// A lane of the control warp, with its two links to one peer. Each link carries up to two slots for
+// a piece. A `tiny` work is a one-shot with one piece on each channel.
 template <bool tiny>
 struct PeerLinks {
-    const gpu_lone_direct &arguments;
+    const gpu_direct_single &arguments;
     const gpu_rank &me;
     int peer, channel;
     bool sends_first, sends_second, receives_first, receives_second;
     gpu_link from, to;
     uint64_t sequence;
 
-    DEVICE explicit PeerLinks(const gpu_lone_direct &launch)
+    DEVICE explicit PeerLinks(const gpu_direct_single &launch)
         : arguments(launch), me(launch.me), peer(lane_index()), channel(block_index()), from(),
           to() {
         uint32_t bit = port_bit(peer) & ~port_bit(me.rank);
@@ -48,7 +49,7 @@ struct PeerLinks {
         receives_second = !tiny && (arguments.phases[2].from & bit);
     }
 
-    DEVICE bool is_two_shot() const { return !tiny && arguments.work.pattern == PATTERN_TWO_SHOT; }
+    DEVICE bool is_two_shot() const { return !tiny && direct_is_two_shot(&arguments.work); }
     DEVICE bool sends() const { return sends_first || sends_second; }
     DEVICE bool receives() const { return receives_first || receives_second; }
 
@@ -57,7 +58,7 @@ struct PeerLinks {
                                 channel == 0 && peer == 0);
     }
 
-    // Gives the block its slots, once all of them are free.
+    // Points the block at its slots, and waits until all that it will write are free.
     DEVICE bool prepare(Slots *slots) {
         slots[0].to[peer] = slot_of<true>(to);
         slots[1].from[peer] = slot_of<true>(from);
@@ -74,7 +75,7 @@ struct PeerLinks {
 
     DEVICE bool await_header(bool expected, const gpu_link &link, fifo_header stamp) {
         return warp_wait(me, WAIT_COLLECTIVE, [&] {
-            if (sends()) to.credit = load_credit<true>(to); // so that the next piece need not ask
+            if (sends()) to.credit = load_credit<true>(to); // This spares the next piece a load.
             return expected && !has_arrived<true>(me, link, stamp) ? peer : -1;
         });
     }
@@ -92,17 +93,20 @@ struct PeerLinks {
     DEVICE bool run(Slots *slots) {
         gpu_link *stored = &me.links[gpu_link_index(me.nranks, channel, peer, false)];
         await_previous_kernel();
-        // First, or the compiler has it wait for the links: a second trip to memory.
+        // The claim comes first. Otherwise the compiler makes it wait for the loads of the links,
+        // which costs a second round trip to memory.
         sequence = claim(me, channel);
         if (receives()) from = stored[0];
         if (sends()) to = stored[1];
-        // The peer needs both slots, and the last kernel may still owe it one.
+        // In a two-shot the peer needs both slots, and the previous kernel may still owe it a
+        // credit.
         if (is_two_shot() && !warp_ballot(sequence == CLAIMED) && receives()) give_credit(from);
         FOR_ROLLED (uint32_t left = arguments.work.pieces - channel;;
                     left -= arguments.work.channels) {
             if (block_any(!prepare(slots))) return false;
             bool going = exchange_headers(), is_last = tiny || left <= arguments.work.channels;
-            // The peers' blocks are running now, so nothing can crowd them out.
+            // The peers' blocks are running now, so the next kernel cannot take their
+            // multiprocessors.
             if (is_last) admit_next_kernel();
             if (sends()) store_counters(stored[1], to);
             if (block_any(!going)) return false;
@@ -120,7 +124,7 @@ struct PeerLinks {
 
 // The body of a kernel. The two barriers of move_piece(slots, piece) pair with those of PeerLinks.
 template <bool tiny, class MovePiece>
-DEVICE void run_lone_direct(const gpu_lone_direct &arguments, MovePiece move_piece) {
+DEVICE void run_direct_single(const gpu_direct_single &arguments, MovePiece move_piece) {
     BLOCK_SHARED Slots slots[MAX_PHASES];
     const work &work = arguments.work;
     uint32_t piece = block_index();

@@ -1,0 +1,130 @@
+// The handshake of zero_copy.h. Lane p of the control warp exchanges an offer and a done flag with
+// rank p. Both have their own words in fifo_control, so they take no slot.
+#pragma once
+
+#include "channel.cuh"
+#include "negotiate.cuh"
+
+// A whole team calls this. It points `slots` at the peers' windows that have the same ids as this
+// rank's, or at NULL. No kernel writes the table of windows, so this need not wait for the previous
+// one.
+DEVICE void find_matching_windows(const gpu_collectives &arguments, Slots &slots) {
+    int rank = lane_index(), warp = Team::thread() / WARP_THREADS;
+    if (rank >= arguments.me.nranks) return;
+    if (warp == 0) slots.from[rank].at = resolve(arguments.windows, {arguments.offer.input.id, 0});
+    if (warp == 1) slots.to[rank].at = resolve(arguments.windows, {arguments.offer.output.id, 0});
+}
+
+struct Handshake {
+    enum Line { SIGNATURE, INPUT_ID, OUTPUT_ID, INPUT_OFFSET, OUTPUT_OFFSET };
+    // A done flag holds the operation's sequence number, with this bit if the rank has given up.
+    static constexpr uint64_t WITHDRAWN = 1ULL << 63;
+
+    const gpu_rank &me;
+    ChannelState &state;
+    int peer;
+    bool has_peer;
+    uint64_t sequence;
+    fifo_control *inbox, *outbox;
+
+    DEVICE Handshake(const gpu_rank &rank, ChannelState &channel)
+        : me(rank), state(channel), peer(lane_index()),
+          has_peer(peer < me.nranks && peer != me.rank), sequence(state.sequence + 1),
+          inbox(state.from[peer].end.control), outbox(state.to[peer].end.control) {}
+
+    DEVICE uint32_t flag() const { return uint32_t(sequence) | FLAG_BIT; }
+
+    // Loads that follow an acquire wait for it, so it comes last.
+    DEVICE bool has_offer(uint64_t (&words)[FIFO_OFFER_LINES]) const {
+        Words lines[FIFO_OFFER_LINES];
+        FOR_UNROLLED (int i = 1; i < FIFO_OFFER_LINES; i++)
+            lines[i] = load_words_relaxed(&inbox->offer[i]);
+        lines[0] = load_words_acquire(inbox->offer);
+        uint32_t wrong = 0;
+        FOR_UNROLLED (int i = 0; i < FIFO_OFFER_LINES; i++) {
+            wrong |= wrong_flags(lines[i], flag());
+            words[i] = payload_of(lines[i]);
+        }
+        return wrong == 0;
+    }
+
+    // Sends the offer, and waits for every peer's. A different offer, or a slot on the FIFO, means
+    // that all use the FIFOs. If the ranks agree, the slots then point at the other ranks' buffers.
+    DEVICE Agreement agree(const offer &mine) const {
+        Slot &input = state.slots.from[peer], &output = state.slots.to[peer];
+        if (warp_ballot(has_peer &&
+                        ((mine.input.id && !input.at) || (mine.output.id && !output.at))))
+            return USE_FIFOS;
+        uint64_t words[] = {state.stamp.signature, mine.input.id, mine.output.id, mine.input.offset,
+                            mine.output.offset};
+        FOR_UNROLLED (int i = 0; i < FIFO_OFFER_LINES; i++)
+            store_words_relaxed_if(has_peer, &outbox->offer[i], line_of(words[i], flag()));
+
+        bool declined = false;
+        bool going = warp_wait(me, WAIT_COLLECTIVE, [&] {
+            bool received = true, differs = false;
+            if (has_peer) {
+                const gpu_link &link = state.from[peer];
+                Words header = load_words_relaxed(fifo_header_at(inbox, link.slot));
+                uint64_t done_flag = load_relaxed(&inbox->done_flag);
+                received = has_offer(words);
+                differs = received &&
+                          (words[SIGNATURE] != state.stamp.signature ||
+                           words[INPUT_ID] != mine.input.id || words[OUTPUT_ID] != mine.output.id);
+                if (fifo_has_arrived({header.low, header.high}, link.slot))
+                    differs |= has_arrived<true>(me, link, state.stamp);
+                received &= done_flag != (sequence | WITHDRAWN);
+            }
+            declined = warp_ballot(differs);
+            return received || declined ? -1 : peer;
+        });
+        if (!going) return ABORTED;
+        if (declined) return USE_FIFOS;
+        if (has_peer) {
+            input.at += words[INPUT_OFFSET];
+            output.at += words[OUTPUT_OFFSET];
+        }
+        return USE_BUFFERS;
+    }
+
+    // No rank may return while another still reads or writes its buffers.
+    DEVICE bool exchange_done_flags() const {
+        fence_release();
+        if (has_peer) store_relaxed(&outbox->done_flag, sequence);
+        return warp_wait(me, WAIT_COLLECTIVE, [&] {
+            return has_peer && load_acquire(&inbox->done_flag) != sequence ? peer : -1;
+        });
+    }
+
+    // Withdraws the offer after an abort. From then on no peer starts its moves, and none that has
+    // read the poison can succeed. If all ranks have offered, peers may already be moving data, and
+    // the poison has to wait for them.
+    DEVICE void withdraw(const work &work) const {
+        if (has_peer) store_relaxed(&outbox->done_flag, sequence | WITHDRAWN);
+        fence_release();
+        sleep_ns(UNFENCED_STORES_NS);
+        uint64_t words[FIFO_OFFER_LINES];
+        if (warp_ballot(has_peer && !has_offer(words))) return;
+        wait_with_timeout(work.total_bytes, [&] {
+            return has_peer && (load_acquire(&inbox->done_flag) & ~WITHDRAWN) != sequence;
+        });
+    }
+};
+
+// A whole team calls this, with its links to all ranks loaded. If it returns USE_BUFFERS, the
+// channel's part of the work is done.
+template <class Element>
+DEVICE Agreement try_handshake(const gpu_collectives &arguments, const work &work, int channel,
+                               ChannelState &state) {
+    const gpu_rank &me = arguments.me;
+    bool is_control = Team::is_control_warp();
+    Agreement agreed = is_control ? Handshake(me, state).agree(arguments.offer) : USE_FIFOS;
+    if (Team::any(agreed == USE_BUFFERS)) {
+        // The peers' blocks are running now, so the next kernel cannot take their multiprocessors.
+        admit_next_kernel();
+        move_between_buffers<Element>(me.rank, me.nranks, work, channel, state.slots);
+        agreed = !is_control || Handshake(me, state).exchange_done_flags() ? USE_BUFFERS : ABORTED;
+    }
+    if (agreed == ABORTED) Handshake(me, state).withdraw(work);
+    return Team::any(agreed == ABORTED) ? ABORTED : agreed;
+}

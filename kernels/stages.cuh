@@ -1,0 +1,59 @@
+// Runs each step of a pattern between a scatter and a gather within the host; see stages.h.
+#pragma once
+
+#include "collective.cuh"
+
+// A Pattern has the functions of a pattern header, the Mover for its moves in the bandwidth
+// protocol, and the constant `in_rank_order`.
+template <class Pattern>
+struct Stages : DefaultAlgorithm {
+    static constexpr bool in_rank_order = Pattern::in_rank_order, is_hierarchical = !in_rank_order;
+
+    static DEVICE bool has_two_directions(const work &work) {
+        return is_hierarchical && work.has_two_directions;
+    }
+
+    static DEVICE int peer(const work &work, const route *place, int port, bool sending) {
+        int pattern_port = port - stages_first_pattern_port(in_rank_order);
+        int member = stages_is_host_port(port, in_rank_order)
+                         ? -1
+                         : Pattern::peer(work, place, pattern_port, sending);
+        return stages_peer(&work, place, port, member, in_rank_order);
+    }
+
+    template <class Channel>
+    static DEVICE bool take_stage(const Channel &channel, const cursor &at,
+                                  const stage_batch &batch) {
+        using Mover = typename Pattern::template Mover<typename Channel::Element>;
+        step step = stages_step(&at, &batch);
+        auto move_at = [&](int j) {
+            uint32_t k = stages_batch_index(&at, &batch, j);
+            move whole = k == 0 ? batch.first : Pattern::move_at(at, at.first_move + int(k));
+            return stages_move(&at, &batch, j, whole, k, Pattern::own_port(at));
+        };
+        return !step.moves ||
+               channel.template take<FAST_DIRECT_RANKS, Mover>(
+                   *at.work, stages_own_port(at.route, in_rank_order), step, move_at);
+    }
+
+    template <class Channel>
+    static DEVICE bool take_rail_step(const Channel &channel, cursor at) {
+        for (at.first_move = 0;; at.first_move += at.work->batch) {
+            move first = Pattern::move_at(at, at.first_move);
+            stage_batch batch = stages_batch(&at, Pattern::step_of(at, first), first,
+                                             Pattern::own_port(at), in_rank_order);
+            FOR_ROLLED (at.stage = STAGE_SCATTER; at.stage <= STAGE_GATHER; at.stage++)
+                if (!take_stage(channel, at, batch)) return false;
+            if (in_rank_order || at.first_move + batch.count == batch.rail.moves) return true;
+        }
+    }
+
+    template <class Channel>
+    static DEVICE bool run(const Channel &channel, const work &work) {
+        cursor at = channel.start(work);
+        FOR_ROLLED (; at.piece < work.pieces; at.piece += work.channels)
+            FOR_ROLLED (at.index = 0; at.index < Pattern::steps(at); at.index++)
+                if (!take_rail_step(channel, at)) return false;
+        return true;
+    }
+};
