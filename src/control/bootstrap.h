@@ -8,7 +8,7 @@
 #include "base/failure.h"
 #include "base/journal.h"
 #include "base/settings.h"
-#include "control/booking.h"
+#include "control/rendezvous/booking.h"
 #include "control/status/meter.h"
 
 struct bootstrap;
@@ -144,8 +144,8 @@ comm_result_t bootstrap_dial_path(struct bootstrap *peers, int peer, uint32_t ta
  * bootstrap_dial_path is COMM_ERROR_TIMEOUT if the path is down, COMM_ERROR_REMOTE if it was
  * refused (if the rank has died, the control plane says so within 2 s), or COMM_ERROR_SYSTEM; its
  * message is like "tried 10.0.1.7:4000: no answer". The communicator's failure is given too. */
-comm_result_t bootstrap_take_socket(struct bootstrap *peers, int peer, uint32_t tag, bool dialed,
-                                    int *socket);
+comm_result_t bootstrap_take_socket(struct bootstrap *peers, int peer, uint32_t tag,
+                                    bool is_outgoing, int *socket);
 
 /* Rises whenever bootstrap_take_socket has something new for `peer`. It costs one load. Read it
  * before taking. */

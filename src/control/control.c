@@ -6,11 +6,13 @@
 #include <string.h>
 #include <sys/param.h>
 
-static struct tie *add_tie(struct bootstrap *peers, int peer, enum purpose purpose, bool dialed) {
+static struct tie *add_tie(struct bootstrap *peers, int peer, enum purpose purpose,
+                           bool is_outgoing) {
     struct tie *tie;
     if (SYSTEM_ALLOCATE(tie, 1) != COMM_SUCCESS) return NULL;
-    *tie = (struct tie){.next = peers->ties, .peer = peer, .purpose = purpose, .dialed = dialed};
-    tie->connection.heals = purpose != PURPOSE_PROBE;
+    *tie = (struct tie){
+        .next = peers->ties, .peer = peer, .purpose = purpose, .is_outgoing = is_outgoing};
+    tie->connection.is_resumable = purpose != PURPOSE_PROBE;
     return peers->ties = tie;
 }
 
@@ -41,12 +43,13 @@ comm_result_t control_create_ties(struct bootstrap *peers) {
 
 static struct connection *connection_for(struct bootstrap *peers, const struct greeting *greeting) {
     struct tie *tie = NULL;
-    if (greeting->purpose == PURPOSE_VERDICT) return peers->has_started ? NULL : &peers->call_back;
+    if (greeting->purpose == PURPOSE_CALLBACK) return peers->has_started ? NULL : &peers->call_back;
     if (greeting->purpose == PURPOSE_NEIGHBOUR && greeting->tag < (uint64_t)peers->levels)
         tie = peers->behind[greeting->tag];
     if (greeting->purpose == PURPOSE_RING)
         for (tie = peers->ties; tie; tie = tie->next)
-            if (tie->purpose == PURPOSE_RING && !tie->dialed && tie->peer == greeting->rank) break;
+            if (tie->purpose == PURPOSE_RING && !tie->is_outgoing && tie->peer == greeting->rank)
+                break;
     if (!tie && (greeting->purpose == PURPOSE_RING || greeting->purpose == PURPOSE_PROBE)) {
         tie = add_tie(peers, greeting->rank, greeting->purpose, false);
         if (!tie) failure_raise(peers->owner.failure, COMM_ERROR_SYSTEM);
@@ -54,7 +57,8 @@ static struct connection *connection_for(struct bootstrap *peers, const struct g
     return tie && tie->peer == greeting->rank ? &tie->connection : NULL;
 }
 
-void control_admit(void *context, int socket, const struct greeting *greeting, struct key key) {
+void control_admit(void *context, int socket, const struct greeting *greeting,
+                   struct auth_key key) {
     (void)key; /* a rank has only one */
     struct bootstrap *peers = context;
     bool is_rank = greeting->rank >= 0 && greeting->rank < peers->nranks;
@@ -70,34 +74,34 @@ void control_admit(void *context, int socket, const struct greeting *greeting, s
         offers_admit(peers, socket, greeting);
         return;
     }
-    if (is_rank && greeting->purpose == PURPOSE_COUNCIL) {
+    if (is_rank && greeting->purpose == PURPOSE_CONSENSUS) {
         errands_admit(peers, socket, greeting);
         return;
     }
     struct connection *connection = is_rank ? connection_for(peers, greeting) : NULL;
-    if (connection && (connection->heals ? connection->state != CONNECTION_ENDED
-                                         : connection->state == CONNECTION_UNUSED))
+    if (connection && (connection->is_resumable ? connection->state != CONNECTION_ENDED
+                                                : connection->state == CONNECTION_UNUSED))
         connection_adopt(connection, socket);
-    else if (connection && connection->heals)
+    else if (connection && connection->is_resumable)
         socket_reset(&socket); /* a plain end would say that this rank has died */
     else
         socket_close(&socket);
 }
 
 static void dial_tie(struct bootstrap *peers, struct tie *tie) {
-    connection_dial(&tie->connection, &peers->contacts[tie->peer], peers->secret,
-                    (struct greeting){tie->purpose, peers->rank, tie->level},
-                    &(struct dial_options){.patience_ms = control_patience_ms(peers),
-                                           .paths = handover_paths(peers, tie->peer)});
+    connection_connect(&tie->connection, &peers->endpoints[tie->peer], peers->secret,
+                       (struct greeting){tie->purpose, peers->rank, tie->level},
+                       &(struct connector_options){.patience_ms = control_patience_ms(peers),
+                                                   .paths = handover_paths(peers, tie->peer)});
 }
 
 /* Finds a tie that is not over, or dials one. Only a probe will do with a probe. */
 static struct tie *tie_to(struct bootstrap *peers, int peer, enum purpose purpose) {
     for (struct tie *tie = peers->ties; tie; tie = tie->next)
         if (tie->peer == peer && !tie->is_finished &&
-            (tie->purpose != PURPOSE_PROBE || (purpose == PURPOSE_PROBE && tie->dialed)))
+            (tie->purpose != PURPOSE_PROBE || (purpose == PURPOSE_PROBE && tie->is_outgoing)))
             return tie;
-    struct tie *tie = peers->knows_contacts ? add_tie(peers, peer, purpose, true) : NULL;
+    struct tie *tie = peers->knows_endpoints ? add_tie(peers, peer, purpose, true) : NULL;
     if (!tie) return NULL;
     dial_tie(peers, tie);
     control_query(peers, tie);
@@ -124,7 +128,7 @@ static void mend_ring(struct bootstrap *peers) {
 }
 
 static void send_status(struct bootstrap *peers, struct tie *tie, enum message_type type) {
-    struct status status;
+    struct progress_report status;
     watchdog_fill_status(peers, &status);
     tie->told_sequence = peers->watchdog.latest.sequence;
     connection_send(&tie->connection, type, &status);
@@ -164,7 +168,7 @@ static void note_loss(struct bootstrap *peers, comm_result_t kind, int rank) {
 void control_hear(struct bootstrap *peers, struct tie *tie, const struct message *message) {
     tie->has_spoken = true;
     switch (message->type) {
-    case MESSAGE_GATHER: gather_hear(peers, tie, message); break;
+    case MESSAGE_DATA: gather_hear(peers, tie, message); break;
     case MESSAGE_CLAIM: stall_hear_claim(peers, &message->claim); break;
     case MESSAGE_LOSS: losses_note(peers, &message->notice); break;
     case MESSAGE_CAUSE: causes_hear(peers, &message->cause); break;
@@ -188,7 +192,7 @@ static void explain_ending(struct bootstrap *peers, const struct tie *tie) {
     struct sighting *sighting = &peers->sightings[tie->peer];
     bool is_neighbour = tie->purpose == PURPOSE_NEIGHBOUR, is_ring = tie->purpose == PURPOSE_RING;
     if (sighting->presence == LEFT) return;
-    if (connection->ending == COMM_ERROR_SYSTEM) {
+    if (connection->end_result == COMM_ERROR_SYSTEM) {
         if (is_neighbour || connection->was_open)
             failure_raise(peers->owner.failure,
                           error_set(COMM_ERROR_SYSTEM, "%s", connection->reason));
@@ -196,12 +200,12 @@ static void explain_ending(struct bootstrap *peers, const struct tie *tie) {
     }
     if (!is_neighbour && !connection->was_open) {
         /* Had it died, its neighbours would say so. */
-        if (is_ring || connection->ending == COMM_ERROR_REMOTE) sighting->presence = GONE;
+        if (is_ring || connection->end_result == COMM_ERROR_REMOTE) sighting->presence = GONE;
         return;
     }
     /* A rank that leaves while it dials does not know that it owes a goodbye. */
-    if (!is_neighbour && !(is_ring && (tie->dialed || tie->has_spoken))) return;
-    if (connection->ending == COMM_ERROR_REMOTE)
+    if (!is_neighbour && !(is_ring && (tie->is_outgoing || tie->has_spoken))) return;
+    if (connection->end_result == COMM_ERROR_REMOTE)
         error_format("rank %d died, or exited without destroying the communicator (%s)", tie->peer,
                      connection->reason);
     else if (connection->was_open)
@@ -212,7 +216,7 @@ static void explain_ending(struct bootstrap *peers, const struct tie *tie) {
         error_format("rank %d cannot reach rank %d (%s). " INTERFACE_ADVICE, peers->rank, tie->peer,
                      connection->reason);
     note_loss(peers,
-              connection->ending == COMM_ERROR_REMOTE ? COMM_ERROR_REMOTE : COMM_ERROR_TIMEOUT,
+              connection->end_result == COMM_ERROR_REMOTE ? COMM_ERROR_REMOTE : COMM_ERROR_TIMEOUT,
               tie->peer);
 }
 
@@ -233,7 +237,7 @@ static bool step_ties(struct bootstrap *peers, int64_t now_ms) {
                 tie->purpose == PURPOSE_RING && peers->sightings[tie->peer].presence == GONE;
         }
         bool has_expired =
-            tie->purpose == PURPOSE_PROBE && tie->dialed && now_ms >= tie->expires_ms;
+            tie->purpose == PURPOSE_PROBE && tie->is_outgoing && now_ms >= tie->expires_ms;
         if (tie->purpose != PURPOSE_NEIGHBOUR && (tie->is_finished || has_expired))
             remove_tie(place);
         else
@@ -323,7 +327,7 @@ static void watch(struct bootstrap *peers, int64_t until_ms) {
     listener_watch(peers->listener, poller);
     for (const struct tie *tie = peers->ties; tie; tie = tie->next) {
         connection_watch(&tie->connection, poller);
-        if (tie->connection.state == CONNECTION_CUT)
+        if (tie->connection.state == CONNECTION_BROKEN)
             poller_wake_at(poller, redial_due_ms(peers, tie));
     }
     handover_watch(peers, poller);
@@ -373,9 +377,9 @@ struct bootstrap *control_next_in_process(const struct loop_member *member,
     return member ? member->context : NULL;
 }
 
-comm_result_t control_start(struct bootstrap *peers, const struct contact neighbours[RANK_BITS]) {
+comm_result_t control_start(struct bootstrap *peers, const struct endpoint neighbours[RANK_BITS]) {
     for (int level = 0; level < peers->levels; level++) {
-        peers->contacts[peers->ahead[level]->peer] = neighbours[level];
+        peers->endpoints[peers->ahead[level]->peer] = neighbours[level];
         dial_tie(peers, peers->ahead[level]);
     }
     COMM_TRY(desk_acquire());

@@ -10,11 +10,12 @@
 #define COMM_CONTROL_CONTROL_H
 
 #include "control/bootstrap.h"
-#include "control/connection.h"
-#include "control/listener.h"
+#include "control/dial.h"
 #include "control/loop.h"
-#include "control/status/inquest.h"
+#include "control/socket/connection.h"
+#include "control/socket/listener.h"
 #include "control/status/report.h"
+#include "control/status/root_cause_thread.h"
 #include <pthread.h>
 
 enum {
@@ -32,13 +33,13 @@ struct tie {
     struct connection connection;
     int peer, level; /* the second of a neighbour */
     enum purpose purpose;
-    bool dialed;
+    bool is_outgoing;
     bool is_finished; /* its end has been dealt with */
     bool has_spoken, owes_answer, told_loss, told_last_words;
-    uint64_t told_sequence; /* of this rank's latest collective, in the last status sent */
-    int64_t expires_ms;     /* of a probe that this rank dialed */
-    struct status status;   /* the peer's latest */
-    struct buffer parts;    /* whole gather frames that have not been used yet */
+    uint64_t told_sequence;        /* of this rank's latest collective, in the last status sent */
+    int64_t expires_ms;            /* of a probe that this rank dialed */
+    struct progress_report status; /* the peer's latest */
+    struct buffer parts;           /* whole gather frames that have not been used yet */
 };
 
 enum presence { PRESENT, LEFT, GONE /* whether it left or died is not known */ };
@@ -88,11 +89,11 @@ struct watchdog {
 };
 
 struct stall {
-    struct claim claim; /* the one that holds */
+    struct stall_claim claim; /* the one that holds */
     int64_t claimed_ms, longest_ms;
     bool is_reported, is_counting;
     int asked, settled; /* the ranks below these have been asked, and have answered or will not */
-    struct inquest *inquest; /* NULL, or of the claim that this rank is counting for */
+    struct root_cause_thread *search; /* NULL, or of the claim that this rank is counting for */
 };
 
 /* Counts since init. */
@@ -112,11 +113,11 @@ struct bootstrap {
     struct bootstrap_owner owner;
     int rank, nranks, levels;
     uint64_t process;
-    struct key secret;
+    struct auth_key secret;
     struct interfaces interfaces;
-    struct contact *contacts;
-    bool knows_contacts;
-    bool is_host; /* it has called rendezvous_host */
+    struct endpoint *endpoints;
+    bool knows_endpoints;
+    bool is_host; /* it has called rendezvous_server_acquire */
 
     pthread_mutex_t lock;
     pthread_cond_t changed;
@@ -149,13 +150,13 @@ struct bootstrap {
     bool is_revoked, has_agreed;
     bool skips_release_delay; /* a failure releases the streams at once */
     bool has_reported_hold;
-    bool saw_silence; /* some rank has been cut off for longer than the outage limit */
-    bool is_left_out; /* other ranks have shrunk without this one */
-    bool has_strayed; /* its latest shrink ended because another rank's list differed */
+    bool saw_silence;    /* some rank has been cut off for longer than the outage limit */
+    bool is_left_out;    /* other ranks have shrunk without this one */
+    bool had_other_list; /* its latest shrink ended because another rank's list differed */
     int spread_losses;
-    struct council *council; /* during a shrink */
-    struct topic *topics;
-    struct errand *errands;
+    struct paxos *paxos; /* during a shrink */
+    struct paxos_series *all_series;
+    struct call *errands;
 };
 
 static inline bool control_has_failed(const struct bootstrap *peers) {
@@ -169,8 +170,9 @@ static inline int64_t control_patience_ms(const struct bootstrap *peers) {
 /* ---- arrival.c ---- */
 
 /* Tells the rendezvous of this rank and blocks for its verdict. */
-comm_result_t arrival_run(struct bootstrap *peers, struct invitation *invitation, struct join *join,
-                          struct contact neighbours[RANK_BITS]);
+comm_result_t rendezvous_client_join(struct bootstrap *peers, struct unique_id *unique_id,
+                                     struct join_request *join,
+                                     struct endpoint neighbours[RANK_BITS]);
 
 /* ---- assembly.c ---- */
 
@@ -180,7 +182,7 @@ void assembly_free(struct bootstrap *peers);
 
 /* Something has gone wrong in this communicator. `lost_rank` is NO_RANK unless it is a loss. */
 void causes_note(struct bootstrap *peers, const char *text, int lost_rank);
-void causes_hear(struct bootstrap *peers, const struct cause *cause);
+void causes_hear(struct bootstrap *peers, const struct first_cause *cause);
 void causes_tell(struct bootstrap *peers);
 
 /* Adds the first cause to the pending message, if it is another. */
@@ -195,7 +197,7 @@ struct bootstrap *control_next_in_process(const struct loop_member *member,
 
 listener_admit control_admit;
 comm_result_t control_create_ties(struct bootstrap *peers);
-comm_result_t control_start(struct bootstrap *peers, const struct contact neighbours[RANK_BITS]);
+comm_result_t control_start(struct bootstrap *peers, const struct endpoint neighbours[RANK_BITS]);
 void control_wake(struct bootstrap *peers);
 void control_hear(struct bootstrap *peers, struct tie *tie, const struct message *message);
 void control_free_ties(struct bootstrap *peers);
@@ -252,7 +254,7 @@ void offers_free(struct bootstrap *peers);
 
 void redial_tie(struct bootstrap *peers, struct tie *tie, int64_t now_ms);
 
-/* When a tie that is CONNECTION_CUT next needs redial_tie. */
+/* When a tie that is CONNECTION_BROKEN next needs redial_tie. */
 int64_t redial_due_ms(const struct bootstrap *peers, const struct tie *tie);
 
 /* ---- status/desk.c ---- */
@@ -273,13 +275,13 @@ void ledger_free(struct bootstrap *peers);
 /* ---- watchdog.c ---- */
 
 void watchdog_find_latest(struct bootstrap *peers);
-void watchdog_fill_status(struct bootstrap *peers, struct status *status);
+void watchdog_fill_status(struct bootstrap *peers, struct progress_report *status);
 void watchdog_hear_status(struct bootstrap *peers, struct tie *tie, const struct message *message);
 void watchdog_tick(struct bootstrap *peers, int64_t now_ms);
 
 /* ---- stall.c ---- */
 
-void stall_hear_claim(struct bootstrap *peers, const struct claim *claim);
+void stall_hear_claim(struct bootstrap *peers, const struct stall_claim *claim);
 void stall_tick(struct bootstrap *peers, const struct wait *longest, int64_t now_ms);
 
 /* Asks more ranks, if this one is finding out who is missing. */

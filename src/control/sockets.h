@@ -4,7 +4,7 @@
 #ifndef COMM_CONTROL_SOCKETS_H
 #define COMM_CONTROL_SOCKETS_H
 
-#include "control/address.h"
+#include "control/socket/address.h"
 #include <poll.h>
 #include <stdbool.h>
 #include <stddef.h>

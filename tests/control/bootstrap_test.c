@@ -58,9 +58,9 @@ static void check_gather(const struct member *member, int rank, int nranks, size
 
 static void the_keyed_hash_is_siphash(void **state) {
     /* The example in the appendix of the SipHash paper. */
-    struct key key = {{0x0706050403020100, 0x0f0e0d0c0b0a0908}};
+    struct auth_key key = {{0x0706050403020100, 0x0f0e0d0c0b0a0908}};
     const uint8_t message[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14};
-    assert_true(proof_hash(key, message, sizeof message) == 0xa129ca6149be45e5);
+    assert_true(auth_hash(key, message, sizeof message) == 0xa129ca6149be45e5);
 }
 
 static void gather_and_leave(struct rank *rank) {
@@ -85,9 +85,9 @@ static void ranks_gather_and_leave_nothing_behind(void **state) {
     }
 }
 
-static int await_socket(const struct member *member, int peer, uint32_t tag, bool dialed) {
+static int await_socket(const struct member *member, int peer, uint32_t tag, bool is_outgoing) {
     for (int socket;; usleep(200)) {
-        MUST(bootstrap_take_socket(member->peers, peer, tag, dialed, &socket));
+        MUST(bootstrap_take_socket(member->peers, peer, tag, is_outgoing, &socket));
         if (socket >= 0) return socket;
     }
 }
@@ -122,14 +122,14 @@ static void await_news(const struct member *member, int peer, uint32_t count) {
     while (bootstrap_socket_news(member->peers, peer) < count) usleep(200);
 }
 
-static void count_ring(void *rings, int peer) { ++*(_Atomic int *)rings; }
+static void count_callback(void *callbacks, int peer) { ++*(_Atomic int *)callbacks; }
 
 /* Of every two tries, the acceptor looks only once both have come. */
-static void dial_again_and_again(struct rank *rank) {
+static void connect_again_and_again(struct rank *rank) {
     struct member member;
     join(&member, rank);
-    _Atomic int rings = 0;
-    bootstrap_set_socket_bell(member.peers, count_ring, (void *)&rings);
+    _Atomic int callbacks = 0;
+    bootstrap_set_socket_bell(member.peers, count_callback, (void *)&callbacks);
     CHECK(bootstrap_count_paths(member.peers, 1 - rank->index) == 1);
     rank_barrier();
     for (int turn = 1; turn <= 6; turn++) {
@@ -150,12 +150,12 @@ static void dial_again_and_again(struct rank *rank) {
         bootstrap_close_socket(socket);
     }
     bootstrap_set_socket_bell(member.peers, NULL, NULL);
-    CHECK(rings == 6);
+    CHECK(callbacks == 6);
     bootstrap_leave(member.peers);
 }
 
-static void a_later_dial_supersedes_an_earlier(void **state) {
-    job_run(&(struct job){dial_again_and_again, .nranks = 2, .mode = JOB_PROCESSES});
+static void a_later_connection_supersedes_an_earlier(void **state) {
+    job_run(&(struct job){connect_again_and_again, .nranks = 2, .mode = JOB_PROCESSES});
 }
 
 static void pass_descriptors(struct rank *rank) {
@@ -170,7 +170,7 @@ static void pass_descriptors(struct rank *rank) {
         CHECK(pread(fetched, &value, sizeof value, 0) == sizeof value && value == peer);
     }
     rank_barrier();
-    member.peers->contacts[(rank->index + 1) % rank->count].salt++;
+    member.peers->endpoints[(rank->index + 1) % rank->count].salt++;
     CHECK(bootstrap_fetch_descriptor(member.peers, (rank->index + 1) % rank->count, 7, &fetched));
     CHECK(fetched == -1 && strstr(error_message(), "another secret"));
     bootstrap_withdraw_descriptor(member.peers, 7);
@@ -243,11 +243,11 @@ static void join_as_a_later_release(struct rank *rank) {
         CHECK(try_join(&member, id, 0, 2) == COMM_ERROR_USAGE);
     } else {
         struct bootstrap peers = {.owner = {&member.settings, .failure = &member.failure}};
-        struct invitation invitation;
-        struct contact neighbours[RANK_BITS];
-        struct join later = {.version = WIRE_VERSION + 1, .rank = 1, .nranks = 2};
-        CHECK(invitation_decode(&invitation, &id));
-        CHECK(arrival_run(&peers, &invitation, &later, neighbours) == COMM_ERROR_USAGE);
+        struct unique_id unique_id;
+        struct endpoint neighbours[RANK_BITS];
+        struct join_request later = {.version = WIRE_VERSION + 1, .rank = 1, .nranks = 2};
+        CHECK(unique_id_decode(&unique_id, &id));
+        CHECK(rendezvous_client_join(&peers, &unique_id, &later, neighbours) == COMM_ERROR_USAGE);
         poller_free(&peers.member.poller);
     }
     CHECK_THAT(strstr(error_message(), "rank 1 speaks wire version"), "%s", error_message());
@@ -272,16 +272,16 @@ static void send_strangers(int port, int sockets[STRANGERS]) {
 
 static void meet_among_strangers(struct rank *rank) {
     comm_unique_id_t id = share_id(rank);
-    struct invitation invitation;
-    CHECK(invitation_decode(&invitation, &id));
+    struct unique_id unique_id;
+    CHECK(unique_id_decode(&unique_id, &id));
     int at_rendezvous[STRANGERS], at_rank[STRANGERS];
-    if (rank->index == 1) send_strangers(invitation.contact.port, at_rendezvous);
+    if (rank->index == 1) send_strangers(unique_id.endpoint.port, at_rendezvous);
     rank_barrier();
     int64_t start_ms = system_now_ms();
     struct member member;
     MUST(try_join(&member, id, rank->index, rank->count));
     if (rank->index == 1) {
-        send_strangers(member.peers->contacts[0].port, at_rank);
+        send_strangers(member.peers->endpoints[0].port, at_rank);
         MUST(bootstrap_dial(member.peers, 0, 0, 0));
     }
     bootstrap_close_socket(await_socket(&member, 1 - rank->index, 0, rank->index == 1));
@@ -306,30 +306,30 @@ static void a_huge_length_is_refused_before_its_body(void **state) {
     struct message message;
     struct frame_header header = {MESSAGE_JOIN, WIRE_MAX_BYTES + 1};
     assert_int_equal(wire_decode(&message, (char *)&header, sizeof header), COMM_ERROR_REMOTE);
-    header = (struct frame_header){MESSAGE_GATHER, UINT32_MAX};
+    header = (struct frame_header){MESSAGE_DATA, UINT32_MAX};
     assert_int_equal(wire_decode(&message, (char *)&header, sizeof header), COMM_ERROR_REMOTE);
 }
 
-static void a_failed_dial_lists_each_address(void **state) {
+static void a_failed_connect_lists_each_address(void **state) {
     int keeper, socket = -1;
-    struct contact contact = {.port = reserve_port(&keeper),
-                              .addresses = {4, 127, 0, 0, 1, 4, 127, 0, 0, 1}};
-    struct dial *dial;
-    assert_int_equal(dial_start(&dial, &contact, (struct key){0}, (struct greeting){0},
-                                &(struct dial_options){0}),
+    struct endpoint endpoint = {.port = reserve_port(&keeper),
+                                .addresses = {4, 127, 0, 0, 1, 4, 127, 0, 0, 1}};
+    struct connector *connector;
+    assert_int_equal(connector_start(&connector, &endpoint, (struct auth_key){0},
+                                     (struct greeting){0}, &(struct connector_options){0}),
                      0);
     struct poller poller = {0};
     comm_result_t result;
-    while ((result = dial_step(dial, &poller, &socket)) == COMM_IN_PROGRESS) {
-        dial_watch(dial, &poller);
+    while ((result = connector_step(connector, &poller, &socket)) == COMM_IN_PROGRESS) {
+        connector_watch(connector, &poller);
         poller_wait(&poller);
     }
     char expected[128];
     snprintf(expected, sizeof expected, "tried 127.0.0.1:%d: refused, 127.0.0.1:%d: refused",
-             contact.port, contact.port);
+             endpoint.port, endpoint.port);
     assert_int_equal(result, COMM_ERROR_REMOTE);
     assert_string_equal(error_message(), expected);
-    dial_free(dial);
+    connector_free(connector);
     poller_free(&poller);
     close(keeper);
 }
@@ -339,14 +339,14 @@ int main(void) {
         cmocka_unit_test(the_keyed_hash_is_siphash),
         cmocka_unit_test(ranks_gather_and_leave_nothing_behind),
         cmocka_unit_test(sockets_reach_their_tag_and_no_child),
-        cmocka_unit_test(a_later_dial_supersedes_an_earlier),
+        cmocka_unit_test(a_later_connection_supersedes_an_earlier),
         cmocka_unit_test(descriptors_go_only_to_those_with_the_key),
         cmocka_unit_test(a_rendezvous_serves_more_ranks_than_it_has_descriptors),
         cmocka_unit_test(a_split_stops_waiting_when_its_parent_fails),
         cmocka_unit_test(both_sides_learn_of_another_wire_version),
         cmocka_unit_test(strangers_neither_delay_nor_join),
         cmocka_unit_test(a_huge_length_is_refused_before_its_body),
-        cmocka_unit_test(a_failed_dial_lists_each_address),
+        cmocka_unit_test(a_failed_connect_lists_each_address),
     };
     return RUN_TESTS(tests);
 }

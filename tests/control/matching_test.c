@@ -233,28 +233,29 @@ static void a_launchers_two_ids_make_two_communicators(void **state) {
     run(spawn_two_communicators, 1);
 }
 
-struct errand {
+struct creation {
     const struct rank *rank;
     comm_unique_id_t id;
     char purpose;
     pthread_t thread;
 };
 
-static void *run_errand(void *argument) {
-    const struct errand *errand = argument;
-    create(errand->rank, errand->id, "01", errand->purpose);
+static void *run_creation(void *argument) {
+    const struct creation *creation = argument;
+    create(creation->rank, creation->id, "01", creation->purpose);
     return NULL;
 }
 
 static void start_threads_in_opposite_orders(struct rank *rank) {
-    struct errand errands[2];
-    for (int i = 0; i < 2; i++) errands[i] = (struct errand){rank, own_id(), .purpose = 'a' + i};
+    struct creation creations[2];
+    for (int i = 0; i < 2; i++)
+        creations[i] = (struct creation){rank, own_id(), .purpose = 'a' + i};
     for (int i = 0; i < 2; i++) {
-        struct errand *errand = &errands[i ^ rank->index];
-        CHECK(pthread_create(&errand->thread, NULL, run_errand, errand) == 0);
+        struct creation *creation = &creations[i ^ rank->index];
+        CHECK(pthread_create(&creation->thread, NULL, run_creation, creation) == 0);
         system_sleep_us(LATE_US / 3);
     }
-    for (int i = 0; i < 2; i++) pthread_join(errands[i].thread, NULL);
+    for (int i = 0; i < 2; i++) pthread_join(creations[i].thread, NULL);
 }
 
 static void own_ids_keep_their_order_on_other_threads(void **state) {

@@ -1,25 +1,25 @@
 /* Any bytes from a stranger to a listener of this process's own: none may be let in. */
 #include "base/system.h"
-#include "control/listener.h"
+#include "control/socket/listener.h"
 #include "fuzzer.h"
 #include <unistd.h>
 
-static void admit(void *context, int socket, const struct greeting *greeting, struct key key) {
+static void admit(void *context, int socket, const struct greeting *greeting, struct auth_key key) {
     require(!context && socket < 0 && !greeting && !key.words[0]);
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *input, size_t bytes) {
     static struct listener *listener;
-    static struct contact contact;
+    static struct endpoint endpoint;
     static struct poller poller;
     if (!listener) {
         struct listener_options options = {
             .port_range = (int[2]){0}, .also_local = true, .admit = admit};
         require(system_random(&options.secret, sizeof options.secret) == COMM_SUCCESS);
-        contact.name = system_process_token();
-        require(listener_open(&listener, &contact, &options) == COMM_SUCCESS);
+        endpoint.name = system_process_token();
+        require(listener_open(&listener, &endpoint, &options) == COMM_SUCCESS);
     }
-    union address address = contact_local_address(&contact);
+    union address address = endpoint_local_address(&endpoint);
     int stranger = socket(AF_UNIX, SOCK_STREAM, 0);
     require(connect(stranger, &address.any, sizeof address) == 0);
     /* In two pieces, with the listener looking in between. */

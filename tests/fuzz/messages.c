@@ -26,7 +26,7 @@ static void act_on(struct bootstrap *peers, const char *input, size_t bytes) {
 /* Mutation seldom finds a body of just the right length, so the input is also given a header. */
 static void act_on_framed(struct bootstrap *peers, const uint8_t *input, size_t bytes) {
     struct frame_header header = {input[0] % MESSAGE_TYPES, 0};
-    header.bytes = header.type == MESSAGE_GATHER ? bytes - 1 : wire_body_bytes(header.type);
+    header.bytes = header.type == MESSAGE_DATA ? bytes - 1 : wire_body_bytes(header.type);
     char *frame = calloc(sizeof header + header.bytes, 1);
     memcpy(frame, &header, sizeof header);
     memcpy(frame + sizeof header, input + 1, MIN(bytes - 1, header.bytes));
@@ -40,14 +40,14 @@ int LLVMFuzzerTestOneInput(const uint8_t *input, size_t bytes) {
     journal.started[1] = journal_pack_entry(signature_pack(8, 0, 0, 0), 0, 1);
     log_set_level(LOG_NONE);
     struct failure failure = {0};
-    struct contact contacts[RANKS] = {0};
+    struct endpoint endpoints[RANKS] = {0};
     struct sighting sightings[RANKS] = {0};
     char all[RANKS * BLOCK_BYTES] = {0};
     /* It knows no contacts, and so dials nobody. */
     struct bootstrap peers = {.owner = {&settings, &failure, .journal = &journal},
                               .nranks = RANKS,
                               .levels = 3,
-                              .contacts = contacts,
+                              .endpoints = endpoints,
                               .sightings = sightings,
                               .gather = {all, BLOCK_BYTES, .is_running = true},
                               .watchdog.earliest_leaver = NO_RANK};

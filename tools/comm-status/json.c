@@ -1,21 +1,20 @@
 /* The report for programs. What is unknown or does not apply is null. */
 #include "../json_writer.h"
-#include "picture.h"
+#include "job.h"
 
-static void put_rank(const struct picture *picture, const struct rank_row *row) {
+static void put_rank(const struct job *job, const struct rank_row *row) {
     const struct actor *actor = &row->member->actor;
     json_begin(NULL, '{');
     json_number("rank", actor->job_rank);
     json_text("host", actor->host);
     json_number("pid", actor->pid);
     json_number_if(actor->device != COMM_DEVICE_HOST, "gpu", actor->device);
-    json_text("state", state_names[row->state]);
+    json_text("state", job_state_names[row->state]);
     json_text("operation", row->operation);
     json_number_if(*row->operation, "operation_s", row->operation_s);
     json_number_if(row->is_measured, "wait_percent", row->wait_share * 100);
     json_number_if(row->is_late, "late_percent", row->late_share * 100);
-    json_number_if(row->is_late && picture->step_s > 0, "late_ms",
-                   row->late_share * picture->step_s * 1e3);
+    json_number_if(row->is_late && job->step_s > 0, "late_ms", row->late_share * job->step_s * 1e3);
     json_end('}');
 }
 
@@ -31,18 +30,17 @@ static void put_link(const struct link_row *link) {
     json_end('}');
 }
 
-void print_json(const struct picture *picture) {
+void json_print_job(const struct job *job) {
     json_begin(NULL, '{');
-    json_text("kind", picture->kind);
-    json_number_if(picture->culprit, "culprit",
-                   picture->culprit ? picture->culprit->actor.job_rank : 0);
-    json_text("verdict", picture->verdict);
-    json_number_if(picture->step_s > 0, "step_ms", picture->step_s * 1e3);
+    json_text("kind", job->kind);
+    json_number_if(job->cause, "culprit", job->cause ? job->cause->actor.job_rank : 0);
+    json_text("verdict", job->verdict);
+    json_number_if(job->step_s > 0, "step_ms", job->step_s * 1e3);
     json_begin("ranks", '[');
-    for (int i = 0; i < picture->rank_count; i++) put_rank(picture, &picture->ranks[i]);
+    for (int i = 0; i < job->rank_count; i++) put_rank(job, &job->ranks[i]);
     json_end(']');
     json_begin("links", '[');
-    for (int i = 0; i < picture->link_count; i++) put_link(&picture->links[i]);
+    for (int i = 0; i < job->link_count; i++) put_link(&job->links[i]);
     json_end(']');
     json_end('}');
 }

@@ -2,7 +2,7 @@
 #include "../json_writer.h"
 #include "base/system.h"
 #include "control/sockets.h"
-#include "picture.h"
+#include "job.h"
 #include <err.h>
 #include <getopt.h>
 #include <limits.h>
@@ -12,7 +12,7 @@
 #include <unistd.h>
 
 enum { HEALTHY, FOUND_FAULT, BAD_USAGE, NO_JOB };
-enum { LIMIT_MS = 1700, ANSWER_MS = 800, MOST_OPEN = 512, WATCH_EVERY_MS = 2000 };
+enum { LIMIT_MS = 1700, ANSWER_MS = 800, MAX_OPEN = 512, WATCH_EVERY_MS = 2000 };
 
 static const char usage[] =
     "Usage: comm-status [OPTION]...\n"
@@ -65,7 +65,7 @@ static long pid_in(const char *name) {
     return dash ? strtol(dash + 1, NULL, 10) : 0;
 }
 
-static void find_processes(struct survey *survey, long pid) {
+static void find_processes(struct status_client *client, long pid) {
     FILE *sockets = fopen("/proc/net/unix", "re");
     if (!sockets) err(NO_JOB, "cannot read /proc/net/unix");
     for (char line[PATH_MAX]; fgets(line, sizeof line, sockets);) {
@@ -75,24 +75,25 @@ static void find_processes(struct survey *survey, long pid) {
         struct sockaddr_un address = {.sun_family = AF_UNIX};
         snprintf(address.sun_path + 1, sizeof address.sun_path - 1, "%.*s",
                  (int)strcspn(name, "\n"), name);
-        survey_add_local(survey, strtoull(name + strlen(REPORT_SOCKET_PREFIX), NULL, 16), &address);
+        status_client_add_local(client, strtoull(name + strlen(REPORT_SOCKET_PREFIX), NULL, 16),
+                                &address);
     }
     fclose(sockets);
 }
 
-static bool is_in_a_job(const struct survey *survey, const struct surveyed_process *process) {
-    for (const struct surveyed_member *member = survey->members; member; member = member->next)
+static bool is_in_a_job(const struct status_client *client, const struct status_process *process) {
+    for (const struct status_member *member = client->members; member; member = member->next)
         if (member->process == process) return true;
     return false;
 }
 
 /* Only another process could have told of their jobs. */
-static int tell_of_strays(const struct survey *survey) {
+static int warn_of_silent_processes(const struct status_client *client) {
     int count = 0;
-    for (const struct surveyed_process *process = survey->processes; process;
+    for (const struct status_process *process = client->processes; process;
          process = process->next) {
-        if (process->standing == STANDING_ANSWERED || process->standing == STANDING_GONE ||
-            is_in_a_job(survey, process))
+        if (process->state == PROCESS_ANSWERED || process->state == PROCESS_GONE ||
+            is_in_a_job(client, process))
             continue;
         warnx(
             "process %ld does not respond and may be stopped. To see its job, ask on another host.",
@@ -102,21 +103,21 @@ static int tell_of_strays(const struct survey *survey) {
     return count;
 }
 
-static int show_jobs(struct survey *survey, const struct options *options) {
+static int show_jobs(struct status_client *client, const struct options *options) {
     int jobs = 0, faults = 0;
     if (options->is_json) json_begin(NULL, '{');
     if (options->is_json) json_begin("jobs", '[');
-    for (struct surveyed_member *member = survey->members; member; member = member->next) {
-        if (member->is_taken) continue;
-        struct picture picture;
-        picture_draw(&picture, survey, member);
+    for (struct status_member *member = client->members; member; member = member->next) {
+        if (member->is_listed) continue;
+        struct job job;
+        job_summarize(&job, client, member);
         if (jobs++ && !options->is_json) printf("\n");
         if (options->is_json)
-            print_json(&picture);
+            json_print_job(&job);
         else
-            print_text(&picture, options->shows_all);
-        faults += strcmp(picture.kind, "healthy") != 0;
-        picture_free(&picture);
+            text_print_job(&job, options->shows_all);
+        faults += strcmp(job.kind, "healthy") != 0;
+        job_free(&job);
     }
     if (options->is_json) {
         json_end(']');
@@ -124,7 +125,7 @@ static int show_jobs(struct survey *survey, const struct options *options) {
         json_finish();
     }
     if (fflush(stdout) != 0) err(NO_JOB, "cannot write");
-    faults += tell_of_strays(survey);
+    faults += warn_of_silent_processes(client);
     if (!jobs && !faults)
         warnx("found no process of this user with a communicator%s. If the job runs in a "
               "container, ask there.",
@@ -133,15 +134,15 @@ static int show_jobs(struct survey *survey, const struct options *options) {
 }
 
 static int look(const struct options *options) {
-    struct survey survey = {
-        .answer_ms = ANSWER_MS, .most_open = socket_budget(4, MOST_OPEN), .is_greedy = true};
-    find_processes(&survey, options->pid);
-    survey.end_ms = system_now_ms() + LIMIT_MS;
-    survey_run(&survey);
+    struct status_client client = {
+        .answer_ms = ANSWER_MS, .max_open = socket_budget(4, MAX_OPEN), .asks_all = true};
+    find_processes(&client, options->pid);
+    client.end_ms = system_now_ms() + LIMIT_MS;
+    status_client_run(&client);
     if (options->watches && !options->is_json)
         printf(isatty(STDOUT_FILENO) ? "\033[H\033[2J" : "\n");
-    int status = show_jobs(&survey, options);
-    survey_free(&survey);
+    int status = show_jobs(&client, options);
+    status_client_free(&client);
     return status;
 }
 

@@ -1,49 +1,47 @@
 /* The report for people. In a large job it lists only the ranks and links that stand out. */
-#include "picture.h"
+#include "job.h"
 #include <stdio.h>
 #include <string.h>
 #include <sys/param.h>
 
-enum { FEW_RANKS = 32, FEW_LINKS = 8, ROWS_A_STATE = 4, MOST_MARKED_ROWS = 12 };
+enum { FEW_RANKS = 32, FEW_LINKS = 8, ROWS_A_STATE = 4, MAX_FLAGGED_ROWS = 12 };
 
-static void print_rank(const struct picture *picture, const struct rank_row *row, int host_width) {
+static void print_rank(const struct job *job, const struct rank_row *row, int host_width) {
     const struct actor *actor = &row->member->actor;
     char gpu[16] = "-", waits[16] = "-", late[32] = "", time[32] = "-";
     if (actor->device != COMM_DEVICE_HOST) snprintf(gpu, sizeof gpu, "%d", actor->device);
     if (row->is_measured) snprintf(waits, sizeof waits, "%.0f%%", row->wait_share * 100);
-    if (row->is_late && picture->step_s > 0)
-        snprintf(late, sizeof late, "%.1f ms", row->late_share * picture->step_s * 1e3);
+    if (row->is_late && job->step_s > 0)
+        snprintf(late, sizeof late, "%.1f ms", row->late_share * job->step_s * 1e3);
     else if (row->is_late)
         snprintf(late, sizeof late, "%.0f%%", row->late_share * 100);
     if (*row->operation) snprintf(time, sizeof time, "%.1f s", row->operation_s);
     printf("%5d  %-*s %7d %3s  %-7s %5s %9s %8s  %s\n", actor->job_rank, host_width, actor->host,
-           actor->pid, gpu, state_names[row->state], waits, late, time, row->operation);
+           actor->pid, gpu, job_state_names[row->state], waits, late, time, row->operation);
 }
 
-static void print_ranks(const struct picture *picture, bool shows_all) {
+static void print_ranks(const struct job *job, bool shows_all) {
     int host_width = 4, shown[STATE_COUNT] = {0}, late_shown = 0, hidden = 0;
-    for (int i = 0; i < picture->rank_count; i++)
-        host_width = MAX(host_width, (int)strlen(picture->ranks[i].member->actor.host));
+    for (int i = 0; i < job->rank_count; i++)
+        host_width = MAX(host_width, (int)strlen(job->ranks[i].member->actor.host));
     printf("\n RANK  %-*s     PID GPU  STATE   WAITS   LATE BY     TIME  OPERATION\n", host_width,
            "HOST");
-    for (const struct rank_row *row = picture->ranks; row < picture->ranks + picture->rank_count;
-         row++) {
-        if (shows_all || picture->rank_count <= FEW_RANKS || row->member == picture->culprit ||
-            (row->is_late && late_shown++ < MOST_MARKED_ROWS) || shown[row->state]++ < ROWS_A_STATE)
-            print_rank(picture, row, host_width);
+    for (const struct rank_row *row = job->ranks; row < job->ranks + job->rank_count; row++) {
+        if (shows_all || job->rank_count <= FEW_RANKS || row->member == job->cause ||
+            (row->is_late && late_shown++ < MAX_FLAGGED_ROWS) || shown[row->state]++ < ROWS_A_STATE)
+            print_rank(job, row, host_width);
         else
             hidden++;
     }
     if (hidden) printf("  and %d more (--all)\n", hidden);
 }
 
-static void print_links(const struct picture *picture, bool shows_all) {
+static void print_links(const struct job *job, bool shows_all) {
     int shown = 0;
-    if (picture->link_count)
+    if (job->link_count)
         printf("\n FROM    TO  TRANSPORT  CARRIES MB/s  SPEED MB/s        COMMUNICATOR\n");
-    for (const struct link_row *link = picture->links; link < picture->links + picture->link_count;
-         link++) {
-        if (!shows_all && shown >= FEW_LINKS + link->is_slow * MOST_MARKED_ROWS) continue;
+    for (const struct link_row *link = job->links; link < job->links + job->link_count; link++) {
+        if (!shows_all && shown >= FEW_LINKS + link->is_slow * MAX_FLAGGED_ROWS) continue;
         shown++;
         char speed[32] = "-";
         if (link->report->speed > 0)
@@ -52,18 +50,18 @@ static void print_links(const struct picture *picture, bool shows_all) {
                link->to->actor.job_rank, link->report->transport, link->report->bytes_s / 1e6,
                speed, link->is_slow ? "SLOW" : "", link->label);
     }
-    if (shown < picture->link_count) printf("  and %d more (--all)\n", picture->link_count - shown);
+    if (shown < job->link_count) printf("  and %d more (--all)\n", job->link_count - shown);
 }
 
-void print_text(const struct picture *picture, bool shows_all) {
+void text_print_job(const struct job *job, bool shows_all) {
     int counts[STATE_COUNT] = {0};
-    for (int i = 0; i < picture->rank_count; i++) counts[picture->ranks[i].state]++;
-    printf("Ranks: %d in %d communicator(s)", picture->rank_count, picture->group_count);
+    for (int i = 0; i < job->rank_count; i++) counts[job->ranks[i].state]++;
+    printf("Ranks: %d in %d communicator(s)", job->rank_count, job->group_count);
     for (int state = 0; state < STATE_COUNT; state++)
-        if (counts[state]) printf(", %d %s", counts[state], state_names[state]);
-    if (picture->step_s > 0) printf(". A step takes %.1f ms", picture->step_s * 1e3);
+        if (counts[state]) printf(", %d %s", counts[state], job_state_names[state]);
+    if (job->step_s > 0) printf(". A step takes %.1f ms", job->step_s * 1e3);
     printf(".\n");
-    print_ranks(picture, shows_all);
-    print_links(picture, shows_all);
-    printf("\nVerdict: %s.\n", picture->verdict);
+    print_ranks(job, shows_all);
+    print_links(job, shows_all);
+    printf("\nVerdict: %s.\n", job->verdict);
 }

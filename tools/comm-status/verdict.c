@@ -1,35 +1,33 @@
 /* Says in one sentence what is wrong with a job. Of several things, it is the likeliest cause of
  * the others. */
 #include "base/text.h"
-#include "control/status/culprit.h"
-#include "picture.h"
+#include "control/status/root_cause.h"
+#include "job.h"
 #include <math.h>
 
-#define SAY(...) text_append(picture->verdict, sizeof picture->verdict, __VA_ARGS__)
+#define SAY(...) text_append(job->verdict, sizeof job->verdict, __VA_ARGS__)
 #define FOR_EACH_RANK(row)                                                                         \
-    for (const struct rank_row *(row) = picture->ranks;                                            \
-         (row) < picture->ranks + picture->rank_count; (row)++)
+    for (const struct rank_row *(row) = job->ranks; (row) < job->ranks + job->rank_count; (row)++)
 
 static const float STALL_S = 1, STALL_STEPS = 3;
 
-static void blame(struct picture *picture, const char *kind,
-                  const struct surveyed_member *culprit) {
-    picture->kind = kind;
-    picture->culprit = culprit;
-    actor_describe(&culprit->actor, picture->verdict, sizeof picture->verdict);
+static void blame(struct job *job, const char *kind, const struct status_member *cause) {
+    job->kind = kind;
+    job->cause = cause;
+    actor_describe(&cause->actor, job->verdict, sizeof job->verdict);
 }
 
-static bool blames_state(struct picture *picture, enum state state, const char *phrase) {
+static bool blames_state(struct job *job, enum state state, const char *phrase) {
     int count = 0;
     FOR_EACH_RANK(row)
-    if (row->state == state && count++ == 0) blame(picture, state_names[state], row->member);
+    if (row->state == state && count++ == 0) blame(job, job_state_names[state], row->member);
     if (count > 0) SAY(" %s", phrase);
     if (count > 1) SAY(", and %d more likewise", count - 1);
     return count > 0;
 }
 
 /* Ranks that were broken by the first death may have exited since. */
-static bool blames_failure(struct picture *picture) {
+static bool blames_failure(struct job *job) {
     const struct rank_row *failed = NULL;
     int dead = 0;
     FOR_EACH_RANK(row) {
@@ -37,14 +35,14 @@ static bool blames_failure(struct picture *picture) {
         dead += row->state == STATE_DEAD;
     }
     if (!failed || dead == 1)
-        return blames_state(picture, STATE_DEAD, "has died, or its host is cut off");
+        return blames_state(job, STATE_DEAD, "has died, or its host is cut off");
     const char *cause = failed->member->process->report->cause;
-    picture->kind = "failed";
+    job->kind = "failed";
     SAY("the job has failed: %s", *cause ? cause : failed->place->report->failure_text);
     return true;
 }
 
-static bool blames_stall(struct picture *picture, struct survey *survey) {
+static bool blames_stall(struct job *job, struct status_client *client) {
     static const char *const kinds[] = {
         [ROOT_NONE] = "stalled",  [ROOT_DEADLOCK] = "deadlock", [ROOT_STUCK] = "stuck",
         [ROOT_ABSENT] = "absent", [ROOT_GPU_FULL] = "gpu full", [ROOT_SILENT] = "silent",
@@ -56,45 +54,42 @@ static bool blames_stall(struct picture *picture, struct survey *survey) {
         count++;
         if (!longest || row->operation_s > longest->operation_s) longest = row;
     }
-    if (!longest || longest->operation_s < fmaxf(STALL_S, STALL_STEPS * picture->step_s))
-        return false;
-    struct culprit culprit;
-    culprit_find(&culprit, survey, longest->place);
-    picture->kind = kinds[culprit.root];
-    picture->culprit = culprit.member;
-    SAY("%d of %d ranks wait, for up to %.1f s%s%s", count, picture->rank_count,
-        longest->operation_s, *culprit.text ? "; the cause: " : "", culprit.text);
+    if (!longest || longest->operation_s < fmaxf(STALL_S, STALL_STEPS * job->step_s)) return false;
+    struct root_cause cause;
+    root_cause_find(&cause, client, longest->place);
+    job->kind = kinds[cause.root];
+    job->cause = cause.member;
+    SAY("%d of %d ranks wait, for up to %.1f s%s%s", count, job->rank_count, longest->operation_s,
+        *cause.text ? "; the cause: " : "", cause.text);
     return true;
 }
 
-static bool sends_slowly(const struct picture *picture, const struct surveyed_member *member) {
-    for (const struct link_row *link = picture->links; link < picture->links + picture->link_count;
-         link++)
+static bool sends_slowly(const struct job *job, const struct status_member *member) {
+    for (const struct link_row *link = job->links; link < job->links + job->link_count; link++)
         if (link->is_slow && link->from == member) return true;
     return false;
 }
 
 /* Slots back up behind a slow link, so the links that lead to it can seem slow too. */
-static bool blames_link(struct picture *picture) {
+static bool blames_link(struct job *job) {
     const struct link_row *slowest = NULL;
-    for (const struct link_row *link = picture->links; link < picture->links + picture->link_count;
-         link++) {
+    for (const struct link_row *link = job->links; link < job->links + job->link_count; link++) {
         if (!link->is_slow) continue;
-        bool is_last = !link->report->is_sending || !sends_slowly(picture, link->to);
+        bool is_last = !link->report->is_sending || !sends_slowly(job, link->to);
         if (!slowest || is_last) slowest = link;
         if (is_last) break;
     }
     if (!slowest) return false;
     SAY("the %s link from ", slowest->report->transport);
-    blame(picture, "slow link", slowest->from);
+    blame(job, "slow link", slowest->from);
     SAY(" to ");
-    actor_describe(&slowest->to->actor, picture->verdict, sizeof picture->verdict);
+    actor_describe(&slowest->to->actor, job->verdict, sizeof job->verdict);
     SAY(" runs at %.0f MB/s, where the usual one has %.0f", slowest->report->speed / 1e6,
         slowest->usual_speed / 1e6);
     return true;
 }
 
-static bool blames_late_rank(struct picture *picture) {
+static bool blames_late_rank(struct job *job) {
     const struct rank_row *latest = NULL;
     int count = 0;
     FOR_EACH_RANK(row) {
@@ -102,29 +97,29 @@ static bool blames_late_rank(struct picture *picture) {
         if (row->is_late && (!latest || row->late_share > latest->late_share)) latest = row;
     }
     if (!latest) return false;
-    blame(picture, "slow rank", latest->member);
+    blame(job, "slow rank", latest->member);
     SAY(" keeps the others waiting for ");
-    if (picture->step_s > 0)
-        SAY("%.1f ms of each %.1f ms step", latest->late_share * picture->step_s * 1e3,
-            picture->step_s * 1e3);
+    if (job->step_s > 0)
+        SAY("%.1f ms of each %.1f ms step", latest->late_share * job->step_s * 1e3,
+            job->step_s * 1e3);
     else
         SAY("%.0f%% of the time", latest->late_share * 100);
     if (count > 1) SAY(", and %d more are late by less", count - 1);
     return true;
 }
 
-void verdict_reach(struct picture *picture, struct survey *survey) {
-    if (blames_failure(picture) ||
-        blames_state(picture, STATE_SILENT,
+void verdict_decide(struct job *job, struct status_client *client) {
+    if (blames_failure(job) ||
+        blames_state(job, STATE_SILENT,
                      "does not respond: it is stopped, or its host is cut off") ||
-        blames_stall(picture, survey)) {
+        blames_stall(job, client)) {
         /* In a job that has halted, shares of time only show who halted first. */
-        for (int i = 0; i < picture->rank_count; i++) picture->ranks[i].is_late = false;
+        for (int i = 0; i < job->rank_count; i++) job->ranks[i].is_late = false;
         return;
     }
-    if (blames_link(picture) || blames_late_rank(picture) ||
-        blames_state(picture, STATE_UNKNOWN, "could not be asked in time"))
+    if (blames_link(job) || blames_late_rank(job) ||
+        blames_state(job, STATE_UNKNOWN, "could not be asked in time"))
         return;
-    picture->kind = "healthy";
+    job->kind = "healthy";
     SAY("nothing is wrong");
 }

@@ -20,7 +20,7 @@ struct meter {
     int peer;
     bool is_sending;
     char transport[16];
-    uint64_t tallied_bytes[2];
+    uint64_t snapshot_bytes[2];
 };
 
 static inline void meter_count(struct meter *meter, uint64_t bytes) {

@@ -3,7 +3,7 @@
 #ifndef COMM_CONTROL_STATUS_REPORT_H
 #define COMM_CONTROL_STATUS_REPORT_H
 
-#include "control/wire.h"
+#include "control/socket/wire.h"
 #include <string.h>
 #include <sys/un.h>
 
@@ -57,14 +57,14 @@ struct link_report {
 };
 
 /* The start of a register. An entry for each rank follows. */
-struct register_head {
-    struct key secret; /* the observers' */
+struct member_list_head {
+    struct auth_key secret; /* the observers' */
     uint64_t nranks;
 };
 
-struct register_entry {
+struct member_list_entry {
     struct actor actor;
-    struct contact contact;
+    struct endpoint endpoint;
 };
 
 #endif

@@ -1,0 +1,226 @@
+#include "control/status/root_cause.h"
+#include "control/describe.h"
+
+enum {
+    LASTING_MS = 200,    /* a rank with shorter waits is at work */
+    FULL_PERMILLE = 750, /* beyond this, the room that is left may be in no one piece */
+    MAX_HOPS_DESCRIBED = 4,
+};
+
+/* A breadth-first search, so the nearest of equal roots is named. */
+struct search {
+    struct status_client *client;
+    struct status_member *last_queued;
+    enum root_cause_kind root;
+    struct status_member *member;
+    const struct status_rank *waiter; /* which waits for the culprit itself */
+    int wait_kind;
+};
+
+int root_cause_longest_wait(const struct rank_report *report) {
+    int longest = -1;
+    for (int kind = 0; report && kind < REPORT_WAIT_KINDS; kind++)
+        if (journal_wait_ms(report->waits[kind]) >
+            (longest < 0 ? 0 : journal_wait_ms(report->waits[longest])))
+            longest = kind;
+    return longest;
+}
+
+static struct operation latest_of(const struct rank_report *report) {
+    struct operation latest;
+    journal_unpack_entry(report->latest, &latest);
+    return latest;
+}
+
+static struct status_rank *awaited_by(const struct status_rank *place, int kind) {
+    return &place->group
+                ->places[journal_wait_peer(place->report->waits[kind]) % place->group->nranks];
+}
+
+void root_cause_describe_wait(const struct status_rank *place, int kind, char *text, size_t bytes) {
+    struct operation latest = latest_of(place->report);
+    const struct status_member *peer = awaited_by(place, kind)->member;
+    if (kind == WAIT_COLLECTIVE)
+        describe_operation(&latest, text, bytes);
+    else if (kind == WAIT_GATHER)
+        text_append(text, bytes, "init, split or suspend");
+    else
+        text_append(text, bytes, "a %s job rank %d", kind == WAIT_SEND ? "send to" : "receive from",
+                    peer ? peer->actor.job_rank : NO_RANK);
+    text_append(text, bytes, " on %s", place->report->label);
+}
+
+static bool lasts(const struct status_rank *place, int kind) {
+    return place->report && journal_wait_ms(place->report->waits[kind]) >= LASTING_MS;
+}
+
+static bool waits_at_all(const struct status_member *member) {
+    for (const struct status_rank *place = member->places; place; place = place->next)
+        for (int kind = 0; kind < REPORT_WAIT_KINDS; kind++)
+            if (lasts(place, kind)) return true;
+    return false;
+}
+
+static void propose(struct search *search, enum root_cause_kind root, struct status_member *member,
+                    const struct status_rank *waiter, int kind) {
+    if (root <= search->root) return;
+    search->root = root;
+    search->member = member;
+    search->waiter = waiter;
+    search->wait_kind = kind;
+}
+
+static void note_blocker(const struct status_rank *waiter, int kind,
+                         struct status_member *blocker) {
+    if (waiter->member->blocker) return;
+    waiter->member->blocker = blocker;
+    waiter->member->waits_in = waiter;
+    waiter->member->wait_kind = kind;
+}
+
+static void follow(struct search *search, const struct status_rank *waiter, int kind,
+                   struct status_member *blocker) {
+    enum process_state state = blocker->process->state;
+    note_blocker(waiter, kind, blocker);
+    if (state == PROCESS_SILENT || state == PROCESS_GONE) {
+        propose(search, state == PROCESS_GONE ? ROOT_GONE : ROOT_SILENT, blocker, waiter, kind);
+    } else if (state == PROCESS_ANSWERED && !waits_at_all(blocker)) {
+        propose(search, ROOT_ABSENT, blocker, waiter, kind);
+    } else if (state == PROCESS_ANSWERED && !blocker->is_visited) {
+        blocker->is_visited = true;
+        search->last_queued = search->last_queued->queued = blocker;
+    }
+}
+
+static void ask(struct status_client *client, struct status_group *group, struct status_rank *first,
+                int count) {
+    status_client_want_members(client, group);
+    status_client_run(client);
+    for (struct status_rank *place = first; place < first + count; place++)
+        if (place->member) status_client_want_process(client, place->member->process);
+    status_client_run(client);
+}
+
+static bool is_missing(const struct status_rank *place, const struct rank_report *waiting,
+                       int kind) {
+    if (!place->report) return place->member;
+    return kind == WAIT_GATHER ? place->report->gathers < waiting->gathers
+                               : latest_of(place->report).sequence < latest_of(waiting).sequence;
+}
+
+/* All who wait in one collective miss the same ranks, so only the first follows more than one. */
+static void follow_collective(struct search *search, const struct status_rank *waiter, int kind) {
+    struct status_group *group = waiter->group;
+    uint64_t wait = kind == WAIT_GATHER ? ~0ULL : latest_of(waiter->report).sequence;
+    bool is_first = group->followed_wait != wait, misses_any = false;
+    group->followed_wait = wait;
+    if (is_first) ask(search->client, group, group->places, group->nranks);
+    for (int rank = 0; rank < group->nranks && (is_first || !misses_any); rank++) {
+        if (!is_missing(&group->places[rank], waiter->report, kind)) continue;
+        misses_any = true;
+        follow(search, waiter, kind, group->places[rank].member);
+    }
+    if (!misses_any) propose(search, ROOT_STUCK, waiter->member, waiter, kind);
+}
+
+static void follow_transfer(struct search *search, const struct status_rank *waiter, int kind) {
+    struct status_rank *peer = awaited_by(waiter, kind);
+    int opposite = kind == WAIT_SEND ? WAIT_RECEIVE : WAIT_SEND;
+    ask(search->client, waiter->group, peer, 1);
+    if (lasts(peer, opposite) && awaited_by(peer, opposite) == waiter)
+        propose(search, ROOT_STUCK, waiter->member, waiter, kind);
+    else if (peer->member)
+        follow(search, waiter, kind, peer->member);
+}
+
+static void follow_waits(struct search *search, const struct status_rank *place) {
+    for (int kind = 0; kind < REPORT_WAIT_KINDS; kind++)
+        if (lasts(place, kind))
+            (kind == WAIT_SEND || kind == WAIT_RECEIVE ? follow_transfer
+                                                       : follow_collective)(search, place, kind);
+}
+
+static bool is_held_up(const struct status_member *member, const struct status_group *group) {
+    for (const struct status_rank *place = member->places; place; place = place->next)
+        if (place->group == group && place->report && place->report->is_held_up) return true;
+    return false;
+}
+
+/* How much of a member's GPU the waiting kernels of all who share it hold, as far as its own
+ * communicators show them. */
+static unsigned count_held_permille(struct status_client *client,
+                                    const struct status_member *member) {
+    for (const struct status_rank *place = member->places; place; place = place->next)
+        status_client_want_members(client, place->group);
+    status_client_run(client);
+    for (const struct status_member *other = client->members; other; other = other->next)
+        if (other->actor.gpu == member->actor.gpu)
+            status_client_want_process(client, other->process);
+    status_client_run(client);
+    unsigned permille = 0;
+    for (const struct status_member *other = client->members; other; other = other->next)
+        for (const struct status_rank *place = other->places; place; place = place->next)
+            if (place->report && other->actor.gpu == member->actor.gpu)
+                permille += place->report->gpu_permille;
+    return permille;
+}
+
+/* With no other root, everyone who was reached waits for one who waits. */
+static void describe_deadlock(struct root_cause *cause, struct status_member *member) {
+    for (; member && !member->is_on_path; member = member->blocker) member->is_on_path = true;
+    if (!member) return;
+    cause->root = ROOT_DEADLOCK;
+    cause->member = member;
+    text_append(cause->text, sizeof cause->text, "a deadlock");
+    int hops = 0;
+    do {
+        if (hops++ >= MAX_HOPS_DESCRIBED) continue;
+        text_append(cause->text, sizeof cause->text, hops == 1 ? ": " : "; ");
+        actor_describe(&member->actor, cause->text, sizeof cause->text);
+        text_append(cause->text, sizeof cause->text, " waits for job rank %d in ",
+                    member->blocker->actor.job_rank);
+        root_cause_describe_wait(member->waits_in, member->wait_kind, cause->text,
+                                 sizeof cause->text);
+    } while ((member = member->blocker) != cause->member);
+    if (hops > MAX_HOPS_DESCRIBED)
+        text_append(cause->text, sizeof cause->text, "; and so on round %d ranks", hops);
+}
+
+static void describe_root(struct root_cause *cause, const struct search *search) {
+    static const char *const phrases[] = {
+        [ROOT_STUCK] = "gets no data although every rank has come",
+        [ROOT_ABSENT] = "waits for no one and is busy elsewhere",
+        [ROOT_GPU_FULL] = "shares a GPU that is full of waiting blocks (lower COMM_MAX_BLOCKS)",
+        [ROOT_SILENT] = "does not respond and may be stopped",
+        [ROOT_GONE] = "has died or left"};
+    bool is_queued =
+        search->root == ROOT_ABSENT && is_held_up(search->member, search->waiter->group);
+    cause->root = search->root;
+    cause->member = search->member;
+    actor_describe(&search->member->actor, cause->text, sizeof cause->text);
+    text_append(cause->text, sizeof cause->text, " %s, which holds up job rank %d in ",
+                is_queued ? "has made the call but its stream has earlier work to finish"
+                          : phrases[search->root],
+                search->waiter->member->actor.job_rank);
+    root_cause_describe_wait(search->waiter, search->wait_kind, cause->text, sizeof cause->text);
+}
+
+void root_cause_find(struct root_cause *cause, struct status_client *client,
+                     const struct status_rank *start) {
+    *cause = (struct root_cause){0};
+    struct search search = {client, .last_queued = start->member};
+    start->member->is_visited = true;
+    follow_waits(&search, start);
+    for (const struct status_member *member = start->member->queued; member;
+         member = member->queued)
+        for (const struct status_rank *place = member->places; place; place = place->next)
+            follow_waits(&search, place);
+    bool may_lack_room = search.root == ROOT_ABSENT || search.root == ROOT_STUCK;
+    if (may_lack_room && search.member->actor.gpu &&
+        count_held_permille(client, search.member) >= FULL_PERMILLE)
+        search.root = ROOT_GPU_FULL;
+    if (search.root == ROOT_NONE)
+        describe_deadlock(cause, start->member);
+    else
+        describe_root(cause, &search);
+}
