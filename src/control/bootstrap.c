@@ -1,47 +1,38 @@
+#include "control/bootstrap.h"
 #include "base/system.h"
-#include "control/control.h"
+#include "control/control_plane.h"
+#include "control/rendezvous/client.h"
 #include "control/rendezvous/server.h"
 #include <stdio.h>
 #include <string.h>
-#include <sys/param.h>
 
-/* How long a rank that has failed waits for its last words to get out. Others outlast an outage. */
-enum { LEAVE_FAILED_MS = 200 };
+/* ---- Ids ---- */
 
 comm_result_t bootstrap_open_id(comm_unique_id_t *id, const struct settings *settings) {
-    struct unique_id unique_id = {0};
-    COMM_TRY(rendezvous_server_open_session(&unique_id, settings));
-    unique_id_encode(&unique_id, id);
-    return COMM_SUCCESS;
+    return rendezvous_server_open_session(id, settings);
 }
 
 comm_result_t bootstrap_create_id(comm_unique_id_t *id, const struct settings *settings) {
     if (!settings->id[0]) return bootstrap_open_id(id, settings);
-    struct unique_id unique_id = {0};
+    struct unique_id unique_id;
     unique_id_from_settings(&unique_id, settings);
     unique_id.stamp = id_stamp_create();
     unique_id_encode(&unique_id, id);
     return COMM_SUCCESS;
 }
 
-void bootstrap_abandon_id(const comm_unique_id_t *id) { bootstrap_cancel_id(id, NULL); }
+void bootstrap_abandon_id(const comm_unique_id_t *id) { rendezvous_server_abandon(id, NULL); }
 
 void bootstrap_cancel_id(const comm_unique_id_t *id, const char *reason) {
-    struct unique_id unique_id;
-    if (unique_id_decode(&unique_id, id)) rendezvous_server_abandon(&unique_id, reason);
+    rendezvous_server_abandon(id, reason);
 }
 
-uint64_t bootstrap_host_token(const struct settings *settings) {
-    struct auth_key machine = {{endpoint_machine()}};
-    return auth_hash(machine, settings->host_id, strlen(settings->host_id));
-}
-
-static comm_result_t read_unique_id(struct unique_id *unique_id, const comm_unique_id_t *id,
-                                    const struct settings *settings) {
+static comm_result_t read_id(struct unique_id *unique_id, const comm_unique_id_t *id,
+                             const struct settings *settings) {
     if (!unique_id_decode(unique_id, id))
         return error_set(COMM_ERROR_ARGUMENT, "the unique id is not valid: pass all 128 bytes that "
                                               "comm_get_unique_id gave, unchanged, to every rank");
-    /* An id holds only the start of a long host name. */
+    /* An id holds only the start of a long host name, and COMM_ID may have the rest. */
     struct unique_id own;
     unique_id_from_settings(&own, settings);
     if (unique_id->host[0] && strncmp(own.host, unique_id->host, strlen(unique_id->host)) == 0)
@@ -49,132 +40,174 @@ static comm_result_t read_unique_id(struct unique_id *unique_id, const comm_uniq
     return COMM_SUCCESS;
 }
 
-static comm_result_t prepare(struct bootstrap *peers, const struct unique_id *unique_id) {
-    const struct settings *settings = peers->owner.settings;
-    while (1 << peers->levels < peers->nranks) peers->levels++;
-    COMM_TRY(SYSTEM_ALLOCATE(peers->endpoints, peers->nranks));
-    COMM_TRY(SYSTEM_ALLOCATE(peers->sightings, peers->nranks));
-    COMM_TRY(SYSTEM_ALLOCATE(peers->approaches, peers->nranks));
-    COMM_TRY(control_create_ties(peers));
-    struct endpoint *endpoint = &peers->endpoints[peers->rank];
-    COMM_TRY(interfaces_list(&peers->interfaces, settings->socket_ifname));
-    COMM_TRY(endpoint_create(endpoint, &peers->interfaces));
-    struct listener_options options = {.secret = peers->secret,
-                                       .port_range = settings->port_range,
-                                       .reserved_port = unique_id->endpoint.port,
-                                       .also_local = true,
-                                       .only_listed = *settings->socket_ifname,
-                                       .admit = control_admit,
-                                       .context = peers};
-    COMM_TRY(listener_open(&peers->listener, endpoint, &options));
-    /* A spare descriptor is asked for now and given back, so that a rank that has run out can
-     * still dial the rendezvous to say so. */
-    int spare = socket_open(AF_UNIX);
-    if (spare >= 0) {
-        socket_close(&spare);
-        return COMM_SUCCESS;
-    }
-    error_format_errno("cannot open the control plane's descriptors");
-    listener_close(peers->listener);
-    peers->listener = NULL;
-    return COMM_ERROR_SYSTEM;
-}
+/* ---- Joining and leaving ---- */
 
-/* Keeps the first failure, with the pending message, for the other ranks. */
+/* Puts the first failure, with the pending message, into the request, for the other ranks. */
 static void note_failure(struct join_request *join, comm_result_t result) {
     if (result == COMM_SUCCESS || join->result != COMM_SUCCESS) return;
     join->result = result;
     snprintf(join->text, sizeof join->text, "%s", error_message());
 }
 
-static comm_result_t meet(struct bootstrap *peers, struct unique_id *unique_id,
-                          struct join_request *join) {
-    if (join->result == COMM_SUCCESS && !control_has_failed(peers))
-        note_failure(join, prepare(peers, unique_id));
-    if (peers->listener) join->endpoint = peers->endpoints[peers->rank];
-    struct endpoint neighbours[RANK_BITS];
-    COMM_TRY(rendezvous_client_join(peers, unique_id, join, neighbours));
-    COMM_TRY((comm_result_t)join->result);
-    COMM_TRY(control_start(peers, neighbours));
-    COMM_TRY(bootstrap_all_gather(peers, peers->endpoints, sizeof *peers->endpoints));
-    pthread_mutex_lock(&peers->lock);
-    peers->knows_endpoints = true;
-    pthread_mutex_unlock(&peers->lock);
+static comm_result_t prepare(struct bootstrap *peers, struct rendezvous_client *client) {
+    COMM_TRY(control_plane_create_parts(peers));
+    COMM_TRY(control_plane_listen(peers, client->unique_id.endpoint.port));
+    client->listener = peers->listener;
+    client->join.endpoint = peers->book.endpoints[peers->context.rank];
     return COMM_SUCCESS;
 }
 
-static comm_result_t join_by_id(struct bootstrap *peers, const comm_unique_id_t *id,
-                                struct join_request *join) {
-    struct unique_id unique_id;
-    COMM_TRY(read_unique_id(&unique_id, id, peers->owner.settings));
-    peers->secret = unique_id.key;
-    if (!unique_id_has_secret(&unique_id)) batch_job_name(join->batch_job);
-    comm_result_t result = meet(peers, &unique_id, join);
-    if (peers->is_host || !unique_id.host[0]) rendezvous_server_release(&unique_id);
-    return result;
-}
-
-void bootstrap_say_goodbye(struct bootstrap *peers, int64_t end_ms) {
-    pthread_mutex_lock(&peers->lock);
-    peers->leave_by_ms = MIN(end_ms, NEVER - 1);
-    control_wake(peers);
-    while (!peers->has_ended) pthread_cond_wait(&peers->changed, &peers->lock);
-    pthread_mutex_unlock(&peers->lock);
-}
-
-static void leave(struct bootstrap *peers) {
-    if (loop_has(&peers->member)) {
-        int64_t limit_ms = control_has_failed(peers) ? LEAVE_FAILED_MS : control_patience_ms(peers);
-        bootstrap_say_goodbye(peers, deadline_after(system_now_ms(), limit_ms));
-        loop_leave(&peers->member);
-    }
-    if (peers->has_desk) desk_release();
-    root_cause_thread_free(peers->stall.search);
-    ledger_free(peers);
-    listener_close(peers->listener);
-    control_free_ties(peers);
-    handover_free(peers);
-    offers_free(peers);
-    errands_free(peers);
-    assembly_free(peers);
-    poller_free(&peers->member.poller);
-    pthread_cond_destroy(&peers->changed);
-    pthread_mutex_destroy(&peers->lock);
-    free(peers->endpoints);
-    free(peers->sightings);
-    free(peers->approaches);
-    free(peers);
+static comm_result_t connect_ranks(struct bootstrap *peers, struct rendezvous_client *client) {
+    struct context *context = &peers->context;
+    context->secret = client->unique_id.key;
+    if (client->join.result == COMM_SUCCESS && !context_has_failed(context))
+        note_failure(&client->join, prepare(peers, client));
+    COMM_TRY(rendezvous_client_join(client));
+    COMM_TRY((comm_result_t)client->join.result);
+    COMM_TRY(control_plane_start(peers, client->neighbours));
+    COMM_TRY(gather_run(peers->gather, peers->book.endpoints, sizeof *peers->book.endpoints));
+    pthread_mutex_lock(&context->lock);
+    peers->book.is_complete = true;
+    pthread_mutex_unlock(&context->lock);
+    return COMM_SUCCESS;
 }
 
 comm_result_t bootstrap_join(struct bootstrap **joined, const comm_unique_id_t *id, int rank,
                              int nranks, comm_result_t local_result,
                              const struct bootstrap_owner *owner) {
-    struct join_request join = {WIRE_VERSION, rank, nranks, .process = system_process_token(),
-                                .patience_ms = owner->settings->init_timeout_ms};
-    note_failure(&join, local_result);
+    struct rendezvous_client client = {.settings = owner->settings,
+                                       .failure = owner->failure,
+                                       .parent = owner->parent,
+                                       .booking = owner->booking,
+                                       .join = {WIRE_VERSION, rank, nranks,
+                                                .process = system_process_token(),
+                                                .patience_ms = owner->settings->init_timeout_ms}};
+    note_failure(&client.join, local_result);
     struct bootstrap *peers;
     *joined = NULL;
-    COMM_TRY(SYSTEM_ALLOCATE(peers, 1));
-    *peers = (struct bootstrap){.owner = *owner,
-                                .rank = rank,
-                                .nranks = nranks,
-                                .process = join.process,
-                                .lock = PTHREAD_MUTEX_INITIALIZER,
-                                .changed = PTHREAD_COND_INITIALIZER,
-                                .leave_by_ms = NEVER,
-                                .watchdog.earliest_leaver = NO_RANK};
-    comm_result_t result = join_by_id(peers, id, &join);
-    if (join.result != COMM_SUCCESS) result = error_set(join.result, "%s", join.text);
+    COMM_TRY(control_plane_create(&peers, owner->settings, owner->failure, owner->journal, rank,
+                                  nranks));
+    client.poller = &peers->context.member.poller;
+    client.callback = &peers->callback;
+    comm_result_t result = read_id(&client.unique_id, id, owner->settings);
+    if (result == COMM_SUCCESS) {
+        result = connect_ranks(peers, &client);
+        rendezvous_client_finish(&client);
+    }
+    if (client.join.result != COMM_SUCCESS)
+        result = error_set(client.join.result, "%s", client.join.text);
     if (result == COMM_SUCCESS) {
         *joined = peers;
         return result;
     }
     failure_raise(owner->failure, result);
-    leave(peers);
+    control_plane_free(peers);
     return failure_check(owner->failure);
 }
 
 void bootstrap_leave(struct bootstrap *peers) {
     /* A forked child has neither the thread nor the sockets, and must not speak for the rank. */
-    if (peers && peers->process == system_process_token()) leave(peers);
+    if (peers && peers->process == system_process_token()) control_plane_free(peers);
+}
+
+void bootstrap_say_goodbye(struct bootstrap *peers, int64_t end_ms) {
+    control_plane_stop(peers, end_ms);
+}
+
+/* ---- While the communicator works ---- */
+
+void bootstrap_expect_trailing_data(struct bootstrap *peers) {
+    watchdog_expect_trailing_data(peers->watchdog);
+}
+
+comm_result_t bootstrap_all_gather(struct bootstrap *peers, void *all, size_t bytes) {
+    return gather_run(peers->gather, all, bytes);
+}
+
+uint64_t bootstrap_host_token(const struct settings *settings) {
+    struct auth_key machine = {{endpoint_machine()}};
+    return auth_hash(machine, settings->host_id, strlen(settings->host_id));
+}
+
+void bootstrap_forget_cause(void) { first_cause_forget(); }
+
+struct meter *bootstrap_find_meter(struct bootstrap *peers, int peer, bool is_sending,
+                                   const char *transport) {
+    return stats_find_meter(peers->stats, peer, is_sending, transport);
+}
+
+/* ---- Recovery ---- */
+
+void bootstrap_revoke(struct bootstrap *peers) { failures_revoke(peers->failures); }
+
+void bootstrap_skip_release_delay(struct bootstrap *peers) {
+    failures_skip_release_delay(peers->failures);
+}
+
+int bootstrap_list_lost(struct bootstrap *peers, int *ranks, int capacity) {
+    return losses_list(peers->losses, ranks, capacity);
+}
+
+void bootstrap_leave_out(struct bootstrap *peers) { membership_leave_out_all(peers->membership); }
+
+comm_result_t bootstrap_assemble(struct bootstrap *peers, struct assembly *change) {
+    return membership_agree(peers->membership, change);
+}
+
+comm_result_t bootstrap_confirm(struct bootstrap *peers, bool has_joined) {
+    return membership_confirm(peers->membership, has_joined);
+}
+
+/* ---- Sockets for transports ---- */
+
+int bootstrap_count_paths(struct bootstrap *peers, int peer) {
+    return data_sockets_count_paths(peers->data_sockets, peer);
+}
+
+bool bootstrap_takes_path(struct bootstrap *peers, int peer, int path, int socket) {
+    return data_sockets_takes_path(peers->data_sockets, peer, path, socket);
+}
+
+void bootstrap_name_socket(const struct bootstrap *peers, int socket,
+                           char name[BOOTSTRAP_PATH_NAME_BYTES]) {
+    data_sockets_name(peers->data_sockets, socket, name, BOOTSTRAP_PATH_NAME_BYTES);
+}
+
+comm_result_t bootstrap_dial(struct bootstrap *peers, int peer, uint32_t tag, int path) {
+    return data_sockets_connect(peers->data_sockets, peer, tag, path);
+}
+
+comm_result_t bootstrap_dial_path(struct bootstrap *peers, int peer, uint32_t tag, int path) {
+    return data_sockets_try_path(peers->data_sockets, peer, tag, path, BOOTSTRAP_TRY_MS);
+}
+
+comm_result_t bootstrap_take_socket(struct bootstrap *peers, int peer, uint32_t tag,
+                                    bool is_outgoing, int *socket) {
+    return data_sockets_take(peers->data_sockets, peer, tag, is_outgoing, socket);
+}
+
+uint32_t bootstrap_socket_news(const struct bootstrap *peers, int peer) {
+    return data_sockets_event_count(peers->data_sockets, peer);
+}
+
+void bootstrap_set_socket_bell(struct bootstrap *peers, void (*callback)(void *context, int peer),
+                               void *context) {
+    data_sockets_set_callback(peers->data_sockets, callback, context);
+}
+
+void bootstrap_close_socket(int socket) { socket_close(&socket); }
+
+/* ---- Descriptors between the ranks of one host ---- */
+
+comm_result_t bootstrap_offer_descriptor(struct bootstrap *peers, uint64_t key, int descriptor) {
+    return fd_passing_offer(peers->fd_passing, key, descriptor);
+}
+
+void bootstrap_withdraw_descriptor(struct bootstrap *peers, uint64_t key) {
+    fd_passing_withdraw(peers->fd_passing, key);
+}
+
+comm_result_t bootstrap_fetch_descriptor(struct bootstrap *peers, int peer, uint64_t key,
+                                         int *descriptor) {
+    return fd_passing_fetch(peers->fd_passing, peer, key, descriptor);
 }

@@ -1,65 +1,69 @@
-/* Finding the other ranks, and the control plane that connects them for a communicator's life.
+/* Finds the other ranks, and connects them by a control plane for the life of a communicator.
  *
- * Blocking calls end with an error as soon as the communicator has failed, here or on any rank.
- * They are made by one thread at a time; the others are safe from any thread. */
+ * A blocking call ends with an error as soon as the communicator has failed on any rank. One thread
+ * at a time may make the blocking calls. Any thread may make the others. */
 #ifndef COMM_CONTROL_BOOTSTRAP_H
 #define COMM_CONTROL_BOOTSTRAP_H
 
 #include "base/failure.h"
 #include "base/journal.h"
 #include "base/settings.h"
+#include "control/consensus/assembly.h"
 #include "control/rendezvous/booking.h"
 #include "control/status/meter.h"
 
 struct bootstrap;
 
-/* These outlive the bootstrap. */
 struct bootstrap_owner {
+    /* These three must outlive the bootstrap. */
     const struct settings *settings;
     struct failure *failure;
     struct journal *journal;
-    /* Of the communicator that this one comes from, or NULL. Until the ranks have met, only it can
-     * tell that one of them has died. It need only outlive bootstrap_join. */
+
+    /* The other two need only outlive bootstrap_join. This one is the failure of the communicator
+     * that the new one comes from, or NULL. Until the ranks have met, only that communicator can
+     * tell that one of them has died. */
     const struct failure *parent;
-    /* Of this init. It may be NULL for an id without COMM_ID, and need only outlive bootstrap_join.
-     */
+    /* This is the record of this init. It may be NULL if the id was not made under COMM_ID. */
     struct booking *booking;
 };
 
-/* Opens a meeting in this process, whatever COMM_ID says. */
+/* Makes an id whose rendezvous is served by this process, whatever COMM_ID says. */
 comm_result_t bootstrap_open_id(comm_unique_id_t *id, const struct settings *settings);
 
-/* The same, but with `settings->id` it only encodes that address and a ticket. */
+/* Does the same without COMM_ID. With it, the id only encodes that address, and opens nothing. */
 comm_result_t bootstrap_create_id(comm_unique_id_t *id, const struct settings *settings);
 
-/* Says that a rank will not come with `id` after all. If this process made it and no other rank
- * comes soon, it expires. Any bytes are safe to pass. */
+/* Says that a rank will not come with `id` after all. If this process made the id and no other rank
+ * comes soon, the id expires. Any bytes are safe to pass. */
 void bootstrap_abandon_id(const comm_unique_id_t *id);
 
-/* The same, but ranks that have come with it already fail too, with `reason`. */
+/* Does the same, and also fails the ranks that have come with the id already, with `reason`. */
 void bootstrap_cancel_id(const comm_unique_id_t *id, const char *reason);
 
-/* Blocks until all ranks have met. `local_result` is how this rank's preparations went, its
- * message pending: a rank that has already failed still comes, to tell the others why. From here
- * on a control thread spreads failures, watches the journal and sets its abort word. An error is
- * raised as the owner's failure, and leaves `*joined` NULL. */
+/* Blocks until all ranks have met. From then on the control thread spreads failures, watches the
+ * journal and sets its abort word.
+ *
+ * `local_result` says how this rank's preparations went, and its message is pending. A rank that
+ * has failed already still comes, to tell the others why. An error is raised as the owner's
+ * failure, and leaves `*joined` NULL. */
 comm_result_t bootstrap_join(struct bootstrap **joined, const comm_unique_id_t *id, int rank,
                              int nranks, comm_result_t local_result,
                              const struct bootstrap_owner *owner);
 
-/* Spreads the failure if there is one, else says goodbye, and frees `peers`, which may be NULL.
- * It does not wait for other ranks to leave. */
+/* Sends the failure if there is one, and otherwise a goodbye. Then it frees `peers`, which may be
+ * NULL. It does not wait for other ranks to leave. */
 void bootstrap_leave(struct bootstrap *peers);
 
-/* Only the goodbye, for a process that exits. It waits until `end_ms` at most. */
+/* Only sends that last message, for a process that exits. It waits until `end_ms` at most. */
 void bootstrap_say_goodbye(struct bootstrap *peers, int64_t end_ms);
 
-/* For a transport that cannot tell when data has arrived: what a rank sent before it left is then
- * waited for. */
+/* A transport that cannot tell when its data has arrived calls this. Operations then go on waiting
+ * for what a rank sent before it left. */
 void bootstrap_expect_trailing_data(struct bootstrap *peers);
 
-/* Blocks; O(log n) rounds. `all` has `bytes` for each rank, and this rank's are filled in. With no
- * bytes it is a barrier. */
+/* Blocks for O(log n) rounds. `all` has `bytes` for each rank, and the caller has filled in its
+ * own. With no bytes it is a barrier. */
 comm_result_t bootstrap_all_gather(struct bootstrap *peers, void *all, size_t bytes);
 
 /* A number shared by exactly those ranks that can pass descriptors to each other, unless
@@ -69,91 +73,84 @@ uint64_t bootstrap_host_token(const struct settings *settings);
 /* The process has made a communicator, so what went wrong before is no cause of later failures. */
 void bootstrap_forget_cause(void);
 
-/* The one for this rank's links with `peer`, all of which it times at the same end. It lasts as
- * long as `peers`. NULL without memory. */
+/* The meter for this rank's links with `peer`, or NULL without memory. The rank must time all of
+ * those links at the same end. The meter lasts as long as `peers`. */
 struct meter *bootstrap_find_meter(struct bootstrap *peers, int peer, bool is_sending,
                                    const char *transport);
 
-/* ---- After a loss; these work on a communicator that has failed ---- */
+/* ---- Recovery: these also work on a communicator that has failed ---- */
 
-/* Fails it, releases its operations at once, and tells the others that this rank lives. */
+/* Fails the communicator, releases its operations at once, and tells the others that this rank is
+ * still alive. */
 void bootstrap_revoke(struct bootstrap *peers);
 
 /* From now on, failed operations do not hold their streams, whatever COMM_RELEASE_DELAY says. */
 void bootstrap_skip_release_delay(struct bootstrap *peers);
 
-/* As comm_lost_ranks; gives their number. */
+/* Works as comm_lost_ranks does, and returns the number of lost ranks. */
 int bootstrap_list_lost(struct bootstrap *peers, int *ranks, int capacity);
 
 /* Tells the other ranks that this one goes on without them, so that they do not go on alone. */
 void bootstrap_leave_out(struct bootstrap *peers);
 
-/* Some of the ranks, which agree to make a new communicator. */
-struct assembly {
-    uint8_t *stays;                /* for each rank: 1 if it takes part */
-    bool finds_lost;               /* those that are gone are left out, and are no error */
-    bool needs_health;             /* a failure ends it, as some ranks may then never come */
-    const atomic_bool *aborted[2]; /* either ends it */
-    comm_unique_id_t id;
-    struct failure doom; /* raised if their init cannot end well */
-};
+/* Blocks until the ranks agree on the `stays` and the `id` of `change`. After a success the caller
+ * tries to join that id, and must then make the next call. */
+comm_result_t bootstrap_assemble(struct bootstrap *peers, struct assembly *change);
 
-/* Blocks until they agree on `stays` and `id`. After a success the caller tries to join that id,
- * and must then call bootstrap_confirm, which the assembly must outlive. That blocks until they
- * agree on whether all have joined. */
-comm_result_t bootstrap_assemble(struct bootstrap *peers, struct assembly *assembly);
+/* Blocks until the ranks agree on whether all of them have joined. `change` must still exist. */
 comm_result_t bootstrap_confirm(struct bootstrap *peers, bool has_joined);
 
 /* ---- Sockets for transports ---- */
 
 /* A path is a pair of interfaces, one here and one at `peer`, that should reach each other. This
- * counts the fastest ones, which share no interface: at least 1. Paths keep their numbers for the
- * communicator's life, up or down. The two ends may number them differently. */
+ * counts the fastest paths, which share no interface, and returns at least 1. Paths keep their
+ * numbers for the communicator's life, up or down. The two ends may number them differently. */
 int bootstrap_count_paths(struct bootstrap *peers, int peer);
 
 enum {
-    BOOTSTRAP_ANY_PATH = -1, /* whichever address answers first, over slower interfaces too */
+    BOOTSTRAP_ANY_PATH = -1, /* Whichever address answers first is used, even a slower one. */
     BOOTSTRAP_PATH_NAME_BYTES = 80,
     BOOTSTRAP_TRY_MS = 1200,
 };
 
-/* Both of a taken socket, while it is connected. A name is like "eth1 to 10.0.1.7". */
+/* These two need a socket that has been taken and is still connected. A name looks like
+ * "eth1 to 10.0.1.7". */
 bool bootstrap_takes_path(struct bootstrap *peers, int peer, int path, int socket);
 void bootstrap_name_socket(const struct bootstrap *peers, int socket,
                            char name[BOOTSTRAP_PATH_NAME_BYTES]);
 
-/* Starts connecting to `peer`, which need not be expecting it yet, for as long as an outage may
- * last: by `path` if that answers at once, else by any. Connections under one tag are taken in
- * order. Never blocks. */
+/* Starts connecting to `peer`, which need not be expecting it yet, and keeps trying for as long as
+ * an outage may last. It uses `path` if that answers at once, and otherwise any path. Connections
+ * under one tag are taken in order. It never blocks. */
 comm_result_t bootstrap_dial(struct bootstrap *peers, int peer, uint32_t tag, int path);
 
-/* Starts one short try by `path`, for a link's first connection or a later one. Never blocks.
+/* Starts one short try by `path`, for a link's first connection or a later one. It never blocks.
  *
- * It supersedes every earlier dial to `peer` under `tag` that has not been taken, at both ends, and
- * the acceptor is never given an older connection after a newer. So a tag must not serve two links.
- * Taken sockets are left alone, so a link may try a better path while it runs.
+ * The try supersedes every earlier connection to `peer` under `tag` that has not been taken, at
+ * both ends, and the acceptor is never given an older connection after a newer one. So a tag must
+ * not serve two links. Taken sockets are left alone, so a link may try a better path while it runs.
  *
- * It fails at once where there is no route, else after BOOTSTRAP_TRY_MS without an answer. If the
- * peer's host answers but its process is stopped, it waits for as long as that stays so. */
+ * It fails at once where there is no route, and otherwise after BOOTSTRAP_TRY_MS without an answer.
+ * If the peer's host answers but its process is stopped, it waits for as long as that stays so. */
 comm_result_t bootstrap_dial_path(struct bootstrap *peers, int peer, uint32_t tag, int path);
 
-/* Takes the connection that this rank dialed to `peer`, or that `peer` dialed to it, under `tag`:
- * a non-blocking TCP socket whose other end has proved the secret. Gives -1 until it is there.
+/* Takes the connection under `tag` that this rank made to `peer`, or that `peer` made to this rank.
+ * It is a non-blocking TCP socket whose other end knows the secret. `*socket` is -1 until then.
  *
- * A failed dial is given once, as an error, and does not fail the communicator. That of
- * bootstrap_dial_path is COMM_ERROR_TIMEOUT if the path is down, COMM_ERROR_REMOTE if it was
- * refused (if the rank has died, the control plane says so within 2 s), or COMM_ERROR_SYSTEM; its
- * message is like "tried 10.0.1.7:4000: no answer". The communicator's failure is given too. */
+ * A failure to connect is returned once, and does not fail the communicator. For a short try it is
+ * COMM_ERROR_TIMEOUT if the path is down, COMM_ERROR_REMOTE if the peer refused, or
+ * COMM_ERROR_SYSTEM, with a message like "tried 10.0.1.7:4000: no answer". If the peer has died,
+ * the control plane says so within 2 s. The communicator's failure is returned too. */
 comm_result_t bootstrap_take_socket(struct bootstrap *peers, int peer, uint32_t tag,
                                     bool is_outgoing, int *socket);
 
-/* Rises whenever bootstrap_take_socket has something new for `peer`. It costs one load. Read it
- * before taking. */
+/* This count rises whenever bootstrap_take_socket has something new for `peer`. It takes no lock.
+ * Read it before taking. */
 uint32_t bootstrap_socket_news(const struct bootstrap *peers, int peer);
 
-/* Has `ring` called after each such rise, on the control thread, to wake a thread that sleeps. It
- * must neither block nor call into the bootstrap. With NULL, no call is under way on return. */
-void bootstrap_set_socket_bell(struct bootstrap *peers, void (*ring)(void *context, int peer),
+/* The control thread calls `callback` after each such rise, so that it can wake a sleeping thread.
+ * It must neither block nor call into the bootstrap. After NULL is set, no call is under way. */
+void bootstrap_set_socket_bell(struct bootstrap *peers, void (*callback)(void *context, int peer),
                                void *context);
 
 /* Closes a taken socket. Until then, forked children close their copies of it. */
@@ -166,8 +163,8 @@ void bootstrap_close_socket(int socket);
 comm_result_t bootstrap_offer_descriptor(struct bootstrap *peers, uint64_t key, int descriptor);
 void bootstrap_withdraw_descriptor(struct bootstrap *peers, uint64_t key);
 
-/* Blocks until `peer`'s control thread answers. Gives -1 if it offers nothing under `key`. Unlike
- * the other blocking calls, it may be made from any thread. */
+/* Blocks until `peer`'s control thread answers. `*descriptor` is -1 if the peer offers nothing
+ * under `key`. Unlike the other blocking calls, any thread may make this one. */
 comm_result_t bootstrap_fetch_descriptor(struct bootstrap *peers, int peer, uint64_t key,
                                          int *descriptor);
 

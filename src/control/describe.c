@@ -57,7 +57,7 @@ void describe_mismatch(int rank, const struct operation *mine, int peer,
                      " bytes, rank %d expected %" PRIu64 " bytes",
                      peer, theirs->count, rank, mine->count);
     } else {
-        char sides[2][PHRASE_BYTES]; /* the lower rank first, so that both ranks say the same */
+        char sides[2][PHRASE_BYTES]; /* The lower rank is first, so both ranks say the same. */
         describe_side(rank, mine, theirs, sides[rank > peer]);
         describe_side(peer, theirs, mine, sides[rank <= peer]);
         error_format("%s #%" PRIu64 " does not match: %s, %s",

@@ -1,4 +1,4 @@
-/* Operations, disagreements and sets of ranks, in words. */
+/* Puts operations, mismatches and sets of ranks into words. */
 #ifndef COMM_CONTROL_DESCRIBE_H
 #define COMM_CONTROL_DESCRIBE_H
 
@@ -11,7 +11,7 @@ void describe_operation(const struct operation *operation, char *text, size_t by
 /* Writes "rank 3" or "ranks 1, 4-6", for those whose entry is zero. */
 void describe_absent_ranks(const uint8_t *present, int nranks, char *text, size_t bytes);
 
-/* Compares all but the sequence numbers. */
+/* Compares everything except the sequence numbers. */
 bool operations_agree(const struct operation *a, const struct operation *b);
 
 /* Sets the pending message. For a transfer, this rank is the receiver. */

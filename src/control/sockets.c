@@ -11,7 +11,8 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-/* Held across fork, and from making a socket to recording it, so that no child misses one. */
+/* This is held across a fork, and from making a socket until it is recorded, so that a child closes
+ * every one. */
 static pthread_mutex_t registry_lock = PTHREAD_MUTEX_INITIALIZER;
 static bool *is_ours;
 static int registry_size;
@@ -102,7 +103,7 @@ void socket_watch_host(int socket) {
 }
 
 void socket_unwatch_host(int socket) {
-    enum { LINUX_IDLE_S = 7200, LINUX_INTERVAL_S = 75 }; /* which a plug-in may count on */
+    enum { LINUX_IDLE_S = 7200, LINUX_INTERVAL_S = 75 }; /* A plug-in may rely on these. */
     socket_set_option(socket, SOL_SOCKET, SO_KEEPALIVE, 0);
     socket_set_option(socket, IPPROTO_TCP, TCP_KEEPIDLE, LINUX_IDLE_S);
     socket_set_option(socket, IPPROTO_TCP, TCP_KEEPINTVL, LINUX_INTERVAL_S);
@@ -120,7 +121,7 @@ void socket_keep_beating(int socket) {
 
 void socket_beat_until(int socket, int64_t limit_ms) {
     socket_keep_beating(socket);
-    /* The count begins at the last answer, up to a beat before the outage. */
+    /* The kernel counts from the last answer, which may be one probe interval before the outage. */
     int64_t whole_ms = limit_ms ? limit_ms + SOCKET_BEAT_S * 1000 + 1000 : INT_MAX;
     socket_set_option(socket, IPPROTO_TCP, TCP_KEEPINTVL, SOCKET_PROBE_S);
     socket_set_option(socket, IPPROTO_TCP, TCP_USER_TIMEOUT, (int)MIN(whole_ms, INT_MAX));
@@ -168,53 +169,3 @@ int socket_budget(int divisor, int most) {
     getrlimit(RLIMIT_NOFILE, &limit);
     return (int)MAX(4, MIN(limit.rlim_cur / divisor, (rlim_t)most));
 }
-
-void poller_watch(struct poller *poller, int socket, short events) {
-    poller->ready_count = 0;
-    if (socket < 0) return;
-    if (poller->count == poller->capacity) {
-        int capacity = 2 * poller->capacity + 32;
-        struct pollfd *grown = realloc(poller->watched, capacity * sizeof *grown);
-        poller->incomplete |= !grown;
-        if (!grown) return;
-        poller->watched = grown;
-        poller->capacity = capacity;
-    }
-    poller->watched[poller->count++] = (struct pollfd){.fd = socket, .events = events};
-}
-
-void poller_wake_at(struct poller *poller, int64_t time_ms) {
-    if (!poller->has_alarm || time_ms < poller->alarm_ms) poller->alarm_ms = time_ms;
-    poller->has_alarm = true;
-}
-
-void poller_sleep(struct poller *poller) {
-    system_begin_pulse();
-    int64_t now_ms = system_now_ms();
-    poller_wake_at(poller, now_ms + (poller->incomplete ? 5 : SYSTEM_PULSE_MS));
-    int ready = poll(poller->watched, poller->count, (int)MAX(0, poller->alarm_ms - now_ms));
-    poller->incomplete |= ready < 0 && errno != EINTR;
-    if (ready < 0 && poller->incomplete) system_sleep_us(5000);
-    system_end_pulse();
-}
-
-void poller_end_round(struct poller *poller) {
-    poller->ready_count = 0;
-    for (int i = 0; i < poller->count; i++)
-        if (poller->watched[i].revents) poller->watched[poller->ready_count++] = poller->watched[i];
-    poller->count = 0;
-    poller->has_alarm = false;
-}
-
-void poller_wait(struct poller *poller) {
-    poller_sleep(poller);
-    poller_end_round(poller);
-}
-
-bool poller_is_ready(const struct poller *poller, int socket) {
-    for (int i = 0; i < poller->ready_count; i++)
-        if (poller->watched[i].fd == socket) return true;
-    return poller->incomplete && socket >= 0;
-}
-
-void poller_free(struct poller *poller) { free(poller->watched); }

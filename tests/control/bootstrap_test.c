@@ -1,6 +1,8 @@
 /* The rendezvous and the control plane by themselves, with no engine above them. */
 #include "base/system.h"
-#include "control/control.h"
+#include "control/bootstrap.h"
+#include "control/control_plane.h"
+#include "control/rendezvous/client.h"
 #include "support/fault.h"
 #include "support/job.h"
 #include <fcntl.h>
@@ -170,7 +172,7 @@ static void pass_descriptors(struct rank *rank) {
         CHECK(pread(fetched, &value, sizeof value, 0) == sizeof value && value == peer);
     }
     rank_barrier();
-    member.peers->endpoints[(rank->index + 1) % rank->count].salt++;
+    member.peers->book.endpoints[(rank->index + 1) % rank->count].salt++;
     CHECK(bootstrap_fetch_descriptor(member.peers, (rank->index + 1) % rank->count, 7, &fetched));
     CHECK(fetched == -1 && strstr(error_message(), "another secret"));
     bootstrap_withdraw_descriptor(member.peers, 7);
@@ -242,13 +244,14 @@ static void join_as_a_later_release(struct rank *rank) {
     if (rank->index == 0) {
         CHECK(try_join(&member, id, 0, 2) == COMM_ERROR_USAGE);
     } else {
-        struct bootstrap peers = {.owner = {&member.settings, .failure = &member.failure}};
-        struct unique_id unique_id;
-        struct endpoint neighbours[RANK_BITS];
-        struct join_request later = {.version = WIRE_VERSION + 1, .rank = 1, .nranks = 2};
-        CHECK(unique_id_decode(&unique_id, &id));
-        CHECK(rendezvous_client_join(&peers, &unique_id, &later, neighbours) == COMM_ERROR_USAGE);
-        poller_free(&peers.member.poller);
+        struct poller poller = {0};
+        struct rendezvous_client later = {
+            &member.settings, &member.failure,
+            .join = {.version = WIRE_VERSION + 1, .rank = 1, .nranks = 2}, .poller = &poller,
+            .callback = &(struct connection){0}};
+        CHECK(unique_id_decode(&later.unique_id, &id));
+        CHECK(rendezvous_client_join(&later) == COMM_ERROR_USAGE);
+        poller_free(&poller);
     }
     CHECK_THAT(strstr(error_message(), "rank 1 speaks wire version"), "%s", error_message());
 }
@@ -281,7 +284,7 @@ static void meet_among_strangers(struct rank *rank) {
     struct member member;
     MUST(try_join(&member, id, rank->index, rank->count));
     if (rank->index == 1) {
-        send_strangers(member.peers->endpoints[0].port, at_rank);
+        send_strangers(member.peers->book.endpoints[0].port, at_rank);
         MUST(bootstrap_dial(member.peers, 0, 0, 0));
     }
     bootstrap_close_socket(await_socket(&member, 1 - rank->index, 0, rank->index == 1));

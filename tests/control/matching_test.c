@@ -240,7 +240,7 @@ struct creation {
     pthread_t thread;
 };
 
-static void *run_creation(void *argument) {
+static void *create_in_thread(void *argument) {
     const struct creation *creation = argument;
     create(creation->rank, creation->id, "01", creation->purpose);
     return NULL;
@@ -252,7 +252,7 @@ static void start_threads_in_opposite_orders(struct rank *rank) {
         creations[i] = (struct creation){rank, own_id(), .purpose = 'a' + i};
     for (int i = 0; i < 2; i++) {
         struct creation *creation = &creations[i ^ rank->index];
-        CHECK(pthread_create(&creation->thread, NULL, run_creation, creation) == 0);
+        CHECK(pthread_create(&creation->thread, NULL, create_in_thread, creation) == 0);
         system_sleep_us(LATE_US / 3);
     }
     for (int i = 0; i < 2; i++) pthread_join(creations[i].thread, NULL);
@@ -262,7 +262,7 @@ static void own_ids_keep_their_order_on_other_threads(void **state) {
     run(start_threads_in_opposite_orders, 2);
 }
 
-/* Rank 1's process has its one thread take two seats, which could be of one communicator or two. */
+/* Rank 1's process passes two ranks from one thread. They could be of one communicator or two. */
 static void swap_ranks_at_once(struct rank *rank) {
     comm_t comms[2];
     CHECK_OK(comm_group_start());

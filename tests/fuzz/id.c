@@ -1,5 +1,5 @@
-/* Any bytes as a unique id, also with a right checksum, and as a contact. Nothing is dialed. */
-#include "control/socket/endpoint.h"
+/* Any bytes as a unique id, also with a right checksum, and as an endpoint. Nothing connects. */
+#include "control/rendezvous/unique_id.h"
 #include "fuzzer.h"
 #include <string.h>
 #include <sys/param.h>

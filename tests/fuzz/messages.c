@@ -2,7 +2,7 @@
  */
 #include "base/log.h"
 #include "base/system.h"
-#include "control/control.h"
+#include "control/control_plane.h"
 #include "fuzzer.h"
 #include <string.h>
 #include <sys/param.h>
@@ -15,9 +15,11 @@ static void act_on(struct bootstrap *peers, const char *input, size_t bytes) {
         if (message.type == MESSAGE_JOIN && message.join.version == WIRE_VERSION)
             require(strlen(message.join.text) < ERROR_MESSAGE_BYTES &&
                     (message.join.result || (unsigned)message.join.rank < MAX_RANKS));
-        control_hear(peers, peers->ahead[peers->gather.level % peers->levels], &message);
-        gather_step(peers);
-        watchdog_tick(peers, system_now_ms());
+        int awaited = gather_awaited_rank(peers->gather),
+            level = awaited == NO_RANK ? 0 : __builtin_ctz(awaited);
+        control_plane_dispatch(peers, mesh_ahead(peers->mesh, level), &message);
+        gather_step(peers->gather);
+        watchdog_tick(peers->watchdog, system_now_ms());
         input += sizeof(struct frame_header) + message.bytes;
         bytes -= sizeof(struct frame_header) + message.bytes;
     }
@@ -35,26 +37,20 @@ static void act_on_framed(struct bootstrap *peers, const uint8_t *input, size_t 
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *input, size_t bytes) {
-    static const struct settings settings = {.timeout_ms = 1};
+    static const struct settings settings = {.timeout_ms = 1, .socket_ifname = "lo"};
     static struct journal journal = {.waits = {[WAIT_COLLECTIVE] = 1000 << RANK_BITS | 1}};
     journal.started[1] = journal_pack_entry(signature_pack(8, 0, 0, 0), 0, 1);
     log_set_level(LOG_NONE);
     struct failure failure = {0};
-    struct endpoint endpoints[RANKS] = {0};
-    struct sighting sightings[RANKS] = {0};
     char all[RANKS * BLOCK_BYTES] = {0};
-    /* It knows no contacts, and so dials nobody. */
-    struct bootstrap peers = {.owner = {&settings, &failure, .journal = &journal},
-                              .nranks = RANKS,
-                              .levels = 3,
-                              .endpoints = endpoints,
-                              .sightings = sightings,
-                              .gather = {all, BLOCK_BYTES, .is_running = true},
-                              .watchdog.earliest_leaver = NO_RANK};
-    require(control_create_ties(&peers) == COMM_SUCCESS);
-    if (bytes) act_on_framed(&peers, input, bytes);
-    act_on(&peers, (const char *)input, bytes);
-    watchdog_tick(&peers, system_now_ms());
-    control_free_ties(&peers);
+    /* It is rank 0. It is never started and knows no other endpoint, so it connects to nobody. */
+    struct bootstrap *peers;
+    require(control_plane_create(&peers, &settings, &failure, &journal, 0, RANKS) == COMM_SUCCESS);
+    require(control_plane_create_parts(peers) == COMM_SUCCESS);
+    gather_start(peers->gather, all, BLOCK_BYTES);
+    if (bytes) act_on_framed(peers, input, bytes);
+    act_on(peers, (const char *)input, bytes);
+    watchdog_tick(peers->watchdog, system_now_ms());
+    control_plane_free(peers);
     return 0;
 }

@@ -11,12 +11,13 @@ const char *const job_state_names[STATE_COUNT] = {"working", "waiting", "idle", 
 
 static const float IDLE_AFTER_S = 1;
 
-/* A rank is late if it works this much longer than the usual one, and that is a share of all time
- * worth telling. */
+/* A rank is late if it works longer than the median rank by the first share, and the difference is
+ * at least the second share of all time. */
 static const float LATE_BY = 0.05F, LEAST_LATE_SHARE = 0.01F;
-static const float LEAST_WINDOW_S = 10; /* where the length of a step is unknown */
+static const float LEAST_WINDOW_S = 10; /* This is needed if the length of a step is unknown. */
 
-/* A link is slow if the usual one is this much quicker, and it takes a share of all time. */
+/* A link is slow if the median link is this many times quicker, and it is busy for at least this
+ * share of the time. */
 static const float SLOW_BY = 3, LEAST_BUSY_SHARE = 0.05F;
 
 /* Adds room for one more item, in doubling steps. */
@@ -38,7 +39,7 @@ static void take_links(struct job *job, const struct status_rank *place) {
     for (const struct link_report *link = place->links;
          link < place->links + place->report->link_count; link++) {
         const struct status_member *peer =
-            place->group->places[(unsigned)link->peer % place->group->nranks].member;
+            place->group->ranks[(unsigned)link->peer % place->group->nranks].member;
         if (!peer || !(link->bytes_s > 0)) continue;
         job->links = grow(job->links, job->link_count, sizeof *job->links);
         job->links[job->link_count++] =
@@ -53,14 +54,14 @@ static void take_group(struct job *job, struct status_group *group) {
     if (group->is_listed) return;
     group->is_listed = true;
     job->group_count++;
-    for (const struct status_rank *place = group->places; place < group->places + group->nranks;
+    for (const struct status_rank *place = group->ranks; place < group->ranks + group->nranks;
          place++) {
         take_member(job, place->member);
         if (!place->report) continue;
         take_links(job, place);
         int lost = place->report->lost;
-        if (lost >= 0 && lost < group->nranks && group->places[lost].member)
-            group->places[lost].member->is_lost = true;
+        if (lost >= 0 && lost < group->nranks && group->ranks[lost].member)
+            group->ranks[lost].member->is_lost = true;
     }
 }
 
@@ -86,7 +87,7 @@ static void describe_activity(struct rank_row *row) {
     const struct status_rank *failed = NULL, *waiting = NULL, *latest = NULL;
     struct operation call, latest_call = {0};
     float idle_s = INFINITY;
-    for (const struct status_rank *place = row->member->places; place; place = place->next) {
+    for (const struct status_rank *place = row->member->ranks; place; place = place->next) {
         const struct rank_report *report = place->report;
         if (!report) continue;
         measure(row, report);
@@ -135,7 +136,7 @@ static int compare_floats(const void *left, const void *right) {
     return (a > b) - (a < b);
 }
 
-/* The upper one, so that of two the better counts. Zero of none. */
+/* Returns the upper median, so that the better of two values counts. Returns zero for no values. */
 static float median(float *values, int count) {
     qsort(values, count, sizeof *values, compare_floats);
     return count ? values[count / 2] : 0;
@@ -194,11 +195,11 @@ static int compare_links(const void *left, const void *right) {
     return compare_floats(&(float){a > 0 ? a : INFINITY}, &(float){b > 0 ? b : INFINITY});
 }
 
-void job_summarize(struct job *job, struct status_client *client, struct status_member *first) {
+void job_summarize(struct job *job, struct status_member *first) {
     *job = (struct job){0};
     take_member(job, first);
     for (int i = 0; i < job->rank_count; i++)
-        for (const struct status_rank *place = job->ranks[i].member->places; place;
+        for (const struct status_rank *place = job->ranks[i].member->ranks; place;
              place = place->next)
             take_group(job, place->group);
     for (int i = 0; i < job->rank_count; i++) describe_rank(&job->ranks[i]);
@@ -209,7 +210,6 @@ void job_summarize(struct job *job, struct status_client *client, struct status_
     find_late_ranks(job, values);
     find_slow_links(job, values);
     free(values);
-    verdict_decide(job, client);
 }
 
 void job_free(struct job *job) {

@@ -1,4 +1,4 @@
-/* One job, as comm-status shows it: its ranks, its links and a verdict. */
+/* Summarizes one job for comm-status: the state of each rank, and the speed of each link. */
 #ifndef TOOLS_COMM_STATUS_JOB_H
 #define TOOLS_COMM_STATUS_JOB_H
 
@@ -21,12 +21,13 @@ extern const char *const job_state_names[STATE_COUNT];
 struct rank_row {
     const struct status_member *member;
     enum state state;
-    const struct status_rank *place; /* NULL, or of its failure, longest wait or latest call */
+    /* The member failed, waits longest or made its latest call here. It may be NULL. */
+    const struct status_rank *place;
     char operation[256];
     float operation_s;
-    bool is_measured; /* it has communicated in the recent past */
-    float wait_share; /* of its time */
-    float late_share; /* how much less that is than the usual rank's */
+    bool is_measured; /* The rank has communicated in the recent past. */
+    float wait_share; /* It spent this share of its time waiting. */
+    float late_share; /* Its share is this much below the median rank's. */
     float step_s, window_s;
     bool is_late;
 };
@@ -35,32 +36,24 @@ struct link_row {
     const struct status_member *from, *to;
     const char *label;
     const struct link_report *report;
-    float usual_speed; /* of the job's links by that transport */
+    float usual_speed; /* This is the median over the job's links of the same transport. */
     bool is_slow;
 };
 
 struct job {
-    struct rank_row *ranks; /* by job rank */
-    struct link_row *links; /* the slowest first */
+    struct rank_row *ranks; /* These are sorted by job rank. */
+    struct link_row *links; /* The slowest is first. */
     int rank_count, link_count, group_count;
-    float step_s; /* zero if unknown */
+    float step_s; /* A training step takes this long. Zero if that is unknown. */
 
-    const char *kind;                  /* of verdict, in a word or two */
-    const struct status_member *cause; /* or NULL */
+    /* verdict_decide sets the rest. */
+    const char *kind;                    /* This is the verdict in a word or two. */
+    const struct status_member *culprit; /* This is the rank to blame, or NULL. */
     char verdict[2 * WIRE_TEXT_BYTES];
 };
 
-/* Of the job that `first` belongs to, whose members and groups it marks as taken. */
-void job_summarize(struct job *job, struct status_client *client, struct status_member *first);
+/* Summarizes the job that `first` belongs to, and sets `is_listed` on its members and groups. */
+void job_summarize(struct job *job, struct status_member *first);
 void job_free(struct job *job);
-
-/* ---- verdict.c ---- */
-
-void verdict_decide(struct job *job, struct status_client *client);
-
-/* ---- text.c and json.c ---- */
-
-void text_print_job(const struct job *job, bool shows_all);
-void json_print_job(const struct job *job);
 
 #endif

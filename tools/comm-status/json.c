@@ -1,6 +1,5 @@
-/* The report for programs. What is unknown or does not apply is null. */
+#include "json.h"
 #include "../json_writer.h"
-#include "job.h"
 
 static void put_rank(const struct job *job, const struct rank_row *row) {
     const struct actor *actor = &row->member->actor;
@@ -33,7 +32,7 @@ static void put_link(const struct link_row *link) {
 void json_print_job(const struct job *job) {
     json_begin(NULL, '{');
     json_text("kind", job->kind);
-    json_number_if(job->cause, "culprit", job->cause ? job->cause->actor.job_rank : 0);
+    json_number_if(job->culprit, "culprit", job->culprit ? job->culprit->actor.job_rank : 0);
     json_text("verdict", job->verdict);
     json_number_if(job->step_s > 0, "step_ms", job->step_s * 1e3);
     json_begin("ranks", '[');

@@ -2,7 +2,9 @@
 #include "../json_writer.h"
 #include "base/system.h"
 #include "control/sockets.h"
-#include "job.h"
+#include "json.h"
+#include "text.h"
+#include "verdict.h"
 #include <err.h>
 #include <getopt.h>
 #include <limits.h>
@@ -27,7 +29,7 @@ static const char usage[] =
     "job.\n";
 
 struct options {
-    long pid; /* zero for all */
+    long pid; /* Zero means all processes. */
     bool shows_all, watches, is_json;
 };
 
@@ -87,7 +89,7 @@ static bool is_in_a_job(const struct status_client *client, const struct status_
     return false;
 }
 
-/* Only another process could have told of their jobs. */
+/* A silent process that no other has named belongs to a job that cannot be shown from here. */
 static int warn_of_silent_processes(const struct status_client *client) {
     int count = 0;
     for (const struct status_process *process = client->processes; process;
@@ -110,7 +112,8 @@ static int show_jobs(struct status_client *client, const struct options *options
     for (struct status_member *member = client->members; member; member = member->next) {
         if (member->is_listed) continue;
         struct job job;
-        job_summarize(&job, client, member);
+        job_summarize(&job, member);
+        verdict_decide(&job, client);
         if (jobs++ && !options->is_json) printf("\n");
         if (options->is_json)
             json_print_job(&job);

@@ -1,5 +1,4 @@
-/* The report for people. In a large job it lists only the ranks and links that stand out. */
-#include "job.h"
+#include "text.h"
 #include <stdio.h>
 #include <string.h>
 #include <sys/param.h>
@@ -27,7 +26,7 @@ static void print_ranks(const struct job *job, bool shows_all) {
     printf("\n RANK  %-*s     PID GPU  STATE   WAITS   LATE BY     TIME  OPERATION\n", host_width,
            "HOST");
     for (const struct rank_row *row = job->ranks; row < job->ranks + job->rank_count; row++) {
-        if (shows_all || job->rank_count <= FEW_RANKS || row->member == job->cause ||
+        if (shows_all || job->rank_count <= FEW_RANKS || row->member == job->culprit ||
             (row->is_late && late_shown++ < MAX_FLAGGED_ROWS) || shown[row->state]++ < ROWS_A_STATE)
             print_rank(job, row, host_width);
         else

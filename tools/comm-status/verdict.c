@@ -1,8 +1,6 @@
-/* Says in one sentence what is wrong with a job. Of several things, it is the likeliest cause of
- * the others. */
+#include "verdict.h"
 #include "base/text.h"
 #include "control/status/root_cause.h"
-#include "job.h"
 #include <math.h>
 
 #define SAY(...) text_append(job->verdict, sizeof job->verdict, __VA_ARGS__)
@@ -11,10 +9,10 @@
 
 static const float STALL_S = 1, STALL_STEPS = 3;
 
-static void blame(struct job *job, const char *kind, const struct status_member *cause) {
+static void blame(struct job *job, const char *kind, const struct status_member *culprit) {
     job->kind = kind;
-    job->cause = cause;
-    actor_describe(&cause->actor, job->verdict, sizeof job->verdict);
+    job->culprit = culprit;
+    actor_describe(&culprit->actor, job->verdict, sizeof job->verdict);
 }
 
 static bool blames_state(struct job *job, enum state state, const char *phrase) {
@@ -58,7 +56,7 @@ static bool blames_stall(struct job *job, struct status_client *client) {
     struct root_cause cause;
     root_cause_find(&cause, client, longest->place);
     job->kind = kinds[cause.root];
-    job->cause = cause.member;
+    job->culprit = cause.member;
     SAY("%d of %d ranks wait, for up to %.1f s%s%s", count, job->rank_count, longest->operation_s,
         *cause.text ? "; the cause: " : "", cause.text);
     return true;

@@ -1,28 +1,73 @@
-/* The caller's side of a council: it opens one, and blocks for each of its two turns. */
+#include "control/consensus/membership.h"
 #include "base/system.h"
 #include "control/consensus/paxos.h"
-#include <string.h>
+#include "control/consensus/rpc.h"
+#include "control/rendezvous/server.h"
 
-static comm_result_t find_series(struct bootstrap *peers, const struct assembly *assembly,
+struct membership {
+    struct consensus consensus;
+    struct rpc rpc;
+    struct mesh *mesh;
+};
+
+comm_result_t membership_create(struct membership **created, struct context *context,
+                                struct address_book *book, struct mesh *mesh,
+                                struct losses *losses) {
+    COMM_TRY(SYSTEM_ALLOCATE(*created, 1));
+    struct membership *membership = *created;
+    membership->consensus =
+        (struct consensus){context, book, losses, context->rank, .nranks = context->nranks};
+    membership->rpc.consensus = &membership->consensus;
+    membership->mesh = mesh;
+    return COMM_SUCCESS;
+}
+
+void membership_free(struct membership *membership) {
+    if (!membership) return;
+    rpc_free(&membership->rpc);
+    for (struct paxos_series *series; (series = membership->consensus.all_series); free(series)) {
+        membership->consensus.all_series = series->next;
+        free(series->decided);
+    }
+    free(membership);
+}
+
+/* ---- On the control thread ---- */
+
+void membership_accept(struct membership *membership, int socket, const struct greeting *greeting) {
+    rpc_accept(&membership->rpc, socket, greeting);
+}
+
+void membership_step(struct membership *membership, int64_t now_ms) {
+    rpc_step(&membership->rpc, now_ms);
+}
+
+void membership_watch(const struct membership *membership, struct poller *poller) {
+    rpc_watch(&membership->rpc, poller);
+}
+
+void membership_note_left_out(struct membership *membership) {
+    membership->consensus.is_left_out = true;
+}
+
+/* ---- In the calling thread ---- */
+
+static comm_result_t find_series(struct consensus *consensus, const struct assembly *change,
                                  struct paxos_series **found) {
-    uint64_t name = assembly->finds_lost ? 0
-                    : assembly->needs_health
+    uint64_t name = change->finds_lost ? 0
+                    : change->needs_health
                         ? 1
-                        : auth_hash(peers->secret, assembly->stays, peers->nranks);
-    for (*found = peers->all_series; *found; *found = (*found)->next)
+                        : auth_hash(consensus->context->secret, change->stays, consensus->nranks);
+    for (*found = consensus->all_series; *found; *found = (*found)->next)
         if ((*found)->name == name) return COMM_SUCCESS;
-    struct proposal *decided = calloc(1, proposal_bytes(peers));
+    struct proposal *decided = calloc(1, proposal_bytes(consensus));
     if (!decided || SYSTEM_ALLOCATE(*found, 1) != COMM_SUCCESS) {
         free(decided);
         return error_set(COMM_ERROR_SYSTEM, "out of memory for a shrink");
     }
-    **found = (struct paxos_series){peers->all_series, name, .decided = decided};
-    peers->all_series = *found;
+    **found = (struct paxos_series){consensus->all_series, name, .decided = decided};
+    consensus->all_series = *found;
     return COMM_SUCCESS;
-}
-
-static comm_result_t result_of(const struct proposal *proposal) {
-    return proposal->result ? error_set(proposal->result, "%s", proposal->text) : COMM_SUCCESS;
 }
 
 static void free_paxos(struct paxos *paxos) {
@@ -31,82 +76,78 @@ static void free_paxos(struct paxos *paxos) {
     free(paxos);
 }
 
-static comm_result_t open_paxos(struct bootstrap *peers, struct assembly *assembly) {
-    if (peers->paxos) return error_set(COMM_ERROR_USAGE, "another shrink is under way");
+static comm_result_t begin(struct consensus *consensus, struct assembly *change) {
+    if (consensus->paxos) return error_set(COMM_ERROR_USAGE, "another shrink is under way");
     struct paxos_series *series;
-    COMM_TRY(find_series(peers, assembly, &series));
+    COMM_TRY(find_series(consensus, change, &series));
     if (series->has_given_up)
         return error_set(COMM_ERROR_USAGE, "this shrink has been given up before: %s",
                          series->decided->text);
     struct paxos *paxos;
     COMM_TRY(SYSTEM_ALLOCATE(paxos, 1));
-    *paxos = (struct paxos){assembly, series, .proposal = calloc(1, proposal_bytes(peers))};
-    if (!paxos->proposal || SYSTEM_ALLOCATE(paxos->voters, peers->nranks) != COMM_SUCCESS) {
+    *paxos = (struct paxos){change, series, .proposal = calloc(1, proposal_bytes(consensus))};
+    if (!paxos->proposal || SYSTEM_ALLOCATE(paxos->voters, consensus->nranks) != COMM_SUCCESS) {
         free_paxos(paxos);
         return error_set(COMM_ERROR_SYSTEM, "out of memory for a shrink");
     }
-    peers->paxos = paxos;
-    peers->had_other_list = false;
-    paxos_begin_instance(peers, assembly->stays);
-    control_wake(peers);
+    consensus->paxos = paxos;
+    consensus->had_other_list = false;
+    paxos_begin_instance(consensus, change->stays);
+    context_wake(consensus->context);
     return COMM_SUCCESS;
 }
 
-/* One that is only stopped would else wake up to find all others gone, and go on alone. With NULL,
- * nobody stays. */
-static void tell_those_left_out(struct bootstrap *peers, const uint8_t *stays) {
-    for (struct tie *tie = peers->ties; tie; tie = tie->next)
-        if (!stays || !stays[tie->peer]) connection_send(&tie->connection, MESSAGE_LEFT_OUT, NULL);
-    control_wake(peers);
+/* Without this message, a rank that was only stopped would wake up, find all others gone, and go on
+ * alone. If `stays` is NULL, every rank is told. */
+static void tell_those_left_out(struct membership *membership, const uint8_t *stays) {
+    for (struct peer_connection *link = mesh_connections(membership->mesh); link; link = link->next)
+        if (!stays || !stays[link->peer])
+            connection_send(&link->connection, MESSAGE_LEFT_OUT, NULL);
+    context_wake(membership->consensus.context);
 }
 
-void bootstrap_leave_out(struct bootstrap *peers) {
-    pthread_mutex_lock(&peers->lock);
-    tell_those_left_out(peers, NULL);
-    pthread_mutex_unlock(&peers->lock);
+void membership_leave_out_all(struct membership *membership) {
+    pthread_mutex_lock(&membership->consensus.context->lock);
+    tell_those_left_out(membership, NULL);
+    pthread_mutex_unlock(&membership->consensus.context->lock);
 }
 
-static comm_result_t close_paxos(struct bootstrap *peers) {
-    struct paxos *paxos = peers->paxos;
+static comm_result_t finish(struct membership *membership) {
+    struct consensus *consensus = &membership->consensus;
+    struct paxos *paxos = consensus->paxos;
     const struct proposal *decided = paxos->series->decided;
-    if (decided->result == COMM_SUCCESS && control_has_failed(peers))
-        tell_those_left_out(peers, decided->stays);
-    if (decided->result == COMM_SUCCESS && paxos->assembly->finds_lost) {
-        peers->has_agreed = true;
-        for (int rank = 0; rank < peers->nranks; rank++)
-            peers->sightings[rank].is_agreed_lost = !decided->stays[rank];
-    }
-    bootstrap_abandon_id(&paxos->own_id); /* another leader's may have been chosen */
+    if (decided->result == COMM_SUCCESS && context_has_failed(consensus->context))
+        tell_those_left_out(membership, decided->stays);
+    if (decided->result == COMM_SUCCESS && paxos->change->finds_lost)
+        losses_note_agreement(consensus->losses, decided->stays);
+    rendezvous_server_abandon(&paxos->own_id, NULL); /* Another leader's id may have been chosen. */
     free_paxos(paxos);
-    peers->paxos = NULL;
-    return result_of(decided);
+    consensus->paxos = NULL;
+    return decided->result ? error_set(decided->result, "%s", decided->text) : COMM_SUCCESS;
 }
 
-comm_result_t bootstrap_assemble(struct bootstrap *peers, struct assembly *assembly) {
-    pthread_mutex_lock(&peers->lock);
-    comm_result_t result = open_paxos(peers, assembly);
-    while (result == COMM_SUCCESS && peers->paxos->stage == STAGE_CHOOSING)
-        pthread_cond_wait(&peers->changed, &peers->lock);
-    if (result == COMM_SUCCESS && peers->paxos->stage == STAGE_OVER) result = close_paxos(peers);
-    pthread_mutex_unlock(&peers->lock);
+comm_result_t membership_agree(struct membership *membership, struct assembly *change) {
+    struct consensus *consensus = &membership->consensus;
+    struct context *context = consensus->context;
+    pthread_mutex_lock(&context->lock);
+    comm_result_t result = begin(consensus, change);
+    while (result == COMM_SUCCESS && consensus->paxos->stage == STAGE_CHOOSING)
+        pthread_cond_wait(&context->changed, &context->lock);
+    if (result == COMM_SUCCESS && consensus->paxos->stage == STAGE_OVER)
+        result = finish(membership);
+    pthread_mutex_unlock(&context->lock);
     return result;
 }
 
-comm_result_t bootstrap_confirm(struct bootstrap *peers, bool has_joined) {
-    pthread_mutex_lock(&peers->lock);
-    struct paxos *paxos = peers->paxos;
+comm_result_t membership_confirm(struct membership *membership, bool has_joined) {
+    struct context *context = membership->consensus.context;
+    pthread_mutex_lock(&context->lock);
+    struct paxos *paxos = membership->consensus.paxos;
     paxos->voted_ms = system_now_ms();
-    if (!has_joined && paxos->failed_rank == NO_RANK) paxos->failed_rank = peers->rank;
-    control_wake(peers);
-    while (paxos->stage != STAGE_OVER) pthread_cond_wait(&peers->changed, &peers->lock);
-    comm_result_t result = close_paxos(peers);
-    pthread_mutex_unlock(&peers->lock);
+    if (!has_joined && paxos->failed_rank == NO_RANK) paxos->failed_rank = context->rank;
+    context_wake(context);
+    while (paxos->stage != STAGE_OVER) pthread_cond_wait(&context->changed, &context->lock);
+    comm_result_t result = finish(membership);
+    pthread_mutex_unlock(&context->lock);
     return result;
-}
-
-void assembly_free(struct bootstrap *peers) {
-    for (struct paxos_series *series; (series = peers->all_series); free(series)) {
-        peers->all_series = series->next;
-        free(series->decided);
-    }
 }

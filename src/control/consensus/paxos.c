@@ -1,104 +1,106 @@
 #include "control/consensus/paxos.h"
 #include "base/system.h"
+#include "control/consensus/proposal.h"
 #include <string.h>
 #include <sys/param.h>
 
 enum {
-    FIRST_REPLY_MS = 200,   /* after this long without an answer, the next rank is asked too */
-    LEARN_MS = 1000,        /* those not told by then learn it from the rank that they watch */
-    OTHER_SERIES_MS = 2000, /* a rank may be a moment behind with its last shrink */
-    LEADER_SLACK_MS = 3000, /* the leader times out first, since it knows who is missing */
-    /* A rank is given up only once its own ties must have shown it the outage. */
+    FIRST_REPLY_MS = 200,   /* After this long without a reply, the next rank is pinged too. */
+    LEARN_MS = 1000,        /* After this long, ranks learn the decision by their pings. */
+    OTHER_SERIES_MS = 2000, /* A rank may be this far behind with its last shrink. */
+    LEADER_SLACK_MS = 3000, /* The leader times out first, as it knows who is missing. */
+    /* A silent rank is left out only once its own connections must have shown it the outage. */
     SILENCE_SLACK_MS = 5000,
 };
 
-static void ask_all(struct bootstrap *peers, enum paxos_request request) {
-    struct paxos *paxos = peers->paxos;
+static void ask_all(struct consensus *consensus, enum paxos_request request) {
+    struct paxos *paxos = consensus->paxos;
     paxos->request = request;
     paxos->asking_ms = system_now_ms();
-    for (int rank = 0; rank < peers->nranks; rank++) {
+    for (int rank = 0; rank < consensus->nranks; rank++) {
         paxos->voters[rank].has_replied = false;
         paxos->voters[rank].due_ms = 0;
     }
 }
 
-void paxos_begin_instance(struct bootstrap *peers, const uint8_t *members) {
-    struct paxos *paxos = peers->paxos;
-    for (int rank = 0; rank < peers->nranks; rank++) {
+void paxos_begin_instance(struct consensus *consensus, const uint8_t *members) {
+    struct paxos *paxos = consensus->paxos;
+    for (int rank = 0; rank < consensus->nranks; rank++) {
         enum voter_state state =
-            peers->sightings[rank].loss == LOSS_ENDED ? VOTER_ENDED : VOTER_LIVE;
+            losses_of_rank(consensus->losses, rank) == LOSS_ENDED ? VOTER_ENDED : VOTER_LIVE;
         paxos->voters[rank] = (struct voter){.state = members[rank] ? state : VOTER_EXCLUDED};
     }
     paxos->began_ms = system_now_ms();
     paxos->voted_ms = paxos->stage == STAGE_CHOOSING ? paxos->began_ms : 0;
     paxos->failed_rank = paxos->awaited_rank = NO_RANK;
     paxos->promised = paxos->accepted = paxos->ballot = 0;
-    ask_all(peers, REQUEST_PING);
+    ask_all(consensus, REQUEST_PING);
 }
 
-/* Takes council->motion for the turn's outcome. */
-static void conclude(struct bootstrap *peers) {
-    struct paxos *paxos = peers->paxos;
+/* Makes the current proposal the decision of the instance, and begins the next instance if any. */
+static void conclude(struct consensus *consensus) {
+    struct paxos *paxos = consensus->paxos;
     struct paxos_series *series = paxos->series;
     const struct proposal *proposal = paxos->proposal;
-    if (proposal->result == COMM_SUCCESS && !proposal->stays[peers->rank]) proposal_stay_out(peers);
-    memcpy(series->decided, proposal, proposal_bytes(peers));
+    if (proposal->result == COMM_SUCCESS && !proposal->stays[consensus->rank])
+        proposal_stay_out(consensus);
+    memcpy(series->decided, proposal, proposal_bytes(consensus));
     series->has_given_up = proposal->is_final;
     series->instance++;
-    pthread_cond_broadcast(&peers->changed);
+    pthread_cond_broadcast(&consensus->context->changed);
     if (proposal->result != COMM_SUCCESS && !paxos->voted_ms)
-        failure_raise(&paxos->assembly->doom, error_set(proposal->result, "%s", proposal->text));
+        failure_raise(&paxos->change->doom, error_set(proposal->result, "%s", proposal->text));
     if (proposal->result != COMM_SUCCESS || paxos->stage == STAGE_CONFIRMING) {
         paxos->stage = STAGE_OVER;
         return;
     }
-    paxos->assembly->id = proposal->id;
-    memcpy(paxos->assembly->stays, proposal->stays, peers->nranks);
+    paxos->change->id = proposal->id;
+    memcpy(paxos->change->stays, proposal->stays, consensus->nranks);
     paxos->stage = STAGE_CONFIRMING;
-    paxos_begin_instance(peers, proposal->stays);
+    paxos_begin_instance(consensus, proposal->stays);
 }
 
-static void give_up(struct bootstrap *peers, comm_result_t result) {
-    proposal_give_up(peers, result);
-    conclude(peers);
+static void give_up(struct consensus *consensus, comm_result_t result) {
+    proposal_give_up(consensus, result);
+    conclude(consensus);
 }
 
-static void take_proposal(struct bootstrap *peers, const struct proposal *proposal,
+static void take_proposal(struct consensus *consensus, const struct proposal *proposal,
                           uint64_t ballot) {
-    memcpy(peers->paxos->proposal, proposal, proposal_bytes(peers));
-    peers->paxos->accepted = ballot;
+    memcpy(consensus->paxos->proposal, proposal, proposal_bytes(consensus));
+    consensus->paxos->accepted = ballot;
 }
 
-/* An init that waits for a lost rank at the rendezvous learns of it only here. */
-static void note_failed_rank(struct bootstrap *peers, int rank) {
-    struct paxos *paxos = peers->paxos;
+/* An init that waits at the rendezvous for a lost rank learns of the loss only from here. */
+static void note_failed_rank(struct consensus *consensus, int rank) {
+    struct paxos *paxos = consensus->paxos;
     if (paxos->stage != STAGE_CONFIRMING || paxos->failed_rank != NO_RANK || rank == NO_RANK)
         return;
     paxos->failed_rank = rank;
     if (!paxos->voted_ms)
-        failure_raise(&paxos->assembly->doom,
+        failure_raise(&paxos->change->doom,
                       error_set(COMM_ERROR_REMOTE, "rank %d was lost, or failed in init", rank));
 }
 
-static bool is_current(const struct bootstrap *peers, const struct paxos_message *header) {
-    const struct paxos *paxos = peers->paxos;
+static bool is_current(const struct consensus *consensus, const struct paxos_message *header) {
+    const struct paxos *paxos = consensus->paxos;
     return paxos && paxos->stage != STAGE_OVER && paxos->series->name == header->series &&
            paxos->series->instance == header->instance;
 }
 
-static void add_observations(const struct bootstrap *peers, struct paxos_message *header) {
-    header->failed_rank = peers->paxos->failed_rank;
-    header->awaited_rank = peers->paxos->awaited_rank;
-    header->saw_silence = peers->saw_silence;
-    header->is_left_out = peers->is_left_out;
+static void add_observations(const struct consensus *consensus, struct paxos_message *header) {
+    header->failed_rank = consensus->paxos->failed_rank;
+    header->awaited_rank = consensus->paxos->awaited_rank;
+    header->knows_of_outage = losses_know_of_outage(consensus->losses);
+    header->is_left_out = consensus->is_left_out;
 }
 
-static void merge_observations(struct bootstrap *peers, int peer,
+static void merge_observations(struct consensus *consensus, int peer,
                                const struct paxos_message *header) {
-    peers->saw_silence |= header->saw_silence;
-    peers->is_left_out |= header->is_left_out;
-    note_failed_rank(peers, header->failed_rank);
-    if (peer < peers->rank) peers->paxos->awaited_rank = header->awaited_rank;
+    if (header->knows_of_outage) losses_note_outage(consensus->losses);
+    consensus->is_left_out |= header->is_left_out;
+    note_failed_rank(consensus, header->failed_rank);
+    if (peer < consensus->rank) consensus->paxos->awaited_rank = header->awaited_rank;
 }
 
 /* ---- Leading ---- */
@@ -110,85 +112,86 @@ static int next_below(const struct paxos *paxos, int rank) {
     return rank;
 }
 
-static bool all_have_replied(struct bootstrap *peers) {
-    struct paxos *paxos = peers->paxos;
-    paxos->voters[peers->rank].has_replied = paxos->voted_ms != 0;
+static bool all_have_replied(struct consensus *consensus) {
+    struct paxos *paxos = consensus->paxos;
+    paxos->voters[consensus->rank].has_replied = paxos->voted_ms != 0;
     paxos->awaited_rank = NO_RANK;
-    for (int rank = peers->nranks - 1; rank >= 0; rank--) {
+    for (int rank = consensus->nranks - 1; rank >= 0; rank--) {
         const struct voter *voter = &paxos->voters[rank];
         if (voter->state == VOTER_LIVE && !voter->has_replied) paxos->awaited_rank = rank;
-        if (voter->state > VOTER_EXCLUDED) note_failed_rank(peers, rank);
+        if (voter->state > VOTER_EXCLUDED) note_failed_rank(consensus, rank);
     }
     return paxos->awaited_rank == NO_RANK;
 }
 
-/* True if it has moved on. */
-static bool lead(struct bootstrap *peers, int64_t now_ms) {
-    struct paxos *paxos = peers->paxos;
+/* Returns true if the leader has moved on to its next request. */
+static bool lead(struct consensus *consensus, int64_t now_ms) {
+    struct paxos *paxos = consensus->paxos;
     if (paxos->request == REQUEST_LEARN) {
-        if (all_have_replied(peers) || now_ms >= paxos->asking_ms + LEARN_MS) conclude(peers);
+        if (all_have_replied(consensus) || now_ms >= paxos->asking_ms + LEARN_MS)
+            conclude(consensus);
         return paxos->request != REQUEST_LEARN;
     }
     if (paxos->request == REQUEST_PING || paxos->promised > paxos->ballot) {
-        paxos->ballot = ((paxos->promised >> RANK_BITS) + 1) << RANK_BITS | peers->rank;
+        paxos->ballot = ((paxos->promised >> RANK_BITS) + 1) << RANK_BITS | consensus->rank;
         paxos->promised = paxos->ballot;
-        ask_all(peers, REQUEST_PREPARE);
+        ask_all(consensus, REQUEST_PREPARE);
     }
-    if (!all_have_replied(peers)) return false;
-    if (proposal_require_majority(peers) || paxos->request == REQUEST_ACCEPT) {
-        ask_all(peers, REQUEST_LEARN);
+    if (!all_have_replied(consensus)) return false;
+    if (proposal_fail_without_majority(consensus) || paxos->request == REQUEST_ACCEPT) {
+        ask_all(consensus, REQUEST_LEARN);
         return true;
     }
-    if (!paxos->accepted) proposal_draft(peers);
+    if (!paxos->accepted) proposal_draft(consensus);
     paxos->accepted = paxos->ballot;
-    ask_all(peers, REQUEST_ACCEPT);
+    ask_all(consensus, REQUEST_ACCEPT);
     return true;
 }
 
-static void check_time(struct bootstrap *peers, int64_t now_ms) {
-    struct paxos *paxos = peers->paxos;
-    int64_t limit_ms = peers->owner.settings->init_timeout_ms;
+static void check_time(struct consensus *consensus, int64_t now_ms) {
+    struct paxos *paxos = consensus->paxos;
+    int64_t limit_ms = consensus->context->settings->init_timeout_ms;
     bool leads = paxos->request != REQUEST_PING;
     if (!paxos->voted_ms || paxos->request == REQUEST_LEARN ||
         now_ms < deadline_after(paxos->voted_ms + (leads ? 0 : LEADER_SLACK_MS), limit_ms))
         return;
     int rank =
-        paxos->awaited_rank != NO_RANK ? paxos->awaited_rank : next_below(paxos, peers->rank);
-    proposal_give_up(peers, error_set(COMM_ERROR_TIMEOUT,
-                                      "rank %d did not come to the shrink within %.1f s "
-                                      "(COMM_INIT_TIMEOUT). To go on without it, exclude it.",
-                                      rank, limit_ms / 1e3));
+        paxos->awaited_rank != NO_RANK ? paxos->awaited_rank : next_below(paxos, consensus->rank);
+    proposal_give_up(consensus, error_set(COMM_ERROR_TIMEOUT,
+                                          "rank %d did not come to the shrink within %.1f s "
+                                          "(COMM_INIT_TIMEOUT). To go on without it, exclude it.",
+                                          rank, limit_ms / 1e3));
     if (leads)
-        ask_all(peers, REQUEST_LEARN);
+        ask_all(consensus, REQUEST_LEARN);
     else
-        conclude(peers);
+        conclude(consensus);
 }
 
-void paxos_step(struct bootstrap *peers, int64_t now_ms) {
-    struct paxos *paxos = peers->paxos;
+void paxos_step(struct consensus *consensus, int64_t now_ms) {
+    struct paxos *paxos = consensus->paxos;
     if (!paxos || paxos->stage == STAGE_OVER) return;
-    if (*paxos->assembly->aborted[0] || *paxos->assembly->aborted[1])
-        give_up(peers, error_set(COMM_ERROR_ABORTED, "the communicator was aborted"));
-    if (paxos->stage == STAGE_CHOOSING && paxos->assembly->needs_health &&
-        control_has_failed(peers))
-        give_up(peers, failure_check(peers->owner.failure));
-    while (paxos->stage != STAGE_OVER && next_below(paxos, peers->rank) == NO_RANK &&
-           lead(peers, now_ms))
+    if (*paxos->change->aborted[0] || *paxos->change->aborted[1])
+        give_up(consensus, error_set(COMM_ERROR_ABORTED, "the communicator was aborted"));
+    if (paxos->stage == STAGE_CHOOSING && paxos->change->needs_health &&
+        context_has_failed(consensus->context))
+        give_up(consensus, failure_check(consensus->context->failure));
+    while (paxos->stage != STAGE_OVER && next_below(paxos, consensus->rank) == NO_RANK &&
+           lead(consensus, now_ms))
         continue;
-    if (paxos->stage != STAGE_OVER) check_time(peers, now_ms);
+    if (paxos->stage != STAGE_OVER) check_time(consensus, now_ms);
 }
 
-/* ---- Asking ---- */
+/* ---- Sending requests ---- */
 
 static bool is_due(const struct voter *voter, int64_t now_ms) {
     return voter->state == VOTER_LIVE && !voter->is_being_asked && !voter->has_replied &&
            now_ms >= voter->due_ms;
 }
 
-/* The lowest rank worth asking: the first below this one that answers, or has had no time to. */
-static int lowest_watched(const struct bootstrap *peers, int64_t now_ms) {
-    const struct paxos *paxos = peers->paxos;
-    for (int rank = peers->rank; (rank = next_below(paxos, rank)) != NO_RANK;) {
+/* The lowest rank worth pinging: the first below this one that replies, or has had no time to. */
+static int lowest_watched(const struct consensus *consensus, int64_t now_ms) {
+    const struct paxos *paxos = consensus->paxos;
+    for (int rank = consensus->rank; (rank = next_below(paxos, rank)) != NO_RANK;) {
         const struct voter *voter = &paxos->voters[rank];
         bool is_slow = voter->is_being_asked && now_ms >= voter->asked_ms + FIRST_REPLY_MS;
         if (!is_slow && !voter->silent_ms) return rank;
@@ -196,16 +199,16 @@ static int lowest_watched(const struct bootstrap *peers, int64_t now_ms) {
     return 0;
 }
 
-const struct proposal *paxos_next_request(struct bootstrap *peers, int *peer,
+const struct proposal *paxos_next_request(struct consensus *consensus, int *peer,
                                           struct paxos_message *request) {
-    struct paxos *paxos = peers->paxos;
+    struct paxos *paxos = consensus->paxos;
     *peer = NO_RANK;
     if (!paxos || paxos->stage == STAGE_OVER) return NULL;
     int64_t now_ms = system_now_ms();
     bool leads = paxos->request != REQUEST_PING;
-    int first = leads ? peers->rank + 1 : lowest_watched(peers, now_ms);
-    int count = (leads ? peers->nranks : peers->rank) - first;
-    /* In rotation, or silent ranks could keep all errands to themselves. */
+    int first = leads ? consensus->rank + 1 : lowest_watched(consensus, now_ms);
+    int count = (leads ? consensus->nranks : consensus->rank) - first;
+    /* The ranks are taken in rotation, so that silent ones cannot use up all calls. */
     for (int i = 0; i < count && *peer == NO_RANK; i++) {
         paxos->next_to_ask = (paxos->next_to_ask + 1) % count;
         if (is_due(&paxos->voters[first + paxos->next_to_ask], now_ms))
@@ -216,28 +219,29 @@ const struct proposal *paxos_next_request(struct bootstrap *peers, int *peer,
     paxos->voters[*peer].asked_ms = now_ms;
     *request = (struct paxos_message){paxos->series->name, paxos->series->instance, paxos->ballot,
                                       .type = paxos->request};
-    add_observations(peers, request);
+    add_observations(consensus, request);
     return paxos->request >= REQUEST_ACCEPT ? paxos->proposal : NULL;
 }
 
-/* NULL if the question was of another turn. The longer a turn takes, the less often it asks. */
-static struct voter *end_request(struct bootstrap *peers, int peer,
+/* Returns NULL if the request was of another instance. The longer an instance takes, the less often
+ * it sends requests. */
+static struct voter *end_request(struct consensus *consensus, int peer,
                                  const struct paxos_message *request) {
-    if (!is_current(peers, request)) return NULL;
-    struct paxos *paxos = peers->paxos;
+    if (!is_current(consensus, request)) return NULL;
+    struct paxos *paxos = consensus->paxos;
     struct voter *voter = &paxos->voters[peer];
     int64_t now_ms = system_now_ms(), pause_ms = MIN((now_ms - paxos->began_ms) / 4, 100);
     voter->is_being_asked = false;
     voter->due_ms = now_ms + pause_ms + (request->type == REQUEST_PING ? TICK_MS : 0);
-    if (request->type == paxos->request) voter->due_ms += 1 + peers->nranks / 4;
+    if (request->type == paxos->request) voter->due_ms += 1 + consensus->nranks / 4;
     voter->has_replied |= request->type == REQUEST_LEARN;
     return voter;
 }
 
-static void handle_vote(struct bootstrap *peers, int peer, const struct paxos_message *request,
+static void handle_vote(struct consensus *consensus, int peer, const struct paxos_message *request,
                         const struct paxos_message *reply, const struct proposal *proposal) {
-    struct paxos *paxos = peers->paxos;
-    merge_observations(peers, peer, reply);
+    struct paxos *paxos = consensus->paxos;
+    merge_observations(consensus, peer, reply);
     if (request->type != paxos->request || request->ballot != paxos->ballot ||
         request->type == REQUEST_PING || request->type == REQUEST_LEARN)
         return;
@@ -245,49 +249,50 @@ static void handle_vote(struct bootstrap *peers, int peer, const struct paxos_me
     if (reply->ballot != paxos->ballot) return;
     paxos->voters[peer].has_replied = true;
     if (proposal && reply->accepted > paxos->accepted)
-        take_proposal(peers, proposal, reply->accepted);
+        take_proposal(consensus, proposal, reply->accepted);
 }
 
-void paxos_handle_reply(struct bootstrap *peers, int peer, const struct paxos_message *request,
+void paxos_handle_reply(struct consensus *consensus, int peer, const struct paxos_message *request,
                         const struct paxos_message *reply, const struct proposal *proposal) {
-    struct voter *voter = end_request(peers, peer, request);
-    if (!voter || peers->paxos->request == REQUEST_LEARN) return;
+    struct voter *voter = end_request(consensus, peer, request);
+    if (!voter || consensus->paxos->request == REQUEST_LEARN) return;
     int64_t now_ms = system_now_ms();
     voter->silent_ms = 0;
-    /* A shrink with no list can wait for the other rank to give up its own. */
+    /* A shrink with no list can wait for the other rank to give up the one that has a list. */
     bool is_in_other_series =
-        reply->type == REPLY_OTHER_SERIES && !peers->paxos->assembly->finds_lost;
+        reply->type == REPLY_OTHER_SERIES && !consensus->paxos->change->finds_lost;
     if (!is_in_other_series || !voter->other_series_ms) voter->other_series_ms = now_ms;
     if (reply->type == REPLY_VOTED) {
-        handle_vote(peers, peer, request, reply, proposal);
+        handle_vote(consensus, peer, request, reply, proposal);
     } else if (reply->type == REPLY_GAVE_UP) {
-        voter->state = VOTER_SILENT; /* it lives, and may yet go on with a list */
+        voter->state = VOTER_SILENT; /* It is alive, and may yet go on with a list. */
     } else if (reply->type == REPLY_DECIDED && proposal) {
-        take_proposal(peers, proposal, 0);
-        conclude(peers);
+        take_proposal(consensus, proposal, 0);
+        conclude(consensus);
     } else if (reply->type == REPLY_MOVED_ON) {
-        proposal_stay_out(peers);
-        conclude(peers);
+        proposal_stay_out(consensus);
+        conclude(consensus);
     } else if (now_ms >= voter->other_series_ms + OTHER_SERIES_MS) {
-        peers->had_other_list = true;
-        give_up(peers, error_set(COMM_ERROR_USAGE,
-                                 "rank %d and rank %d exclude different ranks from the shrink",
-                                 MIN(peer, peers->rank), MAX(peer, peers->rank)));
+        consensus->had_other_list = true;
+        give_up(consensus, error_set(COMM_ERROR_USAGE,
+                                     "rank %d and rank %d exclude different ranks from the shrink",
+                                     MIN(peer, consensus->rank), MAX(peer, consensus->rank)));
     } else if (request->type == REQUEST_PING) {
-        peers->paxos->awaited_rank = peer;
+        consensus->paxos->awaited_rank = peer;
     }
 }
 
-void paxos_handle_no_reply(struct bootstrap *peers, int peer, const struct paxos_message *request,
+void paxos_handle_no_reply(struct consensus *consensus, int peer,
+                           const struct paxos_message *request,
                            const struct connection *connection) {
-    struct voter *voter = end_request(peers, peer, request);
-    if (!voter || peers->paxos->request == REQUEST_LEARN) return;
-    int64_t patience_ms = control_patience_ms(peers);
+    struct voter *voter = end_request(consensus, peer, request);
+    if (!voter || consensus->paxos->request == REQUEST_LEARN) return;
+    int64_t patience_ms = context_patience_ms(consensus->context);
     if (connection->end_result == COMM_ERROR_SYSTEM) {
-        give_up(peers, error_set(COMM_ERROR_SYSTEM, "%s", connection->reason));
+        give_up(consensus, error_set(COMM_ERROR_SYSTEM, "%s", connection->reason));
     } else if (connection->end_result == COMM_ERROR_TIMEOUT) {
         if (!voter->silent_ms) voter->silent_ms = voter->asked_ms;
-        if (peers->sightings[peer].loss != LOSS_NONE ||
+        if (losses_of_rank(consensus->losses, peer) != LOSS_NONE ||
             system_now_ms() >= deadline_after(voter->silent_ms + SILENCE_SLACK_MS, patience_ms))
             voter->state = VOTER_SILENT;
     } else if (!connection->was_open) {
@@ -295,53 +300,53 @@ void paxos_handle_no_reply(struct bootstrap *peers, int peer, const struct paxos
     }
 }
 
-/* ---- Answering ---- */
+/* ---- Replying ---- */
 
-static enum paxos_reply reply_from_history(const struct bootstrap *peers, int peer,
+static enum paxos_reply reply_from_history(const struct consensus *consensus, int peer,
                                            const struct paxos_message *request,
                                            const struct proposal **proposal) {
-    const struct paxos_series *series = peers->all_series;
+    const struct paxos_series *series = consensus->all_series;
     while (series && series->name != request->series) series = series->next;
     if (series && series->has_given_up) return REPLY_GAVE_UP;
     if (series && series->instance > request->instance) {
         *proposal = series->decided;
         return series->instance == request->instance + 1 ? REPLY_DECIDED : REPLY_MOVED_ON;
     }
-    const struct paxos *paxos = peers->paxos;
-    if (peers->had_other_list) return REPLY_OTHER_SERIES;
+    const struct paxos *paxos = consensus->paxos;
+    if (consensus->had_other_list) return REPLY_OTHER_SERIES;
     return paxos && paxos->series != series && paxos->stage == STAGE_CHOOSING &&
                    paxos->voters[peer].state != VOTER_EXCLUDED
                ? REPLY_OTHER_SERIES
                : REPLY_NOT_YET;
 }
 
-const struct proposal *paxos_handle_request(struct bootstrap *peers, int peer,
+const struct proposal *paxos_handle_request(struct consensus *consensus, int peer,
                                             const struct paxos_message *request,
                                             const struct proposal *proposal,
                                             struct paxos_message *reply) {
-    struct paxos *paxos = peers->paxos;
+    struct paxos *paxos = consensus->paxos;
     *reply = (struct paxos_message){.type = REPLY_NOT_YET};
-    if (!is_current(peers, request)) {
+    if (!is_current(consensus, request)) {
         const struct proposal *remembered = NULL;
-        reply->type = reply_from_history(peers, peer, request, &remembered);
+        reply->type = reply_from_history(consensus, peer, request, &remembered);
         return remembered;
     }
-    merge_observations(peers, peer, request);
-    /* A leader that is telling its decision keeps it. */
+    merge_observations(consensus, peer, request);
+    /* A leader that is announcing its decision keeps that decision. */
     if (paxos->request == REQUEST_LEARN) return NULL;
     if (request->type == REQUEST_LEARN && proposal) {
-        take_proposal(peers, proposal, 0);
-        conclude(peers);
+        take_proposal(consensus, proposal, 0);
+        conclude(consensus);
         return NULL;
     }
     if (!paxos->voted_ms) return NULL;
     if (request->type != REQUEST_PING && request->ballot >= paxos->promised) {
         paxos->promised = request->ballot;
         if (request->type == REQUEST_ACCEPT && proposal)
-            take_proposal(peers, proposal, request->ballot);
+            take_proposal(consensus, proposal, request->ballot);
     }
     *reply = (struct paxos_message){
         .ballot = paxos->promised, .accepted = paxos->accepted, .type = REPLY_VOTED};
-    add_observations(peers, reply);
+    add_observations(consensus, reply);
     return request->type == REQUEST_PREPARE && paxos->accepted ? paxos->proposal : NULL;
 }

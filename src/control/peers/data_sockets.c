@@ -1,243 +1,258 @@
-/* Sockets that the control plane dials and accepts for transports. */
+#include "control/peers/data_sockets.h"
 #include "base/system.h"
-#include "control/control.h"
+#include "control/socket/connector.h"
 #include <stdio.h>
-#include <string.h>
 
-/* A greeting's tag holds the caller's in its low half, and the number of the try above it. */
+/* A greeting's tag holds the caller's tag in its low half, and the number of the try above it. */
 enum { TRY_SHIFT = 32 };
 
-struct handover {
-    struct handover *next, *next_dialing;
+/* A socket that is being connected, or that waits to be taken. */
+struct entry {
+    struct entry *next, *next_connecting;
     int peer, socket;
     uint32_t tag;
-    uint32_t try_number; /* zero for bootstrap_dial */
+    uint32_t try_number; /* This is zero unless data_sockets_try_path began the connection. */
     bool is_outgoing;
-    bool is_taken; /* an accepted try stays on record, so that no older one follows it */
-    struct connector *connector;
+    bool is_taken; /* An accepted try stays listed once taken, so that no older try follows it. */
+    struct connector *connector; /* This is NULL once connecting has ended. */
     comm_result_t result;
-    int64_t due_ms; /* when a failed dial is owned up to */
+    int64_t due_ms; /* A failure is kept from the caller until this time. */
     char reason[ERROR_MESSAGE_BYTES / 2];
+};
+
+struct peer_sockets {
+    struct entry *entries; /* The oldest is first. */
+    _Atomic uint32_t event_count;
+};
+
+struct data_sockets {
+    struct context *context;
+    struct address_book *book;
+    struct peer_sockets *peers; /* There is one for each rank. */
+    struct entry *connecting;   /* This lists the entries of all peers that have a connector. */
+    uint32_t try_count;
+    void (*callback)(void *argument, int peer);
+    void *callback_argument;
 };
 
 /* ---- Paths ---- */
 
-const struct paths *handover_paths(struct bootstrap *peers, int peer) {
-    struct paths **paths = &peers->approaches[peer].paths;
-    if (!*paths) (void)paths_find(paths, &peers->interfaces, &peers->endpoints[peer]);
-    return *paths;
-}
-
-/* NULL stands for any path. Paths never change once found, so no lock is needed to read one. */
-static const struct interface_pair *find_path(struct bootstrap *peers, int peer, int path,
+/* NULL stands for any path. Paths never change once they are found, so reading one needs no lock.
+ */
+static const struct interface_pair *find_path(struct data_sockets *sockets, int peer, int path,
                                               int *count) {
-    pthread_mutex_lock(&peers->lock);
-    const struct paths *paths = handover_paths(peers, peer);
-    pthread_mutex_unlock(&peers->lock);
-    int equal = paths ? paths->equal : 0;
-    if (count) *count = equal ? equal : 1;
-    return path >= 0 && path < equal ? &paths->list[path] : NULL;
+    pthread_mutex_lock(&sockets->context->lock);
+    const struct paths *paths = address_book_paths(sockets->book, peer);
+    pthread_mutex_unlock(&sockets->context->lock);
+    int fastest = paths ? paths->fastest_count : 0;
+    if (count) *count = fastest ? fastest : 1;
+    return path >= 0 && path < fastest ? &paths->list[path] : NULL;
 }
 
-int bootstrap_count_paths(struct bootstrap *peers, int peer) {
+int data_sockets_count_paths(struct data_sockets *sockets, int peer) {
     int count;
-    find_path(peers, peer, BOOTSTRAP_ANY_PATH, &count);
+    find_path(sockets, peer, 0, &count);
     return count;
 }
 
-bool bootstrap_takes_path(struct bootstrap *peers, int peer, int path, int socket) {
-    const struct interface_pair *found = find_path(peers, peer, path, NULL);
+bool data_sockets_takes_path(struct data_sockets *sockets, int peer, int path, int socket) {
+    const struct interface_pair *found = find_path(sockets, peer, path, NULL);
     union address other = socket_peer_address(socket);
     return !found || address_same_host(&found->to, &other);
 }
 
-void bootstrap_name_socket(const struct bootstrap *peers, int socket,
-                           char name[BOOTSTRAP_PATH_NAME_BYTES]) {
+void data_sockets_name(const struct data_sockets *sockets, int socket, char *name, size_t bytes) {
     union address own = socket_own_address(socket), other = socket_peer_address(socket);
-    const struct interface *from = interfaces_find(&peers->interfaces, &own);
+    const struct interface *from = interfaces_find(&sockets->book->interfaces, &own);
     char host[INET6_ADDRSTRLEN];
     address_format_host(&other, host);
-    snprintf(name, BOOTSTRAP_PATH_NAME_BYTES, "%s to %s",
+    snprintf(name, bytes, "%s to %s",
              from                        ? from->name
              : address_is_loopback(&own) ? "lo"
                                          : "elsewhere",
              host);
 }
 
-/* ---- Handovers ---- */
+/* ---- Entries ---- */
 
-static void remove_handover(struct bootstrap *peers, struct handover **place) {
-    struct handover *handover = *place, **dialing = &peers->dialing;
-    *place = handover->next;
-    while (handover->connector && *dialing != handover) dialing = &(*dialing)->next_dialing;
-    if (handover->connector) *dialing = handover->next_dialing;
-    connector_free(handover->connector);
-    socket_close(&handover->socket);
-    free(handover);
+static void remove_entry(struct data_sockets *sockets, struct entry **place) {
+    struct entry *entry = *place, **connecting = &sockets->connecting;
+    *place = entry->next;
+    while (entry->connector && *connecting != entry) connecting = &(*connecting)->next_connecting;
+    if (entry->connector) *connecting = entry->next_connecting;
+    connector_free(entry->connector);
+    socket_close(&entry->socket);
+    free(entry);
 }
 
-static bool is_under(const struct handover *handover, uint32_t tag, bool is_outgoing) {
-    return handover->tag == tag && handover->is_outgoing == is_outgoing;
+comm_result_t data_sockets_create(struct data_sockets **created, struct context *context,
+                                  struct address_book *book) {
+    COMM_TRY(SYSTEM_ALLOCATE(*created, 1));
+    **created = (struct data_sockets){context, .book = book};
+    return SYSTEM_ALLOCATE((*created)->peers, context->nranks);
 }
 
-/* False if a newer try has come already. */
-static bool enlist(struct bootstrap *peers, struct handover *added) {
-    struct handover **place = &peers->approaches[added->peer].handovers;
-    for (struct handover *older; (older = *place);) {
-        bool is_rival = added->try_number && is_under(older, added->tag, added->is_outgoing);
-        if (is_rival && older->try_number > added->try_number) return false;
-        if (is_rival)
-            remove_handover(peers, place);
+void data_sockets_free(struct data_sockets *sockets) {
+    if (!sockets) return;
+    for (int peer = 0; sockets->peers && peer < sockets->context->nranks; peer++)
+        while (sockets->peers[peer].entries) remove_entry(sockets, &sockets->peers[peer].entries);
+    free(sockets->peers);
+    free(sockets);
+}
+
+static bool matches(const struct entry *entry, uint32_t tag, bool is_outgoing) {
+    return entry->tag == tag && entry->is_outgoing == is_outgoing;
+}
+
+/* A try replaces the older entries under its tag. Returns false if a newer try is listed already.
+ */
+static bool add_entry(struct data_sockets *sockets, struct entry *added) {
+    struct entry **place = &sockets->peers[added->peer].entries;
+    for (struct entry *other; (other = *place);) {
+        bool conflicts = added->try_number && matches(other, added->tag, added->is_outgoing);
+        if (conflicts && other->try_number > added->try_number) return false;
+        if (conflicts)
+            remove_entry(sockets, place);
         else
-            place = &older->next;
+            place = &other->next;
     }
     *place = added;
     return true;
 }
 
-static void announce(struct bootstrap *peers, int peer) {
-    peers->approaches[peer].news++;
-    if (peers->ring_bell) peers->ring_bell(peers->bell_context, peer);
+static void notify(struct data_sockets *sockets, int peer) {
+    sockets->peers[peer].event_count++;
+    if (sockets->callback) sockets->callback(sockets->callback_argument, peer);
 }
 
-void handover_admit(struct bootstrap *peers, int socket, const struct greeting *greeting) {
-    struct handover *handover;
-    if (SYSTEM_ALLOCATE(handover, 1) != COMM_SUCCESS) {
-        failure_raise(peers->owner.failure, COMM_ERROR_SYSTEM);
+/* ---- On the control thread ---- */
+
+void data_sockets_accept(struct data_sockets *sockets, int socket,
+                         const struct greeting *greeting) {
+    struct entry *entry;
+    if (SYSTEM_ALLOCATE(entry, 1) != COMM_SUCCESS) {
+        failure_raise(sockets->context->failure, COMM_ERROR_SYSTEM);
         socket_close(&socket);
         return;
     }
-    /* A link that heals has a bell. Its sender listens for beats even before the socket is taken.
-     */
-    if (peers->ring_bell) socket_keep_beating(socket);
-    *handover = (struct handover){.peer = greeting->rank,
-                                  .socket = socket,
-                                  .tag = (uint32_t)greeting->tag,
-                                  .try_number = greeting->tag >> TRY_SHIFT};
-    if (enlist(peers, handover))
-        announce(peers, greeting->rank);
+    /* There is a callback where links fail over. The sender of such a link expects keep-alive
+     * probes even before this end has taken the socket. */
+    if (sockets->callback) socket_keep_beating(socket);
+    *entry = (struct entry){.peer = greeting->rank,
+                            .socket = socket,
+                            .tag = (uint32_t)greeting->tag,
+                            .try_number = greeting->tag >> TRY_SHIFT};
+    if (add_entry(sockets, entry))
+        notify(sockets, greeting->rank);
     else
-        remove_handover(peers, &handover);
+        remove_entry(sockets, &entry);
 }
 
-comm_result_t handover_explain(comm_result_t result, int peer) {
-    if (result == COMM_ERROR_SYSTEM) return result;
-    return error_set(COMM_ERROR_REMOTE, "cannot reach rank %d (%s). %s", peer, error_message(),
-                     result == COMM_ERROR_TIMEOUT ? INTERFACE_ADVICE
-                                                  : "It has destroyed the communicator, or died.");
-}
-
-static void finish_dial(struct handover *handover, comm_result_t result) {
-    connector_free(handover->connector);
-    handover->connector = NULL;
+static void finish_connecting(struct entry *entry, comm_result_t result) {
+    connector_free(entry->connector);
+    entry->connector = NULL;
     if (result == COMM_SUCCESS) {
-        socket_unwatch_host(handover->socket);
+        socket_unwatch_host(entry->socket);
         return;
     }
-    if (!handover->try_number) {
-        if (result == COMM_ERROR_REMOTE) handover->due_ms = system_now_ms() + EXPLANATION_MS;
-        result = handover_explain(result, handover->peer);
+    if (!entry->try_number) {
+        if (result == COMM_ERROR_REMOTE) entry->due_ms = system_now_ms() + EXPLANATION_MS;
+        result = address_book_explain_failure(result, entry->peer);
     }
-    handover->result = result == COMM_ERROR_USAGE ? COMM_ERROR_REMOTE : result;
-    snprintf(handover->reason, sizeof handover->reason, "%s", error_message());
+    entry->result = result == COMM_ERROR_USAGE ? COMM_ERROR_REMOTE : result;
+    snprintf(entry->reason, sizeof entry->reason, "%s", error_message());
 }
 
-void handover_step(struct bootstrap *peers) {
-    for (struct handover **place = &peers->dialing, *handover; (handover = *place);) {
+void data_sockets_step(struct data_sockets *sockets) {
+    for (struct entry **place = &sockets->connecting, *entry; (entry = *place);) {
         comm_result_t result =
-            connector_step(handover->connector, &peers->member.poller, &handover->socket);
+            connector_step(entry->connector, &sockets->context->member.poller, &entry->socket);
         if (result == COMM_IN_PROGRESS) {
-            place = &handover->next_dialing;
+            place = &entry->next_connecting;
             continue;
         }
-        *place = handover->next_dialing;
-        finish_dial(handover, result);
-        announce(peers, handover->peer);
+        *place = entry->next_connecting;
+        finish_connecting(entry, result);
+        notify(sockets, entry->peer);
     }
 }
 
-void handover_watch(const struct bootstrap *peers, struct poller *poller) {
-    for (const struct handover *handover = peers->dialing; handover;
-         handover = handover->next_dialing)
-        connector_watch(handover->connector, poller);
+void data_sockets_watch(const struct data_sockets *sockets, struct poller *poller) {
+    for (const struct entry *entry = sockets->connecting; entry; entry = entry->next_connecting)
+        connector_watch(entry->connector, poller);
 }
 
-void handover_free(struct bootstrap *peers) {
-    for (int peer = 0; peers->approaches && peer < peers->nranks; peer++) {
-        struct approach *approach = &peers->approaches[peer];
-        while (approach->handovers) remove_handover(peers, &approach->handovers);
-        free(approach->paths);
-    }
-}
+/* ---- For transports ---- */
 
-static comm_result_t start_dial(struct bootstrap *peers, int peer, uint32_t tag,
-                                struct connector_options options) {
-    struct handover *handover;
-    COMM_TRY(SYSTEM_ALLOCATE(handover, 1));
-    pthread_mutex_lock(&peers->lock);
-    uint64_t try_number = options.is_one_try ? ++peers->tries : 0;
-    *handover = (struct handover){
+static comm_result_t start_connecting(struct data_sockets *sockets, int peer, uint32_t tag,
+                                      struct connector_options options) {
+    struct context *context = sockets->context;
+    struct entry *entry;
+    COMM_TRY(SYSTEM_ALLOCATE(entry, 1));
+    pthread_mutex_lock(&context->lock);
+    uint64_t try_number = options.is_one_try ? ++sockets->try_count : 0;
+    *entry = (struct entry){
         .peer = peer, .socket = -1, .tag = tag, .try_number = try_number, .is_outgoing = true};
-    options.paths = handover_paths(peers, peer);
-    options.suspects_firewall =
-        options.is_one_try && peers->endpoints[peer].machine != endpoint_machine();
-    struct greeting greeting = {PURPOSE_SOCKET, peers->rank, try_number << TRY_SHIFT | tag};
-    comm_result_t result = connector_start(&handover->connector, &peers->endpoints[peer],
-                                           peers->secret, greeting, &options);
-    if (result == COMM_SUCCESS && enlist(peers, handover)) {
-        handover->next_dialing = peers->dialing;
-        peers->dialing = handover;
+    options.paths = address_book_paths(sockets->book, peer);
+    options.suspects_firewall = options.is_one_try && address_book_is_remote(sockets->book, peer);
+    struct greeting greeting = {PURPOSE_SOCKET, context->rank, try_number << TRY_SHIFT | tag};
+    comm_result_t result = connector_start(&entry->connector, &sockets->book->endpoints[peer],
+                                           context->secret, greeting, &options);
+    if (result == COMM_SUCCESS && add_entry(sockets, entry)) {
+        entry->next_connecting = sockets->connecting;
+        sockets->connecting = entry;
     } else {
-        connector_free(handover->connector);
-        free(handover);
+        connector_free(entry->connector);
+        free(entry);
     }
-    pthread_mutex_unlock(&peers->lock);
-    control_wake(peers);
+    pthread_mutex_unlock(&context->lock);
+    context_wake(context);
     return result;
 }
 
-comm_result_t bootstrap_dial(struct bootstrap *peers, int peer, uint32_t tag, int path) {
-    return start_dial(peers, peer, tag,
-                      (struct connector_options){control_patience_ms(peers),
-                                                 .first = find_path(peers, peer, path, NULL)});
+comm_result_t data_sockets_connect(struct data_sockets *sockets, int peer, uint32_t tag, int path) {
+    return start_connecting(
+        sockets, peer, tag,
+        (struct connector_options){context_patience_ms(sockets->context),
+                                   .first = find_path(sockets, peer, path, NULL)});
 }
 
-comm_result_t bootstrap_dial_path(struct bootstrap *peers, int peer, uint32_t tag, int path) {
-    return start_dial(peers, peer, tag,
-                      (struct connector_options){BOOTSTRAP_TRY_MS, .is_one_try = true,
-                                                 .only = find_path(peers, peer, path, NULL)});
+comm_result_t data_sockets_try_path(struct data_sockets *sockets, int peer, uint32_t tag, int path,
+                                    int64_t patience_ms) {
+    return start_connecting(
+        sockets, peer, tag,
+        (struct connector_options){patience_ms, .is_one_try = true,
+                                   .only = find_path(sockets, peer, path, NULL)});
 }
 
-comm_result_t bootstrap_take_socket(struct bootstrap *peers, int peer, uint32_t tag,
-                                    bool is_outgoing, int *socket) {
+comm_result_t data_sockets_take(struct data_sockets *sockets, int peer, uint32_t tag,
+                                bool is_outgoing, int *socket) {
     *socket = -1;
-    COMM_TRY(failure_check(peers->owner.failure));
+    COMM_TRY(failure_check(sockets->context->failure));
     comm_result_t result = COMM_SUCCESS;
-    pthread_mutex_lock(&peers->lock);
-    struct handover **place = &peers->approaches[peer].handovers, *found;
-    while ((found = *place) && (!is_under(found, tag, is_outgoing) || found->is_taken))
+    pthread_mutex_lock(&sockets->context->lock);
+    struct entry **place = &sockets->peers[peer].entries, *found;
+    while ((found = *place) && (!matches(found, tag, is_outgoing) || found->is_taken))
         place = &found->next;
     if (found && !found->connector && system_now_ms() >= found->due_ms) {
         if (found->result) result = error_set(found->result, "%s", found->reason);
         *socket = found->socket;
         found->socket = -1;
         found->is_taken = true;
-        if (is_outgoing || !found->try_number) remove_handover(peers, place);
+        if (is_outgoing || !found->try_number) remove_entry(sockets, place);
     }
-    pthread_mutex_unlock(&peers->lock);
+    pthread_mutex_unlock(&sockets->context->lock);
     return result;
 }
 
-uint32_t bootstrap_socket_news(const struct bootstrap *peers, int peer) {
-    return peers->approaches[peer].news;
+uint32_t data_sockets_event_count(const struct data_sockets *sockets, int peer) {
+    return sockets->peers[peer].event_count;
 }
 
-void bootstrap_set_socket_bell(struct bootstrap *peers, void (*ring)(void *context, int peer),
-                               void *context) {
-    pthread_mutex_lock(&peers->lock);
-    peers->ring_bell = ring;
-    peers->bell_context = context;
-    pthread_mutex_unlock(&peers->lock);
+void data_sockets_set_callback(struct data_sockets *sockets,
+                               void (*callback)(void *argument, int peer), void *argument) {
+    pthread_mutex_lock(&sockets->context->lock);
+    sockets->callback = callback;
+    sockets->callback_argument = argument;
+    pthread_mutex_unlock(&sockets->context->lock);
 }
-
-void bootstrap_close_socket(int socket) { socket_close(&socket); }

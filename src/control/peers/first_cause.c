@@ -1,66 +1,92 @@
-/* Spreads word of the first thing that goes wrong through all communicators of the job. The ranks
- * that it breaks may exit and so break others, whose errors can then say where it began.
- *
- * The word is the process's, and only the control thread reads it. */
+#include "control/peers/first_cause.h"
 #include "base/system.h"
 #include "base/text.h"
-#include "control/control.h"
 #include <string.h>
 
-/* A framework may take this long to end a rank that has failed. */
-enum { LASTS_MS = 120 * 1000 };
+/* A cause is kept this long, because a framework may take that long to end a failed rank. */
+enum { KEPT_MS = 120 * 1000 };
 
 #define FIRST_CAUSE ". First cause: "
 
 static struct first_cause first;
 static uint32_t serial;
-static _Atomic int64_t heard_ms; /* zero if there is none */
+static _Atomic int64_t learned_ms; /* This is zero if there is no cause. */
 
-static bool is_known(void) { return heard_ms && system_now_ms() < heard_ms + LASTS_MS; }
+static pthread_mutex_t relays_lock = PTHREAD_MUTEX_INITIALIZER;
+static struct first_cause_relay *relays;
 
-const char *causes_text(void) { return is_known() ? first.text : ""; }
-
-void bootstrap_forget_cause(void) { heard_ms = 0; }
-
-void causes_tell(struct bootstrap *peers) {
-    if (peers->told_cause == serial) return;
-    peers->told_cause = serial;
-    if (is_known() && !peers->has_ended && peers->leave_by_ms == NEVER)
-        control_flood(peers, MESSAGE_CAUSE, &first);
+static void forget_relays_in_child(void) {
+    relays_lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+    relays = NULL;
 }
 
-/* At once where it can, as the program may exit the moment that it has its error. */
-void causes_hear(struct bootstrap *peers, const struct first_cause *cause) {
+__attribute__((constructor)) static void watch_forks(void) {
+    pthread_atfork(NULL, NULL, forget_relays_in_child);
+}
+
+void first_cause_register(struct first_cause_relay *relay) {
+    pthread_mutex_lock(&relays_lock);
+    relay->next = relays;
+    relays = relay;
+    pthread_mutex_unlock(&relays_lock);
+}
+
+void first_cause_unregister(struct first_cause_relay *relay) {
+    pthread_mutex_lock(&relays_lock);
+    struct first_cause_relay **place = &relays;
+    while (*place != relay) place = &(*place)->next;
+    *place = relay->next;
+    pthread_mutex_unlock(&relays_lock);
+}
+
+static bool is_known(void) { return learned_ms && system_now_ms() < learned_ms + KEPT_MS; }
+
+const char *first_cause_text(void) { return is_known() ? first.text : ""; }
+
+void first_cause_forget(void) { learned_ms = 0; }
+
+void first_cause_send(struct first_cause_relay *relay) {
+    if (relay->sent_serial == serial) return;
+    relay->sent_serial = serial;
+    if (is_known() && !context_is_leaving(relay->context))
+        mesh_flood(relay->mesh, MESSAGE_CAUSE, &first);
+}
+
+/* The other communicators send it at once if their locks are free, because the program may exit as
+ * soon as it has its error. Otherwise they send it in their next step. */
+void first_cause_receive(struct first_cause_relay *relay, const struct first_cause *cause) {
     if (is_known()) return;
     first = *cause;
-    heard_ms = system_now_ms();
+    learned_ms = system_now_ms();
     serial++;
-    causes_tell(peers);
-    for (struct bootstrap *other = control_next_in_process(&peers->member, NULL); other;
-         other = control_next_in_process(&peers->member, other)) {
-        control_wake(other);
-        if (other == peers || pthread_mutex_trylock(&other->lock) != 0) continue;
-        causes_tell(other);
-        pthread_mutex_unlock(&other->lock);
+    first_cause_send(relay);
+    pthread_mutex_lock(&relays_lock);
+    for (struct first_cause_relay *other = relays; other; other = other->next) {
+        context_wake(other->context);
+        if (other == relay || pthread_mutex_trylock(&other->context->lock) != 0) continue;
+        first_cause_send(other);
+        pthread_mutex_unlock(&other->context->lock);
     }
+    pthread_mutex_unlock(&relays_lock);
 }
 
-void causes_note(struct bootstrap *peers, const char *text, int lost_rank) {
-    const struct roster *roster = peers->owner.failure->roster;
+void first_cause_note(struct first_cause_relay *relay, const char *text, int lost_rank) {
+    const struct roster *roster = relay->context->failure->roster;
     const struct actor *lost = roster_actor(roster, lost_rank);
-    if (!roster_actor(roster, peers->rank) || is_known()) return;
+    if (!roster_actor(roster, relay->context->rank) || is_known()) return;
     struct first_cause cause = {.identity = roster->identity,
                                 .lost = lost ? *lost : (struct actor){0}};
     text_append(cause.text, sizeof cause.text, "%s", text);
     roster_explain(roster, cause.text, sizeof cause.text);
-    causes_hear(peers, &cause);
+    first_cause_receive(relay, &cause);
 }
 
-void causes_explain(const struct bootstrap *peers) {
-    const struct roster *roster = peers->owner.failure->roster;
-    const struct actor *lost = peers->loss.result ? roster_actor(roster, peers->loss.rank) : NULL;
-    if (!is_known() || !roster_actor(roster, peers->rank) || first.identity == roster->identity ||
-        (lost && actors_are_one(lost, &first.lost)) || strstr(error_message(), FIRST_CAUSE))
+void first_cause_explain(const struct first_cause_relay *relay, int lost_rank) {
+    const struct roster *roster = relay->context->failure->roster;
+    const struct actor *lost = roster_actor(roster, lost_rank);
+    if (!is_known() || !roster_actor(roster, relay->context->rank) ||
+        first.identity == roster->identity || (lost && actors_are_one(lost, &first.lost)) ||
+        strstr(error_message(), FIRST_CAUSE))
         return;
     char text[ERROR_MESSAGE_BYTES] = "";
     text_append(text, sizeof text, "%s", error_message());

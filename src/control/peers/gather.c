@@ -1,89 +1,133 @@
-/* All-gather over the neighbour ties. In round k a rank holds the 2^k parts from its own on; it
- * passes them to the rank 2^k behind and gets as many from the rank 2^k ahead. */
+#include "control/peers/gather.h"
 #include "base/system.h"
-#include "control/control.h"
 #include <string.h>
 #include <sys/param.h>
 
-/* Parts that may wrap around the end of the array. */
+struct gather {
+    struct context *context;
+    struct mesh *mesh;
+    struct failures *failures;
+    uint32_t count;
+    /* For each level, these are the messages that have not been used yet, each after its length. */
+    struct buffer received[RANK_BITS];
+
+    /* The rest describes the latest call. */
+    char *all;
+    size_t bytes;
+    int64_t started_ms;
+    bool is_running;
+    int level;     /* This round is under way. */
+    bool has_sent; /* This rank has sent its parts for that round. */
+};
+
+/* The parts of one round, which may wrap around the end of the array. */
 struct span {
     char *start;
     size_t bytes, wrapped_bytes;
 };
 
-static struct span span_from(const struct bootstrap *peers, int first) {
-    const struct gather *gather = &peers->gather;
-    int distance = 1 << gather->level, count = MIN(distance, peers->nranks - distance);
-    int before_end = MIN(count, peers->nranks - first);
+comm_result_t gather_create(struct gather **created, struct context *context, struct mesh *mesh,
+                            struct failures *failures) {
+    COMM_TRY(SYSTEM_ALLOCATE(*created, 1));
+    **created = (struct gather){context, mesh, .failures = failures};
+    return COMM_SUCCESS;
+}
+
+void gather_free(struct gather *gather) {
+    for (int level = 0; gather && level < RANK_BITS; level++) buffer_free(&gather->received[level]);
+    free(gather);
+}
+
+static struct span span_from(const struct gather *gather, int first) {
+    int nranks = gather->context->nranks, distance = 1 << gather->level;
+    int count = MIN(distance, nranks - distance), before_end = MIN(count, nranks - first);
     return (struct span){gather->all + first * gather->bytes, before_end * gather->bytes,
                          (count - before_end) * gather->bytes};
 }
 
-void gather_hear(struct bootstrap *peers, struct tie *tie, const struct message *message) {
-    if (buffer_append(&tie->parts, &message->bytes, sizeof message->bytes) ||
-        buffer_append(&tie->parts, message->body, message->bytes))
-        failure_raise(peers->owner.failure, COMM_ERROR_SYSTEM);
+void gather_receive(struct gather *gather, const struct peer_connection *link,
+                    const struct message *message) {
+    if (link != mesh_ahead(gather->mesh, link->level)) return;
+    struct buffer *received = &gather->received[link->level];
+    if (buffer_append(received, &message->bytes, sizeof message->bytes) ||
+        buffer_append(received, message->body, message->bytes))
+        failure_raise(gather->context->failure, COMM_ERROR_SYSTEM);
 }
 
-static comm_result_t receive_round(struct bootstrap *peers, struct tie *tie) {
-    struct buffer *parts = &tie->parts;
-    if (!buffer_size(parts)) {
-        if (!tie->is_finished || peers->sightings[tie->peer].presence != LEFT)
+static comm_result_t finish_round(struct gather *gather) {
+    const struct peer_connection *link = mesh_ahead(gather->mesh, gather->level);
+    struct buffer *received = &gather->received[gather->level];
+    if (!buffer_size(received)) {
+        if (!link->is_finished || mesh_presence(gather->mesh, link->peer) != PEER_LEFT)
             return COMM_IN_PROGRESS;
         return error_set(COMM_ERROR_REMOTE,
                          "rank %d destroyed the communicator while rank %d waits for it in init or "
                          "split",
-                         tie->peer, peers->rank);
+                         link->peer, gather->context->rank);
     }
-    struct span span = span_from(peers, tie->peer);
-    const char *frame = parts->bytes + parts->start;
+    struct span span = span_from(gather, link->peer);
+    const char *frame = received->bytes + received->start;
     size_t bytes;
     memcpy(&bytes, frame, sizeof bytes);
     if (bytes != span.bytes + span.wrapped_bytes)
         return error_set(COMM_ERROR_USAGE, "rank %d and rank %d are out of step in init or split",
-                         peers->rank, tie->peer);
+                         gather->context->rank, link->peer);
     memcpy(span.start, frame + sizeof bytes, span.bytes);
-    memcpy(peers->gather.all, frame + sizeof bytes + span.bytes, span.wrapped_bytes);
-    parts->start += sizeof bytes + bytes;
+    memcpy(gather->all, frame + sizeof bytes + span.bytes, span.wrapped_bytes);
+    received->start += sizeof bytes + bytes;
     return COMM_SUCCESS;
 }
 
-void gather_step(struct bootstrap *peers) {
-    struct gather *gather = &peers->gather;
+void gather_step(struct gather *gather) {
     if (!gather->is_running) return;
-    for (; gather->level < peers->levels; gather->level++) {
+    for (; gather->level < gather->context->levels; gather->level++) {
         if (!gather->has_sent) {
-            struct span span = span_from(peers, peers->rank);
-            connection_send_parts(&peers->behind[gather->level]->connection, span.start, span.bytes,
-                                  gather->all, span.wrapped_bytes);
+            struct span span = span_from(gather, gather->context->rank);
+            connection_send_data(&mesh_behind(gather->mesh, gather->level)->connection, span.start,
+                                 span.bytes, gather->all, span.wrapped_bytes);
         }
-        comm_result_t result = receive_round(peers, peers->ahead[gather->level]);
+        comm_result_t result = finish_round(gather);
         gather->has_sent = result != COMM_SUCCESS;
-        if (result != COMM_SUCCESS && result != COMM_IN_PROGRESS) control_fail(peers, result);
+        if (result != COMM_SUCCESS && result != COMM_IN_PROGRESS)
+            failures_raise(gather->failures, result);
         if (result != COMM_SUCCESS) return;
     }
     gather->is_running = false;
-    pthread_cond_broadcast(&peers->changed);
+    pthread_cond_broadcast(&gather->context->changed);
 }
 
-comm_result_t bootstrap_all_gather(struct bootstrap *peers, void *all, size_t bytes) {
-    if (bytes > WIRE_MAX_DATA_BYTES / (size_t)peers->nranks)
+void gather_start(struct gather *gather, void *all, size_t bytes) {
+    gather->count++;
+    gather->all = all;
+    gather->bytes = bytes;
+    gather->started_ms = system_now_ms();
+    gather->is_running = true;
+    gather->level = 0;
+    gather->has_sent = false;
+}
+
+comm_result_t gather_run(struct gather *gather, void *all, size_t bytes) {
+    struct context *context = gather->context;
+    if (bytes > WIRE_MAX_DATA_BYTES / (size_t)context->nranks)
         return error_set(COMM_ERROR_INTERNAL, "cannot gather %zu bytes from each of %d ranks",
-                         bytes, peers->nranks);
-    struct gather *gather = &peers->gather;
+                         bytes, context->nranks);
     char nothing;
-    pthread_mutex_lock(&peers->lock);
-    *gather = (struct gather){.all = bytes ? all : &nothing,
-                              .bytes = bytes,
-                              .is_running = true,
-                              .count = gather->count + 1,
-                              .started_ms = system_now_ms()};
-    control_wake(peers);
-    while (gather->is_running && !control_has_failed(peers))
-        pthread_cond_wait(&peers->changed, &peers->lock);
+    pthread_mutex_lock(&context->lock);
+    gather_start(gather, bytes ? all : &nothing, bytes);
+    context_wake(context);
+    while (gather->is_running && !context_has_failed(context))
+        pthread_cond_wait(&context->changed, &context->lock);
     bool is_whole = !gather->is_running;
     gather->is_running = false;
     gather->all = NULL;
-    pthread_mutex_unlock(&peers->lock);
-    return is_whole ? COMM_SUCCESS : failure_check(peers->owner.failure);
+    pthread_mutex_unlock(&context->lock);
+    return is_whole ? COMM_SUCCESS : failure_check(context->failure);
 }
+
+int gather_awaited_rank(const struct gather *gather) {
+    if (!gather->is_running || gather->level == gather->context->levels) return NO_RANK;
+    return mesh_ahead(gather->mesh, gather->level)->peer;
+}
+
+int64_t gather_started_ms(const struct gather *gather) { return gather->started_ms; }
+uint32_t gather_count(const struct gather *gather) { return gather->count; }

@@ -7,8 +7,8 @@
 struct scheduler {
     const char *name;
     const char *job_variable;
-    const char *index_variable;    /* NULL unless the jobs of an array share one job id */
-    const char *required_variable; /* NULL unless other programs set `job_variable` too */
+    const char *index_variable;    /* This is set if an array's jobs share one job id. */
+    const char *required_variable; /* This is set if other programs use `job_variable` too. */
 };
 
 /* The first match counts. Flux is last, because its instances often run inside another's job. */
@@ -20,7 +20,7 @@ static const struct scheduler schedulers[] = {
     {"Grid Engine", "JOB_ID", "SGE_TASK_ID", "SGE_ROOT"},
     {"Cobalt", "COBALT_JOBID", NULL, NULL},
     {"OAR", "OAR_JOB_ID", NULL, NULL},
-    {"Flux", "FLUX_ENCLOSING_ID", NULL, NULL}, /* the batch job around several "flux run" */
+    {"Flux", "FLUX_ENCLOSING_ID", NULL, NULL}, /* This is the job around several "flux run". */
     {"Flux", "FLUX_JOB_ID", NULL, NULL},
 };
 

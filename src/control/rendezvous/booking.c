@@ -1,13 +1,13 @@
 #include "control/rendezvous/booking.h"
 #include "base/system.h"
-#include "control/socket/endpoint.h"
+#include "control/rendezvous/unique_id.h"
 
-/* How long an id that was handed to another thread waits for the one made before it to be used. */
+/* An id that was handed to another thread waits this long for the previous id to be used. */
 enum { OVERTAKE_MS = 1000 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct booking *bookings;
-static bool was_used[UINT16_MAX + 1]; /* by the serial of this process's ids */
+static bool was_used[UINT16_MAX + 1]; /* This is indexed by the serial of this process's ids. */
 
 static void forget_all_in_child(void) {
     lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
@@ -50,10 +50,10 @@ void booking_set_joined(struct booking *booking, bool has_joined) {
 
 static bool yields_to(const struct booking *booking, const struct booking *other) {
     if (other->port != booking->port) return false;
-    /* If this process has the id's rank 0 too, no other meeting can be meant. */
+    /* If this process also has the id's rank 0, no other session can be meant. */
     if (id_stamp_equal(other->stamp, booking->stamp)) return booking->rank != 0 && other->rank == 0;
     if (other->has_joined) return false;
-    /* A sent id knows its meeting, and takes it out of the choice of its thread's other ids. */
+    /* A sent id goes first, so that the thread's own ids cannot be matched with its session. */
     if (other->origin == ORIGIN_ELSEWHERE)
         return booking->rank != 0 && id_stamp_same_maker(other->caller, booking->caller);
     return id_stamp_precedes(other->stamp, booking->stamp) &&

@@ -1,151 +1,151 @@
-/* A rank's side of the rendezvous. It runs in the calling thread. */
+#include "control/rendezvous/client.h"
 #include "base/system.h"
-#include "control/control.h"
+#include "control/dial.h"
 #include "control/rendezvous/server.h"
 #include <stdio.h>
 #include <string.h>
 #include <sys/param.h>
 
 enum {
-    RESULT_SLACK_MS = 3000, /* the rendezvous times out first, since it knows who is missing */
+    RESULT_SLACK_MS = 3000, /* The server times out first, because it knows who is missing. */
     MAX_PAUSE_MS = 250,
-    PORT_DENIED_MS =
-        2000, /* how long a rank 0 that cannot listen tries to be heard by whoever does */
+    /* A rank 0 that cannot listen at COMM_ID's port tries this long to join the server there. */
+    PORT_DENIED_MS = 2000,
     WITHDRAWAL_MS = 200,
+    HEALTH_CHECK_MS = 50,
 };
 
 enum join_state { JOIN_UNANSWERED, JOIN_HELD, JOIN_AWAITS_CALLBACK };
 
-struct client {
-    struct bootstrap *peers;
-    struct unique_id *unique_id;
-    struct join_request *join;
-    struct endpoint *neighbours;
+/* The state of one call of rendezvous_client_join. */
+struct attempt {
+    struct rendezvous_client *client;
     struct connection connection;
     enum join_state state;
     int64_t started_ms, deadline_ms, retry_ms, pause_ms;
-    char last_error[ERROR_MESSAGE_BYTES / 2]; /* what ended the last try */
-    int64_t port_denied_ms; /* since when a rank 0 has neither had COMM_ID's port nor been heard
-                               there */
+    char last_error[ERROR_MESSAGE_BYTES / 2]; /* The last try ended for this reason. */
+    /* Since this time, a rank 0 has neither had COMM_ID's port nor got an answer there. */
+    int64_t port_denied_ms;
     char port_error[ERROR_MESSAGE_BYTES / 2];
 };
 
-static bool is_fixed(const struct client *client) { return client->unique_id->host[0]; }
+static bool is_fixed(const struct attempt *attempt) { return attempt->client->unique_id.host[0]; }
 
-static void retry_later(struct client *client, const char *last_error) {
-    snprintf(client->last_error, sizeof client->last_error, "%s", last_error);
-    connection_close(&client->connection);
-    client->pause_ms = MIN(client->pause_ms * 3 / 2 + 1, MAX_PAUSE_MS);
-    client->retry_ms = system_now_ms() + client->pause_ms;
+static void retry_later(struct attempt *attempt, const char *last_error) {
+    snprintf(attempt->last_error, sizeof attempt->last_error, "%s", last_error);
+    connection_close(&attempt->connection);
+    attempt->pause_ms = MIN(attempt->pause_ms * 3 / 2 + 1, MAX_PAUSE_MS);
+    attempt->retry_ms = system_now_ms() + attempt->pause_ms;
 }
 
-/* If another process has the port, its rendezvous serves this rank's meeting too. */
-static void start_server(struct client *client) {
-    client->peers->is_host =
-        rendezvous_server_acquire(client->unique_id, client->peers->owner.settings->socket_ifname,
-                                  client->join->batch_job) == COMM_SUCCESS;
-    if (client->peers->is_host)
-        client->port_denied_ms = 0;
-    else if (!client->port_denied_ms)
-        client->port_denied_ms = system_now_ms();
-    snprintf(client->port_error, sizeof client->port_error, "%s", error_message());
+/* If another process has the port, its server serves this rank's session too. */
+static void start_server(struct attempt *attempt) {
+    attempt->client->has_server =
+        rendezvous_server_acquire(&attempt->client->unique_id,
+                                  attempt->client->settings->socket_ifname,
+                                  attempt->client->join.batch_job) == COMM_SUCCESS;
+    if (attempt->client->has_server)
+        attempt->port_denied_ms = 0;
+    else if (!attempt->port_denied_ms)
+        attempt->port_denied_ms = system_now_ms();
+    snprintf(attempt->port_error, sizeof attempt->port_error, "%s", error_message());
 }
 
-static comm_result_t explain_port(const struct client *client) {
+static comm_result_t explain_port(const struct attempt *attempt) {
     return error_set(COMM_ERROR_SYSTEM,
                      "%s. Is COMM_ID's port in use by another job, or by a second rank 0?",
-                     client->port_error);
+                     attempt->port_error);
 }
 
-static void send_join(struct client *client, struct join_request *join) {
+static void send_join(struct attempt *attempt, struct join_request *join) {
     connection_connect(
-        &client->connection, &client->unique_id->endpoint, client->unique_id->key,
+        &attempt->connection, &attempt->client->unique_id.endpoint, attempt->client->unique_id.key,
         (struct greeting){.purpose = PURPOSE_JOIN, .rank = join->rank},
-        &(struct connector_options){.patience_ms = control_patience_ms(client->peers)});
-    if (client->deadline_ms != NEVER)
-        join->patience_ms = MAX(1, client->deadline_ms - system_now_ms());
-    connection_send(&client->connection, MESSAGE_JOIN, join);
+        &(struct connector_options){
+            .patience_ms = dial_patience_ms(attempt->client->settings->outage_limit_ms)});
+    if (attempt->deadline_ms != NEVER)
+        join->patience_ms = MAX(1, attempt->deadline_ms - system_now_ms());
+    connection_send(&attempt->connection, MESSAGE_JOIN, join);
 }
 
-static void try_to_join(struct client *client) {
-    struct unique_id *unique_id = client->unique_id;
+static void try_to_join(struct attempt *attempt) {
+    struct unique_id *unique_id = &attempt->client->unique_id;
     /* A host may get its name, or a new address, only once it has started. */
     if (unique_id->host[0] && endpoint_resolve(&unique_id->endpoint, unique_id->host)) {
-        retry_later(client, error_message());
+        retry_later(attempt, error_message());
         return;
     }
-    if (is_fixed(client) && client->join->rank == 0 && !client->peers->is_host)
-        start_server(client);
-    send_join(client, client->join);
+    if (is_fixed(attempt) && attempt->client->join.rank == 0 && !attempt->client->has_server)
+        start_server(attempt);
+    send_join(attempt, &attempt->client->join);
 }
 
-static void try_to_join_when_due(struct client *client) {
-    struct join_request *join = client->join;
+static void try_to_join_when_due(struct attempt *attempt) {
+    struct join_request *join = &attempt->client->join;
     int64_t now_ms = system_now_ms();
-    if (is_fixed(client)) {
-        const struct booking *booking = client->peers->owner.booking;
+    if (is_fixed(attempt)) {
+        const struct booking *booking = attempt->client->booking;
         bool has_turn = booking_has_turn(booking);
-        if (has_turn && !join->has_turn) client->retry_ms = now_ms;
+        if (has_turn && !join->has_turn) attempt->retry_ms = now_ms;
         join->stamp = booking->stamp;
         join->caller = booking->caller;
         join->origin = booking->origin;
         join->has_turn = has_turn;
     }
-    if (now_ms < client->retry_ms) return;
-    if (is_fixed(client) && join->rank == 0 && !join->has_turn)
-        retry_later(client, "an init with an earlier id of this thread has yet to start");
+    if (now_ms < attempt->retry_ms) return;
+    if (is_fixed(attempt) && join->rank == 0 && !join->has_turn)
+        retry_later(attempt, "an init with an earlier id of this thread has yet to start");
     else
-        try_to_join(client);
+        try_to_join(attempt);
 }
 
-static void set_state(struct client *client, enum join_state state) {
-    client->state = state;
-    client->port_denied_ms = 0;
-    if (is_fixed(client))
-        booking_set_joined(client->peers->owner.booking, state != JOIN_UNANSWERED);
+static void set_state(struct attempt *attempt, enum join_state state) {
+    attempt->state = state;
+    attempt->port_denied_ms = 0;
+    if (is_fixed(attempt)) booking_set_joined(attempt->client->booking, state != JOIN_UNANSWERED);
 }
 
-static void handle_retry(struct client *client) {
-    set_state(client, JOIN_UNANSWERED);
-    connection_close(&client->peers->call_back);
-    retry_later(client, "it is creating other communicators, but none with this rank's id");
+static void handle_retry(struct attempt *attempt) {
+    set_state(attempt, JOIN_UNANSWERED);
+    connection_close(attempt->client->callback);
+    retry_later(attempt, "it is creating other communicators, but none with this rank's id");
 }
 
-static comm_result_t read_replies(struct client *client, struct connection *connection) {
+static comm_result_t read_replies(struct attempt *attempt, struct connection *connection) {
     struct message message;
-    while (connection_receive(connection, &client->peers->member.poller, &message)) {
-        if (message.type == MESSAGE_HOLD) set_state(client, JOIN_HELD);
-        if (message.type == MESSAGE_CALLBACK) set_state(client, JOIN_AWAITS_CALLBACK);
-        if (message.type == MESSAGE_RETRY) handle_retry(client);
+    while (connection_receive(connection, attempt->client->poller, &message)) {
+        if (message.type == MESSAGE_HOLD) set_state(attempt, JOIN_HELD);
+        if (message.type == MESSAGE_CALLBACK) set_state(attempt, JOIN_AWAITS_CALLBACK);
+        if (message.type == MESSAGE_RETRY) handle_retry(attempt);
         if (message.type == MESSAGE_FAILURE)
             return error_set(message.notice.result, "%s", message.notice.text);
         if (message.type == MESSAGE_START) {
-            set_state(client, JOIN_HELD);
-            memcpy(client->neighbours, message.neighbours, sizeof message.neighbours);
+            set_state(attempt, JOIN_HELD);
+            memcpy(attempt->client->neighbours, message.neighbours, sizeof message.neighbours);
             return COMM_SUCCESS;
         }
     }
     return COMM_IN_PROGRESS;
 }
 
-static comm_result_t explain_ending(struct client *client) {
-    const struct connection *connection = &client->connection;
+static comm_result_t explain_end(struct attempt *attempt) {
+    const struct connection *connection = &attempt->connection;
     if (connection->end_result == COMM_ERROR_SYSTEM)
         return error_set(COMM_ERROR_SYSTEM, "%s", connection->reason);
-    if (client->state == JOIN_AWAITS_CALLBACK) return COMM_IN_PROGRESS;
-    if (client->state == JOIN_HELD)
+    if (attempt->state == JOIN_AWAITS_CALLBACK) return COMM_IN_PROGRESS;
+    if (attempt->state == JOIN_HELD)
         return error_set(COMM_ERROR_REMOTE, "%s died or exited during init: %s",
-                         is_fixed(client) ? "rank 0" : "the process that made the unique id",
+                         is_fixed(attempt) ? "rank 0" : "the process that made the unique id",
                          connection->reason);
-    if (connection->end_result == COMM_ERROR_USAGE && client->port_denied_ms)
-        return explain_port(client);
-    if (connection->end_result == COMM_ERROR_USAGE && is_fixed(client))
+    if (connection->end_result == COMM_ERROR_USAGE && attempt->port_denied_ms)
+        return explain_port(attempt);
+    if (connection->end_result == COMM_ERROR_USAGE && is_fixed(attempt))
         return error_set(
             COMM_ERROR_USAGE,
             "the rendezvous refused this rank (%s). Give all ranks the same COMM_SECRET.",
             connection->reason);
-    if (is_fixed(client) || connection->was_open) {
-        retry_later(client, connection->reason);
+    if (is_fixed(attempt) || connection->was_open) {
+        retry_later(attempt, connection->reason);
         return COMM_IN_PROGRESS;
     }
     if (connection->end_result == COMM_ERROR_TIMEOUT)
@@ -158,44 +158,45 @@ static comm_result_t explain_ending(struct client *client) {
                                                                 : connection->reason);
 }
 
-static comm_result_t check_deadline(struct client *client, int64_t now_ms) {
-    if (client->port_denied_ms &&
-        now_ms >= MIN(client->port_denied_ms + PORT_DENIED_MS, client->deadline_ms))
-        return explain_port(client);
-    bool is_connected = client->connection.was_open;
-    if (now_ms - (is_connected ? RESULT_SLACK_MS : 0) < client->deadline_ms)
+static comm_result_t check_deadline(struct attempt *attempt, int64_t now_ms) {
+    if (attempt->port_denied_ms &&
+        now_ms >= MIN(attempt->port_denied_ms + PORT_DENIED_MS, attempt->deadline_ms))
+        return explain_port(attempt);
+    bool is_connected = attempt->connection.was_open;
+    if (now_ms - (is_connected ? RESULT_SLACK_MS : 0) < attempt->deadline_ms)
         return COMM_IN_PROGRESS;
     if (is_connected)
         error_format("it took this rank's call but gave no verdict");
-    else if (client->connection.connector && !client->last_error[0])
-        connector_describe(client->connection.connector);
+    else if (attempt->connection.connector && !attempt->last_error[0])
+        connector_describe(attempt->connection.connector);
     else
-        error_format("%s", client->last_error);
+        error_format("%s", attempt->last_error);
     return error_set(COMM_ERROR_TIMEOUT, "no answer from %s within %.1f s (COMM_INIT_TIMEOUT): %s",
-                     is_fixed(client) ? "rank 0 at COMM_ID" : "the process that made the unique id",
-                     (now_ms - client->started_ms) / 1e3, error_message());
+                     is_fixed(attempt) ? "rank 0 at COMM_ID"
+                                       : "the process that made the unique id",
+                     (now_ms - attempt->started_ms) / 1e3, error_message());
 }
 
-static comm_result_t check_own_health(const struct client *client) {
-    struct bootstrap *peers = client->peers;
-    comm_result_t result = failure_result(peers->owner.failure);
-    if (result != COMM_SUCCESS && result != (comm_result_t)client->join->result)
-        return failure_check(peers->owner.failure);
-    result = peers->owner.parent ? failure_check(peers->owner.parent) : COMM_SUCCESS;
+static comm_result_t check_own_health(const struct attempt *attempt) {
+    const struct rendezvous_client *client = attempt->client;
+    comm_result_t result = failure_result(client->failure);
+    if (result != COMM_SUCCESS && result != (comm_result_t)attempt->client->join.result)
+        return failure_check(client->failure);
+    result = client->parent ? failure_check(client->parent) : COMM_SUCCESS;
     if (result != COMM_SUCCESS)
         return error_set(result, "the parent communicator has failed: %s", error_message());
-    return listener_step(peers->listener, &peers->member.poller);
+    return listener_step(client->listener, client->poller);
 }
 
-/* The meeting of a sent id is open already, and would wait for this rank for ever. */
-static void send_withdrawal(struct client *client, const char *reason) {
-    struct join_request join = *client->join;
+/* Without COMM_ID the session is open already, and would wait for this rank for ever. */
+static void send_withdrawal(struct attempt *attempt, const char *reason) {
+    struct join_request join = attempt->client->join;
     join.result = COMM_ERROR_ABORTED;
     snprintf(join.text, sizeof join.text, "%s", reason);
-    struct connection *connection = &client->connection;
-    struct poller *poller = &client->peers->member.poller;
+    struct connection *connection = &attempt->connection;
+    struct poller *poller = attempt->client->poller;
     connection_close(connection);
-    send_join(client, &join);
+    send_join(attempt, &join);
     for (int64_t end_ms = system_now_ms() + WITHDRAWAL_MS; system_now_ms() < end_ms;) {
         struct message message;
         while (connection_receive(connection, poller, &message)) continue;
@@ -206,45 +207,48 @@ static void send_withdrawal(struct client *client, const char *reason) {
     }
 }
 
-/* Says why this rank stops waiting, or the others would be told that it died. */
-static comm_result_t withdraw(struct client *client, comm_result_t result) {
-    struct notice notice = {result, client->join->rank, ""};
-    snprintf(notice.text, sizeof notice.text, "%s", error_message());
-    if (client->connection.was_open || is_fixed(client))
-        connection_send(&client->connection, MESSAGE_FAILURE, &notice);
+/* Says why this rank stops waiting. Otherwise the others would be told that it has died. */
+static comm_result_t withdraw(struct attempt *attempt, comm_result_t result) {
+    struct notice notice = wire_notice(result, attempt->client->join.rank);
+    if (attempt->connection.was_open || is_fixed(attempt))
+        connection_send(&attempt->connection, MESSAGE_FAILURE, &notice);
     else
-        send_withdrawal(client, notice.text);
+        send_withdrawal(attempt, notice.text);
     return error_set(result, "%s", notice.text);
 }
 
-static comm_result_t step(struct client *client) {
-    struct bootstrap *peers = client->peers;
-    comm_result_t result = check_own_health(client);
-    if (result != COMM_SUCCESS) return withdraw(client, result);
-    if (client->connection.state == CONNECTION_UNUSED) try_to_join_when_due(client);
-    result = read_replies(client, &client->connection);
-    if (result == COMM_IN_PROGRESS) result = read_replies(client, &peers->call_back);
-    if (result == COMM_IN_PROGRESS && client->connection.state == CONNECTION_ENDED)
-        result = explain_ending(client);
-    return result == COMM_IN_PROGRESS ? check_deadline(client, system_now_ms()) : result;
+static comm_result_t step(struct attempt *attempt) {
+    const struct rendezvous_client *client = attempt->client;
+    comm_result_t result = check_own_health(attempt);
+    if (result != COMM_SUCCESS) return withdraw(attempt, result);
+    if (attempt->connection.state == CONNECTION_UNUSED) try_to_join_when_due(attempt);
+    result = read_replies(attempt, &attempt->connection);
+    if (result == COMM_IN_PROGRESS) result = read_replies(attempt, client->callback);
+    if (result == COMM_IN_PROGRESS && attempt->connection.state == CONNECTION_ENDED)
+        result = explain_end(attempt);
+    return result == COMM_IN_PROGRESS ? check_deadline(attempt, system_now_ms()) : result;
 }
 
-comm_result_t rendezvous_client_join(struct bootstrap *peers, struct unique_id *unique_id,
-                                     struct join_request *join,
-                                     struct endpoint neighbours[RANK_BITS]) {
-    struct client client = {peers, unique_id, join, neighbours, .started_ms = system_now_ms()};
-    client.deadline_ms = deadline_after(client.started_ms, join->patience_ms);
-    struct poller *poller = &peers->member.poller;
+comm_result_t rendezvous_client_join(struct rendezvous_client *client) {
+    if (!unique_id_has_secret(&client->unique_id)) batch_job_name(client->join.batch_job);
+    struct attempt attempt = {client, .started_ms = system_now_ms()};
+    attempt.deadline_ms = deadline_after(attempt.started_ms, client->join.patience_ms);
+    struct poller *poller = client->poller;
     comm_result_t result;
-    while ((result = step(&client)) == COMM_IN_PROGRESS) {
-        listener_watch(peers->listener, poller);
-        connection_watch(&client.connection, poller);
-        connection_watch(&peers->call_back, poller);
-        if (client.connection.state == CONNECTION_UNUSED) poller_wake_at(poller, client.retry_ms);
-        poller_wake_at(poller, system_now_ms() + TICK_MS);
+    while ((result = step(&attempt)) == COMM_IN_PROGRESS) {
+        listener_watch(client->listener, poller);
+        connection_watch(&attempt.connection, poller);
+        connection_watch(client->callback, poller);
+        if (attempt.connection.state == CONNECTION_UNUSED) poller_wake_at(poller, attempt.retry_ms);
+        poller_wake_at(poller, system_now_ms() + HEALTH_CHECK_MS);
         poller_wait(poller);
     }
-    connection_close(&client.connection);
-    connection_close(&peers->call_back);
+    connection_close(&attempt.connection);
+    connection_close(client->callback);
     return result;
+}
+
+void rendezvous_client_finish(const struct rendezvous_client *client) {
+    if (client->has_server || !client->unique_id.host[0])
+        rendezvous_server_release(&client->unique_id);
 }

@@ -8,7 +8,7 @@
 
 enum { MAX_LINEAGE = 16, MAX_ANCESTORS = 64, PID_TEXT_BYTES = 24 };
 
-/* The processes that have drawn a ticket, of this one and those that it was forked from. */
+/* Of this process and those that it was forked from, these have made an id. */
 static _Atomic uint32_t lineage[MAX_LINEAGE];
 
 /* A number for a process that its descendants can compute too, even after an exec. It is never
@@ -22,7 +22,7 @@ static uint32_t identify_process(char pid[PID_TEXT_BYTES]) {
         !system_read_text("/proc/sys/kernel/random/boot_id", boot, sizeof boot) ||
         stat("/proc/self/ns/pid", &pid_namespace) != 0)
         return 0;
-    const char *field = strrchr(fields, ')'); /* the second field is a name, and may hold spaces */
+    const char *field = strrchr(fields, ')'); /* The second field is a name, with any bytes. */
     for (int number = 3; field && number <= START_TIME_FIELD; number++) {
         field = strchr(field + 1, ' ');
         if (field && number == PARENT_FIELD)
@@ -35,8 +35,8 @@ static uint32_t identify_process(char pid[PID_TEXT_BYTES]) {
     return (uint32_t)auth_hash(this_boot, facts, sizeof facts) | 1;
 }
 
-/* Never zero, which marks a free place in the lineage. The first answer is kept, together with the
- * process's token, by which a forked child sees that it needs its own. */
+/* The number is never zero, which means a free entry of the lineage. The first answer is kept
+ * together with the process token, by which a forked child sees that it needs its own. */
 static uint32_t own_process(void) {
     static _Atomic uint64_t known;
     uint32_t token = (uint32_t)system_process_token() | 1;
@@ -48,7 +48,7 @@ static uint32_t own_process(void) {
     return (uint32_t)known;
 }
 
-/* The lineage also has forked ancestors that have ended, and /proc those across an exec. */
+/* The lineage has forked ancestors even after they end. /proc has ancestors across an exec. */
 static bool is_ancestor(uint32_t process) {
     for (int i = 0; i < MAX_LINEAGE && lineage[i]; i++)
         if (lineage[i] == process) return true;

@@ -5,7 +5,7 @@ static bool is_undecided(const struct session *session) {
     return !session->is_closed && !session_has_result(session);
 }
 
-/* A failed meeting tells its latecomers. A rank that it has seen already is trying again. */
+/* A failed session still takes late ranks, to tell them. A rank that it has seen is trying anew. */
 static bool awaits(const struct session *session, int rank) {
     return !session->is_closed && rank != 0 && !session_has_rank(session, rank) &&
            (session->failure.result || !session_has_result(session));
@@ -19,7 +19,7 @@ static bool has_stamp(const struct session *session, struct id_stamp stamp,
     return false;
 }
 
-/* A thread that has joined with somebody else's id means another communicator by its own. */
+/* If a thread has joined a session with somebody else's id, its own id means another session. */
 static bool came_with_sent_id(const struct session *session, const struct join_request *join) {
     for (int rank = 0; rank < session->nranks; rank++)
         if (session_has_rank(session, rank) &&
@@ -44,7 +44,7 @@ static void fail_both(struct session *one, struct session *other, const char *re
     session_fail(other, COMM_ERROR_USAGE);
 }
 
-/* Only the meetings of one maker have an order that the other ranks know. */
+/* Only the sessions of one maker have an order that the other ranks know. */
 static void fail_if_ambiguous(struct session *one, struct session *other) {
     if (one->accepts_own_ids && other->accepts_own_ids && is_undecided(one) &&
         is_undecided(other) && !id_stamp_same_maker(one->stamp, other->stamp))
@@ -56,7 +56,8 @@ static bool fits(const struct session *session, const struct join_request *join)
            may_match_by_order(session, join);
 }
 
-/* One that does not fit is sent where it fails and is named: as a wrong count, or a rank's twin. */
+/* A rank that fits no session goes to one where it fails with a clear error: for a wrong number of
+ * ranks, or as a duplicate rank. */
 static bool collides(const struct session *session, const struct join_request *join) {
     if (!may_match_by_order(session, join)) return false;
     if (!session_has_rank(session, join->rank)) return awaits(session, join->rank);
@@ -89,7 +90,8 @@ static struct session *match_by_order(struct session *sessions, const struct joi
 }
 
 struct session *matching_find(struct session *sessions, const struct join_request *join) {
-    /* Another release's join has no ticket that can be read. Any meeting will tell it so. */
+    /* The request of another release has no stamp that can be read. Any session will report that.
+     */
     if (join->version != WIRE_VERSION) {
         while (sessions && !awaits(sessions, NO_RANK)) sessions = sessions->next;
         return sessions;

@@ -12,21 +12,21 @@ struct server {
     struct server *next;
     struct endpoint endpoint;
     int port_range[2];
-    bool is_fixed;          /* at COMM_ID's port */
-    struct auth_key secret; /* if it is fixed; else each meeting has its own */
-    int users;              /* calls of rendezvous_server_acquire that have not been released */
-    char batch_job[BATCH_JOB_NAME_BYTES]; /* that owns COMM_ID's port; empty until one is named */
+    bool is_fixed;          /* The server listens at COMM_ID's port. */
+    struct auth_key secret; /* Only a fixed server has one. Otherwise each session does. */
+    int users;              /* This counts the acquisitions that have not been released. */
+    char batch_job[BATCH_JOB_NAME_BYTES]; /* This job owns the port, once one is named. */
 
-    int wakeup; /* an eventfd */
+    int wakeup; /* This is an eventfd. */
     struct listener *listener;
     bool only_listed;
     struct poller poller;
-    struct session_client *unassigned; /* have not been given to a meeting */
+    struct session_client *unassigned; /* These clients have no session yet. */
     int transient_limit;
-    struct session *sessions; /* oldest first */
+    struct session *sessions; /* The oldest is first. */
 };
 
-/* Guards every rendezvous. Their threads hold it except while they sleep. */
+/* This guards every server. Their threads hold it except while they sleep. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
 static struct server *servers;
@@ -65,7 +65,7 @@ static bool recognise(void *context, const struct challenge *challenge, const st
     return false;
 }
 
-/* A rank that is hung up on dials again. */
+/* A rank whose socket is closed here connects again. */
 static void admit(void *context, int socket, const struct greeting *greeting, struct auth_key key) {
     struct server *server = context;
     struct session_client *client;
@@ -87,7 +87,7 @@ static struct session *session_by_key(const struct server *server, struct auth_k
 
 static struct session *session_by_stamp(struct server *server, struct join_request *join) {
     if (!server->users) return NULL;
-    /* A stand-in chooses only once all the meetings that are opened together are there. */
+    /* A rank is matched by order only once all the sessions that are opened together exist. */
     if (booking_expects_rank_zero(server->endpoint.port)) join->has_turn = false;
     struct session *session = matching_find(server->sessions, join);
     if (session || join->rank != 0 || join->version != WIRE_VERSION) return session;
@@ -114,7 +114,7 @@ static bool refuse_other_job(struct server *server, struct session_client *clien
     return true;
 }
 
-/* Gives the meeting that the guest has asked to join, or NULL. */
+/* Returns the session that the client has asked to join, or NULL. */
 static struct session *read_join(struct server *server, struct session_client *client,
                                  struct message *message) {
     while (connection_receive(&client->connection, &server->poller, message)) {
@@ -151,9 +151,9 @@ static void fail_started_sessions(struct server *server) {
         if (session->joined) session_fail(session, COMM_ERROR_REMOTE);
 }
 
-/* False when there is nothing left to do. */
+/* Returns false when the server has nothing left to do. */
 static bool step(struct server *server) {
-    if (server->is_fixed && !server->users) { /* the next rank 0 may be of another process */
+    if (server->is_fixed && !server->users) { /* The next rank 0 may be in another process. */
         listener_close(server->listener);
         server->listener = NULL;
     }
@@ -233,8 +233,8 @@ static bool has_same_addresses(const struct server *a, const struct server *b) {
                                       sizeof a->endpoint.addresses) == 0);
 }
 
-/* Shares a rendezvous that listens as `wanted` would, or starts one. The caller gives it something
- * to do before it lets go of the lock. */
+/* Finds a server that listens as `wanted` would, or starts one. The caller gives it a session or a
+ * user before it releases the lock. */
 static comm_result_t find_or_start(struct server **found, const struct server *wanted) {
     for (struct server *server = servers; (*found = server); server = server->next)
         if (server->listener && server->is_fixed == wanted->is_fixed &&
@@ -266,7 +266,7 @@ static comm_result_t open_session(struct unique_id *unique_id, const struct sett
     struct interfaces interfaces;
     COMM_TRY(interfaces_list(&interfaces, settings->socket_ifname));
     COMM_TRY(endpoint_create(endpoint, &interfaces));
-    endpoint->salt = 0; /* an id has no room for it */
+    endpoint->salt = 0; /* An id has no room for a salt. */
     struct session *session;
     COMM_TRY(session_create(&session, unique_id->key));
     struct server *server,
@@ -285,9 +285,12 @@ static comm_result_t open_session(struct unique_id *unique_id, const struct sett
     return result;
 }
 
-comm_result_t rendezvous_server_open_session(struct unique_id *unique_id,
+comm_result_t rendezvous_server_open_session(comm_unique_id_t *id,
                                              const struct settings *settings) {
-    return explain(open_session(unique_id, settings));
+    struct unique_id unique_id = {0};
+    COMM_TRY(explain(open_session(&unique_id, settings)));
+    unique_id_encode(&unique_id, id);
+    return COMM_SUCCESS;
 }
 
 /* Whether `host` means loopback on every host. A host's own name does not, even where that host
@@ -331,7 +334,7 @@ comm_result_t rendezvous_server_acquire(const struct unique_id *unique_id,
     pthread_mutex_lock(&lock);
     comm_result_t result = find_or_start(&server, &wanted);
     if (result == COMM_SUCCESS) server->users++;
-    pthread_cond_broadcast(&changed); /* one that was winding up may now go on */
+    pthread_cond_broadcast(&changed); /* A server that was stopping may now go on. */
     pthread_mutex_unlock(&lock);
     return explain(result);
 }
@@ -357,7 +360,7 @@ static bool is_stopping(const struct unique_id *unique_id) {
     return false;
 }
 
-/* The newest, which is the one that listens. */
+/* Finds the newest server of the id, which is the one that listens. */
 static struct server *server_of(const struct unique_id *unique_id) {
     struct server *server = servers;
     while (server && !is_server_of(server, unique_id)) server = server->next;
@@ -378,12 +381,14 @@ void rendezvous_server_release(const struct unique_id *unique_id) {
     pthread_mutex_unlock(&lock);
 }
 
-void rendezvous_server_abandon(const struct unique_id *unique_id, const char *reason) {
+void rendezvous_server_abandon(const comm_unique_id_t *id, const char *reason) {
+    struct unique_id unique_id;
+    if (!unique_id_decode(&unique_id, id)) return;
     pthread_mutex_lock(&lock);
-    struct server *server = server_of(unique_id);
+    struct server *server = server_of(&unique_id);
     for (struct session *session = server ? server->sessions : NULL; session;
          session = session->next)
-        if (is_session_of(session, unique_id)) session_abandon(session, reason);
+        if (is_session_of(session, &unique_id)) session_abandon(session, reason);
     if (server) eventfd_write(server->wakeup, 1);
     pthread_mutex_unlock(&lock);
 }

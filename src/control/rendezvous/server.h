@@ -1,31 +1,30 @@
-/* Where ranks meet: a port, and a thread that serves any number of meetings there.
+/* The rendezvous server: a port, and a thread that serves any number of sessions there.
  *
- * Nobody can tell an id that will never be used from one that will be used later, so all of a
- * process's open ids share one rendezvous, which ends with the last of them. The one at COMM_ID's
- * port lasts while a rank 0 of this process is in init, and meanwhile serves other processes' too.
- */
+ * Nobody can tell an id that will never be used from one that will be used later. So all open ids
+ * of a process share one server, which ends with the last of them. The server at COMM_ID's port
+ * lasts while a rank 0 of this process is in init, and meanwhile also serves the sessions of other
+ * processes' ranks 0. */
 #ifndef COMM_CONTROL_RENDEZVOUS_SERVER_H
 #define COMM_CONTROL_RENDEZVOUS_SERVER_H
 
 #include "control/rendezvous/batch_job.h"
-#include "control/socket/endpoint.h"
+#include "control/rendezvous/unique_id.h"
 
-/* Makes the invitation to a new meeting, which ends by itself once every rank has its verdict. */
-comm_result_t rendezvous_server_open_session(struct unique_id *unique_id,
-                                             const struct settings *settings);
+/* Opens a session and makes its id. The session ends by itself once every rank has its result. */
+comm_result_t rendezvous_server_open_session(comm_unique_id_t *id, const struct settings *settings);
 
-/* Listens at the port of an invitation whose host has been resolved, until a
- * rendezvous_server_release. `allowed_interfaces` is COMM_SOCKET_IFNAME. Ranks that name a batch
- * job other than `batch_job` are refused. */
+/* Listens at COMM_ID's port until the id is released. The id's host must have been resolved.
+ * `allowed_interfaces` is COMM_SOCKET_IFNAME. Ranks that name a batch job other than `batch_job`
+ * are refused. */
 comm_result_t rendezvous_server_acquire(const struct unique_id *unique_id,
                                         const char *allowed_interfaces,
                                         const char batch_job[BATCH_JOB_NAME_BYTES]);
 
-/* If this process holds that meeting, and hosts it or it expects no more ranks, waits a moment for
- * it to end. */
+/* If this process serves the id's session, and that is at COMM_ID's port or expects no more ranks,
+ * this stops the session and waits a moment for it to end. */
 void rendezvous_server_release(const struct unique_id *unique_id);
 
-/* If this process holds that meeting, does as session_abandon. */
-void rendezvous_server_abandon(const struct unique_id *unique_id, const char *reason);
+/* Calls session_abandon if this process serves the id's session. Any bytes are safe to pass. */
+void rendezvous_server_abandon(const comm_unique_id_t *id, const char *reason);
 
 #endif

@@ -9,10 +9,11 @@ enum { CALL_BACK_PATIENCE_MS = 25 * 1000 };
 
 enum {
     TICK_MS = 50,
-    /* How long this process's own ranks are kept from a failure, and how long latecomers are told
-     * of one where a new try may follow: under COMM_ID, or after a rank gave up. */
+    /* This process's own ranks are told of a failure after this long at the latest. Late ranks are
+       told of it for this long where a new try may follow: under COMM_ID, or after a rank gave up.
+     */
     LATECOMER_MS = 1000,
-    FAILURE_MEMORY_MS = 10000, /* how long they are told of any other */
+    FAILURE_MEMORY_MS = 10000, /* Late ranks are told of any other failure for this long. */
     ABANDONED_MS = 2000,
     STOP_MS = 300,
     MAX_HELD = 1024,
@@ -204,7 +205,7 @@ static void close_when_due(struct session *session, int64_t now_ms) {
     session->is_closed |= all_came || now_ms >= MIN(session->deadline_ms, session->close_ms);
 }
 
-/* Gives the number of guests that are not done with. */
+/* Serves either the local or the remote clients, and returns how many of those remain. */
 static int serve_clients(struct session *session, bool local) {
     int remaining = 0;
     for (struct session_client **place = &session->clients, *client; (client = *place);) {
@@ -231,7 +232,7 @@ bool session_step(struct session *session, const struct poller *poller) {
     if (session_has_result(session)) call_back(session);
     for (struct session_client *client = session->clients; client; client = client->next)
         others_know &= client->is_local;
-    /* A rank that learns of a failure may end this process, so those here are told last. */
+    /* A rank that learns of a failure may end this process, so the local ranks are told last. */
     if (!session->failure.result || others_know || now_ms >= session->failed_ms + LATECOMER_MS)
         serve_clients(session, true);
     return now_ms < session->stop_ms && (!session->is_closed || session->clients);

@@ -17,13 +17,13 @@ union address {
     } local;
 };
 
-/* An IPv4 or IPv6 address. The IPv4 address that an IPv6 socket shows in disguise becomes plain. */
+/* Takes an IPv4 or IPv6 address. An IPv4-mapped IPv6 address becomes a plain IPv4 address. */
 union address address_from_socket(const struct sockaddr *any);
 
-/* From the 4 or 16 bytes of a host. */
+/* Makes an address from a host's 4 or 16 bytes and a port. */
 union address address_from_bytes(const void *bytes, size_t length, uint16_t port);
 
-/* The host's bytes, and their number: 4, 16, or zero for a unix socket. */
+/* Returns the host's bytes, and sets their number: 4, 16, or zero for a unix socket. */
 const uint8_t *address_bytes(const union address *address, size_t *length);
 
 /* Where a connection to `address` goes: to loopback for 0.0.0.0 and ::, else to itself. */

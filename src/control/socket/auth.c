@@ -38,3 +38,12 @@ struct auth_key auth_derive_key(struct auth_key key, const void *salt, size_t by
     struct auth_key right = {{auth_hash(key, "c", 1), auth_hash(key, "d", 1)}};
     return (struct auth_key){{auth_hash(left, salt, bytes), auth_hash(right, salt, bytes)}};
 }
+
+uint64_t auth_mac(struct auth_key key, enum auth_side side, const struct challenge *challenge,
+                  const struct hello *hello) {
+    const struct greeting *greeting = &hello->greeting;
+    uint64_t transcript[] = {
+        side,          challenge->name,   challenge->nonce,        hello->nonce,
+        greeting->tag, greeting->purpose, (uint32_t)greeting->rank};
+    return auth_hash(key, transcript, sizeof transcript);
+}

@@ -88,8 +88,8 @@ void connection_send(struct connection *connection, enum message_type type, cons
     send_frame(connection, type, body, wire_body_bytes(type), NULL, 0);
 }
 
-void connection_send_parts(struct connection *connection, const void *first, size_t first_bytes,
-                           const void *second, size_t second_bytes) {
+void connection_send_data(struct connection *connection, const void *first, size_t first_bytes,
+                          const void *second, size_t second_bytes) {
     send_frame(connection, MESSAGE_DATA, first, first_bytes, second, second_bytes);
 }
 

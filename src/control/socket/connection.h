@@ -8,6 +8,7 @@
 
 #include "base/buffer.h"
 #include "control/socket/connector.h"
+#include "control/socket/wire.h"
 
 enum connection_state {
     CONNECTION_UNUSED,
@@ -51,8 +52,8 @@ void connection_adopt(struct connection *connection, int socket);
 void connection_send(struct connection *connection, enum message_type type, const void *body);
 
 /* Sends a MESSAGE_DATA made of two pieces. */
-void connection_send_parts(struct connection *connection, const void *first, size_t first_bytes,
-                           const void *second, size_t second_bytes);
+void connection_send_data(struct connection *connection, const void *first, size_t first_bytes,
+                          const void *second, size_t second_bytes);
 
 /* Moves the connection on. Call it until it gives no more; a message lasts until the next call. */
 bool connection_receive(struct connection *connection, const struct poller *poller,

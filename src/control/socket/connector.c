@@ -10,22 +10,22 @@
 enum {
     HEAD_START_MS = 50,
     CONNECTED_HEAD_START_MS = 500,
-    ATTEMPT_MS = 2500, /* two SYNs at least; a fresh start keeps them from growing rare */
+    ATTEMPT_MS = 2500, /* This allows two SYNs. Starting afresh avoids TCP's back-off. */
     MAX_PAUSE_MS = 250,
-    REFUSAL_GRACE_MS = 300, /* for other addresses to answer, once a proven one has refused */
-    /* Every IP path carries segments of this size, so messages pass where large packets are lost.
-     */
+    REFUSAL_GRACE_MS = 300, /* Other addresses get this long once the last one has refused. */
+    /* Every IP path carries segments of this size, so messages pass even where large packets are
+       lost. */
     SMALL_SEGMENT_BYTES = 536,
     NOT_OUR_LISTENER = EPROTO,
 };
 
 struct attempt {
     struct interface_pair path;
-    int socket, error; /* the latest error stays while it tries again */
+    int socket, error; /* The latest error stays during the next try. */
     bool connected;
-    bool is_misleading; /* another machine's address that this one has too */
-    bool is_credible;   /* a refusal from there is taken for the listener's end */
-    bool is_spare;      /* it counts among `spare_sockets` */
+    bool is_misleading; /* The remote listener's address also belongs to this machine. */
+    bool is_credible;   /* A refusal from this address means that the listener has ended. */
+    bool is_spare;      /* The socket is counted in `spare_sockets`. */
     int64_t started_ms, retry_ms, pause_ms;
     size_t received;
     struct challenge challenge;
@@ -36,15 +36,15 @@ struct connector {
     uint64_t name;
     bool is_remote, is_one_try, has_last_address, suspects_firewall;
     struct hello hello;
-    struct attempt *chosen; /* has been sent the hello */
+    struct attempt *chosen; /* The hello has been sent on this attempt. */
     uint64_t mac;
     int64_t patience_ms, next_start_ms, deadline_ms, refused_ms;
     int count, started;
     struct attempt attempts[];
 };
 
-/* Those that the process's dials hold beyond one each. Hundreds of dials at once, each to a host of
- * many addresses, would else use up the descriptors. */
+/* This counts the sockets that the process's connectors hold beyond one each. Without a limit,
+ * hundreds of connectors to hosts with many addresses would use up the descriptors. */
 static atomic_int spare_sockets;
 
 static void add_attempt(struct connector *connector, struct interface_pair path,
@@ -97,8 +97,8 @@ static void return_spare(struct attempt *attempt) {
     attempt->is_spare = false;
 }
 
-/* Once the hello is out the listener may have the connection, and must not take its end for this
- * process's. */
+/* Once the hello is out, the listener may have accepted the connection. It is then reset, because
+ * an orderly close would say that this process has died. */
 static void close_attempt(struct connector *connector, struct attempt *attempt) {
     (attempt == connector->chosen ? socket_reset : socket_close)(&attempt->socket);
     return_spare(attempt);
@@ -112,7 +112,7 @@ void connector_free(struct connector *connector) {
     free(connector);
 }
 
-/* A firewall refuses by ICMP as a rule, and a host with a segment. */
+/* A firewall usually refuses by ICMP, and a host refuses with a TCP segment. */
 static bool has_had_segment(int socket) {
     struct tcp_info info = {0};
     getsockopt(socket, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof info});
@@ -157,14 +157,15 @@ static comm_result_t start_attempt(struct connector *connector, struct attempt *
     if (!error) getsockname(attempt->socket, &source.any, &(socklen_t){sizeof source});
     if (address_same_host(to, &source)) {
         attempt->is_misleading = connector->is_remote;
-        /* TCP connects a socket to itself if it is given the very port that it dials. */
+        /* TCP connects a socket to itself if its source port happens to be the destination port. */
         if (source.v4.sin_port == to->v4.sin_port) error = ECONNREFUSED;
     }
     if (error) fail_attempt(connector, attempt, error, now_ms);
     return COMM_SUCCESS;
 }
 
-/* One that has not been tried, or else the one that has waited longest; NULL if all are running. */
+/* Returns an attempt that has not been tried, or else the one that has waited longest. Returns NULL
+ * if all are running. */
 static struct attempt *next_attempt(const struct connector *connector) {
     const struct attempt *next = NULL;
     if (connector->chosen) return NULL;
@@ -176,7 +177,7 @@ static struct attempt *next_attempt(const struct connector *connector) {
     return (struct attempt *)next;
 }
 
-/* Without a spare socket, an attempt that has had a fair time makes way. */
+/* If there is no spare socket, an attempt that has had a fair time gives up its own. */
 static bool find_room(struct connector *connector, struct attempt *next, int64_t now_ms) {
     struct attempt *running = NULL;
     for (int i = 0; i < connector->count; i++)
@@ -290,8 +291,8 @@ static bool is_connected(const struct connector *connector) {
     return false;
 }
 
-/* A refusal is final, unless a listener is there that only dropped this dial. Anything else may be
- * an outage. */
+/* A refusal is final, unless a listener is there that only dropped this connection. Any other error
+ * may be an outage. */
 static comm_result_t decide(struct connector *connector, int64_t now_ms) {
     bool is_refused = false, was_dropped = false, all_failed = true;
     for (int i = 0; i < connector->count; i++) {

@@ -11,7 +11,7 @@
 static const struct auth_key public_key;
 
 uint64_t endpoint_machine(void) {
-    /* Kept, so that running out of descriptors later cannot change the answer. */
+    /* The value is kept, so that running out of descriptors later cannot change the answer. */
     static _Atomic uint64_t known_boot;
     uint64_t boot = known_boot;
     if (!boot) {
@@ -67,6 +67,13 @@ comm_result_t endpoint_resolve(struct endpoint *endpoint, const char *host) {
     return COMM_SUCCESS;
 }
 
+void endpoint_copy_addresses(const struct endpoint *endpoint, uint8_t *copy, size_t bytes) {
+    size_t used = 0;
+    for (size_t length; (length = length_at(endpoint, used)) && used + length < bytes;)
+        used += 1 + length;
+    memcpy(copy, endpoint->addresses, used);
+}
+
 int endpoint_addresses(const struct endpoint *endpoint,
                        union address list[ENDPOINT_MAX_ADDRESSES]) {
     static const uint8_t loopback[] = {127, 0, 0, 1};
@@ -87,69 +94,4 @@ union address endpoint_local_address(const struct endpoint *endpoint) {
     snprintf(address.local.path + 1, sizeof address.local.path - 1, "libcomm-%016" PRIx64,
              endpoint->name);
     return address;
-}
-
-/* Every release must keep this layout, so that ranks of different releases meet and are told. */
-struct encoded_id {
-    struct auth_key key;
-    uint64_t name;
-    union {
-        uint64_t machine;
-        struct id_stamp stamp; /* with a host, whose machine is not known */
-    };
-    uint16_t port;
-    uint8_t has_host;
-    uint8_t place[85]; /* a host name or a contact's addresses, as far as they fit */
-    uint64_t checksum;
-};
-_Static_assert(sizeof(struct encoded_id) == sizeof(comm_unique_id_t), "an id has no padding");
-
-static uint64_t checksum_of(const struct encoded_id *encoded) {
-    return auth_hash(public_key, encoded, offsetof(struct encoded_id, checksum));
-}
-
-void unique_id_from_settings(struct unique_id *unique_id, const struct settings *settings) {
-    int port = 0;
-    *unique_id = (struct unique_id){
-        .key = auth_derive_key(public_key, settings->secret, strlen(settings->secret))};
-    settings_split_host_port(settings->id, unique_id->host, &port);
-    unique_id->endpoint.name = unique_id->endpoint.port = port;
-}
-
-bool unique_id_has_secret(const struct unique_id *unique_id) {
-    struct auth_key without_secret = auth_derive_key(public_key, "", 0);
-    return memcmp(&unique_id->key, &without_secret, sizeof without_secret) != 0;
-}
-
-void unique_id_encode(const struct unique_id *unique_id, comm_unique_id_t *id) {
-    const struct endpoint *endpoint = &unique_id->endpoint;
-    struct encoded_id encoded = {.key = unique_id->key,
-                                 .name = endpoint->name,
-                                 .machine = endpoint->machine,
-                                 .port = endpoint->port,
-                                 .has_host = unique_id->host[0] != '\0'};
-    if (encoded.has_host) encoded.stamp = unique_id->stamp;
-    size_t bytes = 0;
-    for (size_t step; (step = length_at(endpoint, bytes)) && bytes + step < sizeof encoded.place;)
-        bytes += 1 + step;
-    memcpy(encoded.place, endpoint->addresses, bytes);
-    memcpy(encoded.place, unique_id->host, strnlen(unique_id->host, sizeof encoded.place));
-    encoded.checksum = checksum_of(&encoded);
-    memcpy(id, &encoded, sizeof encoded);
-}
-
-bool unique_id_decode(struct unique_id *unique_id, const comm_unique_id_t *id) {
-    struct encoded_id encoded;
-    memcpy(&encoded, id, sizeof encoded);
-    if (encoded.checksum != checksum_of(&encoded)) return false;
-    *unique_id = (struct unique_id){.key = encoded.key,
-                                    .endpoint = {.name = encoded.name, .port = encoded.port}};
-    if (encoded.has_host) {
-        memcpy(unique_id->host, encoded.place, sizeof encoded.place);
-        unique_id->stamp = encoded.stamp;
-    } else {
-        memcpy(unique_id->endpoint.addresses, encoded.place, sizeof encoded.place);
-        unique_id->endpoint.machine = encoded.machine;
-    }
-    return true;
 }

@@ -12,7 +12,7 @@ static enum interface_class classify(const struct ifaddrs *entry, const char *al
     if (!any || !(entry->ifa_flags & IFF_UP) || !settings_list_matches(allowed, entry->ifa_name, 0))
         return INTERFACE_UNUSABLE;
     bool is_v4 = any->sa_family == AF_INET;
-    /* An IPv6 link-local address means nothing without the dialer's interface. */
+    /* An IPv6 link-local address means nothing without the connecting host's interface. */
     if (!is_v4 && (any->sa_family != AF_INET6 ||
                    IN6_IS_ADDR_LINKLOCAL(&((const struct sockaddr_in6 *)any)->sin6_addr)))
         return INTERFACE_UNUSABLE;
@@ -38,7 +38,7 @@ int interfaces_compare(const struct interface *a, const struct interface *b) {
     return (a->megabits > b->megabits) - (a->megabits < b->megabits);
 }
 
-/* Behind its equals; in a full list the worst loses its place. */
+/* An interface goes behind those that are as good. A full list drops its worst. */
 static void insert(struct interfaces *interfaces, const struct interface *interface) {
     int at = interfaces->count;
     if (interfaces->count < MAX_INTERFACES) interfaces->count++;

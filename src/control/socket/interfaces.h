@@ -1,4 +1,4 @@
-/* This host's network interfaces that COMM_SOCKET_IFNAME allows, best first. */
+/* Lists this host's network interfaces that COMM_SOCKET_IFNAME allows, with the best first. */
 #ifndef COMM_CONTROL_SOCKET_INTERFACES_H
 #define COMM_CONTROL_SOCKET_INTERFACES_H
 
@@ -8,6 +8,10 @@
 
 enum { MAX_INTERFACES = 24 };
 
+#define INTERFACE_ADVICE "Set COMM_SOCKET_IFNAME to an interface that the hosts share."
+
+/* A later class is preferred. The unlikely ones are container bridges, interfaces without a
+ * carrier, and self-assigned addresses. */
 enum interface_class {
     INTERFACE_UNUSABLE,
     INTERFACE_LOOPBACK,
@@ -32,7 +36,7 @@ struct interfaces {
 /* Loopback is listed only if there is nothing else. Finding none is an error. */
 comm_result_t interfaces_list(struct interfaces *interfaces, const char *allowed);
 
-/* Above zero if `a` is the better, and zero if they are equal. */
+/* Returns a positive number if `a` is better, a negative one if `b` is, and otherwise zero. */
 int interfaces_compare(const struct interface *a, const struct interface *b);
 
 bool interfaces_is_on_subnet(const struct interface *interface, const union address *address);

@@ -1,4 +1,5 @@
 #include "control/socket/listener.h"
+#include "base/error.h"
 #include "base/system.h"
 #include <errno.h>
 #include <string.h>
@@ -6,7 +7,7 @@
 
 enum {
     HANDSHAKE_MS = 10000,
-    CROWD_MS = 50, /* how long a place is safe while ranks are getting in */
+    CROWD_MS = 50, /* While ranks are getting in, no connection is dropped before this. */
     ACCEPTS_PER_STEP = 16,
     BACKLOG = 65535,
 };
@@ -20,7 +21,7 @@ struct pending {
 };
 
 struct listener {
-    int socket_count, sockets[ENDPOINT_MAX_ADDRESSES + 1]; /* TCP, and perhaps one unix socket */
+    int socket_count, sockets[ENDPOINT_MAX_ADDRESSES + 1]; /* One may be a unix socket. */
     struct auth_key key, observer_key;
     uint64_t name;
     listener_recognise *recognise;
@@ -28,7 +29,7 @@ struct listener {
     void *context;
     int64_t admitted_ms, paused_until_ms;
     int count, capacity;
-    struct pending pending[LISTENER_MAX_PENDING]; /* oldest first */
+    struct pending pending[LISTENER_MAX_PENDING]; /* The oldest is first. */
 };
 
 static int listen_at(const union address *address) {
@@ -54,7 +55,7 @@ static void close_sockets(struct listener *listener) {
     while (listener->socket_count > 0) socket_close(&listener->sockets[--listener->socket_count]);
 }
 
-/* False with errno set. An address that is not there, or not yet, is left out. */
+/* Returns false with errno set. An address that this host does not have at present is skipped. */
 static bool listen_on_port(struct listener *listener, struct endpoint *endpoint, bool only_listed) {
     uint16_t *port = &endpoint->port;
     if (!only_listed)
@@ -120,7 +121,7 @@ static void drop(struct listener *listener, int index) {
     memmove(pending, pending + 1, (--listener->count - index) * sizeof *pending);
 }
 
-/* False once the connection is done with, one way or the other. */
+/* Returns false once the connection has been passed on or has failed. */
 static bool read_hello(struct listener *listener, struct pending *pending, int64_t now_ms) {
     struct hello *hello = &pending->hello;
     int error = socket_receive_whole(pending->socket, hello, sizeof *hello, &pending->received);
@@ -140,8 +141,9 @@ static bool read_hello(struct listener *listener, struct pending *pending, int64
     return false;
 }
 
-/* Strangers lose their places at once, oldest first. In a crowd of ranks, which shows by some of
- * them getting in, the rest wait their turn. A rank that is dropped dials again. */
+/* The oldest pending connection is dropped at once, since it is likely a stranger. But while others
+ * are being admitted, the crowd consists of ranks, so new connections wait. A rank that is dropped
+ * connects again. */
 static bool make_room(struct listener *listener, int64_t now_ms) {
     int64_t safe_until_ms = MIN(listener->pending[0].accepted_ms, listener->admitted_ms) + CROWD_MS;
     if (now_ms < safe_until_ms) {
@@ -154,7 +156,7 @@ static bool make_room(struct listener *listener, int64_t now_ms) {
 
 static comm_result_t accept_some(struct listener *listener, int listening, int64_t now_ms) {
     for (int i = 0; i < MIN(ACCEPTS_PER_STEP, listener->capacity / 2); i++) {
-        /* Only a connection known to be waiting, the first, is worth another's place. */
+        /* Only the first accept is sure to find a connection, so only it may displace another. */
         if (listener->count == listener->capacity && (i > 0 || !make_room(listener, now_ms))) break;
         struct pending pending = {.accepted_ms = now_ms, .challenge = {AUTH_MAGIC, listener->name}};
         COMM_TRY(system_random(&pending.challenge.nonce, sizeof pending.challenge.nonce));

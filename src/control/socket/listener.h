@@ -1,34 +1,34 @@
-/* Accepting connections, of which only those that prove the secret get any further. */
+/* Accepts connections, and passes on only those whose other end knows the secret. */
 #ifndef COMM_CONTROL_SOCKET_LISTENER_H
 #define COMM_CONTROL_SOCKET_LISTENER_H
 
-#include "control/socket/wire.h"
+#include "control/socket/endpoint.h"
 #include "control/sockets.h"
 
 enum { LISTENER_MAX_PENDING = 128 };
 
 struct listener;
 
-/* Takes over a socket whose other end has proved `key`. */
+/* Takes over a socket whose other end has authenticated with `key`. */
 typedef void listener_admit(void *context, int socket, const struct greeting *greeting,
                             struct auth_key key);
 
-/* Finds the key, among several, that a hello proves. */
+/* Finds the key, among several, with which a hello was made. Returns false if there is none. */
 typedef bool listener_recognise(void *context, const struct challenge *challenge,
                                 const struct hello *hello, struct auth_key *key);
 
 struct listener_options {
     struct auth_key secret;
-    listener_recognise *recognise; /* may be NULL; else it replaces `secret` */
-    const int *port_range;         /* two ports, inclusive; zeros for any */
-    int reserved_port;             /* is left for another listener */
-    bool also_local;               /* listens on the contact's unix socket too */
-    bool only_listed;              /* on loopback and the contact's addresses, not on all */
+    listener_recognise *recognise; /* Unless this is NULL, it is used in place of `secret`. */
+    const int *port_range;         /* These are the first and last port, or zeros for any. */
+    int reserved_port;             /* This port is left for another listener. */
+    bool also_local;               /* It listens on the endpoint's unix socket too. */
+    bool only_listed;              /* It listens only on loopback and the endpoint's addresses. */
     listener_admit *admit;
     void *context;
 };
 
-/* Sets the contact's port. */
+/* Sets the endpoint's port. */
 comm_result_t listener_open(struct listener **opened, struct endpoint *endpoint,
                             const struct listener_options *options);
 

@@ -39,11 +39,11 @@ static void add_on_link(struct paths *paths, const struct interfaces *interfaces
 static void add_routed(struct paths *paths, const struct interfaces *interfaces,
                        const union address *to) {
     union address source = {0};
-    int asker = socket(to->any.sa_family, SOCK_DGRAM | SOCK_CLOEXEC, 0);
-    if (asker < 0) return;
-    if (connect(asker, &to->any, sizeof *to) == 0)
-        getsockname(asker, &source.any, &(socklen_t){sizeof source});
-    close(asker);
+    int probe = socket(to->any.sa_family, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+    if (probe < 0) return;
+    if (connect(probe, &to->any, sizeof *to) == 0)
+        getsockname(probe, &source.any, &(socklen_t){sizeof source});
+    close(probe);
     const struct interface *from = interfaces_find(interfaces, &source);
     if (from && is_free(paths, from, to))
         insert(paths, (struct interface_pair){.from = from, .to = *to});
@@ -58,21 +58,21 @@ comm_result_t paths_find(struct paths **found, const struct interfaces *interfac
     if (!paths) return system_out_of_memory(count, sizeof *paths->list), COMM_ERROR_SYSTEM;
     for (int pass = 0; pass < 2; pass++)
         for (int i = 0; i < count; i++)
-            if (!interfaces_find(interfaces, &addresses[i])) /* as a docker bridge's may be */
+            if (!interfaces_find(interfaces,
+                                 &addresses[i])) /* Docker's bridge has one address on all hosts. */
                 (pass == 0 ? add_on_link : add_routed)(paths, interfaces, &addresses[i]);
-    while (paths->equal < paths->count &&
-           interfaces_compare(paths->list[paths->equal].from, paths->list[0].from) == 0)
-        paths->equal++;
-    /* A default route seems to lead everywhere, so one routed path alone is no more than a guess.
-     */
-    if (paths->equal == 1 && !paths->list[0].is_on_link) paths->equal = 0;
+    while (paths->fastest_count < paths->count &&
+           interfaces_compare(paths->list[paths->fastest_count].from, paths->list[0].from) == 0)
+        paths->fastest_count++;
+    /* A default route seems to lead everywhere, so a single routed path is only a guess. */
+    if (paths->fastest_count == 1 && !paths->list[0].is_on_link) paths->fastest_count = 0;
     *found = paths;
     return COMM_SUCCESS;
 }
 
 int paths_pin_socket(const struct interface_pair *path, int socket) {
     if (!path->is_pinned) return 0;
-    /* Before Linux 5.7 this takes a privilege. Routes by source need only the address. */
+    /* Before Linux 5.7 this needs a privilege. Routing by source needs only the address. */
     setsockopt(socket, SOL_SOCKET, SO_BINDTODEVICE, path->from->name, strlen(path->from->name));
     socket_set_option(socket, IPPROTO_IP, IP_BIND_ADDRESS_NO_PORT, 1);
     return bind(socket, &path->from->address.any, sizeof path->from->address) ? errno : 0;

@@ -1,13 +1,11 @@
 #include "control/socket/wire.h"
+#include <stdio.h>
 #include <string.h>
 
-uint64_t auth_mac(struct auth_key key, enum auth_side side, const struct challenge *challenge,
-                  const struct hello *hello) {
-    const struct greeting *greeting = &hello->greeting;
-    uint64_t transcript[] = {
-        side,          challenge->name,   challenge->nonce,        hello->nonce,
-        greeting->tag, greeting->purpose, (uint32_t)greeting->rank};
-    return auth_hash(key, transcript, sizeof transcript);
+struct notice wire_notice(comm_result_t result, int rank) {
+    struct notice notice = {result, rank, ""};
+    snprintf(notice.text, sizeof notice.text, "%s", error_message());
+    return notice;
 }
 
 size_t wire_body_bytes(enum message_type type) {
@@ -35,10 +33,10 @@ static void clean_text(char *text, size_t bytes) {
 }
 
 static bool decode_join(struct join_request *join, const char *body, size_t bytes) {
-    size_t lasting_bytes = offsetof(struct join_request, result);
-    if (bytes < lasting_bytes) return false;
+    size_t stable_bytes = offsetof(struct join_request, result);
+    if (bytes < stable_bytes) return false;
     *join = (struct join_request){0};
-    memcpy(join, body, lasting_bytes);
+    memcpy(join, body, stable_bytes);
     if (join->version != WIRE_VERSION) return true;
     if (bytes != sizeof *join) return false;
     memcpy(join, body, bytes);
@@ -54,7 +52,8 @@ static bool decode_body(struct message *message) {
     if (message->type == MESSAGE_JOIN)
         return decode_join(&message->join, message->body, message->bytes);
     if (message->bytes != wire_body_bytes(message->type)) return false;
-    memcpy(message->neighbours, message->body, message->bytes); /* the union's largest member */
+    memcpy(message->neighbours, message->body,
+           message->bytes); /* This is the union's largest member. */
     if (message->type == MESSAGE_CAUSE) clean_text(message->cause.text, WIRE_TEXT_BYTES);
     if (message->type != MESSAGE_FAILURE && message->type != MESSAGE_LOSS) return true;
     clean_text(message->notice.text, WIRE_TEXT_BYTES);

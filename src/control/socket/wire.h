@@ -1,7 +1,7 @@
-/* What travels on the control plane's connections, and the checks made on arrival.
+/* The messages of the control plane, and the checks that are made when one arrives.
  *
- * The handshake, the frame header, the start of a join and the failure notice are the same in every
- * wire version, so that ranks of different releases can be told so. */
+ * The frame header, the start of a join request and the failure notice are the same in every wire
+ * version, so that ranks of different releases can be told that they differ. */
 #ifndef COMM_CONTROL_SOCKET_WIRE_H
 #define COMM_CONTROL_SOCKET_WIRE_H
 
@@ -9,73 +9,29 @@
 #include "base/journal.h"
 #include "base/roster.h"
 #include "control/rendezvous/batch_job.h"
+#include "control/rendezvous/id_stamp.h"
 #include "control/socket/endpoint.h"
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "structs travel as they lie in memory");
 
-/* Raised by any change to what ranks exchange, on the data path too. */
+/* Any change to what ranks exchange raises this, even a change on the data path. */
 enum { WIRE_VERSION = 3 };
 
-/* ---- The handshake: challenge from the listener, hello from the dialer, the listener's proof.
- * A stranger learns nothing from it, since the listener proves itself last. ---- */
-
-#define AUTH_MAGIC 0x0a6d6d6f6362696cULL /* "libcomm\n" */
-
-struct challenge {
-    uint64_t magic, name, nonce;
-};
-
-enum purpose {
-    PURPOSE_JOIN,       /* a rank to the rendezvous */
-    PURPOSE_CALLBACK,   /* the rendezvous calls back */
-    PURPOSE_NEIGHBOUR,  /* to the rank 2^tag further on */
-    PURPOSE_RING,       /* to the next rank that has not left */
-    PURPOSE_PROBE,      /* to ask what a rank is doing; may end without a word */
-    PURPOSE_SOCKET,     /* for a transport */
-    PURPOSE_DESCRIPTOR, /* to fetch the descriptor offered under the tag */
-    PURPOSE_PING,       /* to see that a rank is there; it hangs up */
-    PURPOSE_CONSENSUS,  /* for one question of a shrink */
-    PURPOSE_STATUS,     /* from an observer, who proves a secret that is good for nothing else */
-};
-
-struct greeting {
-    uint32_t purpose;
-    int32_t rank;
-    uint64_t tag;
-};
-
-struct hello {
-    struct greeting greeting;
-    uint64_t nonce, mac;
-};
-
-enum auth_side { AUTH_CONNECTOR, AUTH_LISTENER };
-
-uint64_t auth_mac(struct auth_key key, enum auth_side side, const struct challenge *challenge,
-                  const struct hello *hello);
-
-static inline struct auth_key auth_observer_secret(struct auth_key secret) {
-    return auth_derive_key(secret, "status", sizeof "status");
-}
-
-/* ---- Messages ---- */
-
 enum message_type {
-    MESSAGE_JOIN,
-    MESSAGE_FAILURE,  /* notice: the communicator has failed */
-    MESSAGE_HOLD,     /* the verdict will come on this connection */
-    MESSAGE_CALLBACK, /* the verdict will come on a new one */
-    MESSAGE_START,    /* neighbours: all ranks have come */
-    MESSAGE_DATA,    /* of any length: one round's parts, a council's paper, or a status question or
-                          answer */
-    MESSAGE_LOSS,    /* notice: a rank is gone, but running operations may yet finish */
-    MESSAGE_QUERY,   /* status */
-    MESSAGE_ANSWER,  /* status */
-    MESSAGE_GOODBYE, /* status */
-    MESSAGE_CLAIM,
-    MESSAGE_RETRY,    /* the rendezvous has no meeting for this rank at present */
-    MESSAGE_LEFT_OUT, /* the sender has shrunk without this rank */
-    MESSAGE_CAUSE,
+    MESSAGE_JOIN,     /* A rank sends its join request to the rendezvous. */
+    MESSAGE_FAILURE,  /* A notice says that the communicator, or its init, has failed. */
+    MESSAGE_HOLD,     /* The result of the rendezvous will come on this connection. */
+    MESSAGE_CALLBACK, /* The result of the rendezvous will come on a new connection. */
+    MESSAGE_START,    /* All ranks have joined, and the neighbours' endpoints follow. */
+    MESSAGE_DATA,     /* Bytes of any length follow, for an all-gather, for Paxos or for status. */
+    MESSAGE_LOSS,     /* A notice says that a rank is lost. Running operations may yet finish. */
+    MESSAGE_QUERY,    /* A rank sends its progress report, and asks for the peer's. */
+    MESSAGE_ANSWER,   /* A rank answers a query with its progress report. */
+    MESSAGE_GOODBYE,  /* A rank leaves, and sends its last progress report. */
+    MESSAGE_CLAIM,    /* A rank claims the report of a stall. */
+    MESSAGE_RETRY,    /* The rendezvous has no session for this rank at present. */
+    MESSAGE_LEFT_OUT, /* The sender has shrunk the communicator without the receiver. */
+    MESSAGE_CAUSE,    /* A rank passes on the job's first cause of failure. */
     MESSAGE_TYPES
 };
 
@@ -93,55 +49,63 @@ struct frame_header {
 struct join_request {
     uint32_t version;
     int32_t rank, nranks;
-    int32_t result; /* if this is a failure, `text` says why, and the numbers may be wrong */
+    int32_t result; /* If this is a failure, `text` says why, and the numbers may be wrong. */
     uint64_t process;
-    int64_t patience_ms; /* what is left of the rank's timeout; zero for ever */
+    int64_t patience_ms; /* This much is left of the rank's timeout. Zero means for ever. */
     struct endpoint endpoint;
-    struct id_stamp stamp, caller;        /* these and the next two only under COMM_ID */
-    uint32_t origin, has_turn;            /* as its booking says */
-    char batch_job[BATCH_JOB_NAME_BYTES]; /* empty if unknown, or if COMM_SECRET is set */
+
+    /* These are set only under COMM_ID. The first four come from the rank's struct booking. */
+    struct id_stamp stamp, caller;
+    uint32_t origin, has_turn;
+    char batch_job[BATCH_JOB_NAME_BYTES]; /* This is empty if unknown, or with a COMM_SECRET. */
+
     char text[WIRE_TEXT_BYTES];
 };
 
-/* The result of a loss is COMM_ERROR_REMOTE if the rank has ended, COMM_ERROR_TIMEOUT if it is
- * silent, and COMM_ERROR_ABORTED if it has only revoked the communicator. */
+/* A failure or a loss. The result of a loss is COMM_ERROR_REMOTE if the rank has ended,
+ * COMM_ERROR_TIMEOUT if it is silent, and COMM_ERROR_ABORTED if it has revoked the communicator. */
 struct notice {
     int32_t result, rank;
     char text[WIRE_TEXT_BYTES];
 };
 
-struct progress_report {
-    struct journal_entry recent[PROGRESS_HISTORY]; /* the latest collective first */
-    struct journal_entry previous_latest; /* the latest that it heard of from `previous_rank` */
-    uint64_t waits[WAIT_KINDS];
-    uint32_t gathers; /* calls of bootstrap_all_gather begun */
-    int32_t previous_rank;
+/* The latest collective of `rank` that the sender has heard of. */
+struct relayed_progress {
+    struct journal_entry latest;
+    int64_t rank;
+    uint64_t padding;
 };
 
-/* "I will report this stall." Of the claims of one round, the lowest rank's holds. */
+struct progress_report {
+    struct journal_entry recent[PROGRESS_HISTORY]; /* The latest collective is first. */
+    struct relayed_progress previous;              /* This is of the rank before the sender. */
+    uint64_t waits[WAIT_KINDS];
+};
+
+/* A rank's announcement that it will report a stall. Within a round, the lowest rank's holds. */
 struct stall_claim {
     uint64_t round;
-    uint64_t sequence; /* of the stalled collective, or zero */
+    uint64_t sequence; /* This is the stalled collective's number, or zero for another wait. */
     int32_t rank;
     uint32_t is_timeout;
 };
 
 /* The first thing that went wrong in the job, in any communicator. */
 struct first_cause {
-    uint64_t identity;          /* of that communicator */
-    struct actor lost;          /* zeros, or the rank whose loss it is */
-    char text[WIRE_TEXT_BYTES]; /* with its legend */
+    uint64_t identity;          /* This names that communicator. */
+    struct actor lost;          /* This is all zeros unless the cause is the loss of a rank. */
+    char text[WIRE_TEXT_BYTES]; /* It ends with the legend that says who its ranks are. */
 };
 
 struct message {
     enum message_type type;
-    const char *body; /* in the buffer that was decoded */
+    const char *body; /* This points into the buffer that was decoded. */
     size_t bytes;
     union {
         struct join_request join;
         struct notice notice;
         struct endpoint neighbours[RANK_BITS];
-        struct progress_report status;
+        struct progress_report progress;
         struct stall_claim claim;
         struct first_cause cause;
     };
@@ -149,8 +113,11 @@ struct message {
 
 size_t wire_body_bytes(enum message_type type);
 
-/* Reads the message at the start of `input`: COMM_IN_PROGRESS if it is not whole yet, an error if
- * it is not valid. Texts come out terminated and printable. */
+/* Makes a notice with the pending message as its text. */
+struct notice wire_notice(comm_result_t result, int rank);
+
+/* Reads the message at the start of `input`. Returns COMM_IN_PROGRESS if it is not whole yet, and
+ * an error if it is not valid. Texts come out terminated and printable. */
 comm_result_t wire_decode(struct message *message, const char *input, size_t bytes);
 
 #endif

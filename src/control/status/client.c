@@ -16,8 +16,8 @@ struct status_route {
 struct status_request {
     struct status_request *next;
     struct status_process *process;
-    struct status_group *group;       /* NULL for a report */
-    const struct status_route *route; /* NULL for the unix socket */
+    struct status_group *group;       /* This is NULL in a request for a report. */
+    const struct status_route *route; /* This is NULL while the unix socket is used. */
     struct connection connection;
     int64_t end_ms;
 };
@@ -42,8 +42,9 @@ static int compare_members(const void *left, const void *right) {
     return by_process ? by_process : order_of(a->actor.seat, b->actor.seat);
 }
 
-/* Finds the like of `wanted`, or adds a copy of it and sets `*list` to that. Each struct begins
- * with its `next`, which `wanted` has as `*list`. */
+/* Finds the item that equals `wanted`, or adds a copy of `wanted` to the tree and makes that the
+ * head of `*list`. Each such struct begins with its `next`, which the caller has set to the old
+ * head. */
 static void *find_or_add(void **tree, void *list, const void *wanted, size_t bytes,
                          int (*compare)(const void *, const void *)) {
     void **found = tfind(wanted, tree, compare), *added = found ? NULL : malloc(bytes);
@@ -79,7 +80,7 @@ static void clean(char *text, size_t bytes) {
 
 static struct status_process *add_member(struct status_client *client, struct status_group *group,
                                          int rank, const struct actor *actor) {
-    struct status_rank *place = &group->places[rank];
+    struct status_rank *place = &group->ranks[rank];
     if (place->member) return place->member->process;
     struct status_member wanted = {client->members, *actor,
                                    .process = process_for(client, actor->process)};
@@ -89,8 +90,8 @@ static struct status_process *add_member(struct status_client *client, struct st
                                     compare_members);
     if (!place->member) return NULL;
     place->group = group;
-    place->next = place->member->places;
-    place->member->places = place;
+    place->next = place->member->ranks;
+    place->member->ranks = place;
     return wanted.process;
 }
 
@@ -103,17 +104,17 @@ static void take_rank(struct status_client *client, struct status_process *proce
                                   .source = process};
     struct status_group *group =
         find_or_add(&client->group_tree, &client->groups, &wanted, sizeof wanted, compare_groups);
-    if (group && !group->places && SYSTEM_ALLOCATE(group->places, group->nranks) != COMM_SUCCESS)
+    if (group && !group->ranks && SYSTEM_ALLOCATE(group->ranks, group->nranks) != COMM_SUCCESS)
         group->nranks = 0;
     if (!group || group->nranks != report->nranks ||
         !add_member(client, group, report->rank, &report->actor))
         return;
-    group->places[report->rank].report = report;
-    group->places[report->rank].links = links;
+    group->ranks[report->rank].report = report;
+    group->ranks[report->rank].links = links;
     if (client->asks_all) status_client_want_members(client, group);
 }
 
-/* These two take over `answer` if it is valid. */
+/* This function and take_member_list take over `answer` if it is valid. */
 static bool take_report(struct status_client *client, struct status_process *process, char *answer,
                         size_t bytes) {
     struct process_report *head = (struct process_report *)answer;
@@ -150,7 +151,7 @@ static bool take_member_list(struct status_client *client, struct status_group *
     const struct member_list_head *head = (const struct member_list_head *)answer;
     const struct member_list_entry *entries = (const struct member_list_entry *)(head + 1);
     if (bytes != sizeof *head + group->nranks * sizeof *entries) return false;
-    group->entries = answer;
+    group->member_list = answer;
     for (int rank = 0; rank < group->nranks; rank++) {
         struct status_process *process = add_member(client, group, rank, &entries[rank].actor);
         if (process && !process->report)
@@ -221,10 +222,11 @@ static void start(const struct status_client *client, struct status_request *req
     else
         connect_locally(request);
     uint64_t identity = request->group ? request->group->identity : 0;
-    connection_send_parts(&request->connection, &identity, sizeof identity, NULL, 0);
+    connection_send_data(&request->connection, &identity, sizeof identity, NULL, 0);
 }
 
-/* The process may have freed just that communicator. False if there is no other way to it. */
+/* A refusal may only mean that the process has freed that communicator. Returns false if there is
+ * no other route to the process. */
 static bool give_up_route(struct status_request *request) {
     struct status_process *process = request->process;
     struct status_route *first = process->routes;
@@ -246,7 +248,7 @@ static void take_answer(struct status_client *client, const struct status_reques
         free(answer);
 }
 
-/* False once it is over. */
+/* Returns false once the request is over. */
 static bool step(struct status_client *client, struct status_request *request,
                  const struct poller *poller, int64_t now_ms) {
     struct connection *connection = &request->connection;
@@ -310,6 +312,16 @@ void status_client_run(struct status_client *client) {
     poller_free(&poller);
 }
 
+void status_client_ask_ranks(struct status_client *client, struct status_group *group, int first,
+                             int count) {
+    status_client_want_members(client, group);
+    status_client_run(client);
+    for (int rank = first; rank < first + count; rank++)
+        if (group->ranks[rank].member)
+            status_client_want_process(client, group->ranks[rank].member->process);
+    status_client_run(client);
+}
+
 static void free_process(void *argument) {
     struct status_process *process = argument;
     for (struct status_route *route; (route = process->routes); free(route))
@@ -320,8 +332,8 @@ static void free_process(void *argument) {
 
 static void free_group(void *argument) {
     struct status_group *group = argument;
-    free(group->places);
-    free(group->entries);
+    free(group->ranks);
+    free(group->member_list);
     free(group);
 }
 

@@ -1,5 +1,7 @@
-/* What a process tells an observer. A question is 8 bytes: zero for the process's report, or a
- * communicator's identity for its register. Asking changes nothing. */
+/* The answers that a process's status server gives to a client.
+ *
+ * A request is 8 bytes. Zero asks for the process's report, and a communicator's identity asks for
+ * its member list. No request changes anything. */
 #ifndef COMM_CONTROL_STATUS_REPORT_H
 #define COMM_CONTROL_STATUS_REPORT_H
 
@@ -7,21 +9,22 @@
 #include <string.h>
 #include <sys/un.h>
 
-/* Of an abstract unix socket, which ends in the process's token and its id. */
+/* The name of the server's abstract unix socket is this, the process's token, a dash and its pid.
+ */
 #define REPORT_SOCKET_PREFIX "libcomm-status-"
 
 static inline socklen_t report_address_bytes(const struct sockaddr_un *address) {
     return sizeof address->sun_family + 1 + strlen(address->sun_path + 1);
 }
 
-/* One more kind of wait than the journal has. */
+/* Beside the journal's kinds of wait, a rank may wait in an all-gather of the control plane. */
 enum { WAIT_GATHER = WAIT_KINDS, REPORT_WAIT_KINDS };
 
-/* The start of a report. The ranks' own follow, and then those of their links in the same order. */
+/* The start of a report. The rank reports follow, and then their link reports in the same order. */
 struct process_report {
-    uint32_t version; /* WIRE_VERSION */
+    uint32_t version; /* This is WIRE_VERSION. */
     uint32_t rank_count, link_count, padding;
-    char cause[WIRE_TEXT_BYTES]; /* empty, or the first thing that has gone wrong in the job */
+    char cause[WIRE_TEXT_BYTES]; /* This is the first thing that went wrong in the job, if any. */
 };
 
 /* The process's rank in one communicator. */
@@ -31,34 +34,36 @@ struct rank_report {
     char label[LABEL_BYTES];
     int32_t rank, nranks;
     int32_t failure;
-    int32_t lost; /* NO_RANK, or the first rank to die or be cut off */
+    int32_t lost; /* This is the first rank that died or was cut off, or NO_RANK. */
     char failure_text[WIRE_TEXT_BYTES / 2];
 
     struct journal_entry latest;
-    uint64_t waits[REPORT_WAIT_KINDS]; /* as in the journal */
-    uint32_t gathers;
-    uint32_t is_held_up;   /* it has called a collective that has not started */
-    uint32_t gpu_permille; /* that its waiting kernels hold */
+    struct relayed_progress previous;  /* This is of the rank before, which may be stopped. */
+    uint64_t waits[REPORT_WAIT_KINDS]; /* These are packed as in the journal. */
+    uint32_t gathers;      /* The rank has begun this many all-gathers of the control plane. */
+    uint32_t is_held_up;   /* The rank has called a collective that has not started. */
+    uint32_t gpu_permille; /* Its waiting kernels hold this share of the GPU. */
     uint32_t link_count;
-    float latest_s, idle_s; /* since its latest collective started, and since any sign of work */
+    float latest_s; /* Its latest collective started this long ago. */
+    float idle_s;   /* It last showed any sign of work this long ago. */
 
-    /* Over the recent past. */
+    /* These cover the last `window_s` seconds. */
     float window_s, waited_s;
     uint32_t collectives, transfers;
-    uint32_t period; /* zero, or after how many collectives they repeat */
+    uint32_t period; /* The calls repeat after this many collectives. Zero if they do not. */
 };
 
-/* All links in one direction between two ranks, from the end that times them. */
+/* All links in one direction between two ranks, as reported by the end that times them. */
 struct link_report {
     int32_t peer, is_sending;
     char transport[16];
-    float bytes_s; /* over the recent past */
-    float speed;   /* in bytes a second while a long slot is on its way; zero if unknown */
+    float bytes_s; /* This is the average rate over the rank's window. */
+    float speed;   /* This is the rate while a long slot is on its way, or zero if unknown. */
 };
 
-/* The start of a register. An entry for each rank follows. */
+/* The start of a member list. An entry for each rank follows. */
 struct member_list_head {
-    struct auth_key secret; /* the observers' */
+    struct auth_key secret; /* This is the observers' secret. */
     uint64_t nranks;
 };
 

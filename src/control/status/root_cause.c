@@ -2,18 +2,18 @@
 #include "control/describe.h"
 
 enum {
-    LASTING_MS = 200,    /* a rank with shorter waits is at work */
-    FULL_PERMILLE = 750, /* beyond this, the room that is left may be in no one piece */
+    LASTING_MS = 200,    /* A rank whose waits are shorter than this counts as working. */
+    FULL_PERMILLE = 750, /* Beyond this share, the rest of a GPU may be too scattered to use. */
     MAX_HOPS_DESCRIBED = 4,
 };
 
-/* A breadth-first search, so the nearest of equal roots is named. */
+/* The search is breadth-first, so the nearest of several equal root causes is named. */
 struct search {
     struct status_client *client;
     struct status_member *last_queued;
     enum root_cause_kind root;
     struct status_member *member;
-    const struct status_rank *waiter; /* which waits for the culprit itself */
+    const struct status_rank *waiter; /* This rank waits directly for `member`. */
     int wait_kind;
 };
 
@@ -34,7 +34,7 @@ static struct operation latest_of(const struct rank_report *report) {
 
 static struct status_rank *awaited_by(const struct status_rank *place, int kind) {
     return &place->group
-                ->places[journal_wait_peer(place->report->waits[kind]) % place->group->nranks];
+                ->ranks[journal_wait_peer(place->report->waits[kind]) % place->group->nranks];
 }
 
 void root_cause_describe_wait(const struct status_rank *place, int kind, char *text, size_t bytes) {
@@ -55,7 +55,7 @@ static bool lasts(const struct status_rank *place, int kind) {
 }
 
 static bool waits_at_all(const struct status_member *member) {
-    for (const struct status_rank *place = member->places; place; place = place->next)
+    for (const struct status_rank *place = member->ranks; place; place = place->next)
         for (int kind = 0; kind < REPORT_WAIT_KINDS; kind++)
             if (lasts(place, kind)) return true;
     return false;
@@ -92,33 +92,30 @@ static void follow(struct search *search, const struct status_rank *waiter, int 
     }
 }
 
-static void ask(struct status_client *client, struct status_group *group, struct status_rank *first,
-                int count) {
-    status_client_want_members(client, group);
-    status_client_run(client);
-    for (struct status_rank *place = first; place < first + count; place++)
-        if (place->member) status_client_want_process(client, place->member->process);
-    status_client_run(client);
+bool root_cause_is_behind(const struct rank_report *report, const struct rank_report *waiter,
+                          int kind) {
+    return kind == WAIT_GATHER ? report->gathers < waiter->gathers
+                               : latest_of(report).sequence < latest_of(waiter).sequence;
 }
 
-static bool is_missing(const struct status_rank *place, const struct rank_report *waiting,
+static bool is_missing(const struct status_rank *place, const struct rank_report *waiter,
                        int kind) {
-    if (!place->report) return place->member;
-    return kind == WAIT_GATHER ? place->report->gathers < waiting->gathers
-                               : latest_of(place->report).sequence < latest_of(waiting).sequence;
+    return place->report ? root_cause_is_behind(place->report, waiter, kind)
+                         : place->member != NULL;
 }
 
-/* All who wait in one collective miss the same ranks, so only the first follows more than one. */
+/* All ranks that wait in one collective miss the same ranks, so only the first of them follows more
+ * than one. */
 static void follow_collective(struct search *search, const struct status_rank *waiter, int kind) {
     struct status_group *group = waiter->group;
     uint64_t wait = kind == WAIT_GATHER ? ~0ULL : latest_of(waiter->report).sequence;
     bool is_first = group->followed_wait != wait, misses_any = false;
     group->followed_wait = wait;
-    if (is_first) ask(search->client, group, group->places, group->nranks);
+    if (is_first) status_client_ask_ranks(search->client, group, 0, group->nranks);
     for (int rank = 0; rank < group->nranks && (is_first || !misses_any); rank++) {
-        if (!is_missing(&group->places[rank], waiter->report, kind)) continue;
+        if (!is_missing(&group->ranks[rank], waiter->report, kind)) continue;
         misses_any = true;
-        follow(search, waiter, kind, group->places[rank].member);
+        follow(search, waiter, kind, group->ranks[rank].member);
     }
     if (!misses_any) propose(search, ROOT_STUCK, waiter->member, waiter, kind);
 }
@@ -126,7 +123,7 @@ static void follow_collective(struct search *search, const struct status_rank *w
 static void follow_transfer(struct search *search, const struct status_rank *waiter, int kind) {
     struct status_rank *peer = awaited_by(waiter, kind);
     int opposite = kind == WAIT_SEND ? WAIT_RECEIVE : WAIT_SEND;
-    ask(search->client, waiter->group, peer, 1);
+    status_client_ask_ranks(search->client, waiter->group, peer - waiter->group->ranks, 1);
     if (lasts(peer, opposite) && awaited_by(peer, opposite) == waiter)
         propose(search, ROOT_STUCK, waiter->member, waiter, kind);
     else if (peer->member)
@@ -141,16 +138,16 @@ static void follow_waits(struct search *search, const struct status_rank *place)
 }
 
 static bool is_held_up(const struct status_member *member, const struct status_group *group) {
-    for (const struct status_rank *place = member->places; place; place = place->next)
+    for (const struct status_rank *place = member->ranks; place; place = place->next)
         if (place->group == group && place->report && place->report->is_held_up) return true;
     return false;
 }
 
-/* How much of a member's GPU the waiting kernels of all who share it hold, as far as its own
- * communicators show them. */
+/* The share of a member's GPU that is held by waiting kernels, of any rank that the member's own
+ * communicators show to be on that GPU. */
 static unsigned count_held_permille(struct status_client *client,
                                     const struct status_member *member) {
-    for (const struct status_rank *place = member->places; place; place = place->next)
+    for (const struct status_rank *place = member->ranks; place; place = place->next)
         status_client_want_members(client, place->group);
     status_client_run(client);
     for (const struct status_member *other = client->members; other; other = other->next)
@@ -159,13 +156,13 @@ static unsigned count_held_permille(struct status_client *client,
     status_client_run(client);
     unsigned permille = 0;
     for (const struct status_member *other = client->members; other; other = other->next)
-        for (const struct status_rank *place = other->places; place; place = place->next)
+        for (const struct status_rank *place = other->ranks; place; place = place->next)
             if (place->report && other->actor.gpu == member->actor.gpu)
                 permille += place->report->gpu_permille;
     return permille;
 }
 
-/* With no other root, everyone who was reached waits for one who waits. */
+/* If there is no other root cause, every rank that was reached waits for another that waits. */
 static void describe_deadlock(struct root_cause *cause, struct status_member *member) {
     for (; member && !member->is_on_path; member = member->blocker) member->is_on_path = true;
     if (!member) return;
@@ -213,7 +210,7 @@ void root_cause_find(struct root_cause *cause, struct status_client *client,
     follow_waits(&search, start);
     for (const struct status_member *member = start->member->queued; member;
          member = member->queued)
-        for (const struct status_rank *place = member->places; place; place = place->next)
+        for (const struct status_rank *place = member->ranks; place; place = place->next)
             follow_waits(&search, place);
     bool may_lack_room = search.root == ROOT_ABSENT || search.root == ROOT_STUCK;
     if (may_lack_room && search.member->actor.gpu &&

@@ -1,43 +1,46 @@
-/* Answers observers for all communicators of the process, on the control thread. They come by any
- * communicator's listener, or as the process's own user by a unix socket. */
+#include "control/status/server.h"
 #include "base/system.h"
-#include "control/control.h"
+#include "control/status/report.h"
 #include <stdio.h>
 #include <string.h>
 #include <unistd.h>
 
-enum { MOST_VISITS = 64, VISIT_MS = 5000, PAUSE_MS = 100 };
+enum { MAX_CLIENTS = 64, CLIENT_MS = 5000, PAUSE_MS = 100 };
 
-struct visit {
-    struct visit *next;
+struct client {
+    struct client *next;
     struct connection connection;
     int64_t end_ms;
 };
 
 static struct {
-    pthread_mutex_t lock; /* for `users`, and so to open and close it */
-    int users;
+    /* This is held to add or remove a source, and so to start or stop the server. */
+    pthread_mutex_t life_lock;
+    /* This guards the list against the control thread, which must never wait for `life_lock`. */
+    pthread_mutex_t sources_lock;
+    struct status_source *sources;
     struct loop_member member;
     int socket;
     int64_t paused_until_ms;
-    struct visit *visits;
-    int visit_count;
-} desk = {.lock = PTHREAD_MUTEX_INITIALIZER};
+    struct client *clients;
+    int client_count;
+} server = {.life_lock = PTHREAD_MUTEX_INITIALIZER, .sources_lock = PTHREAD_MUTEX_INITIALIZER};
 
-static bool is_introduced(const struct bootstrap *peers) {
-    return !peers->has_ended && roster_actor(peers->owner.failure->roster, peers->rank);
+/* A communicator is shown from when init has filled in its roster until the rank has left it. */
+static bool is_shown(const struct context *context) {
+    return !context->has_ended && roster_actor(context->failure->roster, context->rank);
 }
 
 static comm_result_t write_report(struct buffer *answer, struct buffer *links) {
     struct process_report head = {.version = WIRE_VERSION};
-    snprintf(head.cause, sizeof head.cause, "%s", causes_text());
+    snprintf(head.cause, sizeof head.cause, "%s", first_cause_text());
     COMM_TRY(buffer_append(answer, &head, sizeof head));
     comm_result_t result = COMM_SUCCESS;
-    for (struct bootstrap *peers = control_next_in_process(&desk.member, NULL);
-         peers && result == COMM_SUCCESS; peers = control_next_in_process(&desk.member, peers)) {
-        pthread_mutex_lock(&peers->lock);
-        if (is_introduced(peers)) result = ledger_report(peers, answer, links);
-        pthread_mutex_unlock(&peers->lock);
+    for (const struct status_source *source = server.sources; source && result == COMM_SUCCESS;
+         source = source->next) {
+        pthread_mutex_lock(&source->context->lock);
+        if (is_shown(source->context)) result = stats_report(source->stats, answer, links);
+        pthread_mutex_unlock(&source->context->lock);
     }
     head.rank_count = (buffer_size(answer) - sizeof head) / sizeof(struct rank_report);
     head.link_count = buffer_size(links) / sizeof(struct link_report);
@@ -45,132 +48,150 @@ static comm_result_t write_report(struct buffer *answer, struct buffer *links) {
     return result;
 }
 
-/* It stays empty if the communicator has gone. What it reads never changes after init. */
+/* The answer stays empty if the communicator has gone. The list never changes after init, so this
+ * does not take the communicator's lock. */
 static comm_result_t write_member_list(struct buffer *answer, uint64_t identity) {
-    const struct bootstrap *peers = control_next_in_process(&desk.member, NULL);
-    while (peers && !(is_introduced(peers) && peers->owner.failure->roster->identity == identity))
-        peers = control_next_in_process(&desk.member, peers);
-    if (!peers) return COMM_SUCCESS;
-    struct member_list_head head = {auth_observer_secret(peers->secret), peers->nranks};
+    const struct status_source *source = server.sources;
+    while (source &&
+           !(is_shown(source->context) && source->context->failure->roster->identity == identity))
+        source = source->next;
+    if (!source) return COMM_SUCCESS;
+    const struct context *context = source->context;
+    struct member_list_head head = {auth_observer_secret(context->secret), context->nranks};
     COMM_TRY(buffer_append(answer, &head, sizeof head));
-    for (int rank = 0; rank < peers->nranks; rank++) {
-        struct member_list_entry entry = {*roster_actor(peers->owner.failure->roster, rank),
-                                          peers->endpoints[rank]};
+    for (int rank = 0; rank < context->nranks; rank++) {
+        struct member_list_entry entry = {*roster_actor(context->failure->roster, rank),
+                                          source->book->endpoints[rank]};
         COMM_TRY(buffer_append(answer, &entry, sizeof entry));
     }
     return COMM_SUCCESS;
 }
 
-static comm_result_t answer(struct visit *visit, const struct message *question) {
+static comm_result_t answer(struct client *client, const struct message *request) {
     uint64_t identity;
-    if (question->type != MESSAGE_DATA || question->bytes != sizeof identity ||
-        buffer_size(&visit->connection.output))
+    if (request->type != MESSAGE_DATA || request->bytes != sizeof identity ||
+        buffer_size(&client->connection.output))
         return COMM_ERROR_REMOTE;
-    memcpy(&identity, question->body, sizeof identity);
+    memcpy(&identity, request->body, sizeof identity);
     struct buffer first = {0}, second = {0};
+    pthread_mutex_lock(&server.sources_lock);
     comm_result_t result =
         identity ? write_member_list(&first, identity) : write_report(&first, &second);
+    pthread_mutex_unlock(&server.sources_lock);
     if (result == COMM_SUCCESS)
-        connection_send_parts(&visit->connection, first.bytes, first.end, second.bytes, second.end);
+        connection_send_data(&client->connection, first.bytes, first.end, second.bytes, second.end);
     buffer_free(&first);
     buffer_free(&second);
     return result;
 }
 
-/* With no room it hangs up, and the observer comes again. */
-void desk_admit(int socket) {
-    struct visit *visit = NULL;
-    if (desk.visit_count >= socket_budget(16, MOST_VISITS) ||
-        SYSTEM_ALLOCATE(visit, 1) != COMM_SUCCESS) {
+/* If there is no room this closes the socket, and the client tries again. */
+void status_server_accept(int socket) {
+    struct client *client = NULL;
+    if (server.client_count >= socket_budget(16, MAX_CLIENTS) ||
+        SYSTEM_ALLOCATE(client, 1) != COMM_SUCCESS) {
         socket_close(&socket);
         return;
     }
-    *visit = (struct visit){desk.visits, .end_ms = system_now_ms() + VISIT_MS};
-    connection_adopt(&visit->connection, socket);
-    desk.visits = visit;
-    desk.visit_count++;
-    loop_wake(&desk.member);
+    *client = (struct client){server.clients, .end_ms = system_now_ms() + CLIENT_MS};
+    connection_adopt(&client->connection, socket);
+    server.clients = client;
+    server.client_count++;
+    loop_wake(&server.member);
 }
 
-static void end_visit(struct visit **place) {
-    struct visit *visit = *place;
-    *place = visit->next;
-    desk.visit_count--;
-    connection_close(&visit->connection);
-    free(visit);
+static void remove_client(struct client **place) {
+    struct client *client = *place;
+    *place = client->next;
+    server.client_count--;
+    connection_close(&client->connection);
+    free(client);
 }
 
-static void accept_visitor(int64_t now_ms) {
-    int socket = socket_accept(desk.socket);
+static void accept_local_client(int64_t now_ms) {
+    int socket = socket_accept(server.socket);
     if (socket < 0)
-        desk.paused_until_ms = now_ms + PAUSE_MS;
+        server.paused_until_ms = now_ms + PAUSE_MS;
     else if (socket_is_own_users(socket))
-        desk_admit(socket);
+        status_server_accept(socket);
     else
         socket_close(&socket);
 }
 
 static void step(void *unused) {
     (void)unused;
-    struct poller *poller = &desk.member.poller;
+    struct poller *poller = &server.member.poller;
     int64_t now_ms = system_now_ms();
-    if (desk.socket >= 0 && poller_is_ready(poller, desk.socket)) accept_visitor(now_ms);
-    for (struct visit **place = &desk.visits, *visit; (visit = *place);) {
-        struct message question;
-        bool goes_on = now_ms < visit->end_ms;
-        while (goes_on && connection_receive(&visit->connection, poller, &question))
-            goes_on = answer(visit, &question) == COMM_SUCCESS;
-        if (goes_on && visit->connection.state == CONNECTION_OPEN)
-            place = &visit->next;
+    if (server.socket >= 0 && poller_is_ready(poller, server.socket)) accept_local_client(now_ms);
+    for (struct client **place = &server.clients, *client; (client = *place);) {
+        struct message request;
+        bool goes_on = now_ms < client->end_ms;
+        while (goes_on && connection_receive(&client->connection, poller, &request))
+            goes_on = answer(client, &request) == COMM_SUCCESS;
+        if (goes_on && client->connection.state == CONNECTION_OPEN)
+            place = &client->next;
         else
-            end_visit(place);
+            remove_client(place);
     }
-    poller_watch(poller, now_ms < desk.paused_until_ms ? -1 : desk.socket, POLLIN);
-    if (now_ms < desk.paused_until_ms) poller_wake_at(poller, desk.paused_until_ms);
-    for (const struct visit *visit = desk.visits; visit; visit = visit->next) {
-        connection_watch(&visit->connection, poller);
-        poller_wake_at(poller, visit->end_ms);
+    poller_watch(poller, now_ms < server.paused_until_ms ? -1 : server.socket, POLLIN);
+    if (now_ms < server.paused_until_ms) poller_wake_at(poller, server.paused_until_ms);
+    for (const struct client *client = server.clients; client; client = client->next) {
+        connection_watch(&client->connection, poller);
+        poller_wake_at(poller, client->end_ms);
     }
 }
 
 /* A forked child has neither the thread nor the sockets. */
-static void forget_in_child(void) { desk = (__typeof__(desk)){.lock = PTHREAD_MUTEX_INITIALIZER}; }
+static void forget_in_child(void) {
+    server = (__typeof__(server)){.life_lock = PTHREAD_MUTEX_INITIALIZER,
+                                  .sources_lock = PTHREAD_MUTEX_INITIALIZER};
+}
 
 __attribute__((constructor)) static void watch_forks(void) {
     pthread_atfork(NULL, NULL, forget_in_child);
 }
 
-/* Without the socket, observers can still come by way of another process. */
-static comm_result_t open_desk(void) {
+/* If the unix socket cannot be opened, clients can still come by way of another process. */
+static comm_result_t start(void) {
     struct sockaddr_un address = {.sun_family = AF_UNIX};
     snprintf(address.sun_path + 1, sizeof address.sun_path - 1, REPORT_SOCKET_PREFIX "%llx-%d",
              (unsigned long long)system_process_token(), getpid());
-    desk.socket = socket_open(AF_UNIX);
-    if (desk.socket >= 0 &&
-        (bind(desk.socket, (struct sockaddr *)&address, report_address_bytes(&address)) ||
-         listen(desk.socket, MOST_VISITS)))
-        socket_close(&desk.socket);
-    desk.member = (struct loop_member){.step = step};
-    comm_result_t result = loop_join(&desk.member, LOOP_CONTROL);
-    if (result != COMM_SUCCESS) socket_close(&desk.socket);
+    server.socket = socket_open(AF_UNIX);
+    if (server.socket >= 0 &&
+        (bind(server.socket, (struct sockaddr *)&address, report_address_bytes(&address)) ||
+         listen(server.socket, MAX_CLIENTS)))
+        socket_close(&server.socket);
+    server.member = (struct loop_member){.step = step};
+    comm_result_t result = loop_join(&server.member, LOOP_CONTROL);
+    if (result != COMM_SUCCESS) socket_close(&server.socket);
     return result;
 }
 
-comm_result_t desk_acquire(void) {
-    pthread_mutex_lock(&desk.lock);
-    comm_result_t result = desk.users > 0 ? COMM_SUCCESS : open_desk();
-    desk.users += result == COMM_SUCCESS;
-    pthread_mutex_unlock(&desk.lock);
-    return result;
-}
-
-void desk_release(void) {
-    pthread_mutex_lock(&desk.lock);
-    if (--desk.users == 0) {
-        loop_leave(&desk.member);
-        while (desk.visits) end_visit(&desk.visits);
-        socket_close(&desk.socket);
-        poller_free(&desk.member.poller);
+comm_result_t status_server_add(struct status_source *source) {
+    pthread_mutex_lock(&server.life_lock);
+    comm_result_t result = server.sources ? COMM_SUCCESS : start();
+    if (result == COMM_SUCCESS) {
+        pthread_mutex_lock(&server.sources_lock);
+        source->next = server.sources;
+        server.sources = source;
+        pthread_mutex_unlock(&server.sources_lock);
     }
-    pthread_mutex_unlock(&desk.lock);
+    pthread_mutex_unlock(&server.life_lock);
+    return result;
+}
+
+void status_server_remove(struct status_source *source) {
+    pthread_mutex_lock(&server.life_lock);
+    pthread_mutex_lock(&server.sources_lock);
+    struct status_source **place = &server.sources;
+    while (*place != source) place = &(*place)->next;
+    *place = source->next;
+    pthread_mutex_unlock(&server.sources_lock);
+    if (!server.sources) {
+        loop_leave(&server.member);
+        while (server.clients) remove_client(&server.clients);
+        socket_close(&server.socket);
+        poller_free(&server.member.poller);
+    }
+    pthread_mutex_unlock(&server.life_lock);
 }

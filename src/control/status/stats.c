@@ -1,70 +1,101 @@
-/* Keeps a rank's recent past, and makes its report. */
+#include "control/status/stats.h"
 #include "base/system.h"
 #include "base/text.h"
-#include "control/control.h"
+#include "control/status/report.h"
 #include <stdio.h>
 #include <string.h>
 #include <sys/param.h>
 
-enum { SHORTEST_TALLY_MS = 200, LONGEST_TALLY_MS = 30000 };
+enum { SHORTEST_SNAPSHOT_MS = 200, LONGEST_SNAPSHOT_MS = 30000 };
 
-/* The journal's count wraps, and a GPU's stores to it may pass each other. */
-static struct tally tally_now(struct bootstrap *peers, int64_t now_ms) {
-    const struct journal *journal = peers->owner.journal;
-    struct ledger *ledger = &peers->ledger;
-    int32_t added_us = (int32_t)(journal_load(&journal->waited_us) - ledger->seen.waited_us);
-    struct tally tally = {now_ms, ledger->seen.waited_us + MAX(added_us, 0),
-                          peers->watchdog.latest.sequence,
-                          journal_load(&journal->transfers_called)};
-    if (tally.collectives != ledger->seen.collectives) ledger->started_ms = now_ms;
-    if (ledger->started_ms == now_ms || added_us > 0 || tally.transfers != ledger->seen.transfers)
-        ledger->active_ms = now_ms;
-    return ledger->seen = tally;
+/* The rank's counts since init, as they were at one time. */
+struct snapshot {
+    int64_t ms;
+    uint64_t waited_us, collectives, transfers;
+};
+
+struct stats {
+    struct context *context;
+    struct progress *progress;
+    const struct gather *gather;
+    const struct losses *losses;
+    struct snapshot seen;         /* These are the counts at the latest tick. */
+    struct snapshot snapshots[2]; /* These are earlier counts. The first begins the window. */
+    int64_t opened_ms;            /* The first tick was at this time. */
+    int64_t started_ms;           /* The latest collective was first seen at this time. */
+    int64_t active_ms;            /* The rank last showed any sign of work at this time. */
+    struct meter *meters;         /* This lists all meters. */
+    struct meter **meter_of_rank;
+};
+
+comm_result_t stats_create(struct stats **created, struct context *context,
+                           struct progress *progress, const struct gather *gather,
+                           const struct losses *losses) {
+    COMM_TRY(SYSTEM_ALLOCATE(*created, 1));
+    **created = (struct stats){context, progress, gather, .losses = losses};
+    return SYSTEM_ALLOCATE((*created)->meter_of_rank, context->nranks);
 }
 
-/* Tallies grow further apart, so the window leaves the start of the job behind, and in the end
- * covers 30 to 60 s. */
-void ledger_tick(struct bootstrap *peers, int64_t now_ms) {
-    struct ledger *ledger = &peers->ledger;
-    struct tally tally = tally_now(peers, now_ms);
-    if (!ledger->opened_ms) {
-        ledger->opened_ms = ledger->active_ms = now_ms;
-        ledger->tallies[0] = ledger->tallies[1] = tally;
+void stats_free(struct stats *stats) {
+    if (!stats) return;
+    for (struct meter *meter; (meter = stats->meters); free(meter)) stats->meters = meter->next;
+    free(stats->meter_of_rank);
+    free(stats);
+}
+
+/* The journal's count of waiting time wraps around, and a GPU's stores to it may pass each other.
+ */
+static struct snapshot take_snapshot(struct stats *stats, int64_t now_ms) {
+    const struct journal *journal = stats->context->journal;
+    int32_t added_us = (int32_t)(journal_load(&journal->waited_us) - stats->seen.waited_us);
+    struct snapshot snapshot = {now_ms, stats->seen.waited_us + MAX(added_us, 0),
+                                progress_latest(stats->progress)->sequence,
+                                journal_load(&journal->transfers_called)};
+    if (snapshot.collectives != stats->seen.collectives) stats->started_ms = now_ms;
+    if (stats->started_ms == now_ms || added_us > 0 || snapshot.transfers != stats->seen.transfers)
+        stats->active_ms = now_ms;
+    return stats->seen = snapshot;
+}
+
+/* Snapshots are taken further and further apart. So the window soon leaves the start of the job
+ * behind, and in the end covers 30 to 60 s. */
+void stats_tick(struct stats *stats, int64_t now_ms) {
+    struct snapshot snapshot = take_snapshot(stats, now_ms);
+    if (!stats->opened_ms) {
+        stats->opened_ms = stats->active_ms = now_ms;
+        stats->snapshots[0] = stats->snapshots[1] = snapshot;
     }
-    int64_t interval_ms = MAX((now_ms - ledger->opened_ms) / 2, SHORTEST_TALLY_MS);
-    if (now_ms < ledger->tallies[1].ms + MIN(interval_ms, LONGEST_TALLY_MS)) return;
-    ledger->tallies[0] = ledger->tallies[1];
-    ledger->tallies[1] = tally;
-    for (struct meter *meter = ledger->meters; meter; meter = meter->next) {
+    int64_t interval_ms = MAX((now_ms - stats->opened_ms) / 2, SHORTEST_SNAPSHOT_MS);
+    if (now_ms < stats->snapshots[1].ms + MIN(interval_ms, LONGEST_SNAPSHOT_MS)) return;
+    stats->snapshots[0] = stats->snapshots[1];
+    stats->snapshots[1] = snapshot;
+    for (struct meter *meter = stats->meters; meter; meter = meter->next) {
         meter->snapshot_bytes[0] = meter->snapshot_bytes[1];
         meter->snapshot_bytes[1] = meter->bytes;
     }
 }
 
-struct meter *bootstrap_find_meter(struct bootstrap *peers, int peer, bool is_sending,
-                                   const char *transport) {
-    pthread_mutex_lock(&peers->lock);
-    struct meter **place = &peers->approaches[peer].meter;
+struct meter *stats_find_meter(struct stats *stats, int peer, bool is_sending,
+                               const char *transport) {
+    pthread_mutex_lock(&stats->context->lock);
+    struct meter **place = &stats->meter_of_rank[peer];
     if (!*place && SYSTEM_ALLOCATE(*place, 1) == COMM_SUCCESS) {
-        **place =
-            (struct meter){.next = peers->ledger.meters, .peer = peer, .is_sending = is_sending};
+        **place = (struct meter){.next = stats->meters, .peer = peer, .is_sending = is_sending};
         snprintf((*place)->transport, sizeof(*place)->transport, "%s", transport);
-        peers->ledger.meters = *place;
+        stats->meters = *place;
     }
     struct meter *meter = *place;
-    pthread_mutex_unlock(&peers->lock);
+    pthread_mutex_unlock(&stats->context->lock);
     return meter;
-}
-
-void ledger_free(struct bootstrap *peers) {
-    for (struct meter *meter; (meter = peers->ledger.meters); free(meter))
-        peers->ledger.meters = meter->next;
 }
 
 /* A training loop makes the same calls in every step. */
 static uint32_t find_period(const struct journal *journal, uint64_t latest) {
     uint64_t signatures[JOURNAL_DEPTH];
-    uint32_t count = MIN(latest / 2, JOURNAL_DEPTH - JOURNAL_DEPTH / 8); /* the rest may be newer */
+    uint32_t count = MIN(
+        latest / 2,
+        JOURNAL_DEPTH -
+            JOURNAL_DEPTH / 8); /* The oldest entries of the journal may have been overwritten. */
     for (uint32_t age = 0; age < count; age++)
         signatures[age] = journal_load(&journal->started[(latest - age) % JOURNAL_DEPTH].signature)
                           << 5;
@@ -74,23 +105,23 @@ static uint32_t find_period(const struct journal *journal, uint64_t latest) {
     return 0;
 }
 
-static void report_waits(const struct bootstrap *peers, struct rank_report *report,
-                         int64_t now_ms) {
-    const struct journal *journal = peers->owner.journal;
+static void report_waits(const struct stats *stats, struct rank_report *report, int64_t now_ms) {
+    const struct journal *journal = stats->context->journal;
     uint64_t longest_ms = 0;
     for (int kind = 0; kind < WAIT_KINDS; kind++) {
         report->waits[kind] = journal_load(&journal->waits[kind]);
         longest_ms = MAX(longest_ms, journal_wait_ms(report->waits[kind]));
     }
-    /* A GPU adds a wait when it ends. */
+    /* A GPU adds a wait to its count only when the wait ends. */
     if (report->actor.gpu) report->waited_s += (float)longest_ms / 1000;
     if (report->waits[WAIT_COLLECTIVE])
         report->gpu_permille = journal_load(&journal->gpu_permille[0]);
     if (report->waits[WAIT_SEND] || report->waits[WAIT_RECEIVE])
         report->gpu_permille += journal_load(&journal->gpu_permille[1]);
-    if (peers->gather.is_running && peers->gather.level < peers->levels)
-        report->waits[WAIT_GATHER] = journal_pack_wait(peers->ahead[peers->gather.level]->peer,
-                                                       now_ms - peers->gather.started_ms);
+    int awaited = gather_awaited_rank(stats->gather);
+    if (awaited != NO_RANK)
+        report->waits[WAIT_GATHER] =
+            journal_pack_wait(awaited, now_ms - gather_started_ms(stats->gather));
 }
 
 static int compare_floats(const void *left, const void *right) {
@@ -110,39 +141,38 @@ static comm_result_t report_link(const struct meter *meter, float window_s, stru
     return buffer_append(links, &link, sizeof link);
 }
 
-comm_result_t ledger_report(struct bootstrap *peers, struct buffer *ranks, struct buffer *links) {
-    const struct failure *failure = peers->owner.failure;
-    const struct ledger *ledger = &peers->ledger;
-    const struct operation *latest = &peers->watchdog.latest;
+comm_result_t stats_report(struct stats *stats, struct buffer *ranks, struct buffer *links) {
+    const struct failure *failure = stats->context->failure;
+    const struct operation *latest = progress_refresh(stats->progress);
     int64_t now_ms = system_now_ms();
-    uint64_t called = journal_load(&peers->owner.journal->collectives_called);
-    watchdog_find_latest(peers);
-    ledger_tick(peers, now_ms);
-    const struct tally *now = &ledger->seen, *then = ledger->tallies;
-    bool has_lost = peers->loss.result && peers->loss.result != COMM_ERROR_ABORTED;
+    uint64_t called = journal_load(&stats->context->journal->collectives_called);
+    stats_tick(stats, now_ms);
+    const struct snapshot *now = &stats->seen, *then = stats->snapshots;
+    const struct notice *loss = losses_first(stats->losses);
+    bool has_lost = loss && loss->result != COMM_ERROR_ABORTED;
     struct rank_report report = {.identity = failure->roster->identity,
-                                 .actor = *roster_actor(failure->roster, peers->rank),
-                                 .rank = peers->rank,
-                                 .nranks = peers->nranks,
+                                 .actor = *roster_actor(failure->roster, stats->context->rank),
+                                 .rank = stats->context->rank,
+                                 .nranks = stats->context->nranks,
                                  .failure = failure_result(failure),
-                                 .lost = has_lost ? peers->loss.rank : NO_RANK,
+                                 .lost = has_lost ? loss->rank : NO_RANK,
                                  .latest = journal_pack_operation(latest),
-                                 .gathers = peers->gather.count,
+                                 .previous = progress_of_previous(stats->progress),
+                                 .gathers = gather_count(stats->gather),
                                  .is_held_up = called > latest->sequence,
-                                 .latest_s = (float)(now_ms - ledger->started_ms) / 1000,
-                                 .idle_s = (float)(now_ms - ledger->active_ms) / 1000,
+                                 .latest_s = (float)(now_ms - stats->started_ms) / 1000,
+                                 .idle_s = (float)(now_ms - stats->active_ms) / 1000,
                                  .window_s = (float)MAX(now_ms - then->ms, 1) / 1000,
                                  .waited_s = (float)(now->waited_us - then->waited_us) / 1e6F,
                                  .collectives = now->collectives - then->collectives,
                                  .transfers = now->transfers - then->transfers,
-                                 .period = find_period(peers->owner.journal, latest->sequence)};
+                                 .period = find_period(stats->context->journal, latest->sequence)};
     memcpy(report.label, failure->roster->label, sizeof report.label);
     if (report.failure)
         text_append_printable(report.failure_text, sizeof report.failure_text, failure->message);
     else
-        report_waits(peers, &report, now_ms);
-    for (const struct meter *meter = ledger->meters; meter;
-         meter = meter->next, report.link_count++)
+        report_waits(stats, &report, now_ms);
+    for (const struct meter *meter = stats->meters; meter; meter = meter->next, report.link_count++)
         COMM_TRY(report_link(meter, report.window_s, links));
     return buffer_append(ranks, &report, sizeof report);
 }

@@ -1,212 +1,176 @@
-/* Reads the journal, compares it with other ranks', and fails operations that cannot end well. */
+#include "control/status/watchdog.h"
 #include "base/system.h"
-#include "control/control.h"
 #include "control/describe.h"
 #include <sys/param.h>
 
 enum {
-    COMPARE_MS = 400,   /* how often a busy rank shows its history to the next */
-    SUSPICION_MS = 300, /* a wait this long is looked into */
-    PROBE_MS = 2000,    /* a probe is kept this long after the wait that it was for */
-    HOPELESS_TICKS = 8,
-    IN_FLIGHT_MS =
-        15000, /* data that a plug-in has taken from a rank may outlast it by an outage */
+    COMPARE_MS = 400,   /* A busy rank sends its latest collectives to the next rank this often. */
+    SUSPICION_MS = 300, /* A wait that lasts this long is looked into. */
+    PROBE_MS = 2000,    /* A probe is kept for this long after it was last needed. */
+    HOPELESS_TICKS = 8, /* A wait for a rank that has left fails after this many ticks. */
+    /* Data that a plug-in has taken from a rank may arrive a whole outage after that rank left. */
+    IN_FLIGHT_MS = 15000,
 };
 
-static bool unpack(struct journal_entry entry, struct operation *operation) {
-    return journal_unpack_entry(entry, operation) && operation->sequence;
+/* What the watchdog remembers of one kind of wait. */
+struct wait_history {
+    uint64_t word;      /* The journal held this at the last tick. */
+    int64_t began_ms;   /* The wait began at this time, by the control thread's clock. */
+    int hopeless_ticks; /* The engine has waited for a rank that has left in this many ticks. */
+};
+
+struct watchdog {
+    struct watchdog_inputs uses;
+    struct wait_history waits[WAIT_KINDS];
+    int64_t compared_ms, fault_seen_ms, busy_ms;
+    bool expects_trailing_data; /* A rank may leave before all that it has sent has arrived. */
+};
+
+comm_result_t watchdog_create(struct watchdog **created, struct watchdog_inputs inputs) {
+    COMM_TRY(SYSTEM_ALLOCATE(*created, 1));
+    (*created)->uses = inputs;
+    return COMM_SUCCESS;
 }
 
-static bool find_own(const struct bootstrap *peers, uint64_t sequence, struct operation *own) {
-    return unpack(journal_load_entry(&peers->owner.journal->started[sequence % JOURNAL_DEPTH]),
-                  own) &&
-           own->sequence == sequence;
+void watchdog_free(struct watchdog *watchdog) { free(watchdog); }
+
+int64_t watchdog_busy_ms(const struct watchdog *watchdog) { return watchdog->busy_ms; }
+
+void watchdog_expect_trailing_data(struct watchdog *watchdog) {
+    pthread_mutex_lock(&watchdog->uses.context->lock);
+    watchdog->expects_trailing_data = true;
+    pthread_mutex_unlock(&watchdog->uses.context->lock);
 }
 
-void watchdog_find_latest(struct bootstrap *peers) {
-    struct operation latest = journal_latest(peers->owner.journal);
-    if (latest.sequence > peers->watchdog.latest.sequence) peers->watchdog.latest = latest;
-}
-
-void watchdog_fill_status(struct bootstrap *peers, struct progress_report *status) {
-    watchdog_find_latest(peers);
-    *status = (struct progress_report){.gathers = peers->gather.count,
-                                       .previous_rank = control_next_present(peers, -1)};
-    status->previous_latest =
-        journal_pack_operation(&peers->sightings[status->previous_rank].latest);
-    struct operation own;
-    for (uint64_t age = 0; age < PROGRESS_HISTORY; age++)
-        if (find_own(peers, peers->watchdog.latest.sequence - age, &own))
-            status->recent[age] = journal_pack_operation(&own);
-    for (int kind = 0; kind < WAIT_KINDS; kind++)
-        status->waits[kind] = journal_load(&peers->owner.journal->waits[kind]);
-}
-
-/* Oldest first: the first difference is the cause of the later ones. */
-static void compare_histories(struct bootstrap *peers, const struct tie *tie) {
-    struct operation mine, theirs;
-    for (int age = PROGRESS_HISTORY - 1; age >= 0; age--) {
-        if (unpack(tie->status.recent[age], &theirs) && find_own(peers, theirs.sequence, &mine) &&
-            !operations_agree(&mine, &theirs)) {
-            describe_mismatch(peers->rank, &mine, tie->peer, &theirs);
-            control_fail(peers, COMM_ERROR_USAGE);
-            return;
-        }
-    }
-}
-
-static void note_progress(struct sighting *sighting, struct journal_entry entry) {
-    struct operation operation;
-    if (unpack(entry, &operation) && operation.sequence > sighting->latest.sequence)
-        sighting->latest = operation;
-}
-
-void watchdog_hear_status(struct bootstrap *peers, struct tie *tie, const struct message *message) {
-    const struct progress_report *status = &message->status;
-    struct sighting *sighting = &peers->sightings[tie->peer];
-    tie->status = *status;
-    sighting->heard_ms = system_now_ms();
-    sighting->gathers = status->gathers;
-    for (int kind = 0; kind < WAIT_KINDS; kind++) sighting->waits[kind] = status->waits[kind];
-    note_progress(sighting, status->recent[0]);
-    if (status->previous_rank >= 0 && status->previous_rank < peers->nranks)
-        note_progress(&peers->sightings[status->previous_rank], status->previous_latest);
-    if (message->type == MESSAGE_GOODBYE) {
-        int *earliest = &peers->watchdog.earliest_leaver;
-        sighting->presence = LEFT;
-        if (*earliest == NO_RANK ||
-            sighting->latest.sequence < peers->sightings[*earliest].latest.sequence)
-            *earliest = tie->peer;
-    }
-    compare_histories(peers, tie);
-}
-
-/* Any disagreement shows between some two ranks that are next to each other. */
-static void share_history(struct bootstrap *peers, int64_t now_ms) {
-    struct watchdog *watchdog = &peers->watchdog;
+/* If any ranks disagree, then some two that are next to each other in the ring disagree. */
+static void compare_with_next(struct watchdog *watchdog, int64_t now_ms) {
+    const struct watchdog_inputs *uses = &watchdog->uses;
     if (now_ms < watchdog->compared_ms + COMPARE_MS) return;
-    for (const struct tie *tie = peers->ties; tie; tie = tie->next) compare_histories(peers, tie);
-    struct tie *next = control_reach(peers, control_next_present(peers, 1), now_ms + PROBE_MS);
-    if (next && next->told_sequence != watchdog->latest.sequence) control_query(peers, next);
+    progress_compare_all(uses->progress);
+    progress_update_peer(uses->progress, mesh_next_present(uses->mesh, 1), now_ms + PROBE_MS);
     watchdog->compared_ms = now_ms;
 }
 
-static void explain_fault(struct bootstrap *peers, uint64_t fault, int64_t now_ms) {
-    const struct journal *journal = peers->owner.journal;
+static void explain_fault(struct watchdog *watchdog, uint64_t fault, int64_t now_ms) {
+    const struct watchdog_inputs *uses = &watchdog->uses;
+    const struct journal *journal = uses->context->journal;
     if (fault == FAULT_OVERLAP) {
-        control_fail(peers,
-                     error_set(COMM_ERROR_USAGE,
-                               "two operations of one communicator ran at the same time on "
-                               "rank %d. Let one thread at a time call it or launch its graphs.",
-                               peers->rank));
+        failures_raise(uses->failures,
+                       error_set(COMM_ERROR_USAGE,
+                                 "two operations of one communicator ran at the same time on "
+                                 "rank %d. Let one thread at a time call it or launch its graphs.",
+                                 uses->context->rank));
         return;
     }
     struct operation mine, theirs;
     journal_unpack_entry(journal_load_entry(&journal->fault_mine), &mine);
     journal_unpack_entry(journal_load_entry(&journal->fault_theirs), &theirs);
-    /* A slot's number is its link's, cut short. */
-    if (operations_agree(&mine, &peers->watchdog.latest)) mine = peers->watchdog.latest;
-    int peer = (int)(journal_load(&journal->fault_peer) % peers->nranks);
-    /* The slot may be from an earlier or later call of the peer's, which its history would show. */
-    int64_t *seen_ms = &peers->watchdog.fault_seen_ms;
-    struct tie *tie = control_reach(peers, peer, now_ms + PROBE_MS);
-    if (!*seen_ms) *seen_ms = now_ms;
-    if (tie && mine.kind != KIND_TRANSFER && now_ms < *seen_ms + SUSPICION_MS) {
-        control_query(peers, tie);
+    /* A slot carries only the low bits of its link's count, so the journal's number is better. */
+    const struct operation *latest = progress_latest(uses->progress);
+    if (operations_agree(&mine, latest)) mine = *latest;
+    int peer = (int)(journal_load(&journal->fault_peer) % uses->context->nranks);
+    /* The slot may come from an earlier or a later call of the peer's. Its report would show that.
+     */
+    struct peer_connection *link = mesh_reach(uses->mesh, peer, now_ms + PROBE_MS);
+    if (!watchdog->fault_seen_ms) watchdog->fault_seen_ms = now_ms;
+    if (link && mine.kind != KIND_TRANSFER && now_ms < watchdog->fault_seen_ms + SUSPICION_MS) {
+        progress_query(uses->progress, link);
         return;
     }
-    describe_mismatch(peers->rank, &mine, peer, &theirs);
-    control_fail(peers, COMM_ERROR_USAGE);
+    describe_mismatch(uses->context->rank, &mine, peer, &theirs);
+    failures_raise(uses->failures, COMM_ERROR_USAGE);
 }
 
-static void fail_for_leaver(struct bootstrap *peers, const struct wait *wait, int leaver) {
+static void fail_for_leaver(const struct watchdog_inputs *uses, const struct wait *wait,
+                            int leaver) {
     char waiting[ERROR_MESSAGE_BYTES / 4] = "", progress[ERROR_MESSAGE_BYTES / 4] = "";
-    stall_describe_wait(peers, wait, waiting, sizeof waiting);
-    bool has_left = peers->sightings[leaver].presence == LEFT;
-    if (has_left) stall_describe_progress(peers, leaver, progress, sizeof progress);
-    control_fail(
-        peers, error_set(COMM_ERROR_REMOTE,
-                         "rank %d destroyed the communicator or left (%s), but rank %d still needs "
-                         "it for %s",
-                         leaver, has_left ? progress : "or died", peers->rank, waiting));
+    stall_describe_wait(wait, progress_latest(uses->progress), waiting, sizeof waiting);
+    bool has_left = mesh_presence(uses->mesh, leaver) == PEER_LEFT;
+    if (has_left)
+        stall_describe_progress(progress_of_rank(uses->progress, leaver), progress,
+                                sizeof progress);
+    failures_raise(
+        uses->failures,
+        error_set(COMM_ERROR_REMOTE,
+                  "rank %d destroyed the communicator or left (%s), but rank %d still needs "
+                  "it for %s",
+                  leaver, has_left ? progress : "or died", uses->context->rank, waiting));
 }
 
-/* `is_live` says that the engine has looked again since the last tick: an old record proves
- * nothing, for the engine may not have been running. */
-static void check_wait(struct bootstrap *peers, const struct wait *wait, bool is_live,
+/* `is_live` says that the engine has updated the wait since the last tick. An old record proves
+ * nothing, because the engine may not have been running. */
+static void check_wait(struct watchdog *watchdog, const struct wait *wait, bool is_live,
                        int64_t now_ms) {
-    struct watchdog *watchdog = &peers->watchdog;
-    int *ticks = &watchdog->hopeless_ticks[wait->kind], leaver = watchdog->earliest_leaver;
-    bool is_present = peers->sightings[wait->peer].presence == PRESENT;
+    const struct watchdog_inputs *uses = &watchdog->uses;
+    int *ticks = &watchdog->waits[wait->kind].hopeless_ticks;
+    int leaver = progress_earliest_leaver(uses->progress);
+    bool is_present = mesh_presence(uses->mesh, wait->peer) == PEER_PRESENT;
     if (wait->ms && wait->kind == WAIT_COLLECTIVE && leaver != NO_RANK &&
-        peers->sightings[leaver].latest.sequence < watchdog->latest.sequence) {
-        fail_for_leaver(peers, wait, leaver);
+        progress_of_rank(uses->progress, leaver)->latest.sequence <
+            progress_latest(uses->progress)->sequence) {
+        fail_for_leaver(uses, wait, leaver);
     } else if (wait->ms < (is_present ? SUSPICION_MS : 1)) {
         *ticks = 0;
     } else if (is_present) {
-        struct tie *tie = control_reach(peers, wait->peer, now_ms + PROBE_MS);
-        if (tie && tie->told_sequence != watchdog->latest.sequence) control_query(peers, tie);
+        progress_update_peer(uses->progress, wait->peer, now_ms + PROBE_MS);
     } else if (is_live && ++*ticks >= HOPELESS_TICKS) {
-        if (!peers->data_trails || wait->ms >= IN_FLIGHT_MS)
-            fail_for_leaver(peers, wait, wait->peer);
+        if (!watchdog->expects_trailing_data || wait->ms >= IN_FLIGHT_MS)
+            fail_for_leaver(uses, wait, wait->peer);
     }
 }
 
-/* Programs often exit without destroying, so operations get time to finish, unless they are plainly
- * waiting for the rank that is gone. */
-static void check_loss(struct bootstrap *peers, const struct wait waits[], int64_t now_ms) {
+/* Programs often exit without destroying the communicator. So operations get time to finish, unless
+ * they are plainly waiting for the lost rank. */
+static void check_loss(const struct watchdog_inputs *uses, const struct wait waits[],
+                       int64_t now_ms) {
+    const struct notice *loss = losses_first(uses->losses);
     bool is_needed = waits[WAIT_GATHER].ms >= SUSPICION_MS;
     for (int kind = 0; kind < WAIT_KINDS; kind++)
-        is_needed |= waits[kind].ms >= SUSPICION_MS && waits[kind].peer == peers->loss.rank;
-    if (now_ms >= peers->loss_ms + (is_needed ? SUSPICION_MS : LOSS_GRACE_MS))
-        control_fail(peers, error_set(COMM_ERROR_REMOTE, "%s", peers->loss.text));
+        is_needed |= waits[kind].ms >= SUSPICION_MS && waits[kind].peer == loss->rank;
+    if (now_ms >= losses_first_ms(uses->losses) + (is_needed ? SUSPICION_MS : LOSS_GRACE_MS))
+        failures_raise(uses->failures, error_set(COMM_ERROR_REMOTE, "%s", loss->text));
 }
 
-/* A GPU goes on counting while its process is stopped, and the control thread's clock does not. */
+/* A GPU goes on counting while its process is stopped. The control thread's clock does not, so the
+ * smaller of the two times counts. */
 static int64_t time_waited(struct watchdog *watchdog, int kind, uint64_t word, int64_t now_ms) {
-    int64_t ms = (int64_t)journal_wait_ms(word), *began_ms = &watchdog->wait_began_ms[kind];
+    struct wait_history *history = &watchdog->waits[kind];
+    int64_t ms = (int64_t)journal_wait_ms(word);
     if (ms == 0) return 0;
     watchdog->busy_ms = now_ms;
-    if (journal_wait_ms(watchdog->waits[kind]) == 0)
-        *began_ms = now_ms - MIN(ms, IDLE_TICK_MS + JOURNAL_WAIT_THRESHOLD_MS);
-    return MIN(ms, now_ms - *began_ms);
+    if (journal_wait_ms(history->word) == 0)
+        history->began_ms = now_ms - MIN(ms, IDLE_TICK_MS + JOURNAL_WAIT_THRESHOLD_MS);
+    return MIN(ms, now_ms - history->began_ms);
 }
 
-void bootstrap_expect_trailing_data(struct bootstrap *peers) {
-    pthread_mutex_lock(&peers->lock);
-    peers->data_trails = true;
-    pthread_mutex_unlock(&peers->lock);
-}
-
-void watchdog_tick(struct bootstrap *peers, int64_t now_ms) {
-    const struct journal *journal = peers->owner.journal;
-    const struct gather *gather = &peers->gather;
-    uint64_t fault = journal_load(&journal->fault), before = peers->watchdog.latest.sequence;
-    watchdog_find_latest(peers);
-    ledger_tick(peers, now_ms);
-    if (fault != FAULT_NONE || peers->watchdog.latest.sequence != before)
-        peers->watchdog.busy_ms = now_ms;
+void watchdog_tick(struct watchdog *watchdog, int64_t now_ms) {
+    const struct watchdog_inputs *uses = &watchdog->uses;
+    const struct journal *journal = uses->context->journal;
+    uint64_t fault = journal_load(&journal->fault),
+             before = progress_latest(uses->progress)->sequence;
+    if (progress_refresh(uses->progress)->sequence != before || fault != FAULT_NONE)
+        watchdog->busy_ms = now_ms;
     if (fault != FAULT_NONE) {
-        explain_fault(peers, fault, now_ms);
+        explain_fault(watchdog, fault, now_ms);
         return;
     }
     struct wait waits[WAIT_GATHER + 1] = {0}, *longest = &waits[WAIT_GATHER];
-    if (gather->is_running)
-        *longest = (struct wait){WAIT_GATHER, peers->ahead[gather->level]->peer,
-                                 now_ms - gather->started_ms};
+    int awaited = gather_awaited_rank(uses->gather);
+    if (awaited != NO_RANK)
+        *longest = (struct wait){WAIT_GATHER, awaited, now_ms - gather_started_ms(uses->gather)};
     for (int kind = 0; kind < WAIT_KINDS; kind++) {
         uint64_t word = journal_load(&journal->waits[kind]);
-        waits[kind] = (struct wait){kind, journal_wait_peer(word) % peers->nranks,
-                                    time_waited(&peers->watchdog, kind, word, now_ms)};
+        waits[kind] = (struct wait){kind, journal_wait_peer(word) % uses->context->nranks,
+                                    time_waited(watchdog, kind, word, now_ms)};
         if (waits[kind].ms > longest->ms) longest = &waits[kind];
-        if (!peers->loss.result)
-            check_wait(peers, &waits[kind], word != peers->watchdog.waits[kind], now_ms);
-        peers->watchdog.waits[kind] = word;
+        if (!losses_first(uses->losses))
+            check_wait(watchdog, &waits[kind], word != watchdog->waits[kind].word, now_ms);
+        watchdog->waits[kind].word = word;
     }
-    if (peers->loss.result) {
-        check_loss(peers, waits, now_ms);
+    if (losses_first(uses->losses)) {
+        check_loss(uses, waits, now_ms);
     } else {
-        share_history(peers, now_ms);
-        stall_tick(peers, longest, now_ms);
+        compare_with_next(watchdog, now_ms);
+        stall_tick(uses->stall, longest, now_ms);
     }
 }
