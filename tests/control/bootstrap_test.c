@@ -120,7 +120,7 @@ static void sockets_reach_their_tag_and_no_child(void **state) {
     job_run(&(struct job){pass_sockets, .nranks = 3, .mode = JOB_PROCESSES});
 }
 
-static void await_news(const struct member *member, int peer, uint32_t count) {
+static void await_events(const struct member *member, int peer, uint32_t count) {
     while (bootstrap_socket_news(member->peers, peer) < count) usleep(200);
 }
 
@@ -141,7 +141,7 @@ static void connect_again_and_again(struct rank *rank) {
             socket = await_socket(&member, 1, 5, true);
             CHECK(write(socket, &turn, sizeof turn) == sizeof turn);
         } else if (turn % 2 == 0) {
-            await_news(&member, 0, turn);
+            await_events(&member, 0, turn);
             socket = await_socket(&member, 0, 5, false);
             CHECK(poll(&(struct pollfd){socket, POLLIN, 0}, 1, -1) == 1);
             CHECK(read(socket, &word, sizeof word) == sizeof word && word == turn);

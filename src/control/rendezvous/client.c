@@ -166,7 +166,7 @@ static comm_result_t check_deadline(struct attempt *attempt, int64_t now_ms) {
     if (now_ms - (is_connected ? RESULT_SLACK_MS : 0) < attempt->deadline_ms)
         return COMM_IN_PROGRESS;
     if (is_connected)
-        error_format("it took this rank's call but gave no verdict");
+        error_format("it accepted this rank's request but gave no result");
     else if (attempt->connection.connector && !attempt->last_error[0])
         connector_describe(attempt->connection.connector);
     else

@@ -5,8 +5,8 @@
 #include <stdio.h>
 #include <sys/param.h>
 
-/* For those that do not heal. The peer's kernel answers the probes, so a stopped process stays
- * alive and a vanished host does not. */
+/* These are for connections that are not resumable. The peer's kernel answers the probes, so a
+ * stopped process counts as alive and a vanished host does not. */
 enum { PROBE_AFTER_S = 3, SILENCE_S = 25 };
 
 enum { READ_BYTES = 4096 };
@@ -24,8 +24,8 @@ void connection_end(struct connection *connection, comm_result_t end_result) {
     snprintf(connection->reason, sizeof connection->reason, "%s", error_message());
 }
 
-/* Closing over unread input would reset the connection and lose what is on its way out. The bound
- * is for a peer that keeps sending. */
+/* Closing a socket with unread input would reset it, and lose what is on its way out. The bound is
+ * for a peer that keeps sending. */
 static void discard_input(int socket) {
     char unread[4096];
     for (int i = 0; i < 4096 && recv(socket, unread, sizeof unread, MSG_DONTWAIT) > 0; i++)
@@ -35,51 +35,46 @@ static void discard_input(int socket) {
 void connection_close(struct connection *connection) {
     if (connection->state == CONNECTION_OPEN) discard_input(connection->socket);
     close_socket(connection);
-    buffer_free(&connection->input);
-    buffer_free(&connection->output);
+    resumable_stream_free(&connection->stream);
     *connection = (struct connection){0};
 }
 
 /* ---- Sending ---- */
 
-static bool awaits_mark(const struct connection *connection) {
-    return connection->is_resumable && connection->mark_bytes < sizeof connection->mark;
+static bool awaits_offset(const struct connection *connection) {
+    return connection->is_resumable &&
+           connection->peer_offset_bytes < sizeof connection->peer_offset;
+}
+
+/* The first socket starts at offset zero, so sending on it need not wait for the peer's offset. */
+static bool is_resuming(const struct connection *connection) {
+    return connection->was_broken && awaits_offset(connection);
 }
 
 static bool has_bytes_to_write(const struct connection *connection) {
-    return connection->written < buffer_size(&connection->output) &&
-           !(connection->was_broken && awaits_mark(connection));
-}
-
-static void forget(struct connection *connection, size_t bytes) {
-    connection->output.start += bytes;
-    connection->forgotten += bytes;
+    return !is_resuming(connection) && resumable_stream_has_unwritten(&connection->stream);
 }
 
 static void flush(struct connection *connection) {
-    struct buffer *output = &connection->output;
+    struct resumable_stream *stream = &connection->stream;
     if (connection->state != CONNECTION_OPEN || !has_bytes_to_write(connection)) return;
-    size_t bytes = buffer_size(output) - connection->written;
-    ssize_t sent =
-        send(connection->socket, output->bytes + output->end - bytes, bytes, MSG_NOSIGNAL);
-    if (sent >= 0) connection->written += sent;
-    /* The peer's last words are still to be read, so it is the reading that ends a connection. */
-    else if (errno != EAGAIN && !connection->send_error)
-        connection->send_error = errno;
-    if (awaits_mark(connection)) return;
-    size_t kept = connection->is_resumable ? socket_unacknowledged(connection->socket) : 0;
-    kept = MIN(kept, connection->written);
-    forget(connection, connection->written - kept);
-    connection->written = kept;
+    int error = resumable_stream_send(stream, connection->socket, NULL, 0);
+    /* The peer's last messages may still be unread, so only reading ends a connection. */
+    if (error != EAGAIN && !connection->send_error) connection->send_error = error;
+    /* Only the peer's offset shows that the peer has adopted this socket, and so will read it. */
+    if (!connection->is_resumable)
+        resumable_stream_forget_written(stream);
+    else if (!awaits_offset(connection))
+        resumable_stream_poll_acknowledged(stream, connection->socket);
 }
 
 static void send_frame(struct connection *connection, enum message_type type, const void *first,
                        size_t first_bytes, const void *second, size_t second_bytes) {
     if (connection->state == CONNECTION_ENDED) return;
     struct frame_header header = {type, first_bytes + second_bytes};
-    if (buffer_append(&connection->output, &header, sizeof header) ||
-        buffer_append(&connection->output, first, first_bytes) ||
-        buffer_append(&connection->output, second, second_bytes))
+    if (resumable_stream_append(&connection->stream, &header, sizeof header) ||
+        resumable_stream_append(&connection->stream, first, first_bytes) ||
+        resumable_stream_append(&connection->stream, second, second_bytes))
         connection_end(connection, COMM_ERROR_SYSTEM);
     flush(connection);
 }
@@ -96,8 +91,10 @@ void connection_send_data(struct connection *connection, const void *first, size
 bool connection_is_flushed(const struct connection *connection) {
     if (connection->state != CONNECTION_OPEN) return connection->state == CONNECTION_ENDED;
     bool may_be_lost = connection->is_resumable && !address_is_loopback(&connection->last_peer);
-    return connection->written == buffer_size(&connection->output) &&
-           !(may_be_lost ? socket_unacknowledged : socket_unsent)(connection->socket);
+    bool has_more = is_resuming(connection)
+                        ? resumable_stream_has_unacknowledged(&connection->stream)
+                        : resumable_stream_has_unwritten(&connection->stream);
+    return !has_more && !(may_be_lost ? socket_unacknowledged : socket_unsent)(connection->socket);
 }
 
 void connection_acknowledge(const struct connection *connection) {
@@ -107,37 +104,28 @@ void connection_acknowledge(const struct connection *connection) {
 
 /* ---- Receiving ---- */
 
-static comm_result_t go_on_from_mark(struct connection *connection) {
-    if (!connection->was_broken) return COMM_SUCCESS;
-    if (connection->mark - connection->forgotten > buffer_size(&connection->output))
+static comm_result_t read_offset(struct connection *connection, int *error) {
+    ssize_t got =
+        recv(connection->socket, (char *)&connection->peer_offset + connection->peer_offset_bytes,
+             sizeof connection->peer_offset - connection->peer_offset_bytes, 0);
+    *error = got > 0 ? 0 : got < 0 ? errno : EPIPE;
+    if (got > 0) connection->peer_offset_bytes += got;
+    if (awaits_offset(connection) || !connection->was_broken) return COMM_SUCCESS;
+    if (!resumable_stream_resume(&connection->stream, connection->peer_offset))
         return error_set(COMM_ERROR_TIMEOUT, "its connection broke, and could not be resumed");
-    forget(connection, connection->mark - connection->forgotten);
     flush(connection);
     return COMM_SUCCESS;
 }
 
-/* Sets `*error` to 0 if it read something, else to EAGAIN or to why the socket has ended: EPIPE if
- * the other end closed it. */
+/* Sets `*error` to 0 if it has read something. Otherwise that is EAGAIN, or the reason why the
+ * socket has ended, which is EPIPE if the other end closed it in order. */
 static comm_result_t read_more(struct connection *connection, int *error) {
-    struct buffer *input = &connection->input;
-    COMM_TRY(buffer_reserve(input, READ_BYTES));
-    bool is_mark = awaits_mark(connection);
-    ssize_t got =
-        is_mark
-            ? recv(connection->socket, (char *)&connection->mark + connection->mark_bytes,
-                   sizeof connection->mark - connection->mark_bytes, 0)
-            : recv(connection->socket, input->bytes + input->end, input->capacity - input->end, 0);
-    *error = got > 0                  ? 0
-             : got < 0                ? errno
-             : connection->send_error ? connection->send_error
-                                      : EPIPE;
-    if (got <= 0) return COMM_SUCCESS;
-    if (is_mark) {
-        connection->mark_bytes += got;
-        return awaits_mark(connection) ? COMM_SUCCESS : go_on_from_mark(connection);
-    }
-    input->end += got;
-    connection->received += got;
+    if (awaits_offset(connection))
+        COMM_TRY(read_offset(connection, error));
+    else
+        COMM_TRY(resumable_stream_receive(&connection->stream, connection->socket, NULL, READ_BYTES,
+                                          error));
+    if (*error == EPIPE && connection->send_error) *error = connection->send_error;
     return COMM_SUCCESS;
 }
 
@@ -147,14 +135,13 @@ static void set_broken(struct connection *connection, bool was_silent) {
     connection->was_broken = true;
     connection->was_silent = was_silent;
     connection->broken_ms = system_now_ms();
-    connection->written = 0;
 }
 
-/* One read a round, so that a busy peer cannot starve the others. */
+/* There is one read in each round, so that a busy peer cannot starve the others. */
 static comm_result_t step_socket(struct connection *connection) {
     int error = 0;
     flush(connection);
-    if (awaits_mark(connection)) COMM_TRY(read_more(connection, &error));
+    if (awaits_offset(connection)) COMM_TRY(read_more(connection, &error));
     if (!error) COMM_TRY(read_more(connection, &error));
     if (!error || error == EAGAIN) return COMM_SUCCESS;
     bool is_reset = error == ECONNRESET || error == ECONNABORTED;
@@ -182,7 +169,7 @@ static comm_result_t step_connector(struct connection *connection, const struct 
 }
 
 static comm_result_t take_message(struct connection *connection, struct message *message) {
-    struct buffer *input = &connection->input;
+    struct buffer *input = &connection->stream.input;
     if (!buffer_size(input)) return COMM_IN_PROGRESS;
     COMM_TRY(wire_decode(message, input->bytes + input->start, buffer_size(input)));
     input->start += sizeof(struct frame_header) + message->bytes;
@@ -227,7 +214,7 @@ void connection_connect(struct connection *connection, const struct endpoint *en
     if (result != COMM_SUCCESS) connection_end(connection, result);
 }
 
-/* The other end has stopped writing to the old socket, or it would not have dialed. */
+/* The other end has stopped writing to the old socket, or it would not have connected again. */
 static void drain_old_socket(struct connection *connection) {
     for (int error = 0; !error && read_more(connection, &error) == COMM_SUCCESS;) continue;
     set_broken(connection, false);
@@ -240,13 +227,14 @@ void connection_adopt(struct connection *connection, int socket) {
     connection->was_open = true;
     connection->socket = socket;
     connection->last_peer = socket_peer_address(socket);
-    connection->mark_bytes = connection->send_error = 0;
+    connection->peer_offset_bytes = connection->send_error = 0;
     connection->is_ping = false;
     socket_watch_host(socket);
     if (!connection->is_resumable) {
         socket_set_option(socket, IPPROTO_TCP, TCP_KEEPIDLE, PROBE_AFTER_S);
         socket_set_option(socket, IPPROTO_TCP, TCP_USER_TIMEOUT, SILENCE_S * 1000);
-    } else if (!socket_send_whole(socket, &connection->received, sizeof connection->received)) {
+    } else if (!socket_send_whole(socket, &connection->stream.received,
+                                  sizeof connection->stream.received)) {
         connection->send_error = ECONNRESET;
     }
     flush(connection);

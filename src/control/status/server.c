@@ -70,7 +70,7 @@ static comm_result_t write_member_list(struct buffer *answer, uint64_t identity)
 static comm_result_t answer(struct client *client, const struct message *request) {
     uint64_t identity;
     if (request->type != MESSAGE_DATA || request->bytes != sizeof identity ||
-        buffer_size(&client->connection.output))
+        buffer_size(&client->connection.stream.output))
         return COMM_ERROR_REMOTE;
     memcpy(&identity, request->body, sizeof identity);
     struct buffer first = {0}, second = {0};
