@@ -7,7 +7,7 @@
 #include "engine/view.h"
 
 struct task {
-    comm_t comm; /* which the API holds meanwhile */
+    comm_t comm; /* The API holds a reference to it while the task exists. */
     struct engine *engine;
     comm_stream_t stream;
     bool is_transfer;
@@ -25,7 +25,8 @@ struct task_list {
     struct engine *engine;
     const struct task *collectives, *transfers;
     int collective_count, transfer_count;
-    int call_count; /* from `collectives` on; receives from the own rank count, for their streams */
+    int call_count; /* The number of tasks from `collectives` on. It includes receives from the own
+                       rank, which do no work but name a stream. */
 };
 
 /* Each round pairs the ranks off, so all transfers between two ranks share one, at both ends. Those

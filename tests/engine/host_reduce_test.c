@@ -1,6 +1,7 @@
 /* The host's vector arithmetic equals the reference bit for bit, on every instruction set. */
 #include "base/types.h"
 #include "engine/host/reduce.h"
+#include "engine/host/reducer.h"
 #include "support/options.h"
 #include "support/reference.h"
 #include <math.h>

@@ -1,13 +1,14 @@
-/* Packs collectives into as few kernel launches as will hold them. */
+#include "engine/gpu/collectives.h"
 #include "base/types.h"
-#include "engine/gpu/state.h"
+#include "engine/gpu/launch.h"
 #include <sys/param.h>
 
 static cuda_function_t kernel_for(const struct kernel_file *file, const struct work *work) {
     return file->functions[work->latency][work->type];
 }
 
-/* Those kernels poll every link's lines, have a warp for each peer, and count pieces in 32 bits. */
+/* The kernels of direct_single.cuh poll every link's lines, have a warp for each peer, and count
+ * pieces in 32 bits. */
 static bool fits_direct_single(const struct work *work, const struct plan *plan) {
     return algorithm_of(work)->has_direct_single_kernels && work->latency && !plan->networked &&
            work->pieces <= INT32_MAX &&
@@ -20,7 +21,7 @@ static comm_result_t launch_direct_single(struct gpu_engine *engine, const struc
     for (int index = 0; index < direct_phases(work); index++)
         arguments.phases[index] = direct_phase(work, route, index);
     int moves = work->has_chunks ? MAX(route->size - 1, 1) : 1;
-    /* A thread for each line, as far as they go. */
+    /* Each line gets a thread of its own, if the block has enough. */
     int warps = MAX((int)howmany(work->piece_bytes, WARP_THREADS * LINE_PAYLOAD_BYTES), 1);
     int most_warps = sharing_block_threads(&engine->sharing, work->channels) / WARP_THREADS / moves;
     bool tiny = !direct_is_two_shot(work) && work->pieces == work->channels &&
@@ -34,6 +35,19 @@ static comm_result_t launch_direct_single(struct gpu_engine *engine, const struc
                       work->channels, (moves * warps + 1) * WARP_THREADS, &arguments);
 }
 
+/* A gate is a one-shot without data: every rank sends the work's header to those that are held. */
+static comm_result_t launch_gate(struct gpu_engine *engine, const struct work *work) {
+    const struct rank_view *view = &engine->base.view;
+    uint32_t held = sharing_ranks_held_at_gate(work, view->plan), own = port_bit(view->rank);
+    struct gpu_direct_single arguments = {
+        .me = engine->rank,
+        .work = {.signature = work->signature, .root = work->root, .latency = true},
+        .phases = {{.to = held}, {.from = held & own ? direct_everyone(view->wiring->routes) : 0}},
+        .is_gate = true};
+    return gpu_launch(engine, QUEUE_COLLECTIVES, engine->tiny_direct->functions[true][COMM_INT8], 1,
+                      2 * WARP_THREADS, &arguments);
+}
+
 static comm_result_t launch_batch(struct gpu_engine *engine, const struct task *tasks, int count) {
     const struct work *first = &tasks->work;
     const struct rank_view *view = &engine->base.view;
@@ -41,7 +55,7 @@ static comm_result_t launch_batch(struct gpu_engine *engine, const struct task *
     if (work_may_offer(first)) offer = windows_offer(view->windows, first, !engine->rank.eager);
     if (count == 1 && !offer.yes && fits_direct_single(first, view->plan))
         return launch_direct_single(engine, first);
-    if (first->gated) COMM_TRY(sharing_launch_gate(engine, first));
+    if (first->gated) COMM_TRY(launch_gate(engine, first));
     struct gpu_collectives arguments = {.me = engine->rank,
                                         .count = count,
                                         .tries_handshake = first->tries_shortcut && offer.yes,

@@ -1,4 +1,5 @@
 /* Copies of a caller's data, made and freed in stream order. */
+#include "engine/gpu/gpu_engine.h"
 #include "engine/gpu/state.h"
 
 /* An earlier operation on another stream may still write the data. */

@@ -4,7 +4,7 @@
 
 #include "engine/task.h"
 
-/* As their namesakes in engine.h. */
+/* engine.h describes the functions of the same names. */
 comm_result_t gpu_engine_create(struct engine **created, const struct rank_view *view);
 void gpu_engine_destroy(struct engine *base);
 bool gpu_engine_is_idle(struct engine *base);
@@ -18,8 +18,9 @@ void gpu_engine_free_copy(struct engine *base, void *copy, comm_stream_t stream)
 
 size_t gpu_engine_bytes(const struct engine *base);
 
-/* Keeps the state of an idle engine in host memory, and gives how many more slots of transfers it
- * has sent than received. After that its GPU memory can be freed, and filled again. */
+/* Copies the state of an idle engine to host memory. `*surplus_slots` becomes the number of slots
+ * that its transfers have sent, less those received. After that, gpu_engine_vacate frees the GPU
+ * memory, and gpu_engine_refill restores it. */
 comm_result_t gpu_engine_save(struct engine *base, int64_t *surplus_slots);
 void gpu_engine_vacate(struct engine *base);
 comm_result_t gpu_engine_refill(struct engine *base);

@@ -10,10 +10,10 @@ struct capture {
     struct order *order;
     uint64_t id;
     int kernels;
-    atomic_bool is_gone; /* with every graph made from it, and their launches */
+    atomic_bool is_gone; /* Every graph made from it is destroyed, and their launches have ended. */
 
-    cuda_event_t tail;           /* follows its latest operation, within the capture */
-    cuda_graph_node_t recording; /* of order.latest; it depends on `tail_nodes` alone */
+    cuda_event_t tail;           /* This event follows the capture's latest operation. */
+    cuda_graph_node_t recording; /* This node records order.latest, after `tail_nodes`. */
     cuda_graph_node_t *tail_nodes;
     size_t tail_node_count;
     comm_stream_t side_streams[QUEUE_COUNT];
@@ -86,7 +86,8 @@ static comm_result_t cover_plain_calls(struct order *order) {
 
 /* ---- Captures ---- */
 
-/* On a thread of CUDA's, which may make no CUDA call. Either store lets its object be freed. */
+/* CUDA calls this on a thread of its own, where no CUDA call is allowed. After the first store the
+ * capture may be freed, and after the second the order. */
 static void forget_capture(void *argument) {
     struct capture *capture = argument;
     struct order *order = capture->order;
@@ -94,7 +95,7 @@ static void forget_capture(void *argument) {
     order->graphs--;
 }
 
-/* On such a thread too, at each launch of a graph, and beside its kernels. */
+/* CUDA calls this on such a thread too, at each launch of a graph, while its kernels run. */
 static void announce_kernels(void *argument) {
     const struct capture *capture = argument;
     network_announce(capture->order->network, capture->kernels);

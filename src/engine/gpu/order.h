@@ -20,19 +20,19 @@ struct network;
 struct order {
     const struct gpu *gpu;
     comm_stream_t set_up_stream;
-    struct network *network; /* NULL, or whose proxy is told of every kernel that is launched */
+    struct network *network; /* Unless this is NULL, its proxy is told of every launch. */
 
-    /* Counts of the thread blocks of plain calls. The second is in GPU memory. */
+    /* These count the thread blocks of plain calls. Kernels raise the second, in GPU memory. */
     uint32_t blocks_launched, *blocks_done;
     uint32_t *blocks_seen;             /* a pinned copy of blocks_done */
-    unsigned long long last_stream_id; /* plus one; zero before the first plain call */
+    unsigned long long last_stream_id; /* one more than the last plain call's stream id, or zero */
     comm_stream_t side_streams[QUEUE_COUNT];
 
-    cuda_event_t latest;
-    bool latest_covers_calls; /* it follows every plain call so far */
+    cuda_event_t latest; /* While there are graphs, every operation waits for and records this. */
+    bool latest_covers_calls; /* That event comes after every plain call so far. */
     struct capture *captures; /* the newest first */
-    struct capture *capture;  /* of the launches in hand; NULL for a plain call */
-    atomic_int graphs;        /* captures of which a graph or a launch is left */
+    struct capture *capture;  /* the capture of the current launches, or NULL for a plain call */
+    atomic_int graphs;        /* the number of captures that still have a graph or a launch */
 };
 
 /* All are called in the GPU's context. */
@@ -44,13 +44,14 @@ void order_close(struct order *order);
 comm_result_t order_begin(struct order *order, comm_stream_t stream);
 comm_result_t order_end(struct order *order, comm_stream_t stream);
 
-/* Between those two, after each launch. */
+/* This is called after each launch, between order_begin and order_end. */
 void order_count_launch(struct order *order, int blocks);
 
-/* Between those two: a stream of the rank's own, which belongs to no other capture. */
+/* Between order_begin and order_end, gives a stream of the rank's own that no other capture uses.
+ */
 comm_result_t order_side_stream(struct order *order, enum queue queue, comm_stream_t *stream);
 
-/* Of the capture that the launches in hand go to, or zero. */
+/* The id of the capture that the current launches go to, or zero. */
 uint64_t order_capture_id(const struct order *order);
 
 /* Whether every launch so far is known to have ended. It never blocks: poll it. */

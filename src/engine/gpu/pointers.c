@@ -1,4 +1,5 @@
 /* Tells memory that kernels can reach from memory that would fault them. */
+#include "engine/gpu/gpu_engine.h"
 #include "engine/gpu/state.h"
 #include <sys/uio.h>
 #include <unistd.h>

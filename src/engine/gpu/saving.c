@@ -1,5 +1,6 @@
 /* Keeps the kernels' state in host memory while the communicator is suspended. */
 #include "base/system.h"
+#include "engine/gpu/gpu_engine.h"
 #include "engine/gpu/state.h"
 
 size_t gpu_engine_bytes(const struct engine *base) {

@@ -1,16 +1,15 @@
-/* All that the engine does for ranks that share a GPU, whose waiting blocks must leave room for
- * each other. With a GPU for each rank, none of it has any effect. */
+/* Sizes launches for ranks that share a GPU, whose waiting blocks must leave room for each other.
+ * With a GPU for each rank, none of this has any effect. */
 #ifndef COMM_ENGINE_GPU_SHARING_H
 #define COMM_ENGINE_GPU_SHARING_H
 
-#include "engine/task.h"
-
-struct gpu_engine;
+#include "collectives/work.h"
+#include "topology/plan.h"
 
 struct sharing {
-    int max_full_blocks; /* a launch of more has half blocks */
+    int max_full_blocks; /* A launch of more blocks has half as many threads in each. */
     int multiprocessors;
-    float load; /* the most of the GPU that one launch takes, with the other ranks' */
+    float load; /* the largest share of the GPU that one launch of all its ranks takes */
 };
 
 struct sharing sharing_of(const struct plan *plan, int rank);
@@ -19,11 +18,7 @@ int sharing_block_threads(const struct sharing *sharing, int blocks);
 /* How much of the GPU a launch holds. */
 int sharing_permille(const struct sharing *sharing, int blocks, int threads);
 
-/* Goes before a gated work, and holds it back until all ranks have come. */
-comm_result_t sharing_launch_gate(struct gpu_engine *engine, const struct work *work);
-
-/* Whether a group's blocks might not all fit on `gpu`. Ranks could then each start different
- * kernels and never the rest, so communicators must take turns. */
-bool sharing_is_crowded(const struct task_list *lists, int count, const struct gpu *gpu);
+/* A bit for each rank whose gate holds the work back until all ranks have come. */
+uint32_t sharing_ranks_held_at_gate(const struct work *work, const struct plan *plan);
 
 #endif

@@ -7,7 +7,7 @@
 struct draft {
     struct gpu_engine *engine;
     char *memory;
-    /* Offsets; the status comes first. The stashes come last, and are no part of the draft. */
+    /* These are offsets, after the status at zero. The stashes come last, and are not drafted. */
     size_t links, sequences, passed, parked, routes, rings, rails, stashes;
 };
 
@@ -52,7 +52,7 @@ static comm_result_t draft_links(const struct draft *draft, int peer) {
     return COMM_SUCCESS;
 }
 
-/* A stash stands where the link from the own rank would, with one slot and nothing else. */
+/* A stash takes the table entry of the link from the own rank. It has one slot and no headers. */
 static void draft_stashes(const struct draft *draft) {
     const struct rank_view *view = &draft->engine->base.view;
     struct gpu_link *links = (struct gpu_link *)(draft->memory + draft->links);
@@ -91,7 +91,7 @@ static comm_result_t fill_and_upload(const struct draft *draft) {
     return CUDA_CALL(stream_synchronize, view->stream);
 }
 
-static comm_result_t create_state(struct gpu_engine *engine) {
+comm_result_t gpu_state_create(struct gpu_engine *engine) {
     const struct rank_view *view = &engine->base.view;
     const struct plan *plan = view->plan;
     struct draft draft = {.engine = engine};
@@ -116,54 +116,6 @@ static comm_result_t create_state(struct gpu_engine *engine) {
     comm_result_t result = fill_and_upload(&draft);
     free(draft.memory);
     return result;
-}
-
-static void find_kernels(struct gpu_engine *engine, const struct kernels *kernels) {
-    for (int index = 0; index < algorithm_count; index++)
-        engine->kernels[index] = kernels_find(kernels, algorithms[index].kernel);
-    engine->small_direct = kernels_find(kernels, "small_direct");
-    engine->tiny_direct = kernels_find(kernels, "tiny_direct");
-    engine->trace_marker = kernels_find(kernels, "trace_marker");
-    engine->send_recv = kernels_find(kernels, "send_recv");
-}
-
-/* A marker on an idle stream shows how the GPU's clock stands to the host's. The first is slow. */
-static comm_result_t compare_clocks(struct gpu_engine *engine) {
-    engine->rank.eager = true;
-    engine->streams[QUEUE_COLLECTIVES] = engine->base.view.stream;
-    for (int i = 0; i < 3; i++) {
-        COMM_TRY(gpu_launch_trace_marker(engine, QUEUE_COLLECTIVES, NULL, 0));
-        CUDA_TRY(stream_synchronize, engine->base.view.stream);
-    }
-    return COMM_SUCCESS;
-}
-
-comm_result_t gpu_engine_create(struct engine **created, const struct rank_view *view) {
-    struct gpu_engine *engine;
-    COMM_TRY(SYSTEM_ALLOCATE(engine, 1));
-    engine->base = (struct engine){*view, .on_gpu = true};
-    *created = &engine->base;
-    engine->reaches_pageable = gpu_attribute(view->gpu->device, CUDA_PAGEABLE_ACCESS);
-    engine->sharing = sharing_of(view->plan, view->rank);
-    find_kernels(engine, view->kernels);
-    COMM_TRY(SYSTEM_ALLOCATE(engine->opened_channels, (size_t)view->nranks * 2));
-    CUDA_TRY(event_create, &engine->handover, CUDA_EVENT_NO_TIMING);
-    COMM_TRY(create_state(engine));
-    engine->order.network = view->links->network;
-    windows_count_by(view->windows, &engine->rank.status->blocks_done);
-    COMM_TRY(
-        order_open(&engine->order, view->gpu, view->stream, &engine->rank.status->blocks_done));
-    return view->trace ? compare_clocks(engine) : COMM_SUCCESS;
-}
-
-void gpu_engine_destroy(struct engine *base) {
-    struct gpu_engine *engine = (struct gpu_engine *)base;
-    order_close(&engine->order);
-    if (engine->handover) cuda.event_destroy(engine->handover);
-    region_release(engine->memory);
-    free(engine->saved);
-    free(engine->opened_channels);
-    free(engine);
 }
 
 static comm_result_t open_transfer_link(struct gpu_engine *engine, int peer, int channel,
@@ -191,39 +143,4 @@ comm_result_t gpu_open_transfer_links(struct gpu_engine *engine, const struct ta
         }
     }
     return COMM_SUCCESS;
-}
-
-bool gpu_engine_is_idle(struct engine *base) {
-    return order_is_idle(&((struct gpu_engine *)base)->order);
-}
-
-bool gpu_engine_has_graphs(const struct engine *base) {
-    return ((const struct gpu_engine *)base)->order.graphs > 0;
-}
-
-static comm_result_t launch(struct gpu_engine *engine, enum queue queue, cuda_function_t function,
-                            int blocks, int threads, void *arguments) {
-    COMM_TRY(kernels_launch(engine->base.view.kernels, function, blocks, threads, arguments,
-                            engine->streams[queue]));
-    order_count_launch(&engine->order, blocks);
-    return COMM_SUCCESS;
-}
-
-comm_result_t gpu_launch(struct gpu_engine *engine, enum queue queue, cuda_function_t function,
-                         int blocks, int threads, void *arguments) {
-    __atomic_store_n(&engine->rank.journal->gpu_permille[queue],
-                     sharing_permille(&engine->sharing, blocks, threads), __ATOMIC_RELAXED);
-    return launch(engine, queue, function, blocks, threads, arguments);
-}
-
-comm_result_t gpu_launch_trace_marker(struct gpu_engine *engine, enum queue queue,
-                                      const struct trace_subject *subjects, int count) {
-    struct gpu_trace_marker marker = {.me = engine->rank,
-                                      .ring = engine->base.view.trace,
-                                      .launched_ns = engine->rank.eager ? trace_clock_ns() : 0,
-                                      .is_transfer = queue == QUEUE_TRANSFERS,
-                                      .count = count};
-    for (int i = 0; i < count; i++) marker.subjects[i] = subjects[i];
-    return launch(engine, queue, engine->trace_marker->functions[0][COMM_UINT8], 1, WARP_THREADS,
-                  &marker);
 }

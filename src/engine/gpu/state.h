@@ -1,21 +1,22 @@
-/* The GPU engine's state, shared by its parts: set-up, stream order and launches. */
+/* The GPU engine's state on the host, and the set-up of the state that its kernels keep on the GPU.
+ */
 #ifndef COMM_ENGINE_GPU_STATE_H
 #define COMM_ENGINE_GPU_STATE_H
 
 #include "engine/gpu/arguments.h"
-#include "engine/gpu/gpu_engine.h"
 #include "engine/gpu/order.h"
 #include "engine/gpu/sharing.h"
+#include "engine/task.h"
 
 struct gpu_engine {
     struct engine base;
-    struct region *memory;
-    size_t state_bytes; /* its start, which lasts from one kernel to the next */
-    char *saved;        /* NULL, or a copy of that */
+    struct region *memory; /* the kernels' state, followed by the stashes */
+    size_t state_bytes;    /* the size of that state, which lasts from one kernel to the next */
+    char *saved;           /* a copy of it while the communicator is suspended, or NULL */
     struct gpu_rank rank;
-    uint64_t *passed; /* these two are for gpu_transfers */
+    uint64_t *passed; /* These two are passed in gpu_transfers. */
     struct gpu_parked_share *parked;
-    uint16_t *opened_channels; /* for transfers over the network, by peer and direction */
+    uint16_t *opened_channels; /* Counts the network links for transfers, at 2 * peer + sending. */
     bool reaches_pageable;
     struct sharing sharing;
 
@@ -23,8 +24,8 @@ struct gpu_engine {
         *trace_marker;
 
     struct order order;
-    cuda_event_t handover;
-    comm_stream_t streams[QUEUE_COUNT]; /* where the list in hand is launched */
+    cuda_event_t handover;              /* This makes one stream wait for another. */
+    comm_stream_t streams[QUEUE_COUNT]; /* The current list is launched on these. */
 };
 
 static inline struct gpu_engine *gpu_engine_of(const struct task_list *list) {
@@ -36,17 +37,10 @@ static inline uint64_t gpu_first_slot(const struct rank_view *view, int peer, in
     return channel < view->plan->channels && is_mapped ? links_first_slot : 0;
 }
 
-/* Makes the links that the list's transfers are the first to use. */
+/* Allocates and fills the kernels' state, and opens the links that exist from the start. */
+comm_result_t gpu_state_create(struct gpu_engine *engine);
+
+/* Opens the links that the list's transfers are the first to use. */
 comm_result_t gpu_open_transfer_links(struct gpu_engine *engine, const struct task_list *list);
-
-/* These launch on engine->streams. */
-comm_result_t gpu_launch_collectives(struct gpu_engine *engine, const struct task_list *list);
-comm_result_t gpu_launch_transfers(struct gpu_engine *engine, const struct task_list *list);
-comm_result_t gpu_launch(struct gpu_engine *engine, enum queue queue, cuda_function_t function,
-                         int blocks, int threads, void *arguments);
-
-/* For the trace: begins `count` subjects on a queue or, with none, ends them. */
-comm_result_t gpu_launch_trace_marker(struct gpu_engine *engine, enum queue queue,
-                                      const struct trace_subject *subjects, int count);
 
 #endif

@@ -1,5 +1,7 @@
 /* Lets the launches of a group run beside each other, whatever streams their calls named. */
-#include "engine/gpu/state.h"
+#include "engine/gpu/collectives.h"
+#include "engine/gpu/gpu_engine.h"
+#include "engine/gpu/transfers.h"
 
 static comm_stream_t stream_of(const struct task_list *list, int index) {
     return list->collectives[index].stream;
@@ -17,6 +19,17 @@ static bool uses_stream(const struct task_list *list, comm_stream_t stream) {
     return false;
 }
 
+/* Whether the blocks of a group might not all fit on `gpu`. Ranks could then each start different
+ * kernels and never the rest, so communicators must take turns. */
+static bool is_crowded(const struct task_list *lists, int count, const struct gpu *gpu) {
+    float load = 0;
+    for (const struct task_list *list = lists; list < lists + count; list++)
+        if (list->engine->view.gpu->context == gpu->context)
+            load += gpu_engine_of(list)->sharing.load *
+                    (float)((list->collective_count > 0) + (list->transfer_count > 0));
+    return load > 1;
+}
+
 /* Ranks of one communicator must never queue behind each other. */
 static bool needs_own_streams(const struct task_list *lists, int count, int index) {
     const struct task_list *list = &lists[index];
@@ -28,10 +41,10 @@ static bool needs_own_streams(const struct task_list *lists, int count, int inde
         if (other->engine->view.identity == list->engine->view.identity) return true;
         shared = true;
     }
-    return shared && !sharing_is_crowded(lists, count, list->engine->view.gpu);
+    return shared && !is_crowded(lists, count, list->engine->view.gpu);
 }
 
-/* The lists are in the same order on all ranks. */
+/* Makes a list wait for the earlier ones on its GPU. The lists have the same order on all ranks. */
 static comm_result_t await_turn(const struct task_list *lists, int index) {
     const struct rank_view *view = &lists[index].engine->view;
     struct gpu_engine *engine = gpu_engine_of(&lists[index]);
@@ -56,12 +69,12 @@ static void map_peers_buffers(const struct task_list *list) {
     for (int i = 0; i < list->collective_count; i++)
         offers |= work_may_offer(&list->collectives[i].work);
     if (!offers) return;
-    struct gpu_scope scope = gpu_enter(view->gpu); /* a capture may be under way */
+    struct gpu_scope scope = gpu_enter(view->gpu); /* A capture may be in progress. */
     windows_catch_up(view->windows);
     gpu_leave(view->gpu, scope);
 }
 
-/* A list's first stream stands for all of its streams. */
+/* A list is launched on its first stream, which first waits for its other streams. */
 static comm_result_t before_launches(const struct task_list *lists, int count, int index) {
     const struct task_list *list = &lists[index];
     struct gpu_engine *engine = gpu_engine_of(list);
@@ -99,8 +112,7 @@ static comm_result_t launch_list(struct gpu_engine *engine, const struct task_li
 
 static comm_result_t launches(const struct task_list *lists, int count, int index) {
     const struct rank_view *view = &lists[index].engine->view;
-    if (index > 0 && sharing_is_crowded(lists, count, view->gpu))
-        COMM_TRY(await_turn(lists, index));
+    if (index > 0 && is_crowded(lists, count, view->gpu)) COMM_TRY(await_turn(lists, index));
     return launch_list(gpu_engine_of(&lists[index]), &lists[index]);
 }
 

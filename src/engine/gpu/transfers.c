@@ -1,5 +1,5 @@
-/* Packs sends and receives into as few kernel launches as will hold them. */
-#include "engine/gpu/state.h"
+#include "engine/gpu/transfers.h"
+#include "engine/gpu/launch.h"
 #include <limits.h>
 #include <string.h>
 #include <sys/param.h>
@@ -10,7 +10,7 @@ struct batch {
     int indices[2][MAX_TRANSFERS]; /* of its entries in the task list */
 };
 
-/* Turns each `after` into a place in the batch. One that went in an earlier launch is done. */
+/* Turns each `after` into an index in the batch, or into -1 if it was in an earlier launch. */
 static comm_result_t link_dependencies(struct gpu_engine *engine, struct batch *batch) {
     struct gpu_transfers *arguments = &batch->arguments;
     arguments->passed = NULL;
@@ -69,8 +69,7 @@ static comm_result_t launch_batch(struct gpu_engine *engine, struct batch *batch
     return COMM_SUCCESS;
 }
 
-/* The next transfer in a direction, from `*index` on, and its round; or INT_MAX if there is none.
- */
+/* Advances `*index` to the next send or receive, and returns its round, or INT_MAX at the end. */
 static int next_round(const struct task_list *list, int *index, bool sending) {
     while (*index < list->transfer_count && list->transfers[*index].transfer.sending != sending)
         ++*index;

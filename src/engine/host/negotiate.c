@@ -11,7 +11,6 @@ static char *resolve(const struct window *table, int rank, struct window_place p
 /* Whether this rank can reach every buffer that is on offer. */
 static bool resolve_offers(struct negotiation *negotiation, const struct cursor *at,
                            const struct host_ports *ports, const struct window *table) {
-
     negotiation->inputs[ports->own] = at->work->input;
     negotiation->outputs[ports->own] = at->work->output;
     for (int rank = 0; rank < at->route->size; rank++) {
@@ -61,15 +60,15 @@ static void pull_all(const struct negotiation *negotiation, const struct cursor 
             pull(negotiation, at, wrap(at->route->index + i, at->route->size), from_outputs);
 }
 
-/* What a rank does once it has heard from all in `talk`. */
-static void act(struct negotiation *negotiation, struct cursor *at, const struct host_ports *ports,
-                const struct window *table) {
-    if (negotiation->talk == TALK_OFFERS)
+/* A rank calls this once every other has said yes in the current round. */
+static void finish_round(struct negotiation *negotiation, struct cursor *at,
+                         const struct host_ports *ports, const struct window *table) {
+    if (negotiation->round == NEGOTIATION_OFFERS)
         negotiation->mine.yes = resolve_offers(negotiation, at, ports, table);
-    if (negotiation->talk == TALK_VERDICTS || negotiation->talk == TALK_FOLDED)
-        pull_all(negotiation, at, negotiation->talk == TALK_FOLDED);
-    if (negotiation->talk == TALK_RECEIPTS) at->piece = at->work->pieces;
-    negotiation->talk++;
+    if (negotiation->round == NEGOTIATION_REACHABLE || negotiation->round == NEGOTIATION_FOLDED)
+        pull_all(negotiation, at, negotiation->round == NEGOTIATION_FOLDED);
+    if (negotiation->round == NEGOTIATION_CONFIRMED) at->piece = at->work->pieces;
+    negotiation->round++;
 }
 
 bool host_negotiate(struct negotiation *negotiation, struct cursor *at,
@@ -89,8 +88,8 @@ bool host_negotiate(struct negotiation *negotiation, struct cursor *at,
         if (step.await & port_bit(rank))
             all_yes &= ((const struct offer *)host_link_slot(ports->from[rank]))->yes != 0;
     }
-    if (negotiation->sent && all_yes) act(negotiation, at, ports, table);
-    if (negotiation->sent && !all_yes) negotiation->talk = TALK_OVER;
+    if (negotiation->sent && all_yes) finish_round(negotiation, at, ports, table);
+    if (negotiation->sent && !all_yes) negotiation->round = NEGOTIATION_OVER;
     negotiation->sent = !negotiation->sent;
     host_step_finish(ports, step, stamp);
     return true;

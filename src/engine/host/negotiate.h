@@ -1,4 +1,4 @@
-/* The host engine's side of zero_copy.h.
+/* The host engine's side of the negotiation in zero_copy.h.
  *
  * A process can be stopped at any point and for any time, so a rank only ever reads the others'
  * buffers: nothing can then overwrite an output that its owner has poisoned or taken back. */
@@ -8,26 +8,27 @@
 #include "engine/host/steps.h"
 #include "transport/windows.h"
 
-/* The exchanges, in their order. */
-enum talk {
-    TALK_OFFERS,
-    TALK_VERDICTS,
-    TALK_FOLDED,    /* each rank's own chunk is in its output */
-    TALK_FAREWELLS, /* a rank reads no more */
-    TALK_RECEIPTS,  /* a rank had not given up by then, so what was read of it was good */
-    TALK_OVER
+/* In each round, every rank sends a message to every other. The rounds come in this order. */
+enum negotiation_round {
+    NEGOTIATION_OFFERS,
+    NEGOTIATION_REACHABLE, /* The sender can reach all buffers that were offered. */
+    NEGOTIATION_FOLDED,    /* The sender's own chunk is in its output. */
+    NEGOTIATION_DONE,      /* The sender reads the others' buffers no more. */
+    NEGOTIATION_CONFIRMED, /* The sender had not failed by then, so what was read from it is good.
+                            */
+    NEGOTIATION_OVER
 };
 
 struct negotiation {
-    enum talk talk;
+    enum negotiation_round round;
     bool sent;
     struct offer mine;
     const char *inputs[MAX_PORTS];
     char *outputs[MAX_PORTS];
 };
 
-/* Takes one step if it can, and says so. When the talk is over, the cursor has either finished or
- * not moved. */
+/* Takes one step if it can, and returns whether it did. Once the negotiation is over, the cursor is
+ * done if the ranks used zero-copy, and otherwise still at its start. */
 bool host_negotiate(struct negotiation *negotiation, struct cursor *at,
                     const struct host_ports *ports, const struct window *table,
                     struct fifo_header stamp, struct host_wait *wait);

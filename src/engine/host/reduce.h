@@ -27,14 +27,4 @@ void host_scale(void *out, const void *in, size_t count, comm_type_t type, uint6
 /* One element, as host_scale takes its `scale`. */
 uint64_t host_widen(const void *element, comm_type_t type);
 
-/* The functions above for one instruction set. All sets give the same bits. */
-struct host_reducer {
-    __typeof__(host_reduce) *reduce;
-    __typeof__(host_reduce_carried) *reduce_carried;
-    __typeof__(host_scale) *scale;
-    __typeof__(host_widen) *widen;
-};
-
-extern const struct host_reducer host_reducer_baseline, host_reducer_avx2;
-
 #endif

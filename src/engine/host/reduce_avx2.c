@@ -1,4 +1,5 @@
-#include "engine/host/reduce.h"
+/* The reductions for processors with AVX2 and F16C. */
+#include "engine/host/reducer.h"
 
 #ifdef __x86_64__
 #define VECTOR_REDUCER host_reducer_avx2

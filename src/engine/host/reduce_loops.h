@@ -2,8 +2,8 @@
 #ifndef COMM_ENGINE_HOST_REDUCE_LOOPS_H
 #define COMM_ENGINE_HOST_REDUCE_LOOPS_H
 
-#include "engine/host/reduce.h"
 #include "engine/host/reduce_vector.h"
+#include "engine/host/reducer.h"
 
 enum { UNROLL = 4 };
 #define EACH_UNROLLED(i) _Pragma("GCC unroll 4") for (size_t i = 0; (i) < UNROLL; (i)++)

@@ -75,7 +75,8 @@ void host_link_publish(struct host_link *link, struct fifo_header stamp, uint32_
     fifo_store_header(link->end.control, link->slot, fifo_seal(stamp, link->slot, bytes));
     link->slot++;
     struct operation sent = signature_unpack(stamp.signature, 0, 0);
-    if (sent.kind != KIND_TRANSFER || sent.count > SMALL_SEND_BYTES) link->binding = link->slot;
+    if (sent.kind != KIND_TRANSFER || sent.count > SMALL_SEND_BYTES)
+        link->must_deliver = link->slot;
 }
 
 void host_link_release(struct host_link *link) {

@@ -11,20 +11,21 @@ struct host_link {
     int peer, channel;
     struct fifo_size size;
     struct network *pump; /* NULL for a mapped link */
-    /* At a pumped sender, counts of slots: up to the last that is no small send, and up to the last
-     * that was left to the network's own thread. */
-    uint64_t binding, handed_over;
+    /* The next two count slots, at a sender over a network. A call may not return before the first
+     * has been delivered, since only small sends may be left to the network's own thread. The
+     * second is how far that thread has been given the link. */
+    uint64_t must_deliver, handed_over;
     struct loans *loans; /* NULL unless its transport takes them */
     uint64_t lent;       /* at a sender, the count of slots up to the last that is a loan */
 };
 
-/* What keeps an operation from going on. */
+/* The peers that an operation is waiting for. */
 struct host_wait {
     struct journal *journal;
     int peers[WAIT_KINDS]; /* -1 where nothing waits */
 };
 
-/* A direction's links, by port. */
+/* The links that one direction of a channel uses, by port. */
 struct host_ports {
     struct host_link *from[MAX_PORTS], *to[MAX_PORTS];
     int own;
@@ -67,7 +68,7 @@ void host_step_finish(const struct host_ports *ports, struct step step, struct f
 void host_fold(const struct work *work, struct move move, const void **sources, int source_count,
                void **targets, int target_count);
 
-/* Before host_step_is_ready: lets a step's only move receive straight into the output. */
+/* Lets a step's only move receive straight into the output. It comes before host_step_is_ready. */
 void host_lend_output(const struct host_ports *ports, const struct work *work,
                       const struct step *step, struct move move);
 

@@ -1,0 +1,28 @@
+#include "engine/gpu/launch.h"
+
+static comm_result_t launch(struct gpu_engine *engine, enum queue queue, cuda_function_t function,
+                            int blocks, int threads, void *arguments) {
+    COMM_TRY(kernels_launch(engine->base.view.kernels, function, blocks, threads, arguments,
+                            engine->streams[queue]));
+    order_count_launch(&engine->order, blocks);
+    return COMM_SUCCESS;
+}
+
+comm_result_t gpu_launch(struct gpu_engine *engine, enum queue queue, cuda_function_t function,
+                         int blocks, int threads, void *arguments) {
+    __atomic_store_n(&engine->rank.journal->gpu_permille[queue],
+                     sharing_permille(&engine->sharing, blocks, threads), __ATOMIC_RELAXED);
+    return launch(engine, queue, function, blocks, threads, arguments);
+}
+
+comm_result_t gpu_launch_trace_marker(struct gpu_engine *engine, enum queue queue,
+                                      const struct trace_subject *subjects, int count) {
+    struct gpu_trace_marker marker = {.me = engine->rank,
+                                      .ring = engine->base.view.trace,
+                                      .launched_ns = engine->rank.eager ? trace_clock_ns() : 0,
+                                      .is_transfer = queue == QUEUE_TRANSFERS,
+                                      .count = count};
+    for (int i = 0; i < count; i++) marker.subjects[i] = subjects[i];
+    return launch(engine, queue, engine->trace_marker->functions[0][COMM_UINT8], 1, WARP_THREADS,
+                  &marker);
+}

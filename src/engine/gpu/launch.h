@@ -1,0 +1,15 @@
+/* Launches one kernel on the stream of one of the engine's queues, and counts it for order.h. */
+#ifndef COMM_ENGINE_GPU_LAUNCH_H
+#define COMM_ENGINE_GPU_LAUNCH_H
+
+#include "engine/gpu/state.h"
+
+comm_result_t gpu_launch(struct gpu_engine *engine, enum queue queue, cuda_function_t function,
+                         int blocks, int threads, void *arguments);
+
+/* Records in the trace that `count` operations begin on a queue or, if `count` is zero, that those
+ * before have ended. */
+comm_result_t gpu_launch_trace_marker(struct gpu_engine *engine, enum queue queue,
+                                      const struct trace_subject *subjects, int count);
+
+#endif

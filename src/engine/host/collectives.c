@@ -1,0 +1,83 @@
+#include "engine/host/collectives.h"
+
+static void start_collective(struct host_engine *engine, const struct work *work) {
+    const struct rank_view *view = &engine->base.view;
+    if (work->negotiates) windows_catch_up(view->windows);
+    for (int channel = 0; channel < work->channels; channel++) {
+        uint64_t sequence = ++engine->sequences[channel];
+        const struct route *route = routes_of_work(view->wiring->routes, view->plan, work, channel);
+        for (int index = 0; index < work_directions(work); index++) {
+            struct pipeline *pipeline =
+                &engine->collectives.pipelines[engine->collectives.pipeline_count++];
+            pipeline->at = cursor_start(work, route, channel, index);
+            pipeline->ports = &engine->ports[work->algorithm][channel][index];
+            pipeline->ports->own = cursor_own_port(work, route);
+            pipeline->stamp = fifo_stamp(work->signature, work->root, sequence);
+            pipeline->negotiation.round = work->negotiates ? NEGOTIATION_OFFERS : NEGOTIATION_OVER;
+            pipeline->negotiation.sent = false;
+            if (work->negotiates)
+                pipeline->negotiation.mine = windows_offer(view->windows, work, false);
+        }
+    }
+    uint64_t sequence = engine->sequences[0];
+    host_store_entry(&view->journal->started[sequence % JOURNAL_DEPTH],
+                     journal_pack_entry(work->signature, work->root, sequence));
+    if (view->trace) host_trace(engine, TRACE_BEGIN, false, task_trace_collective(work));
+}
+
+static bool take_step(struct host_engine *engine, struct pipeline *pipeline) {
+    if (pipeline->negotiation.round != NEGOTIATION_OVER)
+        return host_negotiate(
+            &pipeline->negotiation, &pipeline->at, &engine->all_ranks[pipeline->at.channel],
+            windows_table(engine->base.view.windows), pipeline->stamp, &engine->wait);
+    struct step step = cursor_step(&pipeline->at);
+    if (engine->base.view.links->staging.lends && step.moves == 1 && step.await)
+        host_lend_output(pipeline->ports, pipeline->at.work, &step, cursor_move(&pipeline->at, 0));
+    if (!host_step_is_ready(pipeline->ports, step, pipeline->stamp, &engine->wait)) return false;
+    for (uint32_t j = 0; j < step.moves; j++)
+        host_move(pipeline->ports, pipeline->at.work, &step, cursor_move(&pipeline->at, j),
+                  engine->scratch);
+    host_step_finish(pipeline->ports, step, pipeline->stamp);
+    cursor_advance(&pipeline->at);
+    return true;
+}
+
+static bool pipeline_done(const struct pipeline *pipeline) {
+    return cursor_done(&pipeline->at) && pipeline->negotiation.round == NEGOTIATION_OVER;
+}
+
+/* The next collective may write what this one has lent. */
+static bool loans_are_over(struct host_engine *engine) {
+    for (const struct pipeline *pipeline = engine->collectives.pipelines;
+         engine->base.view.links->staging.lends &&
+         pipeline < engine->collectives.pipelines + engine->collectives.pipeline_count;
+         pipeline++)
+        for (int port = 0; port < MAX_PORTS; port++) {
+            const struct host_link *link = pipeline->ports->to[port];
+            if (!link || host_link_has_no_loans(link)) continue;
+            engine->wait.peers[WAIT_COLLECTIVE] = link->peer;
+            return false;
+        }
+    return true;
+}
+
+/* Pipelines take one step each in turn, so that one works while another's slot is in flight. */
+bool host_collectives_progress(struct host_engine *engine) {
+    if (engine->collectives.done == engine->list->collective_count) return false;
+    if (engine->collectives.pipeline_count == 0)
+        start_collective(engine, &engine->list->collectives[engine->collectives.done].work);
+    bool moved = false, done = true;
+    for (struct pipeline *pipeline = engine->collectives.pipelines;
+         pipeline < engine->collectives.pipelines + engine->collectives.pipeline_count;
+         pipeline++) {
+        if (!pipeline_done(pipeline)) moved |= take_step(engine, pipeline);
+        done &= pipeline_done(pipeline);
+    }
+    done = done && loans_are_over(engine);
+    if (done) {
+        engine->collectives.pipeline_count = 0;
+        engine->collectives.done++;
+        host_trace_end(engine, TRACE_END, false);
+    }
+    return moved || done;
+}

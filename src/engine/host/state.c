@@ -1,0 +1,48 @@
+#include "engine/host/state.h"
+
+comm_result_t host_open_link(struct host_engine *engine, int peer, int channel, bool sending) {
+    struct host_link *link = host_link_at(engine, peer, channel, sending);
+    if (link->end.control) return COMM_SUCCESS;
+    struct links *links = engine->base.view.links;
+    COMM_TRY(links_get(links, peer, channel, sending, &link->end));
+    link->peer = peer;
+    link->channel = channel;
+    link->size = wiring_link(engine->base.view.wiring, peer, channel, sending);
+    if (links_are_pumped(links, peer)) link->pump = links->network;
+    link->loans = links_loans(links, peer, channel, sending);
+    if (link->pump && sending && channel != HOST_TRANSFER_CHANNEL)
+        engine->pumped_senders[engine->pumped_sender_count++] = link;
+    return COMM_SUCCESS;
+}
+
+static comm_result_t open_port(void *context, const struct wiring_port *port) {
+    struct host_engine *engine = context;
+    struct host_ports *ports =
+        &engine->ports[port->work->algorithm][port->channel][port->direction];
+    bool is_stash = port->peer == engine->base.view.rank;
+    (port->sending ? ports->to : ports->from)[port->port] =
+        is_stash ? &engine->stashes[port->channel]
+                 : host_link_at(engine, port->peer, port->link_channel, port->sending);
+    return is_stash ? COMM_SUCCESS
+                    : host_open_link(engine, port->peer, port->link_channel, port->sending);
+}
+
+static comm_result_t open_links_to_all(struct host_engine *engine, int channel) {
+    const struct rank_view *view = &engine->base.view;
+    struct host_ports *ports = &engine->all_ranks[channel];
+    ports->own = view->rank;
+    for (int end = 0; end < 2 * view->nranks; end++) {
+        if (end / 2 == view->rank) continue;
+        (end % 2 ? ports->to : ports->from)[end / 2] =
+            host_link_at(engine, end / 2, channel, end % 2);
+        COMM_TRY(host_open_link(engine, end / 2, channel, end % 2));
+    }
+    return COMM_SUCCESS;
+}
+
+comm_result_t host_open_collective_links(struct host_engine *engine) {
+    const struct rank_view *view = &engine->base.view;
+    for (int channel = 0; channel < view->wiring->choices.negotiation_channels; channel++)
+        COMM_TRY(open_links_to_all(engine, channel));
+    return wiring_visit(view->wiring, open_port, engine);
+}
