@@ -1,6 +1,7 @@
 #include "topology/facts.h"
 #include "base/error.h"
 #include "base/log.h"
+#include "topology/discovery.h"
 #include "topology/nccl_xml.h"
 #include "topology/nics.h"
 #include <pthread.h>

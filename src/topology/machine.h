@@ -2,8 +2,9 @@
 #ifndef COMM_TOPOLOGY_MACHINE_H
 #define COMM_TOPOLOGY_MACHINE_H
 
-#include "topology/facts.h"
+#include "comm.h"
 #include "topology/pci_tree.h"
+#include "topology/rank_facts.h"
 
 struct machine_gpu {
     const struct pci_node *function; /* its link is only to show: an idle GPU slows it down */
@@ -40,17 +41,7 @@ struct machine {
     bool is_partial;       /* its file is in NCCL's XML, which discovery and NVML complete */
 };
 
-/* Discovers this machine if `file` is "". Else reads a file that describes this machine, if
- * `is_here`, or another. */
-comm_result_t machine_load(struct machine **machine, const char *file, bool is_here);
-void machine_destroy(struct machine *machine);
-
 /* NULL if the machine has no such GPU. */
 const struct machine_gpu *machine_find_gpu(const struct machine *machine, const char *bus_id);
-
-/* Fills in what facts_detect does, for the GPU at facts->bus_id, once nics_judge has run. If that
- * GPU is `present` here, NVML supplies the NVLinks that the description lacks. False for a
- * GPU that may have NVLinks of which nothing tells. */
-bool machine_describe(const struct machine *machine, struct rank_facts *facts, bool present);
 
 #endif

@@ -2,6 +2,7 @@
 #ifndef COMM_TOPOLOGY_NICS_H
 #define COMM_TOPOLOGY_NICS_H
 
+#include "base/settings.h"
 #include "topology/machine.h"
 
 /* Gives each of the machine's devices its speed and its obstacle under these settings. */

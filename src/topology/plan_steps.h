@@ -1,17 +1,18 @@
 /* The steps of plan_create, in their order. Each reads what the earlier ones filled in. */
-#ifndef COMM_TOPOLOGY_PLANNER_H
-#define COMM_TOPOLOGY_PLANNER_H
+#ifndef COMM_TOPOLOGY_PLAN_STEPS_H
+#define COMM_TOPOLOGY_PLAN_STEPS_H
 
-#include "topology/plan.h"
+#include "topology/plan_paths.h"
 
-/* Where a ring keeps a host's chain of ranks. Odd hosts are stored backwards, so that between like
- * hosts the ring leaves and enters by the same NIC, and stays on one rail of the fabric. */
+/* The entry of a ring for the host's rank number `step`, counted from the NIC where the ring
+ * enters. Odd hosts are stored backwards, so that between like hosts the ring leaves and enters by
+ * the same NIC, and stays on one rail of the fabric. */
 static inline int *rings_chain_at(const struct plan *plan, int ring, int host, int step) {
     int position = host % 2 ? plan->host_start[host + 1] - 1 - step : plan->host_start[host] + step;
     return &plan_ring(plan, ring)[position];
 }
 
-/* For qsort_r over ranks, with the facts as its context: by place in the machine. */
+/* Orders ranks by their places in the machine, for qsort_r with the facts as its context. */
 int rails_compare_places(const void *left, const void *right, void *context);
 
 comm_result_t rails_build(struct plan *plan);

@@ -1,7 +1,7 @@
 /* Rails: which rank of each host shares a plane of the fabric with which of the others'. */
 #include "base/error.h"
 #include "base/system.h"
-#include "topology/planner.h"
+#include "topology/plan_steps.h"
 #include <string.h>
 #include <sys/param.h>
 

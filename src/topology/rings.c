@@ -2,7 +2,7 @@
 #include "base/error.h"
 #include "base/system.h"
 #include "topology/cycles.h"
-#include "topology/planner.h"
+#include "topology/plan_steps.h"
 #include <limits.h>
 #include <stdlib.h>
 #include <string.h>
@@ -103,12 +103,13 @@ static struct opening weigh_opening(const struct plan *plan, const struct host *
     return (struct opening){cycle, start, host->gateways[first], host->gateways[last], weight};
 }
 
-/* How many rings a cut would share its cycle with, and then its gateways. */
-static int crowding(const struct load *load, struct opening cut) {
-    return load->cycles[cut.cycle] << 8 | (load->entries[cut.entry] + load->exits[cut.exit]);
+/* How many rings an opening would share its cycle with, and then its gateways. */
+static int crowding(const struct load *load, struct opening opening) {
+    return load->cycles[opening.cycle] << 8 |
+           (load->entries[opening.entry] + load->exits[opening.exit]);
 }
 
-/* The best cut drops the slowest step and has NICs near both ends, but RDMA devices get equal
+/* The best opening drops the slowest step and has NICs near both ends, but RDMA devices get equal
  * shares before all else. One that enters and leaves by one gateway leaves the others free. */
 static bool is_better(const struct plan *plan, const struct load *load, struct opening a,
                       struct opening b) {
@@ -122,8 +123,8 @@ static struct opening choose_opening(const struct plan *plan, const struct host 
     struct opening best = weigh_opening(plan, host, 0, 0);
     for (int cycle = 0; cycle < host->cycles.count; cycle++)
         for (int start = 0; start < host->size; start++) {
-            struct opening cut = weigh_opening(plan, host, cycle, start);
-            if (is_better(plan, load, cut, best)) best = cut;
+            struct opening opening = weigh_opening(plan, host, cycle, start);
+            if (is_better(plan, load, opening, best)) best = opening;
         }
     load->cycles[best.cycle]++;
     load->entries[best.entry]++;
@@ -135,11 +136,12 @@ static void lay_out_host(const struct plan *plan, const struct host *host) {
     bool searched = is_searched(plan, host->size);
     struct load load = {0};
     for (int ring = 0; ring < plan->ring_count; ring++) {
-        struct opening cut = {.cycle = ring};
-        if (searched && plan->host_count > 1) cut = choose_opening(plan, host, &load);
+        struct opening opening = {.cycle = ring};
+        if (searched && plan->host_count > 1) opening = choose_opening(plan, host, &load);
         for (int step = 0; step < host->size; step++) {
-            int node =
-                searched ? host->cycles.orders[cut.cycle][(cut.start + step) % host->size] : step;
+            int node = searched
+                           ? host->cycles.orders[opening.cycle][(opening.start + step) % host->size]
+                           : step;
             *rings_chain_at(plan, ring, host->index, step) = host->ranks[node];
         }
     }

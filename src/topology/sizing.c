@@ -1,7 +1,7 @@
 /* How many thread blocks and channels a communicator gets, and how large their slots are. */
 #include "base/error.h"
 #include "base/system.h"
-#include "topology/planner.h"
+#include "topology/plan_steps.h"
 #include "topology/speeds.h"
 #include <limits.h>
 #include <stdlib.h>
@@ -102,8 +102,8 @@ static comm_result_t limit_to_resident_blocks(struct plan *plan) {
     return COMM_SUCCESS;
 }
 
-/* At most, of the links from the other ranks of the host. Any of them may send on the channels of
- * the direct patterns, but only a neighbour in a ring or tree on the rest. */
+/* The most memory that the links from the host's other ranks can take. Any of them may send on the
+ * channels of the direct patterns, but only a neighbour in a ring or tree on the rest. */
 static uint64_t link_bytes(const struct plan *plan) {
     uint64_t peers = MAX(plan->largest_host, plan->facts->posed_gpus) - 1, blocks = plan->blocks;
     uint64_t slot = plan->local.slot_bytes, lines = 2 * (uint64_t)plan->local.line_bytes;
@@ -122,7 +122,7 @@ static uint64_t budget_bytes(const struct plan *plan) {
     return MAX(plan->rdma_gigabytes_s ? 100 : 60, 9 * blocks / 2) * MIB;
 }
 
-/* Gives up what matters least; false if nothing is left to give. */
+/* Reduces whichever size matters least, and returns false if none can be reduced. */
 static bool shrink(struct plan *plan) {
     struct fifo_size *size = &plan->local;
     if (size->line_bytes > SMALLEST_SLOT_BYTES && size->slot_bytes <= 4 * size->line_bytes)
@@ -160,8 +160,8 @@ static int keep_to_limit(struct plan *plan, int most_blocks) {
     return fewer;
 }
 
-/* They grow only over NVLink, since a block outruns PCIe as it is, and only into what the budget
- * has left. The first link to each peer is deep. */
+/* The slots for sends grow only over NVLink, since a block outruns PCIe as it is, and only into
+ * what the budget has left. The first link to each peer is deep. */
 static uint32_t transfer_slot_bytes(const struct plan *plan, int fewer) {
     if (!plan->on_gpu) return plan->local.slot_bytes;
     uint32_t bytes = MIN(plan->local.slot_bytes, wanted[sizing_path(plan)].slot_bytes);

@@ -2,13 +2,13 @@
 #ifndef COMM_TOPOLOGY_SPEEDS_H
 #define COMM_TOPOLOGY_SPEEDS_H
 
-#include "topology/plan.h"
+#include "topology/plan_data.h"
 
 /* The payload that one thread block sends on, in a large ring all-reduce. A little under what ranks
  * that share an H100 reach. */
 enum { BLOCK_GIGABYTES_S = 19 };
 
-/* Pairs are for the bandwidth protocol, then the latency protocol. */
+/* The arrays have the bandwidth protocol's figure first, and then the latency protocol's. */
 struct link_speed {
     float start_us;       /* of any operation */
     float hop_us[2];      /* from a send to its receive */

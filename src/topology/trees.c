@@ -1,7 +1,7 @@
 /* Two spanning trees that share the work: the inner nodes of one are leaves of the other. */
 #include "base/error.h"
 #include "base/system.h"
-#include "topology/planner.h"
+#include "topology/plan_steps.h"
 #include <stdlib.h>
 
 /* Numbered in order from 1, a balanced binary tree has its leaves at the odd positions, and a

@@ -2,6 +2,7 @@
 #include "base/error.h"
 #include "support/job.h"
 #include "topology/checks.h"
+#include "topology/discovery.h"
 #include "topology/machine.h"
 #include <dlfcn.h>
 #include <linux/mempolicy.h>

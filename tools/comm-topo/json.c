@@ -1,7 +1,7 @@
 /* The report for programs. What is unknown or does not apply is null. */
 #include "../json_writer.h"
 #include "base/types.h"
-#include "survey.h"
+#include "report.h"
 #include <stdio.h>
 
 static void put_ranks(const int *ranks, int count) {

@@ -1,6 +1,6 @@
 /* comm-topo: shows how libcomm sees a machine, and what it would do on it. */
 #include "base/error.h"
-#include "survey.h"
+#include "report.h"
 #include <getopt.h>
 #include <stdio.h>
 #include <stdlib.h>

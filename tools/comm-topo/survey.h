@@ -3,8 +3,8 @@
 #define COMM_TOPO_SURVEY_H
 
 #include "collectives/choices.h"
+#include "topology/discovery.h"
 #include "topology/explain.h"
-#include "topology/machine.h"
 
 struct gpu_details {
     char name[128];
@@ -52,10 +52,5 @@ struct prediction {
 
 /* The plan's choice at one of SURVEY_SIZES sizes from 8 bytes to 1 GiB. */
 struct prediction survey_predict(const struct survey *survey, enum kind kind, int size_index);
-
-/* Each writes the whole report to standard output. */
-void report_text(const struct survey *survey);
-void report_json(const struct survey *survey);
-void report_svg(const struct survey *survey);
 
 #endif

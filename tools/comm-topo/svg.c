@@ -1,5 +1,5 @@
 /* The report as a picture of one host: sockets, PCIe switches, GPUs and NICs, NVLinks, rings. */
-#include "survey.h"
+#include "report.h"
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>

@@ -1,6 +1,6 @@
 /* The report for people. */
 #include "base/types.h"
-#include "survey.h"
+#include "report.h"
 #include <stdio.h>
 #include <sys/param.h>
 

@@ -1,0 +1,87 @@
+/* The contents of a plan: hosts, rails, rings, trees and sizes. plan.h makes one. */
+#ifndef COMM_TOPOLOGY_PLAN_DATA_H
+#define COMM_TOPOLOGY_PLAN_DATA_H
+
+#include "base/fifo.h"
+#include "base/settings.h"
+#include "topology/rank_facts.h"
+
+enum {
+    PLAN_MAX_DIRECT_RANKS = 32,
+    PLAN_MAX_RAILS = 16,
+    PLAN_MAX_CHILDREN = 3, /* In a tree these are two other hosts, and the next rank of the own. */
+};
+
+struct plan {
+    int nranks, host_count;
+    const struct rank_facts *facts; /* borrowed, by rank */
+    bool on_gpu;
+    bool networked;      /* Some pair of ranks needs the network. */
+    bool forces_ring;    /* COMM_ALGO demands the ring, so zero-copy must not replace it. */
+    bool shares_buffers; /* All ranks may reach each other's memory, and have proved that they can.
+                          */
+    bool direct;         /* The direct algorithms may be chosen, so every pair may need links. */
+
+    int ring_count;  /* Channel c runs ring c % ring_count. */
+    int *rings;      /* Each ring is an order of all ranks. Data flows towards higher positions. */
+    int *parents[2]; /* each rank's parent in the two trees, or -1 at the top */
+
+    /* Where several hosts have equally many ranks, a rail is one rank of each host: those at the
+     * same NIC. Rank rails[h * rail_count + r] is host h's on rail r. */
+    int rail_count; /* It is zero without rails. */
+    int *rails, *rail_of;
+    int chain_width;      /* rail_count if the ranks are numbered host by host, else one */
+    int *host_parents[2]; /* the two trees over the hosts, which every rail follows */
+    int most_nics;        /* the most NICs that one rank uses, and at least one */
+
+    /* A thread block drives two channels, or both directions of one in a tree. */
+    int blocks;            /* the most that an operation may use; one in host memory */
+    int channels;          /* twice `blocks` */
+    int transfer_channels; /* the channels for sends and receives to one peer */
+    int link_gigabytes_s;  /* A rank's links carry this together, and its blocks must exceed it. */
+
+    /* The largest link between two ranks of a host. Its line_bytes is zero where the latency
+     * protocol is of no use: in host memory, and where all links are network links. */
+    struct fifo_size local;
+    uint32_t ring_slot_bytes;     /* the slots between neighbours in a ring */
+    uint32_t transfer_slot_bytes; /* the slots for sends and receives within a host */
+    struct fifo_size network;     /* the largest link over the network */
+    int network_channels;         /* the most that a collective spreads over the network */
+
+    /* Blocks that wait for a late rank must leave it half of a shared GPU: a matrix product may
+     * need eight idle multiprocessors side by side. So either an operation keeps to
+     * `waiting_blocks`, or all ranks but `early_ranks` first pass a gate, a kernel of one block. */
+    int waiting_blocks, early_ranks;
+
+    int *host_of;     /* by rank; hosts are numbered in the order of their lowest ranks */
+    int *local_index; /* by rank: its place among the ranks of its host */
+    int *members;     /* all ranks, by host and then by rank */
+    int *host_start;  /* host h has members[host_start[h]] up to members[host_start[h + 1]] */
+    int largest_host; /* most ranks on one host */
+    int transports;   /* those that the settings allow */
+    int p2p_level;
+
+    enum path local_path;   /* the slowest step of a ring inside a host */
+    enum path host_path;    /* the slowest between any two ranks of a host */
+    enum path worst_path;   /* the slowest between any two ranks */
+    int nvlink_gigabytes_s; /* the NVLink speed that all rings together get from a GPU, or zero */
+    int rdma_gigabytes_s; /* the same from a host's NICs, or zero if some rank has no RDMA device */
+    float rdma_hop_us;    /* the time from a send to its receive */
+    const char *ring_reason, *tree_reason, *size_reason;
+};
+
+static inline int plan_host_size(const struct plan *plan, int host) {
+    return plan->host_start[host + 1] - plan->host_start[host];
+}
+
+static inline int *plan_ring(const struct plan *plan, int ring) {
+    return plan->rings + (size_t)ring * plan->nranks;
+}
+
+static inline int plan_ring_position(const struct plan *plan, int ring, int rank) {
+    int position = 0;
+    while (plan_ring(plan, ring)[position] != rank) position++;
+    return position;
+}
+
+#endif
