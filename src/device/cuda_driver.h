@@ -1,4 +1,4 @@
-/* The CUDA seam: the driver's functions, loaded from libcuda.so.1 at run time.
+/* The CUDA driver's functions, loaded from libcuda.so.1 at run time.
  *
  * The declarations are our own, so the host code builds without a toolkit and runs without a
  * driver. A test compares them with cuda.h. */

@@ -30,7 +30,7 @@ struct region {
     uint64_t granted; /* bit d: device d may use it */
 };
 
-/* At least `bytes`. Host memory is zeroed, and takes no room until it is touched. */
+/* The region has at least `bytes`. Host memory is zeroed, and takes no room until it is touched. */
 comm_result_t region_create(struct region **region, size_t bytes, int device);
 
 /* Maps another process's region for `device`, and takes over the descriptor. */
@@ -39,8 +39,8 @@ comm_result_t region_import(struct region **region, int descriptor, size_t bytes
 /* Takes a reference to this process's region `key`, for use from `device`; NULL if it is gone. */
 comm_result_t region_share(struct region **region, uint64_t key, int device);
 
-/* Maps whole pages, once for all who share the region and for as long as it lives. Two parts are
- * the same or apart. */
+/* Maps whole pages, once for all who share the region and for as long as it lives. Two parts must
+ * either be equal or not overlap. */
 comm_result_t region_map_part(struct region *region, size_t offset, size_t bytes, char **base);
 
 /* For a region that is not shared yet: lets every GPU that has peer access to its own use it. */
@@ -49,8 +49,8 @@ void region_open_to_peers(struct region *region);
 /* The descriptor stays the region's. */
 comm_result_t region_export(struct region *region, int *descriptor);
 
-/* Hands a reference to the user, with the context to free it in; and takes both back. The second
- * gives NULL if no region of the user's starts at `base`. */
+/* The first hands a reference to the user, and stores the context to free it in. The second takes
+ * both back, or gives NULL if none of the user's regions starts at `base`. */
 void region_give_to_user(struct region *region, const struct gpu *gpu);
 struct region *region_take_from_user(const void *base, struct gpu *gpu);
 

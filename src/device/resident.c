@@ -4,7 +4,8 @@
 #include <string.h>
 #include <sys/mman.h>
 
-/* With more than this unused in a context, running out of memory is the greater danger. */
+/* Beyond this much unused memory in a context, running out is a greater danger than waiting to free
+ * it. */
 static const size_t spare_limit_bytes = (size_t)1 << 30;
 
 enum { EVICTION_WAIT_MS = 200 };
@@ -13,7 +14,7 @@ struct area {
     struct area *next;
     enum { AREA_PRIVATE, AREA_FROM_DRIVER, AREA_SHARED, AREA_ON_GPU } kind;
     void *memory;  /* as kernels address it */
-    void *mapping; /* of ours, which we have pinned */
+    void *mapping; /* our own mapping of it, if we pinned that */
     size_t bytes;
     bool in_use;
 };
@@ -22,16 +23,16 @@ struct context {
     struct context *next;
     struct gpu gpu;
     struct gpu held; /* keeps a primary context alive while it has users */
-    /* Never unloaded, as driver 580 loses about 1.3 MiB of GPU memory each time. */
+    /* The kernels are never unloaded, as driver 580 loses about 1.3 MiB of GPU memory each time. */
     struct kernels kernels;
     bool is_loaded;
     struct area *areas;
     size_t spare_bytes;
     int users;
-    bool is_changing; /* one thread loads or evicts it, without the lock */
+    bool is_changing; /* A thread is loading or evicting it, without holding the lock. */
 };
 
-/* Never held during a call that waits for a device, as other contexts must go on. */
+/* This lock is never held during a call that waits for a device, as other contexts must go on. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
 static struct context *contexts;
@@ -135,7 +136,8 @@ comm_result_t resident_map(const struct gpu *gpu, int descriptor, size_t offset,
     return pin(gpu, area, memory);
 }
 
-/* Where pages that we pin get another address on the GPU, as under WSL, the driver's own do not. */
+/* Under WSL, pages that we pin get another address on the GPU. Pages that the driver allocates keep
+ * theirs. */
 static comm_result_t allocate_by_driver(const struct gpu *gpu, size_t bytes, void **memory) {
     struct area area = {.kind = AREA_FROM_DRIVER, .bytes = bytes};
     if (CUDA_CALL(host_allocate, &area.memory, bytes, CUDA_HOST_ALLOCATE_MAPPED) != COMM_SUCCESS)
@@ -259,8 +261,8 @@ static void *evict(void *argument) {
     return NULL;
 }
 
-/* An idle device lets the thread finish in time. If it cannot start, the context's next
- * communicator evicts. */
+/* Eviction waits for the device, so a thread does it, and finishes at once if the device is idle.
+ * If the thread cannot start, the context's next communicator evicts. */
 static void evict_in_background(struct context *context) {
     pthread_t thread;
     if (system_start_thread(&thread, "comm-evict", evict, context) != COMM_SUCCESS) {

@@ -1,5 +1,5 @@
-/* Kernels, which stay as long as their context, and memory, which stays until the context's last
- * communicator is gone.
+/* Keeps the kernels loaded as long as their context lives, and pinned memory until the context's
+ * last communicator is gone.
  *
  * Unloading a module, unpinning memory and freeing a plain allocation each wait for every running
  * kernel, and hold up the launches of other threads meanwhile. A kernel that waits for one of those
@@ -10,9 +10,10 @@
 #include "device/gpu.h"
 #include "device/kernels.h"
 
-/* Called in the GPU's context, once for each communicator, around all the calls below. */
+/* Each communicator calls these two once, in the GPU's context, around all the calls below. With
+ * `may_wait`, the release may wait for the device. */
 comm_result_t resident_acquire(const struct gpu *gpu, const struct kernels **kernels);
-void resident_release(const struct gpu *gpu, bool may_wait); /* for the device */
+void resident_release(const struct gpu *gpu, bool may_wait);
 
 /* Zeroed host memory, which kernels reach at the same address if there is a GPU. */
 comm_result_t resident_allocate(const struct gpu *gpu, size_t bytes, void **memory);

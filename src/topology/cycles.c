@@ -10,9 +10,9 @@ struct search {
     int steps_left;
     struct cycles trial, best;
     int64_t best_weight;
-    int best_route;                                   /* between any two nodes */
-    int most_cycles;                                  /* that the links of every node allow */
-    uint8_t room[CYCLES_MAX_NODES][CYCLES_MAX_NODES]; /* for further cycles */
+    int best_route;                                   /* the best path between any two nodes */
+    int most_cycles;                                  /* as many as every node's links allow */
+    uint8_t room[CYCLES_MAX_NODES][CYCLES_MAX_NODES]; /* how many more cycles each link can take */
 };
 
 // NOLINTBEGIN(misc-no-recursion): at most CYCLES_MAX * CYCLES_MAX_NODES deep
@@ -71,7 +71,8 @@ static void pack(struct search *search, int cycle, int length, uint32_t visited)
 
 // NOLINTEND(misc-no-recursion)
 
-/* Replaces `cycles` if cycles of `load` gigabytes a second each carry more. */
+/* Searches for cycles that each carry `load` GB/s, and keeps them if they beat `cycles` in total.
+ */
 static void pack_with_load(struct cycles *cycles, const struct host_graph *graph, int load) {
     struct search search = {.graph = graph, .steps_left = SEARCH_STEPS, .most_cycles = CYCLES_MAX};
     for (int a = 0; a < graph->nodes; a++) {

@@ -42,10 +42,10 @@ static void log_ring(const struct plan *plan, int rank, int ring) {
     int position = plan_ring_position(plan, ring, rank);
     int next = order[(position + 1) % plan->nranks];
     enum path path = plan_taken_path(plan, rank, next);
-    const char *way = path == PATH_NETWORK ? plan_nic(plan, rank, ring) : explain_path(path);
+    const char *via = path == PATH_NETWORK ? plan_nic(plan, rank, ring) : explain_path(path);
     log_info(rank, "ring %d: %d -> %d -> %d, onwards by %s (%s), as %s", ring,
              order[(position + plan->nranks - 1) % plan->nranks], rank, next,
-             explain_transport(plan, rank, next), way ? way : "any NIC",
+             explain_transport(plan, rank, next), via ? via : "any NIC",
              explain_transport_reason(plan, rank, next));
 }
 

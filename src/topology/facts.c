@@ -7,7 +7,8 @@
 #include <pthread.h>
 #include <string.h>
 
-/* Kept for the life of the process, unless COMM_TOPO_FILE changes. The lock covers every use. */
+/* The machine is kept for the life of the process, unless COMM_TOPO_FILE changes. The lock covers
+ * every use. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct machine *machine;
 static char machine_file[SETTING_TEXT_BYTES];
@@ -83,7 +84,7 @@ static comm_result_t take_place(struct rank_facts *facts, struct machine *other,
                          settings->plan_for, other->gpu_count);
     const struct machine_gpu *gpu = &other->gpus[index];
     facts->place = gpu->place;
-    facts->place.numa_node = -1; /* or threads would be bound to it */
+    facts->place.numa_node = -1; /* Threads must not be bound to another machine's node. */
     facts->nvlinks = gpu->nvlinks;
     nics_judge(other, settings);
     facts->nics = nics_nearest(other, gpu);
@@ -141,7 +142,7 @@ void facts_bind_thread(const struct rank_facts *facts) {
     pthread_mutex_unlock(&lock);
 }
 
-/* Not strict: when the node is full or forbidden, pages come from another. */
+/* The binding is only a preference. When the node is full or forbidden, pages come from another. */
 void facts_bind_memory(const struct rank_facts *facts, void *memory, size_t bytes) {
     pthread_mutex_lock(&lock);
     hwloc_obj_t node = nearest_node(facts);

@@ -22,8 +22,8 @@ comm_result_t hwloc_tree_load(hwloc_topology_t *topology, const char *file, char
         *topology = NULL;
         return error_from_errno("cannot start hwloc");
     }
-    /* A container's cpuset must not hide the sockets that its devices hang from. An export stands
-     * for this machine, so binding by it is real. */
+    /* A container's cpuset must not hide the sockets that its devices hang from. An export is taken
+     * to describe this machine, so that binding threads by it has an effect. */
     hwloc_topology_set_flags(*topology, HWLOC_TOPOLOGY_FLAG_INCLUDE_DISALLOWED |
                                             (text ? HWLOC_TOPOLOGY_FLAG_IS_THISSYSTEM : 0));
     hwloc_topology_set_cache_types_filter(*topology, HWLOC_TYPE_FILTER_KEEP_NONE);

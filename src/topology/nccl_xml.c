@@ -85,7 +85,7 @@ static void enter_cpu(struct reader *reader) {
         add_node(reader, (struct pci_node){.parent = reader->inside, .numa_node = numa_node});
 }
 
-/* Of the innermost <pci>; added if the machine lacks it. */
+/* Gives the GPU of the innermost <pci>, and adds it if the machine lacks it. */
 static struct machine_gpu *own_gpu(struct reader *reader) {
     struct machine *machine = reader->machine;
     for (int i = 0; i < machine->gpu_count; i++)
@@ -115,7 +115,7 @@ static void enter_pci(struct reader *reader) {
                                              number_of(reader, "link_width", 10, UINT8_MAX, 0));
     if (gigabytes_s > 0) node->link_gigabytes_s = gigabytes_s;
     node->parent = reader->inside;
-    /* Root ports are not written, so whatever hangs from a <cpu> stands for its own. */
+    /* Root ports are not written, so each child of a <cpu> counts as its own root port. */
     node->is_moved = node->is_port = true;
     reader->inside = node;
     reader->moved_count++;
@@ -127,7 +127,8 @@ static void read_gpu(struct reader *reader) {
     own_gpu(reader)->nvlinks_known = true;
 }
 
-/* A link may also lead to a processor, or in a virtual machine that hides its end, to its start. */
+/* A link may also lead to a processor. A virtual machine that hides the far end names the GPU
+ * itself. */
 static void read_nvlink(struct reader *reader) {
     struct nvlinks *nvlinks = &own_gpu(reader)->nvlinks;
     int capability = reader->capability, each = capability >= 100 ? 50 : capability == 60 ? 20 : 25;
@@ -141,7 +142,7 @@ static void read_nvlink(struct reader *reader) {
         nvlinks_add(nvlinks, address_of(reader, "target"), gigabytes_s);
 }
 
-/* Of the innermost <pci>; added if that has none of this name. */
+/* Gives the innermost <pci>'s NIC of this name, and adds it if there is none. */
 static struct machine_nic *own_nic(struct reader *reader, const char *name) {
     struct machine *machine = reader->machine;
     struct machine_nic *nic = machine->nics;

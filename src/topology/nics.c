@@ -91,14 +91,14 @@ static void set_name(struct nearest_nics *nics, int position, const struct machi
     snprintf(nics->names[position], NIC_NAME_BYTES, "%.*s", NIC_NAME_BYTES - 1, nic->name);
 }
 
-/* The NICs that fall to one of `users` who divide them in order. */
+/* Divides the NICs in order among `users`, and gives one user's share. */
 static struct share { int first, count; } share_of(int nics, int index, int users) {
     int first = index * nics / users, count = (index + 1) * nics / users - first;
     return (struct share){first, MIN(MAX(count, 1), FACTS_MAX_NICS)};
 }
 
-/* GPUs with the same choice all use it, each starting at another NIC. If it is more than a GPU can
- * use, as where a virtual machine hides its tree, they divide it. */
+/* GPUs that have the same nearest NICs share them, each starting at a different one. If there are
+ * more than a GPU can use, as where a virtual machine hides its tree, the GPUs divide them. */
 struct nearest_nics nics_nearest(const struct machine *machine, const struct machine_gpu *gpu) {
     int first, others_first, count = count_nearest(machine, gpu, &first), turn = 0, users = 1;
     if (count == 0) return (struct nearest_nics){0};

@@ -37,7 +37,7 @@ static void keep_ascii(char *text, size_t length) {
     *out = '\0';
 }
 
-/* Also those that strict XML forbids, such as a row of dashes. */
+/* This also handles comments that strict XML forbids, such as a row of dashes. */
 static void blank_comments(char *text) {
     while ((text = strstr(text, "<!--"))) {
         const char *end = strstr(text + strlen("<!--"), "-->");

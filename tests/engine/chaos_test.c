@@ -13,7 +13,7 @@
 #include <unistd.h>
 
 enum { STEPS = 16, MAX_COMMS = 3, MAX_GROUP = 3, STREAMS = 3, BATCH_BYTES = 24 << 20 };
-enum { ZERO_COPY_COUNT = 540000 }; /* of four bytes each; half still takes the shortcut */
+enum { ZERO_COPY_COUNT = 540000 }; /* of four bytes each; half as many still take the handshake */
 
 enum fate { SPARED, SPARED_TOO, PAUSED, KILLED, EXITS, ABORTS, FATES };
 

@@ -16,7 +16,7 @@
 
 enum { COUNT = 1000, PATIENCE_MS = 10000 };
 
-static const char *const ways[] = {
+static const char *const variants[] = {
     "COMM_ALGO=ring COMM_PROTO=latency",   "COMM_ALGO=ring COMM_PROTO=bandwidth",
     "COMM_ALGO=tree COMM_PROTO=latency",   "COMM_ALGO=tree COMM_PROTO=bandwidth",
     "COMM_ALGO=direct COMM_PROTO=latency", "COMM_ALGO=direct COMM_PROTO=bandwidth",
@@ -68,12 +68,12 @@ static void a_waiting_communicator_does_not_hold_up_another(struct rank *rank) {
 /* Rank 1 starts once rank 0 has issued everything, so no call may wait for the device. */
 static void no_kernel_is_loaded_while_another_spins(struct rank *rank) {
     struct batch *batch = batch_create(rank, MIB);
-    for (int way = 0; way < COUNT_OF(ways); way++) {
-        rank_set_environment(rank, batch->context = ways[way]);
+    for (int variant = 0; variant < COUNT_OF(variants); variant++) {
+        rank_set_environment(rank, batch->context = variants[variant]);
         comm_t comm = rank_connect(rank, 2, NULL);
         for (int i = 0; i < 2 * TYPE_COUNT; i++)
             batch_draw(batch, comm, i < TYPE_COUNT ? i % CALL_REDUCTIONS : i % CALL_SEND,
-                       i % TYPE_COUNT, (i + way) % (COMM_AVG + 1), 50, 100 * way + i);
+                       i % TYPE_COUNT, (i + variant) % (COMM_AVG + 1), 50, 100 * variant + i);
         batch_load(batch);
         for (int turn = 0; turn < 2; turn++) {
             rank_barrier();
@@ -289,12 +289,12 @@ static void running_out_of_memory_leaks_nothing(struct rank *rank) {
 
 static void counters_and_flags_may_wrap(struct rank *rank) {
     struct batch *batch = batch_create(rank, 4 * MIB);
-    for (int way = 0; way < COUNT_OF(ways); way++) {
+    for (int variant = 0; variant < COUNT_OF(variants); variant++) {
         if (rank->index == 0) links_first_slot = ((uint64_t)1 << 34) - 2 * FIFO_HEADERS;
-        rank_set_environment(rank, batch->context = ways[way]);
+        rank_set_environment(rank, batch->context = variants[variant]);
         comm_t comm = rank_connect(rank, rank->count, NULL);
         for (int i = 0; i < 2 * FIFO_HEADERS; i++)
-            batch_exercise(batch, comm, i % 3 ? 10 : 5000, 100 * way + i);
+            batch_exercise(batch, comm, i % 3 ? 10 : 5000, 100 * variant + i);
         rank_barrier();
         CHECK_OK(comm_destroy(comm));
     }

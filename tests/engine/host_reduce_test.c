@@ -117,7 +117,7 @@ static void every_type_scales(void **state) {
     }
 }
 
-static void a_lone_source_is_copied_or_divided(void **state) {
+static void a_single_source_is_copied_or_divided(void **state) {
     const uint8_t infinity = 0x7c;
     uint8_t copy;
     host_reduce(&copy, (const void *[]){&infinity}, 1, 1, COMM_FLOAT8_E5M2, COMM_SUM, 1);
@@ -152,7 +152,7 @@ int main(void) {
         cmocka_unit_test(every_pair_of_8_bit_floats_matches),
         cmocka_unit_test(every_16_bit_float_scales_and_rounds_to_even),
         cmocka_unit_test(every_type_scales),
-        cmocka_unit_test(a_lone_source_is_copied_or_divided),
+        cmocka_unit_test(a_single_source_is_copied_or_divided),
     };
     return RUN_TESTS(tests);
 }

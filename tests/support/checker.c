@@ -40,7 +40,7 @@ struct member {
     int link_count;
     struct symbol stash;
     uint8_t *written; /* by granule of the output */
-    /* The sum of mark(end) - mark(start) over all writes. It telescopes to that of the whole
+    /* The sum of hash_of(end) - hash_of(start) over all writes. It telescopes to that of the whole
      * output only if they tile it. */
     uint64_t coverage;
     uint64_t orders; /* of all that it has stored */
@@ -88,7 +88,7 @@ __attribute__((format(printf, 2, 3))) static bool reject(const struct run *run, 
 #define EACH_PORT(port, set)                                                                       \
     for (uint32_t rest = (set), port; rest && ((port) = __builtin_ctz(rest), 1); rest &= rest - 1)
 
-static uint64_t mark(uint64_t number) { return random_at(number + 1); }
+static uint64_t hash_of(uint64_t number) { return random_at(number + 1); }
 
 /* Where a rank's output lies in the whole array, and so in its input when in place. */
 static uint64_t output_start(const struct work *work, int rank) {
@@ -107,8 +107,8 @@ static bool read_input(struct run *run, const struct move *move, struct symbol *
                         howmany(move->bytes, GRANULE_BYTES)),
                 "in place, reads input that it has overwritten");
     uint64_t start = work->kind == KIND_ALL_GATHER ? rank * work->chunk_bytes : 0;
-    *symbol = (struct symbol){.weights = mark(rank),
-                              .order = mark(rank),
+    *symbol = (struct symbol){.weights = hash_of(rank),
+                              .order = hash_of(rank),
                               .position = start + move->input_offset,
                               .bytes = move->bytes};
     return true;
@@ -122,12 +122,12 @@ static bool write_output(struct run *run, const struct move *move, struct symbol
     REQUIRE(end <= work_output_bytes(work, rank), "writes past the output");
     REQUIRE(symbol.position == output_start(work, rank) + start, "stores data in the wrong place");
     int origin = work->kind == KIND_ALL_GATHER ? (int)(start / work->chunk_bytes) : work->root;
-    REQUIRE(symbol.weights == (run->reduces ? run->all_weights : mark(origin)),
+    REQUIRE(symbol.weights == (run->reduces ? run->all_weights : hash_of(origin)),
             "an input is not counted exactly once");
-    member->coverage += mark(end) - mark(start);
+    member->coverage += hash_of(end) - hash_of(start);
     if (!run->reduces) return true;
     REQUIRE(symbol.divisions == 1, "an average would be divided %d times", symbol.divisions);
-    member->orders += mark(start ^ symbol.order);
+    member->orders += hash_of(start ^ symbol.order);
     REQUIRE(work->stages || !algorithm_of(work)->folds_in_rank_order || !symbol.folded_twice,
             "a direct fold takes two steps");
     memset(member->written + start / GRANULE_BYTES, 1, howmany(move->bytes, GRANULE_BYTES));
@@ -200,7 +200,7 @@ static bool do_move(struct run *run, const struct step *step, const struct move 
         REQUIRE(fold.position == next.position, "folds different parts of the array");
         REQUIRE(!fold.divisions && !next.divisions, "folds a finished result");
         fold.weights += next.weights;
-        fold.order = mark(fold.order + next.order);
+        fold.order = hash_of(fold.order + next.order);
         fold.folded_twice |= next.folded;
         fold.folded = true;
     }
@@ -301,7 +301,7 @@ static bool run_pipelines(struct run *run, int count) {
     return true;
 }
 
-/* ---- Links, as the wiring lays them ---- */
+/* ---- Links, as the link plan has them ---- */
 
 static struct link *find_link(const struct member *sender, int peer, int channel) {
     for (struct link *link = sender->links; link < sender->links + sender->link_count; link++)
@@ -382,8 +382,8 @@ static bool run_channels(struct run *run) {
     for (int rank = 0; rank < run->nranks; rank++) {
         const struct member *member = &run->members[rank];
         REQUIRE(memcmp(&member->work, common, offsetof(struct work, toward_root)) == 0,
-                "rank %d cuts the work differently", rank);
-        REQUIRE(member->coverage == mark(work_output_bytes(common, rank)) - mark(0),
+                "rank %d partitions the work differently", rank);
+        REQUIRE(member->coverage == hash_of(work_output_bytes(common, rank)) - hash_of(0),
                 "rank %d does not write each part of its output once", rank);
         REQUIRE(common->kind != KIND_ALL_REDUCE || member->orders == run->members[0].orders,
                 "rank %d folds in another order, and may get other bits", rank);
@@ -411,7 +411,7 @@ static bool run_once(const struct checked_operation *operation, bool reversed) {
         if (run.reduces)
             run.members[rank].written =
                 calloc((work_output_bytes(work, rank) + work->piece_bytes) / GRANULE_BYTES + 1, 1);
-        run.all_weights += mark(rank);
+        run.all_weights += hash_of(rank);
     }
     run.directions = work_directions(&run.members[0].work);
     bool sound = run_channels(&run);

@@ -1,8 +1,9 @@
-/* Runs the steps of all ranks, flat or staged, on symbols instead of numbers.
+/* Runs the steps of all ranks, flat or hierarchical, on symbols instead of numbers.
  *
- * Strands block on bounded FIFOs that have one direction at each end, so neither the results nor a
- * deadlock depend on the schedule. Only a write over an input that is still needed does; for that,
- * the operation runs once forwards and once with channels, directions and moves reversed. */
+ * Pipelines, one for each direction of a channel, block on bounded FIFOs that have one pipeline at
+ * each end, so neither the results nor a deadlock depend on the schedule. Only a write over an
+ * input that is still needed does; for that, the operation runs once forwards and once with
+ * channels, directions and moves reversed. */
 #ifndef TESTS_SUPPORT_CHECKER_H
 #define TESTS_SUPPORT_CHECKER_H
 

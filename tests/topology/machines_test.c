@@ -153,7 +153,7 @@ static void planted_faults_are_noticed(void **state) {
 }
 
 /* Where slots are too small for an exchange to gather in one round, every round counts. */
-static void a_cut_into_many_rounds_is_priced_as_many(void **state) {
+static void a_partition_into_many_rounds_is_priced_as_many(void **state) {
     load(fixture("nvswitch.xml"), 128, 8);
     struct choices choices;
     choices_make(&choices, plan, &survey.settings);
@@ -397,7 +397,7 @@ int main(void) {
         cmocka_unit_test(our_machines_obey_the_rules_in_clusters_of_any_size),
         cmocka_unit_test(real_machines_obey_the_rules_in_clusters_of_any_size),
         cmocka_unit_test(planted_faults_are_noticed),
-        cmocka_unit_test(a_cut_into_many_rounds_is_priced_as_many),
+        cmocka_unit_test(a_partition_into_many_rounds_is_priced_as_many),
         cmocka_unit_test(nvswitch_box_goes_direct_and_uses_every_nic),
         cmocka_unit_test(a_large_cluster_takes_trees_then_rings),
         cmocka_unit_test(cube_mesh_rings_fill_every_nvlink),

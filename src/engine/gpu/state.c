@@ -135,7 +135,7 @@ comm_result_t gpu_open_transfer_links(struct gpu_engine *engine, const struct ta
         if (!links_are_pumped(view->links, transfer->peer)) continue;
         uint16_t *opened = &engine->opened_channels[transfer->peer * 2 + transfer->sending];
         for (; *opened < transfer->channels; ++*opened) {
-            struct gpu_scope scope = gpu_enter(view->gpu); /* a capture may be under way */
+            struct gpu_scope scope = gpu_enter(view->gpu); /* A capture may be in progress. */
             comm_result_t result = open_transfer_link(
                 engine, transfer->peer, view->plan->channels + *opened, transfer->sending);
             gpu_leave(view->gpu, scope);

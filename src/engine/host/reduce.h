@@ -9,7 +9,7 @@
 /* out = the fold of `sources` from left to right, divided by `divisor` unless that is 1. `op` is
  * sum, product, minimum or maximum. Narrow floats accumulate in float32 and are rounded once; the
  * rest of the arithmetic is as comm.h says. Pointers have their element's alignment, and `out` may
- * be one of the sources. A NaN result has every bit set but the sign. A lone source that is not
+ * be one of the sources. A NaN result has every bit set but the sign. A single source that is not
  * divided is copied as it is. */
 void host_reduce(void *out, const void *const *sources, int source_count, size_t count,
                  comm_type_t type, comm_op_t op, int divisor);
