@@ -294,6 +294,31 @@ static void forty_ranks_reduce_in_order_however_placed(void **state) {
                               .environment = "COMM_REPRODUCIBLE=1", .limit_s = LIMIT_S});
 }
 
+static void fold_registered_buffers(struct rank *rank) {
+    static const comm_type_t types[] = {COMM_FLOAT32, COMM_BFLOAT16, COMM_FLOAT8_E4M3};
+    enum { BUFFER_BYTES = 8 * MIB, ARRAY_BYTES = 2 * MIB + 8 };
+    struct batch *batch = batch_create(rank, BUFFER_BYTES);
+    CHECK_OK(comm_mem_alloc((void **)&batch->buffer, BUFFER_BYTES));
+    comm_t comm = rank_connect(rank, rank->count, NULL);
+    comm_registration_t registration;
+    CHECK_OK(comm_register(comm, batch->buffer, BUFFER_BYTES, &registration));
+    rank_barrier();
+    batch->in_rank_order = true;
+    for (int i = 0; i < 2 * COUNT_OF(types); i++) {
+        comm_type_t type = types[i % COUNT_OF(types)];
+        batch_draw(batch, comm, i % 2 ? CALL_REDUCE : CALL_ALL_REDUCE, type, COMM_SUM,
+                   ARRAY_BYTES / reference_bytes(type), i);
+        batch_run(batch);
+    }
+    rank_leave(rank, comm);
+    CHECK_OK(comm_mem_free(batch->buffer));
+    batch_destroy(batch);
+}
+
+static void the_chain_keeps_its_bits_on_registered_buffers(void **state) {
+    job_run(&(struct job){fold_registered_buffers, .nranks = 2, .environment = "COMM_ALGO=chain"});
+}
+
 /* Sums that round, on a new communicator each time, with another rank late. */
 static void repeat_sums(struct rank *rank) {
     enum { COUNT = MIB };
@@ -382,6 +407,7 @@ int main(void) {
         SWEEP(two_hosts_of_four_ranks, eager_then_graphs, JOB_THREADS, .hosts = 2, .ranks = 8,
               .every = 1, .needs_gpu = true),
         cmocka_unit_test(forty_ranks_reduce_in_order_however_placed),
+        cmocka_unit_test(the_chain_keeps_its_bits_on_registered_buffers),
         cmocka_unit_test(the_default_repeats_its_bits_whatever_the_timing),
         cmocka_unit_test(counts_above_two_to_the_31_work),
         cmocka_unit_test(processes_share_a_gpu_without_mps),

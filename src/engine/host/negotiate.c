@@ -49,7 +49,7 @@ static void pull(const struct negotiation *negotiation, const struct cursor *at,
         for (int rank = 0; rank < place.size && !from_output; rank++)
             if (move.from & port_bit(rank))
                 sources[count++] = negotiation->inputs[rank] + move.input_offset;
-        host_fold(work, move, sources, count, &target, 1);
+        host_fold_buffers(work, move, sources, count, target);
     }
 }
 

@@ -89,14 +89,14 @@ void host_step_finish(const struct host_ports *ports, struct step step, struct f
     FOR_EACH_PORT (port, step.release) host_link_release(ports->from[port]);
 }
 
-void host_fold(const struct work *work, struct move move, const void **sources, int source_count,
-               void **targets, int target_count) {
+/* Only the first target may also be a source. The first source is a float32 partial sum if the fold
+ * `takes_wide`, and the first target if it `gives_wide`. */
+static void fold(const struct work *work, struct move move, const void **sources, int source_count,
+                 void **targets, int target_count, bool takes_wide, bool gives_wide) {
     if (source_count == 0 || target_count == 0) return;
     int divisor = move.finishes ? work->divisor : 1;
     const void *result = sources[0];
     size_t count = move.bytes / type_bytes(work->type);
-    bool takes_wide = work_reads_wide(work, move.from),
-         gives_wide = work_writes_wide(work, move.to);
     if (takes_wide || gives_wide) {
         host_reduce_carried(targets[0], sources, source_count, count, work->type, work->op, divisor,
                             takes_wide, gives_wide);
@@ -107,6 +107,11 @@ void host_fold(const struct work *work, struct move move, const void **sources, 
     }
     for (int i = 0; i < target_count; i++)
         if (targets[i] != result) memmove(targets[i], result, move.bytes);
+}
+
+void host_fold_buffers(const struct work *work, struct move move, const void **sources,
+                       int source_count, void *target) {
+    fold(work, move, sources, source_count, &target, 1, false, false);
 }
 
 static const char *own_source(const struct work *work, struct move move, char *scratch) {
@@ -165,5 +170,6 @@ void host_move(const struct host_ports *ports, const struct work *work, const st
             !host_link_lend(ports->to[port], lasting, move.bytes, true))
             targets[target_count++] = host_link_slot(ports->to[port]) +
                                       cursor_slot_offset(step, (int)port, move.to_offset);
-    host_fold(work, move, sources, source_count, targets, target_count);
+    fold(work, move, sources, source_count, targets, target_count, work_reads_wide(work, move.from),
+         work_writes_wide(work, move.to));
 }

@@ -64,9 +64,10 @@ void host_link_publish(struct host_link *link, struct fifo_header stamp, uint32_
 void host_link_release(struct host_link *link);
 void host_step_finish(const struct host_ports *ports, struct step step, struct fifo_header stamp);
 
-/* Folds `sources` into every target. The first target may be a source, and no other may. */
-void host_fold(const struct work *work, struct move move, const void **sources, int source_count,
-               void **targets, int target_count);
+/* Makes a move of zero-copy, whose sources and target all hold elements of the work's type. The
+ * target may be one of the sources. */
+void host_fold_buffers(const struct work *work, struct move move, const void **sources,
+                       int source_count, void *target);
 
 /* Lets a step's only move receive straight into the output. It comes before host_step_is_ready. */
 void host_lend_output(const struct host_ports *ports, const struct work *work,
