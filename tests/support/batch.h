@@ -1,4 +1,5 @@
-/* Trials that share one buffer: loaded with one copy, issued back to back, and checked together.
+/* A batch is several trials in one buffer. They are loaded with one copy, issued back to back, and
+ * checked together.
  *
  * Outputs start poisoned and lie between guard bytes, and nothing but an output may change. */
 #ifndef TESTS_SUPPORT_BATCH_H
@@ -11,11 +12,11 @@ enum { BATCH_MAX_TRIALS = 1024 };
 
 struct batch {
     struct rank *rank;
-    char *buffer; /* where the engine's buffers live; may be replaced while the batch is empty */
+    char *buffer; /* a test may replace this memory while the batch is empty */
     size_t capacity, used;
-    const char *context; /* for reports */
-    bool in_rank_order;  /* for the trials that are added from now on */
-    bool delays;         /* ranks dawdle at random between calls */
+    const char *context; /* names the batch in the report of a failure */
+    bool in_rank_order;  /* applies to the trials that are added from now on */
+    bool delays;         /* ranks sleep for a random time between calls */
     char *loaded, *fetched;
     int count;
     struct trial trials[BATCH_MAX_TRIALS];
@@ -24,10 +25,10 @@ struct batch {
 struct batch *batch_create(struct rank *rank, size_t capacity);
 void batch_destroy(struct batch *batch);
 
-/* Gives the trial its buffers. A NULL `comm` adds nothing, for ranks that sit a round out. */
+/* Gives the trial its buffers. A NULL `comm` adds nothing, for a rank that takes no part. */
 struct trial *batch_add(struct batch *batch, comm_t comm, struct trial trial);
 
-/* Adds trial_draw's trial. */
+/* Adds the random trial that trial_draw makes. */
 struct trial *batch_draw(struct batch *batch, comm_t comm, enum call call, comm_type_t type,
                          comm_op_t op, size_t count, uint64_t seed);
 
@@ -45,11 +46,11 @@ void batch_check_untouched(struct batch *batch);
 
 void batch_clear(struct batch *batch);
 
-/* Load, issue, check and clear; the second issues in one group. */
+/* These load, issue, check and clear the batch. The second issues its trials in one group. */
 void batch_run(struct batch *batch);
 void batch_run_grouped(struct batch *batch);
 
-/* Runs each of the five collectives once, with about `count` elements: is `comm` in working order?
+/* Runs each of the five collectives once, with about `count` elements, to show that `comm` works.
  * Communicators of one size need different seeds. */
 void batch_exercise(struct batch *batch, comm_t comm, size_t count, uint64_t seed);
 

@@ -28,8 +28,9 @@ void *device_simulator_function(const char *name) {
 
 void device_open(struct rank *rank) {
     rank->device = COMM_DEVICE_HOST;
-    /* On the host too. A driver can take a second to start even with its GPUs hidden, and tests
-     * that kill or abort a waiting rank count on init to reach the rendezvous at once. */
+    /* The driver is loaded for host buffers too. It can take a second to start even with its GPUs
+     * hidden, and tests that kill or abort a waiting rank count on init to reach the rendezvous at
+     * once. */
     int devices;
     comm_result_t loaded = cuda_load(&devices);
     if (!option_on_gpu()) return;

@@ -11,7 +11,7 @@
 #define CHECK_CUDA(name, ...) device_check(__FILE__, __LINE__, #name, cuda.name(__VA_ARGS__))
 void device_check(const char *file, int line, const char *call, int status);
 
-/* Aligned to 256 bytes, and freed when the process ends. */
+/* The memory is aligned to 256 bytes, and is freed when the process ends. */
 void *device_allocate(size_t bytes);
 
 /* Each waits for the rank's stream, copies, and waits for the copy. */
@@ -21,17 +21,17 @@ void device_read(const struct rank *rank, void *to, const void *buffer, size_t b
 comm_stream_t device_create_stream(void);
 void device_wait(comm_stream_t stream);
 
-/* GPU only. Any thread may issue the work between the two. */
+/* These capture a graph, so they need a GPU. Any thread may issue the work between the two. */
 void device_begin_capture(comm_stream_t stream);
 cuda_graph_exec_t device_end_capture(comm_stream_t stream);
 
 /* Makes the rank's device current in this thread. */
 void device_select(const struct rank *rank);
 
-/* A function of tests/sim/sim.h; NULL unless the rank runs on the simulator. */
+/* Looks up a function of tests/sim/sim.h. It gives NULL unless the rank runs on the simulator. */
 void *device_simulator_function(const char *name);
 
-/* For the harness: once for each rank, and once for each process. */
+/* The harness calls the first once for each rank, and the second once for each process. */
 void device_open(struct rank *rank);
 void device_close(void);
 

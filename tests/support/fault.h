@@ -1,4 +1,5 @@
-/* For tests of faults: what a process holds, and sockets on loopback. */
+/* Helps tests of faults to count a process's descriptors and threads, and to use loopback sockets.
+ */
 #ifndef TESTS_SUPPORT_FAULT_H
 #define TESTS_SUPPORT_FAULT_H
 
@@ -8,28 +9,30 @@ struct holdings {
 
 struct holdings holdings_now(void);
 
-/* The same in a process that has yet to start a thread. ThreadSanitizer then adds one of its own.
- */
+/* Counts them in a process that has yet to start a thread. It allows for the thread that
+ * ThreadSanitizer starts along with the first one. */
 struct holdings holdings_at_start(void);
 
-/* Fails the rank unless the process comes back to `before`; a thread takes a moment to be gone. */
+/* Fails the rank unless the process comes back to `before`. It waits up to 3 s for threads to end.
+ */
 void holdings_check(struct holdings before);
 
 void limit_descriptors(int most);
 
-/* A port that nothing else is given while `*keeper` is open, but on which libcomm can listen. */
+/* Gives a port on which libcomm can listen. The kernel gives it to nobody else while `*keeper` is
+ * open. */
 int reserve_port(int *keeper);
 
-/* A blocking connection to a port of this test's own. */
+/* Opens a blocking connection to a port that this test listens on. */
 int connect_to_loopback(int port);
 
-/* Of a directory, without those that start with a dot. */
+/* Counts a directory's entries, except those that start with a dot. */
 int count_entries(const char *path);
 
-/* Of this process's threads, those whose `file` under /proc has `text` in it. */
+/* Counts this process's threads whose `file` under /proc has `text` in it. */
 int count_threads(const char *file, const char *text);
 
-/* How often the process's proxy threads have gone to sleep. */
+/* Counts the times that the process's proxy threads have gone to sleep. */
 long count_proxy_naps(void);
 
 int count_occurrences(const char *text, const char *word);

@@ -53,7 +53,7 @@ static void damage_an_all_reduce(struct rank *rank) {
     batch_destroy(batch);
 }
 
-/* In a process of its own, with its report thrown away. */
+/* Runs the job in a process of its own, and throws its report away. */
 static bool passes(void (*run)(struct rank *), uint64_t doomed) {
     fflush(NULL);
     pid_t process = fork();

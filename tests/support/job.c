@@ -12,7 +12,7 @@
 
 struct job_state *job_state;
 
-/* By leader. */
+/* Each child process is at the index of its leader, the lowest rank that it runs. */
 static struct child {
     pid_t process; /* zero once it has been reaped */
     int log_file;

@@ -1,4 +1,4 @@
-/* Runs a function on several ranks, in child processes, and makes their fate the test's.
+/* Runs a function on several ranks, in child processes, and fails the test if one of them fails.
  *
  * The cmocka process only forks and waits. It must stay free of threads and of CUDA. */
 #ifndef TESTS_SUPPORT_JOB_H
@@ -7,7 +7,7 @@
 #include "options.h"
 #include "rank.h"
 
-/* With threads or one thread, each posed host is one process. */
+/* With threads or one thread, each emulated host is one process. */
 enum job_mode {
     JOB_THREADS,
     JOB_PROCESSES,
@@ -39,7 +39,7 @@ void job_run(const struct job *job);
 #define JOB_TEST_AS(function, suffix, ...) JOB_ENTRY(job_test, function, suffix, __VA_ARGS__)
 void job_test(void **job);
 
-/* The same for a job that needs a GPU or the simulator; TEST_MODE does not narrow it. */
+/* These do the same for a job that needs a GPU or the simulator; TEST_MODE does not narrow it. */
 #define GPU_JOB_TEST(function, ...) GPU_JOB_TEST_AS(function, "", __VA_ARGS__)
 #define GPU_JOB_TEST_AS(function, suffix, ...)                                                     \
     JOB_ENTRY(job_test_on_gpu, function, suffix, __VA_ARGS__)
@@ -52,7 +52,8 @@ void job_test_on_gpu(void **job);
         }                                                                                          \
     }
 
-/* Of the latest job: what the process of `rank` wrote to standard error, and rank->shared. */
+/* These give, for the latest job, what the process of `rank` wrote to standard error, and
+ * rank->shared. */
 const char *job_stderr(int rank);
 void *job_shared(void);
 

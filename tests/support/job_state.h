@@ -1,4 +1,4 @@
-/* The memory that a job's ranks share with the cmocka process. Private to the harness. */
+/* The memory that a job's ranks share with the cmocka process. Only the harness uses it. */
 #ifndef TESTS_SUPPORT_JOB_STATE_H
 #define TESTS_SUPPORT_JOB_STATE_H
 
@@ -25,13 +25,13 @@ struct job_state {
         void *calls_argument;
         char note[512];
     } ranks[JOB_MAX_RANKS];
-    _Atomic uint64_t claims[JOB_CLAIMS]; /* of rank_agrees: half a key, half a value */
+    _Atomic uint64_t claims[JOB_CLAIMS]; /* for rank_agrees: hashes of a key and of its value */
     _Alignas(64) char shared[JOB_SHARED_BYTES];
 };
 
 extern struct job_state *job_state;
 
-/* The life of a child process, which holds the ranks that have this leader. */
+/* Runs, in a child process, the ranks that have this leader. */
 __attribute__((noreturn)) void rank_run_process(int leader);
 
 #endif

@@ -28,14 +28,14 @@ enum { MIB = 1 << 20 };
 bool option_on_gpu(void);
 long option_number(const char *name, long fallback);
 
-/* Whether the comma-separated list in the variable `name` is unset or holds `item`. */
+/* Tells whether the comma-separated list in the variable `name` is unset or holds `item`. */
 bool option_allows(const char *name, const char *item);
 bool option_allows_ranks(int nranks);
 
-/* `amount` scaled by TEST_EFFORT, and at least 1. */
+/* Gives `amount` scaled by TEST_EFFORT, and at least 1. */
 size_t option_scaled(size_t amount);
 
-/* The same, but never more than `amount`: for sizes that must fit a buffer. */
+/* Does the same, but never gives more than `amount`. It is for sizes that must fit a buffer. */
 size_t option_share(size_t amount);
 
 /* Ends the current cmocka test as skipped, and prints why. */

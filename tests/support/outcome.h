@@ -1,4 +1,4 @@
-/* Operations that may fail, and what must hold of them either way. */
+/* Runs operations that may fail, and checks what must hold whether they fail or not. */
 #ifndef TESTS_SUPPORT_OUTCOME_H
 #define TESTS_SUPPORT_OUTCOME_H
 
@@ -6,8 +6,8 @@
 #include "job.h"
 
 struct outcome {
-    comm_result_t result; /* of a call, or else of a communicator once the stream has drained */
-    int poisoned;         /* outputs that are all 0xFF */
+    comm_result_t result; /* a call's error, or else the communicator's at the end */
+    int poisoned;         /* the number of outputs that are all 0xFF */
 };
 
 /* Issues a loaded batch (as one group if it has several trials, and on a GPU through a graph
@@ -15,8 +15,8 @@ struct outcome {
  * after a refusal untouched; nothing else may change. */
 struct outcome outcome_run(struct batch *batch, bool replayed);
 
-/* The same, but on a GPU each trial goes to one of `streams` at random, plainly or as a graph, with
- * no wait between them. All are on one communicator, and none is a lone send or receive. */
+/* Does the same, but on a GPU each trial goes to one of `streams` at random, plainly or as a graph,
+ * with no wait between them. All are on one communicator, and none is a lone send or receive. */
 struct outcome outcome_run_scattered(struct batch *batch, const comm_stream_t *streams,
                                      int stream_count, uint64_t random);
 
@@ -26,10 +26,11 @@ struct trial *outcome_add(struct batch *batch, comm_t comm, enum call call, size
 /* Adds, loads and runs one call, not replayed. */
 comm_result_t outcome_of(struct batch *batch, comm_t comm, enum call call, size_t count, int root);
 
-/* What a test's time limits are multiplied by: 1, but for sanitizers and simulated GPUs. */
+/* Gives the factor for a test's time limits. It is 1 except under sanitizers and on simulated GPUs.
+ */
 int outcome_slowdown(void);
 
-/* A clock that all processes share, as they do not system_now_ms. */
+/* Reads a clock that all processes share. system_now_ms differs between processes. */
 int64_t outcome_clock_ms(void);
 
 /* Records the moment of the fault for all ranks, in the first word of rank->shared. */
@@ -43,7 +44,7 @@ void outcome_await(const struct rank *rank, comm_t comm, comm_result_t result, c
  * each rank; from TEST_EFFORT=300, each call runs all three. */
 void outcome_run_job(struct job job);
 
-/* The same on hosts of two ranks each, with the hierarchical algorithms. */
+/* Does the same on hosts of two ranks each, with the hierarchical algorithms. */
 void outcome_run_in_stages(struct job job);
 
 #endif

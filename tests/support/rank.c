@@ -18,7 +18,7 @@ conclude(enum verdict verdict, const char *prefix, const char *format, va_list a
         vsnprintf(end, sizeof job_state->message - strlen(prefix), format, arguments);
         job_state->message_written = true;
     }
-    for (;;) pause(); /* until the parent kills the job: an exit would set off the other ranks */
+    for (;;) pause(); /* the parent kills the job; an exit would make other ranks fail too */
 }
 
 void rank_fail(const char *file, int line, const char *format, ...) {

@@ -12,13 +12,13 @@
 
 struct rank {
     int index, count;
-    const void *argument; /* the job's */
+    const void *argument; /* the job's argument */
     void *shared;         /* JOB_SHARED_BYTES that start zeroed and that all ranks see */
-    int device;           /* index % the number of GPUs, and current; or COMM_DEVICE_HOST */
+    int device;           /* the current GPU, index % the number of GPUs; or COMM_DEVICE_HOST */
     comm_stream_t stream; /* non-blocking; NULL on the host */
 };
 
-/* Each ends the whole job. */
+/* Each of these ends the whole job. */
 __attribute__((format(printf, 3, 4), noreturn)) void rank_fail(const char *file, int line,
                                                                const char *format, ...);
 __attribute__((format(printf, 1, 2), noreturn)) void rank_skip(const char *format, ...);
@@ -28,7 +28,7 @@ __attribute__((format(printf, 1, 2), noreturn)) void rank_skip(const char *forma
 #define CHECK(condition) CHECK_THAT(condition, "%s is false", #condition)
 #define CHECK_OK(call) CHECK_RESULT(call, COMM_SUCCESS, "")
 
-/* The call gives `result`, and comm_get_last_error(NULL) then contains `text`. */
+/* Checks that the call gives `result`, and that comm_get_last_error(NULL) then contains `text`. */
 #define CHECK_RESULT(call, result, text)                                                           \
     rank_check_result(__FILE__, __LINE__, #call, call, result, text)
 void rank_check_result(const char *file, int line, const char *call, comm_result_t result,
@@ -39,10 +39,11 @@ __attribute__((format(printf, 1, 2))) void rank_note(const char *format, ...);
 
 pid_t rank_process(int index);
 
-/* False if the last rank to bring this key brought another value. It does not wait. */
+/* Records a value for a key, and gives false if the previous rank recorded another. It does not
+ * wait for other ranks. */
 bool rank_agrees(uint64_t key, uint64_t value);
 
-/* Collective. */
+/* Collective: waits for all ranks. */
 void rank_barrier(void);
 
 /* Collective: changes every process's environment, as a job's `environment` does. */
@@ -60,7 +61,7 @@ void rank_issue(struct rank *rank, rank_calls_t *calls, void *argument);
  * NULL. */
 comm_t rank_connect(struct rank *rank, int nranks, const comm_config_t *config);
 
-/* What comm_get_async_error says. */
+/* Gives the result that comm_get_async_error reports. */
 comm_result_t rank_state_of(comm_t comm);
 
 /* Collective: destroys `comm`, which may be NULL, once every rank's stream is idle. */

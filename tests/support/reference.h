@@ -1,5 +1,5 @@
 /* Element arithmetic written from the formats' definitions, one value at a time. It shares no code
- * with the library. An element travels as its bits, zero-extended. */
+ * with the library. An element is passed as its bits, zero-extended. */
 #ifndef TESTS_SUPPORT_REFERENCE_H
 #define TESTS_SUPPORT_REFERENCE_H
 
@@ -10,22 +10,23 @@
 size_t reference_bytes(comm_type_t type);
 bool reference_is_float(comm_type_t type);
 
-/* Of a float type: significant bits, and the smallest positive value. */
+/* These give a float type's significant bits, and its smallest positive value. */
 int reference_precision(comm_type_t type);
 double reference_tiniest(comm_type_t type);
 
 uint64_t reference_get(const void *array, size_t index, comm_type_t type);
 void reference_set(void *array, size_t index, comm_type_t type, uint64_t element);
 
-/* Of a float type. Encoding rounds to nearest even, and 8-bit floats saturate. */
+/* These convert a float type. Encoding rounds to nearest even, and 8-bit floats saturate. */
 double reference_decode(uint64_t element, comm_type_t type);
 uint64_t reference_encode(double value, comm_type_t type);
 
-/* The fold from left to right, in float32 for narrow floats, divided by `divisor`, rounded once. */
+/* Reduces the values from left to right, in float32 for narrow floats. It then divides by
+ * `divisor`, and rounds once. */
 uint64_t reference_fold(const uint64_t *elements, int count, comm_type_t type, comm_op_t op,
                         int divisor);
 
-/* A well-mixed function of `seed`, and the next value of the sequence that `state` holds. */
+/* The first hashes `seed`. The second gives the next value of the sequence that `state` holds. */
 static inline uint64_t random_at(uint64_t seed) {
     seed = (seed ^ seed >> 30) * 0xbf58476d1ce4e5b9;
     seed = (seed ^ seed >> 27) * 0x94d049bb133111eb;

@@ -140,7 +140,7 @@ static bool try_receive(const struct rig *rig, struct rig_link *end) {
     struct contents contents = next_contents(rig, end);
     CHECK(header.signature == contents.header.signature);
     CHECK(header.envelope == contents.header.envelope);
-    /* From the end, which a transport that reports too early has not written yet. */
+    /* The check starts at the end, which is unwritten if a transport reports the slot too early. */
     uint32_t whole = contents.bytes / 8;
     uint64_t tail = contents.seed + whole;
     bool intact = memcmp(&contents.words[whole], &tail, contents.bytes % 8) == 0;

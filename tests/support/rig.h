@@ -1,4 +1,5 @@
-/* A rank's network with no engine above it: streams of patterned slots, checked on arrival. */
+/* Runs a rank's network with no engine above it. It sends patterned slots, and checks each on
+ * arrival. */
 #ifndef TESTS_SUPPORT_RIG_H
 #define TESTS_SUPPORT_RIG_H
 
@@ -24,20 +25,20 @@ struct rig {
     struct settings settings;
     int link_count;
 
-    /* Set by the test; all may be zero. */
+    /* The test sets these, and may leave all of them zero. */
     bool threaded, on_one_host;
     bool as_dma_buf; /* payloads come as descriptors of ordinary memory */
-    /* Else a mix of all lengths that are special to someone. */
+    /* If this is NULL, slots get a mix of the lengths that some transport treats specially. */
     uint32_t (*length_of)(uint64_t slot);
 };
 
-/* Collective. A host has 16 cores. Call rig_close whatever the result. */
+/* Collective. The plan assumes hosts of 16 cores. Call rig_close whatever the result. */
 comm_result_t rig_open(struct rig *rig, struct rank *rank);
 void rig_close(struct rig *rig);
 
 struct rig_link *rig_add(struct rig *rig, int peer, int channel, bool sending);
 
-/* For two ranks: this rank's end of a link from rank 0 to rank 1, or of one each way. */
+/* For two ranks, these add this rank's end of a link from rank 0 to rank 1, or of one each way. */
 struct rig_link *rig_add_one_way(struct rig *rig, int channel);
 void rig_add_both_ways(struct rig *rig, int channel);
 
@@ -48,16 +49,16 @@ comm_result_t rig_run(struct rig *rig);
 /* Raises every link's goal by `slots`, and runs. */
 comm_result_t rig_stream(struct rig *rig, uint64_t slots);
 
-/* Pumps for a while, whatever the goals, with every receiver expected. */
+/* Progresses the network for a while, whatever the goals, with every receiver expected. */
 void rig_idle(struct rig *rig, int milliseconds);
 
 uint32_t rig_full_length(uint64_t slot);
 uint32_t rig_short_length(uint64_t slot);
 
-/* The path of `name` in the build folder that holds this program; valid until the next call. */
+/* Gives the path of `name` in this program's build folder. It is valid until the next call. */
 const char *rig_built_file(const char *name);
 
-/* The call gives `result`, and the pending message then contains `text`. */
+/* Checks that the call gives `result`, and that the pending message then contains `text`. */
 #define RIG_CHECK(call, result, text) rig_check(__FILE__, __LINE__, call, result, text)
 #define RIG_OK(call) RIG_CHECK(call, COMM_SUCCESS, "")
 void rig_check(const char *file, int line, comm_result_t result, comm_result_t expected,

@@ -1,4 +1,5 @@
-/* One rank's part in one operation on random data: the call, its inputs, and its right result. */
+/* A trial is one rank's part in one operation on random data: the call, its inputs, and its right
+ * result. */
 #ifndef TESTS_SUPPORT_TRIAL_H
 #define TESTS_SUPPORT_TRIAL_H
 
@@ -24,10 +25,10 @@ enum { CALL_REDUCTIONS = CALL_ALL_GATHER, CALL_COLLECTIVES = CALL_ALL_TO_ALL };
 struct trial {
     enum call call;
     comm_type_t type;
-    comm_op_t op; /* a created one must multiply by trial_scalar */
+    comm_op_t op; /* a created operator must multiply by trial_scalar */
     size_t count;
-    int root;      /* or the peer */
-    uint64_t seed; /* of the data; the same on all ranks, and different for each operation */
+    int root;      /* for a send or a receive, the peer */
+    uint64_t seed; /* all ranks use the same one, and each operation another */
 
     /* These may differ between ranks. */
     bool in_place;
@@ -41,14 +42,14 @@ struct trial {
     char *send, *recv;
 };
 
-/* A trial of `call`, with everything but type, operator and count drawn from `seed`. */
+/* Makes a trial of `call`, with everything but type, operator and count drawn from `seed`. */
 struct trial trial_draw(enum call call, comm_type_t type, comm_op_t op, size_t count, uint64_t seed,
                         int rank, int nranks);
 
-/* The bits of the scalar by which `rank` multiplies in a pre-multiplied sum. */
+/* Gives the bits of the scalar by which `rank` multiplies in a pre-multiplied sum. */
 uint64_t trial_scalar(comm_type_t type, int rank);
 
-/* Zero for a buffer that this rank does not use. */
+/* These give zero for a buffer that this rank does not use. */
 size_t trial_send_bytes(const struct trial *trial);
 size_t trial_recv_bytes(const struct trial *trial);
 
@@ -58,7 +59,7 @@ comm_result_t trial_call(const struct trial *trial, comm_stream_t stream);
 void trial_fill(const struct trial *trial, void *send);
 void trial_check(const struct trial *trial, const void *recv);
 
-/* Valid until this thread calls it again. */
+/* The text is valid until this thread calls the function again. */
 const char *trial_describe(const struct trial *trial);
 
 #endif
