@@ -17,6 +17,10 @@ common_archs = $(filter $(COMMON_ARCHS),$(subst sm_,,$(shell $(NVCC) --list-gpu-
 ARCHS ?= $(or $(local_archs),$(common_archs))
 ARCHS := $(strip $(ARCHS))
 
+# Without a GPU, `make test` compiles for one architecture, or keeps those that are built already.
+built_archs = $(shell grep -osP 'sm_\K\d+' $(BUILD)/obj/kernels/choice)
+TEST_ARCHS = COMMON_ARCHS="$(or $(built_archs),90)"
+
 # Machine code for each architecture, and PTX of the last one for later GPUs.
 GENCODE := $(foreach arch,$(ARCHS),-gencode arch=compute_$(arch),code=sm_$(arch)) \
 	-gencode arch=compute_$(lastword $(ARCHS)),code=compute_$(lastword $(ARCHS))

@@ -5,14 +5,18 @@ program_of = $(BUILD)/tests/$(basename $(notdir $(1)))
 TEST_PROGRAMS := $(foreach source,$(TEST_SOURCES),$(call program_of,$(source)))
 TEST_SUPPORT := $(BUILD)/obj/libtest_support.a
 
-.PHONY: test test-programs
+.PHONY: test test-build test-programs
 test-programs: $(TEST_PROGRAMS)
 
-# A make of its own builds, so that it finds what was just installed. TESTS="a b" picks tests.
-test:
-	@scripts/install-packages test
-	@$(MAKE) --no-print-directory $(if $(filter -j%,$(MAKEFLAGS)),,-j$(shell nproc)) all test-programs
+# TESTS="a b" picks tests.
+test: test-build
 	@BUILD=$(BUILD) SANITIZE=$(SANITIZE) tests/run $(TESTS)
+
+# A make of its own builds, so that it finds what was just installed.
+test-build:
+	@scripts/install-packages test
+	@$(MAKE) --no-print-directory $(if $(filter -j%,$(MAKEFLAGS)),,-j$(shell nproc)) $(TEST_ARCHS) \
+		all test-programs
 
 $(TEST_SUPPORT): $(call objects_of,$(wildcard tests/support/*.c))
 	$(call say,AR)
