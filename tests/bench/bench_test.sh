@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # The benchmarks: their flags, their output, their launchers, and that they notice faults.
+# Runs beside other tests.
 # shellcheck source=tests/bench/launch.sh
 . tests/bench/launch.sh
 
@@ -83,7 +84,7 @@ variants_get_their_own_settings() {
 }
 
 # At 1 Gbit/s a megabyte takes 8.4 ms, and four ranks' all-to-all sends two to the other host.
-posed_hosts_run_at_the_model_wires_speed() {
+emulated_hosts_run_at_their_nics_speed() {
     need_model_wire
     export TMPDIR=$scratch/temporary WIRE_GBITS=1 COMM_DEBUG=info
     mkdir "$TMPDIR"
@@ -202,7 +203,7 @@ one_command_measures_and_one_renders() {
 run_cases each_program_times_its_own_collective table_and_json_follow_the_flags \
     json_keeps_a_users_text command_lines_of_nccl_tests_work \
     every_type_and_operator_is_checked ranks_may_be_processes_threads_and_groups \
-    variants_get_their_own_settings posed_hosts_run_at_the_model_wires_speed \
+    variants_get_their_own_settings emulated_hosts_run_at_their_nics_speed \
     mpirun_starts_ranks_and_mpi_is_a_peer a_copy_runs_without_mpi \
     simulated_gpus_run_graphs_peers_and_limits more_than_eight_simulated_ranks_fold_directly \
     a_wrong_result_fails_the_run \

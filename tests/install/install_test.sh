@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # What a user does, outside the checkout: install from the archive, build with pkg-config and
 # CMake, install the wheel from a git URL, and run the README's programs. Host-only, for speed.
+# Runs in the background.
 set -Eeuo pipefail
 # shellcheck source=tests/support/needs.sh
 . tests/support/needs.sh

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # The examples check their own sums, on host memory, on simulated GPUs and on real ones.
+# Runs beside other tests.
 # shellcheck source=tests/bench/launch.sh
 . tests/bench/launch.sh
 
