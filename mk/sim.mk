@@ -3,7 +3,11 @@
 SIM_LIBRARY := $(BUILD)/tests/sim/libcuda.so.1
 SIM_SOURCES := $(wildcard tests/sim/*.cpp tests/sim/*.cu kernels/*.cu bench/driver/*.cu)
 
-# Never under SANITIZE, whose runtimes cannot follow fibres. The flags are GCC's.
+# The simulator is the same in every build, so one build can take its objects from another.
+SIM_OBJECTS ?= $(BUILD)/obj/sim
+
+# The simulator itself is never sanitized, since the sanitizers cannot follow its fibres. The flags
+# are GCC's.
 SIM_COMPILE = g++ -std=c++17 $(PROJECT_CPPFLAGS) -Itests/sim $(WARNINGS) -Wno-unknown-pragmas \
 	-pthread -fPIC -fvisibility=hidden -mtls-dialect=gnu2 -fcf-protection=none -ffp-contract=off \
 	-fno-strict-aliasing -MMD -MP
@@ -19,14 +23,14 @@ ifeq ($(shell uname -m),x86_64)
 test-programs: $(SIM_LIBRARY)
 endif
 
-$(BUILD)/obj/sim/%.cpp.o: %.cpp
+$(SIM_OBJECTS)/%.cpp.o: %.cpp
 	$(call say,CXX)
 	$(Q)$(SIM_COMPILE) -O2 -g1 -c $< -o $@
 
-$(BUILD)/obj/sim/%.cu.o: %.cu
+$(SIM_OBJECTS)/%.cu.o: %.cu
 	$(call say,CXX)
 	$(Q)$(SIM_COMPILE) -O1 -g1 -fno-exceptions $(SIM_CHECK_ACCESSES) -x c++ -c $< -o $@
 
-$(SIM_LIBRARY): $(SIM_SOURCES:%=$(BUILD)/obj/sim/%.o)
+$(SIM_LIBRARY): $(SIM_SOURCES:%=$(SIM_OBJECTS)/%.o)
 	$(call say,LINK)
 	$(Q)g++ -shared -pthread -Wl,-soname,$(@F),-z,now,-z,nodelete,-z,defs $^ -o $@
