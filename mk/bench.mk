@@ -50,7 +50,7 @@ $(BUILD)/bench/comm-perf-mpi.so: $(addprefix bench/driver/,mpi_module.c mpi_modu
 	$(call say,MPICC)
 	$(Q)$(MPICC) $(PROJECT_CPPFLAGS) $(PROJECT_CFLAGS) $(CFLAGS) $(LDFLAGS) -shared $< -o $@
 
-# The model wire, a network plug-in, in one build for host memory and one for GPU memory too.
+# The emulated NIC, a network plug-in, in one build for host memory and one for GPU memory too.
 WIRE_OBJECTS := $(call objects_of,$(addprefix bench/model-wire/,plugin.c fabric.c process.c))
 
 $(HOST_WIRE): $(WIRE_OBJECTS) $(BUILD)/obj/bench/model-wire/no_gpu.o

@@ -34,7 +34,7 @@ need_mpi() { need "MPI is not installed" test -e "$BUILD/bench/comm-perf-mpi.so"
 need_model_wire() {
     TMPDIR=$scratch "$BUILD/bench/allreduce_perf" --ranks 2 --model-wire 2 --memory host --sizes 8 \
         -n 1 >"$scratch/output" 2>&1 && return
-    need "the model wire needs the right to trace other processes" \
+    need "the emulated NIC needs the right to trace other processes" \
         test "$(grep -c 'allowed to trace' "$scratch/output")" = 0
 }
 
