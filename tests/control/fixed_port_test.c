@@ -49,7 +49,12 @@ struct two_jobs {
 };
 
 static void set_variables(const char *assignments) {
-    for (char *rest = strdup(assignments), *one; (one = strsep(&rest, " "));) CHECK(!putenv(one));
+    char copy[256];
+    snprintf(copy, sizeof copy, "%s", assignments);
+    for (char *rest = copy, *value; (value = strsep(&rest, " "));) {
+        const char *name = strsep(&value, "=");
+        CHECK(value && setenv(name, value, 1) == 0);
+    }
 }
 
 static void meet_another_job(struct rank *rank) {
