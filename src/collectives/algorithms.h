@@ -45,7 +45,7 @@ struct algorithm {
     /* Its steps, and what they run on. */
     struct pattern pattern;
     enum route_kind route;
-    enum stages stages;           /* optional */
+    enum stages stages;           /* Optional. In rank order, a step may have only one move. */
     unsigned two_direction_kinds; /* optional; see work.has_two_directions */
     unsigned stash_kinds;         /* optional; see stages.h */
     uint8_t parameter;            /* optional; see work.parameter */

@@ -38,13 +38,19 @@ static inline int cursor_peer(const struct work *work, const struct route *route
                         : member;
 }
 
+/* A host of one rank has nothing to scatter or gather, so the cursor skips those stages. */
+static inline int cursor_first_stage(const struct route *route) {
+    return route->rail_count == 1 ? STAGE_RAIL : STAGE_SCATTER;
+}
+
 static inline struct cursor cursor_start(const struct work *work, const struct route *route,
                                          int channel, int direction) {
     struct cursor at = {.work = work,
                         .route = route,
                         .channel = channel,
                         .direction = direction,
-                        .piece = (uint64_t)channel};
+                        .piece = (uint64_t)channel,
+                        .stage = cursor_first_stage(route)};
     if (cursor_pattern(work)->steps(&at) == 0) at.piece = work->pieces;
     return at;
 }
@@ -82,8 +88,10 @@ static inline uint32_t cursor_slot_offset(const struct step *step, int port, uin
 
 static inline void cursor_advance(struct cursor *at) {
     if (at->work->stages) {
-        if (++at->stage < STAGE_COUNT) return;
-        at->stage = 0;
+        if (++at->stage < STAGE_COUNT && at->route->rail_count > 1) return;
+        at->stage = cursor_first_stage(at->route);
+    }
+    if (at->work->stages == STAGES_BY_RAIL) {
         uint32_t moves = cursor_batch(at).rail.moves;
         at->first_move += at->work->batch;
         if ((uint32_t)at->first_move < moves) return;
