@@ -36,8 +36,8 @@ struct fifo_control {
     } slots[FIFO_HEADERS] __attribute__((aligned(FIFO_LINE_BYTES)));
 };
 
-/* All sizes are powers of two, and equal at both ends. A link that does not exist has depth zero.
- */
+/* All sizes are powers of two, and equal at both ends. A link that does not exist has
+ * depth zero. */
 struct fifo_size {
     uint32_t depth;      /* the number of slots */
     uint32_t slot_bytes; /* the payload of a slot in the bandwidth protocol */

@@ -30,8 +30,8 @@ enum {
     MAX_RANKS = 1 << RANK_BITS,
 };
 
-/* An operation with its fields unpacked. Collectives are numbered from 1; unused fields are zero.
- */
+/* An operation with its fields unpacked. Collectives are numbered from 1; unused fields
+ * are zero. */
 struct operation {
     uint64_t sequence;
     uint64_t count;

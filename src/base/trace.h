@@ -44,8 +44,8 @@ PORTABLE uint64_t trace_number(uint32_t index) { return (uint64_t)index + 1; }
 uint64_t trace_clock_ns(void);
 void trace_move_clock(int64_t by_ns);
 
-/* The host engine adds a record, and must be the ring's only writer. `*count` counts its records.
- */
+/* The host engine adds a record, and must be the ring's only writer. `*count` counts
+ * its records. */
 void trace_put(struct trace_record *ring, uint32_t *count, struct trace_record record);
 
 /* Reads the ring where record `index` belongs. The result's number shows if it is another record,

@@ -188,8 +188,8 @@ static void exchange_adjust_partition(struct work *work, const struct plan *plan
 
 enum { MIN_DIRECT_SLOT_BYTES = 64 << 10, DIRECT_RDMA_LINKS = 96 };
 
-/* The kernels of direct_single.cuh save this much. It was measured with ranks that share an H200.
- */
+/* The kernels of direct_single.cuh save this much. It was measured with ranks that share
+ * an H200. */
 static const float DIRECT_SINGLE_SAVES_US = 1.75F;
 
 /* In a one-shot all-reduce every rank folds the whole array. Beyond this size that costs a

@@ -33,6 +33,7 @@ struct piece_limits {
 
 /* A field whose name ends in `kinds` has a bit for each enum kind. Fields that are marked optional
  * may be left zero. */
+// NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): the fields are grouped by topic
 struct algorithm {
     const char *name;
     const char *family; /* COMM_ALGO forces the algorithm by this word. */

@@ -1,6 +1,6 @@
 /* The patterns that one kernel, stages.cu, runs along the rails. This is the only place that
- * dispatches on a pattern's number; the host calls a pattern through its row. Shared with kernels.
- */
+ * dispatches on a pattern's number; the host calls a pattern through its row. Shared
+ * with kernels. */
 #ifndef COMM_COLLECTIVES_RAIL_PATTERNS_H
 #define COMM_COLLECTIVES_RAIL_PATTERNS_H
 

@@ -170,8 +170,8 @@ PORTABLE struct move stages_part(const struct cursor *at, struct move whole, int
     return work_move(at->work, part, whole.piece, from, to);
 }
 
-/* The pattern's move `whole`, the kth of the batch, with the host's ranks in place of the member.
- */
+/* The pattern's move `whole`, the kth of the batch, with the host's ranks in place of
+ * the member. */
 PORTABLE struct move stages_rail_move(const struct cursor *at, const struct stage_batch *batch,
                                       struct move whole, uint32_t k, int own_port) {
     uint32_t own = port_bit(own_port), from = whole.from & ~own, to = whole.to & ~own;

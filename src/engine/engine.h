@@ -15,8 +15,8 @@ bool engine_is_idle(struct engine *engine);
 /* Whether a graph that could launch its kernels still exists. */
 bool engine_has_graphs(const struct engine *engine);
 
-/* Refuses memory that the engine cannot reach from `*stream`, or from any stream if that is NULL.
- */
+/* Refuses memory that the engine cannot reach from `*stream`, or from any stream if that
+ * is NULL. */
 comm_result_t engine_check_pointer(const struct engine *engine, const void *pointer,
                                    const char *name, const comm_stream_t *stream);
 

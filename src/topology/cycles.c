@@ -71,8 +71,8 @@ static void pack(struct search *search, int cycle, int length, uint32_t visited)
 
 // NOLINTEND(misc-no-recursion)
 
-/* Searches for cycles that each carry `load` GB/s, and keeps them if they beat `cycles` in total.
- */
+/* Searches for cycles that each carry `load` GB/s, and keeps them if they beat `cycles`
+ * in total. */
 static void pack_with_load(struct cycles *cycles, const struct host_graph *graph, int load) {
     struct search search = {.graph = graph, .steps_left = SEARCH_STEPS, .most_cycles = CYCLES_MAX};
     for (int a = 0; a < graph->nodes; a++) {

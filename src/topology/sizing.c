@@ -115,8 +115,8 @@ static uint64_t link_bytes(const struct plan *plan) {
 }
 
 /* Real links get room for the blocks that they need, and more between hosts, where a piece within
- * the host is also one on the network. Ranks that share a GPU do best with slots that fit its L2.
- */
+ * the host is also one on the network. Ranks that share a GPU do best with slots that fit
+ * its L2. */
 static uint64_t budget_bytes(const struct plan *plan) {
     uint64_t blocks = sizing_path(plan) == PATH_SAME_GPU ? 0 : plan->blocks;
     return MAX(plan->rdma_gigabytes_s ? 100 : 60, 9 * blocks / 2) * MIB;

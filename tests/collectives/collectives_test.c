@@ -133,8 +133,8 @@ static void graph_replays(struct round *round) {
 }
 
 /* At random, unless the variant needs hosts of equal size: then in turn, to as many as divide
- * evenly. A chain has stages where they are dealt in runs.
- */
+ * evenly. A chain has stages where they are dealt
+ * in runs. */
 static int host_of(const struct round *round, const struct sweep *sweep,
                    const struct variant *variant) {
     int rank = round->batch->rank->index, hosts = sweep->hosts;

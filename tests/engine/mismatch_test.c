@@ -71,8 +71,8 @@ static void counts_that_pick_different_algorithms_are_named(void **state) {
                                   .spoils_all = true});
 }
 
-/* Where ranks share a GPU, 12 MiB start with a gate, whose part for each rank depends on the root.
- */
+/* Where ranks share a GPU, 12 MiB start with a gate, whose part for each rank depends on
+ * the root. */
 static void disagreements_at_a_gate_are_named(void **state) {
     enum { GATED = 3 << 20 };
     static const struct disagreement cases[] = {{4,

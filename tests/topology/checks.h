@@ -9,8 +9,8 @@ enum { ALL_TRANSPORTS = TRANSPORT_P2P | TRANSPORT_SHM | TRANSPORT_NETWORK };
 /* The first rule that the plan breaks, or "". */
 const char *broken_rule(const struct plan *plan, const struct settings *settings);
 
-/* The same for the rules of hosts that are all alike: even loads on NICs, and rails that are kept.
- */
+/* The same for the rules of hosts that are all alike: even loads on NICs, and rails that
+ * are kept. */
 const char *broken_network_rule(const struct plan *plan, const struct settings *settings);
 
 /* The row and protocol that the plan chooses. */

@@ -204,8 +204,8 @@ static void cube_mesh_rings_fill_every_nvlink(void **state) {
     expect_even_rails(4);
 }
 
-/* As when CUDA_VISIBLE_DEVICES reorders the GPUs, and a launcher deals ranks out to hosts in turn.
- */
+/* As when CUDA_VISIBLE_DEVICES reorders the GPUs, and a launcher deals ranks out to hosts
+ * in turn. */
 static void rank_numbers_do_not_change_the_rings(void **state) {
     for (int hosts = 1; hosts <= 3; hosts++) {
         load(fixture("cube_mesh.xml"), hosts, 8);

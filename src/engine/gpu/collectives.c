@@ -93,8 +93,8 @@ static bool shares_launches(const struct work *work) {
     return !work_may_offer(work) && !work->gated;
 }
 
-/* Channels drift apart within a launch, so works that touch each other's buffers do not share one.
- */
+/* Channels drift apart within a launch, so works that touch each other's buffers do not
+ * share one. */
 static bool joins_batch(const struct task *batch, int count, const struct work *work, int rank) {
     const struct work *first = &batch->work;
     if (count == MAX_BATCH || !shares_launches(first) || !shares_launches(work) ||

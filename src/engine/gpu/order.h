@@ -47,8 +47,8 @@ comm_result_t order_end(struct order *order, comm_stream_t stream);
 /* This is called after each launch, between order_begin and order_end. */
 void order_count_launch(struct order *order, int blocks);
 
-/* Between order_begin and order_end, gives a stream of the rank's own that no other capture uses.
- */
+/* Between order_begin and order_end, gives a stream of the rank's own that no other
+ * capture uses. */
 comm_result_t order_side_stream(struct order *order, enum queue queue, comm_stream_t *stream);
 
 /* The id of the capture that the current launches go to, or zero. */

@@ -1,5 +1,5 @@
-/* The GPU engine's state on the host, and the set-up of the state that its kernels keep on the GPU.
- */
+/* The GPU engine's state on the host, and the set-up of the state that its kernels keep on
+ * the GPU. */
 #ifndef COMM_ENGINE_GPU_STATE_H
 #define COMM_ENGINE_GPU_STATE_H
 

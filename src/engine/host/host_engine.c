@@ -46,8 +46,8 @@ void host_engine_destroy(struct engine *base) {
 }
 
 /* The calling thread drives the network, so all that it has sent must have left before it returns.
- * But a transport may hold a slot until the receiver comes, and small sends must not wait for that.
- */
+ * But a transport may hold a slot until the receiver comes, and small sends must not wait
+ * for that. */
 static bool link_has_drained(struct host_engine *engine, struct host_link *link,
                              int64_t waited_ms) {
     uint64_t credit = __atomic_load_n(link->end.credit, __ATOMIC_ACQUIRE);

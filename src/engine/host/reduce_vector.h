@@ -42,8 +42,8 @@ VECTOR_INLINE vector_t choose(vector_t mask, vector_t yes, vector_t no) {
 #endif
 }
 
-/* Wide registers left in use slow the caller's SSE code down, and gcc does not always clear them.
- */
+/* Wide registers left in use slow the caller's SSE code down, and gcc does not always
+ * clear them. */
 VECTOR_INLINE void vector_finish(void) {
 #if VECTOR_AVX2
     _mm256_zeroupper();
