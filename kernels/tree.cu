@@ -5,7 +5,8 @@
 #include "collectives/pattern_tree.h"
 
 struct Tree : DefaultAlgorithm {
-    static DEVICE bool has_two_directions(const work &work) { return work.has_two_directions; }
+    // This equals work.has_two_directions, but reading that makes the bandwidth kernels spill more.
+    static DEVICE bool has_two_directions(const work &work) { return work.kind == KIND_ALL_REDUCE; }
 
     static DEVICE int peer(const work &, const route *place, int port, bool sending) {
         return tree_peer(place, port, sending);
