@@ -26,6 +26,8 @@ $(BUILD)/tests/transport_test: | $(HOST_WIRE)
 $(patsubst %,$(BUILD)/tests/%_test,nccl_link selection network_config gpu_network suspension): \
 	| $(STRICT_PLUGINS)
 
+$(BUILD)/tests/nccl_link_test: $(BUILD)/obj/tests/transport/net/plugin_pair.o
+
 FAKE_VERBS := $(BUILD)/tests/transport/net/libibverbs.so.1
 $(FAKE_VERBS): $(call objects_of,$(wildcard tests/transport/net/fake_verbs*.c))
 	$(call say,LINK)
