@@ -58,8 +58,9 @@ only_tests_that_say_so_run_side_by_side() {
     local meet='until [ -e beside ] && [ -e background ]; do sleep 0.1; done'
     add_script beside 'Runs beside other tests.' "touch beside; $meet; rm busy"
     add_script background 'Runs in the background.' "touch busy background; $meet; [ \$(nice) -gt $(nice) ] || [ $(nice) = 19 ]"
+    add_script tight 'Runs beside background tests.' 'until [ -e background ]; do sleep 0.1; done; sleep 1; [ ! -e beside ]'
     for name in a z; do add_script $name '' 'mkdir alone && sleep 1 && [ ! -e busy ] && rmdir alone'; done
-    TEST_ENGINES=host expect 0 '^4 passed, 0 failed' "$run"
+    TEST_ENGINES=host expect 0 '^5 passed, 0 failed' "$run"
 }
 
 sanitizers_run_only_the_scripts_that_ask_for_it() {
