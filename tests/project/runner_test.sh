@@ -34,7 +34,7 @@ a_case_is_skipped_only_if_it_ran_nowhere() {
     # shellcheck disable=SC2016 # the made-up test expands it
     add_program one $'Runs on both\n * engines.' 'pass twin; skip twin no-twin; skip never "no ${TEST_ENGINE:-cpu}"
         if [ "${TEST_ENGINE:-}" ]; then pass kernel; else skip kernel "no GPU"; fi'
-    add_program two '' 'pass never'
+    add_program two '' 'printf "[ RUN      ] never\n[  SKIPPED ] 1 test(s), listed below:\n[       OK ] never\n"'
     add_script three '' 'echo "skipped: no tool"; exit 77'
     TEST_ENGINES="host sim" expect 0 '^4 passed, 0 failed, 3 skipped$' "$run"
     printed 1 '^one never skipped: no cpu; no gpu$'
