@@ -28,3 +28,5 @@ $(SHARED_LIBRARY).$(VERSION): $(LIBRARY_OBJECTS)
 
 $(SHARED_LIBRARY): $(SHARED_LIBRARY).$(VERSION)
 	$(Q)ln -sf $(<F) $@.$(VERSION_MAJOR) && ln -sf $(<F) $@
+
+$(BUILD)/tests/host_build_test: private LDFLAGS += -Wl,--wrap=kernels_are_built

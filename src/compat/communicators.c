@@ -1,5 +1,9 @@
 /* NCCL's calls for a communicator's life and for memory. */
-#include "compat/compat.h"
+#include "base/nccl_table.h"
+#include "base/system.h"
+#include "compat/config.h"
+#include "compat/errors.h"
+#include "compat/nccl_api.h"
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
@@ -11,7 +15,7 @@ comm_result_t ncclGetVersion(int *version) {
 }
 
 comm_result_t ncclGetUniqueId(comm_unique_id_t *id) {
-    COMPAT_TRY(compat_set_defaults());
+    COMM_TRY(compat_set_defaults());
     return compat_result(comm_get_unique_id(id));
 }
 
@@ -19,24 +23,13 @@ comm_result_t ncclGetUniqueId(comm_unique_id_t *id) {
 static comm_result_t configure(comm_t *comm, comm_config_t *ours,
                                const struct compat_config *config) {
     if (comm) *comm = NULL;
-    struct compat_config theirs = {.blocking = COMPAT_UNSET, .max_blocks = COMPAT_UNSET};
-    COMPAT_TRY(compat_read_struct(&theirs, sizeof theirs, config));
-    *ours = (comm_config_t)COMM_CONFIG_INIT;
-    ours->name = theirs.name;
-    ours->max_blocks = theirs.max_blocks == COMPAT_UNSET ? 0 : theirs.max_blocks;
-    ours->network = theirs.network;
-    ours->traffic_class = theirs.traffic_class > 0 ? theirs.traffic_class : 0;
-    COMPAT_TRY(compat_set_defaults());
-    const char *blocking = getenv("NCCL_COMM_BLOCKING");
-    blocking = blocking ? strpbrk(blocking, "01") : NULL;
-    ours->nonblocking = blocking ? *blocking == '0' : theirs.blocking == 0;
-    return COMM_SUCCESS;
+    return compat_translate_config(ours, config);
 }
 
 static comm_result_t init_rank(comm_t *comm, int nranks, const comm_unique_id_t *id, int rank,
                                const struct compat_config *config) {
     comm_config_t ours;
-    COMPAT_TRY(configure(comm, &ours, config));
+    COMM_TRY(configure(comm, &ours, config));
     return compat_result(comm_init_rank_config(comm, nranks, *id, rank, &ours));
 }
 
@@ -68,7 +61,7 @@ comm_result_t ncclCommInitRankScalable(comm_t *comm, int nranks, int rank, int i
     if (!ids || id_count < 1)
         return compat_fail(COMM_ERROR_ARGUMENT, "ncclCommInitRankScalable needs at least one id");
     comm_config_t ours;
-    COMPAT_TRY(configure(comm, &ours, config));
+    COMM_TRY(configure(comm, &ours, config));
     for (int i = 1; i < id_count && nranks > 0; i++) {
         if (i % nranks != rank || memcmp(&ids[i], &ids[0], sizeof *ids) == 0) continue;
         pthread_t thread;
@@ -78,14 +71,14 @@ comm_result_t ncclCommInitRankScalable(comm_t *comm, int nranks, int rank, int i
 }
 
 comm_result_t ncclCommInitAll(comm_t *comms, int nranks, const int *devices) {
-    COMPAT_TRY(compat_set_defaults());
+    COMM_TRY(compat_set_defaults());
     return compat_result(comm_init_all(comms, nranks, devices));
 }
 
 comm_result_t ncclCommSplit(comm_t comm, int color, int key, comm_t *child,
                             struct compat_config *config) {
     comm_config_t ours;
-    COMPAT_TRY(configure(child, &ours, config));
+    COMM_TRY(configure(child, &ours, config));
     return compat_result(comm_split(comm, color, key, child, config ? &ours : NULL));
 }
 
@@ -97,12 +90,12 @@ comm_result_t ncclCommRevoke(comm_t comm, int flags) {
 comm_result_t ncclCommShrink(comm_t comm, int *excluded, int count, comm_t *child,
                              struct compat_config *config, int flags) {
     comm_config_t ours;
-    COMPAT_TRY(configure(child, &ours, config));
+    COMM_TRY(configure(child, &ours, config));
     if (count < 0 || flags & ~COMPAT_SHRINK_ABORT)
         return compat_fail(COMM_ERROR_ARGUMENT,
                            "ncclCommShrink: the count, %d, or the flags, %d, are not valid", count,
                            flags);
-    if (flags & COMPAT_SHRINK_ABORT) COMPAT_TRY(compat_result(comm_revoke(comm)));
+    if (flags & COMPAT_SHRINK_ABORT) COMM_TRY(compat_result(comm_revoke(comm)));
     return compat_result(comm_shrink(comm, excluded, count, child, config ? &ours : NULL));
 }
 
@@ -114,7 +107,7 @@ comm_result_t ncclCommGrow(comm_t comm, int nranks, const comm_unique_id_t *id, 
                            comm_t *child, struct compat_config *config) {
     if (!comm && id) return init_rank(child, nranks, id, rank, config);
     comm_config_t ours;
-    COMPAT_TRY(configure(child, &ours, config));
+    COMM_TRY(configure(child, &ours, config));
     if (!comm || rank != -1)
         return compat_fail(COMM_ERROR_ARGUMENT,
                            "ncclCommGrow: a member passes its communicator and rank -1, and a "
@@ -128,10 +121,35 @@ comm_result_t ncclCommFinalize(comm_t comm) {
 
 comm_result_t ncclCommDestroy(comm_t comm) { return compat_result(comm_destroy(comm)); }
 
-comm_result_t ncclCommAbort(comm_t comm) { return compat_result(comm_abort(comm)); }
+/* Under torchrun, PyTorch's watchdog thread answers an error or a timeout by aborting and then
+ * ending the process. In between, released streams would let the main thread step and save with
+ * NaN. */
+static bool process_is_about_to_end(void) {
+    char thread_name[16] = "";
+    pthread_getname_np(pthread_self(), thread_name, sizeof thread_name);
+    const char *mode = nccl_variable("TORCH_NCCL_ASYNC_ERROR_HANDLING");
+    if (!*mode) mode = nccl_variable("NCCL_ASYNC_ERROR_HANDLING");
+    return strcmp(thread_name, "pt_nccl_watchdg") == 0 && strtol(mode, NULL, 10) == 1;
+}
+
+static void *abort_if_still_alive(void *comm) {
+    enum { GRACE_US = 10 * 1000 * 1000 };
+    system_sleep_us(GRACE_US);
+    comm_abort(comm);
+    return NULL;
+}
+
+comm_result_t ncclCommAbort(comm_t comm) {
+    pthread_t thread;
+    if (!process_is_about_to_end() ||
+        system_start_thread(&thread, "comm-abort", abort_if_still_alive, comm) != COMM_SUCCESS)
+        return compat_result(comm_abort(comm));
+    pthread_detach(thread);
+    return COMM_SUCCESS;
+}
 
 comm_result_t ncclCommGetAsyncError(comm_t comm, comm_result_t *state) {
-    COMPAT_TRY(compat_result(comm_get_async_error(comm, state)));
+    COMM_TRY(compat_result(comm_get_async_error(comm, state)));
     /* NCCL's callers wait for success after a revoke, and poll the parent of a shrink. */
     *state = *state == COMM_ERROR_REVOKED ? COMM_SUCCESS : compat_state(comm, *state);
     return COMM_SUCCESS;
@@ -152,13 +170,13 @@ comm_result_t ncclCommCuDevice(comm_t comm, int *device) {
 /* All that follows the devices is what the device API offers, and zero says that it is absent. */
 comm_result_t ncclCommQueryProperties(comm_t comm, struct compat_properties *properties) {
     struct compat_properties ours = {0};
-    COMPAT_TRY(compat_read_struct(&ours.header, sizeof ours.header, properties));
+    COMM_TRY(compat_read_struct(&ours.header, sizeof ours.header, properties));
     if (ours.header.size < sizeof ours)
         return compat_fail(COMM_ERROR_ARGUMENT,
                            "ncclCommQueryProperties: the properties are NULL or too short");
-    COMPAT_TRY(ncclCommUserRank(comm, &ours.rank));
-    COMPAT_TRY(ncclCommCount(comm, &ours.nranks));
-    COMPAT_TRY(ncclCommCuDevice(comm, &ours.device));
+    COMM_TRY(ncclCommUserRank(comm, &ours.rank));
+    COMM_TRY(ncclCommCount(comm, &ours.nranks));
+    COMM_TRY(ncclCommCuDevice(comm, &ours.device));
     ours.nvml_device = ours.device;
     memset(properties, 0, ours.header.size);
     *properties = ours;
@@ -186,7 +204,7 @@ comm_result_t ncclCommMemStats(comm_t comm, enum compat_statistic statistic, uin
                            "ncclCommMemStats: the value is NULL, or %d is no statistic", statistic);
     size_t releasable, fixed;
     int is_suspended;
-    COMPAT_TRY(compat_result(comm_mem_stats(comm, &releasable, &fixed, &is_suspended)));
+    COMM_TRY(compat_result(comm_mem_stats(comm, &releasable, &fixed, &is_suspended)));
     *value = (uint64_t[]){[COMPAT_RELEASABLE] = releasable,
                           [COMPAT_IS_SUSPENDED] = is_suspended,
                           [COMPAT_FIXED] = fixed,

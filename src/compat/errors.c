@@ -1,18 +1,15 @@
-/* Results and messages as NCCL's callers expect them. */
-#include "compat/compat.h"
+#include "compat/errors.h"
+#include "compat/nccl_api.h"
 #include <pthread.h>
 #include <stdarg.h>
 #include <stdbool.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
-
-enum { MESSAGE_BYTES = 2048 };
 
 /* Kept here, since libcomm knows neither the drop-in's own errors nor, when PyTorch asks with a
  * NULL communicator, which one it has just seen fail. */
-static _Thread_local char thread_message[MESSAGE_BYTES];
-static char process_message[MESSAGE_BYTES];
+static _Thread_local char thread_message[ERROR_MESSAGE_BYTES];
+static char process_message[ERROR_MESSAGE_BYTES];
 static pthread_mutex_t process_lock = PTHREAD_MUTEX_INITIALIZER;
 
 /* The thread that held it at a fork does not exist in the child. */
@@ -23,9 +20,9 @@ __attribute__((constructor)) static void watch_forks(void) {
 }
 
 static void keep_message(const char *message) {
-    snprintf(thread_message, MESSAGE_BYTES, "%s", message);
+    snprintf(thread_message, ERROR_MESSAGE_BYTES, "%s", message);
     pthread_mutex_lock(&process_lock);
-    memcpy(process_message, thread_message, MESSAGE_BYTES);
+    memcpy(process_message, thread_message, ERROR_MESSAGE_BYTES);
     pthread_mutex_unlock(&process_lock);
 }
 
@@ -43,13 +40,12 @@ comm_result_t compat_state(comm_t comm, comm_result_t state) {
 comm_result_t compat_result(comm_result_t result) { return compat_state(NULL, result); }
 
 comm_result_t compat_fail(comm_result_t result, const char *format, ...) {
-    char message[MESSAGE_BYTES];
+    char message[ERROR_MESSAGE_BYTES];
     va_list values;
     va_start(values, format);
     vsnprintf(message, sizeof message, format, values);
     va_end(values);
-    const char *debug = getenv("COMM_DEBUG");
-    if (!debug || !strcasestr(debug, "none")) fprintf(stderr, "libcomm: %s\n", message);
+    log_warn(NO_RANK, "%s", message);
     keep_message(message);
     return result;
 }
@@ -61,9 +57,9 @@ const char *ncclGetLastError(comm_t comm) {
     if (comm && comm_get_async_error(comm, &state) == COMM_SUCCESS && is_failure(state) &&
         state != COMM_ERROR_REVOKED)
         return comm_get_last_error(comm);
-    static _Thread_local char copy[MESSAGE_BYTES];
+    static _Thread_local char copy[ERROR_MESSAGE_BYTES];
     pthread_mutex_lock(&process_lock);
-    memcpy(copy, thread_message[0] ? thread_message : process_message, MESSAGE_BYTES);
+    memcpy(copy, thread_message[0] ? thread_message : process_message, ERROR_MESSAGE_BYTES);
     pthread_mutex_unlock(&process_lock);
     return copy[0] ? copy : comm_get_last_error(NULL);
 }

@@ -27,23 +27,27 @@ struct compat_header {
     unsigned version;
 };
 
-/* The start of ncclConfig_t. The rest is hints. */
+/* ncclConfig_t as of NCCL 2.32. Messages name these fields, so they have NCCL's names. */
 struct compat_config {
     struct compat_header header;
-    int blocking;
-    int cluster_size;
-    int min_blocks;
-    int max_blocks;
-    const char *network;
-    int shares_resources, traffic_class;
-    const char *name;
+    int blocking, cgaClusterSize, minCTAs, maxCTAs;
+    const char *netName;
+    int splitShare, trafficClass;
+    const char *commName;
+    int collnetEnable, CTAPolicy, shrinkShare, nvlsCTAs, nChannelsPerNetPeer, nvlinkCentricSched;
+    int graphUsageMode, numRmaCtx, maxP2pPeers, graphStreamOrdering;
+    int launchOrderImplicit, numRmaSig, rmaEagerInit, hostCftMode, nvlsHostMode;
 };
 
 /* ncclCollConfig_t. */
 struct compat_call_config {
     struct compat_header header;
-    uint64_t hints[6];
-    void *launch_event;
+    void *ext;
+    int minCTAs, maxCTAs, nvlsCTAs, cgaClusterSize;
+    const char *algSelection;
+    int forceAlgSelection, CTAPolicy;
+    uint64_t userProfilerTag;
+    void *launchCompletionEvent;
 };
 
 /* ncclSimInfo_t. */

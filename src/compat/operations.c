@@ -1,14 +1,7 @@
 /* NCCL's collectives, sends, receives, groups and operators. */
-#include "compat/compat.h"
-
-/* A call's config holds hints, and an event that somebody will wait for. */
-static comm_result_t check_call_config(const struct compat_call_config *config) {
-    struct compat_call_config theirs = {0};
-    COMPAT_TRY(compat_read_struct(&theirs, sizeof theirs, config));
-    if (!theirs.launch_event) return COMM_SUCCESS;
-    return compat_fail(COMM_ERROR_USAGE, "launchCompletionEvent is not supported by libcomm. "
-                                         "Record the event on the stream instead.");
-}
+#include "compat/config.h"
+#include "compat/errors.h"
+#include "compat/nccl_api.h"
 
 #define DEFINE_COLLECTIVE(name, ours, parameters, arguments)                                       \
     comm_result_t name(COMPAT_PARAMETERS(parameters)) {                                            \
@@ -16,7 +9,7 @@ static comm_result_t check_call_config(const struct compat_call_config *config) 
     }                                                                                              \
     comm_result_t name##Config(COMPAT_PARAMETERS(parameters),                                      \
                                const struct compat_call_config *config) {                          \
-        COMPAT_TRY(check_call_config(config));                                                     \
+        COMM_TRY(compat_check_call_config(config));                                                \
         return compat_result(ours(send, recv, count, type, COMPAT_LIST arguments, stream));        \
     }
 
@@ -55,7 +48,7 @@ comm_result_t ncclRedOpDestroy(comm_op_t op, comm_t comm) {
 
 comm_result_t ncclGroupSimulateEnd(struct compat_estimate *estimate) {
     float microseconds = 0;
-    COMPAT_TRY(compat_result(comm_group_estimate(&microseconds)));
+    COMM_TRY(compat_result(comm_group_estimate(&microseconds)));
     if (!estimate) return COMM_SUCCESS;
     if (estimate->header.magic != COMPAT_ESTIMATE_MAGIC)
         return compat_fail(COMM_ERROR_ARGUMENT, "ncclGroupSimulateEnd: start its argument from "

@@ -2,7 +2,8 @@
  *
  * They must exist: a missing one would stop a program from loading, or resolve into a real NCCL and
  * hand it our communicator. None reads its arguments, so none declares them. */
-#include "compat/compat.h"
+#include "compat/errors.h"
+#include "compat/nccl_types.h"
 
 static comm_result_t refuse(const char *name) {
     return compat_fail(COMM_ERROR_USAGE,

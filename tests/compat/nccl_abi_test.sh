@@ -42,14 +42,17 @@ SAME(COMPAT_SCALAR_DEVICE, ncclScalarDevice) SAME(COMPAT_SCALAR_HOST, ncclScalar
 SAME(COMM_SPLIT_NO_COLOR, NCCL_SPLIT_NOCOLOR) SAME(COMPAT_UNSET, NCCL_CONFIG_UNDEF_INT)
 SAME_FIELD(compat_config, header.size, ncclConfig_t, size)
 SAME_FIELD(compat_config, header.magic, ncclConfig_t, magic)
-SAME_FIELD(compat_config, blocking, ncclConfig_t, blocking)
-SAME_FIELD(compat_config, max_blocks, ncclConfig_t, maxCTAs)
+#define SAME_SETTING(field) SAME_FIELD(compat_config, field, ncclConfig_t, field)
+#define SAME_HINT(field) SAME_FIELD(compat_call_config, field, ncclCollConfig_t, field)
+SAME_SETTING(blocking) SAME_SETTING(cgaClusterSize) SAME_SETTING(minCTAs) SAME_SETTING(maxCTAs)
+SAME_SETTING(netName)
 SAME_FIELD(compat_estimate, microseconds, ncclSimInfo_t, estimatedTime)
 #if NCCL_VERSION_CODE >= 22400
 SAME(COMM_FLOAT8_E4M3, ncclFloat8e4m3) SAME(COMM_FLOAT8_E5M2, ncclFloat8e5m2)
 #endif
 #ifdef NCCL_SHRINK_ABORT
-SAME_FIELD(compat_config, name, ncclConfig_t, commName)
+SAME_SETTING(splitShare) SAME_SETTING(trafficClass) SAME_SETTING(commName)
+SAME_SETTING(collnetEnable) SAME_SETTING(CTAPolicy) SAME_SETTING(shrinkShare) SAME_SETTING(nvlsCTAs)
 SAME(COMPAT_SHRINK_ABORT, NCCL_SHRINK_ABORT)
 #endif
 #ifdef NCCL_SUSPEND_MEM
@@ -59,7 +62,12 @@ SAME(COMPAT_TOTAL, ncclStatGpuMemTotal)
 #endif
 #if NCCL_VERSION_CODE >= 23200
 SAME(COMPAT_MAGIC, NCCL_API_MAGIC)
-SAME_FIELD(compat_call_config, launch_event, ncclCollConfig_t, launchCompletionEvent)
+SAME_SETTING(nChannelsPerNetPeer) SAME_SETTING(nvlinkCentricSched) SAME_SETTING(graphUsageMode)
+SAME_SETTING(numRmaCtx) SAME_SETTING(maxP2pPeers) SAME_SETTING(graphStreamOrdering)
+SAME_SETTING(launchOrderImplicit) SAME_SETTING(numRmaSig) SAME_SETTING(rmaEagerInit)
+SAME_SETTING(hostCftMode) SAME_SETTING(nvlsHostMode)
+SAME_HINT(minCTAs) SAME_HINT(maxCTAs) SAME_HINT(nvlsCTAs) SAME_HINT(cgaClusterSize)
+SAME_HINT(algSelection) SAME_HINT(CTAPolicy) SAME_HINT(launchCompletionEvent)
 #endif
 C
 

@@ -1,7 +1,6 @@
-/* The drop-in, called as NCCL's users call it, on host memory. It holds its own copy of libcomm,
- * so nothing here may use the harness's communicators. */
+/* The drop-in, called as NCCL's users call it, on host memory. */
 #include "base/system.h"
-#include "compat/nccl_api.h"
+#include "drop_in.h"
 #include "support/fault.h"
 #include "support/outcome.h"
 #include <dlfcn.h>
@@ -15,48 +14,6 @@
 #include <unistd.h>
 
 comm_result_t ncclWaitSignal(int count, void *signals, comm_t comm, comm_stream_t stream);
-
-#define EXPECT(call, result, text) expect(__LINE__, call, result, text)
-#define OK(call) EXPECT(call, COMM_SUCCESS, "")
-#define EQUAL(array, ...)                                                                          \
-    CHECK(memcmp(array, (int[]){__VA_ARGS__}, sizeof((int[]){__VA_ARGS__})) == 0)
-
-static void expect(int line, comm_result_t result, comm_result_t expected, const char *text) {
-    const char *message = ncclGetLastError(NULL);
-    if (result != expected || !strstr(message, text))
-        rank_fail(__FILE__, line, "got %d, not %d \"%s\": %s", result, expected, text, message);
-}
-
-static struct compat_config unset_config(void) {
-    return (struct compat_config){{sizeof(struct compat_config), COMPAT_MAGIC, COMPAT_VERSION},
-                                  .blocking = COMPAT_UNSET,
-                                  .max_blocks = COMPAT_UNSET};
-}
-
-static comm_unique_id_t share_id(struct rank *rank) {
-    comm_unique_id_t *id = rank->shared;
-    rank_barrier();
-    if (rank->index == 0) OK(ncclGetUniqueId(id));
-    rank_barrier();
-    return *id;
-}
-
-static comm_t join(struct rank *rank) {
-    comm_t comm;
-    OK(ncclCommInitRank(&comm, rank->count, share_id(rank), rank->index));
-    return comm;
-}
-
-static int count_by_sum(comm_t comm) {
-    int value = 1;
-    OK(ncclAllReduce(&value, &value, 1, COMM_INT32, COMM_SUM, comm, NULL));
-    return value;
-}
-
-static void run(void (*function)(struct rank *), int nranks, const char *environment) {
-    job_run(&(struct job){
-        .run = function, .nranks = nranks, .mode = JOB_PROCESSES, .environment = environment});
-}
 
 static void call_collectives(struct rank *rank) {
     comm_t comm = join(rank);
@@ -78,7 +35,7 @@ static void call_collectives(struct rank *rank) {
     OK(ncclScatter(me == 2 ? in : NULL, out, 1, COMM_INT32, 2, comm, NULL));
     EQUAL(out, 21 + me);
     OK(ncclAllReduce(NULL, NULL, 0, COMM_INT32, COMM_SUM, comm, NULL));
-    struct compat_call_config hints = {{sizeof hints, COMPAT_MAGIC, 23200}, {0, 7, 7}, NULL};
+    struct compat_call_config hints = {{sizeof hints, COMPAT_MAGIC, 23200}, .minCTAs = 7};
     OK(ncclAllReduceConfig(in, out, 3, COMM_INT32, COMM_MIN, comm, NULL, &hints));
     EQUAL(out, 1, 2, 3);
     OK(ncclBcast(in, 3, COMM_INT32, 2, comm, NULL));
@@ -259,7 +216,8 @@ static void call_the_unsupported(struct rank *rank) {
     CHECK(strstr(ncclGetLastError(comm), "ncclWaitSignal"));
     CHECK(another_thread_reads("ncclWaitSignal"));
     EXPECT(ncclBcast(&in, 1, COMM_INT32, 7, comm, NULL), COMM_ERROR_ARGUMENT, "root");
-    struct compat_call_config config = {{sizeof config, COMPAT_MAGIC, 23200}, {0}, &in};
+    struct compat_call_config config = {{sizeof config, COMPAT_MAGIC, 23200},
+                                        .launchCompletionEvent = &in};
     EXPECT(ncclAllGatherConfig(&in, &out, 1, COMM_INT32, comm, NULL, &config), COMM_ERROR_USAGE,
            "launchCompletionEvent");
     OK(ncclCommDestroy(comm));
@@ -267,7 +225,7 @@ static void call_the_unsupported(struct rank *rank) {
 
 static void an_unsupported_call_says_so_and_does_nothing(void **state) {
     run(call_the_unsupported, 1, NULL);
-    assert_non_null(strstr(job_stderr(0), "libcomm: ncclWaitSignal is not supported"));
+    assert_non_null(strstr(job_stderr(0), ": ncclWaitSignal is not supported"));
 }
 
 static void await_non_blocking(comm_result_t result, comm_t parent, const comm_t *child) {

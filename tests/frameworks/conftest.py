@@ -59,7 +59,7 @@ TURNS = [
     [
         Job("arrays", "arrays_job.py", 2, torchrun=False),
         Job("no-mps", "torch_job.py 6 ddp", 2, mps=False, environment={"COMM_DEBUG": "info"}),
-        fault("killed", "kill", {}),
+        fault("killed", "kill", {"COMM_RELEASE_DELAY": "10s"}),
         fault("killed-blocking", "kill", BLOCKING),
         fault("mismatch-blocking", "mismatch", BLOCKING),
     ],

@@ -83,7 +83,8 @@ def describe(needs: Needs, user: Path, used: Path) -> str:
 def may_need(user: Path, used: Path, taken: list[str]) -> bool:
     if used.parts[0] != "src" or not {user.parts[1], used.parts[1]} <= set(LAYERS):
         return False
-    if user.parts[1] == "compat" != used.parts[1]:  # The drop-in has only the functions of comm.h.
+    # Above base/, the drop-in has only the functions of comm.h.
+    if user.parts[1] == "compat" and used.parts[1] not in ("compat", "base"):
         return all(name.startswith("comm_") and "." not in name for name in taken)
     return LAYERS.index(used.parts[1]) <= LAYERS.index(user.parts[1])
 

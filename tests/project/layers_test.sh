@@ -36,7 +36,7 @@ planted_uses_of_higher_layers_are_found() {
     plant 1 'layers: src/engine/gpu/a needs src/api/b' 'src/engine/gpu/a.h=#include "api/b.h"' src/api/b.h=
     plant 1 'layers: src/device/a needs src/api/b: b' 'src/device/a.c=extern int b; int *a = &b;' \
         'src/api/b.c=int b = 1;'
-    plant 1 'layers: src/compat/a needs src/base/log' 'src/compat/a.h=#include "base/log.h"'
+    plant 1 'layers: src/compat/a needs src/api/b' 'src/compat/a.h=#include "api/b.h"' src/api/b.h=
     plant 1 'layers: src/new/a needs src/base/log' 'src/new/a.h=#include "base/log.h"'
 }
 
