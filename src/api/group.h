@@ -1,4 +1,4 @@
-/* Each thread's group of deferred calls, and the way from a checked call to an engine. */
+/* Each thread's group of deferred calls, through which a checked call reaches an engine. */
 #ifndef COMM_API_GROUP_H
 #define COMM_API_GROUP_H
 
@@ -9,10 +9,12 @@
 comm_result_t group_submit_task(const struct task *task);
 comm_result_t group_submit_request(struct request *request);
 
-/* Ends an API call that groups defer: reports `result`, lets an error spoil the open group, and
+/* Ends an API call that groups defer: reports `result`, makes an error fail the open group too, and
  * returns it. */
 comm_result_t group_return(int rank, comm_result_t result);
-comm_result_t group_return_for(comm_t comm, comm_result_t result); /* of one that is held */
+
+/* As group_return, for a communicator that the caller has a reference to. */
+comm_result_t group_return_for(comm_t comm, comm_result_t result);
 
 /* comm_group_end, without the report. */
 comm_result_t group_end(void);

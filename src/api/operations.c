@@ -15,7 +15,7 @@ struct call {
     size_t count;
     comm_type_t type;
     comm_op_t op;
-    int root; /* or peer */
+    int root; /* in a send or a receive, the peer */
     comm_t comm;
     comm_stream_t stream;
     enum kind kind;
@@ -46,7 +46,7 @@ static comm_result_t check_buffer(const struct call *call, const void *buffer, c
     return engine_check_pointer(call->comm->current.engine, buffer, name, &call->stream);
 }
 
-/* Given the bytes that this rank uses of each. */
+/* The sizes are what this rank uses of each buffer, and may be zero. */
 static comm_result_t check_buffers(const struct call *call, uint64_t send_bytes,
                                    uint64_t recv_bytes) {
     if (send_bytes) COMM_TRY(check_buffer(call, call->send, "send buffer"));

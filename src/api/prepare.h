@@ -13,8 +13,8 @@ comm_result_t prepare_request(struct request **request, const comm_config_t *con
                               bool with_communicator);
 comm_result_t prepare_gpu(struct gpu *gpu, comm_memory_t memory);
 
-/* `attached` is the result of getting its GPU. A rank that cannot have it still goes to the
- * rendezvous, to tell the others. */
+/* `attached` is the result of attaching to the GPU. A rank for which that has failed still goes to
+ * the rendezvous, to tell the others. */
 comm_result_t prepare_submit(struct request *request, comm_t *handle, comm_result_t attached);
 
 #endif

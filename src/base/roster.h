@@ -1,4 +1,4 @@
-/* Who a communicator's ranks are, as people know them. */
+/* The table of a communicator's ranks, by which messages name their hosts, processes and GPUs. */
 #ifndef COMM_BASE_ROSTER_H
 #define COMM_BASE_ROSTER_H
 
@@ -8,12 +8,12 @@
 
 enum { NO_RANK = -1, LABEL_BYTES = 72, ACTOR_TEXT_BYTES = 144 };
 
-/* A rank of the job: one process's use of one GPU, in however many communicators. It travels as it
- * is. */
+/* Identifies a rank of the job across communicators: one process's use of one GPU. It is sent to
+ * other ranks byte for byte. */
 struct actor {
     uint64_t process; /* system_process_token */
-    uint64_t gpu;     /* the same for those who share one; zero on the host */
-    int32_t seat;     /* tells apart the actors of a process */
+    uint64_t gpu;     /* a hash of the GPU's UUID; zero on host memory */
+    int32_t seat;     /* tells apart the identities of one process */
     int32_t job_rank, pid, device;
     char host[72];
 };
@@ -26,7 +26,7 @@ struct roster {
     struct actor *_Atomic actors;
 };
 
-/* NULL if `roster` is, or does not know that rank. */
+/* Gives NULL if the table is NULL or does not have that rank yet. */
 const struct actor *roster_actor(const struct roster *roster, int rank);
 
 /* Appends a legend for the ranks that `text` names as "rank N", unless it has one:

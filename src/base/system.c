@@ -14,11 +14,13 @@ int64_t system_machine_ns(void) {
     return now.tv_sec * 1000000000LL + now.tv_nsec;
 }
 
-/* A beat is 17 ms. A gap of over 0.4 s is a stop, and counts as 50 ms. */
+/* Time is counted in beats of 17 ms. A gap of over 0.4 s between two readings means that the
+ * process was stopped, and counts as only 50 ms. */
 enum { BEAT_SHIFT = 24, STOP_BEATS = 24, COUNTED_BEATS = 3 };
 
 static atomic_int pulses;
-static _Atomic uint64_t beats; /* those spent stopped, above that of the latest reading */
+static _Atomic uint64_t
+    beats; /* upper half: the beats spent stopped; lower half: the latest reading */
 
 int64_t system_now_ns(void) {
     for (uint64_t known = beats;;) {

@@ -13,8 +13,9 @@
 int64_t system_now_ns(void);
 static inline int64_t system_now_ms(void) { return system_now_ns() / 1000000; }
 
-/* A stop shows only as a gap between readings. So it is noticed while some thread keeps a pulse:
- * between these two calls, it reads the clock every SYSTEM_PULSE_MS at least. */
+/* A stop shows only as a gap between readings. So it is noticed only while some thread promises a
+ * heartbeat: between these two calls, that thread reads the clock every SYSTEM_PULSE_MS at least.
+ */
 enum { SYSTEM_PULSE_MS = 100 };
 void system_begin_pulse(void);
 void system_end_pulse(void);

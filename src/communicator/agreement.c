@@ -6,7 +6,7 @@
 struct wishes {
     int32_t algorithm, protocol, reproducible, infers_reproducible;
     int32_t transports, p2p_level, max_blocks, like_nccl;
-    uint64_t unfollowed; /* of NCCL's variables */
+    uint64_t unfollowed; /* the warnings about NCCL's variables that the rank has cause for */
 };
 
 /* A rank that only infers reproducible mode from NCCL's variables need not agree with any other. */

@@ -3,7 +3,7 @@
 
 enum { KERNELS_MS = 20, ABORT_MS = 400, EXIT_MS = 2000 };
 
-/* The user's handle and the caller hold it, and no call on another thread. */
+/* Two references are the user's handle and our caller's, so no other thread is in a call. */
 static bool may_depart(const struct comm *comm) {
     return !comm->initialising && comm->came_up && comm->settings.like_nccl &&
            comm->references == 2 && failure_result(&comm->failure) == COMM_SUCCESS;
@@ -35,8 +35,8 @@ void departure_watch_exit(void) {
     pthread_once(&once, watch_exit);
 }
 
-/* After the program's own exit handlers, which may still call. CUDA may be gone by now, so the
- * journal must tell whether a kernel is left. */
+/* This runs after the program's own exit handlers, which may still call the library. CUDA may be
+ * gone by now, so the journal must tell whether a kernel is left. */
 __attribute__((destructor(101))) static void depart_at_exit(void) {
     int64_t end_ms = system_now_ms() + EXIT_MS;
     comm_t handle, comm;

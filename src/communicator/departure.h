@@ -1,4 +1,5 @@
-/* Ending without a destroy. An exit writes the rest of the trace.
+/* Tears a communicator down when the program aborts or exits without destroying it. An exit also
+ * writes the rest of the trace.
  *
  * Under COMM_LIKE_NCCL, a rank whose operations have ended leaves by an abort, or by an exit with
  * status 0, as it would by a destroy: only those operations fail that still need it. */
@@ -7,10 +8,11 @@
 
 #include "communicator/handle.h"
 
-/* For comm_abort, which holds `comm`: says goodbye, if the rank is done. */
+/* For comm_abort, which holds `comm`: tells the other ranks that this one leaves in good order, if
+ * its operations have ended. */
 void departure_try_at_abort(comm_t comm);
 
-/* Has an exit do the same for every communicator. */
+/* Makes the process's exit do the same for every communicator. */
 void departure_watch_exit(void);
 
 #endif

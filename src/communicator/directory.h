@@ -1,4 +1,4 @@
-/* Which communicator a handle stands for.
+/* The table from users' handles to communicators.
  *
  * A handle is no address, but a place in a table and a random number. So any value can be looked up
  * safely, and one that is garbage, another process's or long closed finds nothing. Inside the
@@ -12,13 +12,13 @@
 /* Gives a zeroed communicator with a new handle and no references. */
 comm_result_t directory_add(comm_t *added);
 
-/* Lets the memory serve another communicator some day. Its handle is valid until then. */
+/* Lets a later communicator reuse the memory. Its handle is valid until then. */
 void directory_retire(comm_t comm);
 
 /* Finds the communicator, closed or not, without taking a reference; or sets `*found` to NULL. */
 comm_result_t directory_find(comm_t handle, comm_t *found);
 
-/* Goes through the handles, closed ones too: NULL from the first unused place on. */
+/* For iterating over all handles, closed ones too. It gives NULL from the first unused place on. */
 comm_t directory_handle_at(unsigned place);
 
 /* Whether `comm` is only the copy that a fork has made of the parent process's. */

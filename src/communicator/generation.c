@@ -60,8 +60,8 @@ static int list_verbs_nics(struct offered_nic *nics, struct verbs_choice *ports,
     return verbs_choice_offer(ports, owner->gpu->context, nics);
 }
 
-/* The plan gets the devices of the transport that this rank will try first. The carrier will say
- * what is wrong with one that cannot start. */
+/* The plan gets the devices of the transport that this rank will try first. If one cannot start,
+ * the selection of the transport reports that later. */
 static void offer_nics(struct rank_facts *facts, struct verbs_choice *ports,
                        const struct generation_owner *owner) {
     const struct settings *settings = owner->settings;
@@ -79,7 +79,8 @@ static void offer_nics(struct rank_facts *facts, struct verbs_choice *ports,
         facts[rank].nics = (struct nearest_nics){0};
 }
 
-/* In two rounds, since what is worth finding out depends on who the others are. */
+/* This takes two all-gathers, since what is worth detecting depends on where the other ranks are.
+ */
 static comm_result_t gather_facts(struct generation *generation, struct verbs_choice *ports,
                                   const struct generation_owner *owner) {
     COMM_TRY(SYSTEM_ALLOCATE(generation->facts, owner->view.nranks));

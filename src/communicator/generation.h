@@ -15,19 +15,21 @@ struct generation {
     struct engine *engine;
 };
 
-/* What a generation is built on. All pointers outlive it. */
+/* What the resources are built from. Everything that this points to outlives them. */
 struct generation_owner {
-    struct rank_view view; /* less what the generation supplies */
+    struct rank_view
+        view; /* without the plan, the links and the other fields that are built here */
     struct bootstrap *peers;
     const struct settings *settings; /* as the ranks have agreed on them */
-    struct gpu *gpu;                 /* learns where its host memory belongs */
-    int gpu_sharers;                 /* as in the facts */
+    struct gpu *gpu;                 /* is told which NUMA node its host memory belongs on */
+    int gpu_sharers;                 /* becomes rank_facts.gpu_sharers */
 };
 
-/* Called by every rank, in its CUDA context. After an error it is ended as usual. */
+/* Called by every rank, in its CUDA context. After an error, the two calls below are still needed.
+ */
 comm_result_t generation_build(struct generation *generation, const struct generation_owner *owner);
 
-/* In two parts: the first needs the bootstrap, and the second must wait for running kernels. */
+/* The first needs the control plane, and the second must wait until no kernel is running. */
 void generation_disconnect(struct generation *generation);
 void generation_destroy(struct generation *generation);
 

@@ -6,9 +6,11 @@
 
 enum {
     POLL_US = 50,
-    SETTLE_MS = 20, /* for released kernels to end, so that their memory can go at once */
+    SETTLE_MS =
+        20, /* how long aborted kernels get to end, so that their memory can be freed at once */
 };
 
+/* Closed communicators whose memory a kernel or a graph may still use. */
 static struct comm *_Atomic lingering;
 
 comm_result_t communicator_create(comm_t *created) {

@@ -1,11 +1,11 @@
-/* The references that decide when a communicator goes. */
+/* Counts the references to a communicator, and frees it when the last has gone. */
 #ifndef COMM_COMMUNICATOR_HANDLE_H
 #define COMM_COMMUNICATOR_HANDLE_H
 
 #include "communicator/directory.h"
 #include "communicator/state.h"
 
-/* A blank that is `initialising`, with the user's reference. */
+/* Gives an empty communicator that is `initialising` and has the user's reference. */
 comm_result_t communicator_create(comm_t *created);
 
 /* Finds the user's handle as directory_find does, and takes a reference unless it is closed. */
@@ -15,14 +15,17 @@ static inline bool communicator_is_in_progress(const struct comm *comm) {
     return comm->initialising || comm->is_switching;
 }
 
-/* The same, once it is not in progress. One that waits in this thread's group is refused. */
+/* As communicator_hold, but waits for an init, suspend or resume to end. If that call is deferred
+ * in this thread's open group it would never end, so the communicator is refused. */
 comm_result_t communicator_hold_initialised(comm_t handle, comm_t *found);
 
-/* The same, if operations may be issued. */
+/* As communicator_hold_initialised, but fails unless operations may be issued. */
 comm_result_t communicator_hold_usable(comm_t handle, comm_t *found);
-comm_result_t communicator_check_usable(comm_t comm); /* of one that is held */
 
-/* The last reference frees everything. */
+/* Fails unless operations may be issued. The caller has a reference. */
+comm_result_t communicator_check_usable(comm_t comm);
+
+/* Drops a reference. The last one frees everything. */
 void communicator_drop(comm_t comm);
 
 /* Drops the user's reference, if nobody has yet. */
@@ -40,15 +43,17 @@ comm_result_t communicator_return(comm_t comm, comm_result_t result);
 
 /* Waits until this rank's operations have ended, or the communicator has failed. */
 comm_result_t communicator_drain(comm_t comm);
-comm_result_t communicator_await_gpu(comm_t comm); /* but not for the network */
 
-/* Whether this rank's kernels end by `end_ms`, well or not. */
+/* As communicator_drain, but does not wait for the network to send what the kernels have left. */
+comm_result_t communicator_await_gpu(comm_t comm);
+
+/* Whether this rank's kernels end by `end_ms`, whether they succeed or fail. */
 bool communicator_settles(comm_t comm, int64_t end_ms);
 
 /* As comm_finished_count, for this rank. It is exact if the kernels end within `patience_ms`. */
 uint64_t communicator_count_finished(comm_t comm, int64_t patience_ms);
 
-/* Frees what closed communicators had to leave to kernels and graphs that were still alive. */
+/* Frees the closed communicators whose memory was still in use by kernels or graphs. */
 void communicator_sweep(void);
 
 #endif

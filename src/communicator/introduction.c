@@ -11,10 +11,11 @@ enum { MOST_SEATS = 1024 };
 
 struct card {
     struct actor actor;
-    uint64_t identity, clock_ns; /* rank 0's hold */
+    uint64_t identity, clock_ns; /* only rank 0's values of these are used */
 };
 
-/* The actors of this process. Ranks of one communicator that share its GPU take a seat each. */
+/* The identities that this process has given out. It has one for each GPU, or several where ranks
+ * of one communicator share a GPU; `turn` tells those apart. */
 static struct {
     pthread_mutex_t lock;
     uint64_t process; /* which a fork changes */
@@ -24,7 +25,7 @@ static struct {
     } at[MOST_SEATS];
 } seats = {.lock = PTHREAD_MUTEX_INITIALIZER};
 
-/* `actor` has the job rank that a new seat gets. */
+/* Finds the identity that the process has for this GPU and turn, or keeps `actor` as a new one. */
 static void take_seat(struct actor *actor, int turn) {
     pthread_mutex_lock(&seats.lock);
     if (seats.process != actor->process) seats.count = 0;

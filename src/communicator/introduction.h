@@ -4,7 +4,8 @@
 
 #include "communicator/state.h"
 
-/* Called by every rank. It completes the roster, whose label is empty if there is no name. */
+/* Called by every rank. It fills in the rank table, and makes up a label if the config had no name.
+ */
 comm_result_t introduction_run(struct comm *comm);
 
 #endif

@@ -19,7 +19,7 @@ comm_result_t registrations_add(struct registrations *registrations, struct wind
 comm_result_t registrations_remove(struct registrations *registrations, struct windows *windows,
                                    comm_registration_t handle);
 
-/* Frees the handles; the windows end their own part. */
+/* Frees only the handles. The transports unmap the buffers themselves. */
 void registrations_free(struct registrations *registrations);
 
 #endif

@@ -1,10 +1,14 @@
 #include "communicator/request.h"
 #include "base/system.h"
+#include "communicator/grow.h"
+#include "communicator/shrink.h"
+#include "communicator/split.h"
 #include "communicator/suspension.h"
 #include <stdio.h>
 
 static void keep_result(struct request *request, comm_result_t result) {
-    /* Nobody sees what a non-blocking call gives, but in the communicator's state. */
+    /* The result of a non-blocking call reaches its caller only through the communicator's state.
+     */
     if (request->switched && request->nonblocking)
         failure_raise(&request->switched->failure, result);
     if (result != COMM_SUCCESS && request->comm)
@@ -18,12 +22,20 @@ static comm_result_t run_switch(comm_t comm) {
     return communicator_report(comm, suspension_set(comm, !comm->is_suspended));
 }
 
+static comm_result_t dispatch(struct request *request) {
+    const struct descent *descent = &request->descent;
+    if (request->switched) return run_switch(request->switched);
+    if (!descent->parent) return join_communicator(request->comm, &request->entrance, NULL);
+    if (descent->kind == DESCENT_SPLIT)
+        return split_run(descent, request->comm, &request->entrance);
+    if (descent->kind == DESCENT_SHRINK)
+        return shrink_run(descent, request->comm, &request->entrance);
+    return grow_run(descent, request->comm, &request->entrance);
+}
+
 static void run(struct request *request) {
     struct entrance *entrance = &request->entrance;
-    comm_result_t result = request->switched ? run_switch(request->switched)
-                           : request->descent.parent
-                               ? offspring_create(&request->descent, request->comm, entrance)
-                               : join_communicator(request->comm, entrance, NULL);
+    comm_result_t result = dispatch(request);
     booking_close(&entrance->booking); /* a group finishes its requests only once all have run */
     keep_result(request, result);
 }
@@ -68,7 +80,7 @@ static bool start_thread(struct request *request) {
         request->handle = handle;
         if (request->descent.parent) {
             failure_raise(&request->descent.parent->failure, result);
-            request->descent.parent->descents_settled++;
+            child_end_turn(&request->descent);
         }
         if (request->switched) failure_raise(&request->switched->failure, result);
         keep_result(request, result);
@@ -123,7 +135,7 @@ comm_result_t request_run(struct request *list) {
         struct request *request = awaited;
         awaited = request->next;
         if (request->has_thread) pthread_join(request->thread, NULL);
-        /* The cause says more than its echo on the other ranks. */
+        /* Prefer the error of the rank that failed first to the remote errors that it caused. */
         if (request->entrance.result != COMM_SUCCESS &&
             (!message[0] || result == COMM_ERROR_REMOTE)) {
             result = request->entrance.result;

@@ -3,18 +3,19 @@
 #ifndef COMM_COMMUNICATOR_REQUEST_H
 #define COMM_COMMUNICATOR_REQUEST_H
 
-#include "communicator/offspring.h"
+#include "communicator/child.h"
 #include <pthread.h>
 
 struct request {
     struct request *next;
-    comm_t comm;    /* held; NULL in a split without a colour */
-    comm_t *handle; /* the caller's, which a blocking call clears if it fails */
+    comm_t comm;    /* the new communicator, with a reference; NULL in a split without a colour */
+    comm_t *handle; /* the caller's variable, which a blocking call sets to NULL if it fails */
     bool nonblocking;
-    struct entrance entrance; /* afterwards its result and message are the request's */
-    struct descent descent;   /* its parent is held, or NULL in an init */
+    struct entrance entrance; /* once the request has run, this holds its result and message */
+    struct descent descent;   /* its parent has a reference, and is NULL in a plain init */
 
-    comm_t switched; /* held; if not NULL, the request only suspends or resumes it */
+    /* If this is not NULL, the request only suspends or resumes it. It has a reference. */
+    comm_t switched;
 
     pthread_t thread;
     bool has_thread;

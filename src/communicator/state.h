@@ -12,31 +12,33 @@ struct comm {
     /* A call with an old handle may read these three while the memory is being reused. */
     _Atomic comm_t handle;
     atomic_int references; /* one for the user's handle, and one for each call in progress */
-    atomic_bool closed;
+    atomic_bool closed;    /* the user has destroyed or aborted it */
 
-    atomic_bool initialising, aborted, revoked, released;
-    atomic_bool is_suspended, is_switching; /* the second: a suspend or resume is under way */
-    bool came_up; /* its init has succeeded; read it once `initialising` is over */
+    atomic_bool initialising, aborted, revoked;
+    atomic_bool released; /* the last reference has gone, and the other ranks have been told */
+    atomic_bool is_suspended;
+    atomic_bool is_switching; /* a suspend or a resume is under way */
+    bool came_up; /* the init has succeeded; this is valid once `initialising` is false */
     bool finalized;
     atomic_bool
         failure_is_known; /* a call has returned the failure, or the caller has acted on it */
-    _Atomic pthread_t
-        deferred_by;   /* the thread whose open group holds its init or switch, or zero */
-    struct comm *next; /* among those that have been closed */
+    /* The thread whose open group holds its init, suspend or resume; or zero. */
+    _Atomic pthread_t deferred_by;
+    struct comm *next; /* in a list of closed communicators */
 
     int rank, nranks;
     struct roster roster;
-    struct actor actor;      /* its `process` is zero until init, unless it is the parent's */
-    _Atomic int own_sharers; /* its ranks on this rank's GPU */
-    int gpu_sharers;         /* the most of any of the process's communicators, at its init */
-    comm_config_t config;    /* without its name */
+    struct actor actor; /* this rank's identity; a child inherits it, and an init fills it in */
+    _Atomic int own_sharers; /* how many of its ranks are on this rank's GPU */
+    int gpu_sharers; /* the largest own_sharers among the process's communicators at its init */
+    comm_config_t config; /* its `name` is NULL, since the rank table has the label */
     char network_name[SETTING_TEXT_BYTES]; /* the memory that config.network points into */
     struct failure failure;
     struct settings settings;
     struct gpu gpu;
 
     const struct kernels *kernels;
-    comm_stream_t stream; /* for set-up; it never waits for a peer */
+    comm_stream_t stream; /* for setting up; nothing on it ever waits for a peer */
     struct journal *journal;
     struct tracer *tracer;
     struct bootstrap *peers;
@@ -44,11 +46,12 @@ struct comm {
     struct operators operators;
     struct registrations registrations;
 
-    /* Splits, shrinks and grows may run on threads of their own, but must use the bootstrap in the
-     * order of the calls. */
+    /* Splits, shrinks and grows may run on threads of their own, but must use the control plane in
+     * the order of the calls. These count the calls, and those that have finished with it. */
     atomic_int descents_called, descents_settled;
-    _Atomic uint64_t finished_on_all; /* one more than a shrink has found, or zero */
-    comm_unique_id_t grow_id; /* zeros, or one that this rank has made and no grow has used */
+    /* Zero before a shrink. After one, 1 + the collectives that have finished on all survivors. */
+    _Atomic uint64_t finished_on_all;
+    comm_unique_id_t grow_id; /* an id that this rank has made and no grow has used; or zeros */
 };
 
 #endif

@@ -4,7 +4,7 @@
 #include <stdio.h>
 
 struct vote {
-    int64_t surplus_slots;
+    int64_t surplus_slots; /* the slots that the rank has sent, less those that it has received */
     int32_t result;
     char cause[244];
 };
@@ -21,7 +21,8 @@ static comm_result_t judge(const struct vote *votes, int nranks, const char *ver
     return error_set(COMM_ERROR_USAGE, "a send has not been received, and a suspend would lose it");
 }
 
-/* A barrier that gives all ranks the first one's error. `own` has its message pending. */
+/* A barrier after which all ranks have the error of the lowest rank that failed. If `own` is an
+ * error, its message is the thread's pending one. */
 static comm_result_t agree(comm_t comm, comm_result_t own, int64_t surplus_slots) {
     struct vote *votes;
     if (SYSTEM_ALLOCATE(votes, comm->nranks) != COMM_SUCCESS)

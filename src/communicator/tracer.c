@@ -24,7 +24,7 @@ struct track {
     uint64_t id, latest_ns;
     bool is_described;
     int open_slices;
-    uint32_t waited_us; /* when they began */
+    uint32_t waited_us; /* the journal's count when the open slices began */
 };
 
 struct tracer {
@@ -163,7 +163,8 @@ static int open_file(const char *path) {
     return open(path, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC | O_NONBLOCK, 0666);
 }
 
-/* Appends from several hosts need a lock on NFS. Its holder may be stopped, so nobody waits long.
+/* Appends from several hosts need a lock on NFS. The lock's holder may be stopped, so nobody waits
+ * long for it.
  */
 static bool is_locked_by_another(int file) {
     return fcntl(file, F_OFD_SETLK, &(struct flock){.l_type = F_WRLCK}) != 0 &&

@@ -9,11 +9,12 @@
 
 struct tracer;
 
-/* In the GPU's context, once the failure's roster is whole. Close it after an error too. */
+/* Call it in the GPU's context, once the rank table of `failure` is filled in. Close it after an
+ * error too. */
 comm_result_t tracer_open(struct tracer **opened, const char *pattern, const struct gpu *gpu,
                           const struct failure *failure);
 
-/* These take NULL. The last must wait for running kernels. */
+/* These accept NULL. No kernel may be running at tracer_close. */
 struct trace_record *tracer_ring(const struct tracer *tracer);
 void tracer_flush(struct tracer *tracer);
 void tracer_close(struct tracer *tracer);

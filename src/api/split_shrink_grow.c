@@ -2,6 +2,7 @@
 #include "api/group.h"
 #include "api/prepare.h"
 #include "base/system.h"
+#include "communicator/grow.h"
 #include <string.h>
 
 static void revoke_operations(comm_t comm) {
@@ -26,7 +27,8 @@ static comm_result_t hold_parent(comm_t handle, comm_t *parent, comm_t *child) {
     return communicator_hold_initialised(handle, parent);
 }
 
-/* It may have failed since. A shrink's child can even fail first, and then still come up. */
+/* Checks that the init has succeeded, whatever has happened since. The child of a shrink can even
+ * have a failure before its init succeeds, so this waits for the init itself. */
 static comm_result_t check_came_up(comm_t parent) {
     while (parent->initialising) system_sleep_us(100);
     if (parent->came_up) return COMM_SUCCESS;
@@ -133,7 +135,7 @@ comm_result_t comm_get_grow_id(comm_t comm, comm_unique_id_t *id) {
         id ? communicator_hold_usable(comm, &comm) : error_null("place for the id");
     if (result != COMM_SUCCESS) return error_report(NO_RANK, result);
     result = comm->descents_settled == comm->descents_called
-                 ? offspring_invite(comm, id)
+                 ? grow_create_id(comm, id)
                  : error_set(COMM_ERROR_USAGE, "a split, shrink or grow is still under way");
     return communicator_return(comm, result);
 }

@@ -1,0 +1,30 @@
+/* What split, shrink and grow have in common: each makes a child from a parent communicator. */
+#ifndef COMM_COMMUNICATOR_CHILD_H
+#define COMM_COMMUNICATOR_CHILD_H
+
+#include "communicator/join.h"
+
+/* What this rank has asked for. */
+struct descent {
+    comm_t parent;
+    enum { DESCENT_SPLIT, DESCENT_SHRINK, DESCENT_GROW } kind;
+    int turn;       /* its place among the parent's requests, in the order of the calls */
+    int color, key; /* the arguments of a split */
+    uint8_t
+        *stays; /* a flag for each of the parent's ranks; NULL in the split of a healthy parent */
+    bool finds_lost; /* the ranks must first agree on which of those that stay are lost */
+};
+
+/* Waits until the parent's earlier requests have finished with its control plane. */
+void child_await_turn(const struct descent *descent);
+
+/* Lets the parent's next request begin. */
+void child_end_turn(const struct descent *descent);
+
+/* What this rank proposes when the parent's ranks agree on the child's members. */
+struct assembly child_proposal(const struct descent *descent, comm_t child);
+
+/* Given how the child's init has ended here, gives the result that all ranks agree on. */
+comm_result_t child_confirm(comm_t parent, comm_t child, comm_result_t result);
+
+#endif

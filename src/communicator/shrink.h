@@ -1,0 +1,10 @@
+/* Makes a communicator of the ranks that stay. */
+#ifndef COMM_COMMUNICATOR_SHRINK_H
+#define COMM_COMMUNICATOR_SHRINK_H
+
+#include "communicator/child.h"
+
+/* Blocks, and succeeds on all survivors or on none. Afterwards `entrance` has the child's id. */
+comm_result_t shrink_run(const struct descent *descent, comm_t child, struct entrance *entrance);
+
+#endif

@@ -1,0 +1,79 @@
+#include "communicator/split.h"
+#include "base/system.h"
+
+struct split_entry {
+    int32_t color, key;
+    comm_unique_id_t id; /* set by each rank that becomes a rank 0 */
+};
+
+/* Numbers the child, and gives the old rank of its rank 0. */
+static int place_child(const struct descent *split, comm_t child, const struct split_entry *all) {
+    int leader = -1, rank = 0;
+    for (int old = 0; old < split->parent->nranks; old++) {
+        if (all[old].color != split->color) continue;
+        child->nranks++;
+        rank +=
+            all[old].key < split->key || (all[old].key == split->key && old < split->parent->rank);
+        if (leader < 0 || all[old].key < all[leader].key) leader = old;
+    }
+    child->rank = child->failure.rank = rank;
+    return leader;
+}
+
+static comm_result_t exchange_colors(const struct descent *split, comm_t child,
+                                     comm_unique_id_t *id, struct bootstrap *peers,
+                                     struct split_entry *all) {
+    comm_t parent = split->parent;
+    all[parent->rank] = (struct split_entry){.color = split->color, .key = split->key};
+    COMM_TRY(bootstrap_all_gather(peers, all, sizeof *all));
+    int leader = child ? place_child(split, child, all) : -1;
+    if (leader == parent->rank) {
+        COMM_TRY(bootstrap_open_id(id, &parent->settings));
+        all[leader].id = *id;
+    }
+    COMM_TRY(bootstrap_all_gather(peers, all, sizeof *all));
+    if (leader >= 0) *id = all[leader].id;
+    return COMM_SUCCESS;
+}
+
+/* A rank that fails here breaks `peers`, or the others would wait for it. */
+static comm_result_t settle_split(const struct descent *split, comm_t child, comm_unique_id_t *id,
+                                  struct bootstrap *peers, struct failure *failure) {
+    struct split_entry *all;
+    comm_result_t result = SYSTEM_ALLOCATE(all, split->parent->nranks);
+    if (result == COMM_SUCCESS) result = exchange_colors(split, child, id, peers, all);
+    free(all);
+    return result == COMM_SUCCESS ? result : failure_raise(failure, result);
+}
+
+/* A revoked parent can run no all-gather, so the ranks first build a new control plane, as a shrink
+ * that excludes nobody would.
+ */
+static comm_result_t split_revoked(const struct descent *split, comm_t child,
+                                   struct entrance *entrance) {
+    comm_t parent = split->parent;
+    struct assembly assembly = child_proposal(split, child);
+    COMM_TRY(bootstrap_assemble(parent->peers, &assembly));
+    struct journal journal = {0};
+    struct failure failure = {.rank = parent->rank, .roster = &parent->roster};
+    struct bootstrap *peers;
+    comm_result_t result = bootstrap_join(
+        &peers, &assembly.id, parent->rank, parent->nranks, COMM_SUCCESS,
+        &(struct bootstrap_owner){&parent->settings, &failure, &journal, &assembly.doom, NULL});
+    result = bootstrap_confirm(parent->peers, result == COMM_SUCCESS);
+    if (result == COMM_SUCCESS) result = settle_split(split, child, &entrance->id, peers, &failure);
+    if (result == COMM_SUCCESS && child) result = join_communicator(child, entrance, &failure);
+    bootstrap_leave(peers);
+    return result;
+}
+
+comm_result_t split_run(const struct descent *descent, comm_t child, struct entrance *entrance) {
+    comm_t parent = descent->parent;
+    child_await_turn(descent);
+    comm_result_t result = descent->stays ? split_revoked(descent, child, entrance)
+                                          : settle_split(descent, child, &entrance->id,
+                                                         parent->peers, &parent->failure);
+    child_end_turn(descent);
+    if (result != COMM_SUCCESS || !child || descent->stays) return result;
+    return join_communicator(child, entrance, &parent->failure);
+}
