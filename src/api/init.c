@@ -30,7 +30,7 @@ static comm_result_t init_rank(comm_t *handle, int nranks, const comm_unique_id_
     COMM_TRY(prepare_request(&request, &config, true));
     comm_t comm = request->comm;
     request->entrance.id = *id;
-    booking_open(&request->entrance.booking, id, rank);
+    pending_init_open(&request->entrance.pending_init, id, rank);
     comm->rank = comm->failure.rank = rank;
     comm->nranks = nranks;
     return prepare_submit(request, handle,

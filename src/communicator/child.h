@@ -22,7 +22,7 @@ void child_await_turn(const struct descent *descent);
 void child_end_turn(const struct descent *descent);
 
 /* What this rank proposes when the parent's ranks agree on the child's members. */
-struct assembly child_proposal(const struct descent *descent, comm_t child);
+struct membership_change child_proposal(const struct descent *descent, comm_t child);
 
 /* Given how the child's init has ended here, gives the result that all ranks agree on. */
 comm_result_t child_confirm(comm_t parent, comm_t child, comm_result_t result);

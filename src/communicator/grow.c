@@ -73,10 +73,11 @@ static comm_result_t settle_grow(comm_t parent, comm_t child, comm_unique_id_t *
 static comm_result_t grow(const struct descent *descent, comm_t child, struct entrance *entrance) {
     comm_t parent = descent->parent;
     COMM_TRY(settle_grow(parent, child, &entrance->id));
-    struct assembly assembly = child_proposal(descent, child);
-    comm_result_t result = bootstrap_assemble(parent->peers, &assembly);
+    struct membership_change membership_change = child_proposal(descent, child);
+    comm_result_t result = bootstrap_agree_membership(parent->peers, &membership_change);
     if (result == COMM_SUCCESS)
-        result = child_confirm(parent, child, join_communicator(child, entrance, &assembly.doom));
+        result = child_confirm(parent, child,
+                               join_communicator(child, entrance, &membership_change.init_failure));
     if (result == COMM_SUCCESS) return result;
     bootstrap_cancel_id(&entrance->id, error_message());
     if (child->peers) bootstrap_leave_out(child->peers);

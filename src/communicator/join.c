@@ -40,7 +40,7 @@ static comm_result_t meet(comm_t comm, struct entrance *entrance, const struct f
         settings_load(&comm->settings);
     struct bootstrap_owner owner = {&comm->settings, &comm->failure,
                                     comm->journal ? comm->journal : &unused, parent,
-                                    &entrance->booking};
+                                    &entrance->pending_init};
     return bootstrap_join(&comm->peers, &entrance->id, comm->rank, comm->nranks, local_result,
                           &owner);
 }

@@ -7,7 +7,7 @@
 /* The arguments of one rank's init. */
 struct entrance {
     comm_unique_id_t id;
-    struct booking booking;
+    struct pending_init pending_init;
     comm_result_t result; /* if this is an error already, the init only reports it to the others */
     char message[ERROR_MESSAGE_BYTES];
 };

@@ -36,13 +36,14 @@ static comm_result_t dispatch(struct request *request) {
 static void run(struct request *request) {
     struct entrance *entrance = &request->entrance;
     comm_result_t result = dispatch(request);
-    booking_close(&entrance->booking); /* a group finishes its requests only once all have run */
+    pending_init_close(
+        &entrance->pending_init); /* a group finishes its requests only once all have run */
     keep_result(request, result);
 }
 
 static void finish(struct request *request) {
     comm_t comm = request->comm;
-    booking_close(&request->entrance.booking);
+    pending_init_close(&request->entrance.pending_init);
     if (request->entrance.result != COMM_SUCCESS) bootstrap_abandon_id(&request->entrance.id);
     if (request->descent.parent) communicator_drop(request->descent.parent);
     if (request->switched) {

@@ -18,15 +18,15 @@ static comm_result_t find_least_finished(comm_t parent, comm_t child, uint64_t *
 static comm_result_t shrink(const struct descent *descent, comm_t child,
                             struct entrance *entrance) {
     comm_t parent = descent->parent;
-    struct assembly assembly = child_proposal(descent, child);
-    COMM_TRY(bootstrap_assemble(parent->peers, &assembly));
-    entrance->id = assembly.id;
+    struct membership_change membership_change = child_proposal(descent, child);
+    COMM_TRY(bootstrap_agree_membership(parent->peers, &membership_change));
+    entrance->id = membership_change.id;
     for (int old = 0; old < parent->nranks; old++) {
         if (old == parent->rank) child->rank = child->failure.rank = child->nranks;
-        child->nranks += assembly.stays[old] != 0;
+        child->nranks += membership_change.stays[old] != 0;
     }
     uint64_t finished = 0;
-    comm_result_t result = join_communicator(child, entrance, &assembly.doom);
+    comm_result_t result = join_communicator(child, entrance, &membership_change.init_failure);
     if (result == COMM_SUCCESS) result = find_least_finished(parent, child, &finished);
     COMM_TRY(child_confirm(parent, child, result));
     parent->finished_on_all = finished + 1;

@@ -52,15 +52,16 @@ static comm_result_t settle_split(const struct descent *split, comm_t child, com
 static comm_result_t split_revoked(const struct descent *split, comm_t child,
                                    struct entrance *entrance) {
     comm_t parent = split->parent;
-    struct assembly assembly = child_proposal(split, child);
-    COMM_TRY(bootstrap_assemble(parent->peers, &assembly));
+    struct membership_change membership_change = child_proposal(split, child);
+    COMM_TRY(bootstrap_agree_membership(parent->peers, &membership_change));
     struct journal journal = {0};
     struct failure failure = {.rank = parent->rank, .roster = &parent->roster};
     struct bootstrap *peers;
-    comm_result_t result = bootstrap_join(
-        &peers, &assembly.id, parent->rank, parent->nranks, COMM_SUCCESS,
-        &(struct bootstrap_owner){&parent->settings, &failure, &journal, &assembly.doom, NULL});
-    result = bootstrap_confirm(parent->peers, result == COMM_SUCCESS);
+    comm_result_t result =
+        bootstrap_join(&peers, &membership_change.id, parent->rank, parent->nranks, COMM_SUCCESS,
+                       &(struct bootstrap_owner){&parent->settings, &failure, &journal,
+                                                 &membership_change.init_failure, NULL});
+    result = bootstrap_confirm_membership(parent->peers, result == COMM_SUCCESS);
     if (result == COMM_SUCCESS) result = settle_split(split, child, &entrance->id, peers, &failure);
     if (result == COMM_SUCCESS && child) result = join_communicator(child, entrance, &failure);
     bootstrap_leave(peers);

@@ -6,7 +6,7 @@
 #include "base/types.h"
 #include "collectives/algorithms.h"
 #include "communicator/perfetto.h"
-#include "control/loop.h"
+#include "control/socket/event_loop.h"
 #include "device/resident.h"
 #include <errno.h>
 #include <fcntl.h>
@@ -29,7 +29,7 @@ struct track {
 
 struct tracer {
     pthread_mutex_t lock;
-    struct loop_member member;
+    struct event_loop_member member;
     const struct gpu *gpu;
     const struct failure *failure;
     char path[PATH_MAX];
@@ -219,7 +219,7 @@ comm_result_t tracer_open(struct tracer **opened, const char *pattern, const str
     if (file < 0 || !realpath(path, tracer->path))
         return error_from_errno("cannot open COMM_TRACE, %s", path);
     COMM_TRY(resident_allocate(gpu, ring_bytes, (void **)&tracer->ring));
-    return loop_join(&tracer->member, LOOP_TRACE);
+    return event_loop_join(&tracer->member, EVENT_LOOP_TRACE);
 }
 
 struct trace_record *tracer_ring(const struct tracer *tracer) {
@@ -232,7 +232,7 @@ void tracer_flush(struct tracer *tracer) {
 
 void tracer_close(struct tracer *tracer) {
     if (!tracer) return;
-    loop_leave(&tracer->member);
+    event_loop_leave(&tracer->member);
     tracer_flush(tracer);
     resident_free(tracer->gpu, tracer->ring, ring_bytes);
     poller_free(&tracer->member.poller);

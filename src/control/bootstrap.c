@@ -78,7 +78,7 @@ comm_result_t bootstrap_join(struct bootstrap **joined, const comm_unique_id_t *
     struct rendezvous_client client = {.settings = owner->settings,
                                        .failure = owner->failure,
                                        .parent = owner->parent,
-                                       .booking = owner->booking,
+                                       .pending_init = owner->pending_init,
                                        .join = {WIRE_VERSION, rank, nranks,
                                                 .process = system_process_token(),
                                                 .patience_ms = owner->settings->init_timeout_ms}};
@@ -150,11 +150,12 @@ int bootstrap_list_lost(struct bootstrap *peers, int *ranks, int capacity) {
 
 void bootstrap_leave_out(struct bootstrap *peers) { membership_leave_out_all(peers->membership); }
 
-comm_result_t bootstrap_assemble(struct bootstrap *peers, struct assembly *change) {
+comm_result_t bootstrap_agree_membership(struct bootstrap *peers,
+                                         struct membership_change *change) {
     return membership_agree(peers->membership, change);
 }
 
-comm_result_t bootstrap_confirm(struct bootstrap *peers, bool has_joined) {
+comm_result_t bootstrap_confirm_membership(struct bootstrap *peers, bool has_joined) {
     return membership_confirm(peers->membership, has_joined);
 }
 
@@ -173,11 +174,11 @@ void bootstrap_name_socket(const struct bootstrap *peers, int socket,
     data_sockets_name(peers->data_sockets, socket, name, BOOTSTRAP_PATH_NAME_BYTES);
 }
 
-comm_result_t bootstrap_dial(struct bootstrap *peers, int peer, uint32_t tag, int path) {
+comm_result_t bootstrap_connect(struct bootstrap *peers, int peer, uint32_t tag, int path) {
     return data_sockets_connect(peers->data_sockets, peer, tag, path);
 }
 
-comm_result_t bootstrap_dial_path(struct bootstrap *peers, int peer, uint32_t tag, int path) {
+comm_result_t bootstrap_try_path(struct bootstrap *peers, int peer, uint32_t tag, int path) {
     return data_sockets_try_path(peers->data_sockets, peer, tag, path, BOOTSTRAP_TRY_MS);
 }
 
@@ -186,12 +187,12 @@ comm_result_t bootstrap_take_socket(struct bootstrap *peers, int peer, uint32_t 
     return data_sockets_take(peers->data_sockets, peer, tag, is_outgoing, socket);
 }
 
-uint32_t bootstrap_socket_news(const struct bootstrap *peers, int peer) {
+uint32_t bootstrap_socket_event_count(const struct bootstrap *peers, int peer) {
     return data_sockets_event_count(peers->data_sockets, peer);
 }
 
-void bootstrap_set_socket_bell(struct bootstrap *peers, void (*callback)(void *context, int peer),
-                               void *context) {
+void bootstrap_set_socket_callback(struct bootstrap *peers,
+                                   void (*callback)(void *context, int peer), void *context) {
     data_sockets_set_callback(peers->data_sockets, callback, context);
 }
 

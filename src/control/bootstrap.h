@@ -8,8 +8,8 @@
 #include "base/failure.h"
 #include "base/journal.h"
 #include "base/settings.h"
-#include "control/consensus/assembly.h"
-#include "control/rendezvous/booking.h"
+#include "control/consensus/membership_change.h"
+#include "control/rendezvous/pending_init.h"
 #include "control/status/meter.h"
 
 struct bootstrap;
@@ -25,7 +25,7 @@ struct bootstrap_owner {
      * tell that one of them has died. */
     const struct failure *parent;
     /* This is the record of this init. It may be NULL if the id was not made under COMM_ID. */
-    struct booking *booking;
+    struct pending_init *pending_init;
 };
 
 /* Makes an id whose rendezvous is served by this process, whatever COMM_ID says. */
@@ -95,10 +95,10 @@ void bootstrap_leave_out(struct bootstrap *peers);
 
 /* Blocks until the ranks agree on the `stays` and the `id` of `change`. After a success the caller
  * tries to join that id, and must then make the next call. */
-comm_result_t bootstrap_assemble(struct bootstrap *peers, struct assembly *change);
+comm_result_t bootstrap_agree_membership(struct bootstrap *peers, struct membership_change *change);
 
 /* Blocks until the ranks agree on whether all of them have joined. `change` must still exist. */
-comm_result_t bootstrap_confirm(struct bootstrap *peers, bool has_joined);
+comm_result_t bootstrap_confirm_membership(struct bootstrap *peers, bool has_joined);
 
 /* ---- Sockets for transports ---- */
 
@@ -122,7 +122,7 @@ void bootstrap_name_socket(const struct bootstrap *peers, int socket,
 /* Starts connecting to `peer`, which need not be expecting it yet, and keeps trying for as long as
  * an outage may last. It uses `path` if that answers at once, and otherwise any path. Connections
  * under one tag are taken in order. It never blocks. */
-comm_result_t bootstrap_dial(struct bootstrap *peers, int peer, uint32_t tag, int path);
+comm_result_t bootstrap_connect(struct bootstrap *peers, int peer, uint32_t tag, int path);
 
 /* Starts one short try by `path`, for a link's first connection or a later one. It never blocks.
  *
@@ -132,7 +132,7 @@ comm_result_t bootstrap_dial(struct bootstrap *peers, int peer, uint32_t tag, in
  *
  * It fails at once where there is no route, and otherwise after BOOTSTRAP_TRY_MS without an answer.
  * If the peer's host answers but its process is stopped, it waits for as long as that stays so. */
-comm_result_t bootstrap_dial_path(struct bootstrap *peers, int peer, uint32_t tag, int path);
+comm_result_t bootstrap_try_path(struct bootstrap *peers, int peer, uint32_t tag, int path);
 
 /* Takes the connection under `tag` that this rank made to `peer`, or that `peer` made to this rank.
  * It is a non-blocking TCP socket whose other end knows the secret. `*socket` is -1 until then.
@@ -146,12 +146,12 @@ comm_result_t bootstrap_take_socket(struct bootstrap *peers, int peer, uint32_t 
 
 /* This count rises whenever bootstrap_take_socket has something new for `peer`. It takes no lock.
  * Read it before taking. */
-uint32_t bootstrap_socket_news(const struct bootstrap *peers, int peer);
+uint32_t bootstrap_socket_event_count(const struct bootstrap *peers, int peer);
 
 /* The control thread calls `callback` after each such rise, so that it can wake a sleeping thread.
  * It must neither block nor call into the bootstrap. After NULL is set, no call is under way. */
-void bootstrap_set_socket_bell(struct bootstrap *peers, void (*callback)(void *context, int peer),
-                               void *context);
+void bootstrap_set_socket_callback(struct bootstrap *peers,
+                                   void (*callback)(void *context, int peer), void *context);
 
 /* Closes a taken socket. Until then, forked children close their copies of it. */
 void bootstrap_close_socket(int socket);

@@ -71,7 +71,7 @@ static int64_t next_tick_ms(const struct bootstrap *plane, int64_t now_ms) {
     bool is_busy = now_ms < watchdog_busy_ms(plane->watchdog) + IDLE_AFTER_MS ||
                    gather_awaited_rank(plane->gather) != NO_RANK || losses_first(plane->losses) ||
                    plane->context.failed_ms;
-    return loop_next_beat(plane->ticked_ms, is_busy ? TICK_MS : IDLE_TICK_MS);
+    return event_loop_next_beat(plane->ticked_ms, is_busy ? TICK_MS : IDLE_TICK_MS);
 }
 
 static void watch(struct bootstrap *plane, int64_t until_ms) {
@@ -190,7 +190,7 @@ comm_result_t control_plane_start(struct bootstrap *plane,
     mesh_start(plane->mesh, neighbours);
     COMM_TRY(status_server_add(&plane->status_source));
     plane->has_started = true;
-    COMM_TRY(loop_join(&plane->context.member, LOOP_CONTROL));
+    COMM_TRY(event_loop_join(&plane->context.member, EVENT_LOOP_CONTROL));
     first_cause_register(&plane->first_cause);
     return COMM_SUCCESS;
 }
@@ -206,12 +206,12 @@ void control_plane_stop(struct bootstrap *plane, int64_t end_ms) {
 
 void control_plane_free(struct bootstrap *plane) {
     struct context *context = &plane->context;
-    if (loop_has(&context->member)) {
+    if (event_loop_has(&context->member)) {
         int64_t limit_ms =
             context_has_failed(context) ? LEAVE_FAILED_MS : context_patience_ms(context);
         control_plane_stop(plane, deadline_after(system_now_ms(), limit_ms));
         first_cause_unregister(&plane->first_cause);
-        loop_leave(&context->member);
+        event_loop_leave(&context->member);
     }
     if (plane->has_started) status_server_remove(&plane->status_source);
     watchdog_free(plane->watchdog);

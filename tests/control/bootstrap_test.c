@@ -98,7 +98,7 @@ static void pass_sockets(struct rank *rank) {
     struct member member;
     join(&member, rank);
     int next = (rank->index + 1) % rank->count, previous = (rank->index + 2) % rank->count;
-    for (int tag = 0; tag < 4; tag++) MUST(bootstrap_dial(member.peers, next, tag, 0));
+    for (int tag = 0; tag < 4; tag++) MUST(bootstrap_connect(member.peers, next, tag, 0));
     for (int tag = 3; tag >= 0; tag--) {
         int out = await_socket(&member, next, tag, true), word = 10 * rank->index + tag;
         int in = await_socket(&member, previous, tag, false);
@@ -121,7 +121,7 @@ static void sockets_reach_their_tag_and_no_child(void **state) {
 }
 
 static void await_events(const struct member *member, int peer, uint32_t count) {
-    while (bootstrap_socket_news(member->peers, peer) < count) usleep(200);
+    while (bootstrap_socket_event_count(member->peers, peer) < count) usleep(200);
 }
 
 static void count_callback(void *callbacks, int peer) { ++*(_Atomic int *)callbacks; }
@@ -131,13 +131,13 @@ static void connect_again_and_again(struct rank *rank) {
     struct member member;
     join(&member, rank);
     _Atomic int callbacks = 0;
-    bootstrap_set_socket_bell(member.peers, count_callback, (void *)&callbacks);
+    bootstrap_set_socket_callback(member.peers, count_callback, (void *)&callbacks);
     CHECK(bootstrap_count_paths(member.peers, 1 - rank->index) == 1);
     rank_barrier();
     for (int turn = 1; turn <= 6; turn++) {
         int socket = -1, word;
         if (rank->index == 0) {
-            MUST(bootstrap_dial_path(member.peers, 1, 5, turn % 3 ? 0 : BOOTSTRAP_ANY_PATH));
+            MUST(bootstrap_try_path(member.peers, 1, 5, turn % 3 ? 0 : BOOTSTRAP_ANY_PATH));
             socket = await_socket(&member, 1, 5, true);
             CHECK(write(socket, &turn, sizeof turn) == sizeof turn);
         } else if (turn % 2 == 0) {
@@ -151,7 +151,7 @@ static void connect_again_and_again(struct rank *rank) {
         rank_barrier();
         bootstrap_close_socket(socket);
     }
-    bootstrap_set_socket_bell(member.peers, NULL, NULL);
+    bootstrap_set_socket_callback(member.peers, NULL, NULL);
     CHECK(callbacks == 6);
     bootstrap_leave(member.peers);
 }
@@ -285,7 +285,7 @@ static void meet_among_strangers(struct rank *rank) {
     MUST(try_join(&member, id, rank->index, rank->count));
     if (rank->index == 1) {
         send_strangers(member.peers->book.endpoints[0].port, at_rank);
-        MUST(bootstrap_dial(member.peers, 0, 0, 0));
+        MUST(bootstrap_connect(member.peers, 0, 0, 0));
     }
     bootstrap_close_socket(await_socket(&member, 1 - rank->index, 0, rank->index == 1));
     check_gather(&member, rank->index, rank->count, 8);

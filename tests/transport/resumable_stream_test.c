@@ -1,6 +1,6 @@
 /* The resumable stream between two ends in one thread, over loopback connections that break. */
 #include "control/socket/resumable_stream.h"
-#include "control/sockets.h"
+#include "control/socket/socket.h"
 #include "support/options.h"
 #include <errno.h>
 #include <netinet/in.h>

@@ -1,7 +1,7 @@
 /* comm-status: finds the user's jobs on this host, and says what their ranks are doing. */
 #include "../json_writer.h"
 #include "base/system.h"
-#include "control/sockets.h"
+#include "control/socket/socket.h"
 #include "json.h"
 #include "text.h"
 #include "verdict.h"

@@ -52,7 +52,8 @@ void membership_note_left_out(struct membership *membership) {
 
 /* ---- In the calling thread ---- */
 
-static comm_result_t find_series(struct consensus *consensus, const struct assembly *change,
+static comm_result_t find_series(struct consensus *consensus,
+                                 const struct membership_change *change,
                                  struct paxos_series **found) {
     uint64_t name = change->finds_lost ? 0
                     : change->needs_health
@@ -76,7 +77,7 @@ static void free_paxos(struct paxos *paxos) {
     free(paxos);
 }
 
-static comm_result_t begin(struct consensus *consensus, struct assembly *change) {
+static comm_result_t begin(struct consensus *consensus, struct membership_change *change) {
     if (consensus->paxos) return error_set(COMM_ERROR_USAGE, "another shrink is under way");
     struct paxos_series *series;
     COMM_TRY(find_series(consensus, change, &series));
@@ -126,7 +127,7 @@ static comm_result_t finish(struct membership *membership) {
     return decided->result ? error_set(decided->result, "%s", decided->text) : COMM_SUCCESS;
 }
 
-comm_result_t membership_agree(struct membership *membership, struct assembly *change) {
+comm_result_t membership_agree(struct membership *membership, struct membership_change *change) {
     struct consensus *consensus = &membership->consensus;
     struct context *context = consensus->context;
     pthread_mutex_lock(&context->lock);

@@ -2,7 +2,7 @@
 #ifndef COMM_CONTROL_CONSENSUS_MEMBERSHIP_H
 #define COMM_CONTROL_CONSENSUS_MEMBERSHIP_H
 
-#include "control/consensus/assembly.h"
+#include "control/consensus/membership_change.h"
 #include "control/peers/losses.h"
 
 struct membership;
@@ -13,7 +13,7 @@ comm_result_t membership_create(struct membership **created, struct context *con
 void membership_free(struct membership *membership);
 
 /* These three take the lock. bootstrap.h describes them. */
-comm_result_t membership_agree(struct membership *membership, struct assembly *change);
+comm_result_t membership_agree(struct membership *membership, struct membership_change *change);
 comm_result_t membership_confirm(struct membership *membership, bool has_joined);
 void membership_leave_out_all(struct membership *membership);
 

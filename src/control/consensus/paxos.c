@@ -49,7 +49,8 @@ static void conclude(struct consensus *consensus) {
     series->instance++;
     pthread_cond_broadcast(&consensus->context->changed);
     if (proposal->result != COMM_SUCCESS && !paxos->voted_ms)
-        failure_raise(&paxos->change->doom, error_set(proposal->result, "%s", proposal->text));
+        failure_raise(&paxos->change->init_failure,
+                      error_set(proposal->result, "%s", proposal->text));
     if (proposal->result != COMM_SUCCESS || paxos->stage == STAGE_CONFIRMING) {
         paxos->stage = STAGE_OVER;
         return;
@@ -78,7 +79,7 @@ static void note_failed_rank(struct consensus *consensus, int rank) {
         return;
     paxos->failed_rank = rank;
     if (!paxos->voted_ms)
-        failure_raise(&paxos->change->doom,
+        failure_raise(&paxos->change->init_failure,
                       error_set(COMM_ERROR_REMOTE, "rank %d was lost, or failed in init", rank));
 }
 

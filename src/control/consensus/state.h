@@ -2,7 +2,7 @@
 #ifndef COMM_CONTROL_CONSENSUS_STATE_H
 #define COMM_CONTROL_CONSENSUS_STATE_H
 
-#include "control/consensus/assembly.h"
+#include "control/consensus/membership_change.h"
 #include "control/peers/losses.h"
 
 enum paxos_request { REQUEST_PING, REQUEST_PREPARE, REQUEST_ACCEPT, REQUEST_LEARN };
@@ -61,7 +61,7 @@ struct voter {
 
 /* This rank's part in the shrink or grow that is under way. */
 struct paxos {
-    struct assembly *change;
+    struct membership_change *change;
     struct paxos_series *series;
     enum { STAGE_CHOOSING, STAGE_CONFIRMING, STAGE_OVER } stage;
     struct voter *voters;

@@ -8,9 +8,9 @@
 #include "base/failure.h"
 #include "base/journal.h"
 #include "base/settings.h"
-#include "control/dial.h"
-#include "control/loop.h"
 #include "control/socket/auth.h"
+#include "control/socket/event_loop.h"
+#include "control/socket/outage.h"
 #include <pthread.h>
 
 enum {
@@ -33,7 +33,7 @@ struct context {
 
     pthread_mutex_t lock;
     pthread_cond_t changed; /* Wakes the callers that wait for the control thread. */
-    struct loop_member member;
+    struct event_loop_member member;
     int64_t failed_ms;   /* The control thread saw the failure at this time. Zero until then. */
     int64_t leave_by_ms; /* A rank that is leaving ends by this time. NEVER until it leaves. */
     bool has_ended;      /* The rank has left, and its steps do nothing more. */
@@ -49,10 +49,10 @@ static inline bool context_is_leaving(const struct context *context) {
 
 /* How long to keep trying to connect to another rank. Zero means for ever. */
 static inline int64_t context_patience_ms(const struct context *context) {
-    return dial_patience_ms(context->settings->outage_limit_ms);
+    return outage_patience_ms(context->settings->outage_limit_ms);
 }
 
 /* Asks the control thread for a step. It needs no lock. */
-static inline void context_wake(struct context *context) { loop_wake(&context->member); }
+static inline void context_wake(struct context *context) { event_loop_wake(&context->member); }
 
 #endif

@@ -137,7 +137,7 @@ void data_sockets_accept(struct data_sockets *sockets, int socket,
     }
     /* There is a callback where links fail over. The sender of such a link expects keep-alive
      * probes even before this end has taken the socket. */
-    if (sockets->callback) socket_keep_beating(socket);
+    if (sockets->callback) socket_keep_alive(socket);
     *entry = (struct entry){.peer = greeting->rank,
                             .socket = socket,
                             .tag = (uint32_t)greeting->tag,

@@ -1,7 +1,7 @@
 #include "control/rendezvous/client.h"
 #include "base/system.h"
-#include "control/dial.h"
 #include "control/rendezvous/server.h"
+#include "control/socket/outage.h"
 #include <stdio.h>
 #include <string.h>
 #include <sys/param.h>
@@ -62,7 +62,7 @@ static void send_join(struct attempt *attempt, struct join_request *join) {
         &attempt->connection, &attempt->client->unique_id.endpoint, attempt->client->unique_id.key,
         (struct greeting){.purpose = PURPOSE_JOIN, .rank = join->rank},
         &(struct connector_options){
-            .patience_ms = dial_patience_ms(attempt->client->settings->outage_limit_ms)});
+            .patience_ms = outage_patience_ms(attempt->client->settings->outage_limit_ms)});
     if (attempt->deadline_ms != NEVER)
         join->patience_ms = MAX(1, attempt->deadline_ms - system_now_ms());
     connection_send(&attempt->connection, MESSAGE_JOIN, join);
@@ -84,12 +84,12 @@ static void try_to_join_when_due(struct attempt *attempt) {
     struct join_request *join = &attempt->client->join;
     int64_t now_ms = system_now_ms();
     if (is_fixed(attempt)) {
-        const struct booking *booking = attempt->client->booking;
-        bool has_turn = booking_has_turn(booking);
+        const struct pending_init *pending_init = attempt->client->pending_init;
+        bool has_turn = pending_init_has_turn(pending_init);
         if (has_turn && !join->has_turn) attempt->retry_ms = now_ms;
-        join->stamp = booking->stamp;
-        join->caller = booking->caller;
-        join->origin = booking->origin;
+        join->stamp = pending_init->stamp;
+        join->caller = pending_init->caller;
+        join->origin = pending_init->origin;
         join->has_turn = has_turn;
     }
     if (now_ms < attempt->retry_ms) return;
@@ -102,7 +102,8 @@ static void try_to_join_when_due(struct attempt *attempt) {
 static void set_state(struct attempt *attempt, enum join_state state) {
     attempt->state = state;
     attempt->port_denied_ms = 0;
-    if (is_fixed(attempt)) booking_set_joined(attempt->client->booking, state != JOIN_UNANSWERED);
+    if (is_fixed(attempt))
+        pending_init_set_joined(attempt->client->pending_init, state != JOIN_UNANSWERED);
 }
 
 static void handle_retry(struct attempt *attempt) {

@@ -5,7 +5,7 @@
 #define COMM_CONTROL_RENDEZVOUS_CLIENT_H
 
 #include "base/failure.h"
-#include "control/rendezvous/booking.h"
+#include "control/rendezvous/pending_init.h"
 #include "control/rendezvous/unique_id.h"
 #include "control/socket/connection.h"
 #include "control/socket/listener.h"
@@ -14,7 +14,7 @@ struct rendezvous_client {
     /* The caller sets these. The first four mean the same as in struct bootstrap_owner. */
     const struct settings *settings;
     const struct failure *failure, *parent;
-    struct booking *booking;
+    struct pending_init *pending_init;
     struct unique_id unique_id;
     struct join_request join;
     struct poller *poller;

@@ -1,7 +1,7 @@
 #include "control/rendezvous/server.h"
 #include "base/system.h"
-#include "control/rendezvous/booking.h"
 #include "control/rendezvous/matching.h"
+#include "control/rendezvous/pending_init.h"
 #include "control/socket/listener.h"
 #include <stdio.h>
 #include <string.h>
@@ -88,7 +88,7 @@ static struct session *session_by_key(const struct server *server, struct auth_k
 static struct session *session_by_stamp(struct server *server, struct join_request *join) {
     if (!server->users) return NULL;
     /* A rank is matched by order only once all the sessions that are opened together exist. */
-    if (booking_expects_rank_zero(server->endpoint.port)) join->has_turn = false;
+    if (pending_init_expects_rank_zero(server->endpoint.port)) join->has_turn = false;
     struct session *session = matching_find(server->sessions, join);
     if (session || join->rank != 0 || join->version != WIRE_VERSION) return session;
     if (session_create(&session, server->secret) != COMM_SUCCESS) return NULL;

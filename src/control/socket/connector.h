@@ -8,7 +8,7 @@
 
 #include "base/error.h"
 #include "control/socket/paths.h"
-#include "control/sockets.h"
+#include "control/socket/socket.h"
 
 struct connector;
 

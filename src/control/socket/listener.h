@@ -3,7 +3,7 @@
 #define COMM_CONTROL_SOCKET_LISTENER_H
 
 #include "control/socket/endpoint.h"
-#include "control/sockets.h"
+#include "control/socket/socket.h"
 
 enum { LISTENER_MAX_PENDING = 128 };
 

@@ -1,6 +1,6 @@
 #include "control/socket/paths.h"
 #include "base/system.h"
-#include "control/sockets.h"
+#include "control/socket/socket.h"
 #include <errno.h>
 #include <string.h>
 #include <unistd.h>

@@ -1,6 +1,6 @@
 #include "control/socket/resumable_stream.h"
 #include "base/error.h"
-#include "control/sockets.h"
+#include "control/socket/socket.h"
 #include <errno.h>
 #include <sys/param.h>
 #include <sys/socket.h>

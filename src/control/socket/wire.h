@@ -54,7 +54,7 @@ struct join_request {
     int64_t patience_ms; /* This much is left of the rank's timeout. Zero means for ever. */
     struct endpoint endpoint;
 
-    /* These are set only under COMM_ID. The first four come from the rank's struct booking. */
+    /* These are set only under COMM_ID. The first four come from the rank's struct pending_init. */
     struct id_stamp stamp, caller;
     uint32_t origin, has_turn;
     char batch_job[BATCH_JOB_NAME_BYTES]; /* This is empty if unknown, or with a COMM_SECRET. */

@@ -1,6 +1,6 @@
 #include "control/status/root_cause_thread.h"
 #include "base/system.h"
-#include "control/sockets.h"
+#include "control/socket/socket.h"
 #include <sys/param.h>
 
 enum { SHORTEST_LIMIT_MS = 4000, LONGEST_LIMIT_MS = 10000, ANSWER_MS = 700, MAX_OPEN = 64 };

@@ -19,7 +19,7 @@ static struct {
     /* This guards the list against the control thread, which must never wait for `life_lock`. */
     pthread_mutex_t sources_lock;
     struct status_source *sources;
-    struct loop_member member;
+    struct event_loop_member member;
     int socket;
     int64_t paused_until_ms;
     struct client *clients;
@@ -97,7 +97,7 @@ void status_server_accept(int socket) {
     connection_adopt(&client->connection, socket);
     server.clients = client;
     server.client_count++;
-    loop_wake(&server.member);
+    event_loop_wake(&server.member);
 }
 
 static void remove_client(struct client **place) {
@@ -161,8 +161,8 @@ static comm_result_t start(void) {
         (bind(server.socket, (struct sockaddr *)&address, report_address_bytes(&address)) ||
          listen(server.socket, MAX_CLIENTS)))
         socket_close(&server.socket);
-    server.member = (struct loop_member){.step = step};
-    comm_result_t result = loop_join(&server.member, LOOP_CONTROL);
+    server.member = (struct event_loop_member){.step = step};
+    comm_result_t result = event_loop_join(&server.member, EVENT_LOOP_CONTROL);
     if (result != COMM_SUCCESS) socket_close(&server.socket);
     return result;
 }
@@ -188,7 +188,7 @@ void status_server_remove(struct status_source *source) {
     *place = source->next;
     pthread_mutex_unlock(&server.sources_lock);
     if (!server.sources) {
-        loop_leave(&server.member);
+        event_loop_leave(&server.member);
         while (server.clients) remove_client(&server.clients);
         socket_close(&server.socket);
         poller_free(&server.member.poller);

@@ -35,7 +35,7 @@ static void progress(struct background_progress *background) {
     if (!scheduler->context.failover_ops) return;
     for (struct failover *failover = background->failovers; failover; failover = failover->next)
         failover_step(failover, &background->member.poller, now_ms);
-    poller_wake_at(&background->member.poller, loop_next_beat(now_ms, TICK_MS));
+    poller_wake_at(&background->member.poller, event_loop_next_beat(now_ms, TICK_MS));
 }
 
 static void step(void *context) {
@@ -47,7 +47,7 @@ static void step(void *context) {
 
 static void wake_for_socket(void *context, int peer) {
     (void)peer;
-    loop_wake(&((struct background_progress *)context)->member);
+    event_loop_wake(&((struct background_progress *)context)->member);
 }
 
 comm_result_t background_progress_start(struct background_progress *background) {
@@ -55,18 +55,18 @@ comm_result_t background_progress_start(struct background_progress *background) 
     scheduler->context.failover_member = &background->member;
     background->member.step = step;
     background->member.context = background;
-    COMM_TRY(loop_join(&background->member, LOOP_LINKS));
+    COMM_TRY(event_loop_join(&background->member, EVENT_LOOP_LINKS));
     if (scheduler->context.failover_ops)
-        bootstrap_set_socket_bell(scheduler->context.owner.peers, wake_for_socket, background);
+        bootstrap_set_socket_callback(scheduler->context.owner.peers, wake_for_socket, background);
     return COMM_SUCCESS;
 }
 
 void background_progress_stop(struct background_progress *background) {
-    if (!loop_has(&background->member)) return;
-    bootstrap_set_socket_bell(background->scheduler->context.owner.peers, NULL, NULL);
-    loop_leave(&background->member);
+    if (!event_loop_has(&background->member)) return;
+    bootstrap_set_socket_callback(background->scheduler->context.owner.peers, NULL, NULL);
+    event_loop_leave(&background->member);
     poller_free(&background->member.poller);
-    background->member = (struct loop_member){0};
+    background->member = (struct event_loop_member){0};
 }
 
 comm_result_t background_progress_add_link(struct background_progress *background,
@@ -96,5 +96,5 @@ void background_progress_drop_links(struct background_progress *background) {
 
 void background_progress_send_rest(struct background_progress *background) {
     background->is_sending = true;
-    loop_wake(&background->member);
+    event_loop_wake(&background->member);
 }

@@ -9,7 +9,7 @@ struct failover;
 
 /* Starts zeroed, but for `scheduler`. */
 struct background_progress {
-    struct loop_member member;
+    struct event_loop_member member;
     struct proxy_scheduler *scheduler;
     struct failover *_Atomic failovers; /* One thread adds to this list while another walks it. */
     atomic_bool is_sending;             /* There may be slots that an engine has left behind. */

@@ -2,7 +2,7 @@
 
 #include "base/log.h"
 #include "base/system.h"
-#include "control/dial.h"
+#include "control/socket/outage.h"
 #include "transport/net/failover/failed_paths.h"
 #include "transport/net/failover/failover_ops.h"
 #include <errno.h>
@@ -78,7 +78,7 @@ static void move_other_links(struct failover *failover, unsigned attempt, int64_
     name_path(connection, failover->socket, path);
     if (attempt > 0 && strcmp(path, connection->path_name) != 0) {
         failed_paths_add(connection->path_name, now_ms);
-        loop_wake(connection->context->failover_member);
+        event_loop_wake(connection->context->failover_member);
     }
     if (!connection->link.sending) memcpy(connection->path_name, path, sizeof path);
 }
@@ -129,7 +129,8 @@ static comm_result_t answer_handshake(struct failover *failover, uint32_t socket
 
 static void step_receiver(struct failover *failover, int64_t now_ms) {
     struct proxy_connection *connection = failover->connection;
-    uint32_t socket_count = bootstrap_socket_news(peers_of(connection), connection->link.peer);
+    uint32_t socket_count =
+        bootstrap_socket_event_count(peers_of(connection), connection->link.peer);
     if (failover->phase == FAILOVER_IDLE && socket_count == failover->sockets_seen) return;
     proxy_connection_lock(connection);
     proxy_connection_progress_setup(connection);
@@ -192,7 +193,7 @@ static bool must_reconnect(struct failover *failover) {
 
 static bool is_past_limit(const struct failover *failover, int64_t now_ms) {
     const struct proxy_connection *connection = failover->connection;
-    int64_t limit_ms = dial_patience_ms(connection->context->owner.settings->outage_limit_ms);
+    int64_t limit_ms = outage_patience_ms(connection->context->owner.settings->outage_limit_ms);
     int64_t began_ms = failover->outage_ms;
     return began_ms && now_ms + BOOTSTRAP_TRY_MS >= deadline_after(began_ms, limit_ms);
 }
@@ -284,8 +285,8 @@ static comm_result_t dial(struct failover *failover, int64_t now_ms) {
                    ? BOOTSTRAP_ANY_PATH
                    : backend_pick_socket_path(backend, &connection->link, attempt);
     failover->dials_any_path = path == BOOTSTRAP_ANY_PATH;
-    return bootstrap_dial_path(peers_of(connection), connection->link.peer, tag_of(connection),
-                               path);
+    return bootstrap_try_path(peers_of(connection), connection->link.peer, tag_of(connection),
+                              path);
 }
 
 static bool wants_another_path(const struct failover *failover) {

@@ -34,7 +34,7 @@ struct failover {
     int socket;            /* This is the new socket, in the three phases that await a message. */
     uint64_t message;      /* Each message of the handshake is one number. */
     size_t message_bytes;  /* This much of it has arrived. */
-    uint32_t sockets_seen; /* A receiver last handled this value of bootstrap_socket_news. */
+    uint32_t sockets_seen; /* A receiver last handled this value of bootstrap_socket_event_count. */
 
     /* The rest is for the sending end. */
     uint32_t faults_seen;    /* It last handled this value of the connection's `fault_count`. */

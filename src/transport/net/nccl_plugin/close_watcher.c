@@ -19,11 +19,11 @@ static void step(void *context) {
 
     int64_t quiet_ms = now_ms - watcher->input_ms;
     if (watcher->status.is_closing && quiet_ms < EAGER_MS) {
-        loop_step_soon(&watcher->member);
+        event_loop_step_soon(&watcher->member);
     } else if (watcher->status.is_closing) {
         poller_wake_at(poller, now_ms + MIN(1 + quiet_ms / SLEEP_DIVISOR, MAX_SLEEP_MS));
-    } else if (quiet_ms <= LOOP_QUIET_MS) {
-        poller_wake_at(poller, now_ms + 2L * LOOP_QUIET_MS); /* That step gets it parked. */
+    } else if (quiet_ms <= EVENT_LOOP_QUIET_MS) {
+        poller_wake_at(poller, now_ms + 2L * EVENT_LOOP_QUIET_MS); /* That step gets it parked. */
     }
 }
 
@@ -31,10 +31,10 @@ comm_result_t close_watcher_start(struct close_watcher *watcher) {
     watcher->member.step = step;
     watcher->member.context = watcher;
     watcher->input_ms = system_now_ms();
-    return loop_join(&watcher->member, LOOP_PLUGIN);
+    return event_loop_join(&watcher->member, EVENT_LOOP_PLUGIN);
 }
 
 void close_watcher_stop(struct close_watcher *watcher) {
-    loop_leave(&watcher->member);
+    event_loop_leave(&watcher->member);
     poller_free(&watcher->member.poller);
 }

@@ -5,7 +5,7 @@
 #ifndef COMM_TRANSPORT_NET_NCCL_PLUGIN_CLOSE_WATCHER_H
 #define COMM_TRANSPORT_NET_NCCL_PLUGIN_CLOSE_WATCHER_H
 
-#include "control/loop.h"
+#include "control/socket/event_loop.h"
 
 struct close_status {
     bool is_closing;   /* The closing handshake is under way, and needs to be polled. */
@@ -20,7 +20,7 @@ struct close_watcher {
     struct close_status (*progress)(struct close_watcher *watcher);
 
     /* The rest is private. */
-    struct loop_member member;
+    struct event_loop_member member;
     struct close_status status;
     int64_t input_ms; /* The socket last had input at this time. */
 };
@@ -33,7 +33,7 @@ void close_watcher_stop(struct close_watcher *watcher);
 /* Calls `visit` with every started watcher of the process, while the loop progresses none. Returns
  * whether any call returned true. */
 static inline bool close_watcher_visit(bool (*visit)(void *watcher)) {
-    return loop_visit(LOOP_PLUGIN, visit);
+    return event_loop_visit(EVENT_LOOP_PLUGIN, visit);
 }
 
 #endif

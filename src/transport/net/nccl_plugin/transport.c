@@ -2,7 +2,7 @@
 
 #include "base/log.h"
 #include "base/system.h"
-#include "control/sockets.h"
+#include "control/socket/socket.h"
 #include "transport/net/nccl_plugin/close_watcher.h"
 #include "transport/net/nccl_plugin/link.h"
 #include "transport/net/nccl_search.h"
@@ -219,7 +219,8 @@ static comm_result_t transport_create(void **created, void *opaque,
                                       const comm_transport_ring_t *ring, void *address) {
     struct transport_context *context = opaque;
     if (exiting) return refuse_at_exit();
-    if (!ring->sending) socket_beat_until(ring->socket, context->owner.settings->outage_limit_ms);
+    if (!ring->sending)
+        socket_keep_alive_until(ring->socket, context->owner.settings->outage_limit_ms);
     struct guarded_link *guarded;
     COMM_TRY(SYSTEM_ALLOCATE(guarded, 1));
     guarded->context = context;

@@ -1,7 +1,7 @@
 #include "transport/net/proxy/connection.h"
 
 #include "base/system.h"
-#include "control/sockets.h"
+#include "control/socket/socket.h"
 #include "transport/net/failover/failover_ops.h"
 #include <errno.h>
 #include <sched.h>
@@ -115,7 +115,7 @@ static comm_result_t exchange_addresses(struct proxy_connection *connection) {
         epoll_ctl(connection->context->socket_events, EPOLL_CTL_ADD, socket, &event) != 0)
         return error_from_errno("cannot watch its socket");
     if (connection->context->failover_ops && connection->link.sending) socket_unwatch_host(socket);
-    if (connection->context->failover_ops && !connection->link.sending) socket_keep_beating(socket);
+    if (connection->context->failover_ops && !connection->link.sending) socket_keep_alive(socket);
     connection->state = PROXY_RUNNING;
     return COMM_SUCCESS;
 }
@@ -266,7 +266,7 @@ static void handle_error(struct proxy_connection *connection, comm_result_t erro
     snprintf(connection->error_text, sizeof connection->error_text, "%s", error_message());
     connection->fault_count++;
     proxy_connection_halt(connection);
-    loop_wake(connection->context->failover_member);
+    event_loop_wake(connection->context->failover_member);
 }
 
 bool proxy_connection_progress(struct proxy_connection *connection) {

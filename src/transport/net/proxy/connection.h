@@ -4,7 +4,7 @@
 #ifndef COMM_TRANSPORT_NET_PROXY_CONNECTION_H
 #define COMM_TRANSPORT_NET_PROXY_CONNECTION_H
 
-#include "control/loop.h"
+#include "control/socket/event_loop.h"
 #include "transport/net/backend.h"
 
 enum proxy_connection_state {
@@ -20,7 +20,7 @@ struct proxy_context {
     struct network_owner owner;
     struct backend backend;
     const struct failover_ops *failover_ops; /* It is NULL if these connections do not fail over. */
-    struct loop_member *failover_member;     /* A connection wakes this when a fault halts it. */
+    struct event_loop_member *failover_member; /* A connection wakes this when a fault halts it. */
     int socket_events;    /* Receiving ends add their sockets to this epoll set, unless it is -1. */
     atomic_bool saw_bulk; /* A connection sets this when it moves a large slot. */
 };

@@ -79,8 +79,8 @@ comm_result_t proxy_scheduler_add(struct proxy_scheduler *scheduler,
     /* The sender dials, so that it need not wait for the receiver to add its end. */
     comm_result_t result =
         link->sending
-            ? bootstrap_dial(scheduler->context.owner.peers, link->peer, link->channel,
-                             backend_pick_socket_path(&scheduler->context.backend, link, 0))
+            ? bootstrap_connect(scheduler->context.owner.peers, link->peer, link->channel,
+                                backend_pick_socket_path(&scheduler->context.backend, link, 0))
             : COMM_SUCCESS;
     if (result != COMM_SUCCESS) {
         free(connection);

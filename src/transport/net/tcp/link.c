@@ -7,7 +7,7 @@
 #include "base/error.h"
 #include "base/system.h"
 #include "control/socket/resumable_stream.h"
-#include "control/sockets.h"
+#include "control/socket/socket.h"
 #include <errno.h>
 #include <linux/tcp.h>
 #include <string.h>
@@ -30,7 +30,7 @@ enum {
     UNANSWERED_MS = 600,
     /* No packets are sent once the receiver's TCP window has long been shut. The path then counts
      * as dead when the receiver's keep-alive probes have ceased for this long. */
-    NO_KEEPALIVE_MS = 3 * SOCKET_BEAT_S * 1000,
+    NO_KEEPALIVE_MS = 3 * SOCKET_KEEP_ALIVE_S * 1000,
     STATE_ESTABLISHED = 1,
 };
 
@@ -267,7 +267,7 @@ static enum link_health diagnose_stall(struct tcp_link *link, int64_t *silent_ms
     if (!link->stalled_ms) link->stalled_ms = now_ms;
     link->segments_received = info.tcpi_segs_in;
     if (now_ms >= link->heard_ms + NO_KEEPALIVE_MS && info.tcpi_segs_in)
-        *silent_ms = NO_KEEPALIVE_MS - SOCKET_BEAT_S * 1000;
+        *silent_ms = NO_KEEPALIVE_MS - SOCKET_KEEP_ALIVE_S * 1000;
     else if (MAX(info.tcpi_retransmits, info.tcpi_probes) >= 2 &&
              now_ms >= link->stalled_ms + UNANSWERED_MS)
         *silent_ms = MIN(now_ms - link->stalled_ms, 2L * UNANSWERED_MS);

@@ -3,7 +3,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/system.h"
-#include "control/sockets.h"
+#include "control/socket/socket.h"
 #include "transport/net/verbs/link.h"
 #include <errno.h>
 #include <stdlib.h>

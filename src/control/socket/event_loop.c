@@ -1,6 +1,6 @@
 /* The sockets of busy members change with every step, so they are polled. A quiet member is parked:
  * its sockets go into an epoll set, each for one event, and so never have to be taken out. */
-#include "control/loop.h"
+#include "control/socket/event_loop.h"
 #include "base/error.h"
 #include "base/system.h"
 #include <errno.h>
@@ -10,34 +10,34 @@
 
 enum { EVENTS_AT_ONCE = 64, SHORT_PAUSE_US = 10 };
 
-struct loop {
+struct event_loop {
     pthread_mutex_t life_lock; /* It is held to start or stop the thread, and is taken first. */
     pthread_mutex_t lock;      /* The thread holds it except while it sleeps. */
-    struct loop_member *members;
+    struct event_loop_member *members;
     uint64_t joined; /* This many members have joined so far. */
     pthread_t thread;
     int wake_event; /* This eventfd ends a sleep. */
     int parked;     /* This epoll set has the sockets of the parked members. */
     struct poller poller;
-    bool pauses; /* A member has called loop_step_soon. Only the thread uses this. */
+    bool pauses; /* A member has called event_loop_step_soon. Only the thread uses this. */
 };
 
-static struct loop loops[LOOP_COUNT];
+static struct event_loop loops[EVENT_LOOP_COUNT];
 
-static void close_descriptors(struct loop *loop) {
+static void close_descriptors(struct event_loop *loop) {
     if (loop->wake_event >= 0) close(loop->wake_event);
     if (loop->parked >= 0) close(loop->parked);
     loop->wake_event = loop->parked = -1;
 }
 
 static void reset_loops(void) {
-    for (struct loop *loop = loops; loop < loops + LOOP_COUNT; loop++)
-        *loop = (struct loop){PTHREAD_MUTEX_INITIALIZER, PTHREAD_MUTEX_INITIALIZER,
-                              .wake_event = -1, .parked = -1};
+    for (struct event_loop *loop = loops; loop < loops + EVENT_LOOP_COUNT; loop++)
+        *loop = (struct event_loop){PTHREAD_MUTEX_INITIALIZER, PTHREAD_MUTEX_INITIALIZER,
+                                    .wake_event = -1, .parked = -1};
 }
 
 static void forget_in_child(void) {
-    for (int i = 0; i < LOOP_COUNT; i++) close_descriptors(&loops[i]);
+    for (int i = 0; i < EVENT_LOOP_COUNT; i++) close_descriptors(&loops[i]);
     reset_loops();
 }
 
@@ -56,7 +56,7 @@ static uint64_t hash_of(const struct poller *poller) {
     return hash | 1;
 }
 
-static bool park(const struct loop *loop, const struct loop_member *member) {
+static bool park(const struct event_loop *loop, const struct event_loop_member *member) {
     for (int i = 0; i < member->poller.count; i++) {
         const struct pollfd *watched = &member->poller.watched[i];
         struct epoll_event event = {watched->events | EPOLLONESHOT, {.u64 = member->number}};
@@ -67,10 +67,10 @@ static bool park(const struct loop *loop, const struct loop_member *member) {
     return true;
 }
 
-static void unpark_those_with_events(const struct loop *loop, int64_t now_ms) {
+static void unpark_those_with_events(const struct event_loop *loop, int64_t now_ms) {
     struct epoll_event events[EVENTS_AT_ONCE];
     int count = epoll_wait(loop->parked, events, EVENTS_AT_ONCE, 0);
-    for (struct loop_member *member = loop->members; member; member = member->next)
+    for (struct event_loop_member *member = loop->members; member; member = member->next)
         for (int i = 0; i < count; i++) {
             if (events[i].data.u64 != member->number) continue;
             member->parked_as = 0;
@@ -78,7 +78,7 @@ static void unpark_those_with_events(const struct loop *loop, int64_t now_ms) {
         }
 }
 
-static void step_if_due(struct loop *loop, struct loop_member *member, int64_t now_ms) {
+static void step_if_due(struct event_loop *loop, struct event_loop_member *member, int64_t now_ms) {
     struct poller *poller = &member->poller;
     bool has_event = atomic_exchange(&member->woken, false);
     for (int i = 0; i < poller->count && member->first_polled >= 0; i++) {
@@ -94,19 +94,19 @@ static void step_if_due(struct loop *loop, struct loop_member *member, int64_t n
     has_event |= socket_count_made() != made;
     if (has_event) member->event_ms = now_ms;
     uint64_t hash = hash_of(poller);
-    if (now_ms < member->event_ms + LOOP_QUIET_MS ||
+    if (now_ms < member->event_ms + EVENT_LOOP_QUIET_MS ||
         (member->parked_as && member->parked_as != hash))
         member->parked_as = 0;
     else if (!member->parked_as && park(loop, member))
         member->parked_as = hash;
 }
 
-static void watch_all(struct loop *loop) {
+static void watch_all(struct event_loop *loop) {
     struct poller *all = &loop->poller;
     all->count = all->has_alarm = 0;
     poller_watch(all, loop->wake_event, POLLIN);
     poller_watch(all, loop->parked, POLLIN);
-    for (struct loop_member *member = loop->members; member; member = member->next) {
+    for (struct event_loop_member *member = loop->members; member; member = member->next) {
         const struct poller *poller = &member->poller;
         int first = all->count;
         for (int i = 0; i < poller->count && !member->parked_as; i++)
@@ -118,7 +118,7 @@ static void watch_all(struct loop *loop) {
 }
 
 static void *run(void *argument) {
-    struct loop *loop = argument;
+    struct event_loop *loop = argument;
     const struct poller *all = &loop->poller;
     system_begin_pulse();
     pthread_mutex_lock(&loop->lock);
@@ -133,7 +133,7 @@ static void *run(void *argument) {
         pthread_mutex_lock(&loop->lock);
         int64_t now_ms = system_now_ms();
         if (all->incomplete || all->watched[1].revents) unpark_those_with_events(loop, now_ms);
-        for (struct loop_member *member = loop->members; member; member = member->next)
+        for (struct event_loop_member *member = loop->members; member; member = member->next)
             step_if_due(loop, member, now_ms);
     }
     pthread_mutex_unlock(&loop->lock);
@@ -143,9 +143,9 @@ static void *run(void *argument) {
 
 /* ---- Members ---- */
 
-static comm_result_t start(struct loop *loop) {
-    static const char *const names[LOOP_COUNT] = {"comm-control", "comm-links", "comm-trace",
-                                                  "comm-net-close"};
+static comm_result_t start(struct event_loop *loop) {
+    static const char *const names[EVENT_LOOP_COUNT] = {"comm-control", "comm-links", "comm-trace",
+                                                        "comm-net-close"};
     const char *name = names[loop - loops];
     loop->wake_event = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
     if (loop->wake_event >= 0) loop->parked = epoll_create1(EPOLL_CLOEXEC);
@@ -156,8 +156,8 @@ static comm_result_t start(struct loop *loop) {
     return result;
 }
 
-comm_result_t loop_join(struct loop_member *member, enum loop_name name) {
-    struct loop *loop = &loops[name];
+comm_result_t event_loop_join(struct event_loop_member *member, enum event_loop_name name) {
+    struct event_loop *loop = &loops[name];
     pthread_mutex_lock(&loop->life_lock);
     pthread_mutex_lock(&loop->lock);
     comm_result_t result = loop->members ? COMM_SUCCESS : start(loop);
@@ -167,42 +167,38 @@ comm_result_t loop_join(struct loop_member *member, enum loop_name name) {
         member->number = ++loop->joined;
         member->first_polled = -1;
         loop->members = member;
-        loop_wake(member);
+        event_loop_wake(member);
     }
     pthread_mutex_unlock(&loop->lock);
     pthread_mutex_unlock(&loop->life_lock);
     return result;
 }
 
-struct loop_member *loop_members(const struct loop_member *member) {
-    return member->loop ? member->loop->members : NULL;
-}
-
-bool loop_visit(enum loop_name name, bool (*visit)(void *context)) {
-    struct loop *loop = &loops[name];
+bool event_loop_visit(enum event_loop_name name, bool (*visit)(void *context)) {
+    struct event_loop *loop = &loops[name];
     bool any = false;
     pthread_mutex_lock(&loop->lock);
-    for (struct loop_member *member = loop->members; member; member = member->next)
+    for (struct event_loop_member *member = loop->members; member; member = member->next)
         any |= visit(member->context);
     pthread_mutex_unlock(&loop->lock);
     return any;
 }
 
-void loop_wake(struct loop_member *member) {
+void event_loop_wake(struct event_loop_member *member) {
     if (!atomic_exchange(&member->woken, true)) eventfd_write(member->loop->wake_event, 1);
 }
 
-void loop_step_soon(struct loop_member *member) {
+void event_loop_step_soon(struct event_loop_member *member) {
     member->loop->pauses = true;
     poller_wake_at(&member->poller, 0);
 }
 
-void loop_leave(struct loop_member *member) {
-    struct loop *loop = member->loop;
+void event_loop_leave(struct event_loop_member *member) {
+    struct event_loop *loop = member->loop;
     if (!loop) return;
     pthread_mutex_lock(&loop->life_lock);
     pthread_mutex_lock(&loop->lock);
-    struct loop_member **place = &loop->members;
+    struct event_loop_member **place = &loop->members;
     while (*place && *place != member) place = &(*place)->next;
     bool was_member = *place; /* The list is empty in a forked child. */
     if (was_member) *place = member->next;

@@ -1,8 +1,8 @@
 /* Opens non-blocking sockets that no child process inherits, and sets their options.
  *
  * A rank's death is seen as the end of its connections, so a forked child must not keep them. */
-#ifndef COMM_CONTROL_SOCKETS_H
-#define COMM_CONTROL_SOCKETS_H
+#ifndef COMM_CONTROL_SOCKET_SOCKET_H
+#define COMM_CONTROL_SOCKET_SOCKET_H
 
 #include "control/socket/address.h"
 #include "control/socket/poller.h"
@@ -32,13 +32,14 @@ enum { SOCKET_PROBE_S = 1, SOCKET_SILENCE_S = 3 };
 void socket_watch_host(int socket);
 void socket_unwatch_host(int socket);
 
-/* Makes an idle socket send a keep-alive probe every SOCKET_BEAT_S, and outlast any usual outage.
+/* Makes an idle socket send a keep-alive probe every SOCKET_KEEP_ALIVE_S, and outlast any usual
+ * outage.
  */
-enum { SOCKET_BEAT_S = 4 };
-void socket_keep_beating(int socket);
+enum { SOCKET_KEEP_ALIVE_S = 4 };
+void socket_keep_alive(int socket);
 
 /* Does the same, but the socket breaks after over `limit_ms` of silence, unless that is zero. */
-void socket_beat_until(int socket, int64_t limit_ms);
+void socket_keep_alive_until(int socket, int64_t limit_ms);
 
 /* Of the bytes that were written, the first counts those that the other host has not acknowledged,
  * and the second those that have not left this host. */

@@ -1,4 +1,4 @@
-#include "control/sockets.h"
+#include "control/socket/socket.h"
 #include "base/system.h"
 #include <errno.h>
 #include <linux/sockios.h>
@@ -110,19 +110,19 @@ void socket_unwatch_host(int socket) {
     socket_set_option(socket, IPPROTO_TCP, TCP_USER_TIMEOUT, 0);
 }
 
-void socket_keep_beating(int socket) {
+void socket_keep_alive(int socket) {
     enum { MOST_PROBES = 127 };
     socket_set_option(socket, IPPROTO_TCP, TCP_USER_TIMEOUT, 0);
-    socket_set_option(socket, IPPROTO_TCP, TCP_KEEPIDLE, SOCKET_BEAT_S);
-    socket_set_option(socket, IPPROTO_TCP, TCP_KEEPINTVL, SOCKET_BEAT_S);
+    socket_set_option(socket, IPPROTO_TCP, TCP_KEEPIDLE, SOCKET_KEEP_ALIVE_S);
+    socket_set_option(socket, IPPROTO_TCP, TCP_KEEPINTVL, SOCKET_KEEP_ALIVE_S);
     socket_set_option(socket, IPPROTO_TCP, TCP_KEEPCNT, MOST_PROBES);
     socket_set_option(socket, SOL_SOCKET, SO_KEEPALIVE, 1);
 }
 
-void socket_beat_until(int socket, int64_t limit_ms) {
-    socket_keep_beating(socket);
+void socket_keep_alive_until(int socket, int64_t limit_ms) {
+    socket_keep_alive(socket);
     /* The kernel counts from the last answer, which may be one probe interval before the outage. */
-    int64_t whole_ms = limit_ms ? limit_ms + SOCKET_BEAT_S * 1000 + 1000 : INT_MAX;
+    int64_t whole_ms = limit_ms ? limit_ms + SOCKET_KEEP_ALIVE_S * 1000 + 1000 : INT_MAX;
     socket_set_option(socket, IPPROTO_TCP, TCP_KEEPINTVL, SOCKET_PROBE_S);
     socket_set_option(socket, IPPROTO_TCP, TCP_USER_TIMEOUT, (int)MIN(whole_ms, INT_MAX));
 }
