@@ -113,7 +113,7 @@ DEVICE void run_collectives(const gpu_collectives &arguments) {
     bool is_control = Team::is_control_warp() && index < arguments.channels, going = true;
     bool tries_handshake = Algorithm::has_handshake && arguments.tries_handshake;
     copy_works(works, arguments);
-    if (tries_handshake) find_matching_windows(arguments, state.slots);
+    if (tries_handshake) find_matching_mappings(arguments, state.slots);
 
     await_previous_kernel();
     if (is_control) {

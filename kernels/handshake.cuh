@@ -5,14 +5,14 @@
 #include "channel.cuh"
 #include "negotiate.cuh"
 
-// A whole team calls this. It points `slots` at the peers' windows that have the same ids as this
-// rank's, or at NULL. No kernel writes the table of windows, so this need not wait for the previous
-// one.
-DEVICE void find_matching_windows(const gpu_collectives &arguments, Slots &slots) {
+// A whole team calls this. It points `slots` at the peers' mappings that have the same ids as this
+// rank's, or at NULL. No kernel writes the table of mappings, so this need not wait for the
+// previous one.
+DEVICE void find_matching_mappings(const gpu_collectives &arguments, Slots &slots) {
     int rank = lane_index(), warp = Team::thread() / WARP_THREADS;
     if (rank >= arguments.me.nranks) return;
-    if (warp == 0) slots.from[rank].at = resolve(arguments.windows, {arguments.offer.input.id, 0});
-    if (warp == 1) slots.to[rank].at = resolve(arguments.windows, {arguments.offer.output.id, 0});
+    if (warp == 0) slots.from[rank].at = resolve(arguments.mappings, {arguments.offer.input.id, 0});
+    if (warp == 1) slots.to[rank].at = resolve(arguments.mappings, {arguments.offer.output.id, 0});
 }
 
 struct Handshake {

@@ -85,9 +85,9 @@ DEVICE_CALLED void await_peers_after_abort(const gpu_rank &me, gpu_link from, gp
     fence_release();
 }
 
-DEVICE char *resolve(const window *table, window_place place) {
+DEVICE char *resolve(const mapped_buffer *table, buffer_place place) {
     if (!table || !place.id) return nullptr;
-    const window *entry = &table[window_index(lane_index(), place.id)];
+    const mapped_buffer *entry = &table[mapped_buffer_index(lane_index(), place.id)];
     if (load_acquire(&entry->id) != place.id) return nullptr;
     uint64_t base = load_relaxed(reinterpret_cast<const uint64_t *>(&entry->base));
     return reinterpret_cast<char *>(base + place.offset);
@@ -108,8 +108,8 @@ DEVICE Agreement negotiate(const gpu_collectives &arguments, int channel, fifo_h
     int rank = lane_index();
     bool reads = peers.has_peer && (phase.from & port_bit(rank));
     bool writes = peers.has_peer && (phase.to & port_bit(rank));
-    char *input = reads ? resolve(arguments.windows, {words[0], words[1]}) : nullptr;
-    char *output = writes ? resolve(arguments.windows, {words[2], words[3]}) : nullptr;
+    char *input = reads ? resolve(arguments.mappings, {words[0], words[1]}) : nullptr;
+    char *output = writes ? resolve(arguments.mappings, {words[2], words[3]}) : nullptr;
     slots.from[rank].at = input;
     slots.to[rank].at = output;
     bool reaches_all = !warp_ballot((reads && !input) || (writes && !output));

@@ -87,7 +87,7 @@ static comm_result_t make_list(struct task_list *list, struct task *tasks, int c
 static void decide_on_negotiation(struct task *tasks, int count) {
     for (struct task *task = tasks; task < tasks + count; task++)
         if (!task->is_transfer && work_may_offer(&task->work))
-            windows_decide(task->engine->view.windows, &task->work);
+            buffer_mappings_decide(task->engine->view.mappings, &task->work);
 }
 
 /* `tasks` are sorted, and `lists` has room for one list for each of their communicators. */

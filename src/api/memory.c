@@ -1,7 +1,7 @@
 /* The API's calls for memory that ranks share. */
 #include "communicator/handle.h"
 #include "device/kernels.h"
-#include "transport/windows.h"
+#include "transport/buffer_mappings.h"
 
 static comm_result_t allocate(void **pointer, size_t bytes) {
     if (!pointer) return error_null("place for the pointer");
@@ -56,7 +56,7 @@ comm_result_t comm_register(comm_t comm, void *pointer, size_t bytes,
     if (!pointer && bytes) return communicator_return(comm, error_null("buffer"));
     struct gpu_scope scope = gpu_enter(&comm->gpu);
     result = registrations_add(&comm->registrations,
-                               comm->settings.zero_copy ? comm->current.windows : NULL, pointer,
+                               comm->settings.zero_copy ? comm->current.mappings : NULL, pointer,
                                bytes, registration);
     gpu_leave(&comm->gpu, scope);
     return communicator_return(comm, result);
@@ -68,7 +68,7 @@ comm_result_t comm_deregister(comm_t comm, comm_registration_t registration) {
     /* A communicator that is gone has ended its registrations. */
     if (!registration || communicator_hold(comm, &comm) != COMM_SUCCESS) return COMM_SUCCESS;
     struct gpu_scope scope = gpu_enter(&comm->gpu);
-    result = registrations_remove(&comm->registrations, comm->current.windows, registration);
+    result = registrations_remove(&comm->registrations, comm->current.mappings, registration);
     gpu_leave(&comm->gpu, scope);
     return communicator_return(comm, result);
 }

@@ -210,7 +210,7 @@ void partition_work(struct work *work, const struct plan *plan, struct variant v
 
 /* ---- Sends and receives ---- */
 
-static bool is_pumped(const struct plan *plan, int rank, int peer) {
+static bool is_proxied(const struct plan *plan, int rank, int peer) {
     return peer != rank && plan_transport(plan, rank, peer) == TRANSPORT_NETWORK;
 }
 
@@ -248,7 +248,7 @@ static struct transfer_links network_transfer_links(const struct plan *plan) {
 /* Small sends all take the first channel. A kernel keeps the credit for the last slot that it
  * received until the next one runs, so between GPUs that link needs more slots than sends. */
 struct fifo_size cut_transfer_link(const struct plan *plan, int rank, int peer, int channel) {
-    if (is_pumped(plan, rank, peer)) {
+    if (is_proxied(plan, rank, peer)) {
         struct transfer_links links = network_transfer_links(plan);
         if (channel >= links.channels) return (struct fifo_size){2, NETWORK_TRANSFER_SLOT_BYTES, 0};
         return (struct fifo_size){channel == 0 ? SMALL_SENDS : TRANSFER_DEPTH, links.slot_bytes, 0};
@@ -265,15 +265,15 @@ static bool is_long(const struct transfer *transfer, const struct plan *plan) {
 }
 
 void cut_transfer(struct transfer *transfer, const struct plan *plan, int rank) {
-    bool pumped = is_pumped(plan, rank, transfer->peer);
+    bool proxied = is_proxied(plan, rank, transfer->peer);
     struct transfer_links links = {plan->transfer_channels, plan->transfer_slot_bytes, 0};
-    if (pumped) links = network_transfer_links(plan);
+    if (proxied) links = network_transfer_links(plan);
     transfer->leading = links.wide_channels && is_long(transfer, plan) ? links.channels : 0;
     if (transfer->leading)
         links = (struct transfer_links){links.wide_channels, NETWORK_TRANSFER_SLOT_BYTES, 0};
-    struct piece_limits limits = {.min_bytes = min_piece_bytes(plan, pumped),
+    struct piece_limits limits = {.min_bytes = min_piece_bytes(plan, proxied),
                                   .max_bytes = links.slot_bytes,
-                                  .message_bytes = pumped ? MESSAGE_BYTES : 0,
+                                  .message_bytes = proxied ? MESSAGE_BYTES : 0,
                                   .channels = links.channels,
                                   .channel_multiple = 1,
                                   .least_tiled_bytes = 2 * (uint64_t)TILE_BYTES,

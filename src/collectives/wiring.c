@@ -5,8 +5,8 @@
 #include <sys/param.h>
 
 enum {
-    NEGOTIATION_BYTES = 128,   /* This holds an offer, and keeps the memory after it aligned. */
-    LEAST_PUMPED_BYTES = 4096, /* A NIC registers whole pages. */
+    NEGOTIATION_BYTES = 128,    /* This holds an offer, and keeps the memory after it aligned. */
+    LEAST_PROXIED_BYTES = 4096, /* A NIC registers whole pages. */
 };
 
 comm_result_t wiring_visit_channel(const struct plan *plan, const struct route *routes,
@@ -48,11 +48,11 @@ static comm_result_t widen(struct wiring *wiring, int peer, int channel, bool se
     if (!wiring->sizes[peer])
         COMM_TRY(SYSTEM_ALLOCATE(wiring->sizes[peer], 2 * (size_t)plan->channels));
     struct fifo_size *size = &wiring->sizes[peer][2 * channel + sending];
-    bool pumped = plan_transport(plan, wiring->rank, peer) == TRANSPORT_NETWORK;
-    if (pumped) bytes = MAX(bytes << latency, LEAST_PUMPED_BYTES);
-    uint32_t *room = latency && !pumped ? &size->line_bytes : &size->slot_bytes;
+    bool proxied = plan_transport(plan, wiring->rank, peer) == TRANSPORT_NETWORK;
+    if (proxied) bytes = MAX(bytes << latency, LEAST_PROXIED_BYTES);
+    uint32_t *room = latency && !proxied ? &size->line_bytes : &size->slot_bytes;
     *room = MAX(*room, power_of_two_from(bytes));
-    size->depth = pumped ? plan->network.depth : plan->local.depth;
+    size->depth = proxied ? plan->network.depth : plan->local.depth;
     return COMM_SUCCESS;
 }
 

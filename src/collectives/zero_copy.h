@@ -10,8 +10,8 @@
  * fall back to the algorithm's usual steps.
  *
  * On GPUs the handshake comes first, and also serves smaller sizes. Ranks that register their
- * buffers in the same order have the same window ids. So a rank makes an offer only if it has
- * mapped every peer's windows with its own ids, and equal offers from all ranks prove that all
+ * buffers in the same order have the same mapping ids. So a rank makes an offer only if it has
+ * mapped every peer's mappings with its own ids, and equal offers from all ranks prove that all
  * reach all. Any other rank starts sending on the FIFO, which tells the others to do the same. The
  * handshake therefore needs an algorithm in which every rank sends before it receives, and it costs
  * nothing for ranks without registered buffers. */
@@ -22,21 +22,21 @@
 #include <stddef.h>
 
 /* One rank can offer this many registered regions at a time. */
-enum { MAX_WINDOWS = 128 };
+enum { MAX_MAPPED_BUFFERS = 128 };
 
 /* A peer's region as this rank has mapped it. An id is never used twice, and zero means none. */
-struct __attribute__((aligned(16))) window {
+struct __attribute__((aligned(16))) mapped_buffer {
     uint64_t id;
     char *base;
 };
 
-struct window_place {
+struct buffer_place {
     uint64_t id, offset;
 };
 
 /* A rank's buffers, and whether it agrees to zero-copy so far. */
 struct __attribute__((aligned(16))) offer {
-    struct window_place input, output;
+    struct buffer_place input, output;
     uint64_t yes, padding;
 };
 
@@ -44,9 +44,9 @@ PORTABLE bool work_may_offer(const struct work *work) {
     return work->negotiates || work->tries_shortcut;
 }
 
-/* The index of a window in a table that has MAX_WINDOWS entries for each rank. */
-PORTABLE size_t window_index(int rank, uint64_t id) {
-    return (size_t)rank * MAX_WINDOWS + id % MAX_WINDOWS;
+/* The index of a mapping in a table that has MAX_MAPPED_BUFFERS entries for each rank. */
+PORTABLE size_t mapped_buffer_index(int rank, uint64_t id) {
+    return (size_t)rank * MAX_MAPPED_BUFFERS + id % MAX_MAPPED_BUFFERS;
 }
 
 /* A channel covers the same pieces as it would on the FIFOs, so channels may decide differently.

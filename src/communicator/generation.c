@@ -1,7 +1,7 @@
 #include "communicator/generation.h"
 #include "base/system.h"
-#include "transport/net/nccl_search.h"
-#include "transport/net/verbs_choice.h"
+#include "transport/net/nccl_plugin/search.h"
+#include "transport/net/verbs/port_list.h"
 
 #include <sched.h>
 #include <sys/param.h>
@@ -51,18 +51,18 @@ static int list_plugin_nics(struct offered_nic *nics, const struct nccl_plugin *
     return count;
 }
 
-static int list_verbs_nics(struct offered_nic *nics, struct verbs_choice *ports,
+static int list_verbs_nics(struct offered_nic *nics, struct verbs_port_list *ports,
                            const struct generation_owner *owner) {
     enum transport demand = nccl_search_demand(owner->settings);
     if (!(owner->settings->transports & TRANSPORT_VERBS) || (demand && demand != TRANSPORT_VERBS) ||
-        verbs_choice_open(ports, owner->settings) != COMM_SUCCESS)
+        verbs_port_list_open(ports, owner->settings) != COMM_SUCCESS)
         return 0;
-    return verbs_choice_offer(ports, owner->gpu->context, nics);
+    return verbs_port_list_offer(ports, owner->gpu->context, nics);
 }
 
 /* The plan gets the devices of the transport that this rank will try first. If one cannot start,
  * the selection of the transport reports that later. */
-static void offer_nics(struct rank_facts *facts, struct verbs_choice *ports,
+static void offer_nics(struct rank_facts *facts, struct verbs_port_list *ports,
                        const struct generation_owner *owner) {
     const struct settings *settings = owner->settings;
     int rank = owner->view.rank, local_ranks = count_on_host(facts, rank, owner->view.nranks);
@@ -81,7 +81,7 @@ static void offer_nics(struct rank_facts *facts, struct verbs_choice *ports,
 
 /* This takes two all-gathers, since what is worth detecting depends on where the other ranks are.
  */
-static comm_result_t gather_facts(struct generation *generation, struct verbs_choice *ports,
+static comm_result_t gather_facts(struct generation *generation, struct verbs_port_list *ports,
                                   const struct generation_owner *owner) {
     COMM_TRY(SYSTEM_ALLOCATE(generation->facts, owner->view.nranks));
     struct rank_facts *own = &generation->facts[owner->view.rank];
@@ -141,15 +141,16 @@ static comm_result_t plan_and_prove(struct generation *generation,
 }
 
 static comm_result_t start_engine(struct generation *generation, struct rank_view view) {
-    COMM_TRY(windows_create(&generation->windows, &generation->links, view.stream, view.failure));
+    COMM_TRY(buffer_mappings_create(&generation->mappings, &generation->links, view.stream,
+                                    view.failure));
     view.plan = generation->plan;
     view.wiring = generation->wiring;
     view.links = &generation->links;
-    view.windows = generation->windows;
+    view.mappings = generation->mappings;
     return engine_create(&generation->engine, &view);
 }
 
-static comm_result_t build(struct generation *generation, struct verbs_choice *ports,
+static comm_result_t build(struct generation *generation, struct verbs_port_list *ports,
                            const struct generation_owner *owner) {
     struct links *links = &generation->links;
     COMM_TRY(gather_facts(generation, ports, owner));
@@ -162,20 +163,20 @@ static comm_result_t build(struct generation *generation, struct verbs_choice *p
 
 comm_result_t generation_build(struct generation *generation,
                                const struct generation_owner *owner) {
-    struct verbs_choice ports = {0}; /* keeps the devices open from the plan to the links */
+    struct verbs_port_list ports = {0}; /* keeps the devices open from the plan to the links */
     comm_result_t result = build(generation, &ports, owner);
-    verbs_choice_close(&ports);
+    verbs_port_list_close(&ports);
     return result;
 }
 
 void generation_disconnect(struct generation *generation) {
     links_disconnect(&generation->links);
-    windows_withdraw(generation->windows);
+    buffer_mappings_withdraw(generation->mappings);
 }
 
 void generation_destroy(struct generation *generation) {
     engine_destroy(generation->engine);
-    windows_destroy(generation->windows);
+    buffer_mappings_destroy(generation->mappings);
     links_close(&generation->links);
     forget_plan(generation);
     free(generation->facts);

@@ -11,7 +11,7 @@ struct generation {
     struct plan *plan;
     struct wiring *wiring;
     struct links links;
-    struct windows *windows;
+    struct buffer_mappings *mappings;
     struct engine *engine;
 };
 

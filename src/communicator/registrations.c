@@ -4,7 +4,7 @@
 
 struct registration {
     struct registration *next;
-    comm_registration_t handle, window;
+    comm_registration_t handle, mapping;
 };
 
 /* Processes count from different starts. A handle is odd, so never NULL, and positive. */
@@ -13,11 +13,12 @@ static comm_registration_t next_handle(void) {
     return (comm_registration_t)((system_process_token() + 4 * count++) / 2 | 1);
 }
 
-comm_result_t registrations_add(struct registrations *registrations, struct windows *windows,
-                                void *pointer, size_t bytes, comm_registration_t *handle) {
+comm_result_t registrations_add(struct registrations *registrations,
+                                struct buffer_mappings *mappings, void *pointer, size_t bytes,
+                                comm_registration_t *handle) {
     struct registration *added;
     COMM_TRY(SYSTEM_ALLOCATE(added, 1));
-    comm_result_t result = windows_register(windows, pointer, bytes, &added->window);
+    comm_result_t result = buffer_mappings_register(mappings, pointer, bytes, &added->mapping);
     if (result != COMM_SUCCESS) {
         free(added);
         return result;
@@ -30,8 +31,8 @@ comm_result_t registrations_add(struct registrations *registrations, struct wind
     return COMM_SUCCESS;
 }
 
-comm_result_t registrations_remove(struct registrations *registrations, struct windows *windows,
-                                   comm_registration_t handle) {
+comm_result_t registrations_remove(struct registrations *registrations,
+                                   struct buffer_mappings *mappings, comm_registration_t handle) {
     pthread_mutex_lock(&registrations->lock);
     struct registration **place = &registrations->newest, *found;
     while ((found = *place) && found->handle != handle) place = &found->next;
@@ -41,7 +42,7 @@ comm_result_t registrations_remove(struct registrations *registrations, struct w
         return error_set(COMM_ERROR_ARGUMENT,
                          "%p is no registration of this communicator, or has been ended already",
                          (void *)handle);
-    comm_result_t result = windows_deregister(windows, found->window);
+    comm_result_t result = buffer_mappings_deregister(mappings, found->mapping);
     free(found);
     return result;
 }

@@ -5,7 +5,7 @@
 #ifndef COMM_COMMUNICATOR_REGISTRATIONS_H
 #define COMM_COMMUNICATOR_REGISTRATIONS_H
 
-#include "transport/windows.h"
+#include "transport/buffer_mappings.h"
 #include <pthread.h>
 
 /* Starts zeroed, but for `lock`. */
@@ -14,10 +14,11 @@ struct registrations {
     struct registration *newest;
 };
 
-comm_result_t registrations_add(struct registrations *registrations, struct windows *windows,
-                                void *pointer, size_t bytes, comm_registration_t *handle);
-comm_result_t registrations_remove(struct registrations *registrations, struct windows *windows,
-                                   comm_registration_t handle);
+comm_result_t registrations_add(struct registrations *registrations,
+                                struct buffer_mappings *mappings, void *pointer, size_t bytes,
+                                comm_registration_t *handle);
+comm_result_t registrations_remove(struct registrations *registrations,
+                                   struct buffer_mappings *mappings, comm_registration_t handle);
 
 /* Frees only the handles. The transports unmap the buffers themselves. */
 void registrations_free(struct registrations *registrations);

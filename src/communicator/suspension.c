@@ -40,7 +40,7 @@ static comm_result_t agree(comm_t comm, comm_result_t own, int64_t surplus_slots
 static comm_result_t vacate(comm_t comm) {
     struct generation *current = &comm->current;
     links_vacate(&current->links);
-    windows_vacate(current->windows);
+    buffer_mappings_vacate(current->mappings);
     gpu_engine_vacate(current->engine);
     return bootstrap_all_gather(comm->peers, NULL, 0);
 }
@@ -57,7 +57,7 @@ static comm_result_t suspend(comm_t comm) {
 
 static comm_result_t refill(comm_t comm) {
     COMM_TRY(gpu_engine_refill(comm->current.engine));
-    COMM_TRY(windows_refill(comm->current.windows));
+    COMM_TRY(buffer_mappings_refill(comm->current.mappings));
     return links_refill(&comm->current.links, comm->stream);
 }
 
@@ -83,6 +83,6 @@ comm_result_t suspension_set(comm_t comm, bool is_suspended) {
 size_t suspension_gpu_bytes(const struct comm *comm) {
     const struct generation *current = &comm->current;
     if (!comm->gpu.context) return 0;
-    return gpu_engine_bytes(current->engine) + windows_bytes(current->windows) +
+    return gpu_engine_bytes(current->engine) + buffer_mappings_bytes(current->mappings) +
            links_gpu_bytes(&current->links);
 }

@@ -4,7 +4,7 @@
 
 #include "base/trace.h"
 #include "device/kernels.h"
-#include "transport/windows.h"
+#include "transport/buffer_mappings.h"
 
 /* All pointers outlive the engine. */
 struct rank_view {
@@ -13,7 +13,7 @@ struct rank_view {
     const struct plan *plan;
     const struct wiring *wiring;
     struct links *links;
-    struct windows *windows;
+    struct buffer_mappings *mappings;
     struct journal *journal;
     struct failure *failure;
     struct trace_record *trace; /* NULL without COMM_TRACE */

@@ -9,7 +9,7 @@ static size_t count_proxied_bytes(const struct links *links) {
     const struct member *me = &links->me;
     size_t bytes = 0;
     for (int peer = 0; peer < me->plan->nranks; peer++)
-        for (int end = 0; me->wiring->sizes[peer] && links_are_pumped(links, peer) &&
+        for (int end = 0; me->wiring->sizes[peer] && links_are_proxied(links, peer) &&
                           end < 2 * me->plan->channels;
              end++)
             bytes +=
@@ -27,9 +27,10 @@ comm_result_t links_open(struct links *links, const struct settings *settings,
     struct network_owner owner = {me->peers, settings,         me->plan, failure,
                                   me->rank,  me->plan->on_gpu, me->gpu,  journal};
     COMM_TRY(network_open(&links->network, &owner));
-    links->staging = (struct staging){.gpu = me->gpu,
-                                      .network = links->network,
-                                      .lends = network_takes_user_buffers(links->network)};
+    links->staging =
+        (struct staging){.gpu = me->gpu,
+                         .network = links->network,
+                         .takes_user_buffers = network_takes_user_buffers(links->network)};
     if (!me->plan->on_gpu) return COMM_SUCCESS;
     COMM_TRY(gpu_direct_decide(&links->staging.gpu_direct, me, links->network, settings, stream));
     return staging_reserve(&links->staging, count_proxied_bytes(links));
@@ -61,9 +62,11 @@ static const struct staged_link *find_proxied(const struct links *links, int pee
     return proxied;
 }
 
-struct loans *links_loans(const struct links *links, int peer, int channel, bool sending) {
-    return links_are_pumped(links, peer) ? find_proxied(links, peer, channel, sending)->link.loans
-                                         : NULL;
+struct user_buffers *links_user_buffers(const struct links *links, int peer, int channel,
+                                        bool sending) {
+    return links_are_proxied(links, peer)
+               ? find_proxied(links, peer, channel, sending)->link.user_buffers
+               : NULL;
 }
 
 static comm_result_t get_proxied(struct links *links, int peer, int channel, bool sending,
@@ -75,7 +78,7 @@ static comm_result_t get_proxied(struct links *links, int peer, int channel, boo
 }
 
 bool links_are_labelled(const struct links *links, int peer) {
-    return links_are_pumped(links, peer) && links->proxied[peer] &&
+    return links_are_proxied(links, peer) && links->proxied[peer] &&
            links->proxied[peer]->link.labelled;
 }
 

@@ -53,12 +53,13 @@ comm_result_t links_get(struct links *links, int peer, int channel, bool sending
                         struct fifo_end *end);
 
 /* Gives the user buffers of a link that links_get has given, or NULL if it cannot use any. */
-struct loans *links_loans(const struct links *links, int peer, int channel, bool sending);
+struct user_buffers *links_user_buffers(const struct links *links, int peer, int channel,
+                                        bool sending);
 
 /* Whether the links to `peer` have labelled slots. */
 bool links_are_labelled(const struct links *links, int peer);
 
-static inline bool links_are_pumped(const struct links *links, int peer) {
+static inline bool links_are_proxied(const struct links *links, int peer) {
     return links->network && local_uses(&links->me, peer, TRANSPORT_NETWORK);
 }
 

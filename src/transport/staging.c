@@ -61,7 +61,7 @@ comm_result_t staging_add(struct staging *staging, struct staged_link **list,
     *staged = (struct staged_link){.next = *list,
                                    .link = link,
                                    .host_bytes = CONTROL_BYTES + (staging->gpu_direct ? 0 : bytes)};
-    if (staging->lends) staged->link.loans = &staged->loans;
+    if (staging->takes_user_buffers) staged->link.user_buffers = &staged->user_buffers;
     *list = staged;
     void *memory;
     COMM_TRY(resident_allocate(staging->gpu, staged->host_bytes, &memory));

@@ -9,7 +9,7 @@ struct staged_link {
     struct staged_link *next;
     struct network_link link;
     size_t host_bytes;
-    struct loans loans;
+    struct user_buffers user_buffers;
     struct region *gpu_memory; /* This region holds its payload, unless it is NULL. */
 };
 
@@ -18,7 +18,7 @@ struct staging {
     const struct gpu *gpu;
     const struct network *network;
     bool gpu_direct; /* Payloads are in GPU memory, and otherwise behind their link's control. */
-    bool lends;      /* Links may use the caller's memory in place of their slots. */
+    bool takes_user_buffers; /* Links may use the caller's memory in place of their slots. */
 
     /* A GPU allocates 2 MiB at a time, so links share regions. */
     struct region *pool;

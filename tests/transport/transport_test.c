@@ -6,7 +6,7 @@
 #include "net/fabric.h"
 #include "net/wire.h"
 #include "support/fault.h"
-#include "transport/net/nccl_search.h"
+#include "transport/net/nccl_plugin/search.h"
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>

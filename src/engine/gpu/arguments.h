@@ -74,7 +74,7 @@ struct gpu_collectives {
     struct gpu_rank me;
     int32_t count, channels; /* the number of works, and the most channels that one uses */
     bool tries_handshake;    /* The work may try the handshake, and this rank has an offer. */
-    const struct window *windows;
+    const struct mapped_buffer *mappings;
     struct offer offer;
     struct work works[MAX_BATCH];
 };

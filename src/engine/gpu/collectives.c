@@ -52,14 +52,15 @@ static comm_result_t launch_batch(struct gpu_engine *engine, const struct task *
     const struct work *first = &tasks->work;
     const struct rank_view *view = &engine->base.view;
     struct offer offer = {0};
-    if (work_may_offer(first)) offer = windows_offer(view->windows, first, !engine->rank.eager);
+    if (work_may_offer(first))
+        offer = buffer_mappings_offer(view->mappings, first, !engine->rank.eager);
     if (count == 1 && !offer.yes && fits_direct_single(first, view->plan))
         return launch_direct_single(engine, first);
     if (first->gated) COMM_TRY(launch_gate(engine, first));
     struct gpu_collectives arguments = {.me = engine->rank,
                                         .count = count,
                                         .tries_handshake = first->tries_shortcut && offer.yes,
-                                        .windows = windows_table(view->windows),
+                                        .mappings = buffer_mappings_table(view->mappings),
                                         .offer = offer};
     for (int i = 0; i < count; i++) {
         arguments.works[i] = tasks[i].work;

@@ -36,7 +36,7 @@ comm_result_t gpu_engine_create(struct engine **created, const struct rank_view 
     CUDA_TRY(event_create, &engine->handover, CUDA_EVENT_NO_TIMING);
     COMM_TRY(gpu_state_create(engine));
     engine->order.network = view->links->network;
-    windows_count_by(view->windows, &engine->rank.status->blocks_done);
+    buffer_mappings_count_by(view->mappings, &engine->rank.status->blocks_done);
     COMM_TRY(
         order_open(&engine->order, view->gpu, view->stream, &engine->rank.status->blocks_done));
     return view->trace ? compare_clocks(engine) : COMM_SUCCESS;

@@ -45,7 +45,7 @@ static comm_result_t draft_links(const struct draft *draft, int peer) {
     const struct rank_view *view = &draft->engine->base.view;
     struct gpu_link *links = (struct gpu_link *)(draft->memory + draft->links);
     int channels = view->plan->channels +
-                   (links_are_pumped(view->links, peer) ? 0 : view->plan->transfer_channels);
+                   (links_are_proxied(view->links, peer) ? 0 : view->plan->transfer_channels);
     for (int end = 0; end < 2 * channels; end++)
         COMM_TRY(describe_link(view, peer, end / 2, end % 2,
                                &links[gpu_link_index(view->nranks, end / 2, peer, end % 2)]));
@@ -83,7 +83,7 @@ static comm_result_t fill_and_upload(const struct draft *draft) {
     const struct rank_view *view = &draft->engine->base.view;
     for (int peer = 0; peer < view->nranks; peer++)
         if (peer != view->rank &&
-            (view->wiring->sizes[peer] || !links_are_pumped(view->links, peer)))
+            (view->wiring->sizes[peer] || !links_are_proxied(view->links, peer)))
             COMM_TRY(draft_links(draft, peer));
     draft_stashes(draft);
     draft_routes(draft);
@@ -132,7 +132,7 @@ comm_result_t gpu_open_transfer_links(struct gpu_engine *engine, const struct ta
     const struct rank_view *view = &engine->base.view;
     for (int i = 0; i < list->transfer_count; i++) {
         const struct transfer *transfer = &list->transfers[i].transfer;
-        if (!links_are_pumped(view->links, transfer->peer)) continue;
+        if (!links_are_proxied(view->links, transfer->peer)) continue;
         uint16_t *opened = &engine->opened_channels[transfer->peer * 2 + transfer->sending];
         for (; *opened < transfer->channels; ++*opened) {
             struct gpu_scope scope = gpu_enter(view->gpu); /* A capture may be in progress. */

@@ -33,7 +33,7 @@ static inline struct gpu_engine *gpu_engine_of(const struct task_list *list) {
 }
 
 static inline uint64_t gpu_first_slot(const struct rank_view *view, int peer, int channel) {
-    bool is_mapped = !links_are_pumped(view->links, peer);
+    bool is_mapped = !links_are_proxied(view->links, peer);
     return channel < view->plan->channels && is_mapped ? links_first_slot : 0;
 }
 

@@ -70,7 +70,7 @@ static void map_peers_buffers(const struct task_list *list) {
         offers |= work_may_offer(&list->collectives[i].work);
     if (!offers) return;
     struct gpu_scope scope = gpu_enter(view->gpu); /* A capture may be in progress. */
-    windows_catch_up(view->windows);
+    buffer_mappings_catch_up(view->mappings);
     gpu_leave(view->gpu, scope);
 }
 
@@ -124,7 +124,7 @@ static comm_result_t after_launches(const struct task_list *lists, int count, in
     for (int queue = 0; queue < QUEUE_COUNT; queue++)
         COMM_TRY(hand_over(engine, engine->streams[queue], first));
     COMM_TRY(order_end(&engine->order, first));
-    windows_end_offers(list->engine->view.windows, engine->order.blocks_launched);
+    buffer_mappings_end_offers(list->engine->view.mappings, engine->order.blocks_launched);
     for (int i = 1; i < list->call_count; i++)
         if (stream_of(list, i) != stream_of(list, i - 1))
             COMM_TRY(hand_over(engine, first, stream_of(list, i)));

@@ -2,7 +2,7 @@
 
 static void start_collective(struct host_engine *engine, const struct work *work) {
     const struct rank_view *view = &engine->base.view;
-    if (work->negotiates) windows_catch_up(view->windows);
+    if (work->negotiates) buffer_mappings_catch_up(view->mappings);
     for (int channel = 0; channel < work->channels; channel++) {
         uint64_t sequence = ++engine->sequences[channel];
         const struct route *route = routes_of_work(view->wiring->routes, view->plan, work, channel);
@@ -16,7 +16,7 @@ static void start_collective(struct host_engine *engine, const struct work *work
             pipeline->negotiation.round = work->negotiates ? NEGOTIATION_OFFERS : NEGOTIATION_OVER;
             pipeline->negotiation.sent = false;
             if (work->negotiates)
-                pipeline->negotiation.mine = windows_offer(view->windows, work, false);
+                pipeline->negotiation.mine = buffer_mappings_offer(view->mappings, work, false);
         }
     }
     uint64_t sequence = engine->sequences[0];
@@ -29,9 +29,9 @@ static bool take_step(struct host_engine *engine, struct pipeline *pipeline) {
     if (pipeline->negotiation.round != NEGOTIATION_OVER)
         return host_negotiate(
             &pipeline->negotiation, &pipeline->at, &engine->all_ranks[pipeline->at.channel],
-            windows_table(engine->base.view.windows), pipeline->stamp, &engine->wait);
+            buffer_mappings_table(engine->base.view.mappings), pipeline->stamp, &engine->wait);
     struct step step = cursor_step(&pipeline->at);
-    if (engine->base.view.links->staging.lends && step.moves == 1 && step.await)
+    if (engine->base.view.links->staging.takes_user_buffers && step.moves == 1 && step.await)
         host_lend_output(pipeline->ports, pipeline->at.work, &step, cursor_move(&pipeline->at, 0));
     if (!host_step_is_ready(pipeline->ports, step, pipeline->stamp, &engine->wait)) return false;
     for (uint32_t j = 0; j < step.moves; j++)
@@ -47,14 +47,14 @@ static bool pipeline_done(const struct pipeline *pipeline) {
 }
 
 /* The next collective may write what this one has lent. */
-static bool loans_are_over(struct host_engine *engine) {
+static bool user_buffers_are_released(struct host_engine *engine) {
     for (const struct pipeline *pipeline = engine->collectives.pipelines;
-         engine->base.view.links->staging.lends &&
+         engine->base.view.links->staging.takes_user_buffers &&
          pipeline < engine->collectives.pipelines + engine->collectives.pipeline_count;
          pipeline++)
         for (int port = 0; port < MAX_PORTS; port++) {
             const struct host_link *link = pipeline->ports->to[port];
-            if (!link || host_link_has_no_loans(link)) continue;
+            if (!link || host_link_has_released_user_buffers(link)) continue;
             engine->wait.peers[WAIT_COLLECTIVE] = link->peer;
             return false;
         }
@@ -73,7 +73,7 @@ bool host_collectives_progress(struct host_engine *engine) {
         if (!pipeline_done(pipeline)) moved |= take_step(engine, pipeline);
         done &= pipeline_done(pipeline);
     }
-    done = done && loans_are_over(engine);
+    done = done && user_buffers_are_released(engine);
     if (done) {
         engine->collectives.pipeline_count = 0;
         engine->collectives.done++;

@@ -25,7 +25,7 @@ comm_result_t host_engine_create(struct engine **created, const struct rank_view
     *created = &engine->base;
     engine->wait.journal = view->journal;
     COMM_TRY(SYSTEM_ALLOCATE(engine->links, (size_t)view->nranks * HOST_LINK_CHANNELS * 2));
-    COMM_TRY(SYSTEM_ALLOCATE(engine->pumped_senders, (size_t)view->nranks * HOST_CHANNELS));
+    COMM_TRY(SYSTEM_ALLOCATE(engine->proxied_senders, (size_t)view->nranks * HOST_CHANNELS));
     COMM_TRY(SYSTEM_ALLOCATE(engine->scratch, view->plan->ring_slot_bytes));
     for (int channel = 0; channel < view->wiring->stash_channels; channel++) {
         engine->stashes[channel].size.depth = 1;
@@ -37,7 +37,7 @@ comm_result_t host_engine_create(struct engine **created, const struct rank_view
 void host_engine_destroy(struct engine *base) {
     struct host_engine *engine = (struct host_engine *)base;
     free(engine->links);
-    free(engine->pumped_senders);
+    free(engine->proxied_senders);
     free(engine->scratch);
     for (int channel = 0; channel < HOST_CHANNELS; channel++)
         free(engine->stashes[channel].end.payload);
@@ -53,7 +53,7 @@ static bool link_has_drained(struct host_engine *engine, struct host_link *link,
     uint64_t credit = __atomic_load_n(link->end.credit, __ATOMIC_ACQUIRE);
     if (credit == link->slot || link->handed_over == link->slot) return true;
     if (credit >= link->must_deliver && waited_ms >= HAND_OVER_MS) {
-        network_hand_over(link->pump);
+        network_hand_over(link->network);
         link->handed_over = link->slot;
         return true;
     }
@@ -63,12 +63,12 @@ static bool link_has_drained(struct host_engine *engine, struct host_link *link,
 }
 
 static bool network_has_drained(struct host_engine *engine, int64_t waited_ms) {
-    for (int i = 0; i < engine->pumped_sender_count; i++)
-        if (!link_has_drained(engine, engine->pumped_senders[i], waited_ms)) return false;
+    for (int i = 0; i < engine->proxied_sender_count; i++)
+        if (!link_has_drained(engine, engine->proxied_senders[i], waited_ms)) return false;
     for (int i = 0; i < engine->list->transfer_count; i++) {
         const struct transfer *transfer = &engine->list->transfers[i].transfer;
         struct host_link *link = host_link_at(engine, transfer->peer, HOST_TRANSFER_CHANNEL, true);
-        if (transfer->sending && link->pump && !link_has_drained(engine, link, waited_ms))
+        if (transfer->sending && link->network && !link_has_drained(engine, link, waited_ms))
             return false;
     }
     return true;
@@ -115,7 +115,7 @@ static bool progress(struct host_engine *engine, int64_t waited_ms, comm_result_
     /* Unlike a kernel, this thread can read the failure itself, and need not wait for the abort
      * word. */
     if (!engine->finished && failure_result(view->failure) != COMM_SUCCESS) {
-        if (view->links->network) network_end_loans(view->links->network);
+        if (view->links->network) network_release_user_buffers(view->links->network);
         if (list->collective_count > 0)
             __atomic_store_n(&view->journal->first_failed, engine->sequence_before + 1,
                              __ATOMIC_RELEASE);
@@ -127,7 +127,7 @@ static bool progress(struct host_engine *engine, int64_t waited_ms, comm_result_
     }
     if (engine->finished) {
         if (list->transfer_count > 0) host_trace_end(engine, TRACE_END, true);
-        windows_end_offers(view->windows, 0);
+        buffer_mappings_end_offers(view->mappings, 0);
         __atomic_store_n(&view->journal->is_running, false, __ATOMIC_RELEASE);
     }
     record_wait(engine, moved || engine->finished ? 0 : waited_ms);

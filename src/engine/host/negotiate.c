@@ -1,16 +1,17 @@
 #include "engine/host/negotiate.h"
 #include <string.h>
 
-static char *resolve(const struct window *table, int rank, struct window_place place) {
+static char *resolve(const struct mapped_buffer *table, int rank, struct buffer_place place) {
     if (!table || !place.id) return NULL;
-    const struct window *window = &table[window_index(rank, place.id)];
-    return __atomic_load_n(&window->id, __ATOMIC_ACQUIRE) == place.id ? window->base + place.offset
-                                                                      : NULL;
+    const struct mapped_buffer *mapping = &table[mapped_buffer_index(rank, place.id)];
+    return __atomic_load_n(&mapping->id, __ATOMIC_ACQUIRE) == place.id
+               ? mapping->base + place.offset
+               : NULL;
 }
 
 /* Whether this rank can reach every buffer that is on offer. */
 static bool resolve_offers(struct negotiation *negotiation, const struct cursor *at,
-                           const struct host_ports *ports, const struct window *table) {
+                           const struct host_ports *ports, const struct mapped_buffer *table) {
     negotiation->inputs[ports->own] = at->work->input;
     negotiation->outputs[ports->own] = at->work->output;
     for (int rank = 0; rank < at->route->size; rank++) {
@@ -62,7 +63,7 @@ static void pull_all(const struct negotiation *negotiation, const struct cursor 
 
 /* A rank calls this once every other has said yes in the current round. */
 static void finish_round(struct negotiation *negotiation, struct cursor *at,
-                         const struct host_ports *ports, const struct window *table) {
+                         const struct host_ports *ports, const struct mapped_buffer *table) {
     if (negotiation->round == NEGOTIATION_OFFERS)
         negotiation->mine.yes = resolve_offers(negotiation, at, ports, table);
     if (negotiation->round == NEGOTIATION_REACHABLE || negotiation->round == NEGOTIATION_FOLDED)
@@ -72,7 +73,7 @@ static void finish_round(struct negotiation *negotiation, struct cursor *at,
 }
 
 bool host_negotiate(struct negotiation *negotiation, struct cursor *at,
-                    const struct host_ports *ports, const struct window *table,
+                    const struct host_ports *ports, const struct mapped_buffer *table,
                     struct fifo_header stamp, struct host_wait *wait) {
     uint32_t others = direct_everyone(at->route) & ~port_bit(ports->own);
     struct step step =

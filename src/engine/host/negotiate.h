@@ -6,7 +6,7 @@
 #define COMM_ENGINE_HOST_NEGOTIATE_H
 
 #include "engine/host/steps.h"
-#include "transport/windows.h"
+#include "transport/buffer_mappings.h"
 
 /* In each round, every rank sends a message to every other. The rounds come in this order. */
 enum negotiation_round {
@@ -30,7 +30,7 @@ struct negotiation {
 /* Takes one step if it can, and returns whether it did. Once the negotiation is over, the cursor is
  * done if the ranks used zero-copy, and otherwise still at its start. */
 bool host_negotiate(struct negotiation *negotiation, struct cursor *at,
-                    const struct host_ports *ports, const struct window *table,
+                    const struct host_ports *ports, const struct mapped_buffer *table,
                     struct fifo_header stamp, struct host_wait *wait);
 
 #endif

@@ -8,10 +8,10 @@ comm_result_t host_open_link(struct host_engine *engine, int peer, int channel, 
     link->peer = peer;
     link->channel = channel;
     link->size = wiring_link(engine->base.view.wiring, peer, channel, sending);
-    if (links_are_pumped(links, peer)) link->pump = links->network;
-    link->loans = links_loans(links, peer, channel, sending);
-    if (link->pump && sending && channel != HOST_TRANSFER_CHANNEL)
-        engine->pumped_senders[engine->pumped_sender_count++] = link;
+    if (links_are_proxied(links, peer)) link->network = links->network;
+    link->user_buffers = links_user_buffers(links, peer, channel, sending);
+    if (link->network && sending && channel != HOST_TRANSFER_CHANNEL)
+        engine->proxied_senders[engine->proxied_sender_count++] = link;
     return COMM_SUCCESS;
 }
 

@@ -47,8 +47,8 @@ struct host_engine {
                            [2];                 /* The last index is the direction. */
     struct host_ports all_ranks[HOST_CHANNELS]; /* The negotiation uses these links. */
     struct host_link stashes[HOST_CHANNELS];
-    struct host_link **pumped_senders; /* the links on which collectives send over a network */
-    int pumped_sender_count;
+    struct host_link **proxied_senders; /* the links on which collectives send over a network */
+    int proxied_sender_count;
     uint32_t traced;                   /* the number of trace records so far */
     uint64_t sequences[HOST_CHANNELS]; /* the number of collectives that each channel has started */
     char *scratch;                     /* room for one piece of scaled input */

@@ -10,22 +10,23 @@
 /* A shorter payload is copied in less time than its sender would wait for it to leave. */
 enum { LEAST_LENT_BYTES = 32 * 1024 };
 
-static struct loan *next_loan(const struct host_link *link) {
-    return &link->loans->slots[link->slot & (link->size.depth - 1)];
+static struct user_buffer *next_user_buffer(const struct host_link *link) {
+    return &link->user_buffers->slots[link->slot & (link->size.depth - 1)];
 }
 
 bool host_link_lend(struct host_link *link, const char *at, uint32_t bytes, bool sending) {
-    if (!link->loans || bytes < LEAST_LENT_BYTES || link->loans->asked > link->slot) return false;
-    *next_loan(link) = (struct loan){(char *)at, bytes};
+    if (!link->user_buffers || bytes < LEAST_LENT_BYTES || link->user_buffers->asked > link->slot)
+        return false;
+    *next_user_buffer(link) = (struct user_buffer){(char *)at, bytes};
     if (sending) link->lent = link->slot + 1;
     return true;
 }
 
 char *host_link_received(const struct host_link *link) {
-    if (!link->loans) return host_link_slot(link);
-    return loans_payload(link->loans, link->slot & (link->size.depth - 1),
-                         fifo_payload_bytes(fifo_load_header(link->end.control, link->slot)),
-                         host_link_slot(link));
+    if (!link->user_buffers) return host_link_slot(link);
+    return user_buffers_payload(link->user_buffers, link->slot & (link->size.depth - 1),
+                                fifo_payload_bytes(fifo_load_header(link->end.control, link->slot)),
+                                host_link_slot(link));
 }
 
 bool host_link_has_room(struct host_link *link, struct host_wait *wait, enum wait_kind kind) {
@@ -51,15 +52,15 @@ bool host_link_has_arrived(struct host_link *link, struct fifo_header stamp, str
     if (fifo_has_arrived(header, link->slot)) {
         if (fifo_matches(header, stamp)) return true;
         record_mismatch(wait->journal, link->peer, stamp, fifo_unseal(header));
-    } else if (link->pump) {
-        if (link->loans) link->loans->asked = link->slot + 1;
-        network_expect(link->pump, link->peer, link->channel);
+    } else if (link->network) {
+        if (link->user_buffers) link->user_buffers->asked = link->slot + 1;
+        network_expect(link->network, link->peer, link->channel);
     }
     wait->peers[kind] = link->peer;
     return false;
 }
 
-/* Looks at every link, so that each pumped one is asked for. */
+/* Looks at every link, so that each proxied one is asked for. */
 bool host_step_is_ready(const struct host_ports *ports, struct step step, struct fifo_header stamp,
                         struct host_wait *wait) {
     bool ready = true;
@@ -71,7 +72,7 @@ bool host_step_is_ready(const struct host_ports *ports, struct step step, struct
 }
 
 void host_link_publish(struct host_link *link, struct fifo_header stamp, uint32_t bytes) {
-    if (link->loans && link->lent <= link->slot) next_loan(link)->at = NULL;
+    if (link->user_buffers && link->lent <= link->slot) next_user_buffer(link)->at = NULL;
     fifo_store_header(link->end.control, link->slot, fifo_seal(stamp, link->slot, bytes));
     link->slot++;
     struct operation sent = signature_unpack(stamp.signature, 0, 0);
@@ -80,7 +81,7 @@ void host_link_publish(struct host_link *link, struct fifo_header stamp, uint32_
 }
 
 void host_link_release(struct host_link *link) {
-    if (link->loans) next_loan(link)->at = NULL;
+    if (link->user_buffers) next_user_buffer(link)->at = NULL;
     __atomic_store_n(link->end.credit, ++link->slot, __ATOMIC_RELEASE);
 }
 

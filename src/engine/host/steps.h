@@ -10,13 +10,13 @@ struct host_link {
     uint64_t slot, credit; /* the next slot, and at a sender the credit last seen */
     int peer, channel;
     struct fifo_size size;
-    struct network *pump; /* NULL for a mapped link */
+    struct network *network; /* NULL for a mapped link */
     /* The next two count slots, at a sender over a network. A call may not return before the first
      * has been delivered, since only small sends may be left to the network's own thread. The
      * second is how far that thread has been given the link. */
     uint64_t must_deliver, handed_over;
-    struct loans *loans; /* NULL unless its transport takes them */
-    uint64_t lent;       /* at a sender, the count of slots up to the last that is a loan */
+    struct user_buffers *user_buffers; /* NULL unless its transport takes them */
+    uint64_t lent; /* at a sender, the count of slots up to the last that is a loan */
 };
 
 /* The peers that an operation is waiting for. */
@@ -43,7 +43,7 @@ bool host_link_lend(struct host_link *link, const char *at, uint32_t bytes, bool
 char *host_link_received(const struct host_link *link);
 
 /* Whether a sender's loans are all over, so that their memory may change. */
-static inline bool host_link_has_no_loans(const struct host_link *link) {
+static inline bool host_link_has_released_user_buffers(const struct host_link *link) {
     return !link->lent || __atomic_load_n(link->end.credit, __ATOMIC_ACQUIRE) >= link->lent;
 }
 

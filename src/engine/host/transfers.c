@@ -21,7 +21,7 @@ static bool move_piece(struct host_engine *engine, const struct transfer *transf
             (engine->transfers.has_dependencies || !host_link_lend(link, piece, bytes, true)))
             memcpy(host_link_slot(link), piece, bytes);
         host_link_publish(link, stamp, bytes);
-        if (link->pump) network_offer(link->pump, link->peer, link->channel);
+        if (link->network) network_offer(link->network, link->peer, link->channel);
     } else {
         char *piece = bytes ? transfer->output + progress->start : NULL;
         host_link_lend(link, piece, bytes, false);

@@ -46,7 +46,7 @@ struct backend_ops {
                             unsigned attempt);
 
     /* Makes a link use `buffers`, which outlive it, in place of its slots' payloads. */
-    void (*set_user_buffers)(void *link, const struct loans *buffers);
+    void (*set_user_buffers)(void *link, const struct user_buffers *buffers);
 
     /* Whether a receiving end has a part of its next slot. A transport has this if it finishes a
      * slot long before that has left the host, so that only the receiver can time the link. */

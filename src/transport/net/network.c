@@ -169,7 +169,7 @@ bool network_takes_user_buffers(const struct network *network) {
     return !network->proxy && network->scheduler.context.backend.ops->set_user_buffers;
 }
 
-void network_end_loans(struct network *network) {
+void network_release_user_buffers(struct network *network) {
     for (struct proxy_connection *connection = network->scheduler.connections; connection;
          connection = connection->next)
         proxy_connection_release_user_buffers(connection);

@@ -45,7 +45,7 @@ bool network_prefers_labels(const struct network *network);
 bool network_takes_user_buffers(const struct network *network);
 
 /* After a failure, this returns once no thread is using the caller's memory, and none will. */
-void network_end_loans(struct network *network);
+void network_release_user_buffers(struct network *network);
 
 /* Connects links, passes the one slot that each sending end holds, and closes them again. An error
  * is not the communicator's. */

@@ -3,7 +3,7 @@
 #include "base/log.h"
 #include "base/nccl_variables.h"
 #include "base/system.h"
-#include "transport/net/nccl_search.h"
+#include "transport/net/nccl_plugin/search.h"
 
 enum request_source requests_network_source(void) {
     return *nccl_variable("NCCL_NET") ? REQUEST_FROM_VARIABLE : REQUEST_FROM_CONFIG;

@@ -5,7 +5,7 @@
 #include "base/fifo.h"
 #include "control/bootstrap.h"
 #include "topology/plan.h"
-#include "transport/net/loans.h"
+#include "transport/net/user_buffers.h"
 
 struct gpu;
 
@@ -34,7 +34,7 @@ struct network_link {
     struct fifo_size size;
     bool payload_on_gpu; /* The payload is GPU memory, with or without a dma-buf. */
     /* The engine may name its caller's memory here, in place of the slots. It may be NULL. */
-    struct loans *loans;
+    struct user_buffers *user_buffers;
     bool labelled; /* Both ends keep each slot's header in its payload; see fifo_stride. */
     bool on_spare; /* A test transfer takes the first NIC that a broken link would move to. */
 };

@@ -2,7 +2,7 @@
 
 #include "support/fault.h"
 #include "support/rig.h"
-#include "transport/net/nccl_search.h"
+#include "transport/net/nccl_plugin/search.h"
 #include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>

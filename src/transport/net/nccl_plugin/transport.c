@@ -5,7 +5,7 @@
 #include "control/socket/socket.h"
 #include "transport/net/nccl_plugin/close_watcher.h"
 #include "transport/net/nccl_plugin/link.h"
-#include "transport/net/nccl_search.h"
+#include "transport/net/nccl_plugin/search.h"
 #include <poll.h>
 #include <sched.h>
 #include <string.h>

@@ -69,7 +69,8 @@ static comm_result_t create_link(struct proxy_connection *connection, int socket
     COMM_TRY(
         backend->table->create(&created, backend->context, &connection->ring, connection->address));
     connection->transport_link = created;
-    if (connection->link.loans) backend->ops->set_user_buffers(created, connection->link.loans);
+    if (connection->link.user_buffers)
+        backend->ops->set_user_buffers(created, connection->link.user_buffers);
     return COMM_SUCCESS;
 }
 
@@ -199,8 +200,9 @@ static comm_result_t publish(struct proxy_connection *connection, uint64_t numbe
 
 static comm_result_t receive_slots(struct proxy_connection *connection, bool *moved) {
     uint64_t done = connection->done;
-    connection->offered = connection->link.loans ? connection->link.loans->asked
-                                                 : load_credit(connection) + connection->ring.depth;
+    connection->offered = connection->link.user_buffers
+                              ? connection->link.user_buffers->asked
+                              : load_credit(connection) + connection->ring.depth;
     if (done == connection->offered) return COMM_SUCCESS;
     connection->wants_data = false; /* Clearing it first misses no later arrival. */
     if (connection->meter &&
@@ -247,7 +249,7 @@ bool proxy_connection_retire_if_failed(struct proxy_connection *connection) {
 }
 
 void proxy_connection_release_user_buffers(struct proxy_connection *connection) {
-    if (!connection->link.loans) return;
+    if (!connection->link.user_buffers) return;
     proxy_connection_lock(connection);
     proxy_connection_fail(connection, failure_result(connection->context->owner.failure));
     proxy_connection_unlock(connection);

@@ -36,8 +36,8 @@ enum {
 
 struct tcp_link {
     const comm_transport_ring_t *ring;
-    const struct loans *loans; /* It is NULL if all payloads are in the ring. */
-    uint64_t slot;             /* The next byte to write or read belongs to this slot. */
+    const struct user_buffers *user_buffers; /* It is NULL if all payloads are in the ring. */
+    uint64_t slot; /* The next byte to write or read belongs to this slot. */
     size_t offset; /* That byte is this far into the slot's descriptor and payload together. */
     bool ended;    /* The sender has closed the socket in order. */
     bool halted;   /* Failover has taken the socket away. */
@@ -61,8 +61,8 @@ static struct iovec piece_at(const struct tcp_link *link, uint64_t slot, size_t 
     size_t index = slot % ring->depth;
     if (offset < DESCRIPTOR_BYTES)
         return (struct iovec){(char *)&ring->slots[index] + offset, DESCRIPTOR_BYTES - offset};
-    char *payload = loans_payload(link->loans, index, ring->slots[index].bytes,
-                                  ring->payload + index * ring->slot_bytes);
+    char *payload = user_buffers_payload(link->user_buffers, index, ring->slots[index].bytes,
+                                         ring->payload + index * ring->slot_bytes);
     return (struct iovec){payload + (offset - DESCRIPTOR_BYTES), wire_bytes(ring, slot) - offset};
 }
 
@@ -222,8 +222,8 @@ bool tcp_link_has_partial_slot(const void *link) {
     return ((const struct tcp_link *)link)->offset > 0;
 }
 
-void tcp_link_set_user_buffers(void *link, const struct loans *buffers) {
-    ((struct tcp_link *)link)->loans = buffers;
+void tcp_link_set_user_buffers(void *link, const struct user_buffers *buffers) {
+    ((struct tcp_link *)link)->user_buffers = buffers;
 }
 
 const comm_transport_t tcp_transport = {

@@ -15,13 +15,13 @@ static comm_result_t open_backend(struct backend *backend) {
 /* Ports can be active and lead nowhere, as those for the NVSwitches do where Linux hides that. */
 static comm_result_t test_fabric(struct backend *backend, int *objector) {
     struct verbs_instance *instance = backend->context;
-    return verbs_rails_probe(&instance->rails, &instance->choice, backend->owner, objector);
+    return verbs_rails_probe(&instance->rails, &instance->port_list, backend->owner, objector);
 }
 
 static const struct verbs_candidate *find_port(const struct backend *backend, const char *device,
                                                int channel) {
     const struct verbs_instance *instance = backend->context;
-    return verbs_choice_pick(&instance->choice, device, channel);
+    return verbs_port_list_pick(&instance->port_list, device, channel);
 }
 
 /* All usable ports have one link layer, so any of them can answer. */
@@ -44,7 +44,7 @@ static const char *pick_device(const struct backend *backend, const struct netwo
     if (attempt == 0) return usual;
 
     const struct verbs_candidate *ports[VERBS_MAX_PORTS];
-    int count = verbs_choice_list_with_spares(&instance->choice, usual, link->channel, ports);
+    int count = verbs_port_list_with_spares(&instance->port_list, usual, link->channel, ports);
     /* Where rails are isolated, an end that skipped a port by itself would leave the other's rail.
      */
     bool may_skip = backend->nic_range == NICS_ANY && !instance->rails.usable;

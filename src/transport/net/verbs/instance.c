@@ -39,28 +39,28 @@ static bool takes_gpu_pointer(void) {
 static comm_result_t check_ports(const struct verbs_instance *instance, unsigned *traits,
                                  size_t ring_bytes) {
     static atomic_bool has_warned;
-    const struct verbs_choice *choice = &instance->choice;
-    COMM_TRY(try_memlock(&verbs_choice_pick(choice, NULL, 0)->port, ring_bytes));
+    const struct verbs_port_list *port_list = &instance->port_list;
+    COMM_TRY(try_memlock(&verbs_port_list_pick(port_list, NULL, 0)->port, ring_bytes));
     *traits = COMM_TRANSPORT_DMA_BUF | (takes_gpu_pointer() ? COMM_TRANSPORT_GPU_POINTER : 0);
-    for (int i = 0; i < choice->count; i++) {
-        const struct verbs_port *port = &choice->candidates[i].port;
-        if (choice->candidates[i].state != VERBS_USABLE) continue;
+    for (int i = 0; i < port_list->count; i++) {
+        const struct verbs_port *port = &port_list->candidates[i].port;
+        if (port_list->candidates[i].state != VERBS_USABLE) continue;
         if (!takes_dma_buf(port->device)) *traits &= ~COMM_TRANSPORT_DMA_BUF;
         log_info(instance->rank, "verbs: %s port %d is usable: %s, GID %d, MTU %d, %d Gb/s",
                  port->device->name, port->number, port->endpoint.is_roce ? "RoCE" : "InfiniBand",
                  port->gid_index, 128 << port->endpoint.mtu, port->gigabits_s);
     }
-    if (choice->refused_gigabits_s > choice->fastest_gigabits_s &&
+    if (port_list->refused_gigabits_s > port_list->fastest_gigabits_s &&
         !atomic_exchange(&has_warned, true))
         log_warn(instance->rank, "verbs uses ports of %d Gb/s and not of %d Gb/s, because %s",
-                 choice->fastest_gigabits_s, choice->refused_gigabits_s, choice->refusal);
+                 port_list->fastest_gigabits_s, port_list->refused_gigabits_s, port_list->refusal);
     return COMM_SUCCESS;
 }
 
 void verbs_instance_close(void *opaque) {
     struct verbs_instance *instance = opaque;
     verbs_rails_free(&instance->rails);
-    verbs_choice_close(&instance->choice);
+    verbs_port_list_close(&instance->port_list);
     free(instance);
 }
 
@@ -70,7 +70,7 @@ comm_result_t verbs_instance_open(void **opened, unsigned *traits, const struct 
     COMM_TRY(SYSTEM_ALLOCATE(instance, 1));
     instance->rank = rank;
     if (verbs_is_absent()) *traits = COMM_TRANSPORT_ABSENT;
-    comm_result_t result = verbs_choice_open(&instance->choice, settings);
+    comm_result_t result = verbs_port_list_open(&instance->port_list, settings);
     if (result == COMM_SUCCESS) result = check_ports(instance, traits, ring_bytes);
     if (result == COMM_SUCCESS)
         *opened = instance;

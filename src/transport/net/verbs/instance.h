@@ -2,11 +2,11 @@
 #ifndef COMM_TRANSPORT_NET_VERBS_INSTANCE_H
 #define COMM_TRANSPORT_NET_VERBS_INSTANCE_H
 
+#include "transport/net/verbs/port_list.h"
 #include "transport/net/verbs/rails.h"
-#include "transport/net/verbs_choice.h"
 
 struct verbs_instance {
-    struct verbs_choice choice;
+    struct verbs_port_list port_list;
     struct verbs_rails rails;
     int rank;
     atomic_int pair_count;        /* This counts the queue pairs of all its links. */

@@ -121,12 +121,13 @@ static comm_result_t create_end(struct end *end) {
 }
 
 /* An end that cannot be made says nothing of the fabric, and is left out. */
-static void create_ends(struct probe *probe, const struct verbs_choice *choice) {
+static void create_ends(struct probe *probe, const struct verbs_port_list *port_list) {
     int rank = probe->owner->rank, host = probe->owner->plan->host_of[rank];
     struct offer *offer = offer_of(probe, rank);
     offer->knows_isolated = process_knows_isolated;
     for (int rail = 0; rail < probe->rails->count; rail++) {
-        const struct verbs_candidate *found = verbs_choice_find(choice, probe->rails->names[rail]);
+        const struct verbs_candidate *found =
+            verbs_port_list_find(port_list, probe->rails->names[rail]);
         if (!found || found->state != VERBS_USABLE) continue;
         offer->rails |= 1U << rail;
         const struct server *server = server_at(probe, host, rail);
@@ -248,10 +249,11 @@ static comm_result_t decide(const struct probe *probe, int *objector) {
     return COMM_SUCCESS;
 }
 
-static comm_result_t run(struct probe *probe, const struct verbs_choice *choice, int *objector) {
+static comm_result_t run(struct probe *probe, const struct verbs_port_list *port_list,
+                         int *objector) {
     struct bootstrap *peers = probe->owner->peers;
     COMM_TRY(assign_rails(probe));
-    create_ends(probe, choice);
+    create_ends(probe, port_list);
     COMM_TRY(bootstrap_all_gather(peers, probe->offers, probe->offer_bytes));
     for (int rank = 0; rank < probe->owner->plan->nranks; rank++)
         probe->is_known_isolated |= offer_of(probe, rank)->knows_isolated;
@@ -263,13 +265,13 @@ static comm_result_t run(struct probe *probe, const struct verbs_choice *choice,
     return decide(probe, objector);
 }
 
-comm_result_t verbs_rails_probe(struct verbs_rails *rails, const struct verbs_choice *choice,
+comm_result_t verbs_rails_probe(struct verbs_rails *rails, const struct verbs_port_list *port_list,
                                 const struct network_owner *owner, int *objector) {
     *objector = NO_RANK;
     if (owner->plan->host_count > 1) list_rails(rails, owner->plan);
     if (rails->count == 0) return COMM_SUCCESS;
     struct probe probe = {.rails = rails, .owner = owner};
-    comm_result_t result = run(&probe, choice, objector);
+    comm_result_t result = run(&probe, port_list, objector);
     for (struct end *end = probe.ends; end < probe.ends + probe.end_count; end++) {
         verbs_pair_destroy(&end->pair);
         if (end->completions) verbs.destroy_cq(end->completions);

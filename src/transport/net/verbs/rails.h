@@ -5,7 +5,7 @@
 #define COMM_TRANSPORT_NET_VERBS_RAILS_H
 
 #include "transport/net/types.h"
-#include "transport/net/verbs_choice.h"
+#include "transport/net/verbs/port_list.h"
 
 enum { VERBS_MAX_RAILS = 32 };
 
@@ -20,7 +20,7 @@ struct verbs_rails {
 
 /* Called by every rank. If no packet passed at all, `*objector` is a rank whose own were lost, and
  * the pending message says how; else it is NO_RANK. */
-comm_result_t verbs_rails_probe(struct verbs_rails *rails, const struct verbs_choice *choice,
+comm_result_t verbs_rails_probe(struct verbs_rails *rails, const struct verbs_port_list *port_list,
                                 const struct network_owner *owner, int *objector);
 void verbs_rails_free(struct verbs_rails *rails);
 

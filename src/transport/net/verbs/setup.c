@@ -52,7 +52,7 @@ static void verbs_destroy(void *opaque) {
 static const struct verbs_candidate *pick_port(struct verbs_instance *instance,
                                                const comm_transport_ring_t *ring) {
     const struct verbs_candidate *picked =
-        verbs_choice_pick(&instance->choice, ring->device, ring->channel);
+        verbs_port_list_pick(&instance->port_list, ring->device, ring->channel);
     if (ring->device && strcmp(ring->device, picked->name) != 0 &&
         !atomic_exchange(&instance->warned_of_device, true))
         log_warn(instance->rank, "the plan has %s, which verbs cannot use, so %s takes its place",

@@ -1,6 +1,6 @@
 /* Selects the RDMA ports of this machine that carry links, for the plan and for verbs alike. */
-#ifndef COMM_TRANSPORT_NET_VERBS_CHOICE_H
-#define COMM_TRANSPORT_NET_VERBS_CHOICE_H
+#ifndef COMM_TRANSPORT_NET_VERBS_PORT_LIST_H
+#define COMM_TRANSPORT_NET_VERBS_PORT_LIST_H
 
 #include "topology/facts.h"
 #include "transport/net/verbs/port.h"
@@ -18,7 +18,7 @@ struct verbs_candidate {
 };
 
 /* It holds the devices of all candidates open, so that the next communicator need not open any. */
-struct verbs_choice {
+struct verbs_port_list {
     int count, fastest_gigabits_s;
     struct verbs_candidate candidates[VERBS_MAX_PORTS]; /* They are sorted by name. */
 
@@ -29,28 +29,29 @@ struct verbs_choice {
 
 static inline bool verbs_is_absent(void) { return !verbs_device_sysfs_has("class/infiniband/*"); }
 
-/* With no usable port it fails, and names the cause. `choice` starts zeroed, and is closed even
+/* With no usable port it fails, and names the cause. `port_list` starts zeroed, and is closed even
  * then. */
-comm_result_t verbs_choice_open(struct verbs_choice *choice, const struct settings *settings);
-void verbs_choice_close(struct verbs_choice *choice);
+comm_result_t verbs_port_list_open(struct verbs_port_list *port_list,
+                                   const struct settings *settings);
+void verbs_port_list_close(struct verbs_port_list *port_list);
 
-/* Lists ports for the planner, valid while `choice` is open. A GPU may prefer a near port to one
+/* Lists ports for the planner, valid while `port_list` is open. A GPU may prefer a near port to one
  * that is up to twice as fast. */
-int verbs_choice_offer(const struct verbs_choice *choice, bool for_gpu,
-                       struct offered_nic nics[FACTS_MAX_OFFERED_NICS]);
+int verbs_port_list_offer(const struct verbs_port_list *port_list, bool for_gpu,
+                          struct offered_nic nics[FACTS_MAX_OFFERED_NICS]);
 
 /* Gives NULL if no port of that name is or may become usable. */
-const struct verbs_candidate *verbs_choice_find(const struct verbs_choice *choice,
-                                                const char *name);
+const struct verbs_candidate *verbs_port_list_find(const struct verbs_port_list *port_list,
+                                                   const char *name);
 
 /* Gives the port of that name. For NULL, or a name that is not found, the channels take the fastest
  * ports in turn.
  */
-const struct verbs_candidate *verbs_choice_pick(const struct verbs_choice *choice, const char *name,
-                                                int channel);
+const struct verbs_candidate *verbs_port_list_pick(const struct verbs_port_list *port_list,
+                                                   const char *name, int channel);
 
 /* Lists that port and then its spares, in an order that is the same on hosts that are alike. */
-int verbs_choice_list_with_spares(const struct verbs_choice *choice, const char *name, int channel,
-                                  const struct verbs_candidate *ports[VERBS_MAX_PORTS]);
+int verbs_port_list_with_spares(const struct verbs_port_list *port_list, const char *name,
+                                int channel, const struct verbs_candidate *ports[VERBS_MAX_PORTS]);
 
 #endif

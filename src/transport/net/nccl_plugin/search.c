@@ -1,4 +1,4 @@
-#include "transport/net/nccl_search.h"
+#include "transport/net/nccl_plugin/search.h"
 
 #include "base/log.h"
 #include "base/system.h"

@@ -1,6 +1,6 @@
 /* Finds the network plug-in that NCCL would use, by NCCL_NET_PLUGIN and the network's name. */
-#ifndef COMM_TRANSPORT_NET_NCCL_SEARCH_H
-#define COMM_TRANSPORT_NET_NCCL_SEARCH_H
+#ifndef COMM_TRANSPORT_NET_NCCL_PLUGIN_SEARCH_H
+#define COMM_TRANSPORT_NET_NCCL_PLUGIN_SEARCH_H
 
 #include "device/gpu.h"
 #include "transport/net/nccl_plugin/plugin.h"
