@@ -57,3 +57,8 @@ $(BUILD)/tests/libnvtx-spy.so: $(call objects_of,tests/communicator/nvtx_spy.c)
 	$(call say,LINK)
 	$(Q)$(LINK) -shared $< -o $@
 endif
+
+# The library embeds every file in kernels/. The folder changes when a file is added or removed.
+$(KERNEL_EMBEDDER): kernels/.
+$(KERNEL_EMBEDDER) $(BUILD)/lint/src/device/kernels.c.tidy: private PROJECT_CPPFLAGS += \
+	'-DFOR_EACH_KERNEL_FILE(X)=$(patsubst kernels/%.cu,X(%),$(sort $(KERNEL_SOURCES)))'

@@ -33,8 +33,3 @@ docs/topology.svg: $(TOPO_TOOL) $(TEST_MACHINES)/cube_mesh.xml
 .PHONY: hardware-check
 hardware-check: all
 	$(Q)BUILD=$(BUILD) scripts/hardware-check
-
-# The library embeds every file in kernels/. The folder changes when a file is added or removed.
-$(KERNEL_EMBEDDER): kernels/.
-$(KERNEL_EMBEDDER) $(BUILD)/lint/src/device/kernels.c.tidy: private PROJECT_CPPFLAGS += \
-	'-DFOR_EACH_KERNEL_FILE(X)=$(patsubst kernels/%.cu,X(%),$(sort $(KERNEL_SOURCES)))'

@@ -17,13 +17,13 @@ struct prediction introspect_predict(comm_t handle, const struct call *call, boo
         directory_find(handle, &comm) != COMM_SUCCESS)
         return (struct prediction){0};
     struct work work = {.kind = kinds[call->collective], .total_bytes = workload_bytes(call)};
-    choices_cut(&comm->current.wiring->choices, &work);
+    choices_partition(&comm->current.link_plan->choices, &work);
     if (registered && work_may_offer(&work)) return (struct prediction){.algorithm = "zero-copy"};
     const struct algorithm *row = &algorithms[work.algorithm];
     struct plan plan = *comm->current.plan;
     plan.rdma_hop_us = (float)hop_us;
     return (struct prediction){row->name, work.latency ? "latency" : "bandwidth",
-                               hop_us ? cost_time_us(&plan, &work, row->demand) : 0};
+                               hop_us ? cost_time_us(&plan, &work) : 0};
 }
 
 comm_result_t introspect_detect_topology(comm_t handle) {

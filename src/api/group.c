@@ -220,8 +220,7 @@ static float estimate_us(struct task *tasks, int count) {
             cost_add_transfer(view->plan, view->rank, &task->transfer,
                               &transfers_us[task->transfer.sending]);
         else
-            collectives_us +=
-                cost_time_us(view->plan, &task->work, algorithms[task->work.algorithm].demand);
+            collectives_us += cost_time_us(view->plan, &task->work);
         longest_us = MAX(longest_us, collectives_us + MAX(transfers_us[0], transfers_us[1]));
     }
     return longest_us;

@@ -78,7 +78,7 @@ static comm_result_t submit_collective(const struct call *call) {
     work->signature = comm->settings.compares_bytes && !kind_reduces(kind)
                           ? signature_pack(work->chunk_bytes, kind, COMM_UINT8, op)
                           : signature_pack(call->count, kind, call->type, op);
-    wiring_lay_out(comm->current.wiring, work);
+    link_plan_prepare(comm->current.link_plan, work);
     if (op == COMM_AVG) operators_average(work, comm->nranks);
     return group_submit_task(&task);
 }
@@ -94,7 +94,7 @@ static comm_result_t submit_chunk(const struct call *call, bool sending, int pee
         .transfer = {.bytes = bytes, .peer = peer, .after = -1, .sending = sending}};
     if (bytes && sending) task.transfer.input = call->send + chunk * bytes;
     if (bytes && !sending) task.transfer.output = call->recv + chunk * bytes;
-    cut_transfer(&task.transfer, call->comm->current.plan, call->comm->rank);
+    partition_transfer(&task.transfer, call->comm->current.plan, call->comm->rank);
     return group_submit_task(&task);
 }
 

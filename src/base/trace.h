@@ -17,7 +17,7 @@ struct trace_subject {
     union {
         struct {
             uint16_t algorithm, latency;
-        } way;
+        } variant;
         struct {
             uint16_t sends, receives;
         } counts;

@@ -318,7 +318,6 @@ const struct algorithm algorithms[] = {
      .can_run = has_few_hosts, .is_candidate = differs_from_flat},
 
     {"chain", PATTERN("chain", chain), .family = "chain", .kinds = REDUCING, .kernel = "chain",
-     .rail_pattern = PATTERN_CHAIN,
      .route = ROUTE_RANK_ORDER, .stages = STAGES_IN_RANK_ORDER, .folds_in_rank_order = true,
      .can_run = has_peers, .is_candidate = never, .rdma_channels = INT_MAX, .tcp_channels = INT_MAX,
      .piece_limit = chain_piece_limit, .adjust_partition = chain_adjust_partition,

@@ -60,7 +60,7 @@ float choices_time_us(const struct choices *choices, enum kind kind, struct vari
                       uint64_t bytes) {
     if (!choices->allowed[kind][variant.algorithm][variant.latency]) return INFINITY;
     struct work work = partitioned(choices->plan, kind, variant, bytes);
-    return cost_time_us(choices->plan, &work, algorithms[variant.algorithm].demand);
+    return cost_time_us(choices->plan, &work);
 }
 
 static void choose(struct choices *choices, enum kind kind, int size_class) {
@@ -101,7 +101,7 @@ struct variant choices_variant(const struct choices *choices, enum kind kind, ui
     return choices->variants[kind][class_of(bytes)];
 }
 
-void choices_cut(const struct choices *choices, struct work *work) {
+void choices_partition(const struct choices *choices, struct work *work) {
     struct variant variant = choices_variant(choices, work->kind, work->total_bytes);
     partition_work(work, choices->plan, variant,
                    choices->channels[work->kind][variant.algorithm][variant.latency]);

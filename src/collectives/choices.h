@@ -4,7 +4,7 @@
 #define COMM_COLLECTIVES_CHOICES_H
 
 #include "collectives/cost.h"
-#include "collectives/cut.h"
+#include "collectives/partition.h"
 
 /* There are four classes of size to each doubling. The last also takes all larger sizes. */
 enum { SIZE_CLASSES = 4 * 34 };
@@ -32,7 +32,7 @@ float choices_time_us(const struct choices *choices, enum kind kind, struct vari
                       uint64_t bytes);
 
 /* Calls partition_work with the variant that was chosen for the work. */
-void choices_cut(const struct choices *choices, struct work *work);
+void choices_partition(const struct choices *choices, struct work *work);
 
 /* Logs the choices for all-reduce at the info level. */
 void choices_log(const struct choices *choices, int rank);

@@ -112,10 +112,9 @@ static void add_host_stages(const struct plan *plan, const struct work *work,
         fmaxf(price->bytes_us, host.bytes_us) + fminf(price->bytes_us, host.bytes_us) / pieces;
 }
 
-float cost_time_us(const struct plan *plan, const struct work *work,
-                   __typeof__(algorithms->demand) demand_of) {
+float cost_time_us(const struct plan *plan, const struct work *work) {
     struct cost_group group = group_of(plan, runs_along_rails(plan, work));
-    struct demand demand = demand_of(plan, &group, work);
+    struct demand demand = algorithm_of(work)->demand(plan, &group, work);
     struct price price = price_pattern(plan, work, demand);
     price.bytes_us *= 1 + demand.fill_share;
     if (runs_along_rails(plan, work) && plan->rail_count > 1)

@@ -7,8 +7,7 @@
 #include "collectives/transfer.h"
 
 /* `work` has been partitioned. */
-float cost_time_us(const struct plan *plan, const struct work *work,
-                   __typeof__(algorithms->demand) demand_of);
+float cost_time_us(const struct plan *plan, const struct work *work);
 
 /* Adds a send to the time of a group's other sends, or a receive to that of its other receives.
  * `*time_us` starts at zero. */

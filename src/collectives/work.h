@@ -30,36 +30,29 @@ struct work {
     uint16_t channels;
     uint16_t batch; /* With stages, a slot within the host takes this many pieces. */
     uint8_t kind, type;
-    uint8_t op;         /* sum, product, minimum or maximum */
-    uint8_t latency;    /* It uses the latency protocol, and not the bandwidth protocol. */
-    uint8_t negotiates; /* It begins with the negotiation of zero_copy.h. */
-    uint8_t gated;      /* A gate kernel runs before it; see plan.waiting_blocks. */
-    uint8_t algorithm;  /* the index of its row in the table of algorithms */
-    union {
-        uint8_t rail_pattern, pattern;
-    }; /* enum rail_pattern, for the hierarchical kernel */
-    union {
-        uint8_t stages, staged;
-    };                  /* enum stages */
-    uint8_t has_chunks; /* The array has a chunk for each member of the pattern's group. */
-    uint8_t root_local; /* With stages, this is the root's local index; see stages_local_index. */
-    uint8_t nics;       /* plan.most_nics */
-    uint8_t widening;   /* Above one, partial sums travel this many times wider than elements. */
-    uint8_t parameter;  /* Each pattern may give this a meaning of its own. */
-    uint8_t route;      /* enum route_kind */
+    uint8_t op;           /* sum, product, minimum or maximum */
+    uint8_t latency;      /* It uses the latency protocol, and not the bandwidth protocol. */
+    uint8_t negotiates;   /* It begins with the negotiation of zero_copy.h. */
+    uint8_t gated;        /* A gate kernel runs before it; see plan.waiting_blocks. */
+    uint8_t algorithm;    /* the index of its row in the table of algorithms */
+    uint8_t rail_pattern; /* enum rail_pattern, for the hierarchical kernel */
+    uint8_t stages;       /* enum stages */
+    uint8_t has_chunks;   /* The array has a chunk for each member of the pattern's group. */
+    uint8_t root_local;   /* With stages, this is the root's local index; see stages_local_index. */
+    uint8_t nics;         /* plan.most_nics */
+    uint8_t widening;     /* Above one, partial sums travel this many times wider than elements. */
+    uint8_t parameter;    /* Each pattern may give this a meaning of its own. */
+    uint8_t route;        /* enum route_kind */
     uint8_t has_two_directions : 1; /* Each channel runs two series of steps side by side. */
     uint8_t has_stash : 1;          /* See stages.h. */
 
-    uint8_t toward_root[2]; /* For each tree, the bit of the port that leads to `root`, or zero. */
-    uint8_t tries_shortcut; /* It may begin with the handshake of zero_copy.h. */
-    uint8_t scaling;        /* Unless SCALE_NONE, the input is multiplied by `scale` when read. */
-    uint64_t scale;         /* the bits of an accumulator, or the address of an element */
+    uint8_t toward_root[2];  /* For each tree, the bit of the port that leads to `root`, or zero. */
+    uint8_t tries_handshake; /* It may begin with the handshake of zero_copy.h. */
+    uint8_t scaling;         /* Unless SCALE_NONE, the input is multiplied by `scale` when read. */
+    uint64_t scale;          /* the bits of an accumulator, or the address of an element */
     const char *input;
     char *output;
 };
-
-enum { PATTERN_CHAIN = 100 };
-PORTABLE bool pattern_is_direct(int pattern) { return pattern == 4; }
 
 PORTABLE int work_directions(const struct work *work) { return work->has_two_directions ? 2 : 1; }
 

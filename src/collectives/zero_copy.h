@@ -41,7 +41,7 @@ struct __attribute__((aligned(16))) offer {
 };
 
 PORTABLE bool work_may_offer(const struct work *work) {
-    return work->negotiates || work->tries_shortcut;
+    return work->negotiates || work->tries_handshake;
 }
 
 /* The index of a mapping in a table that has MAX_MAPPED_BUFFERS entries for each rank. */

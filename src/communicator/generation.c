@@ -110,9 +110,9 @@ static uint64_t count_peer_access(const struct plan *plan) {
 }
 
 static void forget_plan(struct generation *generation) {
-    wiring_destroy(generation->wiring);
+    link_plan_destroy(generation->link_plan);
     plan_destroy(generation->plan);
-    generation->wiring = NULL;
+    generation->link_plan = NULL;
     generation->plan = NULL;
 }
 
@@ -124,10 +124,10 @@ static comm_result_t plan_and_prove(struct generation *generation,
         COMM_TRY(
             plan_create(&generation->plan, generation->facts, owner->view.nranks, owner->settings));
         const struct plan *plan = generation->plan;
-        COMM_TRY(wiring_create(&generation->wiring, plan, owner->settings, owner->view.rank));
-        generation->links.me = (struct member){owner->peers,        plan,
-                                               generation->wiring,  owner->gpu,
-                                               owner->view.kernels, owner->view.rank};
+        COMM_TRY(link_plan_create(&generation->link_plan, plan, owner->settings, owner->view.rank));
+        generation->links.me = (struct member){owner->peers,          plan,
+                                               generation->link_plan, owner->gpu,
+                                               owner->view.kernels,   owner->view.rank};
         if (!generation->plan->on_gpu || generation->plan->largest_host == 1) return COMM_SUCCESS;
         uint64_t promised = count_peer_access(plan);
         uint64_t proven = generation->facts[owner->view.rank].peer_access;
@@ -144,7 +144,7 @@ static comm_result_t start_engine(struct generation *generation, struct rank_vie
     COMM_TRY(buffer_mappings_create(&generation->mappings, &generation->links, view.stream,
                                     view.failure));
     view.plan = generation->plan;
-    view.wiring = generation->wiring;
+    view.link_plan = generation->link_plan;
     view.links = &generation->links;
     view.mappings = generation->mappings;
     return engine_create(&generation->engine, &view);

@@ -9,7 +9,7 @@
 struct generation {
     struct rank_facts *facts;
     struct plan *plan;
-    struct wiring *wiring;
+    struct link_plan *link_plan;
     struct links links;
     struct buffer_mappings *mappings;
     struct engine *engine;

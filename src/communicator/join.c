@@ -70,7 +70,7 @@ static void log_outcome(const struct comm *comm) {
              comm->current.facts[comm->rank].bus_id);
     plan_log(comm->current.plan, comm->rank);
     if (comm->rank == 0 && comm->nranks > 1)
-        choices_log(&comm->current.wiring->choices, comm->rank);
+        choices_log(&comm->current.link_plan->choices, comm->rank);
 }
 
 static comm_result_t connect_ranks(comm_t comm, struct entrance *entrance,

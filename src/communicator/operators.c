@@ -1,4 +1,5 @@
 #include "communicator/operators.h"
+#include "collectives/algorithms.h"
 
 #include "engine/host/reduce.h"
 
@@ -48,13 +49,12 @@ comm_result_t operators_apply(const struct operators *operators, comm_op_t op, s
 void operators_average(struct work *work, int nranks) {
     bool short_range = work->type == COMM_FLOAT16 || work->type == COMM_FLOAT8_E4M3 ||
                        work->type == COMM_FLOAT8_E5M2;
-    if (!short_range || work->pattern == PATTERN_CHAIN ||
-        (pattern_is_direct(work->pattern) && !work->staged)) {
+    if (!short_range || algorithm_of(work)->folds_in_rank_order) {
         work->divisor = nranks;
         return;
     }
     float share = 1.0F / (float)nranks;
-    work->negotiates = work->tries_shortcut = false;
+    work->negotiates = work->tries_handshake = false;
     work->scaling = SCALE_BY_VALUE;
     work->scale = host_widen(&share, COMM_FLOAT32);
 }

@@ -75,8 +75,8 @@ static void begin_collective(struct tracer *tracer, const struct trace_record *r
             {"number", .number = call.sequence},
             {"bytes", .number = call.count * chunks * type_bytes(call.type)},
             {"type", .text = type_name(call.type)},
-            {"algorithm", .text = algorithms[subject->way.algorithm].name},
-            {"protocol", .text = subject->way.latency ? "latency" : "bandwidth"},
+            {"algorithm", .text = algorithms[subject->variant.algorithm].name},
+            {"protocol", .text = subject->variant.latency ? "latency" : "bandwidth"},
             {has_root ? "root" : NULL, .number = call.root},
             {0}});
 }

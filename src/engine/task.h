@@ -42,7 +42,7 @@ static inline void task_count_calls(const struct task_list *list) {
 
 static inline struct trace_subject task_trace_collective(const struct work *work) {
     return (struct trace_subject){work->signature, work->root,
-                                  .way = {work->algorithm, work->latency}};
+                                  .variant = {work->algorithm, work->latency}};
 }
 
 static inline struct trace_subject task_trace_transfers(const struct task_list *list) {

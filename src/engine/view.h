@@ -11,7 +11,7 @@ struct rank_view {
     int rank, nranks;
     uint64_t identity; /* of the communicator: random, and the same on all ranks */
     const struct plan *plan;
-    const struct wiring *wiring;
+    const struct link_plan *link_plan;
     struct links *links;
     struct buffer_mappings *mappings;
     struct journal *journal;

@@ -1,7 +1,7 @@
 #include "transport/buffer_mappings.h"
 #include "base/log.h"
 #include "base/system.h"
-#include "collectives/cut.h"
+#include "collectives/partition.h"
 
 /* A rank's list of its registered buffers, which the other ranks of its host read. */
 struct directory {
@@ -68,7 +68,7 @@ static size_t table_bytes(const struct buffer_mappings *mappings) {
 
 comm_result_t buffer_mappings_create(struct buffer_mappings **mappings, const struct links *links,
                                      comm_stream_t stream, const struct failure *failure) {
-    if (!cut_allows_zero_copy(links->me.plan)) return COMM_SUCCESS;
+    if (!partition_allows_zero_copy(links->me.plan)) return COMM_SUCCESS;
     COMM_TRY(SYSTEM_ALLOCATE(*mappings, 1));
     pthread_mutex_init(&(*mappings)->lock, NULL);
     (*mappings)->links = links;
@@ -264,7 +264,7 @@ static bool locate(struct buffer_mappings *mappings, const char *pointer, size_t
 }
 
 void buffer_mappings_decide(struct buffer_mappings *mappings, struct work *work) {
-    work->tries_shortcut &= mappings->own_end > 0;
+    work->tries_handshake &= mappings->own_end > 0;
     if (!work->negotiates) return;
     _Atomic uint64_t *shared = &directory_of(mappings, 0)->skipped_works;
     uint64_t skipped = *shared, number = ++mappings->works;

@@ -32,8 +32,8 @@ comm_result_t buffer_mappings_deregister(struct buffer_mappings *mappings,
 
 /* Decides whether `work` negotiates zero-copy, with the same answer on all ranks. Call it in order
  * for each work that may offer. None negotiates until some rank has registered a buffer, since
- * negotiating makes every rank wait for all. None tries the shortcut until this rank has registered
- * one. */
+ * negotiating makes every rank wait for all. None tries the handshake until this rank has
+ * registered one. */
 void buffer_mappings_decide(struct buffer_mappings *mappings, struct work *work);
 
 /* Maps and unmaps what the other ranks have published and withdrawn. That may wait for the device,

@@ -9,11 +9,11 @@ static size_t count_proxied_bytes(const struct links *links) {
     const struct member *me = &links->me;
     size_t bytes = 0;
     for (int peer = 0; peer < me->plan->nranks; peer++)
-        for (int end = 0; me->wiring->sizes[peer] && links_are_proxied(links, peer) &&
+        for (int end = 0; me->link_plan->sizes[peer] && links_are_proxied(links, peer) &&
                           end < 2 * me->plan->channels;
              end++)
-            bytes +=
-                staging_bytes(&links->staging, wiring_link(me->wiring, peer, end / 2, end % 2));
+            bytes += staging_bytes(&links->staging,
+                                   link_plan_size(me->link_plan, peer, end / 2, end % 2));
     return bytes;
 }
 
@@ -43,7 +43,7 @@ static comm_result_t add_proxied(struct links *links, int peer, int channel, boo
         (struct network_link){.peer = peer,
                               .channel = channel,
                               .sending = sending,
-                              .size = wiring_link(links->me.wiring, peer, channel, sending)});
+                              .size = link_plan_size(links->me.link_plan, peer, channel, sending)});
     if (result == COMM_SUCCESS) result = network_add_link(links->network, &added->link);
     if (result != COMM_SUCCESS) {
         staging_free_links(&links->staging, &added);

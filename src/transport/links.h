@@ -1,4 +1,4 @@
-/* All of a rank's links, whatever carries them. Its wiring says which there are. Those within a
+/* All of a rank's links, whatever carries them. Its link plan says which there are. Those within a
  * host exist from the start, and those to other hosts once asked for. */
 #ifndef COMM_TRANSPORT_LINKS_H
 #define COMM_TRANSPORT_LINKS_H

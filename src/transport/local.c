@@ -44,7 +44,7 @@ static struct inbox_place find_place(const struct member *me, int peer, bool sen
     struct inbox_place place = {0, 0};
     size_t controls_bytes = 0;
     for (int i = 0; i < channel_count(me->plan); i++) {
-        struct fifo_size size = wiring_link(me->wiring, peer, i, sending);
+        struct fifo_size size = link_plan_size(me->link_plan, peer, i, sending);
         controls_bytes += sizeof(struct fifo_control) + (size_t)size.depth * 2 * size.line_bytes;
         if (i >= channel) continue;
         place.control = controls_bytes;

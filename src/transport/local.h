@@ -4,7 +4,7 @@
 #define COMM_TRANSPORT_LOCAL_H
 
 #include "base/fifo.h"
-#include "collectives/wiring.h"
+#include "collectives/link_plan.h"
 #include "control/bootstrap.h"
 #include "device/gpu.h"
 #include "device/kernels.h"
@@ -14,7 +14,7 @@
 struct member {
     struct bootstrap *peers;
     const struct plan *plan;
-    const struct wiring *wiring;
+    const struct link_plan *link_plan;
     const struct gpu *gpu;
     const struct kernels *kernels;
     int rank;

@@ -1,7 +1,7 @@
 /* Sends, receives, the collectives made of them, groups and created operators, over each kind of
  * link. Runs on both engines. */
 #include "base/types.h"
-#include "collectives/cut.h"
+#include "collectives/partition.h"
 #include "support/batch.h"
 #include "support/device.h"
 #include "support/job.h"
@@ -235,7 +235,7 @@ static void groups_and_transfers_work(struct rank *rank) {
 }
 
 static void narrow_the_links(int rank, const void *argument) {
-    cut_transfer_limits = (struct transfer_limits){128 * 1024, 30000};
+    partition_transfer_limits = (struct transfer_limits){128 * 1024, 30000};
 }
 
 static void one_thread_exchanges_for_all_ranks(struct rank *rank) {

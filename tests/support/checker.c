@@ -309,11 +309,11 @@ static struct link *find_link(const struct member *sender, int peer, int channel
     return NULL;
 }
 
-static struct pipeline *pipeline_of(const struct run *run, const struct wiring_port *port) {
+static struct pipeline *pipeline_of(const struct run *run, const struct link_plan_port *port) {
     return &run->pipelines[run->wired->rank * run->directions + port->direction];
 }
 
-static comm_result_t add_sending_port(void *context, const struct wiring_port *port) {
+static comm_result_t add_sending_port(void *context, const struct link_plan_port *port) {
     struct run *run = context;
     struct member *member = run->wired;
     if (port->peer == member->rank) pipeline_of(run, port)->stash_port = port_bit(port->port);
@@ -324,13 +324,13 @@ static comm_result_t add_sending_port(void *context, const struct wiring_port *p
         link = run->unused_links++;
         *link = (struct link){.peer = port->peer,
                               .channel = port->link_channel,
-                              .room = wiring_port_bytes(run->operation->plan, port)};
+                              .room = link_plan_port_bytes(run->operation->plan, port)};
     }
     pipeline_of(run, port)->out[port->port] = link;
     return COMM_SUCCESS;
 }
 
-static comm_result_t add_receiving_port(void *context, const struct wiring_port *port) {
+static comm_result_t add_receiving_port(void *context, const struct link_plan_port *port) {
     struct run *run = context;
     if (!port->sending)
         pipeline_of(run, port)->in[port->port] =
@@ -343,10 +343,10 @@ static const struct route *routes_of(const struct checked_operation *operation, 
 }
 
 static void visit_ports(struct run *run, struct member *member, int channel,
-                        wiring_visitor *visit) {
+                        link_plan_visitor *visit) {
     run->wired = member;
-    (void)wiring_visit_channel(run->operation->plan, routes_of(run->operation, member->rank),
-                               &member->work, channel, visit, run);
+    (void)link_plan_visit_channel(run->operation->plan, routes_of(run->operation, member->rank),
+                                  &member->work, channel, visit, run);
 }
 
 static bool run_channel(struct run *run, int channel) {

@@ -8,7 +8,7 @@
 #define TESTS_SUPPORT_CHECKER_H
 
 #include "collectives/cursor.h"
-#include "collectives/wiring.h"
+#include "collectives/link_plan.h"
 
 struct checked_operation {
     const struct plan *plan;

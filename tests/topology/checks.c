@@ -1,5 +1,5 @@
 #include "checks.h"
-#include "collectives/wiring.h"
+#include "collectives/link_plan.h"
 #include "topology/speeds.h"
 #include <libgen.h>
 #include <limits.h>
@@ -89,11 +89,11 @@ static const char *check_blocks(const struct plan *plan, const struct settings *
 static bool is_power_of_two(uint32_t number) { return !(number & (number - 1)); }
 
 /* Those of the first rank, against the other end of each. */
-static const char *check_links_with(const struct wiring *own, const struct wiring *theirs) {
+static const char *check_links_with(const struct link_plan *own, const struct link_plan *theirs) {
     const struct plan *plan = own->plan;
     for (int end = 0; end < 2 * (plan->channels + plan->transfer_channels); end++) {
-        struct fifo_size size = wiring_link(own, theirs->rank, end / 2, end % 2);
-        struct fifo_size other = wiring_link(theirs, own->rank, end / 2, !(end % 2));
+        struct fifo_size size = link_plan_size(own, theirs->rank, end / 2, end % 2);
+        struct fifo_size other = link_plan_size(theirs, own->rank, end / 2, !(end % 2));
         if (memcmp(&size, &other, sizeof size) != 0) return "the ends of a link differ";
         if (size.slot_bytes > FIFO_MAX_SLOT_BYTES || size.depth > FIFO_HEADERS ||
             !is_power_of_two(size.slot_bytes) || !is_power_of_two(size.line_bytes) ||
@@ -105,15 +105,16 @@ static const char *check_links_with(const struct wiring *own, const struct wirin
 }
 
 /* Of the links from the other ranks of the first host. */
-static uint64_t count_held_bytes(const struct wiring *wiring) {
-    const struct plan *plan = wiring->plan;
+static uint64_t count_held_bytes(const struct link_plan *link_plan) {
+    const struct plan *plan = link_plan->plan;
     uint64_t held = 0;
     for (int i = 0; i < plan_host_size(plan, 0); i++) {
         int peer = plan->members[i];
-        if (peer == wiring->rank || plan_transport(plan, wiring->rank, peer) == TRANSPORT_NETWORK)
+        if (peer == link_plan->rank ||
+            plan_transport(plan, link_plan->rank, peer) == TRANSPORT_NETWORK)
             continue;
         for (int channel = 0; channel < plan->channels + plan->transfer_channels; channel++) {
-            struct fifo_size size = wiring_link(wiring, peer, channel, false);
+            struct fifo_size size = link_plan_size(link_plan, peer, channel, false);
             held += size.depth * (size.slot_bytes + 2 * (uint64_t)size.line_bytes);
         }
     }
@@ -134,14 +135,14 @@ static const char *check_choices(const struct choices *choices) {
 /* With one other rank of the first rank's host, which stands for all of them, and one far away. */
 static const char *check_wiring(const struct plan *plan, const struct settings *settings) {
     int peers[] = {0, plan->members[plan_host_size(plan, 0) - 1], plan->members[plan->nranks - 1]};
-    struct wiring *wirings[3];
+    struct link_plan *link_plans[3];
     for (int i = 0; i < 3; i++)
-        if (wiring_create(&wirings[i], plan, settings, peers[i]) != COMM_SUCCESS) abort();
-    uint64_t held = count_held_bytes(wirings[0]);
-    const char *rule = check_choices(&wirings[0]->choices);
+        if (link_plan_create(&link_plans[i], plan, settings, peers[i]) != COMM_SUCCESS) abort();
+    uint64_t held = count_held_bytes(link_plans[0]);
+    const char *rule = check_choices(&link_plans[0]->choices);
     for (int i = 1; i < 3 && !rule; i++)
-        if (peers[i]) rule = check_links_with(wirings[0], wirings[i]);
-    for (int i = 0; i < 3; i++) wiring_destroy(wirings[i]);
+        if (peers[i]) rule = check_links_with(link_plans[0], link_plans[i]);
+    for (int i = 0; i < 3; i++) link_plan_destroy(link_plans[i]);
     int most_mib = plan->blocks > 40 ? 5 * plan->blocks : 200;
     uint64_t most_bytes = (uint64_t)(plan->worst_path == PATH_SAME_GPU ? 60 : most_mib) << 20;
     bool is_lavish = plan->on_gpu && held > most_bytes;

@@ -158,18 +158,17 @@ static void a_partition_into_many_rounds_is_priced_as_many(void **state) {
     struct choices choices;
     choices_make(&choices, plan, &survey.settings);
     struct work chosen = {.kind = KIND_ALL_GATHER, .total_bytes = 64 * MIB}, flat = chosen;
-    choices_cut(&choices, &chosen);
+    choices_partition(&choices, &chosen);
     assert_true(chosen.stages == STAGES_BY_RAIL && chosen.pieces <= 2 * (uint64_t)chosen.channels);
     struct variant exchange = {0};
     while (strcmp(algorithms[exchange.algorithm].pattern.name, "exchange") != 0)
         exchange.algorithm++;
     partition_work(&flat, plan, exchange, 1);
     assert_true(flat.pieces >= 128);
-    float all_us = cost_time_us(plan, &flat, algorithms[flat.algorithm].demand),
-          rounds = (float)flat.pieces;
+    float all_us = cost_time_us(plan, &flat), rounds = (float)flat.pieces;
     flat.total_bytes /= flat.pieces;
     flat.pieces = 1;
-    assert_true(all_us > rounds * cost_time_us(plan, &flat, algorithms[flat.algorithm].demand) / 2);
+    assert_true(all_us > rounds * cost_time_us(plan, &flat) / 2);
 }
 
 static void nvswitch_box_goes_direct_and_uses_every_nic(void **state) {

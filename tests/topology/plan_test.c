@@ -1,7 +1,7 @@
 /* The plan as a pure function of made-up facts: its rules, its settings, and its speed. */
 #include "base/error.h"
 #include "base/log.h"
-#include "collectives/cut.h"
+#include "collectives/partition.h"
 #include "support/job.h"
 #include "topology/checks.h"
 #include <stdio.h>
@@ -384,10 +384,10 @@ static void an_all_to_all_keeps_to_its_memory_and_sockets(void **state) {
         assert_int_equal(try_plan(nranks), COMM_SUCCESS);
         struct transfer transfer = {.peer = 1,
                                     .bytes = (UINT64_C(1) << 20) * (nranks < 4096 ? 3 : 15)};
-        cut_transfer(&transfer, plan, 0);
+        partition_transfer(&transfer, plan, 0);
         uint64_t links = 2 * (nranks - 8L), bytes = 0;
         for (int channel = 0; channel < transfer.channels; channel++) {
-            struct fifo_size size = cut_transfer_link(plan, 0, 1, channel);
+            struct fifo_size size = partition_transfer_link(plan, 0, 1, channel);
             bytes += links * (size.depth * size.slot_bytes + 2 * 4096);
         }
         print_message("%4d ranks: %lu MiB, %lu links\n", nranks, bytes >> 20,
@@ -395,7 +395,7 @@ static void an_all_to_all_keeps_to_its_memory_and_sockets(void **state) {
         assert_true(bytes <= 256 << 20);
         assert_true(links * transfer.channels <= 640 || transfer.channels == 1);
         transfer.bytes = 64 << 20;
-        cut_transfer(&transfer, plan, 0);
+        partition_transfer(&transfer, plan, 0);
         assert_true(transfer_width(&transfer) * transfer.piece_bytes >= 256 << 10);
     }
 }

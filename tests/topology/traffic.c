@@ -1,7 +1,7 @@
 /* The rules for what collectives put on the network, found by walking their steps on one host. */
 #include "checks.h"
 #include "collectives/cursor.h"
-#include "collectives/wiring.h"
+#include "collectives/link_plan.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -87,7 +87,7 @@ const char *broken_network_rule(const struct plan *plan, const struct settings *
             work.total_bytes += plan->nranks - work.total_bytes % plan->nranks;
         /* The first host is then one that sends. */
         if (work.kind == KIND_REDUCE) work.root = plan->members[plan->nranks - 1];
-        choices_cut(&choices, &work);
+        choices_partition(&choices, &work);
         rule = check_work(plan, routes, &work);
     }
     free(routes);

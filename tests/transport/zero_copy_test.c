@@ -11,7 +11,7 @@
 
 /* Enough floats to go without copies on both engines. */
 enum { LARGE = 600000, BATCH_BYTES = 8 << 20 };
-enum { MEDIUM = 400001 }; /* enough only for the shortcut of zero_copy.h */
+enum { MEDIUM = 400001 }; /* enough only for the handshake of zero_copy.h */
 
 /* There a ring gives way to zero-copy, as it does not over PCIe. */
 #define ONE_GPU "SIM_DEVICES=1 CUDA_VISIBLE_DEVICES=0"
@@ -75,7 +75,7 @@ static uint64_t count_used_slots(const struct rank *rank, comm_t comm) {
     return slots;
 }
 
-static const enum call SHORTCUT_CALLS[] = {CALL_ALL_REDUCE, CALL_ALL_GATHER, CALL_REDUCE_SCATTER};
+static const enum call HANDSHAKE_CALLS[] = {CALL_ALL_REDUCE, CALL_ALL_GATHER, CALL_REDUCE_SCATTER};
 
 static void buffers_registered_alike_take_no_slot(struct rank *rank) {
     struct batch *batch = create_shareable_batch(rank);
@@ -86,9 +86,9 @@ static void buffers_registered_alike_take_no_slot(struct rank *rank) {
         uint64_t unregistered = comm ? count_used_slots(rank, comm) : 1;
         CHECK(unregistered > at_first);
         register_everywhere(batch, comm);
-        for (int i = 0; i < COUNT_OF(SHORTCUT_CALLS); i++)
-            run_sized(batch, comm, SHORTCUT_CALLS[i], nranks, MEDIUM + nranks * i);
-        run_large(batch, comm, SHORTCUT_CALLS[nranks % COUNT_OF(SHORTCUT_CALLS)], nranks);
+        for (int i = 0; i < COUNT_OF(HANDSHAKE_CALLS); i++)
+            run_sized(batch, comm, HANDSHAKE_CALLS[i], nranks, MEDIUM + nranks * i);
+        run_large(batch, comm, HANDSHAKE_CALLS[nranks % COUNT_OF(HANDSHAKE_CALLS)], nranks);
         CHECK(!comm || count_used_slots(rank, comm) == unregistered);
         rank_leave(rank, comm);
     }
@@ -106,8 +106,8 @@ static void any_mix_of_registrations_is_right(struct rank *rank) {
             if (registration) CHECK_OK(comm_deregister(comm, registration));
             CHECK_OK(comm_register(comm, batch->buffer, BATCH_BYTES, &registration));
         }
-        run_sized(batch, comm, SHORTCUT_CALLS[step % 3], rank->count, MEDIUM + step);
-        run_large(batch, comm, SHORTCUT_CALLS[(step + 1) % 3], rank->count);
+        run_sized(batch, comm, HANDSHAKE_CALLS[step % 3], rank->count, MEDIUM + step);
+        run_large(batch, comm, HANDSHAKE_CALLS[(step + 1) % 3], rank->count);
     }
     rank_leave(rank, comm);
     CHECK_OK(comm_mem_free(batch->buffer));
@@ -134,7 +134,7 @@ static void a_transport_that_is_ruled_out_shares_no_buffers(struct rank *rank) {
         comm_t comm = rank_connect(rank, 2, NULL);
         comm_t found;
         CHECK_OK(directory_find(comm, &found));
-        CHECK(cut_allows_zero_copy(found->current.plan) == (i == 0));
+        CHECK(partition_allows_zero_copy(found->current.plan) == (i == 0));
         rank_leave(rank, comm);
     }
 }
@@ -193,7 +193,7 @@ static void a_late_peer_leaves_an_all_reduce_poisoned(struct rank *rank) {
     a_late_peer_leaves_the_poison_alone(rank, CALL_ALL_REDUCE);
 }
 
-/* A reduce has no shortcut. */
+/* A reduce has no handshake. */
 static void a_late_peer_leaves_a_reduce_poisoned(struct rank *rank) {
     a_late_peer_leaves_the_poison_alone(rank, CALL_REDUCE);
 }

@@ -165,7 +165,7 @@ static void give_reason(struct prediction *prediction, const struct choices *cho
 struct prediction survey_predict(const struct survey *survey, enum kind kind, int size_index) {
     static const int powers[SURVEY_SIZES] = {3, 10, 14, 18, 22, 26, 30};
     struct work work = {.kind = kind, .total_bytes = UINT64_C(1) << powers[size_index]};
-    choices_cut(&survey->choices, &work);
+    choices_partition(&survey->choices, &work);
     struct variant best = {work.algorithm, work.latency};
     struct prediction prediction = {
         .bytes = work.total_bytes,

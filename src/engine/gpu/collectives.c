@@ -16,7 +16,7 @@ static bool fits_direct_single(const struct work *work, const struct plan *plan)
 }
 
 static comm_result_t launch_direct_single(struct gpu_engine *engine, const struct work *work) {
-    const struct route *route = engine->base.view.wiring->routes;
+    const struct route *route = engine->base.view.link_plan->routes;
     struct gpu_direct_single arguments = {.me = engine->rank, .work = *work};
     for (int index = 0; index < direct_phases(work); index++)
         arguments.phases[index] = direct_phase(work, route, index);
@@ -42,7 +42,8 @@ static comm_result_t launch_gate(struct gpu_engine *engine, const struct work *w
     struct gpu_direct_single arguments = {
         .me = engine->rank,
         .work = {.signature = work->signature, .root = work->root, .latency = true},
-        .phases = {{.to = held}, {.from = held & own ? direct_everyone(view->wiring->routes) : 0}},
+        .phases = {{.to = held},
+                   {.from = held & own ? direct_everyone(view->link_plan->routes) : 0}},
         .is_gate = true};
     return gpu_launch(engine, QUEUE_COLLECTIVES, engine->tiny_direct->functions[true][COMM_INT8], 1,
                       2 * WARP_THREADS, &arguments);
@@ -59,7 +60,7 @@ static comm_result_t launch_batch(struct gpu_engine *engine, const struct task *
     if (first->gated) COMM_TRY(launch_gate(engine, first));
     struct gpu_collectives arguments = {.me = engine->rank,
                                         .count = count,
-                                        .tries_handshake = first->tries_shortcut && offer.yes,
+                                        .tries_handshake = first->tries_handshake && offer.yes,
                                         .mappings = buffer_mappings_table(view->mappings),
                                         .offer = offer};
     for (int i = 0; i < count; i++) {

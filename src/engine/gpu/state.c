@@ -28,7 +28,7 @@ static uint8_t shift_of(uint32_t bytes) { return bytes ? __builtin_ctz(bytes) : 
 
 static comm_result_t describe_link(const struct rank_view *view, int peer, int channel,
                                    bool sending, struct gpu_link *link) {
-    struct fifo_size size = wiring_link(view->wiring, peer, channel, sending);
+    struct fifo_size size = link_plan_size(view->link_plan, peer, channel, sending);
     *link = (struct gpu_link){.peer = peer,
                               .depth = size.depth,
                               .slot_shift = shift_of(size.slot_bytes),
@@ -57,11 +57,11 @@ static void draft_stashes(const struct draft *draft) {
     const struct rank_view *view = &draft->engine->base.view;
     struct gpu_link *links = (struct gpu_link *)(draft->memory + draft->links);
     char *stashes = draft->engine->memory->base + draft->stashes;
-    for (int channel = 0; channel < view->wiring->stash_channels; channel++)
-        links[gpu_link_index(view->nranks, channel, view->rank, false)] =
-            (struct gpu_link){.end.payload = stashes + (size_t)channel * view->wiring->stash_bytes,
-                              .peer = view->rank,
-                              .depth = 1};
+    for (int channel = 0; channel < view->link_plan->stash_channels; channel++)
+        links[gpu_link_index(view->nranks, channel, view->rank, false)] = (struct gpu_link){
+            .end.payload = stashes + (size_t)channel * view->link_plan->stash_bytes,
+            .peer = view->rank,
+            .depth = 1};
 }
 
 static void draft_routes(const struct draft *draft) {
@@ -71,8 +71,8 @@ static void draft_routes(const struct draft *draft) {
     memcpy(draft->memory + draft->rings, plan->rings, draft->rails - draft->rings);
     if (plan->rails)
         memcpy(draft->memory + draft->rails, plan->rails, plan->nranks * sizeof(int32_t));
-    struct route *routes =
-        memcpy(draft->memory + draft->routes, view->wiring->routes, draft->rings - draft->routes);
+    struct route *routes = memcpy(draft->memory + draft->routes, view->link_plan->routes,
+                                  draft->rings - draft->routes);
     for (int i = 0; i < routes_count(plan); i++)
         routes[i].ranks = i < ROUTE_WORLD_RINGS
                               ? (int32_t *)(base + draft->rails)
@@ -83,7 +83,7 @@ static comm_result_t fill_and_upload(const struct draft *draft) {
     const struct rank_view *view = &draft->engine->base.view;
     for (int peer = 0; peer < view->nranks; peer++)
         if (peer != view->rank &&
-            (view->wiring->sizes[peer] || !links_are_proxied(view->links, peer)))
+            (view->link_plan->sizes[peer] || !links_are_proxied(view->links, peer)))
             COMM_TRY(draft_links(draft, peer));
     draft_stashes(draft);
     draft_routes(draft);
@@ -96,7 +96,7 @@ comm_result_t gpu_state_create(struct gpu_engine *engine) {
     const struct plan *plan = view->plan;
     struct draft draft = {.engine = engine};
     lay_out(&draft, plan);
-    size_t stash_bytes = (size_t)view->wiring->stash_channels * view->wiring->stash_bytes;
+    size_t stash_bytes = (size_t)view->link_plan->stash_channels * view->link_plan->stash_bytes;
     COMM_TRY(region_create(&engine->memory, draft.stashes + stash_bytes, view->gpu->device));
     char *base = engine->memory->base;
     engine->state_bytes = draft.stashes;

@@ -5,7 +5,8 @@ static void start_collective(struct host_engine *engine, const struct work *work
     if (work->negotiates) buffer_mappings_catch_up(view->mappings);
     for (int channel = 0; channel < work->channels; channel++) {
         uint64_t sequence = ++engine->sequences[channel];
-        const struct route *route = routes_of_work(view->wiring->routes, view->plan, work, channel);
+        const struct route *route =
+            routes_of_work(view->link_plan->routes, view->plan, work, channel);
         for (int index = 0; index < work_directions(work); index++) {
             struct pipeline *pipeline =
                 &engine->collectives.pipelines[engine->collectives.pipeline_count++];

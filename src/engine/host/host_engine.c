@@ -27,9 +27,10 @@ comm_result_t host_engine_create(struct engine **created, const struct rank_view
     COMM_TRY(SYSTEM_ALLOCATE(engine->links, (size_t)view->nranks * HOST_LINK_CHANNELS * 2));
     COMM_TRY(SYSTEM_ALLOCATE(engine->proxied_senders, (size_t)view->nranks * HOST_CHANNELS));
     COMM_TRY(SYSTEM_ALLOCATE(engine->scratch, view->plan->ring_slot_bytes));
-    for (int channel = 0; channel < view->wiring->stash_channels; channel++) {
+    for (int channel = 0; channel < view->link_plan->stash_channels; channel++) {
         engine->stashes[channel].size.depth = 1;
-        COMM_TRY(SYSTEM_ALLOCATE(engine->stashes[channel].end.payload, view->wiring->stash_bytes));
+        COMM_TRY(
+            SYSTEM_ALLOCATE(engine->stashes[channel].end.payload, view->link_plan->stash_bytes));
     }
     return host_open_collective_links(engine);
 }

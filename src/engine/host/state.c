@@ -7,7 +7,7 @@ comm_result_t host_open_link(struct host_engine *engine, int peer, int channel, 
     COMM_TRY(links_get(links, peer, channel, sending, &link->end));
     link->peer = peer;
     link->channel = channel;
-    link->size = wiring_link(engine->base.view.wiring, peer, channel, sending);
+    link->size = link_plan_size(engine->base.view.link_plan, peer, channel, sending);
     if (links_are_proxied(links, peer)) link->network = links->network;
     link->user_buffers = links_user_buffers(links, peer, channel, sending);
     if (link->network && sending && channel != HOST_TRANSFER_CHANNEL)
@@ -15,7 +15,7 @@ comm_result_t host_open_link(struct host_engine *engine, int peer, int channel, 
     return COMM_SUCCESS;
 }
 
-static comm_result_t open_port(void *context, const struct wiring_port *port) {
+static comm_result_t open_port(void *context, const struct link_plan_port *port) {
     struct host_engine *engine = context;
     struct host_ports *ports =
         &engine->ports[port->work->algorithm][port->channel][port->direction];
@@ -42,7 +42,7 @@ static comm_result_t open_links_to_all(struct host_engine *engine, int channel) 
 
 comm_result_t host_open_collective_links(struct host_engine *engine) {
     const struct rank_view *view = &engine->base.view;
-    for (int channel = 0; channel < view->wiring->choices.negotiation_channels; channel++)
+    for (int channel = 0; channel < view->link_plan->choices.negotiation_channels; channel++)
         COMM_TRY(open_links_to_all(engine, channel));
-    return wiring_visit(view->wiring, open_port, engine);
+    return link_plan_visit(view->link_plan, open_port, engine);
 }

@@ -1,7 +1,7 @@
 /* Partitions arrays into chunks and pieces, and assigns the pieces to channels. All ranks arrive at
  * the same partition. */
-#ifndef COMM_COLLECTIVES_CUT_H
-#define COMM_COLLECTIVES_CUT_H
+#ifndef COMM_COLLECTIVES_PARTITION_H
+#define COMM_COLLECTIVES_PARTITION_H
 
 #include "collectives/algorithms.h"
 #include "collectives/transfer.h"
@@ -20,18 +20,18 @@ static inline int partition_blocks(const struct work *work, const struct plan *p
 }
 
 /* Whether every rank can map the buffers of every other. */
-bool cut_allows_zero_copy(const struct plan *plan);
+bool partition_allows_zero_copy(const struct plan *plan);
 
 /* The first limit is on the memory of a rank's links for an all-to-all between hosts. A transfer of
  * at least `long_bytes` gets further links. Tests lower both, so that a few ranks get the links
  * that thousands would. */
-extern struct transfer_limits { uint64_t all_to_all_bytes, long_bytes; } cut_transfer_limits;
+extern struct transfer_limits { uint64_t all_to_all_bytes, long_bytes; } partition_transfer_limits;
 
 /* The size of the link to `peer` on one of the channels for sends and receives, which count from
  * zero. */
-struct fifo_size cut_transfer_link(const struct plan *plan, int rank, int peer, int channel);
+struct fifo_size partition_transfer_link(const struct plan *plan, int rank, int peer, int channel);
 
 /* Completes `transfer`, whose peer and bytes are set. Both ends get the same partition. */
-void cut_transfer(struct transfer *transfer, const struct plan *plan, int rank);
+void partition_transfer(struct transfer *transfer, const struct plan *plan, int rank);
 
 #endif

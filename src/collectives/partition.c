@@ -1,4 +1,4 @@
-#include "collectives/cut.h"
+#include "collectives/partition.h"
 #include "collectives/routes.h"
 #include <math.h>
 #include <sys/param.h>
@@ -34,7 +34,8 @@ enum {
 };
 _Static_assert((int)SMALL_SEND_BYTES <= (int)MIN_GPU_PIECE_BYTES, "a small send takes one slot");
 
-struct transfer_limits cut_transfer_limits = {.all_to_all_bytes = 192 << 20, .long_bytes = 4 << 20};
+struct transfer_limits partition_transfer_limits = {.all_to_all_bytes = 192 << 20,
+                                                    .long_bytes = 4 << 20};
 
 /* The result is at least one, since even an empty array takes a piece. */
 static uint64_t divide_up(uint64_t a, uint64_t b) { return a <= b || b == 0 ? 1 : howmany(a, b); }
@@ -98,7 +99,7 @@ uint32_t partition_piece_limit(const struct plan *plan, struct variant variant) 
     return row->piece_limit ? row->piece_limit(row, plan, variant.latency, bytes) : bytes;
 }
 
-bool cut_allows_zero_copy(const struct plan *plan) {
+bool partition_allows_zero_copy(const struct plan *plan) {
     return plan->direct && plan->shares_buffers && plan->nranks > 1;
 }
 
@@ -109,11 +110,11 @@ static void choose_zero_copy(struct work *work, const struct plan *plan) {
     uint64_t handshake_bytes = (uint64_t)MIN_HANDSHAKE_BYTES *
                                (kind_has_chunks(work->kind) ? 2 : 1) * (plan->nranks == 2 ? 3 : 1);
     bool is_allowed = work->total_bytes >= MIN(least_bytes, handshake_bytes) &&
-                      work->scaling == SCALE_NONE && cut_allows_zero_copy(plan) &&
+                      work->scaling == SCALE_NONE && partition_allows_zero_copy(plan) &&
                       row->allows_zero_copy && row->allows_zero_copy(plan, work);
     bool all_send_first = work->kind == KIND_ALL_REDUCE || kind_has_chunks(work->kind);
     work->negotiates = is_allowed && work->total_bytes >= least_bytes && !work->latency;
-    work->tries_shortcut =
+    work->tries_handshake =
         plan->on_gpu && row->has_handshake && all_send_first &&
         (work->negotiates || (is_allowed && work->total_bytes >= handshake_bytes));
 }
@@ -233,7 +234,7 @@ static struct transfer_links network_transfer_links(const struct plan *plan) {
         NETWORK_TRANSFER_SLOT_BYTES, 0};
     while ((uint64_t)(SMALL_SENDS + TRANSFER_DEPTH * (links.channels - 1)) * links.slot_bytes *
                    ends >
-               cut_transfer_limits.all_to_all_bytes &&
+               partition_transfer_limits.all_to_all_bytes &&
            links.slot_bytes > LEAST_TRANSFER_SLOT_BYTES)
         if (links.channels > TCP_TRANSFER_CHANNELS ||
             (links.channels > 1 && links.slot_bytes <= EFFICIENT_TRANSFER_SLOT_BYTES))
@@ -247,7 +248,7 @@ static struct transfer_links network_transfer_links(const struct plan *plan) {
 
 /* Small sends all take the first channel. A kernel keeps the credit for the last slot that it
  * received until the next one runs, so between GPUs that link needs more slots than sends. */
-struct fifo_size cut_transfer_link(const struct plan *plan, int rank, int peer, int channel) {
+struct fifo_size partition_transfer_link(const struct plan *plan, int rank, int peer, int channel) {
     if (is_proxied(plan, rank, peer)) {
         struct transfer_links links = network_transfer_links(plan);
         if (channel >= links.channels) return (struct fifo_size){2, NETWORK_TRANSFER_SLOT_BYTES, 0};
@@ -261,10 +262,10 @@ struct fifo_size cut_transfer_link(const struct plan *plan, int rank, int peer, 
 /* The wide links take less memory than the transfer that opens them, and no GPU has room for an
  * all-to-all of that size among thousands of ranks. */
 static bool is_long(const struct transfer *transfer, const struct plan *plan) {
-    return transfer->bytes >= cut_transfer_limits.long_bytes * howmany(plan->nranks, KIB);
+    return transfer->bytes >= partition_transfer_limits.long_bytes * howmany(plan->nranks, KIB);
 }
 
-void cut_transfer(struct transfer *transfer, const struct plan *plan, int rank) {
+void partition_transfer(struct transfer *transfer, const struct plan *plan, int rank) {
     bool proxied = is_proxied(plan, rank, transfer->peer);
     struct transfer_links links = {plan->transfer_channels, plan->transfer_slot_bytes, 0};
     if (proxied) links = network_transfer_links(plan);

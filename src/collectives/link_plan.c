@@ -1,0 +1,131 @@
+#include "collectives/link_plan.h"
+#include "base/error.h"
+#include "base/system.h"
+#include "collectives/cursor.h"
+#include <sys/param.h>
+
+enum {
+    NEGOTIATION_BYTES = 128,    /* This holds an offer, and keeps the memory after it aligned. */
+    LEAST_PROXIED_BYTES = 4096, /* A NIC registers whole pages. */
+};
+
+comm_result_t link_plan_visit_channel(const struct plan *plan, const struct route *routes,
+                                      const struct work *work, int channel,
+                                      link_plan_visitor *visit, void *context) {
+    const struct route *route = routes_of_work(routes, plan, work, channel);
+    for (int direction = 0; direction < work_directions(work); direction++)
+        for (int end = 0; end < 2 * MAX_PORTS; end++) {
+            struct link_plan_port port = {work, channel, direction, end / 2, -1, channel, end % 2};
+            port.peer = cursor_peer(work, route, port.port, port.sending);
+            if (work->stages == STAGES_BY_RAIL)
+                port.link_channel =
+                    stages_link_channel(port.port, channel, direction, plan->channels);
+            if (port.peer >= 0) COMM_TRY(visit(context, &port));
+        }
+    return COMM_SUCCESS;
+}
+
+comm_result_t link_plan_visit(const struct link_plan *link_plan, link_plan_visitor *visit,
+                              void *context) {
+    for (int kind = 0; kind < COLLECTIVE_KINDS; kind++)
+        for (int i = 0; i < 2 * algorithm_count; i++) {
+            struct work work = {.kind = kind};
+            algorithm_apply(&work, link_plan->plan, (struct variant){i / 2, i % 2});
+            for (int channel = 0; channel < link_plan->choices.channels[kind][i / 2][i % 2];
+                 channel++)
+                COMM_TRY(link_plan_visit_channel(link_plan->plan, link_plan->routes, &work, channel,
+                                                 visit, context));
+        }
+    return COMM_SUCCESS;
+}
+
+static uint32_t power_of_two_from(uint32_t bytes) {
+    return 1U << (32 - __builtin_clz(MAX(bytes, NEGOTIATION_BYTES) - 1));
+}
+
+/* Makes a link's slots, or its lines, hold at least `bytes`. */
+static comm_result_t widen(struct link_plan *link_plan, int peer, int channel, bool sending,
+                           bool latency, uint32_t bytes) {
+    const struct plan *plan = link_plan->plan;
+    if (!link_plan->sizes[peer])
+        COMM_TRY(SYSTEM_ALLOCATE(link_plan->sizes[peer], 2 * (size_t)plan->channels));
+    struct fifo_size *size = &link_plan->sizes[peer][2 * channel + sending];
+    bool proxied = plan_transport(plan, link_plan->rank, peer) == TRANSPORT_NETWORK;
+    if (proxied) bytes = MAX(bytes << latency, LEAST_PROXIED_BYTES);
+    uint32_t *room = latency && !proxied ? &size->line_bytes : &size->slot_bytes;
+    *room = MAX(*room, power_of_two_from(bytes));
+    size->depth = proxied ? plan->network.depth : plan->local.depth;
+    return COMM_SUCCESS;
+}
+
+uint32_t link_plan_port_bytes(const struct plan *plan, const struct link_plan_port *port) {
+    const struct work *work = port->work;
+    const struct algorithm *row = algorithm_of(work);
+    int pattern_port = cursor_pattern_port(work, port->port);
+    if (pattern_port < 0) return work->latency ? plan->local.line_bytes : plan->local.slot_bytes;
+    uint32_t bytes = partition_piece_limit(plan, (struct variant){work->algorithm, work->latency});
+    if (!row->pieces_per_slot) return bytes;
+    return bytes * row->pieces_per_slot(algorithm_members(row, plan), pattern_port);
+}
+
+static comm_result_t add_port(void *context, const struct link_plan_port *port) {
+    struct link_plan *link_plan = context;
+    bool latency = port->work->latency;
+    uint32_t bytes = link_plan_port_bytes(link_plan->plan, port);
+    if (port->peer != link_plan->rank)
+        return widen(link_plan, port->peer, port->link_channel, port->sending, latency, bytes);
+    link_plan->stash_bytes = MAX(link_plan->stash_bytes, bytes << latency);
+    link_plan->stash_channels = MAX(link_plan->stash_channels, port->channel + 1);
+    return COMM_SUCCESS;
+}
+
+/* Gates and the negotiation of zero_copy.h pass a few words between every two ranks. */
+static comm_result_t add_negotiation_links(struct link_plan *link_plan) {
+    for (int end = 0; end < 2 * link_plan->choices.negotiation_channels; end++)
+        for (int peer = 0; peer < link_plan->plan->nranks; peer++)
+            if (peer != link_plan->rank)
+                COMM_TRY(widen(link_plan, peer, end / 2, end % 2, link_plan->plan->on_gpu,
+                               NEGOTIATION_BYTES));
+    return COMM_SUCCESS;
+}
+
+static comm_result_t fill(struct link_plan *link_plan, const struct settings *settings) {
+    const struct plan *plan = link_plan->plan;
+    choices_make(&link_plan->choices, plan, settings);
+    COMM_TRY(SYSTEM_ALLOCATE(link_plan->routes, routes_count(plan)));
+    routes_find(link_plan->routes, plan, link_plan->rank);
+    COMM_TRY(SYSTEM_ALLOCATE(link_plan->sizes, plan->nranks));
+    COMM_TRY(link_plan_visit(link_plan, add_port, link_plan));
+    return add_negotiation_links(link_plan);
+}
+
+comm_result_t link_plan_create(struct link_plan **created, const struct plan *plan,
+                               const struct settings *settings, int rank) {
+    COMM_TRY(SYSTEM_ALLOCATE(*created, 1));
+    (*created)->plan = plan;
+    (*created)->rank = rank;
+    comm_result_t result = fill(*created, settings);
+    if (result != COMM_SUCCESS) {
+        link_plan_destroy(*created);
+        *created = NULL;
+    }
+    return result;
+}
+
+void link_plan_destroy(struct link_plan *link_plan) {
+    if (!link_plan) return;
+    for (int peer = 0; link_plan->sizes && peer < link_plan->plan->nranks; peer++)
+        free(link_plan->sizes[peer]);
+    free(link_plan->sizes);
+    free(link_plan->routes);
+    free(link_plan);
+}
+
+struct fifo_size link_plan_size(const struct link_plan *link_plan, int peer, int channel,
+                                bool sending) {
+    const struct plan *plan = link_plan->plan;
+    if (channel >= plan->channels)
+        return partition_transfer_link(plan, link_plan->rank, peer, channel - plan->channels);
+    return link_plan->sizes[peer] ? link_plan->sizes[peer][2 * channel + sending]
+                                  : (struct fifo_size){0};
+}
