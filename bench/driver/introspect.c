@@ -1,7 +1,7 @@
 #include "introspect.h"
 #include "base/error.h"
 #include "collectives/zero_copy.h"
-#include "communicator/directory.h"
+#include "communicator/handle_table.h"
 #include "communicator/state.h"
 #include "workload.h"
 
@@ -14,13 +14,13 @@ struct prediction introspect_predict(comm_t handle, const struct call *call, boo
                                       [REDUCE] = KIND_REDUCE};
     comm_t comm;
     if (call->collective > REDUCE || call->nranks == 1 ||
-        directory_find(handle, &comm) != COMM_SUCCESS)
+        handle_table_find(handle, &comm) != COMM_SUCCESS)
         return (struct prediction){0};
     struct work work = {.kind = kinds[call->collective], .total_bytes = workload_bytes(call)};
-    choices_partition(&comm->current.link_plan->choices, &work);
+    choices_partition(&comm->resources.link_plan->choices, &work);
     if (registered && work_may_offer(&work)) return (struct prediction){.algorithm = "zero-copy"};
     const struct algorithm *row = &algorithms[work.algorithm];
-    struct plan plan = *comm->current.plan;
+    struct plan plan = *comm->resources.plan;
     plan.rdma_hop_us = (float)hop_us;
     return (struct prediction){row->name, work.latency ? "latency" : "bandwidth",
                                hop_us ? cost_time_us(&plan, &work) : 0};
@@ -28,7 +28,7 @@ struct prediction introspect_predict(comm_t handle, const struct call *call, boo
 
 comm_result_t introspect_detect_topology(comm_t handle) {
     comm_t comm;
-    COMM_TRY(directory_find(handle, &comm));
-    struct rank_facts facts = comm->current.facts[comm->rank];
+    COMM_TRY(handle_table_find(handle, &comm));
+    struct rank_facts facts = comm->resources.facts[comm->rank];
     return facts_detect(&facts, &comm->settings);
 }

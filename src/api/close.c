@@ -1,7 +1,7 @@
 /* The API's calls that end a communicator. */
 #include "api/group.h"
 #include "base/system.h"
-#include "communicator/departure.h"
+#include "communicator/teardown.h"
 
 enum { ABORT_WAIT_MS = 500 };
 
@@ -15,7 +15,7 @@ comm_result_t comm_finalize(comm_t comm) {
 comm_result_t comm_destroy(comm_t comm) {
     if (!comm) return COMM_SUCCESS;
     comm_t handle = comm;
-    comm_result_t result = directory_find(handle, &comm);
+    comm_result_t result = handle_table_find(handle, &comm);
     if (result != COMM_SUCCESS || comm->closed) return error_report(NO_RANK, result);
     if (group_uses(comm))
         return error_report(comm->rank, error_set(COMM_ERROR_USAGE,
@@ -33,7 +33,7 @@ comm_result_t comm_abort(comm_t comm) {
     if (!comm) return COMM_SUCCESS;
     comm_result_t result = communicator_hold(comm, &comm);
     if (result != COMM_SUCCESS) return comm ? COMM_SUCCESS : error_report(NO_RANK, result);
-    departure_try_at_abort(comm);
+    teardown_at_abort(comm);
     comm->aborted = true;
     failure_raise(&comm->failure, error_set(COMM_ERROR_ABORTED, "the communicator was aborted"));
     if (!comm->initialising && comm->journal) journal_abort(comm->journal);

@@ -29,8 +29,8 @@ static comm_result_t run_lists(const struct task_list *lists, int count) {
 static int compare_tasks(const void *left, const void *right) {
     const struct task *a = left, *b = right;
     if (a->engine->on_gpu != b->engine->on_gpu) return a->engine->on_gpu ? -1 : 1;
-    if (a->comm->roster.identity != b->comm->roster.identity)
-        return a->comm->roster.identity < b->comm->roster.identity ? -1 : 1;
+    if (a->comm->rank_table.comm_hash != b->comm->rank_table.comm_hash)
+        return a->comm->rank_table.comm_hash < b->comm->rank_table.comm_hash ? -1 : 1;
     if (a->comm != b->comm) return a->comm->rank - b->comm->rank;
     if (a->is_transfer != b->is_transfer) return a->is_transfer ? 1 : -1;
     int rounds = !a->is_transfer ? 0
@@ -146,7 +146,7 @@ comm_result_t group_submit_request(struct request *request) {
     *(group.requests ? &group.last_request->next : &group.requests) = request;
     group.last_request = request;
     if (request->comm) request->comm->deferred_by = pthread_self();
-    if (request->switched) request->switched->deferred_by = pthread_self();
+    if (request->suspension) request->suspension->deferred_by = pthread_self();
     return COMM_SUCCESS;
 }
 
@@ -168,7 +168,8 @@ bool group_uses(comm_t comm) {
     for (int i = 0; i < group.task_count; i++)
         if (group.tasks[i].comm == comm) return true;
     for (const struct request *request = group.requests; request; request = request->next)
-        if (request->comm == comm || request->descent.parent == comm || request->switched == comm)
+        if (request->comm == comm || request->child_request.parent == comm ||
+            request->suspension == comm)
             return true;
     return false;
 }

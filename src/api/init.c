@@ -29,8 +29,8 @@ static comm_result_t init_rank(comm_t *handle, int nranks, const comm_unique_id_
     struct request *request;
     COMM_TRY(prepare_request(&request, &config, true));
     comm_t comm = request->comm;
-    request->entrance.id = *id;
-    pending_init_open(&request->entrance.pending_init, id, rank);
+    request->init.id = *id;
+    pending_init_open(&request->init.pending_init, id, rank);
     comm->rank = comm->failure.rank = rank;
     comm->nranks = nranks;
     return prepare_submit(request, handle,

@@ -1,5 +1,5 @@
 /* The API's calls for memory that ranks share. */
-#include "communicator/handle.h"
+#include "communicator/communicator.h"
 #include "device/kernels.h"
 #include "transport/buffer_mappings.h"
 
@@ -56,19 +56,19 @@ comm_result_t comm_register(comm_t comm, void *pointer, size_t bytes,
     if (!pointer && bytes) return communicator_return(comm, error_null("buffer"));
     struct gpu_scope scope = gpu_enter(&comm->gpu);
     result = registrations_add(&comm->registrations,
-                               comm->settings.zero_copy ? comm->current.mappings : NULL, pointer,
+                               comm->settings.zero_copy ? comm->resources.mappings : NULL, pointer,
                                bytes, registration);
     gpu_leave(&comm->gpu, scope);
     return communicator_return(comm, result);
 }
 
 comm_result_t comm_deregister(comm_t comm, comm_registration_t registration) {
-    comm_result_t result = directory_find(comm, &(comm_t){NULL});
+    comm_result_t result = handle_table_find(comm, &(comm_t){NULL});
     if (result != COMM_SUCCESS) return error_report(NO_RANK, result);
     /* A communicator that is gone has ended its registrations. */
     if (!registration || communicator_hold(comm, &comm) != COMM_SUCCESS) return COMM_SUCCESS;
     struct gpu_scope scope = gpu_enter(&comm->gpu);
-    result = registrations_remove(&comm->registrations, comm->current.mappings, registration);
+    result = registrations_remove(&comm->registrations, comm->resources.mappings, registration);
     gpu_leave(&comm->gpu, scope);
     return communicator_return(comm, result);
 }

@@ -43,7 +43,7 @@ static comm_result_t check_buffer(const struct call *call, const void *buffer, c
     if ((uintptr_t)buffer & (type_bytes(call->type) - 1))
         return error_set(COMM_ERROR_ARGUMENT, "the %s, %p, is not aligned for %s", name, buffer,
                          type_name(call->type));
-    return engine_check_pointer(call->comm->current.engine, buffer, name, &call->stream);
+    return engine_check_pointer(call->comm->resources.engine, buffer, name, &call->stream);
 }
 
 /* The sizes are what this rank uses of each buffer, and may be zero. */
@@ -59,7 +59,7 @@ static comm_result_t submit_collective(const struct call *call) {
     comm_t comm = call->comm;
     enum kind kind = call->kind;
     struct task task = {.comm = comm,
-                        .engine = comm->current.engine,
+                        .engine = comm->resources.engine,
                         .stream = call->stream,
                         .work = {.kind = kind,
                                  .type = call->type,
@@ -78,7 +78,7 @@ static comm_result_t submit_collective(const struct call *call) {
     work->signature = comm->settings.compares_bytes && !kind_reduces(kind)
                           ? signature_pack(work->chunk_bytes, kind, COMM_UINT8, op)
                           : signature_pack(call->count, kind, call->type, op);
-    link_plan_prepare(comm->current.link_plan, work);
+    link_plan_prepare(comm->resources.link_plan, work);
     if (op == COMM_AVG) operators_average(work, comm->nranks);
     return group_submit_task(&task);
 }
@@ -88,13 +88,13 @@ static comm_result_t submit_chunk(const struct call *call, bool sending, int pee
     uint64_t bytes = call->count * type_bytes(call->type);
     struct task task = {
         .comm = call->comm,
-        .engine = call->comm->current.engine,
+        .engine = call->comm->resources.engine,
         .stream = call->stream,
         .is_transfer = true,
         .transfer = {.bytes = bytes, .peer = peer, .after = -1, .sending = sending}};
     if (bytes && sending) task.transfer.input = call->send + chunk * bytes;
     if (bytes && !sending) task.transfer.output = call->recv + chunk * bytes;
-    partition_transfer(&task.transfer, call->comm->current.plan, call->comm->rank);
+    partition_transfer(&task.transfer, call->comm->resources.plan, call->comm->rank);
     return group_submit_task(&task);
 }
 
@@ -144,14 +144,14 @@ static comm_result_t submit_scatter(const struct call *call) {
 #define RANGE_PREFIX "libcomm "
 
 static void log_call(const char *name, const struct call *call) {
-    const struct roster *previous = log_speak_for(&call->comm->roster);
+    const struct rank_table *previous = log_use_rank_table(&call->comm->rank_table);
     bool is_transfer = call->kind == KIND_TRANSFER;
     log_info(call->comm->rank, "%s of %zu %s%s%s, %s %d, from %p to %p on stream %p", name,
              call->count, type_name(call->type), kind_reduces(call->kind) ? ", " : "",
              kind_reduces(call->kind) ? op_name(MIN((unsigned)call->op, OP_PREMUL_SUM)) : "",
              is_transfer ? "peer or root" : "root", call->root, (const void *)call->send,
              (void *)call->recv, (void *)call->stream);
-    log_speak_for(previous);
+    log_use_rank_table(previous);
 }
 
 /* `range` is what a profiler shows. */

@@ -1,6 +1,6 @@
 /* The API's calls that make and free operators. */
 #include "base/types.h"
-#include "communicator/handle.h"
+#include "communicator/communicator.h"
 #include "engine/host/reduce.h"
 
 static comm_result_t create(comm_op_t *op, const void *scalar, comm_type_t type,
@@ -14,7 +14,7 @@ static comm_result_t create(comm_op_t *op, const void *scalar, comm_type_t type,
     if (memory != COMM_MEMORY_GPU)
         return error_set(COMM_ERROR_ARGUMENT,
                          "the scalar's memory must be COMM_MEMORY_HOST or COMM_MEMORY_GPU");
-    COMM_TRY(engine_check_pointer(comm->current.engine, scalar, "scalar", NULL));
+    COMM_TRY(engine_check_pointer(comm->resources.engine, scalar, "scalar", NULL));
     return operators_add(&comm->operators,
                          (struct premultiplier){SCALE_BY_POINTER, type, .scale = (uintptr_t)scalar},
                          op);

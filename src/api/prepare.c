@@ -45,7 +45,7 @@ comm_result_t prepare_request(struct request **request, const comm_config_t *con
              config->network ? config->network : "");
     (*request)->comm->config.network = text_trim((*request)->comm->network_name);
     if (config->name && *config->name) {
-        char *label = strcpy((*request)->comm->roster.label, "\"");
+        char *label = strcpy((*request)->comm->rank_table.label, "\"");
         text_append_printable(label, LABEL_BYTES - 1, config->name);
         text_append(label, LABEL_BYTES, "\"");
     }
@@ -54,8 +54,8 @@ comm_result_t prepare_request(struct request **request, const comm_config_t *con
 }
 
 comm_result_t prepare_submit(struct request *request, comm_t *handle, comm_result_t attached) {
-    request->entrance.result = attached;
-    snprintf(request->entrance.message, sizeof request->entrance.message, "%s", error_message());
+    request->init.result = attached;
+    snprintf(request->init.message, sizeof request->init.message, "%s", error_message());
     request->handle = handle;
     __atomic_store_n(handle, request->comm ? request->comm->handle : NULL, __ATOMIC_RELEASE);
     return group_submit_request(request);

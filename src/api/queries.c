@@ -1,5 +1,5 @@
 /* The API's calls that ask about the library or a communicator. */
-#include "communicator/handle.h"
+#include "communicator/communicator.h"
 
 comm_result_t comm_get_version(int *version) {
     if (!version) return error_report(NO_RANK, error_null("version"));
@@ -25,14 +25,14 @@ const char *comm_get_error_string(comm_result_t result) {
 }
 
 const char *comm_get_last_error(comm_t comm) {
-    comm_result_t result = comm ? directory_find(comm, &comm) : COMM_SUCCESS;
+    comm_result_t result = comm ? handle_table_find(comm, &comm) : COMM_SUCCESS;
     if (result != COMM_SUCCESS) error_recall(error_message()); /* asking prints nothing */
     error_report(NO_RANK, comm ? failure_check(&comm->failure) : result);
     return error_latest();
 }
 
 comm_result_t comm_get_async_error(comm_t comm, comm_result_t *state) {
-    comm_result_t result = state ? directory_find(comm, &comm) : error_null("state");
+    comm_result_t result = state ? handle_table_find(comm, &comm) : error_null("state");
     if (result != COMM_SUCCESS) return error_report(NO_RANK, result);
     bool is_in_progress = communicator_is_in_progress(comm);
     *state = failure_result(&comm->failure);
@@ -43,7 +43,7 @@ comm_result_t comm_get_async_error(comm_t comm, comm_result_t *state) {
 }
 
 static comm_result_t hold_with_place(comm_t handle, comm_t *found) {
-    COMM_TRY(directory_find(handle, found));
+    COMM_TRY(handle_table_find(handle, found));
     /* A split's child learns its place only as it initialises. */
     return (*found)->config.nonblocking ? communicator_hold_initialised(handle, found)
                                         : communicator_hold(handle, found);
@@ -74,7 +74,7 @@ comm_result_t comm_lost_ranks(comm_t comm, int *ranks, int capacity, int *count)
                            : !ranks && capacity > 0 ? error_null("place for the ranks")
                                                     : communicator_hold(comm, &comm);
     if (result != COMM_SUCCESS) return error_report(NO_RANK, result);
-    bool is_up = !comm->initialising && comm->came_up;
+    bool is_up = !comm->initialising && comm->init_succeeded;
     *count = is_up ? bootstrap_list_lost(comm->peers, ranks, capacity) : 0;
     return communicator_return(comm, COMM_SUCCESS);
 }
@@ -84,7 +84,7 @@ comm_result_t comm_finished_count(comm_t comm, size_t *count) {
     comm_result_t result =
         count ? communicator_hold_initialised(comm, &comm) : error_null("place for the count");
     if (result != COMM_SUCCESS) return error_report(NO_RANK, result);
-    bool is_up = !comm->initialising && comm->came_up;
+    bool is_up = !comm->initialising && comm->init_succeeded;
     *count = comm->finished_on_all ? comm->finished_on_all - 1
              : is_up               ? communicator_count_finished(comm, PATIENCE_MS)
                                    : 0;

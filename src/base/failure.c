@@ -6,10 +6,10 @@
 comm_result_t failure_raise(struct failure *failure, comm_result_t result) {
     if (result != COMM_SUCCESS && !atomic_exchange(&failure->claimed, true)) {
         snprintf(failure->message, sizeof failure->message, "%s", error_message());
-        roster_explain(failure->roster, failure->message, sizeof failure->message);
-        const struct roster *previous = log_speak_for(failure->roster);
+        rank_table_explain(failure->rank_table, failure->message, sizeof failure->message);
+        const struct rank_table *previous = log_use_rank_table(failure->rank_table);
         if (result != COMM_ERROR_ABORTED) error_report(failure->rank, result);
-        log_speak_for(previous);
+        log_use_rank_table(previous);
         atomic_store_explicit(&failure->result, result, memory_order_release);
     }
     /* Another thread may be between claiming and publishing. */

@@ -3,14 +3,14 @@
 #define COMM_BASE_FAILURE_H
 
 #include "base/error.h"
-#include "base/roster.h"
+#include "base/rank_table.h"
 #include <stdatomic.h>
 #include <stdbool.h>
 
 /* Starts zeroed, but for the first two fields. */
 struct failure {
     int rank;
-    const struct roster *roster; /* NULL, or who the ranks in its message are */
+    const struct rank_table *rank_table; /* NULL, or who the ranks in its message are */
     atomic_bool claimed;
     _Atomic comm_result_t result; /* published after `message` */
     char message[ERROR_MESSAGE_BYTES];

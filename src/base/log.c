@@ -12,7 +12,7 @@
 #include <unistd.h>
 
 static _Atomic enum log_level current_level = LOG_WARN;
-static _Thread_local const struct roster *speaker;
+static _Thread_local const struct rank_table *current_table;
 
 /* A process opens its file once. A forked child writes to its parent's until it has settings. */
 static atomic_int file = -1;
@@ -21,9 +21,9 @@ static _Atomic pid_t file_opener;
 void log_set_level(enum log_level level) { current_level = level; }
 bool log_enabled(enum log_level level) { return level <= current_level; }
 
-const struct roster *log_speak_for(const struct roster *roster) {
-    const struct roster *previous = speaker;
-    speaker = roster;
+const struct rank_table *log_use_rank_table(const struct rank_table *rank_table) {
+    const struct rank_table *previous = current_table;
+    current_table = rank_table;
     return previous;
 }
 
@@ -40,13 +40,13 @@ void log_set_file(const char *pattern) {
 }
 
 static void write_prefix(char *line, size_t bytes, int rank) {
-    const struct actor *known = roster_actor(speaker, rank);
-    struct actor actor = known ? *known : actor_of_process();
+    const struct rank_identity *known = rank_table_find(current_table, rank);
+    struct rank_identity identity = known ? *known : identity_of_process();
     snprintf(line, bytes, "libcomm ");
     if (rank != NO_RANK) text_append(line, bytes, "rank %d", rank);
-    if (known) text_append(line, bytes, " of %s", speaker->label);
-    if (rank != NO_RANK) text_append(line, bytes, actor.job_rank == NO_RANK ? " " : ", ");
-    actor_describe(&actor, line, bytes);
+    if (known) text_append(line, bytes, " of %s", current_table->label);
+    if (rank != NO_RANK) text_append(line, bytes, identity.job_rank == NO_RANK ? " " : ", ");
+    identity_describe(&identity, line, bytes);
     text_append(line, bytes, ": ");
 }
 
@@ -66,7 +66,7 @@ __attribute__((format(printf, 3, 0))) static void log_line(enum log_level level,
     char text[ERROR_MESSAGE_BYTES], line[2 * ERROR_MESSAGE_BYTES];
     vsnprintf(text, sizeof text, format, values);
     nccl_names_substitute(text, sizeof text);
-    if (level == LOG_WARN) roster_explain(speaker, text, sizeof text);
+    if (level == LOG_WARN) rank_table_explain(current_table, text, sizeof text);
     write_prefix(line, sizeof line, rank);
     text_append_printable(line, sizeof line, text);
     size_t bytes = strlen(line);

@@ -2,7 +2,7 @@
 #ifndef COMM_BASE_LOG_H
 #define COMM_BASE_LOG_H
 
-#include "base/roster.h"
+#include "base/rank_table.h"
 
 enum { ERROR_MESSAGE_BYTES = 2048 };
 
@@ -13,8 +13,8 @@ void log_set_level(enum log_level level);
 void log_set_file(const char *pattern);
 bool log_enabled(enum log_level level);
 
-/* Says whose ranks this thread's lines speak of, if any. Gives the roster to put back. */
-const struct roster *log_speak_for(const struct roster *roster);
+/* Says whose ranks this thread's lines speak of, if any. Gives the rank_table to put back. */
+const struct rank_table *log_use_rank_table(const struct rank_table *rank_table);
 
 /* `rank` may be NO_RANK. */
 __attribute__((format(printf, 2, 3))) void log_warn(int rank, const char *format, ...);

@@ -68,7 +68,7 @@ comm_result_t nccl_variables_translate(const struct setting *setting,
     return COMM_SUCCESS;
 }
 
-uint64_t nccl_settings_unfollowed(void) {
+uint64_t nccl_variables_warnings(void) {
     uint64_t rows = invalid_rows ? WARNS_OF_INVALID : 0;
     FOR_EACH_ROW(row, nccl_unfollowed) {
         const char *text = nccl_variable(row->name);
@@ -77,7 +77,7 @@ uint64_t nccl_settings_unfollowed(void) {
     return rows;
 }
 
-void nccl_settings_warn(int rank, uint64_t own, uint64_t all) {
+void nccl_variables_warn(int rank, uint64_t own, uint64_t all) {
     own &= ~atomic_fetch_or(&given_warnings, all);
     for (uint64_t rows = own & WARNS_OF_INVALID ? invalid_rows : 0; rows; rows &= rows - 1) {
         const char *name = nccl_followed[__builtin_ctzll(rows)].name;

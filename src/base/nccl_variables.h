@@ -6,7 +6,7 @@
 #include "comm.h"
 
 /* Gives the value that NCCL's variables ask of a setting, or "". NCCL goes on after most values
- * that make no sense, so those are left out here, and get a warning from nccl_settings_warn. */
+ * that make no sense, so those are left out here, and get a warning from nccl_variables_warn. */
 comm_result_t nccl_variables_translate(const struct setting *setting,
                                        char value[SETTING_TEXT_BYTES]);
 
@@ -14,10 +14,10 @@ comm_result_t nccl_variables_translate(const struct setting *setting,
 void nccl_variables_override(const char *setting);
 
 /* The warnings that this process has cause for, as a mask that ranks can compare. */
-uint64_t nccl_settings_unfollowed(void);
+uint64_t nccl_variables_warnings(void);
 
 /* Gives the warnings in `own`, except those that were in `all` at an earlier call. */
-void nccl_settings_warn(int rank, uint64_t own, uint64_t all);
+void nccl_variables_warn(int rank, uint64_t own, uint64_t all);
 
 /* Lists what becomes of each NCCL_* variable that is set, at the info level. */
 void nccl_variables_log(int rank);

@@ -146,7 +146,7 @@ static bool parse_ports(const char *text, int range[2]) {
     return parse_port(&text, &range[1]) && !*text && range[0] <= range[1];
 }
 
-bool settings_split_host_port(const char *text, char host[SETTING_TEXT_BYTES], int *port) {
+bool setting_split_host_port(const char *text, char host[SETTING_TEXT_BYTES], int *port) {
     const char *colon = strrchr(text, ':');
     if (!colon) return false;
     int length = (int)(colon - text);
@@ -177,7 +177,7 @@ bool setting_parse(const struct setting *setting, const char *text, void *field)
         return setting_is_one_of(text, "forever inf infinite") || parse_duration(text, field);
     case SETTING_PORTS: return parse_ports(text, field);
     case SETTING_HOST_PORT:
-        if (*text && !settings_split_host_port(text, host, &port)) return false;
+        if (*text && !setting_split_host_port(text, host, &port)) return false;
         break;
     case SETTING_TEXT: break;
     }
@@ -219,7 +219,7 @@ static bool item_matches(const char *item, size_t length, bool whole, const char
     return strncmp(item, name, length) == 0 && (!(whole || colon) || !name[length]);
 }
 
-bool settings_list_matches(const char *list, const char *name, int port) {
+bool setting_list_matches(const char *list, const char *name, int port) {
     bool excluding = *list == '^', whole = false, is_empty = true;
     for (size_t length = 0; (length = next_item(&list, length));) {
         size_t marks = strspn(list, "^=");

@@ -28,7 +28,7 @@ enum setting_type {
     SETTING_DURATION,  /* int64_t, in milliseconds */
     SETTING_DELAY,     /* a duration, or SETTING_FOREVER_MS */
     SETTING_PORTS,     /* int[2] */
-    SETTING_HOST_PORT, /* text that settings_split_host_port accepts */
+    SETTING_HOST_PORT, /* text that setting_split_host_port accepts */
     SETTING_TEXT
 };
 
@@ -57,9 +57,9 @@ bool setting_is_one_of(const char *text, const char *names);
 
 /* Whether a device passes a list such as "eth,ib" (prefixes), "=eth0" (whole names), "^docker"
  * (all but) or "mlx5_0:1" (with a port; pass 0 for a device without ports). "" passes all. */
-bool settings_list_matches(const char *list, const char *name, int port);
+bool setting_list_matches(const char *list, const char *name, int port);
 
 /* Splits "host:port" or "[IPv6]:port". False if `text` is neither. */
-bool settings_split_host_port(const char *text, char host[SETTING_TEXT_BYTES], int *port);
+bool setting_split_host_port(const char *text, char host[SETTING_TEXT_BYTES], int *port);
 
 #endif

@@ -18,7 +18,7 @@ int64_t system_machine_ns(void) {
  * process was stopped, and counts as only 50 ms. */
 enum { BEAT_SHIFT = 24, STOP_BEATS = 24, COUNTED_BEATS = 3 };
 
-static atomic_int pulses;
+static atomic_int heartbeats;
 static _Atomic uint64_t
     beats; /* upper half: the beats spent stopped; lower half: the latest reading */
 
@@ -26,26 +26,27 @@ int64_t system_now_ns(void) {
     for (uint64_t known = beats;;) {
         int64_t now_ns = system_machine_ns();
         uint32_t beat = now_ns >> BEAT_SHIFT, gap = beat - (uint32_t)known;
-        uint64_t stopped = (known >> 32) + (gap > STOP_BEATS && pulses ? gap - COUNTED_BEATS : 0);
+        uint64_t stopped =
+            (known >> 32) + (gap > STOP_BEATS && heartbeats ? gap - COUNTED_BEATS : 0);
         if (!gap || atomic_compare_exchange_weak(&beats, &known, stopped << 32 | beat))
             return now_ns - (int64_t)(stopped << BEAT_SHIFT);
     }
 }
 
-static void end_pulses_in_child(void) { pulses = 0; }
+static void end_heartbeats_in_child(void) { heartbeats = 0; }
 
 __attribute__((constructor)) static void watch_forks(void) {
-    pthread_atfork(NULL, NULL, end_pulses_in_child);
+    pthread_atfork(NULL, NULL, end_heartbeats_in_child);
 }
 
-void system_begin_pulse(void) {
+void system_begin_heartbeat(void) {
     system_now_ns(); /* the gap until now was no stop */
-    pulses++;
+    heartbeats++;
 }
 
-void system_end_pulse(void) {
+void system_end_heartbeat(void) {
     system_now_ns();
-    pulses--;
+    heartbeats--;
 }
 
 void system_sleep_us(int64_t microseconds) {

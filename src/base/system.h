@@ -14,11 +14,12 @@ int64_t system_now_ns(void);
 static inline int64_t system_now_ms(void) { return system_now_ns() / 1000000; }
 
 /* A stop shows only as a gap between readings. So it is noticed only while some thread promises a
- * heartbeat: between these two calls, that thread reads the clock every SYSTEM_PULSE_MS at least.
+ * heartbeat: between these two calls, that thread reads the clock every SYSTEM_HEARTBEAT_MS at
+ * least.
  */
-enum { SYSTEM_PULSE_MS = 100 };
-void system_begin_pulse(void);
-void system_end_pulse(void);
+enum { SYSTEM_HEARTBEAT_MS = 100 };
+void system_begin_heartbeat(void);
+void system_end_heartbeat(void);
 
 /* The machine's clock, which never stands still. */
 int64_t system_machine_ns(void);

@@ -1,20 +1,22 @@
 #include "communicator/child.h"
 #include "base/system.h"
 
-void child_await_turn(const struct descent *descent) {
-    while (descent->parent->descents_settled < descent->turn) system_sleep_us(100);
+void child_await_turn(const struct child_request *child_request) {
+    while (child_request->parent->children_settled < child_request->turn) system_sleep_us(100);
 }
 
-void child_end_turn(const struct descent *descent) { descent->parent->descents_settled++; }
+void child_end_turn(const struct child_request *child_request) {
+    child_request->parent->children_settled++;
+}
 
-struct membership_change child_proposal(const struct descent *descent, comm_t child) {
-    comm_t parent = descent->parent;
+struct membership_change child_proposal(const struct child_request *child_request, comm_t child) {
+    comm_t parent = child_request->parent;
     return (struct membership_change){
-        .stays = descent->stays,
-        .finds_lost = descent->finds_lost,
-        .needs_health = descent->kind == DESCENT_GROW,
+        .stays = child_request->stays,
+        .finds_lost = child_request->finds_lost,
+        .needs_health = child_request->kind == CHILD_GROW,
         .aborted = {&parent->aborted, &(child ? child : parent)->aborted},
-        .init_failure = {.rank = parent->rank, .roster = &parent->roster}};
+        .init_failure = {.rank = parent->rank, .rank_table = &parent->rank_table}};
 }
 
 comm_result_t child_confirm(comm_t parent, comm_t child, comm_result_t result) {

@@ -21,7 +21,7 @@ comm_result_t grow_create_id(comm_t comm, comm_unique_id_t *id) {
     return COMM_SUCCESS;
 }
 
-/* All ranks judge the same entries, and so come to the same result. */
+/* All ranks combine_votes the same entries, and so come to the same result. */
 static comm_result_t choose_grow_id(const struct grow_entry *all, int count, comm_unique_id_t *id) {
     int passer = NO_RANK, maker = NO_RANK;
     for (int rank = 0; rank < count; rank++) {
@@ -70,23 +70,25 @@ static comm_result_t settle_grow(comm_t parent, comm_t child, comm_unique_id_t *
 
 /* Only the parent's ranks confirm the result. So a newcomer's init may succeed although the grow
  * fails, and it is then told that it has been left out. */
-static comm_result_t grow(const struct descent *descent, comm_t child, struct entrance *entrance) {
-    comm_t parent = descent->parent;
-    COMM_TRY(settle_grow(parent, child, &entrance->id));
-    struct membership_change membership_change = child_proposal(descent, child);
+static comm_result_t grow(const struct child_request *child_request, comm_t child,
+                          struct init_arguments *init) {
+    comm_t parent = child_request->parent;
+    COMM_TRY(settle_grow(parent, child, &init->id));
+    struct membership_change membership_change = child_proposal(child_request, child);
     comm_result_t result = bootstrap_agree_membership(parent->peers, &membership_change);
     if (result == COMM_SUCCESS)
         result = child_confirm(parent, child,
-                               join_communicator(child, entrance, &membership_change.init_failure));
+                               init_communicator(child, init, &membership_change.init_failure));
     if (result == COMM_SUCCESS) return result;
-    bootstrap_cancel_id(&entrance->id, error_message());
+    bootstrap_cancel_id(&init->id, error_message());
     if (child->peers) bootstrap_leave_out(child->peers);
     return result;
 }
 
-comm_result_t grow_run(const struct descent *descent, comm_t child, struct entrance *entrance) {
-    child_await_turn(descent);
-    comm_result_t result = grow(descent, child, entrance);
-    child_end_turn(descent);
+comm_result_t grow_run(const struct child_request *child_request, comm_t child,
+                       struct init_arguments *init) {
+    child_await_turn(child_request);
+    comm_result_t result = grow(child_request, child, init);
+    child_end_turn(child_request);
     return result;
 }

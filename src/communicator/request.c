@@ -9,57 +9,57 @@
 static void keep_result(struct request *request, comm_result_t result) {
     /* The result of a non-blocking call reaches its caller only through the communicator's state.
      */
-    if (request->switched && request->nonblocking)
-        failure_raise(&request->switched->failure, result);
+    if (request->suspension && request->nonblocking)
+        failure_raise(&request->suspension->failure, result);
     if (result != COMM_SUCCESS && request->comm)
         result = failure_raise(&request->comm->failure, result);
-    request->entrance.result = result;
-    snprintf(request->entrance.message, sizeof request->entrance.message, "%s", error_message());
+    request->init.result = result;
+    snprintf(request->init.message, sizeof request->init.message, "%s", error_message());
 }
 
-static comm_result_t run_switch(comm_t comm) {
-    while (comm->descents_settled != comm->descents_called) system_sleep_us(100);
+static comm_result_t run_suspension(comm_t comm) {
+    while (comm->children_settled != comm->children_requested) system_sleep_us(100);
     return communicator_report(comm, suspension_set(comm, !comm->is_suspended));
 }
 
 static comm_result_t dispatch(struct request *request) {
-    const struct descent *descent = &request->descent;
-    if (request->switched) return run_switch(request->switched);
-    if (!descent->parent) return join_communicator(request->comm, &request->entrance, NULL);
-    if (descent->kind == DESCENT_SPLIT)
-        return split_run(descent, request->comm, &request->entrance);
-    if (descent->kind == DESCENT_SHRINK)
-        return shrink_run(descent, request->comm, &request->entrance);
-    return grow_run(descent, request->comm, &request->entrance);
+    const struct child_request *child_request = &request->child_request;
+    if (request->suspension) return run_suspension(request->suspension);
+    if (!child_request->parent) return init_communicator(request->comm, &request->init, NULL);
+    if (child_request->kind == CHILD_SPLIT)
+        return split_run(child_request, request->comm, &request->init);
+    if (child_request->kind == CHILD_SHRINK)
+        return shrink_run(child_request, request->comm, &request->init);
+    return grow_run(child_request, request->comm, &request->init);
 }
 
 static void run(struct request *request) {
-    struct entrance *entrance = &request->entrance;
+    struct init_arguments *init = &request->init;
     comm_result_t result = dispatch(request);
     pending_init_close(
-        &entrance->pending_init); /* a group finishes its requests only once all have run */
+        &init->pending_init); /* a group finishes its requests only once all have run */
     keep_result(request, result);
 }
 
 static void finish(struct request *request) {
     comm_t comm = request->comm;
-    pending_init_close(&request->entrance.pending_init);
-    if (request->entrance.result != COMM_SUCCESS) bootstrap_abandon_id(&request->entrance.id);
-    if (request->descent.parent) communicator_drop(request->descent.parent);
-    if (request->switched) {
-        request->switched->is_switching = false;
-        communicator_drop(request->switched);
+    pending_init_close(&request->init.pending_init);
+    if (request->init.result != COMM_SUCCESS) bootstrap_abandon_id(&request->init.id);
+    if (request->child_request.parent) communicator_drop(request->child_request.parent);
+    if (request->suspension) {
+        request->suspension->suspension_is_pending = false;
+        communicator_drop(request->suspension);
     }
-    if (comm && request->entrance.result != COMM_SUCCESS && request->handle) {
+    if (comm && request->init.result != COMM_SUCCESS && request->handle) {
         *request->handle = NULL;
         communicator_close(comm);
     }
     if (comm) {
-        comm->came_up = request->entrance.result == COMM_SUCCESS;
+        comm->init_succeeded = request->init.result == COMM_SUCCESS;
         comm->initialising = false;
         communicator_drop(comm);
     }
-    free(request->descent.stays);
+    free(request->child_request.stays);
     free(request);
 }
 
@@ -79,11 +79,11 @@ static bool start_thread(struct request *request) {
     comm_result_t result = system_start_thread(&thread, "comm-init", run_on_thread, request);
     if (result != COMM_SUCCESS) {
         request->handle = handle;
-        if (request->descent.parent) {
-            failure_raise(&request->descent.parent->failure, result);
-            child_end_turn(&request->descent);
+        if (request->child_request.parent) {
+            failure_raise(&request->child_request.parent->failure, result);
+            child_end_turn(&request->child_request);
         }
-        if (request->switched) failure_raise(&request->switched->failure, result);
+        if (request->suspension) failure_raise(&request->suspension->failure, result);
         keep_result(request, result);
         return true;
     }
@@ -99,10 +99,10 @@ static bool start_thread(struct request *request) {
 /* What a forked child finds in a group that was open at the fork is for its parent to run. */
 static comm_result_t check_ownership(const struct request *list) {
     for (; list; list = list->next) {
-        const struct comm *comm = list->descent.parent ? list->descent.parent
-                                  : list->switched     ? list->switched
-                                                       : list->comm;
-        if (comm && directory_is_inherited(comm)) return failure_check(&comm->failure);
+        const struct comm *comm = list->child_request.parent ? list->child_request.parent
+                                  : list->suspension         ? list->suspension
+                                                             : list->comm;
+        if (comm && handle_table_is_inherited(comm)) return failure_check(&comm->failure);
     }
     return COMM_SUCCESS;
 }
@@ -119,9 +119,9 @@ comm_result_t request_run(struct request *list) {
         struct request *request = list;
         list = request->next;
         if (request->comm) request->comm->deferred_by = 0;
-        if (request->switched) request->switched->deferred_by = 0;
-        if (request->descent.parent)
-            request->descent.turn = request->descent.parent->descents_called++;
+        if (request->suspension) request->suspension->deferred_by = 0;
+        if (request->child_request.parent)
+            request->child_request.turn = request->child_request.parent->children_requested++;
         if (!list && !request->nonblocking) {
             run(request);
         } else if (!start_thread(request)) {
@@ -137,10 +137,9 @@ comm_result_t request_run(struct request *list) {
         awaited = request->next;
         if (request->has_thread) pthread_join(request->thread, NULL);
         /* Prefer the error of the rank that failed first to the remote errors that it caused. */
-        if (request->entrance.result != COMM_SUCCESS &&
-            (!message[0] || result == COMM_ERROR_REMOTE)) {
-            result = request->entrance.result;
-            snprintf(message, sizeof message, "%s", request->entrance.message);
+        if (request->init.result != COMM_SUCCESS && (!message[0] || result == COMM_ERROR_REMOTE)) {
+            result = request->init.result;
+            snprintf(message, sizeof message, "%s", request->init.message);
         }
         finish(request);
     }
@@ -152,7 +151,7 @@ void request_cancel(struct request *list) {
     while (list) {
         struct request *request = list;
         list = request->next;
-        request->entrance.result = COMM_ERROR_USAGE;
+        request->init.result = COMM_ERROR_USAGE;
         finish(request);
     }
 }

@@ -11,11 +11,12 @@ struct request {
     comm_t comm;    /* the new communicator, with a reference; NULL in a split without a colour */
     comm_t *handle; /* the caller's variable, which a blocking call sets to NULL if it fails */
     bool nonblocking;
-    struct entrance entrance; /* once the request has run, this holds its result and message */
-    struct descent descent;   /* its parent has a reference, and is NULL in a plain init */
+    struct init_arguments init; /* once the request has run, this holds its result and message */
+    struct child_request
+        child_request; /* its parent has a reference, and is NULL in a plain init */
 
     /* If this is not NULL, the request only suspends or resumes it. It has a reference. */
-    comm_t switched;
+    comm_t suspension;
 
     pthread_t thread;
     bool has_thread;

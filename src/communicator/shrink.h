@@ -4,7 +4,8 @@
 
 #include "communicator/child.h"
 
-/* Blocks, and succeeds on all survivors or on none. Afterwards `entrance` has the child's id. */
-comm_result_t shrink_run(const struct descent *descent, comm_t child, struct entrance *entrance);
+/* Blocks, and succeeds on all survivors or on none. Afterwards `init` has the child's id. */
+comm_result_t shrink_run(const struct child_request *child_request, comm_t child,
+                         struct init_arguments *init);
 
 #endif

@@ -7,7 +7,8 @@ struct split_entry {
 };
 
 /* Numbers the child, and gives the old rank of its rank 0. */
-static int place_child(const struct descent *split, comm_t child, const struct split_entry *all) {
+static int place_child(const struct child_request *split, comm_t child,
+                       const struct split_entry *all) {
     int leader = -1, rank = 0;
     for (int old = 0; old < split->parent->nranks; old++) {
         if (all[old].color != split->color) continue;
@@ -20,7 +21,7 @@ static int place_child(const struct descent *split, comm_t child, const struct s
     return leader;
 }
 
-static comm_result_t exchange_colors(const struct descent *split, comm_t child,
+static comm_result_t exchange_colors(const struct child_request *split, comm_t child,
                                      comm_unique_id_t *id, struct bootstrap *peers,
                                      struct split_entry *all) {
     comm_t parent = split->parent;
@@ -37,8 +38,9 @@ static comm_result_t exchange_colors(const struct descent *split, comm_t child,
 }
 
 /* A rank that fails here breaks `peers`, or the others would wait for it. */
-static comm_result_t settle_split(const struct descent *split, comm_t child, comm_unique_id_t *id,
-                                  struct bootstrap *peers, struct failure *failure) {
+static comm_result_t settle_split(const struct child_request *split, comm_t child,
+                                  comm_unique_id_t *id, struct bootstrap *peers,
+                                  struct failure *failure) {
     struct split_entry *all;
     comm_result_t result = SYSTEM_ALLOCATE(all, split->parent->nranks);
     if (result == COMM_SUCCESS) result = exchange_colors(split, child, id, peers, all);
@@ -49,32 +51,33 @@ static comm_result_t settle_split(const struct descent *split, comm_t child, com
 /* A revoked parent can run no all-gather, so the ranks first build a new control plane, as a shrink
  * that excludes nobody would.
  */
-static comm_result_t split_revoked(const struct descent *split, comm_t child,
-                                   struct entrance *entrance) {
+static comm_result_t split_revoked(const struct child_request *split, comm_t child,
+                                   struct init_arguments *init) {
     comm_t parent = split->parent;
     struct membership_change membership_change = child_proposal(split, child);
     COMM_TRY(bootstrap_agree_membership(parent->peers, &membership_change));
     struct journal journal = {0};
-    struct failure failure = {.rank = parent->rank, .roster = &parent->roster};
+    struct failure failure = {.rank = parent->rank, .rank_table = &parent->rank_table};
     struct bootstrap *peers;
     comm_result_t result =
         bootstrap_join(&peers, &membership_change.id, parent->rank, parent->nranks, COMM_SUCCESS,
                        &(struct bootstrap_owner){&parent->settings, &failure, &journal,
                                                  &membership_change.init_failure, NULL});
     result = bootstrap_confirm_membership(parent->peers, result == COMM_SUCCESS);
-    if (result == COMM_SUCCESS) result = settle_split(split, child, &entrance->id, peers, &failure);
-    if (result == COMM_SUCCESS && child) result = join_communicator(child, entrance, &failure);
+    if (result == COMM_SUCCESS) result = settle_split(split, child, &init->id, peers, &failure);
+    if (result == COMM_SUCCESS && child) result = init_communicator(child, init, &failure);
     bootstrap_leave(peers);
     return result;
 }
 
-comm_result_t split_run(const struct descent *descent, comm_t child, struct entrance *entrance) {
-    comm_t parent = descent->parent;
-    child_await_turn(descent);
-    comm_result_t result = descent->stays ? split_revoked(descent, child, entrance)
-                                          : settle_split(descent, child, &entrance->id,
-                                                         parent->peers, &parent->failure);
-    child_end_turn(descent);
-    if (result != COMM_SUCCESS || !child || descent->stays) return result;
-    return join_communicator(child, entrance, &parent->failure);
+comm_result_t split_run(const struct child_request *child_request, comm_t child,
+                        struct init_arguments *init) {
+    comm_t parent = child_request->parent;
+    child_await_turn(child_request);
+    comm_result_t result = child_request->stays ? split_revoked(child_request, child, init)
+                                                : settle_split(child_request, child, &init->id,
+                                                               parent->peers, &parent->failure);
+    child_end_turn(child_request);
+    if (result != COMM_SUCCESS || !child || child_request->stays) return result;
+    return init_communicator(child, init, &parent->failure);
 }

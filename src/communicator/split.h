@@ -4,7 +4,8 @@
 
 #include "communicator/child.h"
 
-/* Blocks. `child` is NULL for a rank without a colour. Afterwards `entrance` has the child's id. */
-comm_result_t split_run(const struct descent *descent, comm_t child, struct entrance *entrance);
+/* Blocks. `child` is NULL for a rank without a colour. Afterwards `init` has the child's id. */
+comm_result_t split_run(const struct child_request *child_request, comm_t child,
+                        struct init_arguments *init);
 
 #endif

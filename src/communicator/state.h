@@ -2,9 +2,9 @@
 #ifndef COMM_COMMUNICATOR_STATE_H
 #define COMM_COMMUNICATOR_STATE_H
 
-#include "communicator/generation.h"
 #include "communicator/operators.h"
 #include "communicator/registrations.h"
+#include "communicator/resources.h"
 #include "communicator/tracer.h"
 #include <pthread.h>
 
@@ -17,8 +17,8 @@ struct comm {
     atomic_bool initialising, aborted, revoked;
     atomic_bool released; /* the last reference has gone, and the other ranks have been told */
     atomic_bool is_suspended;
-    atomic_bool is_switching; /* a suspend or a resume is under way */
-    bool came_up; /* the init has succeeded; this is valid once `initialising` is false */
+    atomic_bool suspension_is_pending; /* a suspend or a resume is under way */
+    bool init_succeeded; /* the init has succeeded; this is valid once `initialising` is false */
     bool finalized;
     atomic_bool
         failure_is_known; /* a call has returned the failure, or the caller has acted on it */
@@ -27,8 +27,9 @@ struct comm {
     struct comm *next; /* in a list of closed communicators */
 
     int rank, nranks;
-    struct roster roster;
-    struct actor actor; /* this rank's identity; a child inherits it, and an init fills it in */
+    struct rank_table rank_table;
+    struct rank_identity
+        identity; /* this rank's identity; a child inherits it, and an init fills it in */
     _Atomic int own_sharers; /* how many of its ranks are on this rank's GPU */
     int gpu_sharers; /* the largest own_sharers among the process's communicators at its init */
     comm_config_t config; /* its `name` is NULL, since the rank table has the label */
@@ -42,13 +43,13 @@ struct comm {
     struct journal *journal;
     struct tracer *tracer;
     struct bootstrap *peers;
-    struct generation current;
+    struct resources resources;
     struct operators operators;
     struct registrations registrations;
 
     /* Splits, shrinks and grows may run on threads of their own, but must use the control plane in
      * the order of the calls. These count the calls, and those that have finished with it. */
-    atomic_int descents_called, descents_settled;
+    atomic_int children_requested, children_settled;
     /* Zero before a shrink. After one, 1 + the collectives that have finished on all survivors. */
     _Atomic uint64_t finished_on_all;
     comm_unique_id_t grow_id; /* an id that this rank has made and no grow has used; or zeros */

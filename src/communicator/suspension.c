@@ -9,7 +9,7 @@ struct vote {
     char cause[244];
 };
 
-static comm_result_t judge(const struct vote *votes, int nranks, const char *verb) {
+static comm_result_t combine_votes(const struct vote *votes, int nranks, const char *verb) {
     int64_t surplus_slots = 0;
     for (int rank = 0; rank < nranks; rank++) {
         if (votes[rank].result != COMM_SUCCESS)
@@ -32,37 +32,37 @@ static comm_result_t agree(comm_t comm, comm_result_t own, int64_t surplus_slots
         snprintf(votes[comm->rank].cause, sizeof votes->cause, "%.243s", error_message());
     comm_result_t result = bootstrap_all_gather(comm->peers, votes, sizeof *votes);
     if (result == COMM_SUCCESS)
-        result = judge(votes, comm->nranks, comm->is_suspended ? "resume" : "suspend");
+        result = combine_votes(votes, comm->nranks, comm->is_suspended ? "resume" : "suspend");
     free(votes);
     return result;
 }
 
 static comm_result_t vacate(comm_t comm) {
-    struct generation *current = &comm->current;
-    links_vacate(&current->links);
-    buffer_mappings_vacate(current->mappings);
-    gpu_engine_vacate(current->engine);
+    struct resources *resources = &comm->resources;
+    links_vacate(&resources->links);
+    buffer_mappings_vacate(resources->mappings);
+    gpu_engine_vacate(resources->engine);
     return bootstrap_all_gather(comm->peers, NULL, 0);
 }
 
 static comm_result_t suspend(comm_t comm) {
     COMM_TRY(communicator_await_gpu(comm));
     int64_t surplus_slots = 0;
-    comm_result_t saved = gpu_engine_save(comm->current.engine, &surplus_slots);
+    comm_result_t saved = gpu_engine_save(comm->resources.engine, &surplus_slots);
     COMM_TRY(agree(comm, saved, surplus_slots));
-    links_halt(&comm->current.links);
+    links_halt(&comm->resources.links);
     COMM_TRY(bootstrap_all_gather(comm->peers, NULL, 0));
     return vacate(comm);
 }
 
 static comm_result_t refill(comm_t comm) {
-    COMM_TRY(gpu_engine_refill(comm->current.engine));
-    COMM_TRY(buffer_mappings_refill(comm->current.mappings));
-    return links_refill(&comm->current.links, comm->stream);
+    COMM_TRY(gpu_engine_refill(comm->resources.engine));
+    COMM_TRY(buffer_mappings_refill(comm->resources.mappings));
+    return links_refill(&comm->resources.links, comm->stream);
 }
 
 static comm_result_t resume(comm_t comm) {
-    struct links *links = &comm->current.links;
+    struct links *links = &comm->resources.links;
     comm_result_t result = agree(comm, refill(comm), 0);
     if (result == COMM_SUCCESS) result = agree(comm, links_remap(links), 0);
     if (result == COMM_SUCCESS) return failure_raise(&comm->failure, links_restart(links));
@@ -81,8 +81,8 @@ comm_result_t suspension_set(comm_t comm, bool is_suspended) {
 }
 
 size_t suspension_gpu_bytes(const struct comm *comm) {
-    const struct generation *current = &comm->current;
+    const struct resources *resources = &comm->resources;
     if (!comm->gpu.context) return 0;
-    return gpu_engine_bytes(current->engine) + buffer_mappings_bytes(current->mappings) +
-           links_gpu_bytes(&current->links);
+    return gpu_engine_bytes(resources->engine) + buffer_mappings_bytes(resources->mappings) +
+           links_gpu_bytes(&resources->links);
 }

@@ -4,7 +4,7 @@
 #ifndef COMM_COMMUNICATOR_SUSPENSION_H
 #define COMM_COMMUNICATOR_SUSPENSION_H
 
-#include "communicator/handle.h"
+#include "communicator/communicator.h"
 
 /* Called by every rank, and blocks. An error that has not broken `comm` leaves it as it was. */
 comm_result_t suspension_set(comm_t comm, bool is_suspended);

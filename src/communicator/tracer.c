@@ -42,15 +42,15 @@ struct tracer {
 };
 
 static void describe_track(struct tracer *tracer, struct track *track) {
-    const struct roster *roster = tracer->failure->roster;
-    const struct actor *actor = roster_actor(roster, tracer->failure->rank);
-    uint64_t parent = actor->process + actor->seat;
-    char name[2 * ACTOR_TEXT_BYTES] = "";
-    actor_describe(actor, name, sizeof name);
+    const struct rank_table *rank_table = tracer->failure->rank_table;
+    const struct rank_identity *identity = rank_table_find(rank_table, tracer->failure->rank);
+    uint64_t parent = identity->process + identity->index_in_process;
+    char name[2 * IDENTITY_TEXT_BYTES] = "";
+    identity_describe(identity, name, sizeof name);
     perfetto_put_track(&tracer->output, parent, 0, name);
-    snprintf(name, sizeof name, "rank %d of %s%s", tracer->failure->rank, roster->label,
+    snprintf(name, sizeof name, "rank %d of %s%s", tracer->failure->rank, rank_table->label,
              track == tracer->tracks ? "" : ", sends and receives");
-    track->id = roster->identity + 2ULL * tracer->failure->rank + (track - tracer->tracks);
+    track->id = rank_table->comm_hash + 2ULL * tracer->failure->rank + (track - tracer->tracks);
     perfetto_put_track(&tracer->output, track->id, parent, name);
     track->is_described = true;
 }
@@ -68,7 +68,7 @@ static void begin_collective(struct tracer *tracer, const struct trace_record *r
                              uint64_t time_ns) {
     const struct trace_subject *subject = &record->subject;
     struct operation call = signature_unpack(subject->signature, subject->root, record->sequence);
-    uint64_t chunks = kind_has_chunks(call.kind) ? tracer->failure->roster->nranks : 1;
+    uint64_t chunks = kind_has_chunks(call.kind) ? tracer->failure->rank_table->nranks : 1;
     bool has_root = call.kind == KIND_REDUCE || call.kind == KIND_BROADCAST;
     put(tracer, tracer->tracks, time_ns, PERFETTO_BEGIN, kind_name(call.kind),
         (struct perfetto_argument[]){
@@ -137,7 +137,7 @@ static void skip_lost(struct tracer *tracer, const struct trace_record *newer) {
     tracer->taken = next;
 }
 
-static void encode_news(struct tracer *tracer) {
+static void encode_new_records(struct tracer *tracer) {
     for (int i = 0; i < TRACE_RECORDS; i++) {
         struct trace_record record = trace_get(tracer->ring, tracer->taken);
         int32_t ahead = (int32_t)(record.number - trace_number(tracer->taken));
@@ -177,10 +177,10 @@ static bool append(int file, struct buffer *output) {
     return file_write(file, output->bytes + start, bytes);
 }
 
-static void write_news(struct tracer *tracer, bool is_last) {
+static void write_new_records(struct tracer *tracer, bool is_last) {
     pthread_mutex_lock(&tracer->lock);
     if (!tracer->is_broken && (is_last || buffer_size(&tracer->output) < ring_bytes))
-        encode_news(tracer);
+        encode_new_records(tracer);
     if (!tracer->is_broken && buffer_size(&tracer->output)) {
         int file = open_file(tracer->path);
         for (int64_t end_ms = system_now_ms() + LAST_LOCK_MS;
@@ -198,7 +198,7 @@ static void write_news(struct tracer *tracer, bool is_last) {
 
 static void step(void *context) {
     struct tracer *tracer = context;
-    write_news(tracer, false);
+    write_new_records(tracer, false);
     poller_wake_at(&tracer->member.poller, system_now_ms() + WRITE_EVERY_MS);
 }
 
@@ -227,7 +227,7 @@ struct trace_record *tracer_ring(const struct tracer *tracer) {
 }
 
 void tracer_flush(struct tracer *tracer) {
-    if (tracer && tracer->ring) write_news(tracer, true);
+    if (tracer && tracer->ring) write_new_records(tracer, true);
 }
 
 void tracer_close(struct tracer *tracer) {

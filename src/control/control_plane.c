@@ -112,9 +112,9 @@ static void step_parts(struct bootstrap *plane) {
 static void step(void *argument) {
     struct bootstrap *plane = argument;
     pthread_mutex_lock(&plane->context.lock);
-    log_speak_for(plane->context.failure->roster);
+    log_use_rank_table(plane->context.failure->rank_table);
     if (!plane->context.has_ended) step_parts(plane);
-    log_speak_for(NULL);
+    log_use_rank_table(NULL);
     pthread_mutex_unlock(&plane->context.lock);
 }
 

@@ -9,7 +9,7 @@
 /* All pointers outlive the engine. */
 struct rank_view {
     int rank, nranks;
-    uint64_t identity; /* of the communicator: random, and the same on all ranks */
+    uint64_t comm_hash; /* of the communicator: random, and the same on all ranks */
     const struct plan *plan;
     const struct link_plan *link_plan;
     struct links *links;

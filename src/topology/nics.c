@@ -18,7 +18,7 @@ static const char *judge_ports(struct machine_nic *nic, const struct settings *s
     float gigabytes_s = 0;
     for (int port = 0; port < MACHINE_MAX_PORTS; port++) {
         if (!nic->ports[port].is_active) continue;
-        if (settings_list_matches(settings->ib_hca, nic->name, port + 1)) {
+        if (setting_list_matches(settings->ib_hca, nic->name, port + 1)) {
             obstacle = NULL;
             gigabytes_s += nic->ports[port].gigabytes_s;
         } else if (obstacle) {

@@ -107,15 +107,15 @@ static void the_environment_wins_over_a_programs_default(void **state) {
 }
 
 static void device_lists_match_prefixes_whole_names_and_ports(void **state) {
-    assert_true(settings_list_matches("", "eth0", 0));
-    assert_true(settings_list_matches("ib, eth", "eth10", 0));
-    assert_false(settings_list_matches("=ib0,eth1", "eth10", 0));
-    assert_false(settings_list_matches("^docker,lo", "lo", 0));
-    assert_true(settings_list_matches("^=eth1", "eth10", 0));
-    assert_true(settings_list_matches("mlx5_1:2", "mlx5_1", 2));
-    assert_true(settings_list_matches("=mlx5_1::0:1", "mlx5_1", 2));
-    assert_false(settings_list_matches("mlx5_1:2", "mlx5_1", 1));
-    assert_false(settings_list_matches("mlx5_1:2", "mlx5_10", 2));
+    assert_true(setting_list_matches("", "eth0", 0));
+    assert_true(setting_list_matches("ib, eth", "eth10", 0));
+    assert_false(setting_list_matches("=ib0,eth1", "eth10", 0));
+    assert_false(setting_list_matches("^docker,lo", "lo", 0));
+    assert_true(setting_list_matches("^=eth1", "eth10", 0));
+    assert_true(setting_list_matches("mlx5_1:2", "mlx5_1", 2));
+    assert_true(setting_list_matches("=mlx5_1::0:1", "mlx5_1", 2));
+    assert_false(setting_list_matches("mlx5_1:2", "mlx5_1", 1));
+    assert_false(setting_list_matches("mlx5_1:2", "mlx5_10", 2));
 }
 
 static void write_manual(FILE *file) {

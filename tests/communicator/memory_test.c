@@ -1,7 +1,7 @@
 /* Registered buffers give the same results, and nothing is left behind. Runs on both engines. */
 #include "base/system.h"
 #include "base/types.h"
-#include "communicator/handle.h"
+#include "communicator/communicator.h"
 #include "support/batch.h"
 #include "support/device.h"
 #include "support/fault.h"
@@ -106,8 +106,8 @@ static void registered_buffers_give_the_same_results(struct rank *rank) {
 static uint64_t slots_of_all_reduce(struct batch *batch, comm_t comm) {
     struct fifo_end end;
     comm_t found;
-    CHECK_OK(directory_find(comm, &found));
-    CHECK_OK(links_get(&found->current.links, 1 - batch->rank->index, 0, true, &end));
+    CHECK_OK(handle_table_find(comm, &found));
+    CHECK_OK(links_get(&found->resources.links, 1 - batch->rank->index, 0, true, &end));
     uint64_t before, after;
     device_read(batch->rank, &before, end.credit, sizeof before);
     rank_barrier();

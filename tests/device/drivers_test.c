@@ -2,7 +2,7 @@
  *
  * Runs on both engines. That is, on the simulator, which alone can pose as them. */
 #include "base/system.h"
-#include "communicator/directory.h"
+#include "communicator/handle_table.h"
 #include "communicator/state.h"
 #include "sim/sim.h"
 #include "support/device.h"
@@ -22,8 +22,8 @@ static long live_resources(void) {
 static void need_simulator(void) { live_resources(); }
 
 static enum transport transport_to_next(const struct rank *rank, comm_t comm) {
-    CHECK_OK(directory_find(comm, &comm));
-    return plan_transport(comm->current.plan, rank->index, (rank->index + 1) % rank->count);
+    CHECK_OK(handle_table_find(comm, &comm));
+    return plan_transport(comm->resources.plan, rank->index, (rank->index + 1) % rank->count);
 }
 
 /* The job's argument is the transport that neighbours must use, if it matters. */

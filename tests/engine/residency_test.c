@@ -3,7 +3,7 @@
  *
  * Only the simulator can take room away. A real GPU runs the same transfers with all of its own. */
 #include "base/system.h"
-#include "communicator/directory.h"
+#include "communicator/handle_table.h"
 #include "communicator/state.h"
 #include "support/device.h"
 #include "support/outcome.h"
@@ -14,8 +14,8 @@ enum { BATCH_BYTES = 24 * MIB, WIDE_COUNT = 150000 /* floats that take every blo
 #define ROOM_FOR(blocks) "SIM_MULTIPROCESSORS=8 SIM_SHARE=left:" #blocks
 
 static const struct plan *plan_of(comm_t comm) {
-    CHECK_OK(directory_find(comm, &comm));
-    return comm->current.plan;
+    CHECK_OK(handle_table_find(comm, &comm));
+    return comm->resources.plan;
 }
 
 /* Ranks disagree on which block takes a link, since each pair's count is another. */

@@ -17,7 +17,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *input, size_t bytes) {
         require(settings.timeout_ms >= 0 && settings.max_blocks >= 0 && settings.algorithm >= 0);
         require(settings.port_range[0] <= settings.port_range[1] && settings.port_range[1] < 65536);
     }
-    settings_list_matches(text, "mlx5_0", (int)(bytes % 3));
+    setting_list_matches(text, "mlx5_0", (int)(bytes % 3));
     settings_set_default(text, NULL);
     free(text);
     return 0;

@@ -1,7 +1,7 @@
 /* What a GPU needs of the network: memory that the NIC really reaches, and a proxy that is awake.
  * Runs on both engines. */
 #include "base/system.h"
-#include "communicator/directory.h"
+#include "communicator/handle_table.h"
 #include "communicator/state.h"
 #include "support/device.h"
 #include "support/fault.h"
@@ -22,11 +22,11 @@ static void exercise_hosts(struct rank *rank) {
         rank_skip("the plug-in reaches only simulated GPUs");
     struct batch *batch = batch_create(rank, 8 * MIB);
     comm_t comm = rank_connect(rank, rank->count, NULL), found;
-    CHECK_OK(directory_find(comm, &found));
-    CHECK(found->current.links.staging.gpu_direct == *(const bool *)rank->argument);
+    CHECK_OK(handle_table_find(comm, &found));
+    CHECK(found->resources.links.staging.gpu_direct == *(const bool *)rank->argument);
     char nic[NIC_NAME_BYTES];
     snprintf(nic, sizeof nic, "wire%d", rank->index % 2);
-    CHECK(strcmp(plan_nic(found->current.plan, rank->index, 0), nic) == 0);
+    CHECK(strcmp(plan_nic(found->resources.plan, rank->index, 0), nic) == 0);
     for (size_t count = 1; count < 100000; count *= 40) {
         batch_draw(batch, comm, CALL_ALL_TO_ALL, COMM_INT32, COMM_SUM, count, count);
         batch_exercise(batch, comm, count, count);

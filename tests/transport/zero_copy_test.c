@@ -1,7 +1,7 @@
 /* Registered buffers keep to the paths that are proven and allowed, and stay mapped for as long as
  * a peer may use them. Runs on both engines. */
 #include "base/system.h"
-#include "communicator/directory.h"
+#include "communicator/handle_table.h"
 #include "communicator/state.h"
 #include "engine/gpu/state.h"
 #include "support/device.h"
@@ -64,8 +64,8 @@ static void every_algorithm_is_right_registered_or_not(struct rank *rank) {
 
 static uint64_t count_used_slots(const struct rank *rank, comm_t comm) {
     comm_t found;
-    CHECK_OK(directory_find(comm, &found));
-    const struct gpu_rank *me = &((const struct gpu_engine *)found->current.engine)->rank;
+    CHECK_OK(handle_table_find(comm, &found));
+    const struct gpu_rank *me = &((const struct gpu_engine *)found->resources.engine)->rank;
     uint64_t slots = 0;
     for (uint32_t i = 0; i < gpu_link_index(me->nranks, 1, 0, false); i++) {
         struct gpu_link link;
@@ -133,8 +133,8 @@ static void a_transport_that_is_ruled_out_shares_no_buffers(struct rank *rank) {
         rank_set_environment(rank, settings[i]);
         comm_t comm = rank_connect(rank, 2, NULL);
         comm_t found;
-        CHECK_OK(directory_find(comm, &found));
-        CHECK(partition_allows_zero_copy(found->current.plan) == (i == 0));
+        CHECK_OK(handle_table_find(comm, &found));
+        CHECK(partition_allows_zero_copy(found->resources.plan) == (i == 0));
         rank_leave(rank, comm);
     }
 }

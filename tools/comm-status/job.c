@@ -184,8 +184,8 @@ static void find_slow_links(struct job *job, float *values) {
 }
 
 static int compare_ranks(const void *left, const void *right) {
-    const struct actor *a = &((const struct rank_row *)left)->member->actor,
-                       *b = &((const struct rank_row *)right)->member->actor;
+    const struct rank_identity *a = &((const struct rank_row *)left)->member->identity,
+                               *b = &((const struct rank_row *)right)->member->identity;
     return (a->job_rank > b->job_rank) - (a->job_rank < b->job_rank);
 }
 

@@ -2,12 +2,12 @@
 #include "../json_writer.h"
 
 static void put_rank(const struct job *job, const struct rank_row *row) {
-    const struct actor *actor = &row->member->actor;
+    const struct rank_identity *identity = &row->member->identity;
     json_begin(NULL, '{');
-    json_number("rank", actor->job_rank);
-    json_text("host", actor->host);
-    json_number("pid", actor->pid);
-    json_number_if(actor->device != COMM_DEVICE_HOST, "gpu", actor->device);
+    json_number("rank", identity->job_rank);
+    json_text("host", identity->host);
+    json_number("pid", identity->pid);
+    json_number_if(identity->device != COMM_DEVICE_HOST, "gpu", identity->device);
     json_text("state", job_state_names[row->state]);
     json_text("operation", row->operation);
     json_number_if(*row->operation, "operation_s", row->operation_s);
@@ -19,8 +19,8 @@ static void put_rank(const struct job *job, const struct rank_row *row) {
 
 static void put_link(const struct link_row *link) {
     json_begin(NULL, '{');
-    json_number("from", link->from->actor.job_rank);
-    json_number("to", link->to->actor.job_rank);
+    json_number("from", link->from->identity.job_rank);
+    json_number("to", link->to->identity.job_rank);
     json_text("communicator", link->label);
     json_text("transport", link->report->transport);
     json_number("carries_megabytes_s", link->report->bytes_s / 1e6);
@@ -32,7 +32,7 @@ static void put_link(const struct link_row *link) {
 void json_print_job(const struct job *job) {
     json_begin(NULL, '{');
     json_text("kind", job->kind);
-    json_number_if(job->culprit, "culprit", job->culprit ? job->culprit->actor.job_rank : 0);
+    json_number_if(job->culprit, "culprit", job->culprit ? job->culprit->identity.job_rank : 0);
     json_text("verdict", job->verdict);
     json_number_if(job->step_s > 0, "step_ms", job->step_s * 1e3);
     json_begin("ranks", '[');

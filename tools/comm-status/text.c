@@ -6,23 +6,24 @@
 enum { FEW_RANKS = 32, FEW_LINKS = 8, ROWS_A_STATE = 4, MAX_FLAGGED_ROWS = 12 };
 
 static void print_rank(const struct job *job, const struct rank_row *row, int host_width) {
-    const struct actor *actor = &row->member->actor;
+    const struct rank_identity *identity = &row->member->identity;
     char gpu[16] = "-", waits[16] = "-", late[32] = "", time[32] = "-";
-    if (actor->device != COMM_DEVICE_HOST) snprintf(gpu, sizeof gpu, "%d", actor->device);
+    if (identity->device != COMM_DEVICE_HOST) snprintf(gpu, sizeof gpu, "%d", identity->device);
     if (row->is_measured) snprintf(waits, sizeof waits, "%.0f%%", row->wait_share * 100);
     if (row->is_late && job->step_s > 0)
         snprintf(late, sizeof late, "%.1f ms", row->late_share * job->step_s * 1e3);
     else if (row->is_late)
         snprintf(late, sizeof late, "%.0f%%", row->late_share * 100);
     if (*row->operation) snprintf(time, sizeof time, "%.1f s", row->operation_s);
-    printf("%5d  %-*s %7d %3s  %-7s %5s %9s %8s  %s\n", actor->job_rank, host_width, actor->host,
-           actor->pid, gpu, job_state_names[row->state], waits, late, time, row->operation);
+    printf("%5d  %-*s %7d %3s  %-7s %5s %9s %8s  %s\n", identity->job_rank, host_width,
+           identity->host, identity->pid, gpu, job_state_names[row->state], waits, late, time,
+           row->operation);
 }
 
 static void print_ranks(const struct job *job, bool shows_all) {
     int host_width = 4, shown[STATE_COUNT] = {0}, late_shown = 0, hidden = 0;
     for (int i = 0; i < job->rank_count; i++)
-        host_width = MAX(host_width, (int)strlen(job->ranks[i].member->actor.host));
+        host_width = MAX(host_width, (int)strlen(job->ranks[i].member->identity.host));
     printf("\n RANK  %-*s     PID GPU  STATE   WAITS   LATE BY     TIME  OPERATION\n", host_width,
            "HOST");
     for (const struct rank_row *row = job->ranks; row < job->ranks + job->rank_count; row++) {
@@ -45,8 +46,8 @@ static void print_links(const struct job *job, bool shows_all) {
         char speed[32] = "-";
         if (link->report->speed > 0)
             snprintf(speed, sizeof speed, "%.0f", link->report->speed / 1e6);
-        printf("%5d %5d  %-9s %13.1f %11s %-6s %s\n", link->from->actor.job_rank,
-               link->to->actor.job_rank, link->report->transport, link->report->bytes_s / 1e6,
+        printf("%5d %5d  %-9s %13.1f %11s %-6s %s\n", link->from->identity.job_rank,
+               link->to->identity.job_rank, link->report->transport, link->report->bytes_s / 1e6,
                speed, link->is_slow ? "SLOW" : "", link->label);
     }
     if (shown < job->link_count) printf("  and %d more (--all)\n", job->link_count - shown);

@@ -12,7 +12,7 @@ static const float STALL_S = 1, STALL_STEPS = 3;
 static void blame(struct job *job, const char *kind, const struct status_member *culprit) {
     job->kind = kind;
     job->culprit = culprit;
-    actor_describe(&culprit->actor, job->verdict, sizeof job->verdict);
+    identity_describe(&culprit->identity, job->verdict, sizeof job->verdict);
 }
 
 static bool blames_state(struct job *job, enum state state, const char *phrase) {
@@ -81,7 +81,7 @@ static bool blames_link(struct job *job) {
     SAY("the %s link from ", slowest->report->transport);
     blame(job, "slow link", slowest->from);
     SAY(" to ");
-    actor_describe(&slowest->to->actor, job->verdict, sizeof job->verdict);
+    identity_describe(&slowest->to->identity, job->verdict, sizeof job->verdict);
     SAY(" runs at %.0f MB/s, where the usual one has %.0f", slowest->report->speed / 1e6,
         slowest->usual_speed / 1e6);
     return true;

@@ -86,7 +86,7 @@ static comm_result_t describe_first_host(struct survey *survey) {
 comm_result_t survey_take(struct survey *survey, const char *file, int hosts) {
     COMM_TRY(settings_load(&survey->settings));
     settings_log(&survey->settings, NO_RANK);
-    if (survey->settings.like_nccl) nccl_settings_warn(NO_RANK, nccl_settings_unfollowed(), 0);
+    if (survey->settings.like_nccl) nccl_variables_warn(NO_RANK, nccl_variables_warnings(), 0);
     const char *description = file ? file : survey->settings.topo_file;
     survey->source = *description ? description : "this machine";
     COMM_TRY(machine_load(&survey->machine, description, !file));

@@ -71,25 +71,25 @@ void first_cause_receive(struct first_cause_relay *relay, const struct first_cau
 }
 
 void first_cause_note(struct first_cause_relay *relay, const char *text, int lost_rank) {
-    const struct roster *roster = relay->context->failure->roster;
-    const struct actor *lost = roster_actor(roster, lost_rank);
-    if (!roster_actor(roster, relay->context->rank) || is_known()) return;
-    struct first_cause cause = {.identity = roster->identity,
-                                .lost = lost ? *lost : (struct actor){0}};
+    const struct rank_table *rank_table = relay->context->failure->rank_table;
+    const struct rank_identity *lost = rank_table_find(rank_table, lost_rank);
+    if (!rank_table_find(rank_table, relay->context->rank) || is_known()) return;
+    struct first_cause cause = {.comm_hash = rank_table->comm_hash,
+                                .lost = lost ? *lost : (struct rank_identity){0}};
     text_append(cause.text, sizeof cause.text, "%s", text);
-    roster_explain(roster, cause.text, sizeof cause.text);
+    rank_table_explain(rank_table, cause.text, sizeof cause.text);
     first_cause_receive(relay, &cause);
 }
 
 void first_cause_explain(const struct first_cause_relay *relay, int lost_rank) {
-    const struct roster *roster = relay->context->failure->roster;
-    const struct actor *lost = roster_actor(roster, lost_rank);
-    if (!is_known() || !roster_actor(roster, relay->context->rank) ||
-        first.identity == roster->identity || (lost && actors_are_one(lost, &first.lost)) ||
-        strstr(error_message(), FIRST_CAUSE))
+    const struct rank_table *rank_table = relay->context->failure->rank_table;
+    const struct rank_identity *lost = rank_table_find(rank_table, lost_rank);
+    if (!is_known() || !rank_table_find(rank_table, relay->context->rank) ||
+        first.comm_hash == rank_table->comm_hash ||
+        (lost && identities_are_equal(lost, &first.lost)) || strstr(error_message(), FIRST_CAUSE))
         return;
     char text[ERROR_MESSAGE_BYTES] = "";
     text_append(text, sizeof text, "%s", error_message());
-    roster_explain(roster, text, sizeof text);
+    rank_table_explain(rank_table, text, sizeof text);
     error_format("%s" FIRST_CAUSE "%s", text, first.text);
 }

@@ -26,7 +26,7 @@ void unique_id_from_settings(struct unique_id *unique_id, const struct settings 
     int port = 0;
     *unique_id = (struct unique_id){
         .key = auth_derive_key(public_key, settings->secret, strlen(settings->secret))};
-    settings_split_host_port(settings->id, unique_id->host, &port);
+    setting_split_host_port(settings->id, unique_id->host, &port);
     unique_id->endpoint.name = unique_id->endpoint.port = port;
 }
 

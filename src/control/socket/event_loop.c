@@ -120,7 +120,7 @@ static void watch_all(struct event_loop *loop) {
 static void *run(void *argument) {
     struct event_loop *loop = argument;
     const struct poller *all = &loop->poller;
-    system_begin_pulse();
+    system_begin_heartbeat();
     pthread_mutex_lock(&loop->lock);
     while (loop->members) {
         watch_all(loop);
@@ -137,7 +137,7 @@ static void *run(void *argument) {
             step_if_due(loop, member, now_ms);
     }
     pthread_mutex_unlock(&loop->lock);
-    system_end_pulse();
+    system_end_heartbeat();
     return NULL;
 }
 

@@ -9,7 +9,7 @@
 
 static enum interface_class classify(const struct ifaddrs *entry, const char *allowed) {
     const struct sockaddr *any = entry->ifa_addr;
-    if (!any || !(entry->ifa_flags & IFF_UP) || !settings_list_matches(allowed, entry->ifa_name, 0))
+    if (!any || !(entry->ifa_flags & IFF_UP) || !setting_list_matches(allowed, entry->ifa_name, 0))
         return INTERFACE_UNUSABLE;
     bool is_v4 = any->sa_family == AF_INET;
     /* An IPv6 link-local address means nothing without the connecting host's interface. */
@@ -20,7 +20,7 @@ static enum interface_class classify(const struct ifaddrs *entry, const char *al
     if (address_is_loopback(&address)) return INTERFACE_LOOPBACK;
     bool is_self_assigned = is_v4 && ntohl(address.v4.sin_addr.s_addr) >> 16 == (169 << 8 | 254);
     if (is_self_assigned || !(entry->ifa_flags & IFF_RUNNING) ||
-        settings_list_matches("lo,docker,br-,virbr,cni,flannel,kube", entry->ifa_name, 0))
+        setting_list_matches("lo,docker,br-,virbr,cni,flannel,kube", entry->ifa_name, 0))
         return INTERFACE_UNLIKELY;
     return is_v4 ? INTERFACE_IPV4 : INTERFACE_IPV6;
 }

@@ -23,13 +23,13 @@ void poller_wake_at(struct poller *poller, int64_t time_ms) {
 }
 
 void poller_sleep(struct poller *poller) {
-    system_begin_pulse();
+    system_begin_heartbeat();
     int64_t now_ms = system_now_ms();
-    poller_wake_at(poller, now_ms + (poller->incomplete ? 5 : SYSTEM_PULSE_MS));
+    poller_wake_at(poller, now_ms + (poller->incomplete ? 5 : SYSTEM_HEARTBEAT_MS));
     int ready = poll(poller->watched, poller->count, (int)MAX(0, poller->alarm_ms - now_ms));
     poller->incomplete |= ready < 0 && errno != EINTR;
     if (ready < 0 && poller->incomplete) system_sleep_us(5000);
-    system_end_pulse();
+    system_end_heartbeat();
 }
 
 void poller_end_round(struct poller *poller) {

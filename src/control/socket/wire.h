@@ -7,7 +7,7 @@
 
 #include "base/error.h"
 #include "base/journal.h"
-#include "base/roster.h"
+#include "base/rank_table.h"
 #include "control/rendezvous/batch_job.h"
 #include "control/rendezvous/id_stamp.h"
 #include "control/socket/endpoint.h"
@@ -92,8 +92,8 @@ struct stall_claim {
 
 /* The first thing that went wrong in the job, in any communicator. */
 struct first_cause {
-    uint64_t identity;          /* This names that communicator. */
-    struct actor lost;          /* This is all zeros unless the cause is the loss of a rank. */
+    uint64_t comm_hash;         /* This names that communicator. */
+    struct rank_identity lost;  /* This is all zeros unless the cause is the loss of a rank. */
     char text[WIRE_TEXT_BYTES]; /* It ends with the legend that says who its ranks are. */
 };
 

@@ -32,14 +32,15 @@ static int compare_processes(const void *left, const void *right) {
 }
 
 static int compare_groups(const void *left, const void *right) {
-    return order_of(((const struct status_group *)left)->identity,
-                    ((const struct status_group *)right)->identity);
+    return order_of(((const struct status_group *)left)->comm_hash,
+                    ((const struct status_group *)right)->comm_hash);
 }
 
 static int compare_members(const void *left, const void *right) {
     const struct status_member *a = left, *b = right;
-    int by_process = order_of(a->actor.process, b->actor.process);
-    return by_process ? by_process : order_of(a->actor.seat, b->actor.seat);
+    int by_process = order_of(a->identity.process, b->identity.process);
+    return by_process ? by_process
+                      : order_of(a->identity.index_in_process, b->identity.index_in_process);
 }
 
 /* Finds the item that equals `wanted`, or adds a copy of `wanted` to the tree and makes that the
@@ -64,9 +65,9 @@ static struct status_process *process_for(struct status_client *client, uint64_t
 }
 
 struct status_group *status_client_find_group(const struct status_client *client,
-                                              uint64_t identity) {
+                                              uint64_t comm_hash) {
     void **found =
-        tfind(&(struct status_group){.identity = identity}, &client->group_tree, compare_groups);
+        tfind(&(struct status_group){.comm_hash = comm_hash}, &client->group_tree, compare_groups);
     return found ? *found : NULL;
 }
 
@@ -79,12 +80,12 @@ static void clean(char *text, size_t bytes) {
 }
 
 static struct status_process *add_member(struct status_client *client, struct status_group *group,
-                                         int rank, const struct actor *actor) {
+                                         int rank, const struct rank_identity *identity) {
     struct status_rank *place = &group->ranks[rank];
     if (place->member) return place->member->process;
-    struct status_member wanted = {client->members, *actor,
-                                   .process = process_for(client, actor->process)};
-    clean(wanted.actor.host, sizeof actor->host);
+    struct status_member wanted = {client->members, *identity,
+                                   .process = process_for(client, identity->process)};
+    clean(wanted.identity.host, sizeof identity->host);
     if (wanted.process)
         place->member = find_or_add(&client->member_tree, &client->members, &wanted, sizeof wanted,
                                     compare_members);
@@ -100,14 +101,14 @@ static void take_rank(struct status_client *client, struct status_process *proce
     if (report->rank < 0 || report->rank >= report->nranks || report->nranks > MAX_RANKS) return;
     clean(report->label, sizeof report->label);
     clean(report->failure_text, sizeof report->failure_text);
-    struct status_group wanted = {client->groups, report->identity, report->label, report->nranks,
+    struct status_group wanted = {client->groups, report->comm_hash, report->label, report->nranks,
                                   .source = process};
     struct status_group *group =
         find_or_add(&client->group_tree, &client->groups, &wanted, sizeof wanted, compare_groups);
     if (group && !group->ranks && SYSTEM_ALLOCATE(group->ranks, group->nranks) != COMM_SUCCESS)
         group->nranks = 0;
     if (!group || group->nranks != report->nranks ||
-        !add_member(client, group, report->rank, &report->actor))
+        !add_member(client, group, report->rank, &report->identity))
         return;
     group->ranks[report->rank].report = report;
     group->ranks[report->rank].links = links;
@@ -153,7 +154,7 @@ static bool take_member_list(struct status_client *client, struct status_group *
     if (bytes != sizeof *head + group->nranks * sizeof *entries) return false;
     group->member_list = answer;
     for (int rank = 0; rank < group->nranks; rank++) {
-        struct status_process *process = add_member(client, group, rank, &entries[rank].actor);
+        struct status_process *process = add_member(client, group, rank, &entries[rank].identity);
         if (process && !process->report)
             add_route(client, process, &entries[rank].endpoint, head->secret);
     }
@@ -221,8 +222,8 @@ static void start(const struct status_client *client, struct status_request *req
             &(struct connector_options){.patience_ms = client->answer_ms, .is_one_try = true});
     else
         connect_locally(request);
-    uint64_t identity = request->group ? request->group->identity : 0;
-    connection_send_data(&request->connection, &identity, sizeof identity, NULL, 0);
+    uint64_t comm_hash = request->group ? request->group->comm_hash : 0;
+    connection_send_data(&request->connection, &comm_hash, sizeof comm_hash, NULL, 0);
 }
 
 /* A refusal may only mean that the process has freed that communicator. Returns false if there is

@@ -20,7 +20,7 @@ struct status_rank {
 /* A communicator. */
 struct status_group {
     struct status_group *next;
-    uint64_t identity;
+    uint64_t comm_hash;
     const char *label;
     int nranks;
     struct status_rank *ranks;     /* There is one for each rank. */
@@ -35,7 +35,7 @@ struct status_group {
 /* A rank of the job, which is one process's use of one GPU in any number of communicators. */
 struct status_member {
     struct status_member *next;
-    struct actor actor;
+    struct rank_identity identity;
     struct status_process *process;
     struct status_rank *ranks; /* This is the first of a list. */
 
@@ -104,7 +104,7 @@ void status_client_ask_ranks(struct status_client *client, struct status_group *
 
 /* Returns NULL if the group is not known. */
 struct status_group *status_client_find_group(const struct status_client *client,
-                                              uint64_t identity);
+                                              uint64_t comm_hash);
 
 void status_client_free(struct status_client *client);
 

@@ -1,6 +1,6 @@
 /* The answers that a process's status server gives to a client.
  *
- * A request is 8 bytes. Zero asks for the process's report, and a communicator's identity asks for
+ * A request is 8 bytes. Zero asks for the process's report, and a communicator's hash asks for
  * its member list. No request changes anything. */
 #ifndef COMM_CONTROL_STATUS_REPORT_H
 #define COMM_CONTROL_STATUS_REPORT_H
@@ -29,8 +29,8 @@ struct process_report {
 
 /* The process's rank in one communicator. */
 struct rank_report {
-    uint64_t identity;
-    struct actor actor;
+    uint64_t comm_hash;
+    struct rank_identity identity;
     char label[LABEL_BYTES];
     int32_t rank, nranks;
     int32_t failure;
@@ -68,7 +68,7 @@ struct member_list_head {
 };
 
 struct member_list_entry {
-    struct actor actor;
+    struct rank_identity identity;
     struct endpoint endpoint;
 };
 

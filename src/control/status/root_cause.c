@@ -46,7 +46,7 @@ void root_cause_describe_wait(const struct status_rank *place, int kind, char *t
         text_append(text, bytes, "init, split or suspend");
     else
         text_append(text, bytes, "a %s job rank %d", kind == WAIT_SEND ? "send to" : "receive from",
-                    peer ? peer->actor.job_rank : NO_RANK);
+                    peer ? peer->identity.job_rank : NO_RANK);
     text_append(text, bytes, " on %s", place->report->label);
 }
 
@@ -151,13 +151,13 @@ static unsigned count_held_permille(struct status_client *client,
         status_client_want_members(client, place->group);
     status_client_run(client);
     for (const struct status_member *other = client->members; other; other = other->next)
-        if (other->actor.gpu == member->actor.gpu)
+        if (other->identity.gpu == member->identity.gpu)
             status_client_want_process(client, other->process);
     status_client_run(client);
     unsigned permille = 0;
     for (const struct status_member *other = client->members; other; other = other->next)
         for (const struct status_rank *place = other->ranks; place; place = place->next)
-            if (place->report && other->actor.gpu == member->actor.gpu)
+            if (place->report && other->identity.gpu == member->identity.gpu)
                 permille += place->report->gpu_permille;
     return permille;
 }
@@ -173,9 +173,9 @@ static void describe_deadlock(struct root_cause *cause, struct status_member *me
     do {
         if (hops++ >= MAX_HOPS_DESCRIBED) continue;
         text_append(cause->text, sizeof cause->text, hops == 1 ? ": " : "; ");
-        actor_describe(&member->actor, cause->text, sizeof cause->text);
+        identity_describe(&member->identity, cause->text, sizeof cause->text);
         text_append(cause->text, sizeof cause->text, " waits for job rank %d in ",
-                    member->blocker->actor.job_rank);
+                    member->blocker->identity.job_rank);
         root_cause_describe_wait(member->waits_in, member->wait_kind, cause->text,
                                  sizeof cause->text);
     } while ((member = member->blocker) != cause->member);
@@ -194,11 +194,11 @@ static void describe_root(struct root_cause *cause, const struct search *search)
         search->root == ROOT_ABSENT && is_held_up(search->member, search->waiter->group);
     cause->root = search->root;
     cause->member = search->member;
-    actor_describe(&search->member->actor, cause->text, sizeof cause->text);
+    identity_describe(&search->member->identity, cause->text, sizeof cause->text);
     text_append(cause->text, sizeof cause->text, " %s, which holds up job rank %d in ",
                 is_queued ? "has made the call but its stream has earlier work to finish"
                           : phrases[search->root],
-                search->waiter->member->actor.job_rank);
+                search->waiter->member->identity.job_rank);
     root_cause_describe_wait(search->waiter, search->wait_kind, cause->text, sizeof cause->text);
 }
 
@@ -213,7 +213,7 @@ void root_cause_find(struct root_cause *cause, struct status_client *client,
         for (const struct status_rank *place = member->ranks; place; place = place->next)
             follow_waits(&search, place);
     bool may_lack_room = search.root == ROOT_ABSENT || search.root == ROOT_STUCK;
-    if (may_lack_room && search.member->actor.gpu &&
+    if (may_lack_room && search.member->identity.gpu &&
         count_held_permille(client, search.member) >= FULL_PERMILLE)
         search.root = ROOT_GPU_FULL;
     if (search.root == ROOT_NONE)

@@ -8,7 +8,7 @@ enum { SHORTEST_LIMIT_MS = 4000, LONGEST_LIMIT_MS = 10000, ANSWER_MS = 700, MAX_
 struct root_cause_thread {
     pthread_t thread;
     atomic_bool is_cancelled, is_done;
-    uint64_t identity;
+    uint64_t comm_hash;
     int rank, nranks;
     struct status_client client;
     const struct status_rank *ranks;
@@ -23,7 +23,7 @@ static void *run(void *argument) {
     struct root_cause_thread *search = argument;
     struct status_client *client = &search->client;
     status_client_run(client);
-    struct status_group *group = status_client_find_group(client, search->identity);
+    struct status_group *group = status_client_find_group(client, search->comm_hash);
     if (group && group->nranks == search->nranks && group->ranks[search->rank].report) {
         status_client_ask_ranks(client, group, 0, group->nranks);
         search->ranks = group->ranks;
@@ -33,12 +33,12 @@ static void *run(void *argument) {
     return NULL;
 }
 
-struct root_cause_thread *root_cause_thread_start(uint64_t identity, int rank, int nranks,
+struct root_cause_thread *root_cause_thread_start(uint64_t comm_hash, int rank, int nranks,
                                                   const struct endpoint *endpoint,
                                                   struct auth_key secret) {
     struct root_cause_thread *search;
     if (SYSTEM_ALLOCATE(search, 1) != COMM_SUCCESS) return NULL;
-    *search = (struct root_cause_thread){.identity = identity, .rank = rank, .nranks = nranks};
+    *search = (struct root_cause_thread){.comm_hash = comm_hash, .rank = rank, .nranks = nranks};
     search->client =
         (struct status_client){.end_ms = system_now_ms() + root_cause_thread_limit_ms(nranks),
                                .answer_ms = ANSWER_MS,

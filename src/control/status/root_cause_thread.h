@@ -12,9 +12,9 @@ struct root_cause_thread;
 /* A search among `nranks` ranks ends within this time. */
 int64_t root_cause_thread_limit_ms(int nranks);
 
-/* Starts at the waits of `rank`, a rank of this process in the communicator `identity`. `endpoint`
+/* Starts at the waits of `rank`, a rank of this process in the communicator `comm_hash`. `endpoint`
  * and `secret` are that rank's own. Returns NULL if the thread cannot start. */
-struct root_cause_thread *root_cause_thread_start(uint64_t identity, int rank, int nranks,
+struct root_cause_thread *root_cause_thread_start(uint64_t comm_hash, int rank, int nranks,
                                                   const struct endpoint *endpoint,
                                                   struct auth_key secret);
 

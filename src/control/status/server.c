@@ -26,9 +26,10 @@ static struct {
     int client_count;
 } server = {.life_lock = PTHREAD_MUTEX_INITIALIZER, .sources_lock = PTHREAD_MUTEX_INITIALIZER};
 
-/* A communicator is shown from when init has filled in its roster until the rank has left it. */
+/* A communicator is shown from when init has filled in its rank_table until the rank has left it.
+ */
 static bool is_shown(const struct context *context) {
-    return !context->has_ended && roster_actor(context->failure->roster, context->rank);
+    return !context->has_ended && rank_table_find(context->failure->rank_table, context->rank);
 }
 
 static comm_result_t write_report(struct buffer *answer, struct buffer *links) {
@@ -50,17 +51,17 @@ static comm_result_t write_report(struct buffer *answer, struct buffer *links) {
 
 /* The answer stays empty if the communicator has gone. The list never changes after init, so this
  * does not take the communicator's lock. */
-static comm_result_t write_member_list(struct buffer *answer, uint64_t identity) {
+static comm_result_t write_member_list(struct buffer *answer, uint64_t comm_hash) {
     const struct status_source *source = server.sources;
-    while (source &&
-           !(is_shown(source->context) && source->context->failure->roster->identity == identity))
+    while (source && !(is_shown(source->context) &&
+                       source->context->failure->rank_table->comm_hash == comm_hash))
         source = source->next;
     if (!source) return COMM_SUCCESS;
     const struct context *context = source->context;
     struct member_list_head head = {auth_observer_secret(context->secret), context->nranks};
     COMM_TRY(buffer_append(answer, &head, sizeof head));
     for (int rank = 0; rank < context->nranks; rank++) {
-        struct member_list_entry entry = {*roster_actor(context->failure->roster, rank),
+        struct member_list_entry entry = {*rank_table_find(context->failure->rank_table, rank),
                                           source->book->endpoints[rank]};
         COMM_TRY(buffer_append(answer, &entry, sizeof entry));
     }
@@ -68,15 +69,15 @@ static comm_result_t write_member_list(struct buffer *answer, uint64_t identity)
 }
 
 static comm_result_t answer(struct client *client, const struct message *request) {
-    uint64_t identity;
-    if (request->type != MESSAGE_DATA || request->bytes != sizeof identity ||
+    uint64_t comm_hash;
+    if (request->type != MESSAGE_DATA || request->bytes != sizeof comm_hash ||
         buffer_size(&client->connection.stream.output))
         return COMM_ERROR_REMOTE;
-    memcpy(&identity, request->body, sizeof identity);
+    memcpy(&comm_hash, request->body, sizeof comm_hash);
     struct buffer first = {0}, second = {0};
     pthread_mutex_lock(&server.sources_lock);
     comm_result_t result =
-        identity ? write_member_list(&first, identity) : write_report(&first, &second);
+        comm_hash ? write_member_list(&first, comm_hash) : write_report(&first, &second);
     pthread_mutex_unlock(&server.sources_lock);
     if (result == COMM_SUCCESS)
         connection_send_data(&client->connection, first.bytes, first.end, second.bytes, second.end);

@@ -170,11 +170,11 @@ void stall_receive_claim(struct stall *stall, const struct stall_claim *claim) {
  * answer only for communicators whose ranks have been introduced to each other. */
 static bool step_search(struct stall *stall, int64_t now_ms) {
     const struct context *context = stall->context;
-    const struct roster *roster = context->failure->roster;
+    const struct rank_table *rank_table = context->failure->rank_table;
     if (now_ms < stall->claimed_ms + SETTLE_MS) return false;
-    if (!stall->has_searched && roster_actor(roster, context->rank))
+    if (!stall->has_searched && rank_table_find(rank_table, context->rank))
         stall->search =
-            root_cause_thread_start(roster->identity, context->rank, context->nranks,
+            root_cause_thread_start(rank_table->comm_hash, context->rank, context->nranks,
                                     &stall->book->endpoints[context->rank], context->secret);
     stall->has_searched = true;
     return !stall->search || root_cause_thread_is_done(stall->search);

@@ -113,7 +113,7 @@ static void report_waits(const struct stats *stats, struct rank_report *report, 
         longest_ms = MAX(longest_ms, journal_wait_ms(report->waits[kind]));
     }
     /* A GPU adds a wait to its count only when the wait ends. */
-    if (report->actor.gpu) report->waited_s += (float)longest_ms / 1000;
+    if (report->identity.gpu) report->waited_s += (float)longest_ms / 1000;
     if (report->waits[WAIT_COLLECTIVE])
         report->gpu_permille = journal_load(&journal->gpu_permille[0]);
     if (report->waits[WAIT_SEND] || report->waits[WAIT_RECEIVE])
@@ -150,8 +150,9 @@ comm_result_t stats_report(struct stats *stats, struct buffer *ranks, struct buf
     const struct snapshot *now = &stats->seen, *then = stats->snapshots;
     const struct notice *loss = losses_first(stats->losses);
     bool has_lost = loss && loss->result != COMM_ERROR_ABORTED;
-    struct rank_report report = {.identity = failure->roster->identity,
-                                 .actor = *roster_actor(failure->roster, stats->context->rank),
+    struct rank_report report = {.comm_hash = failure->rank_table->comm_hash,
+                                 .identity =
+                                     *rank_table_find(failure->rank_table, stats->context->rank),
                                  .rank = stats->context->rank,
                                  .nranks = stats->context->nranks,
                                  .failure = failure_result(failure),
@@ -167,7 +168,7 @@ comm_result_t stats_report(struct stats *stats, struct buffer *ranks, struct buf
                                  .collectives = now->collectives - then->collectives,
                                  .transfers = now->transfers - then->transfers,
                                  .period = find_period(stats->context->journal, latest->sequence)};
-    memcpy(report.label, failure->roster->label, sizeof report.label);
+    memcpy(report.label, failure->rank_table->label, sizeof report.label);
     if (report.failure)
         text_append_printable(report.failure_text, sizeof report.failure_text, failure->message);
     else

@@ -38,7 +38,7 @@ static bool needs_own_streams(const struct task_list *lists, int count, int inde
         if (other == list || other->engine->view.gpu->context != list->engine->view.gpu->context ||
             !uses_stream(other, stream_of(list, 0)))
             continue;
-        if (other->engine->view.identity == list->engine->view.identity) return true;
+        if (other->engine->view.comm_hash == list->engine->view.comm_hash) return true;
         shared = true;
     }
     return shared && !is_crowded(lists, count, list->engine->view.gpu);
@@ -52,7 +52,7 @@ static comm_result_t await_turn(const struct task_list *lists, int index) {
         const struct gpu_engine *earlier = gpu_engine_of(other);
         bool same_graph = order_capture_id(&earlier->order) == order_capture_id(&engine->order);
         if (other->engine->view.gpu->context == view->gpu->context &&
-            other->engine->view.identity != view->identity && same_graph)
+            other->engine->view.comm_hash != view->comm_hash && same_graph)
             COMM_TRY(hand_over(engine, stream_of(other, 0), stream_of(&lists[index], 0)));
     }
     return COMM_SUCCESS;

@@ -40,9 +40,9 @@ static void progress(struct background_progress *background) {
 
 static void step(void *context) {
     struct background_progress *background = context;
-    log_speak_for(background->scheduler->context.owner.failure->roster);
+    log_use_rank_table(background->scheduler->context.owner.failure->rank_table);
     progress(background);
-    log_speak_for(NULL);
+    log_use_rank_table(NULL);
 }
 
 static void wake_for_socket(void *context, int peer) {

@@ -67,7 +67,7 @@ static void keep(struct verbs_port_list *port_list, const struct verbs_candidate
 static void add_ports_of(struct verbs_port_list *port_list, const char *name,
                          const struct settings *settings) {
     for (int number = 1, port_count = MOST_PORTS_OF_DEVICE; number <= port_count; number++) {
-        if (!settings_list_matches(settings->ib_hca, name, number)) continue;
+        if (!setting_list_matches(settings->ib_hca, name, number)) continue;
         struct verbs_candidate candidate = {.port = {.settings = settings, .number = number}};
         if (verbs_device_acquire(&candidate.port.device, name) != COMM_SUCCESS) {
             note_refusal(port_list, 0);

@@ -1,16 +1,16 @@
-#include "communicator/agreement.h"
+#include "communicator/settings_exchange.h"
 #include "base/log.h"
 #include "base/nccl_variables.h"
 #include "base/system.h"
 
-struct wishes {
+struct rank_settings {
     int32_t algorithm, protocol, reproducible, infers_reproducible;
     int32_t transports, p2p_level, max_blocks, like_nccl;
     uint64_t unfollowed; /* the warnings about NCCL's variables that the rank has cause for */
 };
 
 /* A rank that only infers reproducible mode from NCCL's variables need not agree with any other. */
-static const char *first_difference(const struct wishes *a, const struct wishes *b) {
+static const char *first_difference(const struct rank_settings *a, const struct rank_settings *b) {
     if (a->algorithm != b->algorithm) return "COMM_ALGO";
     if (a->protocol != b->protocol) return "COMM_PROTO";
     if (a->infers_reproducible || b->infers_reproducible) return NULL;
@@ -20,7 +20,7 @@ static const char *first_difference(const struct wishes *a, const struct wishes 
 static int reach_of(int p2p_level) { return p2p_level == P2P_LEVEL_NVLINK ? -1 : p2p_level; }
 
 /* Within a host, each pair decides for itself. A communicator has one network. */
-static void yield_to(struct settings *own, const struct wishes *other) {
+static void merge_settings(struct settings *own, const struct rank_settings *other) {
     own->transports |= other->transports & ~TRANSPORT_NETWORK;
     own->transports &= other->transports | ~TRANSPORT_NETWORK;
     if (reach_of(other->p2p_level) < reach_of(own->p2p_level)) own->p2p_level = other->p2p_level;
@@ -31,8 +31,8 @@ static void yield_to(struct settings *own, const struct wishes *other) {
 }
 
 /* Each warning comes from the lowest rank that has cause for it. */
-static void warn(const struct comm *comm, const struct wishes *all) {
-    const struct wishes *own = &all[comm->rank];
+static void warn(const struct comm *comm, const struct rank_settings *all) {
+    const struct rank_settings *own = &all[comm->rank];
     uint64_t earlier = 0, anywhere = 0;
     bool is_first_without_verbs = !(own->transports & TRANSPORT_VERBS), has_any_verbs = false;
     for (int rank = 0; rank < comm->nranks; rank++) {
@@ -42,18 +42,18 @@ static void warn(const struct comm *comm, const struct wishes *all) {
         anywhere |= all[rank].unfollowed;
         has_any_verbs |= has_verbs;
     }
-    nccl_settings_warn(comm->rank, own->unfollowed & ~earlier, anywhere);
+    nccl_variables_warn(comm->rank, own->unfollowed & ~earlier, anywhere);
     static atomic_flag has_warned = ATOMIC_FLAG_INIT;
     if (is_first_without_verbs && has_any_verbs && !atomic_flag_test_and_set(&has_warned))
         log_warn(comm->rank, "COMM_TRANSPORT rules out verbs here, and so for all ranks");
 }
 
-static comm_result_t compare(struct comm *comm, struct wishes *all) {
+static comm_result_t compare(struct comm *comm, struct rank_settings *all) {
     struct settings *own = &comm->settings;
-    all[comm->rank] = (struct wishes){
+    all[comm->rank] = (struct rank_settings){
         own->algorithm,           own->protocol,   own->reproducible,
         own->infers_reproducible, own->transports, own->p2p_level,
-        own->max_blocks,          own->like_nccl,  own->like_nccl ? nccl_settings_unfollowed() : 0};
+        own->max_blocks,          own->like_nccl,  own->like_nccl ? nccl_variables_warnings() : 0};
     COMM_TRY(bootstrap_all_gather(comm->peers, all, sizeof *all));
     own->denied_transports = ~own->transports & (TRANSPORT_P2P | TRANSPORT_SHM);
     for (int rank = 0; rank < comm->nranks; rank++) {
@@ -62,14 +62,14 @@ static comm_result_t compare(struct comm *comm, struct wishes *all) {
             return error_set(COMM_ERROR_USAGE,
                              "rank 0 and rank %d differ in %s, which must be the same on all ranks",
                              rank, setting);
-        yield_to(own, &all[rank]);
+        merge_settings(own, &all[rank]);
     }
     warn(comm, all);
     return COMM_SUCCESS;
 }
 
-comm_result_t agreement_reach(struct comm *comm) {
-    struct wishes *all;
+comm_result_t settings_exchange_run(struct comm *comm) {
+    struct rank_settings *all;
     COMM_TRY(SYSTEM_ALLOCATE(all, comm->nranks));
     comm_result_t result = compare(comm, all);
     free(all);

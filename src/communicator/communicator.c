@@ -1,4 +1,4 @@
-#include "communicator/handle.h"
+#include "communicator/communicator.h"
 #include "base/log.h"
 #include "base/system.h"
 #include "device/resident.h"
@@ -11,15 +11,15 @@ enum {
 };
 
 /* Closed communicators whose memory a kernel or a graph may still use. */
-static struct comm *_Atomic lingering;
+static struct comm *_Atomic deferred_frees;
 
 comm_result_t communicator_create(comm_t *created) {
     struct comm *comm;
-    COMM_TRY(directory_add(&comm));
+    COMM_TRY(handle_table_add(&comm));
     pthread_mutex_init(&comm->registrations.lock, NULL);
     comm->gpu.device = COMM_DEVICE_HOST;
     comm->rank = comm->failure.rank = NO_RANK;
-    comm->failure.roster = &comm->roster;
+    comm->failure.rank_table = &comm->rank_table;
     comm->initialising = true;
     comm->references = 1;
     *created = comm;
@@ -28,7 +28,7 @@ comm_result_t communicator_create(comm_t *created) {
 
 static void free_resources(struct comm *comm) {
     struct gpu_scope scope = gpu_enter(&comm->gpu);
-    generation_destroy(&comm->current);
+    resources_destroy(&comm->resources);
     tracer_close(comm->tracer);
     resident_free(&comm->gpu, comm->journal, sizeof *comm->journal);
     if (comm->stream) cuda.stream_destroy(comm->stream);
@@ -37,8 +37,8 @@ static void free_resources(struct comm *comm) {
     gpu_detach(&comm->gpu);
     operators_free(&comm->operators);
     registrations_free(&comm->registrations);
-    free(atomic_exchange(&comm->roster.actors, NULL));
-    directory_retire(comm);
+    free(atomic_exchange(&comm->rank_table.identities, NULL));
+    handle_table_retire(comm);
 }
 
 static bool gpu_is_idle(struct comm *comm) {
@@ -46,44 +46,44 @@ static bool gpu_is_idle(struct comm *comm) {
     struct gpu_scope scope = gpu_enter(&comm->gpu);
     /* A failed init may have left work in the stream, and no engine. */
     bool idle = cuda.stream_query(comm->stream) != CUDA_NOT_READY &&
-                (!comm->current.engine || engine_is_idle(comm->current.engine));
+                (!comm->resources.engine || engine_is_idle(comm->resources.engine));
     gpu_leave(&comm->gpu, scope);
     return idle;
 }
 
-static void linger(struct comm *comm) {
-    comm->next = lingering;
-    while (!atomic_compare_exchange_weak(&lingering, &comm->next, comm)) continue;
+static void defer_free(struct comm *comm) {
+    comm->next = deferred_frees;
+    while (!atomic_compare_exchange_weak(&deferred_frees, &comm->next, comm)) continue;
 }
 
 /* Where the program has destroyed the context first, our handles in it mean nothing or something
  * else, so the communicator's memory is left as it is. */
-static void free_or_linger(struct comm *comm) {
+static void free_or_defer(struct comm *comm) {
     if (gpu_is_gone(&comm->gpu)) return;
-    bool has_graphs = comm->current.engine && engine_has_graphs(comm->current.engine);
+    bool has_graphs = comm->resources.engine && engine_has_graphs(comm->resources.engine);
     if (has_graphs || !communicator_settles(comm, system_now_ms() + SETTLE_MS))
-        linger(comm);
+        defer_free(comm);
     else
         free_resources(comm);
 }
 
 void communicator_sweep(void) {
-    struct comm *next = atomic_exchange(&lingering, NULL);
+    struct comm *next = atomic_exchange(&deferred_frees, NULL);
     while (next) {
         struct comm *comm = next;
         next = comm->next;
-        if (!directory_is_inherited(comm)) free_or_linger(comm);
+        if (!handle_table_is_inherited(comm)) free_or_defer(comm);
     }
 }
 
 static void release(struct comm *comm) {
     if (comm->journal) journal_abort(comm->journal);
     bootstrap_cancel_id(&comm->grow_id, "the communicator that was to grow has been freed");
-    generation_disconnect(&comm->current);
+    resources_disconnect(&comm->resources);
     bootstrap_leave(comm->peers);
     tracer_flush(comm->tracer);
     comm->released = true;
-    free_or_linger(comm);
+    free_or_defer(comm);
 }
 
 void communicator_drop(comm_t comm) {
@@ -103,7 +103,7 @@ static bool take_reference(struct comm *comm) {
 }
 
 comm_result_t communicator_hold(comm_t handle, comm_t *found) {
-    COMM_TRY(directory_find(handle, found));
+    COMM_TRY(handle_table_find(handle, found));
     struct comm *comm = *found;
     bool is_held = take_reference(comm);
     if (comm->handle != handle) { /* the memory has gone to another communicator meanwhile */
@@ -156,9 +156,9 @@ void communicator_note_result(comm_t comm, comm_result_t result) {
 
 comm_result_t communicator_report(comm_t comm, comm_result_t result) {
     communicator_note_result(comm, result);
-    const struct roster *previous = log_speak_for(&comm->roster);
+    const struct rank_table *previous = log_use_rank_table(&comm->rank_table);
     error_report(comm->rank, result);
-    log_speak_for(previous);
+    log_use_rank_table(previous);
     return result;
 }
 
@@ -176,10 +176,10 @@ comm_result_t communicator_await_gpu(comm_t comm) {
 }
 
 comm_result_t communicator_drain(comm_t comm) {
-    for (; comm->descents_settled != comm->descents_called; system_sleep_us(POLL_US))
+    for (; comm->children_settled != comm->children_requested; system_sleep_us(POLL_US))
         COMM_TRY(failure_check(&comm->failure));
     COMM_TRY(communicator_await_gpu(comm));
-    if (comm->current.links.network) COMM_TRY(network_flush(comm->current.links.network));
+    if (comm->resources.links.network) COMM_TRY(network_flush(comm->resources.links.network));
     return failure_check(&comm->failure);
 }
 

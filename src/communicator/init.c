@@ -1,9 +1,9 @@
-#include "communicator/join.h"
+#include "communicator/init.h"
 #include "base/log.h"
 #include "base/system.h"
-#include "communicator/agreement.h"
-#include "communicator/departure.h"
-#include "communicator/introduction.h"
+#include "communicator/identity.h"
+#include "communicator/settings_exchange.h"
+#include "communicator/teardown.h"
 #include "device/resident.h"
 #include <stdio.h>
 
@@ -20,7 +20,7 @@ static void apply_config(struct settings *settings, const comm_config_t *config)
 static comm_result_t prepare(comm_t comm) {
     struct settings *settings = &comm->settings;
     COMM_TRY(settings_load(settings));
-    if (settings->like_nccl) departure_watch_exit();
+    if (settings->like_nccl) teardown_watch_exit();
     if (comm->rank == 0) settings_log(settings, comm->rank);
     apply_config(settings, &comm->config);
     if (!comm->gpu.context) settings->release_delay_ms = 0; /* the host has no stream to hold */
@@ -31,24 +31,23 @@ static comm_result_t prepare(comm_t comm) {
     return resident_allocate(&comm->gpu, sizeof *comm->journal, (void **)&comm->journal);
 }
 
-static comm_result_t meet(comm_t comm, struct entrance *entrance, const struct failure *parent) {
+static comm_result_t meet(comm_t comm, struct init_arguments *init, const struct failure *parent) {
     static struct journal unused; /* a rank that has failed runs nothing */
-    comm_result_t local_result = error_set(entrance->result, "%s", entrance->message);
+    comm_result_t local_result = error_set(init->result, "%s", init->message);
     if (local_result == COMM_SUCCESS)
         local_result = prepare(comm);
     else
         settings_load(&comm->settings);
     struct bootstrap_owner owner = {&comm->settings, &comm->failure,
                                     comm->journal ? comm->journal : &unused, parent,
-                                    &entrance->pending_init};
-    return bootstrap_join(&comm->peers, &entrance->id, comm->rank, comm->nranks, local_result,
-                          &owner);
+                                    &init->pending_init};
+    return bootstrap_join(&comm->peers, &init->id, comm->rank, comm->nranks, local_result, &owner);
 }
 
-static comm_result_t build_generation(comm_t comm) {
-    struct generation_owner owner = {{.rank = comm->rank,
+static comm_result_t build_resources(comm_t comm) {
+    struct resources_inputs owner = {{.rank = comm->rank,
                                       .nranks = comm->nranks,
-                                      .identity = comm->roster.identity,
+                                      .comm_hash = comm->rank_table.comm_hash,
                                       .journal = comm->journal,
                                       .failure = &comm->failure,
                                       .trace = tracer_ring(comm->tracer),
@@ -59,39 +58,39 @@ static comm_result_t build_generation(comm_t comm) {
                                      &comm->settings,
                                      &comm->gpu,
                                      comm->gpu_sharers};
-    return generation_build(&comm->current, &owner);
+    return resources_build(&comm->resources, &owner);
 }
 
 static void log_outcome(const struct comm *comm) {
     if (!log_enabled(LOG_INFO)) return;
     log_info(comm->rank, "libcomm %d.%d.%d, %d ranks, on %s%s", COMM_VERSION_MAJOR,
              COMM_VERSION_MINOR, COMM_VERSION_PATCH, comm->nranks,
-             comm->current.plan->on_gpu ? "the GPU at " : "host memory",
-             comm->current.facts[comm->rank].bus_id);
-    plan_log(comm->current.plan, comm->rank);
+             comm->resources.plan->on_gpu ? "the GPU at " : "host memory",
+             comm->resources.facts[comm->rank].bus_id);
+    plan_log(comm->resources.plan, comm->rank);
     if (comm->rank == 0 && comm->nranks > 1)
-        choices_log(&comm->current.link_plan->choices, comm->rank);
+        choices_log(&comm->resources.link_plan->choices, comm->rank);
 }
 
-static comm_result_t connect_ranks(comm_t comm, struct entrance *entrance,
+static comm_result_t connect_ranks(comm_t comm, struct init_arguments *init,
                                    const struct failure *parent) {
-    COMM_TRY(meet(comm, entrance, parent));
-    COMM_TRY(introduction_run(comm));
-    COMM_TRY(agreement_reach(comm));
+    COMM_TRY(meet(comm, init, parent));
+    COMM_TRY(identity_exchange(comm));
+    COMM_TRY(settings_exchange_run(comm));
     if (*comm->settings.trace)
         COMM_TRY(tracer_open(&comm->tracer, comm->settings.trace, &comm->gpu, &comm->failure));
-    COMM_TRY(build_generation(comm));
+    COMM_TRY(build_resources(comm));
     log_outcome(comm);
     bootstrap_forget_cause();
     return bootstrap_all_gather(comm->peers, NULL, 0);
 }
 
-comm_result_t join_communicator(comm_t comm, struct entrance *entrance,
+comm_result_t init_communicator(comm_t comm, struct init_arguments *init,
                                 const struct failure *parent) {
     struct gpu_scope scope = gpu_enter(&comm->gpu);
-    const struct roster *previous = log_speak_for(&comm->roster);
-    comm_result_t result = connect_ranks(comm, entrance, parent);
-    log_speak_for(previous);
+    const struct rank_table *previous = log_use_rank_table(&comm->rank_table);
+    comm_result_t result = connect_ranks(comm, init, parent);
+    log_use_rank_table(previous);
     gpu_leave(&comm->gpu, scope);
     return result;
 }

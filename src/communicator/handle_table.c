@@ -1,4 +1,4 @@
-#include "communicator/directory.h"
+#include "communicator/handle_table.h"
 #include "base/system.h"
 #include "communicator/state.h"
 #include <string.h>
@@ -59,7 +59,7 @@ static comm_result_t take_place(struct comm **taken, unsigned *place) {
     return COMM_SUCCESS;
 }
 
-comm_result_t directory_add(comm_t *added) {
+comm_result_t handle_table_add(comm_t *added) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, watch_forks);
     uintptr_t random;
@@ -79,7 +79,7 @@ comm_result_t directory_add(comm_t *added) {
     return COMM_SUCCESS;
 }
 
-void directory_retire(comm_t comm) {
+void handle_table_retire(comm_t comm) {
     lock_table();
     comm->next = NULL;
     *newest_retired = comm;
@@ -88,15 +88,15 @@ void directory_retire(comm_t comm) {
     unlock_table();
 }
 
-comm_t directory_handle_at(unsigned place) {
+comm_t handle_table_handle_at(unsigned place) {
     return place < PLACES && table[place] ? table[place]->handle : NULL;
 }
 
-bool directory_is_inherited(const struct comm *comm) {
+bool handle_table_is_inherited(const struct comm *comm) {
     return place_of(comm->handle) < inherited_places;
 }
 
-comm_result_t directory_find(comm_t handle, comm_t *found) {
+comm_result_t handle_table_find(comm_t handle, comm_t *found) {
     *found = NULL;
     if (!handle) return error_null("communicator");
     struct comm *comm = table[place_of(handle)];
@@ -105,7 +105,7 @@ comm_result_t directory_find(comm_t handle, comm_t *found) {
                          "%p is no communicator of this process: it was destroyed, comes from "
                          "another process, or was never set",
                          (void *)handle);
-    if (directory_is_inherited(comm)) return error_set(COMM_ERROR_USAGE, INHERITED);
+    if (handle_table_is_inherited(comm)) return error_set(COMM_ERROR_USAGE, INHERITED);
     *found = comm;
     return COMM_SUCCESS;
 }

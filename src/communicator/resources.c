@@ -1,4 +1,4 @@
-#include "communicator/generation.h"
+#include "communicator/resources.h"
 #include "base/system.h"
 #include "transport/net/nccl_plugin/search.h"
 #include "transport/net/verbs/port_list.h"
@@ -15,7 +15,7 @@ static void describe_cores(struct rank_facts *facts) {
     while (!CPU_ISSET(facts->first_core, &cores)) facts->first_core++;
 }
 
-static comm_result_t describe_rank(const struct generation_owner *owner, struct rank_facts *facts) {
+static comm_result_t describe_rank(const struct resources_inputs *owner, struct rank_facts *facts) {
     facts->host = bootstrap_host_token(owner->settings);
     facts->process = system_process_token();
     describe_cores(facts);
@@ -28,9 +28,9 @@ static comm_result_t describe_rank(const struct generation_owner *owner, struct 
     return CUDA_CALL(device_bus_id, facts->bus_id, sizeof facts->bus_id, facts->device);
 }
 
-static comm_result_t share_facts(struct generation *generation,
-                                 const struct generation_owner *owner) {
-    return bootstrap_all_gather(owner->peers, generation->facts, sizeof *generation->facts);
+static comm_result_t share_facts(struct resources *resources,
+                                 const struct resources_inputs *owner) {
+    return bootstrap_all_gather(owner->peers, resources->facts, sizeof *resources->facts);
 }
 
 /* How many of the ranks before `end` are on the host of `rank`. */
@@ -52,7 +52,7 @@ static int list_plugin_nics(struct offered_nic *nics, const struct nccl_plugin *
 }
 
 static int list_verbs_nics(struct offered_nic *nics, struct verbs_port_list *ports,
-                           const struct generation_owner *owner) {
+                           const struct resources_inputs *owner) {
     enum transport demand = nccl_search_demand(owner->settings);
     if (!(owner->settings->transports & TRANSPORT_VERBS) || (demand && demand != TRANSPORT_VERBS) ||
         verbs_port_list_open(ports, owner->settings) != COMM_SUCCESS)
@@ -63,7 +63,7 @@ static int list_verbs_nics(struct offered_nic *nics, struct verbs_port_list *por
 /* The plan gets the devices of the transport that this rank will try first. If one cannot start,
  * the selection of the transport reports that later. */
 static void offer_nics(struct rank_facts *facts, struct verbs_port_list *ports,
-                       const struct generation_owner *owner) {
+                       const struct resources_inputs *owner) {
     const struct settings *settings = owner->settings;
     int rank = owner->view.rank, local_ranks = count_on_host(facts, rank, owner->view.nranks);
     bool has_own_plugin = *settings->transport_plugin && settings->transports & TRANSPORT_PLUGIN;
@@ -81,25 +81,24 @@ static void offer_nics(struct rank_facts *facts, struct verbs_port_list *ports,
 
 /* This takes two all-gathers, since what is worth detecting depends on where the other ranks are.
  */
-static comm_result_t gather_facts(struct generation *generation, struct verbs_port_list *ports,
-                                  const struct generation_owner *owner) {
-    COMM_TRY(SYSTEM_ALLOCATE(generation->facts, owner->view.nranks));
-    struct rank_facts *own = &generation->facts[owner->view.rank];
+static comm_result_t gather_facts(struct resources *resources, struct verbs_port_list *ports,
+                                  const struct resources_inputs *owner) {
+    COMM_TRY(SYSTEM_ALLOCATE(resources->facts, owner->view.nranks));
+    struct rank_facts *own = &resources->facts[owner->view.rank];
     COMM_TRY(describe_rank(owner, own));
-    COMM_TRY(share_facts(generation, owner));
+    COMM_TRY(share_facts(resources, owner));
     if (owner->settings->plan_for[0] && owner->gpu->context)
         COMM_TRY(facts_pose(own,
-                            count_on_host(generation->facts, owner->view.rank, owner->view.rank),
+                            count_on_host(resources->facts, owner->view.rank, owner->view.rank),
                             owner->settings));
-    else if (facts_worth_detecting(generation->facts, owner->view.nranks, owner->settings))
+    else if (facts_worth_detecting(resources->facts, owner->view.nranks, owner->settings))
         COMM_TRY(facts_detect(own, owner->settings));
-    offer_nics(generation->facts, ports, owner);
+    offer_nics(resources->facts, ports, owner);
     owner->gpu->facts = own;
     owner->gpu->bind_memory = facts_bind_memory;
     if (owner->gpu->context)
-        own->peer_access =
-            p2p_query_access(generation->facts, owner->view.nranks, owner->view.rank);
-    return share_facts(generation, owner);
+        own->peer_access = p2p_query_access(resources->facts, owner->view.nranks, owner->view.rank);
+    return share_facts(resources, owner);
 }
 
 static uint64_t count_peer_access(const struct plan *plan) {
@@ -109,75 +108,74 @@ static uint64_t count_peer_access(const struct plan *plan) {
     return count;
 }
 
-static void forget_plan(struct generation *generation) {
-    link_plan_destroy(generation->link_plan);
-    plan_destroy(generation->plan);
-    generation->link_plan = NULL;
-    generation->plan = NULL;
+static void forget_plan(struct resources *resources) {
+    link_plan_destroy(resources->link_plan);
+    plan_destroy(resources->plan);
+    resources->link_plan = NULL;
+    resources->plan = NULL;
 }
 
 /* Plans again for as long as test transfers disprove peer access that the plan relied on. */
-static comm_result_t plan_and_prove(struct generation *generation,
-                                    const struct generation_owner *owner) {
+static comm_result_t plan_and_prove(struct resources *resources,
+                                    const struct resources_inputs *owner) {
     for (;;) {
-        forget_plan(generation);
+        forget_plan(resources);
         COMM_TRY(
-            plan_create(&generation->plan, generation->facts, owner->view.nranks, owner->settings));
-        const struct plan *plan = generation->plan;
-        COMM_TRY(link_plan_create(&generation->link_plan, plan, owner->settings, owner->view.rank));
-        generation->links.me = (struct member){owner->peers,          plan,
-                                               generation->link_plan, owner->gpu,
-                                               owner->view.kernels,   owner->view.rank};
-        if (!generation->plan->on_gpu || generation->plan->largest_host == 1) return COMM_SUCCESS;
+            plan_create(&resources->plan, resources->facts, owner->view.nranks, owner->settings));
+        const struct plan *plan = resources->plan;
+        COMM_TRY(link_plan_create(&resources->link_plan, plan, owner->settings, owner->view.rank));
+        resources->links.me = (struct member){owner->peers,         plan,
+                                              resources->link_plan, owner->gpu,
+                                              owner->view.kernels,  owner->view.rank};
+        if (!resources->plan->on_gpu || resources->plan->largest_host == 1) return COMM_SUCCESS;
         uint64_t promised = count_peer_access(plan);
-        uint64_t proven = generation->facts[owner->view.rank].peer_access;
+        uint64_t proven = resources->facts[owner->view.rank].peer_access;
         COMM_TRY(
-            p2p_open(&generation->links.p2p, &generation->links.me, owner->view.stream, &proven));
-        generation->facts[owner->view.rank].peer_access = proven;
-        COMM_TRY(share_facts(generation, owner));
+            p2p_open(&resources->links.p2p, &resources->links.me, owner->view.stream, &proven));
+        resources->facts[owner->view.rank].peer_access = proven;
+        COMM_TRY(share_facts(resources, owner));
         if (count_peer_access(plan) == promised) return COMM_SUCCESS;
-        p2p_close(&generation->links.p2p);
+        p2p_close(&resources->links.p2p);
     }
 }
 
-static comm_result_t start_engine(struct generation *generation, struct rank_view view) {
-    COMM_TRY(buffer_mappings_create(&generation->mappings, &generation->links, view.stream,
-                                    view.failure));
-    view.plan = generation->plan;
-    view.link_plan = generation->link_plan;
-    view.links = &generation->links;
-    view.mappings = generation->mappings;
-    return engine_create(&generation->engine, &view);
+static comm_result_t start_engine(struct resources *resources, struct rank_view view) {
+    COMM_TRY(
+        buffer_mappings_create(&resources->mappings, &resources->links, view.stream, view.failure));
+    view.plan = resources->plan;
+    view.link_plan = resources->link_plan;
+    view.links = &resources->links;
+    view.mappings = resources->mappings;
+    return engine_create(&resources->engine, &view);
 }
 
-static comm_result_t build(struct generation *generation, struct verbs_port_list *ports,
-                           const struct generation_owner *owner) {
-    struct links *links = &generation->links;
-    COMM_TRY(gather_facts(generation, ports, owner));
-    COMM_TRY(plan_and_prove(generation, owner));
+static comm_result_t build(struct resources *resources, struct verbs_port_list *ports,
+                           const struct resources_inputs *owner) {
+    struct links *links = &resources->links;
+    COMM_TRY(gather_facts(resources, ports, owner));
+    COMM_TRY(plan_and_prove(resources, owner));
     COMM_TRY(links_open(links, owner->settings, owner->view.failure, owner->view.journal,
                         owner->view.stream));
-    COMM_TRY(start_engine(generation, owner->view));
+    COMM_TRY(start_engine(resources, owner->view));
     return links->network ? network_await_links(links->network) : COMM_SUCCESS;
 }
 
-comm_result_t generation_build(struct generation *generation,
-                               const struct generation_owner *owner) {
+comm_result_t resources_build(struct resources *resources, const struct resources_inputs *owner) {
     struct verbs_port_list ports = {0}; /* keeps the devices open from the plan to the links */
-    comm_result_t result = build(generation, &ports, owner);
+    comm_result_t result = build(resources, &ports, owner);
     verbs_port_list_close(&ports);
     return result;
 }
 
-void generation_disconnect(struct generation *generation) {
-    links_disconnect(&generation->links);
-    buffer_mappings_withdraw(generation->mappings);
+void resources_disconnect(struct resources *resources) {
+    links_disconnect(&resources->links);
+    buffer_mappings_withdraw(resources->mappings);
 }
 
-void generation_destroy(struct generation *generation) {
-    engine_destroy(generation->engine);
-    buffer_mappings_destroy(generation->mappings);
-    links_close(&generation->links);
-    forget_plan(generation);
-    free(generation->facts);
+void resources_destroy(struct resources *resources) {
+    engine_destroy(resources->engine);
+    buffer_mappings_destroy(resources->mappings);
+    links_close(&resources->links);
+    forget_plan(resources);
+    free(resources->facts);
 }

@@ -1,4 +1,4 @@
-#include "base/roster.h"
+#include "base/rank_table.h"
 #include "base/text.h"
 #include "comm.h"
 #include <ctype.h>
@@ -11,37 +11,39 @@
 
 enum { MOST_MENTIONS = 8 };
 
-const struct actor *roster_actor(const struct roster *roster, int rank) {
-    const struct actor *actors = roster ? roster->actors : NULL;
-    return actors && rank >= 0 && rank < roster->nranks ? &actors[rank] : NULL;
+const struct rank_identity *rank_table_find(const struct rank_table *rank_table, int rank) {
+    const struct rank_identity *identities = rank_table ? rank_table->identities : NULL;
+    return identities && rank >= 0 && rank < rank_table->nranks ? &identities[rank] : NULL;
 }
 
-void actor_describe(const struct actor *actor, char *text, size_t bytes) {
-    if (actor->job_rank != NO_RANK) text_append(text, bytes, "job rank %d ", actor->job_rank);
-    text_append(text, bytes, "(%s, pid %d", actor->host, actor->pid);
-    if (actor->device != COMM_DEVICE_HOST) text_append(text, bytes, ", GPU %d", actor->device);
+void identity_describe(const struct rank_identity *identity, char *text, size_t bytes) {
+    if (identity->job_rank != NO_RANK) text_append(text, bytes, "job rank %d ", identity->job_rank);
+    text_append(text, bytes, "(%s, pid %d", identity->host, identity->pid);
+    if (identity->device != COMM_DEVICE_HOST)
+        text_append(text, bytes, ", GPU %d", identity->device);
     text_append(text, bytes, ")");
 }
 
-static void add_entry(const struct roster *roster, long rank, char *text, size_t bytes) {
-    const struct actor *actor = rank < INT_MAX ? roster_actor(roster, (int)rank) : NULL;
-    if (!actor) return;
-    char entry[LABEL_BYTES + 2 * ACTOR_TEXT_BYTES] = "";
-    text_append(entry, sizeof entry, LEGEND "%ld of %s is ", rank, roster->label);
-    actor_describe(actor, entry, sizeof entry);
+static void add_entry(const struct rank_table *rank_table, long rank, char *text, size_t bytes) {
+    const struct rank_identity *identity =
+        rank < INT_MAX ? rank_table_find(rank_table, (int)rank) : NULL;
+    if (!identity) return;
+    char entry[LABEL_BYTES + 2 * IDENTITY_TEXT_BYTES] = "";
+    text_append(entry, sizeof entry, LEGEND "%ld of %s is ", rank, rank_table->label);
+    identity_describe(identity, entry, sizeof entry);
     if (!strstr(text, entry)) text_append(text, bytes, "%s]", entry);
 }
 
 /* A text that has another communicator's legend speaks of that one's ranks. */
-void roster_explain(const struct roster *roster, char *text, size_t bytes) {
+void rank_table_explain(const struct rank_table *rank_table, char *text, size_t bytes) {
     const char *legend = strstr(text, LEGEND), *end = legend ? legend : text + strlen(text);
-    if (!roster_actor(roster, 0) || (legend && !strstr(legend, roster->label))) return;
+    if (!rank_table_find(rank_table, 0) || (legend && !strstr(legend, rank_table->label))) return;
     const char *at = text;
     for (int mentions = 0; mentions < MOST_MENTIONS && (at = strstr(at, "rank ")) && at < end;) {
         bool is_job_rank = at >= text + 4 && memcmp(at - 4, "job ", 4) == 0;
         at += strlen("rank ");
         if (is_job_rank || !isdigit((unsigned char)*at)) continue;
-        add_entry(roster, strtol(at, NULL, 10), text, bytes);
+        add_entry(rank_table, strtol(at, NULL, 10), text, bytes);
         mentions++;
     }
 }
@@ -59,11 +61,11 @@ static int launchers_rank(void) {
     return NO_RANK;
 }
 
-struct actor actor_of_process(void) {
-    struct actor actor = {
+struct rank_identity identity_of_process(void) {
+    struct rank_identity identity = {
         .job_rank = launchers_rank(), .pid = getpid(), .device = COMM_DEVICE_HOST};
     char host[HOST_NAME_MAX + 1] = "";
     gethostname(host, sizeof host - 1);
-    text_append_printable(actor.host, sizeof actor.host, host);
-    return actor;
+    text_append_printable(identity.host, sizeof identity.host, host);
+    return identity;
 }

@@ -1,12 +1,12 @@
 /* A plan with the links and the engine that follow from it: all that depends on who the ranks are.
  */
-#ifndef COMM_COMMUNICATOR_GENERATION_H
-#define COMM_COMMUNICATOR_GENERATION_H
+#ifndef COMM_COMMUNICATOR_RESOURCES_H
+#define COMM_COMMUNICATOR_RESOURCES_H
 
 #include "engine/engine.h"
 
 /* Starts zeroed, and must not move. */
-struct generation {
+struct resources {
     struct rank_facts *facts;
     struct plan *plan;
     struct link_plan *link_plan;
@@ -16,7 +16,7 @@ struct generation {
 };
 
 /* What the resources are built from. Everything that this points to outlives them. */
-struct generation_owner {
+struct resources_inputs {
     struct rank_view
         view; /* without the plan, the links and the other fields that are built here */
     struct bootstrap *peers;
@@ -27,10 +27,10 @@ struct generation_owner {
 
 /* Called by every rank, in its CUDA context. After an error, the two calls below are still needed.
  */
-comm_result_t generation_build(struct generation *generation, const struct generation_owner *owner);
+comm_result_t resources_build(struct resources *resources, const struct resources_inputs *owner);
 
 /* The first needs the control plane, and the second must wait until no kernel is running. */
-void generation_disconnect(struct generation *generation);
-void generation_destroy(struct generation *generation);
+void resources_disconnect(struct resources *resources);
+void resources_destroy(struct resources *resources);
 
 #endif

@@ -1,18 +1,18 @@
 /* Counts the references to a communicator, and frees it when the last has gone. */
-#ifndef COMM_COMMUNICATOR_HANDLE_H
-#define COMM_COMMUNICATOR_HANDLE_H
+#ifndef COMM_COMMUNICATOR_COMMUNICATOR_H
+#define COMM_COMMUNICATOR_COMMUNICATOR_H
 
-#include "communicator/directory.h"
+#include "communicator/handle_table.h"
 #include "communicator/state.h"
 
 /* Gives an empty communicator that is `initialising` and has the user's reference. */
 comm_result_t communicator_create(comm_t *created);
 
-/* Finds the user's handle as directory_find does, and takes a reference unless it is closed. */
+/* Finds the user's handle as handle_table_find does, and takes a reference unless it is closed. */
 comm_result_t communicator_hold(comm_t handle, comm_t *found);
 
 static inline bool communicator_is_in_progress(const struct comm *comm) {
-    return comm->initialising || comm->is_switching;
+    return comm->initialising || comm->suspension_is_pending;
 }
 
 /* As communicator_hold, but waits for an init, suspend or resume to end. If that call is deferred

@@ -3,16 +3,16 @@
  *
  * Under COMM_LIKE_NCCL, a rank whose operations have ended leaves by an abort, or by an exit with
  * status 0, as it would by a destroy: only those operations fail that still need it. */
-#ifndef COMM_COMMUNICATOR_DEPARTURE_H
-#define COMM_COMMUNICATOR_DEPARTURE_H
+#ifndef COMM_COMMUNICATOR_TEARDOWN_H
+#define COMM_COMMUNICATOR_TEARDOWN_H
 
-#include "communicator/handle.h"
+#include "communicator/communicator.h"
 
 /* For comm_abort, which holds `comm`: tells the other ranks that this one leaves in good order, if
  * its operations have ended. */
-void departure_try_at_abort(comm_t comm);
+void teardown_at_abort(comm_t comm);
 
 /* Makes the process's exit do the same for every communicator. */
-void departure_watch_exit(void);
+void teardown_watch_exit(void);
 
 #endif
