@@ -23,7 +23,7 @@ $(TEST_MACHINES)/libnvidia-ml.so.1: tests/topology/nvml.c
 
 $(patsubst %,$(BUILD)/tests/%_test,plan machines detection): \
 	$(call objects_of,tests/topology/checks.c tests/topology/traffic.c)
-$(BUILD)/tests/machines_test: $(BUILD)/obj/tools/comm-topo/survey.o | \
+$(BUILD)/tests/machines_test: $(BUILD)/obj/tools/comm-topo/overview.o | \
 	$(addprefix $(TEST_MACHINES)/,cube_mesh.xml root)
 $(BUILD)/tests/detection_test: | $(addprefix $(TEST_MACHINES)/,cube_mesh.xml root libnvidia-ml.so.1)
 

@@ -18,7 +18,7 @@ void table_open(struct table *table, const struct contender *contenders) {
     printf("# %s, libcomm %s. Ranks: %d, processes: %d, hosts: %d\n", program_invocation_short_name,
            contenders[0].version, worker->nranks, worker->member->processes, worker->hosts);
     if (options->emulated_nic_hosts)
-        printf("# On the model wire, posing as %d hosts\n", options->emulated_nic_hosts);
+        printf("# On emulated NICs, as %d emulated hosts\n", options->emulated_nic_hosts);
     if (worker_on_gpu(worker))
         printf("# Buffers in GPU memory: %s. Ranks on each: %d\n", worker->devices[0].name,
                worker->ranks_per_gpu);

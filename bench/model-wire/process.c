@@ -20,7 +20,7 @@ void process_warn(const char *format, ...) {
     vsnprintf(text, sizeof text, format, values);
     va_end(values);
     nccl_net_logger_t *logger = log_line;
-    logger(NCCL_NET_WARN, ~0UL, __FILE__, __LINE__, "model wire: %s", text);
+    logger(NCCL_NET_WARN, ~0UL, __FILE__, __LINE__, "emulated NIC: %s", text);
 }
 
 int process_share(void **memory, int descriptor, size_t bytes) {

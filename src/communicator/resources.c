@@ -88,9 +88,9 @@ static comm_result_t gather_facts(struct resources *resources, struct verbs_port
     COMM_TRY(describe_rank(owner, own));
     COMM_TRY(share_facts(resources, owner));
     if (owner->settings->plan_for[0] && owner->gpu->context)
-        COMM_TRY(facts_pose(own,
-                            count_on_host(resources->facts, owner->view.rank, owner->view.rank),
-                            owner->settings));
+        COMM_TRY(facts_emulate(own,
+                               count_on_host(resources->facts, owner->view.rank, owner->view.rank),
+                               owner->settings));
     else if (facts_worth_detecting(resources->facts, owner->view.nranks, owner->settings))
         COMM_TRY(facts_detect(own, owner->settings));
     offer_nics(resources->facts, ports, owner);

@@ -37,11 +37,11 @@ static comm_result_t agree(comm_t comm, comm_result_t own, int64_t surplus_slots
     return result;
 }
 
-static comm_result_t vacate(comm_t comm) {
+static comm_result_t release_memory(comm_t comm) {
     struct resources *resources = &comm->resources;
-    links_vacate(&resources->links);
-    buffer_mappings_vacate(resources->mappings);
-    gpu_engine_vacate(resources->engine);
+    links_release_memory(&resources->links);
+    buffer_mappings_release_memory(resources->mappings);
+    gpu_engine_release_memory(resources->engine);
     return bootstrap_all_gather(comm->peers, NULL, 0);
 }
 
@@ -52,21 +52,21 @@ static comm_result_t suspend(comm_t comm) {
     COMM_TRY(agree(comm, saved, surplus_slots));
     links_halt(&comm->resources.links);
     COMM_TRY(bootstrap_all_gather(comm->peers, NULL, 0));
-    return vacate(comm);
+    return release_memory(comm);
 }
 
-static comm_result_t refill(comm_t comm) {
-    COMM_TRY(gpu_engine_refill(comm->resources.engine));
-    COMM_TRY(buffer_mappings_refill(comm->resources.mappings));
-    return links_refill(&comm->resources.links, comm->stream);
+static comm_result_t restore_memory(comm_t comm) {
+    COMM_TRY(gpu_engine_restore_memory(comm->resources.engine));
+    COMM_TRY(buffer_mappings_restore_memory(comm->resources.mappings));
+    return links_restore_memory(&comm->resources.links, comm->stream);
 }
 
 static comm_result_t resume(comm_t comm) {
     struct links *links = &comm->resources.links;
-    comm_result_t result = agree(comm, refill(comm), 0);
+    comm_result_t result = agree(comm, restore_memory(comm), 0);
     if (result == COMM_SUCCESS) result = agree(comm, links_remap(links), 0);
     if (result == COMM_SUCCESS) return failure_raise(&comm->failure, links_restart(links));
-    COMM_TRY(vacate(comm));
+    COMM_TRY(release_memory(comm));
     return result;
 }
 

@@ -115,7 +115,7 @@ static void free_part(void *argument) {
     free(part);
 }
 
-void region_vacate(struct region *region) {
+void region_release_memory(struct region *region) {
     if (!region || !region->allocated) return;
     if (region->mapped) cuda.unmap(region->base, region->bytes);
     cuda.release(region->allocation);
@@ -124,11 +124,11 @@ void region_vacate(struct region *region) {
     region->allocated = region->mapped = false;
 }
 
-comm_result_t region_refill(struct region *region) {
+comm_result_t region_restore_memory(struct region *region) {
     return !region || region->allocated || region->is_plain ? COMM_SUCCESS : create_on_gpu(region);
 }
 
-comm_result_t region_refill_from(struct region *region, int descriptor) {
+comm_result_t region_restore_from(struct region *region, int descriptor) {
     if (region->descriptor >= 0) close(region->descriptor);
     region->descriptor = descriptor;
     return import_on_gpu(region);
@@ -144,7 +144,7 @@ static void unmake(struct region *region) {
         else if (region->base)
             resident_discard(region->base, region->bytes);
     } else {
-        region_vacate(region);
+        region_release_memory(region);
         if (region->base) cuda.unreserve(region->base, region->bytes);
     }
     if (region->descriptor >= 0) close(region->descriptor);

@@ -59,13 +59,13 @@ struct region *region_find(const void *pointer, size_t bytes);
 
 /* Gives a GPU's memory back, for all in this process who share the region, but keeps its addresses.
  * It does nothing to NULL, to a plain allocation, or a second time. */
-void region_vacate(struct region *region);
+void region_release_memory(struct region *region);
 
 /* Undoes that, with new memory of any contents. */
-comm_result_t region_refill(struct region *region);
+comm_result_t region_restore_memory(struct region *region);
 
 /* The same for an imported region. It takes over the descriptor. */
-comm_result_t region_refill_from(struct region *region, int descriptor);
+comm_result_t region_restore_from(struct region *region, int descriptor);
 
 static inline size_t region_bytes(const struct region *region) {
     return region ? region->bytes : 0;

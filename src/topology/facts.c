@@ -88,11 +88,11 @@ static comm_result_t take_place(struct rank_facts *facts, struct machine *other,
     facts->nvlinks = gpu->nvlinks;
     nics_judge(other, settings);
     facts->nics = nics_nearest(other, gpu);
-    facts->posed_gpus = other->gpu_count;
+    facts->emulated_gpus = other->gpu_count;
     return COMM_SUCCESS;
 }
 
-comm_result_t facts_pose(struct rank_facts *facts, int index, const struct settings *settings) {
+comm_result_t facts_emulate(struct rank_facts *facts, int index, const struct settings *settings) {
     struct machine *other = NULL;
     comm_result_t result = machine_load(&other, settings->plan_for, false);
     if (result == COMM_SUCCESS) {

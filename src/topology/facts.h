@@ -19,7 +19,7 @@ comm_result_t facts_detect(struct rank_facts *facts, const struct settings *sett
 
 /* Replaces facts_detect, and gives the rank the place of GPU number `index` in the machine of
  * COMM_PLAN_FOR. */
-comm_result_t facts_pose(struct rank_facts *facts, int index, const struct settings *settings);
+comm_result_t facts_emulate(struct rank_facts *facts, int index, const struct settings *settings);
 
 /* After either of those, this gives the rank the nearest of these in place of the devices that were
  * detected, but none that only manages NVSwitches. Where their places are unknown, the

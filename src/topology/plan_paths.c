@@ -20,7 +20,7 @@ enum path plan_path(const struct plan *plan, int a, int b) {
     const struct rank_facts *first = &plan->facts[a], *second = &plan->facts[b];
     if (first->host != second->host) return PATH_NETWORK;
     if (!plan->on_gpu) return PATH_HOST_MEMORY;
-    if (!first->posed_gpus && memcmp(first->uuid, second->uuid, sizeof first->uuid) == 0)
+    if (!first->emulated_gpus && memcmp(first->uuid, second->uuid, sizeof first->uuid) == 0)
         return PATH_SAME_GPU;
     if (first->place.address == second->place.address) return PATH_HOST_BRIDGE; /* MIG instances */
     if (first->nvlinks.switch_gigabytes_s && second->nvlinks.switch_gigabytes_s)

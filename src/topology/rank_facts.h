@@ -50,7 +50,7 @@ struct rank_facts {
     struct place place;
     struct nvlinks nvlinks;
     struct nearest_nics nics;
-    int32_t posed_gpus; /* With COMM_PLAN_FOR, the number of GPUs in that machine, whose place,
+    int32_t emulated_gpus; /* With COMM_PLAN_FOR, the number of GPUs in that machine, whose place,
                            NVLinks and NICs these are. */
 };
 

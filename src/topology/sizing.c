@@ -78,7 +78,7 @@ static int compare_uuids(const void *left, const void *right, void *context) {
 }
 
 /* Blocks spin on each other, so those of all ranks on a GPU must be resident together. Ranks that
- * pose as different hosts may share a GPU too. */
+ * are on different emulated hosts may share a GPU too. */
 static comm_result_t limit_to_resident_blocks(struct plan *plan) {
     int *ranks;
     COMM_TRY(SYSTEM_ALLOCATE(ranks, plan->nranks));
@@ -92,7 +92,7 @@ static comm_result_t limit_to_resident_blocks(struct plan *plan) {
         int resident = 1 << (31 - __builtin_clz(multiprocessors));
         limit_blocks(plan, MAX(resident / sharing, 1),
                      "the blocks of all ranks on a GPU must fit on it together");
-        if ((sharing - 1) * plan->blocks <= multiprocessors / 2 || plan->facts->posed_gpus)
+        if ((sharing - 1) * plan->blocks <= multiprocessors / 2 || plan->facts->emulated_gpus)
             continue;
         plan->waiting_blocks = MIN(plan->waiting_blocks, MAX(multiprocessors / 2 / sharing, 1));
         half_gpu = MIN(half_gpu, multiprocessors / 2);
@@ -105,7 +105,7 @@ static comm_result_t limit_to_resident_blocks(struct plan *plan) {
 /* The most memory that the links from the host's other ranks can take. Any of them may send on the
  * channels of the direct patterns, but only a neighbour in a ring or tree on the rest. */
 static uint64_t link_bytes(const struct plan *plan) {
-    uint64_t peers = MAX(plan->largest_host, plan->facts->posed_gpus) - 1, blocks = plan->blocks;
+    uint64_t peers = MAX(plan->largest_host, plan->facts->emulated_gpus) - 1, blocks = plan->blocks;
     uint64_t slot = plan->local.slot_bytes, lines = 2 * (uint64_t)plan->local.line_bytes;
     uint64_t channels =
         plan->networked && !plan->rdma_gigabytes_s ? MIN(2 * blocks, TCP_CHANNELS) : 2 * blocks;

@@ -47,7 +47,7 @@ struct buffer_mappings {
     const struct failure *failure;
     const uint32_t *finished; /* This is the engine's count, in GPU memory, or NULL on the host. */
     bool has_offered;         /* Some registration `is_being_offered`. Only the engine uses this. */
-    bool is_vacated;
+    bool memory_is_released;
 };
 
 /* Stands for all memory that cannot be shared. */
@@ -147,7 +147,7 @@ static void follow_directory(struct buffer_mappings *mappings, int rank) {
 
 static void follow_directories(struct buffer_mappings *mappings) {
     const struct member *me = member_of(mappings);
-    for (int rank = 0; rank < me->plan->nranks && !mappings->is_vacated; rank++)
+    for (int rank = 0; rank < me->plan->nranks && !mappings->memory_is_released; rank++)
         if (rank != me->rank) follow_directory(mappings, rank);
 }
 
@@ -326,10 +326,10 @@ size_t buffer_mappings_bytes(const struct buffer_mappings *mappings) {
 }
 
 /* A mapping would keep a buffer's memory from being freed by its owner meanwhile. */
-void buffer_mappings_vacate(struct buffer_mappings *mappings) {
+void buffer_mappings_release_memory(struct buffer_mappings *mappings) {
     if (!mappings) return;
     pthread_mutex_lock(&mappings->lock);
-    mappings->is_vacated = true;
+    mappings->memory_is_released = true;
     for (int index = 0; index < MAX_MAPPED_BUFFERS; index++)
         mappings->own[index].was_offered = false;
     unpublish_unused(mappings);
@@ -338,16 +338,16 @@ void buffer_mappings_vacate(struct buffer_mappings *mappings) {
             region_release(mappings->peers[rank].regions[index]);
         mappings->peers[rank] = (struct peer){0};
     }
-    region_vacate(mappings->table);
+    region_release_memory(mappings->table);
     pthread_mutex_unlock(&mappings->lock);
 }
 
-comm_result_t buffer_mappings_refill(struct buffer_mappings *mappings) {
+comm_result_t buffer_mappings_restore_memory(struct buffer_mappings *mappings) {
     if (!mappings) return COMM_SUCCESS;
     pthread_mutex_lock(&mappings->lock);
-    comm_result_t result = region_refill(mappings->table);
+    comm_result_t result = region_restore_memory(mappings->table);
     if (result == COMM_SUCCESS && mappings->table) result = clear_table(mappings, mappings->table);
-    mappings->is_vacated = result != COMM_SUCCESS;
+    mappings->memory_is_released = result != COMM_SUCCESS;
     follow_directories(mappings);
     pthread_mutex_unlock(&mappings->lock);
     return result;

@@ -22,8 +22,8 @@ void buffer_mappings_destroy(struct buffer_mappings *mappings);
 
 /* For a suspend, once all operations have ended, the first frees the table's GPU memory. The second
  * restores it. In between, nothing is offered, and the other ranks' directories are not read. */
-void buffer_mappings_vacate(struct buffer_mappings *mappings);
-comm_result_t buffer_mappings_refill(struct buffer_mappings *mappings);
+void buffer_mappings_release_memory(struct buffer_mappings *mappings);
+comm_result_t buffer_mappings_restore_memory(struct buffer_mappings *mappings);
 
 comm_result_t buffer_mappings_register(struct buffer_mappings *mappings, void *pointer,
                                        size_t bytes, comm_registration_t *registration);

@@ -114,7 +114,7 @@ static comm_result_t find_objector(int *objector, const struct member *me, comm_
     return result;
 }
 
-/* No rank dials before all have their memory. */
+/* No rank connects before all have their memory. */
 static comm_result_t run_trial(struct trial *trial, struct network *network, int *objector) {
     comm_result_t result = find_objector(objector, trial->me, add_links(trial));
     if (result == COMM_SUCCESS && *objector == NO_RANK)

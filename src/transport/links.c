@@ -102,18 +102,18 @@ void links_halt(struct links *links) {
 }
 
 /* A NIC holds on to memory for as long as that is registered, so the connections go first. */
-void links_vacate(struct links *links) {
+void links_release_memory(struct links *links) {
     if (links->network) network_drop_links(links->network);
     for (int peer = 0; links->network && peer < links->me.plan->nranks; peer++)
-        staging_vacate(&links->staging, links->proxied[peer]);
+        staging_release_memory(&links->staging, links->proxied[peer]);
     p2p_withdraw(&links->p2p, &links->me);
-    p2p_vacate(&links->p2p, &links->me);
+    p2p_release_memory(&links->p2p, &links->me);
 }
 
-comm_result_t links_refill(struct links *links, comm_stream_t stream) {
+comm_result_t links_restore_memory(struct links *links, comm_stream_t stream) {
     for (int peer = 0; links->network && peer < links->me.plan->nranks; peer++)
-        COMM_TRY(staging_refill(&links->staging, links->proxied[peer]));
-    return p2p_refill(&links->p2p, &links->me, stream);
+        COMM_TRY(staging_restore_memory(&links->staging, links->proxied[peer]));
+    return p2p_restore_memory(&links->p2p, &links->me, stream);
 }
 
 comm_result_t links_remap(struct links *links) { return p2p_remap(&links->p2p, &links->me); }

@@ -36,10 +36,10 @@ void links_close(struct links *links);
 size_t links_gpu_bytes(const struct links *links);
 
 /* The steps of a suspend and of a resume, none of which a rank may begin before all have ended the
- * one before. The links must be empty. A resume that fails is undone by links_vacate. */
+ * one before. The links must be empty. A resume that fails is undone by links_release_memory. */
 void links_halt(struct links *links);
-void links_vacate(struct links *links);
-comm_result_t links_refill(struct links *links, comm_stream_t stream);
+void links_release_memory(struct links *links);
+comm_result_t links_restore_memory(struct links *links, comm_stream_t stream);
 comm_result_t links_remap(struct links *links);
 comm_result_t links_restart(struct links *links);
 

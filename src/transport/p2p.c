@@ -196,16 +196,16 @@ static bool is_imported(const struct p2p *p2p, const struct member *me, int inde
     return p2p->arenas[index] && !local_is_in_process(me, local_rank(me, index));
 }
 
-void p2p_vacate(struct p2p *p2p, const struct member *me) {
-    region_vacate(own_arena(p2p, me));
+void p2p_release_memory(struct p2p *p2p, const struct member *me) {
+    region_release_memory(own_arena(p2p, me));
     for (int i = 0; i < tracked_count(me); i++)
-        if (is_imported(p2p, me, i)) region_vacate(p2p->arenas[i]);
+        if (is_imported(p2p, me, i)) region_release_memory(p2p->arenas[i]);
 }
 
-comm_result_t p2p_refill(struct p2p *p2p, const struct member *me, comm_stream_t stream) {
+comm_result_t p2p_restore_memory(struct p2p *p2p, const struct member *me, comm_stream_t stream) {
     struct region *arena = own_arena(p2p, me);
     if (!arena) return COMM_SUCCESS;
-    COMM_TRY(region_refill(arena));
+    COMM_TRY(region_restore_memory(arena));
     CUDA_TRY(fill_async, arena->base, 0, arena->bytes, stream);
     CUDA_TRY(stream_synchronize, stream);
     return local_offer(me, arena, &(struct region_name){0});
@@ -218,7 +218,7 @@ comm_result_t p2p_remap(struct p2p *p2p, const struct member *me) {
         COMM_TRY(bootstrap_fetch_descriptor(me->peers, peer, p2p->keys[i], &descriptor));
         if (descriptor < 0)
             return error_set(COMM_ERROR_REMOTE, "rank %d failed while sharing memory", peer);
-        COMM_TRY(region_refill_from(p2p->arenas[i], descriptor));
+        COMM_TRY(region_restore_from(p2p->arenas[i], descriptor));
     }
     return COMM_SUCCESS;
 }

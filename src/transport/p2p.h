@@ -26,10 +26,10 @@ size_t p2p_bytes(const struct p2p *p2p, const struct member *me);
 
 /* Frees and unmaps the arenas for a suspend. An arena's memory is free once all ranks of its host
  * have done this. */
-void p2p_vacate(struct p2p *p2p, const struct member *me);
+void p2p_release_memory(struct p2p *p2p, const struct member *me);
 
-/* In a resume, every rank refills its arena, with empty links, and then all remap the others'. */
-comm_result_t p2p_refill(struct p2p *p2p, const struct member *me, comm_stream_t stream);
+/* In a resume, every rank restores its arena, with empty links, and then all remap the others'. */
+comm_result_t p2p_restore_memory(struct p2p *p2p, const struct member *me, comm_stream_t stream);
 comm_result_t p2p_remap(struct p2p *p2p, const struct member *me);
 void p2p_withdraw(const struct p2p *p2p, const struct member *me);
 

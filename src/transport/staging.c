@@ -70,22 +70,22 @@ comm_result_t staging_add(struct staging *staging, struct staged_link **list,
     return staging->gpu_direct ? place_on_gpu(staging, staged, bytes) : COMM_SUCCESS;
 }
 
-void staging_vacate(const struct staging *staging, struct staged_link *list) {
+void staging_release_memory(const struct staging *staging, struct staged_link *list) {
     for (struct staged_link *staged = list; staged; staged = staged->next) {
         if (staged->link.payload_dma_buf >= 0) close(staged->link.payload_dma_buf);
         staged->link.payload_dma_buf = -1;
-        region_vacate(staged->gpu_memory);
+        region_release_memory(staged->gpu_memory);
     }
-    region_vacate(staging->pool);
+    region_release_memory(staging->pool);
 }
 
-comm_result_t staging_refill(const struct staging *staging, struct staged_link *list) {
+comm_result_t staging_restore_memory(const struct staging *staging, struct staged_link *list) {
     for (struct staged_link *staged = list; staged; staged = staged->next) {
         memset(staged->link.end.control, 0, CONTROL_BYTES);
-        COMM_TRY(region_refill(staged->gpu_memory));
+        COMM_TRY(region_restore_memory(staged->gpu_memory));
         if (staged->gpu_memory) COMM_TRY(export_payload(staging, &staged->link));
     }
-    return region_refill(staging->pool);
+    return region_restore_memory(staging->pool);
 }
 
 void staging_free_links(const struct staging *staging, struct staged_link **list) {

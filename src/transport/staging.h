@@ -42,8 +42,8 @@ comm_result_t staging_add(struct staging *staging, struct staged_link **list,
 
 /* These free the GPU memory of a list of links, and take it again. The second leaves the links
  * empty. The network must not have them meanwhile. */
-void staging_vacate(const struct staging *staging, struct staged_link *list);
-comm_result_t staging_refill(const struct staging *staging, struct staged_link *list);
+void staging_release_memory(const struct staging *staging, struct staged_link *list);
+comm_result_t staging_restore_memory(const struct staging *staging, struct staged_link *list);
 
 /* Neither the network nor a kernel may be using them. */
 void staging_free_links(const struct staging *staging, struct staged_link **list);

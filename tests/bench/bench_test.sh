@@ -88,7 +88,7 @@ emulated_hosts_run_at_their_nics_speed() {
     need_model_wire
     export TMPDIR=$scratch/temporary WIRE_GBITS=1 COMM_DEBUG=info
     mkdir "$TMPDIR"
-    expect 0 '^# On the model wire, posing as 2 hosts' "$BUILD/bench/alltoall_perf" --ranks 4 \
+    expect 0 '^# On emulated NICs, as 2 emulated hosts' "$BUILD/bench/alltoall_perf" --ranks 4 \
         --model-wire 2 "${quick[@]}" --sizes 4M --compare nccl \
         --nccl "$BUILD/lib/compat/libnccl.so.2" -J "$json"
     [ "$(grep -c 'between hosts: model' "$scratch/output")" = 2 ] || fail "not both on the wire"

@@ -32,7 +32,7 @@ struct progress {
 
 /* ---- The job ---- */
 
-static void pose(int rank, const void *unused) {
+static void place_on_host(int rank, const void *unused) {
     char host[16];
     snprintf(host, sizeof host, "host%d", rank / RANKS_A_HOST);
     setenv("COMM_HOST_ID", host, 1);
@@ -102,7 +102,8 @@ static void train_or_watch(struct rank *rank) {
 static void run(struct scene scene) {
     if (!option_allows("TEST_MODE", "processes")) skip_because("its ranks are processes");
     int nranks = scene.tensor * scene.data * scene.stages;
-    job_run(&(struct job){train_or_watch, &scene, nranks + 1, JOB_PROCESSES, .prepare = pose,
+    job_run(&(struct job){train_or_watch, &scene, nranks + 1, JOB_PROCESSES,
+                          .prepare = place_on_host,
                           .environment = "COMM_TRANSPORT=shm,tcp COMM_DEBUG=none RANK=",
                           .doomed = (1ULL << nranks) - 1});
 }

@@ -32,7 +32,7 @@ def with_nccl(nranks, name="", program=f"torch_job.py {STEPS} ddp fsdp2", blocks
 
 
 def on_two_hosts(name, nccl):
-    """Two ranks on each, joined by the model wire; rank.py says which host a rank is on."""
+    """Two ranks on each, joined by the emulated NIC; rank.py says which host a rank is on."""
     environment = {"TEST_RANKS_A_HOST": "2", "WIRE_NICS": "2", "CUDA_DEVICE_MAX_CONNECTIONS": "8"}
     environment |= {"NCCL_NET_PLUGIN": str(jobs.BUILD / "bench/libnccl-net-model.so")}
     environment |= {"NCCL_NET": "model", "NCCL_NET_GDR_LEVEL": "SYS", "NCCL_SOCKET_IFNAME": "lo"}
@@ -63,14 +63,14 @@ TURNS = [
         fault("killed-blocking", "kill", BLOCKING),
         fault("mismatch-blocking", "mismatch", BLOCKING),
     ],
-    # Last, since NCCL can hang on the model wire, and killing it faults MPS's other clients.
+    # Last, since NCCL can hang on the emulated NIC, and killing it faults MPS's other clients.
     race(on_two_hosts("libcomm-2x2", ""), on_two_hosts("nccl-2x2", REAL_NCCL)),
 ]
 MESH = "torch_mesh_job.py 80"  # after about 100 steps it diverges, on either library
 
 
 def mesh_turns(name, environment):
-    """On two hosts it goes by TCP: the model wire launches a kernel, which waits for PyTorch to load
+    """On two hosts it goes by TCP: the emulated NIC launches a kernel, which waits for PyTorch to load
     one, which waits for the send that needs the wire."""
     turn = race(Job(f"libcomm-{name}", MESH, 8), with_nccl(8, f"nccl-{name}", MESH, blocks=8))
     for job in turn:

@@ -1,6 +1,6 @@
 /* Each described machine gets the plan that an expert would draw: our own, which machines.py
  * generates, and exports of real servers where ../shared/topologies has them. */
-#include "../../tools/comm-topo/survey.h"
+#include "../../tools/comm-topo/overview.h"
 #include "base/error.h"
 #include "support/options.h"
 #include "topology/checks.h"
@@ -9,15 +9,15 @@
 #include <string.h>
 #include <unistd.h>
 
-static struct survey survey;
+static struct overview overview;
 static const struct plan *plan;
 
 /* Every device that may be used is some GPU's. That they carry equal shares is a network rule. */
 static void expect_no_idle_nic(void) {
-    for (int i = 0; i < survey.machine->nic_count; i++) {
-        const struct machine_nic *nic = &survey.machine->nics[i];
+    for (int i = 0; i < overview.machine->nic_count; i++) {
+        const struct machine_nic *nic = &overview.machine->nics[i];
         bool is_used = false;
-        for (int gpu = 0; gpu < survey.gpu_count; gpu++)
+        for (int gpu = 0; gpu < overview.gpu_count; gpu++)
             for (int channel = 0; !nic->obstacle && channel < FACTS_MAX_NICS; channel++)
                 is_used |= strcmp(plan_nic(plan, gpu, channel), nic->name) == 0;
         if (!nic->obstacle && !is_used) fail_msg("%s is idle", nic->name);
@@ -25,13 +25,13 @@ static void expect_no_idle_nic(void) {
 }
 
 static void load(const char *file, int hosts, int gpus) {
-    survey_release(&survey);
-    survey = (struct survey){0};
-    if (survey_take(&survey, file, hosts) != COMM_SUCCESS) fail_msg("%s", error_message());
-    plan = survey.plan;
-    assert_int_equal(survey.gpu_count, gpus);
-    assert_string_equal(broken_rule(plan, &survey.settings), "");
-    assert_string_equal(broken_network_rule(plan, &survey.settings), "");
+    overview_release(&overview);
+    overview = (struct overview){0};
+    if (overview_take(&overview, file, hosts) != COMM_SUCCESS) fail_msg("%s", error_message());
+    plan = overview.plan;
+    assert_int_equal(overview.gpu_count, gpus);
+    assert_string_equal(broken_rule(plan, &overview.settings), "");
+    assert_string_equal(broken_network_rule(plan, &overview.settings), "");
     expect_no_idle_nic();
 }
 
@@ -56,7 +56,7 @@ static void expect_steps(enum path path, int steps) {
 }
 
 static void expect_all_pairs(enum path path) {
-    for (int a = 0; a < survey.gpu_count; a++)
+    for (int a = 0; a < overview.gpu_count; a++)
         for (int b = 0; b < a; b++) assert_int_equal(plan_path(plan, a, b), path);
 }
 
@@ -89,8 +89,8 @@ static void expect_even_rails(int nics) {
 }
 
 static void expect_unused(const char *prefix, int count, const char *words) {
-    for (int i = 0; i < survey.machine->nic_count; i++) {
-        const struct machine_nic *nic = &survey.machine->nics[i];
+    for (int i = 0; i < overview.machine->nic_count; i++) {
+        const struct machine_nic *nic = &overview.machine->nics[i];
         if (strncmp(nic->name, prefix, strlen(prefix)) != 0) continue;
         assert_true(nic->obstacle && strstr(nic->obstacle, words));
         count--;
@@ -104,7 +104,7 @@ static void expect_no_verbs(int nics) {
 }
 
 static struct variant all_reduce_variant(uint64_t bytes) {
-    return variant_at(plan, &survey.settings, KIND_ALL_REDUCE, bytes);
+    return variant_at(plan, &overview.settings, KIND_ALL_REDUCE, bytes);
 }
 
 static const char *all_reduce_at(uint64_t bytes) {
@@ -142,12 +142,12 @@ static void planted_faults_are_noticed(void **state) {
     struct settings flat_tree = {.algorithm = ALGORITHM_TREE};
     assert_string_equal(broken_network_rule(plan, &flat_tree),
                         "a collective crosses between rails");
-    survey.plan->blocks = survey.plan->transfer_channels = 4;
-    survey.plan->channels = 8;
-    assert_string_equal(broken_rule(plan, &survey.settings),
+    overview.plan->blocks = overview.plan->transfer_channels = 4;
+    overview.plan->channels = 8;
+    assert_string_equal(broken_rule(plan, &overview.settings),
                         "the blocks are too slow for the links");
     load(fixture("nvswitch.xml"), 16, 8);
-    survey.plan->ring_count = 1;
+    overview.plan->ring_count = 1;
     struct settings one_ring = {.algorithm = ALGORITHM_RING};
     assert_string_equal(broken_network_rule(plan, &one_ring), "a NIC carries more than its share");
 }
@@ -156,7 +156,7 @@ static void planted_faults_are_noticed(void **state) {
 static void a_partition_into_many_rounds_is_priced_as_many(void **state) {
     load(fixture("nvswitch.xml"), 128, 8);
     struct choices choices;
-    choices_make(&choices, plan, &survey.settings);
+    choices_make(&choices, plan, &overview.settings);
     struct work chosen = {.kind = KIND_ALL_GATHER, .total_bytes = 64 * MIB}, flat = chosen;
     choices_partition(&choices, &chosen);
     assert_true(chosen.stages == STAGES_BY_RAIL && chosen.pieces <= 2 * (uint64_t)chosen.channels);
@@ -211,14 +211,15 @@ static void rank_numbers_do_not_change_the_rings(void **state) {
         struct rank_facts dealt[24];
         int nranks = plan->nranks;
         for (int rank = 0; rank < nranks; rank++) {
-            dealt[rank] = survey.facts[rank % hosts * 8 + rank / hosts * 5 % 8];
+            dealt[rank] = overview.facts[rank % hosts * 8 + rank / hosts * 5 % 8];
             dealt[rank].peer_access = UINT64_MAX;
         }
         struct plan *other;
-        assert_int_equal(plan_create(&other, dealt, nranks, &survey.settings), COMM_SUCCESS);
+        assert_int_equal(plan_create(&other, dealt, nranks, &overview.settings), COMM_SUCCESS);
         assert_int_equal(other->ring_count, plan->ring_count);
         for (int i = 0; i < plan->ring_count * nranks; i++)
-            assert_memory_equal(dealt[other->rings[i]].uuid, survey.facts[plan->rings[i]].uuid, 16);
+            assert_memory_equal(dealt[other->rings[i]].uuid, overview.facts[plan->rings[i]].uuid,
+                                16);
         plan_destroy(other);
     }
 }
@@ -250,13 +251,13 @@ static void a_gpu_crosses_sockets_only_without_a_nic_of_its_own(void **state) {
     load(fixture("pcie.xml"), 2, 8);
     unsetenv("COMM_IB_HCA");
     expect_nics("22222222");
-    assert_int_equal(survey.facts[0].nics.path, PATH_ACROSS_SOCKETS);
+    assert_int_equal(overview.facts[0].nics.path, PATH_ACROSS_SOCKETS);
 }
 
 static void a_flat_tree_spreads_gpus_over_nics(void **state) {
     load(fixture("flat.xml"), 2, 4);
     expect_all_pairs(PATH_HOST_BRIDGE);
-    assert_int_equal(survey.facts[0].place.numa_node, -1);
+    assert_int_equal(overview.facts[0].place.numa_node, -1);
     expect_nics("0101");
     expect_even_rails(2);
     load(fixture("guest_8_nics.xml"), 2, 8);
@@ -278,10 +279,10 @@ static void the_table_knows_current_gpus(void **state) {
     for (int i = 0; i < COUNT_OF(models); i++) {
         load(fixture(models[i].file), 1, 8);
         assert_int_equal(plan->nvlink_gigabytes_s, models[i].gigabytes_s);
-        assert_false(survey.lacks_nvlinks);
+        assert_false(overview.lacks_nvlinks);
     }
     load(fixture("pcie.xml"), 1, 8);
-    assert_true(survey.lacks_nvlinks);
+    assert_true(overview.lacks_nvlinks);
 }
 
 /* GPU 0 shares a switch with 1, an NVLink with 2 and a socket with 3. */
@@ -314,27 +315,27 @@ static void ports_that_manage_nvswitches_do_not_close_roce(void **state) {
 
 static void a_nic_is_as_fast_as_its_port_or_its_share_of_the_link(void **state) {
     discover("managed", 2, 2);
-    assert_int_equal(survey.facts[0].nics.gigabytes_s, 100 / 8);
+    assert_int_equal(overview.facts[0].nics.gigabytes_s, 100 / 8);
     discover("root", 2, 4);
-    assert_int_equal(survey.facts[0].nics.gigabytes_s, 31);
+    assert_int_equal(overview.facts[0].nics.gigabytes_s, 31);
     discover("dual", 2, 2);
-    assert_int_equal(survey.facts[0].nics.gigabytes_s, 31 / 2);
+    assert_int_equal(overview.facts[0].nics.gigabytes_s, 31 / 2);
 }
 
 static void a_dump_of_nccls_gives_nvlinks_and_ports(void **state) {
     load("tests/topology/dump.xml", 2, 2);
     assert_int_equal(plan_nvlink_gigabytes_s(plan, 0, 1), 300);
-    assert_int_equal(survey.machine->nic_count, 1);
+    assert_int_equal(overview.machine->nic_count, 1);
     expect_nics("00");
-    assert_int_equal(survey.facts[0].nics.gigabytes_s, 25);
-    assert_int_equal(survey.facts[0].nics.path, PATH_PCIE_SWITCH);
-    assert_int_equal(survey.facts[1].nics.path, PATH_HOST_BRIDGE);
+    assert_int_equal(overview.facts[0].nics.gigabytes_s, 25);
+    assert_int_equal(overview.facts[0].nics.path, PATH_PCIE_SWITCH);
+    assert_int_equal(overview.facts[1].nics.path, PATH_HOST_BRIDGE);
 }
 
 static void azure_pairs_each_gpu_with_a_nic(void **state) {
     load_real("azure-ndv5.nccl-xml", 2, 8);
     for (int gpu = 0; gpu < 8; gpu++) {
-        const struct rank_facts *facts = &survey.facts[gpu];
+        const struct rank_facts *facts = &overview.facts[gpu];
         assert_true(facts->nics.count == 1 && facts->nics.path == PATH_PCIE_SWITCH);
         assert_int_equal(facts->nics.names[0][3], '1' + gpu);
         assert_int_equal(facts->place.numa_node, gpu / 4);
@@ -369,7 +370,8 @@ static void power8_keeps_its_pairs_together(void **state) {
 static void aws_p5_is_switched_and_keeps_verbs_off_efa(void **state) {
     load_real("aws-p5.xml", 2, 8);
     expect_all_pairs(PATH_NVSWITCH);
-    for (int gpu = 0; gpu < 8; gpu++) assert_int_equal(survey.facts[gpu].place.numa_node, gpu / 4);
+    for (int gpu = 0; gpu < 8; gpu++)
+        assert_int_equal(overview.facts[gpu].place.numa_node, gpu / 4);
     expect_no_verbs(32);
 }
 
@@ -382,7 +384,7 @@ static void aws_g5_is_flat_and_keeps_verbs_off_efa(void **state) {
 static void lassen_keeps_gpus_on_their_sockets_nics(void **state) {
     load_real("lassen.xml", 1, 4);
     expect_steps(PATH_ACROSS_SOCKETS, 2);
-    assert_int_equal(survey.facts[3].place.numa_node, 8);
+    assert_int_equal(overview.facts[3].place.numa_node, 8);
     load_real("lassen.xml", 2, 4);
     expect_steps(PATH_ACROSS_SOCKETS, 2);
     for (int gpu = 0; gpu < 4; gpu++)

@@ -44,19 +44,19 @@ static void put_pair(const struct plan *plan, int a, int b) {
     json_end('}');
 }
 
-static void put_machine(const struct survey *survey) {
-    json_text("nvlink_source", survey_nvlink_source(survey));
-    json_text("peer_access", survey->from_cuda ? "reported" : "assumed");
+static void put_machine(const struct overview *overview) {
+    json_text("nvlink_source", overview_nvlink_source(overview));
+    json_text("peer_access", overview->from_cuda ? "reported" : "assumed");
     json_begin("gpus", '[');
-    for (int i = 0; i < survey->gpu_count; i++) put_gpu(&survey->gpus[i], &survey->facts[i]);
+    for (int i = 0; i < overview->gpu_count; i++) put_gpu(&overview->gpus[i], &overview->facts[i]);
     json_end(']');
     json_begin("pairs", '[');
-    for (int a = 0; a < survey->gpu_count; a++)
-        for (int b = a + 1; b < survey->gpu_count; b++) put_pair(survey->plan, a, b);
+    for (int a = 0; a < overview->gpu_count; a++)
+        for (int b = a + 1; b < overview->gpu_count; b++) put_pair(overview->plan, a, b);
     json_end(']');
     json_begin("nics", '[');
-    for (int i = 0; i < survey->machine->nic_count; i++) {
-        const struct machine_nic *nic = &survey->machine->nics[i];
+    for (int i = 0; i < overview->machine->nic_count; i++) {
+        const struct machine_nic *nic = &overview->machine->nics[i];
         json_begin(NULL, '{');
         json_text("name", nic->name);
         put_place(nic->place, nic->function->link_gigabytes_s);
@@ -68,10 +68,10 @@ static void put_machine(const struct survey *survey) {
     json_end(']');
 }
 
-static void put_predictions(const struct survey *survey, enum kind kind) {
+static void put_predictions(const struct overview *overview, enum kind kind) {
     json_begin(kind_name(kind), '[');
-    for (int size = 0; size < SURVEY_SIZES; size++) {
-        struct prediction row = survey_predict(survey, kind, size);
+    for (int size = 0; size < OVERVIEW_SIZES; size++) {
+        struct prediction row = overview_predict(overview, kind, size);
         json_begin(NULL, '{');
         json_number("bytes", row.bytes);
         json_text("algorithm", row.algorithm);
@@ -82,7 +82,7 @@ static void put_predictions(const struct survey *survey, enum kind kind) {
         json_number("rounds", row.rounds);
         json_number("piece_bytes", row.piece_bytes);
         json_begin("stages", '[');
-        for (const struct survey_stage *stage = row.stages; stage < row.stages + row.stage_count;
+        for (const struct overview_stage *stage = row.stages; stage < row.stages + row.stage_count;
              stage++) {
             json_begin(NULL, '{');
             json_text("collective", stage->does);
@@ -96,13 +96,13 @@ static void put_predictions(const struct survey *survey, enum kind kind) {
     json_end(']');
 }
 
-void report_json(const struct survey *survey) {
-    const struct plan *plan = survey->plan;
+void report_json(const struct overview *overview) {
+    const struct plan *plan = overview->plan;
     json_begin(NULL, '{');
-    json_text("source", survey->source);
+    json_text("source", overview->source);
     json_number("hosts", plan->host_count);
     json_number("ranks", plan->nranks);
-    put_machine(survey);
+    put_machine(overview);
     json_begin("rings", '[');
     for (int i = 0; i < plan->ring_count; i++) put_ranks(plan_ring(plan, i), plan->nranks);
     json_end(']');
@@ -121,7 +121,7 @@ void report_json(const struct survey *survey) {
     json_number("channels", plan->channels);
     json_number("slot_bytes", plan->local.slot_bytes);
     json_begin("predictions", '{');
-    for (int kind = 0; kind < COLLECTIVE_KINDS; kind++) put_predictions(survey, kind);
+    for (int kind = 0; kind < COLLECTIVE_KINDS; kind++) put_predictions(overview, kind);
     json_end('}');
     json_end('}');
     putchar('\n');

@@ -25,7 +25,7 @@ static const char usage[] =
 struct request {
     const char *file;
     long hosts;
-    void (*report)(const struct survey *survey);
+    void (*report)(const struct overview *overview);
 };
 
 static comm_result_t take_option(struct request *request, int option) {
@@ -77,13 +77,13 @@ int main(int argc, char **argv) {
         return complain(EXIT_USAGE);
     }
 
-    static struct survey survey;
-    comm_result_t result = survey_take(&survey, request.file, request.hosts);
+    static struct overview overview;
+    comm_result_t result = overview_take(&overview, request.file, request.hosts);
     if (result == COMM_SUCCESS) {
-        request.report(&survey);
+        request.report(&overview);
         if (fflush(stdout) != 0 || ferror(stdout))
             result = error_from_errno("cannot write the report");
     }
-    survey_release(&survey);
+    overview_release(&overview);
     return result == COMM_SUCCESS ? EXIT_SUCCESS : complain(EXIT_FAILURE);
 }

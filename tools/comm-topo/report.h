@@ -2,11 +2,11 @@
 #ifndef COMM_TOPO_REPORT_H
 #define COMM_TOPO_REPORT_H
 
-#include "survey.h"
+#include "overview.h"
 
 /* Each writes the whole report to standard output. */
-void report_text(const struct survey *survey);
-void report_json(const struct survey *survey);
-void report_svg(const struct survey *survey);
+void report_text(const struct overview *overview);
+void report_json(const struct overview *overview);
+void report_svg(const struct overview *overview);
 
 #endif

@@ -33,7 +33,7 @@ struct column {
 };
 
 struct picture {
-    const struct survey *survey;
+    const struct overview *overview;
     struct column columns[MOST_COLUMNS];
     int column_count;
     int centres[FACTS_MAX_PEERS];             /* by GPU */
@@ -88,14 +88,14 @@ static int compare_columns(const void *left, const void *right) {
 }
 
 static void arrange(struct picture *picture) {
-    const struct survey *survey = picture->survey;
+    const struct overview *overview = picture->overview;
     struct column *columns = picture->columns;
     int count = 0, bottom = GPU_BOTTOM;
-    for (; count < survey->gpu_count; count++)
-        columns[count] = (struct column){survey->facts[count].place, count, 1};
-    for (int i = 0; i < survey->machine->nic_count && count < MOST_COLUMNS; i++) {
-        struct place place = survey->machine->nics[i].place;
-        int at = survey->gpu_count;
+    for (; count < overview->gpu_count; count++)
+        columns[count] = (struct column){overview->facts[count].place, count, 1};
+    for (int i = 0; i < overview->machine->nic_count && count < MOST_COLUMNS; i++) {
+        struct place place = overview->machine->nics[i].place;
+        int at = overview->gpu_count;
         while (at < count && !same_port(columns[at].place, place)) at++;
         if (at == count) columns[count++] = (struct column){place, -1, 0};
         columns[at].devices++;
@@ -109,19 +109,19 @@ static void arrange(struct picture *picture) {
 }
 
 static void draw_column(const struct picture *picture, int index) {
-    const struct survey *survey = picture->survey;
+    const struct overview *overview = picture->overview;
     const struct column *column = &picture->columns[index];
     int x = centre_of(index), top = DEVICE_TOP;
     if (column->gpu >= 0) {
-        const struct rank_facts *facts = &survey->facts[column->gpu];
+        const struct rank_facts *facts = &overview->facts[column->gpu];
         box(left_of(index), top, COLUMN - GAP, GPU_HEIGHT, green);
         label(x, top + 20, 15, "GPU %d", column->gpu);
         label(x, top + 37, 10, "%s", facts->bus_id);
         if (facts->nics.count) label(x, top + 52, 10, "via %s", facts->nics.names[0]);
         return;
     }
-    for (int i = 0; i < survey->machine->nic_count; i++) {
-        const struct machine_nic *nic = &survey->machine->nics[i];
+    for (int i = 0; i < overview->machine->nic_count; i++) {
+        const struct machine_nic *nic = &overview->machine->nics[i];
         if (!same_port(nic->place, column->place)) continue;
         box(left_of(index), top, COLUMN - GAP, NIC_PITCH - 2, nic->obstacle ? "white" : blue);
         label(x, top + 14, 11, "%s", nic->name);
@@ -162,12 +162,12 @@ static int arc_depth(int x1, int x2) { return 10 + abs(x1 - x2) / 6; }
 
 /* Sets the edge below which the rings go, and notes the speeds for the legend. */
 static void measure_nvlinks(struct picture *picture) {
-    const struct survey *survey = picture->survey;
-    for (int a = 0; a < survey->gpu_count; a++) {
-        int to_switch = survey->facts[a].nvlinks.switch_gigabytes_s;
+    const struct overview *overview = picture->overview;
+    for (int a = 0; a < overview->gpu_count; a++) {
+        int to_switch = overview->facts[a].nvlinks.switch_gigabytes_s;
         picture->switch_gigabytes_s = MAX(picture->switch_gigabytes_s, to_switch);
         for (int b = 0; b < a; b++) {
-            int speed = plan_nvlink_gigabytes_s(survey->plan, a, b);
+            int speed = plan_nvlink_gigabytes_s(overview->plan, a, b);
             int depth = speed ? arc_depth(picture->centres[a], picture->centres[b]) : 0;
             picture->bottom = MAX(picture->bottom, GPU_BOTTOM + depth);
             picture->fastest = MAX(picture->fastest, speed);
@@ -178,14 +178,14 @@ static void measure_nvlinks(struct picture *picture) {
 }
 
 static void draw_nvlinks(const struct picture *picture) {
-    const struct survey *survey = picture->survey;
+    const struct overview *overview = picture->overview;
     int switch_top = picture->bottom - BAR_HEIGHT;
-    for (int a = 0; a < survey->gpu_count; a++) {
+    for (int a = 0; a < overview->gpu_count; a++) {
         int x = picture->centres[a];
-        if (survey->facts[a].nvlinks.switch_gigabytes_s)
+        if (overview->facts[a].nvlinks.switch_gigabytes_s)
             wire(x, GPU_BOTTOM, x, switch_top, nvlink_colour);
         for (int b = 0; b < a; b++) {
-            int speed = plan_nvlink_gigabytes_s(survey->plan, a, b), other = picture->centres[b];
+            int speed = plan_nvlink_gigabytes_s(overview->plan, a, b), other = picture->centres[b];
             if (speed) arc(x, other, GPU_BOTTOM, arc_depth(x, other), speed);
         }
     }
@@ -196,15 +196,15 @@ static void draw_nvlinks(const struct picture *picture) {
 
 /* Runs leftwards from `x`, in the title's row. */
 static void draw_legend(const struct picture *picture, int x) {
-    const struct survey *survey = picture->survey;
+    const struct overview *overview = picture->overview;
     int speeds[] = {picture->fastest, picture->slowest < picture->fastest ? picture->slowest : 0};
     for (int i = 0; i < 2 && speeds[i]; i++) {
         x -= 140;
         arc(x, x + 24, 24, 0, speeds[i]);
         label(x + 30, 28, -12, "NVLink, %d GB/s", speeds[i]);
     }
-    for (int i = 0; i < survey->machine->nic_count; i++) {
-        if (!survey->machine->nics[i].obstacle) continue;
+    for (int i = 0; i < overview->machine->nic_count; i++) {
+        if (!overview->machine->nics[i].obstacle) continue;
         box(x - 120, 17, 24, 14, "white");
         label(x - 90, 28, -12, "NIC not used");
         break;
@@ -232,21 +232,21 @@ static void draw_ring(const struct plan *plan, int ring, int top) {
         label(x + 6, top + 15, -12, "next host");
 }
 
-void report_svg(const struct survey *survey) {
-    const struct plan *plan = survey->plan;
-    struct picture picture = {.survey = survey};
+void report_svg(const struct overview *overview) {
+    const struct plan *plan = overview->plan;
+    struct picture picture = {.overview = overview};
     arrange(&picture);
     measure_nvlinks(&picture);
     int rings_top = picture.bottom + 44;
     int width = MAX(left_of(picture.column_count) - GAP + MARGIN,
-                    MAX(survey->gpu_count * CHIP_PITCH + 360, LEAST_WIDTH));
+                    MAX(overview->gpu_count * CHIP_PITCH + 360, LEAST_WIDTH));
     int height = rings_top + plan->ring_count * RING_PITCH + MARGIN;
     printf("<svg xmlns=\"http://www.w3.org/2000/svg\" width=\"%d\" height=\"%d\" viewBox=\"0 0 %d "
            "%d\" "
            "font-family=\"sans-serif\">\n<rect width=\"100%%\" height=\"100%%\" fill=\"white\"/>\n",
            width, height, width, height);
-    if (survey->gpu_count)
-        label(MARGIN, 28, -16, "%d x %s", survey->gpu_count, survey->gpus[0].name);
+    if (overview->gpu_count)
+        label(MARGIN, 28, -16, "%d x %s", overview->gpu_count, overview->gpus[0].name);
     else
         label(MARGIN, 28, -16, "No GPU");
     draw_pci_tree(&picture);

@@ -16,9 +16,9 @@ static void print_place(struct place place, float pcie_gigabytes_s) {
     if (pcie_gigabytes_s > 0) printf(", PCIe %.0f GB/s", pcie_gigabytes_s);
 }
 
-static void print_gpu(const struct survey *survey, int index) {
-    const struct gpu_details *gpu = &survey->gpus[index];
-    const struct rank_facts *facts = &survey->facts[index];
+static void print_gpu(const struct overview *overview, int index) {
+    const struct gpu_details *gpu = &overview->gpus[index];
+    const struct rank_facts *facts = &overview->facts[index];
     printf("  %2d  %s  %s", index, facts->bus_id, gpu->name);
     if (*gpu->capability) printf(", compute capability %s", gpu->capability);
     if (gpu->multiprocessors > 0) printf(", %d multiprocessors", gpu->multiprocessors);
@@ -26,39 +26,39 @@ static void print_gpu(const struct survey *survey, int index) {
     print_place(facts->place, gpu->pcie_gigabytes_s);
     if (facts->nvlinks.switch_gigabytes_s)
         printf(", NVSwitch %u GB/s", facts->nvlinks.switch_gigabytes_s);
-    for (int peer = 0, listed = 0; peer < survey->gpu_count; peer++) {
-        int gigabytes_s = plan_nvlink_gigabytes_s(survey->plan, index, peer);
+    for (int peer = 0, listed = 0; peer < overview->gpu_count; peer++) {
+        int gigabytes_s = plan_nvlink_gigabytes_s(overview->plan, index, peer);
         if (gigabytes_s)
             printf(", %sto %d at %d GB/s", listed++ ? "" : "NVLink ", peer, gigabytes_s);
     }
     printf("\n");
 }
 
-static void print_gpus(const struct survey *survey) {
-    printf("\nGPUs (NVLinks: %s)\n", survey_nvlink_source(survey));
-    for (int i = 0; i < survey->gpu_count; i++) print_gpu(survey, i);
-    if (survey->lacks_nvlinks)
+static void print_gpus(const struct overview *overview) {
+    printf("\nGPUs (NVLinks: %s)\n", overview_nvlink_source(overview));
+    for (int i = 0; i < overview->gpu_count; i++) print_gpu(overview, i);
+    if (overview->lacks_nvlinks)
         printf(
             "  Warning: the NVLinks of these GPUs are unknown, so they are planned as if they had "
             "none.\n  %s\n",
-            survey->from_cuda ? "NVML (libnvidia-ml.so.1) would tell."
-                              : "On the machine itself NVML tells: run comm-topo there, with any "
-                                "file in COMM_TOPO_FILE.");
+            overview->from_cuda ? "NVML (libnvidia-ml.so.1) would tell."
+                                : "On the machine itself NVML tells: run comm-topo there, with any "
+                                  "file in COMM_TOPO_FILE.");
 }
 
 /* A cell is a path and the first letter of a transport. Each kind of cell is explained once. */
-static void print_paths(const struct survey *survey) {
+static void print_paths(const struct overview *overview) {
     static const char *const codes[PATH_NETWORK] = {"-", "NVS", "NVL", "PCI", "HB", "SOC"};
     struct {
         int a, b;
     } examples[PATH_NETWORK][TRANSPORT_NETWORK + 1] = {0};
-    const struct plan *plan = survey->plan;
+    const struct plan *plan = overview->plan;
     printf("\nPaths and transports (peer access %s)\n    ",
-           survey->from_cuda ? "as CUDA reports it; a communicator also tests it" : "is assumed");
-    for (int b = 0; b < survey->gpu_count; b++) printf("%6d", b);
-    for (int a = 0; a < survey->gpu_count; a++) {
+           overview->from_cuda ? "as CUDA reports it; a communicator also tests it" : "is assumed");
+    for (int b = 0; b < overview->gpu_count; b++) printf("%6d", b);
+    for (int a = 0; a < overview->gpu_count; a++) {
         printf("\n  %2d", a);
-        for (int b = 0; b < survey->gpu_count; b++) {
+        for (int b = 0; b < overview->gpu_count; b++) {
             enum path path = plan_path(plan, a, b);
             if (a == b) {
                 printf("%6s", "-");
@@ -80,11 +80,11 @@ static void print_paths(const struct survey *survey) {
         }
 }
 
-static void print_nics(const struct survey *survey) {
+static void print_nics(const struct overview *overview) {
     printf("\nRDMA devices\n");
     int usable = 0;
-    for (int i = 0; i < survey->machine->nic_count; i++) {
-        const struct machine_nic *nic = &survey->machine->nics[i];
+    for (int i = 0; i < overview->machine->nic_count; i++) {
+        const struct machine_nic *nic = &overview->machine->nics[i];
         const char *obstacle = nic->obstacle;
         printf("  %-12s %s, ", nic->name, nic->is_infiniband ? "InfiniBand" : "Ethernet");
         print_place(nic->place, nic->function->link_gigabytes_s);
@@ -94,8 +94,8 @@ static void print_nics(const struct survey *survey) {
     }
     if (!usable)
         printf("  No usable one is on PCI. Hosts talk by TCP, a plug-in or a software device.\n");
-    for (int gpu = 0; gpu < survey->gpu_count; gpu++) {
-        const struct nearest_nics *nics = &survey->facts[gpu].nics;
+    for (int gpu = 0; gpu < overview->gpu_count; gpu++) {
+        const struct nearest_nics *nics = &overview->facts[gpu].nics;
         if (nics->count == 0) continue;
         printf("  GPU %d uses", gpu);
         for (int i = 0; i < nics->count; i++) printf("%s %s", i ? "," : "", nics->names[i]);
@@ -166,20 +166,20 @@ static void print_rails(const struct plan *plan) {
 
 static void print_stages(const struct prediction *row) {
     printf("%15s", "");
-    for (const struct survey_stage *stage = row->stages; stage < row->stages + row->stage_count;
+    for (const struct overview_stage *stage = row->stages; stage < row->stages + row->stage_count;
          stage++)
         printf("%s%s %s (%s)", stage == row->stages ? "" : ", then ", stage->group, stage->does,
                stage->pattern);
     printf("\n");
 }
 
-static void print_predictions(const struct survey *survey) {
+static void print_predictions(const struct overview *overview) {
     static const char *const units[] = {"B", "KiB", "MiB", "GiB"};
     printf("\nAlgorithms, with times that a model predicts\n");
     for (int kind = 0; kind < COLLECTIVE_KINDS; kind++) {
         printf("  %s\n", kind_name(kind));
-        for (int size = 0; size < SURVEY_SIZES; size++) {
-            struct prediction row = survey_predict(survey, kind, size);
+        for (int size = 0; size < OVERVIEW_SIZES; size++) {
+            struct prediction row = overview_predict(overview, kind, size);
             int unit = __builtin_ctzll(row.bytes) / 10;
             printf("  %5d %-3s  %-21s  %-9s %10.1f us  %s\n", (int)(row.bytes >> 10 * unit),
                    units[unit], row.algorithm, row.protocol, row.time_us, row.reason);
@@ -188,20 +188,20 @@ static void print_predictions(const struct survey *survey) {
     }
 }
 
-void report_text(const struct survey *survey) {
-    const struct plan *plan = survey->plan;
-    printf("Machine: %s\nGPUs on a host: %d. Hosts: %d. Ranks: %d.\n", survey->source,
-           survey->gpu_count, plan->host_count, plan->nranks);
-    if (survey->gpu_count > 0)
-        print_gpus(survey);
+void report_text(const struct overview *overview) {
+    const struct plan *plan = overview->plan;
+    printf("Machine: %s\nGPUs on a host: %d. Hosts: %d. Ranks: %d.\n", overview->source,
+           overview->gpu_count, plan->host_count, plan->nranks);
+    if (overview->gpu_count > 0)
+        print_gpus(overview);
     else
         printf("No NVIDIA GPU is listed, so a host gets one rank in host memory. %s\n",
-               survey->machine->is_partial
+               overview->machine->is_partial
                    ? "The file names none by its class; on the machine itself, COMM_TOPO_FILE "
                      "applies it to those that are found."
                    : "An export lists GPUs if made with lstopo --whole-io.");
-    if (survey->gpu_count > 1) print_paths(survey);
-    print_nics(survey);
+    if (overview->gpu_count > 1) print_paths(overview);
+    print_nics(overview);
     if (plan->nranks == 1) {
         printf("\nOne rank only copies. Use --hosts N to see the plan for several.\n");
         return;
@@ -209,5 +209,5 @@ void report_text(const struct survey *survey) {
     print_rails(plan);
     print_rings(plan);
     print_trees(plan);
-    print_predictions(survey);
+    print_predictions(overview);
 }

@@ -33,7 +33,7 @@ comm_result_t gpu_engine_create(struct engine **created, const struct rank_view 
     engine->sharing = sharing_of(view->plan, view->rank);
     find_kernels(engine, view->kernels);
     COMM_TRY(SYSTEM_ALLOCATE(engine->opened_channels, (size_t)view->nranks * 2));
-    CUDA_TRY(event_create, &engine->handover, CUDA_EVENT_NO_TIMING);
+    CUDA_TRY(event_create, &engine->join_event, CUDA_EVENT_NO_TIMING);
     COMM_TRY(gpu_state_create(engine));
     engine->order.network = view->links->network;
     buffer_mappings_count_by(view->mappings, &engine->rank.status->blocks_done);
@@ -45,7 +45,7 @@ comm_result_t gpu_engine_create(struct engine **created, const struct rank_view 
 void gpu_engine_destroy(struct engine *base) {
     struct gpu_engine *engine = (struct gpu_engine *)base;
     order_close(&engine->order);
-    if (engine->handover) cuda.event_destroy(engine->handover);
+    if (engine->join_event) cuda.event_destroy(engine->join_event);
     region_release(engine->memory);
     free(engine->saved);
     free(engine->opened_channels);

@@ -19,10 +19,10 @@ void gpu_engine_free_copy(struct engine *base, void *copy, comm_stream_t stream)
 size_t gpu_engine_bytes(const struct engine *base);
 
 /* Copies the state of an idle engine to host memory. `*surplus_slots` becomes the number of slots
- * that its transfers have sent, less those received. After that, gpu_engine_vacate frees the GPU
- * memory, and gpu_engine_refill restores it. */
+ * that its transfers have sent, less those received. After that, gpu_engine_release_memory frees
+ * the GPU memory, and gpu_engine_restore_memory restores it. */
 comm_result_t gpu_engine_save(struct engine *base, int64_t *surplus_slots);
-void gpu_engine_vacate(struct engine *base);
-comm_result_t gpu_engine_refill(struct engine *base);
+void gpu_engine_release_memory(struct engine *base);
+comm_result_t gpu_engine_restore_memory(struct engine *base);
 
 #endif

@@ -33,10 +33,12 @@ comm_result_t gpu_engine_save(struct engine *base, int64_t *surplus_slots) {
     return COMM_SUCCESS;
 }
 
-void gpu_engine_vacate(struct engine *base) { region_vacate(((struct gpu_engine *)base)->memory); }
+void gpu_engine_release_memory(struct engine *base) {
+    region_release_memory(((struct gpu_engine *)base)->memory);
+}
 
-comm_result_t gpu_engine_refill(struct engine *base) {
+comm_result_t gpu_engine_restore_memory(struct engine *base) {
     struct gpu_engine *engine = (struct gpu_engine *)base;
-    COMM_TRY(region_refill(engine->memory));
+    COMM_TRY(region_restore_memory(engine->memory));
     return copy_state(engine, engine->memory->base, engine->saved);
 }

@@ -6,9 +6,9 @@
 struct sharing sharing_of(const struct plan *plan, int rank) {
     const struct rank_facts *own = &plan->facts[rank];
     int ranks = 1;
-    for (int other = 0; other < plan->nranks && !own->posed_gpus; other++)
+    for (int other = 0; other < plan->nranks && !own->emulated_gpus; other++)
         ranks += other != rank && memcmp(plan->facts[other].uuid, own->uuid, sizeof own->uuid) == 0;
-    if (!own->posed_gpus) ranks = MAX(ranks, own->gpu_sharers);
+    if (!own->emulated_gpus) ranks = MAX(ranks, own->gpu_sharers);
     return (struct sharing){own->multiprocessors / (2 * ranks), own->multiprocessors,
                             MIN((float)(plan->blocks * ranks) / (float)own->multiprocessors, 0.5F)};
 }

@@ -24,7 +24,7 @@ struct gpu_engine {
         *trace_marker;
 
     struct order order;
-    cuda_event_t handover;              /* This makes one stream wait for another. */
+    cuda_event_t join_event;            /* This makes one stream wait for another. */
     comm_stream_t streams[QUEUE_COUNT]; /* The current list is launched on these. */
 };
 

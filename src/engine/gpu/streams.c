@@ -7,10 +7,11 @@ static comm_stream_t stream_of(const struct task_list *list, int index) {
     return list->collectives[index].stream;
 }
 
-static comm_result_t hand_over(struct gpu_engine *engine, comm_stream_t from, comm_stream_t to) {
+static comm_result_t make_stream_wait(struct gpu_engine *engine, comm_stream_t from,
+                                      comm_stream_t to) {
     if (from == to) return COMM_SUCCESS;
-    CUDA_TRY(event_record, engine->handover, from);
-    return CUDA_CALL(stream_wait_event, to, engine->handover, 0);
+    CUDA_TRY(event_record, engine->join_event, from);
+    return CUDA_CALL(stream_wait_event, to, engine->join_event, 0);
 }
 
 static bool uses_stream(const struct task_list *list, comm_stream_t stream) {
@@ -53,14 +54,14 @@ static comm_result_t await_turn(const struct task_list *lists, int index) {
         bool same_graph = order_capture_id(&earlier->order) == order_capture_id(&engine->order);
         if (other->engine->view.gpu->context == view->gpu->context &&
             other->engine->view.comm_hash != view->comm_hash && same_graph)
-            COMM_TRY(hand_over(engine, stream_of(other, 0), stream_of(&lists[index], 0)));
+            COMM_TRY(make_stream_wait(engine, stream_of(other, 0), stream_of(&lists[index], 0)));
     }
     return COMM_SUCCESS;
 }
 
 static comm_result_t fork_queue(struct gpu_engine *engine, enum queue queue, comm_stream_t from) {
     COMM_TRY(order_side_stream(&engine->order, queue, &engine->streams[queue]));
-    return hand_over(engine, from, engine->streams[queue]);
+    return make_stream_wait(engine, from, engine->streams[queue]);
 }
 
 static void map_peers_buffers(const struct task_list *list) {
@@ -83,7 +84,7 @@ static comm_result_t before_launches(const struct task_list *lists, int count, i
     map_peers_buffers(list);
     for (int i = 1; i < list->call_count; i++)
         if (stream_of(list, i) != stream_of(list, i - 1))
-            COMM_TRY(hand_over(engine, stream_of(list, i), first));
+            COMM_TRY(make_stream_wait(engine, stream_of(list, i), first));
     COMM_TRY(order_begin(&engine->order, first));
     engine->rank.eager = !engine->order.capture;
     if (engine->rank.eager) task_count_calls(list);
@@ -105,7 +106,7 @@ static comm_result_t launch_list(struct gpu_engine *engine, const struct task_li
     COMM_TRY(gpu_launch_collectives(engine, list));
     COMM_TRY(gpu_launch_transfers(engine, list));
     if (!forks) return COMM_SUCCESS;
-    COMM_TRY(hand_over(engine, engine->streams[QUEUE_TRANSFERS], first));
+    COMM_TRY(make_stream_wait(engine, engine->streams[QUEUE_TRANSFERS], first));
     engine->streams[QUEUE_TRANSFERS] = first;
     return COMM_SUCCESS;
 }
@@ -122,12 +123,12 @@ static comm_result_t after_launches(const struct task_list *lists, int count, in
     struct gpu_engine *engine = gpu_engine_of(list);
     comm_stream_t first = stream_of(list, 0);
     for (int queue = 0; queue < QUEUE_COUNT; queue++)
-        COMM_TRY(hand_over(engine, engine->streams[queue], first));
+        COMM_TRY(make_stream_wait(engine, engine->streams[queue], first));
     COMM_TRY(order_end(&engine->order, first));
     buffer_mappings_end_offers(list->engine->view.mappings, engine->order.blocks_launched);
     for (int i = 1; i < list->call_count; i++)
         if (stream_of(list, i) != stream_of(list, i - 1))
-            COMM_TRY(hand_over(engine, first, stream_of(list, i)));
+            COMM_TRY(make_stream_wait(engine, first, stream_of(list, i)));
     return COMM_SUCCESS;
 }
 

@@ -33,7 +33,8 @@ static bool take_step(struct host_engine *engine, struct pipeline *pipeline) {
             buffer_mappings_table(engine->base.view.mappings), pipeline->stamp, &engine->wait);
     struct step step = cursor_step(&pipeline->at);
     if (engine->base.view.links->staging.takes_user_buffers && step.moves == 1 && step.await)
-        host_lend_output(pipeline->ports, pipeline->at.work, &step, cursor_move(&pipeline->at, 0));
+        host_receive_into_output(pipeline->ports, pipeline->at.work, &step,
+                                 cursor_move(&pipeline->at, 0));
     if (!host_step_is_ready(pipeline->ports, step, pipeline->stamp, &engine->wait)) return false;
     for (uint32_t j = 0; j < step.moves; j++)
         host_move(pipeline->ports, pipeline->at.work, &step, cursor_move(&pipeline->at, j),
@@ -47,7 +48,7 @@ static bool pipeline_done(const struct pipeline *pipeline) {
     return cursor_done(&pipeline->at) && pipeline->negotiation.round == NEGOTIATION_OVER;
 }
 
-/* The next collective may write what this one has lent. */
+/* The next collective may write a buffer that the network is still sending from. */
 static bool user_buffers_are_released(struct host_engine *engine) {
     for (const struct pipeline *pipeline = engine->collectives.pipelines;
          engine->base.view.links->staging.takes_user_buffers &&

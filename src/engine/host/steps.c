@@ -8,17 +8,18 @@
          rest &= rest - 1)
 
 /* A shorter payload is copied in less time than its sender would wait for it to leave. */
-enum { LEAST_LENT_BYTES = 32 * 1024 };
+enum { LEAST_DIRECT_BYTES = 32 * 1024 };
 
 static struct user_buffer *next_user_buffer(const struct host_link *link) {
     return &link->user_buffers->slots[link->slot & (link->size.depth - 1)];
 }
 
-bool host_link_lend(struct host_link *link, const char *at, uint32_t bytes, bool sending) {
-    if (!link->user_buffers || bytes < LEAST_LENT_BYTES || link->user_buffers->asked > link->slot)
+bool host_link_use_user_buffer(struct host_link *link, const char *at, uint32_t bytes,
+                               bool sending) {
+    if (!link->user_buffers || bytes < LEAST_DIRECT_BYTES || link->user_buffers->asked > link->slot)
         return false;
     *next_user_buffer(link) = (struct user_buffer){(char *)at, bytes};
-    if (sending) link->lent = link->slot + 1;
+    if (sending) link->user_buffer_end = link->slot + 1;
     return true;
 }
 
@@ -72,7 +73,8 @@ bool host_step_is_ready(const struct host_ports *ports, struct step step, struct
 }
 
 void host_link_publish(struct host_link *link, struct fifo_header stamp, uint32_t bytes) {
-    if (link->user_buffers && link->lent <= link->slot) next_user_buffer(link)->at = NULL;
+    if (link->user_buffers && link->user_buffer_end <= link->slot)
+        next_user_buffer(link)->at = NULL;
     fifo_store_header(link->end.control, link->slot, fifo_seal(stamp, link->slot, bytes));
     link->slot++;
     struct operation sent = signature_unpack(stamp.signature, 0, 0);
@@ -129,13 +131,13 @@ static bool only_copies(const struct work *work, struct move move) {
     return !(move.from & (move.from - 1)) && !(move.finishes && work->divisor > 1);
 }
 
-void host_lend_output(const struct host_ports *ports, const struct work *work,
-                      const struct step *step, struct move move) {
+void host_receive_into_output(const struct host_ports *ports, const struct work *work,
+                              const struct step *step, struct move move) {
     uint32_t own = port_bit(ports->own);
     if (move.to & own && move.from & step->await & step->release && only_copies(work, move) &&
         move.from_offset == 0)
-        host_link_lend(ports->from[__builtin_ctz(move.from)], work->output + move.output_offset,
-                       move.bytes, false);
+        host_link_use_user_buffer(ports->from[__builtin_ctz(move.from)],
+                                  work->output + move.output_offset, move.bytes, false);
 }
 
 static bool is_in_place(const struct work *work) {
@@ -168,7 +170,7 @@ void host_move(const struct host_ports *ports, const struct work *work, const st
     const char *lasting = lasting_result(ports, work, step, move);
     FOR_EACH_PORT (port, move.to & ~port_bit(ports->own))
         if (!lasting || !(step->send & port_bit(port)) ||
-            !host_link_lend(ports->to[port], lasting, move.bytes, true))
+            !host_link_use_user_buffer(ports->to[port], lasting, move.bytes, true))
             targets[target_count++] = host_link_slot(ports->to[port]) +
                                       cursor_slot_offset(step, (int)port, move.to_offset);
     fold(work, move, sources, source_count, targets, target_count, work_reads_wide(work, move.from),

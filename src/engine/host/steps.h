@@ -16,7 +16,8 @@ struct host_link {
      * second is how far that thread has been given the link. */
     uint64_t must_deliver, handed_over;
     struct user_buffers *user_buffers; /* NULL unless its transport takes them */
-    uint64_t lent; /* at a sender, the count of slots up to the last that is a loan */
+    /* At a sender, 1 + the last slot whose data the network reads from the user's buffer. */
+    uint64_t user_buffer_end;
 };
 
 /* The peers that an operation is waiting for. */
@@ -37,14 +38,16 @@ static inline char *host_link_slot(const struct host_link *link) {
 
 /* Lends `bytes` at `at` as the payload of the link's next slot, if that saves time. A sender must
  * have room, and a receiver calls it before it looks for the slot. */
-bool host_link_lend(struct host_link *link, const char *at, uint32_t bytes, bool sending);
+bool host_link_use_user_buffer(struct host_link *link, const char *at, uint32_t bytes,
+                               bool sending);
 
 /* Where the payload of the slot that has arrived is. */
 char *host_link_received(const struct host_link *link);
 
-/* Whether a sender's loans are all over, so that their memory may change. */
+/* Whether the network has finished reading from the user's buffers, so that they may change. */
 static inline bool host_link_has_released_user_buffers(const struct host_link *link) {
-    return !link->lent || __atomic_load_n(link->end.credit, __ATOMIC_ACQUIRE) >= link->lent;
+    return !link->user_buffer_end ||
+           __atomic_load_n(link->end.credit, __ATOMIC_ACQUIRE) >= link->user_buffer_end;
 }
 
 /* The control thread reads the journal meanwhile. */
@@ -70,8 +73,8 @@ void host_fold_buffers(const struct work *work, struct move move, const void **s
                        int source_count, void *target);
 
 /* Lets a step's only move receive straight into the output. It comes before host_step_is_ready. */
-void host_lend_output(const struct host_ports *ports, const struct work *work,
-                      const struct step *step, struct move move);
+void host_receive_into_output(const struct host_ports *ports, const struct work *work,
+                              const struct step *step, struct move move);
 
 /* `scratch` has room for a slot. */
 void host_move(const struct host_ports *ports, const struct work *work, const struct step *step,

@@ -17,14 +17,14 @@ static bool move_piece(struct host_engine *engine, const struct transfer *transf
     } else if (transfer->sending) {
         if (!host_link_has_room(link, &engine->wait, WAIT_SEND)) return false;
         const char *piece = bytes ? transfer->input + progress->start : NULL;
-        if (bytes &&
-            (engine->transfers.has_dependencies || !host_link_lend(link, piece, bytes, true)))
+        if (bytes && (engine->transfers.has_dependencies ||
+                      !host_link_use_user_buffer(link, piece, bytes, true)))
             memcpy(host_link_slot(link), piece, bytes);
         host_link_publish(link, stamp, bytes);
         if (link->network) network_offer(link->network, link->peer, link->channel);
     } else {
         char *piece = bytes ? transfer->output + progress->start : NULL;
-        host_link_lend(link, piece, bytes, false);
+        host_link_use_user_buffer(link, piece, bytes, false);
         if (!host_link_has_arrived(link, stamp, &engine->wait, WAIT_RECEIVE)) return false;
         if (bytes && host_link_received(link) != piece)
             memcpy(piece, host_link_received(link), bytes);

@@ -39,7 +39,7 @@ struct backend_ops {
 
     /* These choose a link's path. Attempt 0 gives its usual one, and failover counts up from there.
      * The first gives the NIC for this end, and both ends pass it the same attempt. The second
-     * gives the bootstrap's path for the socket that a sending end dials. */
+     * gives the bootstrap's path for the socket that a sending end connects. */
     const char *(*pick_device)(const struct backend *backend, const struct network_link *link,
                                unsigned attempt);
     int (*pick_socket_path)(const struct backend *backend, const struct network_link *link,

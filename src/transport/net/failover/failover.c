@@ -98,7 +98,7 @@ static comm_result_t take_sockets(struct failover *failover, int64_t now_ms) {
     int socket, first;
     COMM_TRY(bootstrap_take_socket(peers_of(connection), connection->link.peer, tag_of(connection),
                                    false, &socket));
-    /* A first dial that is cut in its handshake leaves a dead socket here, and comes again. */
+    /* A first connect that is cut in its handshake leaves a dead socket here, and comes again. */
     while (connection->done == 0 &&
            bootstrap_take_socket(peers_of(connection), connection->link.peer,
                                  connection->link.channel, false, &first) == COMM_SUCCESS &&
@@ -267,7 +267,7 @@ static unsigned attempt_by_choice(const struct failover *failover) {
     return !failover->is_on_spare;
 }
 
-static comm_result_t dial(struct failover *failover, int64_t now_ms) {
+static comm_result_t start_connect(struct failover *failover, int64_t now_ms) {
     struct proxy_connection *connection = failover->connection;
     bool is_running = connection->state == PROXY_RUNNING,
          is_return = is_running && failover->is_on_spare;
@@ -278,13 +278,13 @@ static comm_result_t dial(struct failover *failover, int64_t now_ms) {
     if (failover->is_dormant) failover->outage_ms = now_ms;
     failover->is_dormant = false;
     failover->was_last_try = is_past_limit(failover, now_ms);
-    enter_phase(failover, FAILOVER_DIALING, now_ms);
+    enter_phase(failover, FAILOVER_OPENING_SOCKET, now_ms);
     failover->path_trusted_ms = now_ms;
     unsigned attempt = is_running ? attempt_by_choice(failover) : failover->attempt;
     int path = failover->was_last_try
                    ? BOOTSTRAP_ANY_PATH
                    : backend_pick_socket_path(backend, &connection->link, attempt);
-    failover->dials_any_path = path == BOOTSTRAP_ANY_PATH;
+    failover->takes_any_path = path == BOOTSTRAP_ANY_PATH;
     return bootstrap_try_path(peers_of(connection), connection->link.peer, tag_of(connection),
                               path);
 }
@@ -296,7 +296,7 @@ static bool wants_another_path(const struct failover *failover) {
             failed_paths_failed_after(connection->path_name, failover->path_trusted_ms));
 }
 
-static bool wants_to_dial(struct failover *failover) {
+static bool wants_to_connect(struct failover *failover) {
     struct proxy_connection *connection = failover->connection;
     if (connection->state == PROXY_RUNNING)
         return wants_another_path(failover) && !failover->outage_ms;
@@ -305,9 +305,10 @@ static bool wants_to_dial(struct failover *failover) {
 
 static comm_result_t lead_handshake(struct failover *failover, int64_t now_ms) {
     struct proxy_connection *connection = failover->connection;
-    if (failover->phase == FAILOVER_IDLE && now_ms >= failover->due_ms && wants_to_dial(failover))
-        COMM_TRY(dial(failover, now_ms));
-    if (failover->phase == FAILOVER_DIALING) {
+    if (failover->phase == FAILOVER_IDLE && now_ms >= failover->due_ms &&
+        wants_to_connect(failover))
+        COMM_TRY(start_connect(failover, now_ms));
+    if (failover->phase == FAILOVER_OPENING_SOCKET) {
         COMM_TRY(bootstrap_take_socket(peers_of(connection), connection->link.peer,
                                        tag_of(connection), true, &failover->socket));
         if (failover->socket < 0) return COMM_IN_PROGRESS;
@@ -355,13 +356,13 @@ static void handle_failed_attempt(struct failover *failover, comm_result_t resul
         failover_cancel(failover);
         if (failover->return_pause_ms < LONGEST_RETURN_MS) failover->return_pause_ms *= 2;
         failover->due_ms = now_ms + failover->return_pause_ms;
-    } else if (result == COMM_ERROR_REMOTE && failover->phase == FAILOVER_DIALING &&
-               failover->dials_any_path) {
+    } else if (result == COMM_ERROR_REMOTE && failover->phase == FAILOVER_OPENING_SOCKET &&
+               failover->takes_any_path) {
         handle_refusal(failover);
     } else if (result == COMM_ERROR_SYSTEM) {
         proxy_connection_fail(connection, result);
     } else {
-        if (failover->dials_any_path && failover->phase == FAILOVER_DIALING)
+        if (failover->takes_any_path && failover->phase == FAILOVER_OPENING_SOCKET)
             failover->reconnections = 0;
         prepare_next_attempt(failover, now_ms);
     }
@@ -401,7 +402,7 @@ static void step_sender(struct failover *failover, struct poller *poller, int64_
         return;
     proxy_connection_lock(connection);
     progress_sender(failover, now_ms);
-    if (failover->phase == FAILOVER_IDLE && wants_to_dial(failover))
+    if (failover->phase == FAILOVER_IDLE && wants_to_connect(failover))
         poller_wake_at(poller, failover->due_ms);
     if (connection->state == PROXY_RUNNING && failover->outage_ms)
         poller_wake_at(poller, now_ms + BUSY_MS);

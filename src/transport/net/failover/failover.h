@@ -2,7 +2,7 @@
  *
  * The sending end leads, and a link that still runs is left alone until step 3:
  *
- *   1. The sender dials a new socket.
+ *   1. The sender opens a new socket.
  *   2. The receiver says that it is ready.
  *   3. The sender halts, and says which attempt this is, so that both take NICs of one rail.
  *   4. The receiver halts, and sends its resume offset.
@@ -24,7 +24,7 @@ struct failover {
 
     enum failover_phase {
         FAILOVER_IDLE,
-        FAILOVER_DIALING,
+        FAILOVER_OPENING_SOCKET,
         FAILOVER_AWAITING_READY,
         FAILOVER_AWAITING_ATTEMPT,
         FAILOVER_AWAITING_OFFSET,
@@ -40,12 +40,12 @@ struct failover {
     uint32_t faults_seen;    /* It last handled this value of the connection's `fault_count`. */
     uint64_t checked_done;   /* All slots below this number are known to be acknowledged. */
     unsigned attempt;        /* This picks the path. Attempt 0 is the link's usual one. */
-    int64_t due_ms;          /* The next dial may start at this time. */
+    int64_t due_ms;          /* The next connect may start at this time. */
     bool has_run;            /* The link has been connected at some time. */
     bool is_on_spare;        /* The link runs on another path than its usual one. */
     bool is_dormant;         /* The link is halted, and stays so until it has something to send. */
-    bool was_last_try;       /* The latest dial began at the outage limit. */
-    bool dials_any_path;     /* The latest dial may take whichever path works. */
+    bool was_last_try;       /* The latest connect began at the outage limit. */
+    bool takes_any_path;     /* The latest connect may take whichever path works. */
     int64_t return_pause_ms; /* The link waits this long between tries of its usual path. */
     int64_t path_trusted_ms; /* Only a later failure of its path makes it follow other links. */
 

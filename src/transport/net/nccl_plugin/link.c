@@ -111,15 +111,16 @@ void nccl_link_close(struct nccl_link *link) {
     close_listener(link);
 }
 
-/* The receiver accepts only once the sender has dialed, since FastSocket's accept blocks. */
+/* The receiver accepts only once the sender has begun to connect, since FastSocket's accept blocks.
+ */
 static comm_result_t try_connecting(struct nccl_link *link) {
     struct nccl_stream *stream = &link->stream;
     if (link->peer_gone) return error_set(COMM_ERROR_REMOTE, "it closed while connecting");
     if (is_sending(link)) {
         COMM_TRY(nccl_plugin_connect(stream->plugin, device_index(stream), link->peer.handle,
                                      &stream->connection));
-        send_control(link, NCCL_CONTROL_DIALED, 0);
-    } else if (link->received[NCCL_CONTROL_DIALED]) {
+        send_control(link, NCCL_CONTROL_CONNECTING, 0);
+    } else if (link->received[NCCL_CONTROL_CONNECTING]) {
         COMM_TRY(nccl_plugin_accept(stream->plugin, link->listener, &stream->connection));
     }
     if (!stream->connection) return COMM_SUCCESS;
@@ -159,8 +160,9 @@ static comm_result_t progress_handshake(struct nccl_link *link) {
 
 bool nccl_link_progress_close(struct nccl_link *link) {
     receive_controls(link);
-    bool dialed = link->sent[NCCL_CONTROL_DIALED] || link->received[NCCL_CONTROL_DIALED];
-    if (!dialed || (!link->closing && !link->received[NCCL_CONTROL_CLOSE])) return false;
+    bool is_connecting =
+        link->sent[NCCL_CONTROL_CONNECTING] || link->received[NCCL_CONTROL_CONNECTING];
+    if (!is_connecting || (!link->closing && !link->received[NCCL_CONTROL_CLOSE])) return false;
     bool flushed = true;
     if (link->fault == COMM_SUCCESS && !link->peer_gone) succeeds(link, progress_handshake(link));
     if (link->fault == COMM_SUCCESS && link->closing)

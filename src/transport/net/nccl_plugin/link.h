@@ -22,9 +22,10 @@ struct nccl_address {
 };
 
 enum nccl_control {
-    NCCL_CONTROL_DIALED,  /* The sender has called `connect`, so the receiver may call `accept`. */
-    NCCL_CONTROL_CLOSE,   /* This is step 1 above, and carries the number of slots. */
-    NCCL_CONTROL_DRAINED, /* This is step 3. */
+    NCCL_CONTROL_CONNECTING, /* The sender has called `connect`, so the receiver may call `accept`.
+                              */
+    NCCL_CONTROL_CLOSE,      /* This is step 1 above, and carries the number of slots. */
+    NCCL_CONTROL_DRAINED,    /* This is step 3. */
     NCCL_CONTROL_KINDS
 };
 

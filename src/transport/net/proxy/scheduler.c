@@ -76,7 +76,7 @@ comm_result_t proxy_scheduler_add(struct proxy_scheduler *scheduler,
     struct proxy_connection *connection;
     COMM_TRY(SYSTEM_ALLOCATE(connection, 1));
     proxy_connection_open(connection, &scheduler->context, link);
-    /* The sender dials, so that it need not wait for the receiver to add its end. */
+    /* The sender connects, so that it need not wait for the receiver to add its end. */
     comm_result_t result =
         link->sending
             ? bootstrap_connect(scheduler->context.owner.peers, link->peer, link->channel,

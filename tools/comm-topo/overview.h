@@ -1,6 +1,6 @@
 /* What comm-topo reports on: a machine, a rank on each of its GPUs, and the library's plan. */
-#ifndef COMM_TOPO_SURVEY_H
-#define COMM_TOPO_SURVEY_H
+#ifndef COMM_TOPO_OVERVIEW_H
+#define COMM_TOPO_OVERVIEW_H
 
 #include "collectives/choices.h"
 #include "topology/discovery.h"
@@ -14,7 +14,7 @@ struct gpu_details {
     float pcie_gigabytes_s;
 };
 
-struct survey {
+struct overview {
     struct settings settings;
     struct machine *machine;
     const char *source;
@@ -27,15 +27,15 @@ struct survey {
     struct choices choices;
 };
 
-/* `file` describes another machine, or is NULL for this one. Finish with survey_release even on
+/* `file` describes another machine, or is NULL for this one. Finish with overview_release even on
  * failure. */
-comm_result_t survey_take(struct survey *survey, const char *file, int hosts);
-void survey_release(struct survey *survey);
+comm_result_t overview_take(struct overview *overview, const char *file, int hosts);
+void overview_release(struct overview *overview);
 
 /* Where the NVLinks of the report come from. */
-const char *survey_nvlink_source(const struct survey *survey);
+const char *overview_nvlink_source(const struct overview *overview);
 
-enum { SURVEY_SIZES = 7 };
+enum { OVERVIEW_SIZES = 7 };
 
 struct prediction {
     uint64_t bytes;
@@ -43,14 +43,14 @@ struct prediction {
     float time_us;
     char reason[128];
     int stage_count;
-    struct survey_stage {
+    struct overview_stage {
         const char *does, *group, *pattern; /* "reduce-scatter", "host", "direct" */
     } stages[3];
     int channels, rounds;
     uint32_t piece_bytes;
 };
 
-/* The plan's choice at one of SURVEY_SIZES sizes from 8 bytes to 1 GiB. */
-struct prediction survey_predict(const struct survey *survey, enum kind kind, int size_index);
+/* The plan's choice at one of OVERVIEW_SIZES sizes from 8 bytes to 1 GiB. */
+struct prediction overview_predict(const struct overview *overview, enum kind kind, int size_index);
 
 #endif

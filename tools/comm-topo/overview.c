@@ -1,4 +1,4 @@
-#include "survey.h"
+#include "overview.h"
 #include "base/error.h"
 #include "base/nccl_variables.h"
 #include "base/system.h"
@@ -21,9 +21,9 @@ static void format_uuid(char *text, const uint8_t *uuid) {
             sprintf(text, i == 0 || (i >= 4 && i <= 10 && i % 2 == 0) ? "-%02x" : "%02x", uuid[i]);
 }
 
-static comm_result_t ask_cuda(struct survey *survey, int device) {
-    struct rank_facts *facts = &survey->facts[device];
-    struct gpu_details *gpu = &survey->gpus[device];
+static comm_result_t ask_cuda(struct overview *overview, int device) {
+    struct rank_facts *facts = &overview->facts[device];
+    struct gpu_details *gpu = &overview->gpus[device];
     int major, minor, can_access;
     CUDA_TRY(device_name, gpu->name, sizeof gpu->name, device);
     CUDA_TRY(device_uuid, facts->uuid, device);
@@ -33,7 +33,7 @@ static comm_result_t ask_cuda(struct survey *survey, int device) {
     CUDA_TRY(device_attribute, &minor, CUDA_CAPABILITY_MINOR, device);
     snprintf(gpu->capability, sizeof gpu->capability, "%d.%d", major, minor);
     format_uuid(gpu->uuid, facts->uuid);
-    for (int peer = 0; peer < survey->gpu_count; peer++) {
+    for (int peer = 0; peer < overview->gpu_count; peer++) {
         if (peer == device) continue;
         CUDA_TRY(device_can_access_peer, &can_access, device, peer);
         facts->peer_access |= (uint64_t)(can_access != 0) << peer;
@@ -50,11 +50,11 @@ static const char *recorded(hwloc_obj_t device, const char *key, const char *oth
     return value ? value : otherwise;
 }
 
-static void ask_description(struct survey *survey, int index) {
-    const struct pci_node *function = survey->machine->gpus[index].function;
+static void ask_description(struct overview *overview, int index) {
+    const struct pci_node *function = overview->machine->gpus[index].function;
     hwloc_obj_t device = function->object;
-    struct rank_facts *facts = &survey->facts[index];
-    struct gpu_details *gpu = &survey->gpus[index];
+    struct rank_facts *facts = &overview->facts[index];
+    struct gpu_details *gpu = &overview->gpus[index];
     snprintf(gpu->name, sizeof gpu->name, "%s",
              recorded(device, "GPUModel", recorded(device, "PCIDevice", "NVIDIA GPU")));
     snprintf(gpu->uuid, sizeof gpu->uuid, "%s", recorded(device, "NVIDIAUUID", ""));
@@ -63,17 +63,17 @@ static void ask_description(struct survey *survey, int index) {
     facts->peer_access = UINT64_MAX;
 }
 
-static comm_result_t describe_first_host(struct survey *survey) {
-    survey->facts[0].device = COMM_DEVICE_HOST;
-    for (int i = 0; i < survey->gpu_count; i++) {
-        struct rank_facts *facts = &survey->facts[i];
-        struct gpu_details *details = &survey->gpus[i];
-        if (survey->from_cuda)
-            COMM_TRY(ask_cuda(survey, i));
+static comm_result_t describe_first_host(struct overview *overview) {
+    overview->facts[0].device = COMM_DEVICE_HOST;
+    for (int i = 0; i < overview->gpu_count; i++) {
+        struct rank_facts *facts = &overview->facts[i];
+        struct gpu_details *details = &overview->gpus[i];
+        if (overview->from_cuda)
+            COMM_TRY(ask_cuda(overview, i));
         else
-            ask_description(survey, i);
-        survey->lacks_nvlinks |= !machine_describe(survey->machine, facts, survey->from_cuda);
-        const struct machine_gpu *gpu = machine_find_gpu(survey->machine, facts->bus_id);
+            ask_description(overview, i);
+        overview->lacks_nvlinks |= !machine_describe(overview->machine, facts, overview->from_cuda);
+        const struct machine_gpu *gpu = machine_find_gpu(overview->machine, facts->bus_id);
         details->pcie_gigabytes_s = gpu ? gpu->function->link_gigabytes_s : 0;
         facts->device = i;
         facts->multiprocessors =
@@ -83,48 +83,49 @@ static comm_result_t describe_first_host(struct survey *survey) {
     return COMM_SUCCESS;
 }
 
-comm_result_t survey_take(struct survey *survey, const char *file, int hosts) {
-    COMM_TRY(settings_load(&survey->settings));
-    settings_log(&survey->settings, NO_RANK);
-    if (survey->settings.like_nccl) nccl_variables_warn(NO_RANK, nccl_variables_warnings(), 0);
-    const char *description = file ? file : survey->settings.topo_file;
-    survey->source = *description ? description : "this machine";
-    COMM_TRY(machine_load(&survey->machine, description, !file));
-    nics_judge(survey->machine, &survey->settings);
+comm_result_t overview_take(struct overview *overview, const char *file, int hosts) {
+    COMM_TRY(settings_load(&overview->settings));
+    settings_log(&overview->settings, NO_RANK);
+    if (overview->settings.like_nccl) nccl_variables_warn(NO_RANK, nccl_variables_warnings(), 0);
+    const char *description = file ? file : overview->settings.topo_file;
+    overview->source = *description ? description : "this machine";
+    COMM_TRY(machine_load(&overview->machine, description, !file));
+    nics_judge(overview->machine, &overview->settings);
     int devices = 0;
     if (!file) COMM_TRY(cuda_load(&devices));
-    survey->from_cuda = devices > 0;
-    survey->gpu_count = MIN(devices ? devices : survey->machine->gpu_count, FACTS_MAX_PEERS);
+    overview->from_cuda = devices > 0;
+    overview->gpu_count = MIN(devices ? devices : overview->machine->gpu_count, FACTS_MAX_PEERS);
 
-    int per_host = MAX(survey->gpu_count, 1), nranks = hosts * per_host;
+    int per_host = MAX(overview->gpu_count, 1), nranks = hosts * per_host;
     if (nranks > MAX_RANKS)
         return error_set(COMM_ERROR_ARGUMENT, "%d hosts make %d ranks, and the most is %d", hosts,
                          nranks, MAX_RANKS);
-    COMM_TRY(SYSTEM_ALLOCATE(survey->facts, nranks));
-    COMM_TRY(describe_first_host(survey));
+    COMM_TRY(SYSTEM_ALLOCATE(overview->facts, nranks));
+    COMM_TRY(describe_first_host(overview));
     for (int rank = per_host; rank < nranks; rank++) {
-        survey->facts[rank] = survey->facts[rank % per_host];
-        survey->facts[rank].host = rank / per_host;
-        memcpy(survey->facts[rank].uuid, &rank, sizeof rank);
+        overview->facts[rank] = overview->facts[rank % per_host];
+        overview->facts[rank].host = rank / per_host;
+        memcpy(overview->facts[rank].uuid, &rank, sizeof rank);
     }
-    COMM_TRY(plan_create(&survey->plan, survey->facts, nranks, &survey->settings));
-    choices_make(&survey->choices, survey->plan, &survey->settings);
+    COMM_TRY(plan_create(&overview->plan, overview->facts, nranks, &overview->settings));
+    choices_make(&overview->choices, overview->plan, &overview->settings);
     return COMM_SUCCESS;
 }
 
-void survey_release(struct survey *survey) {
-    plan_destroy(survey->plan);
-    free(survey->facts);
-    machine_destroy(survey->machine);
+void overview_release(struct overview *overview) {
+    plan_destroy(overview->plan);
+    free(overview->facts);
+    machine_destroy(overview->machine);
 }
 
-const char *survey_nvlink_source(const struct survey *survey) {
-    const struct machine *machine = survey->machine;
-    if (survey->lacks_nvlinks) return "unknown";
+const char *overview_nvlink_source(const struct overview *overview) {
+    const struct machine *machine = overview->machine;
+    if (overview->lacks_nvlinks) return "unknown";
     if (machine->nvlinks_recorded && !machine->is_partial) return "as the export records them";
-    if (survey->from_cuda) return "as NVML reports them, or without it as the GPUs' model implies";
+    if (overview->from_cuda)
+        return "as NVML reports them, or without it as the GPUs' model implies";
     if (machine->nvlinks_recorded) return "as the file records them";
-    if (survey->facts[0].nvlinks.switch_gigabytes_s) return "assumed from the GPUs' model";
+    if (overview->facts[0].nvlinks.switch_gigabytes_s) return "assumed from the GPUs' model";
     return "none recorded; on the machine itself, NVML is asked";
 }
 
@@ -138,13 +139,13 @@ static void list_stages(struct prediction *prediction, const struct plan *plan,
     bool has_host_stages = algorithm_member_ranks(algorithm_of(work), plan) > 1;
     bool along_rails = has_host_stages || work->stages == STAGES_BY_RAIL;
     const char *group = along_rails ? "rail" : plan->host_count > 1 ? "world" : "host";
-    struct survey_stage *stage = prediction->stages;
+    struct overview_stage *stage = prediction->stages;
     if (has_host_stages && before[work->kind])
-        *stage++ = (struct survey_stage){before[work->kind], "host", "direct"};
+        *stage++ = (struct overview_stage){before[work->kind], "host", "direct"};
     *stage++ =
-        (struct survey_stage){kind_name(work->kind), group, algorithm_of(work)->pattern.name};
+        (struct overview_stage){kind_name(work->kind), group, algorithm_of(work)->pattern.name};
     if (has_host_stages && after[work->kind])
-        *stage++ = (struct survey_stage){after[work->kind], "host", "direct"};
+        *stage++ = (struct overview_stage){after[work->kind], "host", "direct"};
     prediction->stage_count = (int)(stage - prediction->stages);
 }
 
@@ -162,21 +163,22 @@ static void give_reason(struct prediction *prediction, const struct choices *cho
     }
 }
 
-struct prediction survey_predict(const struct survey *survey, enum kind kind, int size_index) {
-    static const int powers[SURVEY_SIZES] = {3, 10, 14, 18, 22, 26, 30};
+struct prediction overview_predict(const struct overview *overview, enum kind kind,
+                                   int size_index) {
+    static const int powers[OVERVIEW_SIZES] = {3, 10, 14, 18, 22, 26, 30};
     struct work work = {.kind = kind, .total_bytes = UINT64_C(1) << powers[size_index]};
-    choices_partition(&survey->choices, &work);
+    choices_partition(&overview->choices, &work);
     struct variant best = {work.algorithm, work.latency};
     struct prediction prediction = {
         .bytes = work.total_bytes,
         .algorithm = algorithms[best.algorithm].name,
         .protocol = settings_protocol_name(best.latency ? PROTOCOL_LATENCY : PROTOCOL_BANDWIDTH),
-        .time_us = choices_time_us(&survey->choices, kind, best, work.total_bytes),
+        .time_us = choices_time_us(&overview->choices, kind, best, work.total_bytes),
         .reason = "the settings allow no other algorithm",
         .channels = work.channels,
         .rounds = (int)howmany(work.pieces, work.channels),
         .piece_bytes = work.piece_bytes};
-    list_stages(&prediction, survey->plan, &work);
-    give_reason(&prediction, &survey->choices, kind, best);
+    list_stages(&prediction, overview->plan, &work);
+    give_reason(&prediction, &overview->choices, kind, best);
     return prediction;
 }
