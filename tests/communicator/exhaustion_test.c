@@ -76,7 +76,14 @@ static comm_result_t live_once(struct batch *batch, comm_unique_id_t id, const c
         CHECK_THAT(rank->index == POOR_RANK ? strcasestr(message, cause) != NULL
                                             : strstr(message, "rank 1") != NULL,
                    "error %d says \"%s\"", result, message);
-    CHECK_OK((result == COMM_SUCCESS ? comm_destroy : comm_abort)(comm));
+    /* The poor rank may fail after this one's all-reduce has succeeded, and destroy then says so.
+     */
+    comm_result_t closed = (result == COMM_SUCCESS ? comm_destroy : comm_abort)(comm);
+    message = comm_get_last_error(NULL);
+    CHECK_THAT(closed == COMM_SUCCESS || (result == COMM_SUCCESS &&
+                                          (rank->index == POOR_RANK ? strcasestr(message, cause)
+                                                                    : strstr(message, "rank 1"))),
+               "error %d says \"%s\"", closed, message);
     return result;
 }
 
