@@ -52,7 +52,8 @@ const struct setting settings_table[] = {
     {"COMM_LIKE_NCCL", FIELD(like_nccl), "0", SETTING_SWITCH,
      .help =
          "On in the drop-in. NCCL's variables and files count, all-gather and broadcast compare "
-         "bytes and not types, a group may receive into memory that it sends, and a rank whose "
+         "bytes and not types, a call or a group may receive into memory that it sends, and a rank "
+         "whose "
          "operations have ended may abort or exit without breaking the communicator."},
     {"COMM_INIT_TIMEOUT", FIELD(init_timeout_ms), "10min", SETTING_DURATION,
      .help = "How long init waits for a missing rank."},
@@ -67,10 +68,11 @@ const struct setting settings_table[] = {
      .help = "How long a failed GPU operation holds its stream, unless the communicator is "
              "aborted, revoked, shrunk or destroyed first. The drop-in's default is forever."},
     {"COMM_ID", FIELD(id), "", SETTING_HOST_PORT,
-     .help = "Where rank 0 listens. With it, every rank may call comm_get_unique_id itself."},
+     .help = "Where rank 0 listens. With it, every rank may call comm_get_unique_id itself. A "
+             "loopback address listens on loopback only."},
     {"COMM_SECRET", FIELD(secret), "", SETTING_TEXT,
-     .help = "With COMM_ID, what a rank must know to join. Without it, anyone who can reach the "
-             "port can."},
+     .help = "With COMM_ID, what a rank must know to join. Without it, ranks of another batch job "
+             "are refused, but anyone else who can reach the port can join."},
     {"COMM_HOST_ID", FIELD(host_id), "", SETTING_TEXT,
      .help = "Ranks with different values act as if they were on different hosts."},
     {"COMM_SOCKET_IFNAME", FIELD(socket_ifname), "", SETTING_TEXT,
