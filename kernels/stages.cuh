@@ -42,6 +42,13 @@ struct Stages : DefaultAlgorithm {
             move first = Pattern::move_at(at, at.first_move);
             stage_batch batch = stages_batch(&at, Pattern::step_of(at, first), first,
                                              Pattern::own_port(at), in_rank_order);
+            // Many of the chain's steps are empty, and its members may be single ranks, which have
+            // nothing to scatter or gather. Each stage's arithmetic is on the critical path.
+            if (in_rank_order && !batch.count) return true;
+            if (in_rank_order && at.route->rail_count == 1) {
+                at.stage = STAGE_RAIL;
+                return take_stage(channel, at, batch);
+            }
             FOR_ROLLED (at.stage = STAGE_SCATTER; at.stage <= STAGE_GATHER; at.stage++)
                 if (!take_stage(channel, at, batch)) return false;
             if (in_rank_order || at.first_move + batch.count == batch.rail.moves) return true;
