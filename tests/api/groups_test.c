@@ -1,5 +1,6 @@
 /* Sends, receives, the collectives made of them, groups and created operators, over each kind of
- * link. Runs on both engines. */
+ * link. Runs on both engines.
+ * Runs beside other tests. */
 #include "base/types.h"
 #include "collectives/partition.h"
 #include "support/batch.h"

@@ -1,6 +1,7 @@
 /* A build without kernels never takes a GPU's buffers for host memory. Runs on both engines.
  *
- * The linker replaces the one function that tells such a build from another. */
+ * The linker replaces the one function that tells such a build from another.
+ * Runs beside other tests. */
 #include "support/job.h"
 #include <stdlib.h>
 

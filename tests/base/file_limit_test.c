@@ -1,4 +1,5 @@
-/* A file size limit gives an error or a warning, and never ends the process. */
+/* A file size limit gives an error or a warning, and never ends the process.
+ * Runs beside other tests. */
 #include "support/fault.h"
 #include "support/outcome.h"
 #include <fcntl.h>

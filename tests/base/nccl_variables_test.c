@@ -1,6 +1,7 @@
 /* NCCL's variables and files under COMM_LIKE_NCCL.
  *
- * With --manual, the program rewrites their tables in docs/nccl.md instead. */
+ * With --manual, the program rewrites their tables in docs/nccl.md instead.
+ * Runs beside other tests. */
 #include "base/error.h"
 #include "base/nccl_algo.h"
 #include "base/nccl_table.h"

@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
 # The benchmarks: their flags, their output, their launchers, and that they notice faults.
 # Runs beside other tests.
-# shellcheck source=tests/bench/launch.sh
-. tests/bench/launch.sh
+# shellcheck source=tests/support/cases.sh
+. tests/support/cases.sh
 
 perf=$BUILD/bench/allreduce_perf faulty=$BUILD/tests/faulty_perf
 quick=(--memory host -n 1 -w 0)
@@ -85,7 +85,7 @@ variants_get_their_own_settings() {
 
 # At 1 Gbit/s a megabyte takes 8.4 ms, and four ranks' all-to-all sends two to the other host.
 emulated_hosts_run_at_their_nics_speed() {
-    need_model_wire
+    need_emulated_nic
     export TMPDIR=$scratch/temporary WIRE_GBITS=1 COMM_DEBUG=info
     mkdir "$TMPDIR"
     expect 0 '^# On emulated NICs, as 2 emulated hosts' "$BUILD/bench/alltoall_perf" --ranks 4 \

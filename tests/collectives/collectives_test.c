@@ -3,7 +3,8 @@
  *
  * A CUDA process is slow to start, so one job of eight ranks runs many communicators in turn, and
  * the ranks that a communicator does not need sit it out. TEST_ALGO=ring,tree narrows the
- * algorithms (auto, ring, tree, direct, hierarchical, chain, reproducible). */
+ * algorithms (auto, ring, tree, direct, hierarchical, chain, reproducible).
+ * Runs in the background. */
 #include "base/types.h"
 #include "support/batch.h"
 #include "support/device.h"

@@ -1,4 +1,5 @@
-/* Every algorithm passes the symbolic checker on real plans, and planted bugs do not. */
+/* Every algorithm passes the symbolic checker on real plans, and planted bugs do not.
+ * Runs in the background. */
 
 #include "base/types.h"
 #include "collectives/pattern_ring.h"

@@ -1,5 +1,6 @@
 /* Seeded runs that kill one to three ranks, in operations, shrinks and grows, while the rest shrink
- * and take in a spare. TEST_RUNS says how many, and TEST_SEED the seed of the first. */
+ * and take in a spare. TEST_RUNS says how many, and TEST_SEED the seed of the first.
+ * Runs beside other tests. */
 #include "base/system.h"
 #include "support/fault.h"
 #include "support/outcome.h"

@@ -1,5 +1,6 @@
 /* One rank runs out of something at each point in turn. Every rank gets a clear error or right
- * results, and nothing leaks. Runs on both engines. */
+ * results, and nothing leaks. Runs on both engines.
+ * Runs beside other tests. */
 #include "device/cuda_driver.h"
 #include "support/fault.h"
 #include "support/outcome.h"

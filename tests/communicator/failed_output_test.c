@@ -1,4 +1,5 @@
-/* What a failure leaves in buffers and streams, and who is told of it. Runs on both engines. */
+/* What a failure leaves in buffers and streams, and who is told of it. Runs on both engines.
+ * Runs beside other tests. */
 #include "base/system.h"
 #include "support/device.h"
 #include "support/fault.h"

@@ -1,4 +1,5 @@
-/* Communicators are created, split, configured and ended as comm.h says. Runs on both engines. */
+/* Communicators are created, split, configured and ended as comm.h says. Runs on both engines.
+ * Runs beside other tests. */
 #include "base/system.h"
 #include "support/batch.h"
 #include "support/device.h"

@@ -1,4 +1,5 @@
-/* Registered buffers give the same results, and nothing is left behind. Runs on both engines. */
+/* Registered buffers give the same results, and nothing is left behind. Runs on both engines.
+ * Runs beside other tests. */
 #include "base/system.h"
 #include "base/types.h"
 #include "communicator/communicator.h"

@@ -1,5 +1,5 @@
 /* Runs the example of docs/recovery.md while a rank dies at various moments. Runs on both engines.
- */
+ * Runs beside other tests. */
 #include "base/system.h"
 #include "support/device.h"
 #include "support/outcome.h"

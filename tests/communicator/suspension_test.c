@@ -1,4 +1,5 @@
-/* Suspend, resume and the memory statistics. Runs on both engines. */
+/* Suspend, resume and the memory statistics. Runs on both engines.
+ * Runs beside other tests. */
 #include "base/system.h"
 #include "support/device.h"
 #include "support/outcome.h"

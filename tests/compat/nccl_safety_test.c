@@ -1,5 +1,6 @@
 /* The drop-in never lets a failure, or something that the caller asked for, pass in silence.
- * Runs on both engines. */
+ * Runs on both engines.
+ * Runs beside other tests. */
 #include "base/system.h"
 #include "drop_in.h"
 #include "support/device.h"

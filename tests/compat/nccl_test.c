@@ -1,4 +1,5 @@
-/* The drop-in, called as NCCL's users call it, on host memory. */
+/* The drop-in, called as NCCL's users call it, on host memory.
+ * Runs beside other tests. */
 #include "base/system.h"
 #include "drop_in.h"
 #include "support/fault.h"

@@ -1,4 +1,5 @@
-/* Ranks that die, exit, abort or leave, and what the others are told. Runs on both engines. */
+/* Ranks that die, exit, abort or leave, and what the others are told. Runs on both engines.
+ * Runs beside other tests. */
 #include "base/system.h"
 #include "support/device.h"
 #include "support/fault.h"

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Runs each fuzzer in tests/fuzz/ for FUZZ_SECONDS (1). An input that fails stays in $BUILD/fuzz/.
+# Runs in the background.
 set -euo pipefail
 BUILD=${BUILD:-build}
 mkdir -p "$BUILD/fuzz"

@@ -1,5 +1,6 @@
 /* Ids that make no communicator leave no thread or port behind, and those that may yet do stay
- * good. */
+ * good.
+ * Runs beside other tests. */
 #include "base/system.h"
 #include "support/fault.h"
 #include "support/job.h"

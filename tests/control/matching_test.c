@@ -1,5 +1,5 @@
 /* Communicators that share a COMM_ID get their own ranks, whoever made the ids and whoever is late.
- */
+ * Runs beside other tests. */
 #include "base/system.h"
 #include "support/fault.h"
 #include "support/job.h"

@@ -1,4 +1,5 @@
-/* Init that goes wrong, and init by COMM_ID, as a program sees them. */
+/* Init that goes wrong, and init by COMM_ID, as a program sees them.
+ * Runs beside other tests. */
 #include "base/system.h"
 #include "support/fault.h"
 #include "support/outcome.h"

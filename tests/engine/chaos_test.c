@@ -2,7 +2,8 @@
  * ends with right results, or with an error that names the victim. Runs on both engines.
  *
  * TEST_RUNS says how many runs, and TEST_SEED the seed of the first. With TEST_ALGO=hierarchical,
- * all run in stages. */
+ * all run in stages.
+ * Runs beside other tests. */
 #include "base/system.h"
 #include "support/device.h"
 #include "support/outcome.h"

@@ -1,4 +1,5 @@
-/* Ranks that disagree on an operation, or come late to it. Runs on both engines. */
+/* Ranks that disagree on an operation, or come late to it. Runs on both engines.
+ * Runs beside other tests. */
 #include "base/system.h"
 #include "support/fault.h"
 #include "support/outcome.h"

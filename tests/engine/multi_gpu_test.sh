@@ -1,6 +1,7 @@
 #!/bin/bash
 # The collective suite on simulated machines whose GPUs are linked in different ways, with stores
 # that tear and arrive late. tests/run covers the plain machine of four GPUs with full access.
+# Runs in the background.
 set -euo pipefail
 # shellcheck source=tests/support/needs.sh
 . tests/support/needs.sh

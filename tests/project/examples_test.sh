@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
 # The examples check their own sums, on host memory, on simulated GPUs and on real ones.
 # Runs beside other tests.
-# shellcheck source=tests/bench/launch.sh
-. tests/bench/launch.sh
+# shellcheck source=tests/support/cases.sh
+. tests/support/cases.sh
 
 need_toolkit() { need "there is no CUDA toolkit" test -e "$BUILD/examples/multi_gpu"; }
 need_gpu() { need_gpu_build && need "there is no GPU" test "${TEST_HAS_GPU:-0}" = 1; }

@@ -2,8 +2,8 @@
 # Dependencies point one way: each folder of src/ uses only itself and the folders below it, and no
 # two modules of src/, bench/ or tools/ need each other. layers.py makes the check.
 # Runs in the background.
-# shellcheck source=tests/bench/launch.sh
-. tests/bench/launch.sh
+# shellcheck source=tests/support/cases.sh
+. tests/support/cases.sh
 
 layers=(python3 -B "$PWD/tests/project/layers.py")
 

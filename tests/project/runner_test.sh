@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
 # tests/run schedules and counts made-up tests as its opening comment says.
 # Runs beside other tests.
-# shellcheck source=tests/bench/launch.sh
-. tests/bench/launch.sh
+# shellcheck source=tests/support/cases.sh
+. tests/support/cases.sh
 
 unset TEST_ENGINE TEST_ENGINES SANITIZE
 export BUILD=build

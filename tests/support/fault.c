@@ -100,9 +100,11 @@ int count_threads(const char *file, const char *text) {
     return (int)sum_over_threads(file, has_text, text);
 }
 
-static long naps_if_named(const char *status, const char *name) {
-    const char *naps = strstr(status, "\nvoluntary_ctxt_switches:");
-    return naps && strstr(status, name) ? strtol(strchr(naps, ':') + 1, NULL, 10) : 0;
+static long sleeps_if_named(const char *status, const char *name) {
+    const char *sleeps = strstr(status, "\nvoluntary_ctxt_switches:");
+    return sleeps && strstr(status, name) ? strtol(strchr(sleeps, ':') + 1, NULL, 10) : 0;
 }
 
-long count_proxy_naps(void) { return sum_over_threads("status", naps_if_named, "\tcomm-proxy\n"); }
+long count_proxy_sleeps(void) {
+    return sum_over_threads("status", sleeps_if_named, "\tcomm-proxy\n");
+}

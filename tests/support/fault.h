@@ -33,7 +33,7 @@ int count_entries(const char *path);
 int count_threads(const char *file, const char *text);
 
 /* Counts the times that the process's proxy threads have gone to sleep. */
-long count_proxy_naps(void);
+long count_proxy_sleeps(void);
 
 int count_occurrences(const char *text, const char *word);
 

@@ -1,6 +1,7 @@
 #!/bin/bash
 # On eight simulated GPUs in a cube mesh, a checked all-reduce runs on the six planned rings. Between
 # two that no NVLink joins, the library takes the transport that comm-topo shows.
+# Runs in the background.
 set -euo pipefail
 # shellcheck source=tests/support/needs.sh
 . tests/support/needs.sh

@@ -1,4 +1,5 @@
-/* What verbs makes of the devices and fabrics of real clusters, on a stand-in for libibverbs. */
+/* What verbs makes of the devices and fabrics of real clusters, on a stand-in for libibverbs.
+ * Runs beside other tests. */
 #include "base/system.h"
 #include "net/fabric.h"
 #include "support/batch.h"

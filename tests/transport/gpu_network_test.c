@@ -1,5 +1,6 @@
 /* What a GPU needs of the network: memory that the NIC really reaches, and a proxy that is awake.
- * Runs on both engines. */
+ * Runs on both engines.
+ * Runs beside other tests. */
 #include "base/system.h"
 #include "communicator/handle_table.h"
 #include "communicator/state.h"
@@ -136,9 +137,9 @@ static int sample_proxy(void) {
     int awake = 0;
     system_sleep_us(100000);
     for (int i = 0; i < SAMPLES; i++) {
-        long sleeps = count_proxy_naps();
+        long sleeps = count_proxy_sleeps();
         system_sleep_us(3000);
-        awake += count_threads("stat", "(comm-proxy) R") || count_proxy_naps() - sleeps >= 8;
+        awake += count_threads("stat", "(comm-proxy) R") || count_proxy_sleeps() - sleeps >= 8;
     }
     return awake;
 }

@@ -1,5 +1,6 @@
 #!/bin/bash
 # The collective suite over TCP between three hosts, on each of the networks of with-hosts.
+# Runs beside other tests.
 set -euo pipefail
 export TEST_FILTER=processes_match_the_reference TEST_EFFORT=20
 

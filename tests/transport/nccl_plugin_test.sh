@@ -1,8 +1,9 @@
 #!/usr/bin/env bash
 # NCCL's network plug-ins as a user meets them: how they are found, what happens when they are
 # unusable, what is logged, and the suites through each interface version.
-# shellcheck source=tests/bench/launch.sh
-. tests/bench/launch.sh
+# Runs beside other tests.
+# shellcheck source=tests/support/cases.sh
+. tests/support/cases.sh
 
 built=$(realpath "$BUILD")
 wire=$built/bench/libnccl-net-model-host.so strict=$built/tests/transport/net/libnccl-net-strict
@@ -25,7 +26,7 @@ is_unusable() {
 }
 
 a_plugin_is_found_by_path_file_suffix_list_or_default() {
-    need_model_wire
+    need_emulated_nic
     carried_by model NCCL_NET_PLUGIN="$wire"
     carried_by Strict "$with_strict" NCCL_NET_PLUGIN=libnccl-net-strict9.so
     carried_by Strict "$with_strict" NCCL_NET_PLUGIN=strict9
@@ -37,7 +38,7 @@ a_plugin_is_found_by_path_file_suffix_list_or_default() {
 }
 
 nccl_net_names_the_network_unless_libcomms_settings_do() {
-    need_model_wire
+    need_emulated_nic
     carried_by model "$with_default" NCCL_NET=MODEL
     carried_by model NCCL_NET=model NCCL_NET_PLUGIN="${strict}9.so,$wire"
     carried_by tcp "$with_default" NCCL_NET=Socket COMM_TRANSPORT=all
@@ -67,7 +68,7 @@ an_unusable_plugin_gets_one_warning_or_fails_if_it_was_named() {
 }
 
 log_lines_and_errors_reach_libcomms() {
-    need_model_wire
+    need_emulated_nic
     export NCCL_NET_PLUGIN=${strict}11.so
     expect 0 '^libcomm rank 1[ ,].*\): network plug-in: a line of level 2; a line of level 4' \
         env TEST_QUIRKS=chatty "${job[@]}"
@@ -81,7 +82,7 @@ log_lines_and_errors_reach_libcomms() {
 }
 
 the_drop_in_finds_it_too() {
-    need_model_wire
+    need_emulated_nic
     expect 0 'between hosts: model$' env -u COMM_TRANSPORT "$with_default" NCCL_DEBUG=INFO \
         "${job[@]}" --compare nccl --nccl "$BUILD/lib/compat/libnccl.so.2"
     printed 1 'between hosts'
@@ -91,7 +92,7 @@ the_drop_in_finds_it_too() {
 passes() { expect 0 'PASSED +\] [1-9]' env COMM_TRANSPORT=plugin "${@:2}" "$BUILD/tests/$1"; }
 
 every_version_passes_the_suites() {
-    need_model_wire
+    need_emulated_nic
     for version in 6 7 8 9 10 11 12; do
         export NCCL_NET_PLUGIN=$strict$version.so TEST_EFFORT=10
         passes transport_test TEST_FILTER='links_to_several*'
@@ -100,7 +101,7 @@ every_version_passes_the_suites() {
 }
 
 collectives_and_faults_cross_the_emulated_nic() {
-    need_model_wire
+    need_emulated_nic
     export NCCL_NET_PLUGIN=$wire WIRE_NICS=2 TEST_EFFORT=20
     passes collectives_test TEST_FILTER='processes_match*' TEST_RANKS=2,5
     passes collectives_test TEST_FILTER='hosts_of*' COMM_TRANSPORT=shm,plugin

@@ -1,6 +1,8 @@
 #!/bin/bash
 # Runs each test of net/outage_test.c and net/failover_test.c among hosts of its own. They mostly
 # wait, so all at once.
+# Runs beside other tests.
+# Runs under TSan.
 set -euo pipefail
 tests/with-hosts ipv4 true
 

@@ -43,9 +43,9 @@ static void wait_behind_a_kernel(struct rank *rank) {
                count_pool_threads());
 
     rank_barrier();
-    long sleeps = -count_proxy_naps();
+    long sleeps = -count_proxy_sleeps();
     system_sleep_us(1000 * 1000);
-    sleeps += count_proxy_naps();
+    sleeps += count_proxy_sleeps();
     CHECK_THAT(is_crowded ? sleeps > 200 : sleeps < 10, "%ld sleeps", sleeps);
     RIG_OK(rig_stream(&rig, 50));
     rig_close(&rig);

@@ -1,5 +1,6 @@
 #!/bin/bash
 # The verbs transport against the kernel's real verbs stack, in an emulated guest.
+# Runs beside background tests.
 set -euo pipefail
 
 if [[ ${1:-} != --in-guest ]]; then

@@ -1,7 +1,8 @@
 /* The conformance suite of network transports, driven by the caller and by the proxy.
  *
  * It tests tcp, the emulated NIC and the example plug-in, or else what COMM_TRANSPORT_PLUGIN,
- * NCCL_NET_PLUGIN or COMM_TRANSPORT selects. A transport never falls back here. */
+ * NCCL_NET_PLUGIN or COMM_TRANSPORT selects. A transport never falls back here.
+ * Runs beside other tests. */
 #include "base/system.h"
 #include "net/fabric.h"
 #include "net/wire.h"

@@ -1,5 +1,6 @@
 /* Registered buffers keep to the paths that are proven and allowed, and stay mapped for as long as
- * a peer may use them. Runs on both engines. */
+ * a peer may use them. Runs on both engines.
+ * Runs beside other tests. */
 #include "base/system.h"
 #include "communicator/handle_table.h"
 #include "communicator/state.h"

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# What the tests of the benchmarks and the examples share. They source it.
+# Runs the cases of a test script, and checks the commands in them. Scripts source it.
 
 # shellcheck source=tests/support/needs.sh
 . tests/support/needs.sh
@@ -31,7 +31,7 @@ printed() {
 
 need_mpi() { need "MPI is not installed" test -e "$BUILD/bench/comm-perf-mpi.so"; }
 
-need_model_wire() {
+need_emulated_nic() {
     TMPDIR=$scratch "$BUILD/bench/allreduce_perf" --ranks 2 --model-wire 2 --memory host --sizes 8 \
         -n 1 >"$scratch/output" 2>&1 && return
     need "the emulated NIC needs the right to trace other processes" \
