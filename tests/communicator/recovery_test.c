@@ -1,5 +1,4 @@
-/* Revoke, shrink and grow. Runs on both engines.
- * Runs beside other tests. */
+/* Revoke, shrink and grow. Runs on both engines. */
 #include "base/system.h"
 #include "support/device.h"
 #include "support/fault.h"
