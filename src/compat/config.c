@@ -74,7 +74,8 @@ static void report_unused(const struct unused_field *fields, _Atomic uint32_t *r
     for (int i = 0; fields[i].name; i++) {
         const struct unused_field *field = &fields[i];
         if (field->offset + sizeof(int) > config->size) continue;
-        int value = *(const int *)((const char *)config + field->offset);
+        int value;
+        memcpy(&value, (const char *)config + field->offset, sizeof value);
         if (value == COMPAT_UNSET || (field->reason && value == 0)) continue;
         if (atomic_fetch_or(reported, 1U << i) & 1U << i) continue;
         if (field->reason)

@@ -5,8 +5,10 @@
 #include "support/job.h"
 #include <stdlib.h>
 
+// NOLINTBEGIN(bugprone-reserved-identifier)
 bool __wrap_kernels_are_built(void);
 bool __wrap_kernels_are_built(void) { return false; }
+// NOLINTEND(bugprone-reserved-identifier)
 
 static void init_without_kernels(struct rank *rank) {
     comm_result_t expected = option_on_gpu() ? COMM_ERROR_USAGE : COMM_SUCCESS;
