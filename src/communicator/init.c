@@ -5,6 +5,7 @@
 #include "communicator/settings_exchange.h"
 #include "communicator/teardown.h"
 #include "device/resident.h"
+#include "topology/explain.h"
 #include <stdio.h>
 
 static void apply_config(struct settings *settings, const comm_config_t *config) {

@@ -10,4 +10,7 @@ const char *explain_path(enum path path); /* "NVSwitch", "PCIe switch" */
 const char *explain_transport(const struct plan *plan, int a, int b);
 const char *explain_transport_reason(const struct plan *plan, int a, int b);
 
+/* Logs this rank's part of the plan at the info level. */
+void plan_log(const struct plan *plan, int rank);
+
 #endif

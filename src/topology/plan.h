@@ -11,7 +11,4 @@ comm_result_t plan_create(struct plan **plan, const struct rank_facts *facts, in
                           const struct settings *settings);
 void plan_destroy(struct plan *plan);
 
-/* Logs this rank's part of the plan at the info level. */
-void plan_log(const struct plan *plan, int rank);
-
 #endif

@@ -4,6 +4,7 @@
 #include "collectives/partition.h"
 #include "support/job.h"
 #include "topology/checks.h"
+#include "topology/explain.h"
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
