@@ -2,6 +2,7 @@
 # The exported names, the prototypes and the public types are those in abi.txt. A line may be
 # added there, or a member at a struct's end; any other change breaks programs already built.
 # `tests/api/abi_test.sh --update` rewrites the list.
+# Runs in the background.
 set -euo pipefail
 # shellcheck source=tests/support/needs.sh
 . tests/support/needs.sh

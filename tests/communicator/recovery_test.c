@@ -1,4 +1,5 @@
-/* Revoke, shrink and grow. Runs on both engines. */
+/* Revoke, shrink and grow. Runs on both engines.
+ * Runs beside background tests. */
 #include "base/system.h"
 #include "support/device.h"
 #include "support/fault.h"

@@ -1,4 +1,5 @@
-/* The report of a long wait names the missing ranks, whatever the wait is in. */
+/* The report of a long wait names the missing ranks, whatever the wait is in.
+ * Runs beside background tests. */
 #include "base/system.h"
 #include "support/job.h"
 #include <signal.h>

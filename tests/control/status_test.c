@@ -1,5 +1,6 @@
 /* comm-status on seeded jobs with tensor, data and pipeline groups, each with one planted fault or
- * none. The job's last rank is not in it, but watches. TEST_RUNS is the number of jobs. */
+ * none. The job's last rank is not in it, but watches. TEST_RUNS is the number of jobs.
+ * Runs beside background tests. */
 #include "base/system.h"
 #include "support/outcome.h"
 #include "support/rig.h"

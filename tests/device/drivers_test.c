@@ -1,6 +1,7 @@
 /* Drivers and GPUs unlike the usual ones, and programs that hide or end contexts.
  *
- * Runs on both engines. That is, on the simulator, which alone can pose as them. */
+ * Runs on both engines. That is, on the simulator, which alone can pose as them.
+ * Runs beside background tests. */
 #include "base/system.h"
 #include "communicator/handle_table.h"
 #include "communicator/state.h"

@@ -1,6 +1,7 @@
 /* What only the GPU engine has: streams, graphs, contexts and device memory. Runs on both engines.
  *
- * That is, on a real GPU or on the simulator; on the host every test is skipped. */
+ * That is, on a real GPU or on the simulator; on the host every test is skipped.
+ * Runs beside background tests. */
 #include "base/system.h"
 #include "base/types.h"
 #include "sim/sim.h"

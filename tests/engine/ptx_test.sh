@@ -1,5 +1,6 @@
 #!/bin/bash
 # The PTX of the kernels that were built is safe between GPUs, and planted mistakes are found.
+# Runs in the background.
 set -euo pipefail
 # shellcheck source=tests/support/needs.sh
 . tests/support/needs.sh

@@ -1,7 +1,8 @@
 /* Sends and receives need no more than one resident block, and a communicator is sized for its
  * context's share of the GPU. Runs on both engines.
  *
- * Only the simulator can take room away. A real GPU runs the same transfers with all of its own. */
+ * Only the simulator can take room away. A real GPU runs the same transfers with all of its own.
+ * Runs beside background tests. */
 #include "base/system.h"
 #include "communicator/handle_table.h"
 #include "communicator/state.h"

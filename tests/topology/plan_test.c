@@ -1,4 +1,5 @@
-/* The plan as a pure function of made-up facts: its rules, its settings, and its speed. */
+/* The plan as a pure function of made-up facts: its rules, its settings, and its speed.
+ * Runs in the background. */
 #include "base/error.h"
 #include "base/log.h"
 #include "collectives/partition.h"
