@@ -116,6 +116,10 @@ static void agree_on_what_has_finished(struct batch *batch, size_t size, int cal
         CHECK(outcome_run(batch, calls > 1).poisoned == calls);
     }
     while (rank_state_of(comm) == COMM_SUCCESS) system_sleep_us(1000);
+    /* The count stays low until a copy on the GPU has shown it idle, which a busy machine delays.
+     */
+    for (int tries = 0; tries < 1000 && finished_count(comm) < 6U - rank->index; tries++)
+        system_sleep_us(1000);
     CHECK(finished_count(comm) == 6U - rank->index);
     CHECK_OK(comm_shrink(comm, NULL, COMM_SHRINK_LOST, &child, NULL));
     CHECK(finished_count(comm) == 5 && finished_count(child) == 0);
