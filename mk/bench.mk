@@ -1,9 +1,11 @@
-# The benchmarks: one driver, which takes its collective from the name it is called by.
+# The benchmarks. One driver serves the collectives, and takes its collective from the name it is
+# called by. Each bench/NAME_perf.c is a program of its own, with that driver's launch code.
 
 BENCH_DRIVER := $(BUILD)/bench/allreduce_perf
 BENCH_SIBLINGS := $(addsuffix _perf,allgather reduce broadcast reducescatter alltoall sendrecv)
 BENCH_OBJECTS := $(call objects_of,$(filter-out %/mpi_module.c,$(wildcard bench/driver/*.c)) \
 	tools/json_writer.c)
+BENCH_OTHERS := $(patsubst %.c,$(BUILD)/%,$(wildcard bench/*_perf.c))
 BENCH_FATBIN := $(BUILD)/obj/bench/driver/kernels.fatbin
 
 MPICC ?= $(shell command -v mpicc)
@@ -12,13 +14,13 @@ BENCH_MPI_MODULE := $(if $(MPICC),$(BUILD)/bench/comm-perf-mpi.so)
 HOST_WIRE := $(BUILD)/bench/libnccl-net-model-host.so
 GPU_WIRE := $(if $(filter 1,$(CUDA)),$(BUILD)/bench/libnccl-net-model.so)
 BENCH_MODULES := $(BENCH_MPI_MODULE) $(HOST_WIRE) $(GPU_WIRE)
-BENCH_PROGRAMS := $(BENCH_DRIVER) $(BENCH_SIBLINGS:%=$(BUILD)/bench/%) $(BENCH_MODULES)
+BENCH_PROGRAMS := $(BENCH_DRIVER) $(BENCH_SIBLINGS:%=$(BUILD)/bench/%) $(BENCH_OTHERS) $(BENCH_MODULES)
 
 .PHONY: bench run
 all: bench
 bench: $(BENCH_PROGRAMS)
 ifeq ($(SANITIZE),)
-	$(Q)ln -sfr $(BENCH_DRIVER) bench/
+	$(Q)ln -sfr $(BENCH_DRIVER) $(BENCH_OTHERS) bench/
 	$(Q)for name in $(BENCH_SIBLINGS); do ln -sf $(notdir $(BENCH_DRIVER)) bench/$$name; done
 endif
 
@@ -40,6 +42,10 @@ run:
 BENCH_LINK = $(LINK) $^ -Wl,--disable-new-dtags,-rpath,'$$ORIGIN' $(LIBRARY_LIBS) -o $@
 
 $(BENCH_DRIVER): $(BENCH_OBJECTS) $(INTERNAL_LIBRARY)
+	$(call say,LINK)
+	$(Q)$(BENCH_LINK)
+
+$(BENCH_OTHERS): $(BUILD)/%: $(BUILD)/obj/%.o $(filter-out %/main.o,$(BENCH_OBJECTS)) $(INTERNAL_LIBRARY)
 	$(call say,LINK)
 	$(Q)$(BENCH_LINK)
 

@@ -18,17 +18,18 @@
 #define MAX_BYTES ((size_t)1 << 46)
 enum { MAX_REPEATS = 1 << 24, MAX_BEHIND_MS = 10000 };
 
-static const char usage[] =
+static const char purpose_help[] =
     "Times and checks a collective, on GPUs if there are any, else on host memory.\n"
-    "Sizes are such as 8, 64K, 1.5G or 2GiB. A LIST is separated by commas, or is 'all'.\n\n"
+    "Sizes are such as 8, 64K, 1.5G or 2GiB. A LIST is separated by commas, or is 'all'.\n";
+static const char ranks_help[] =
     "Ranks (under mpirun, its processes)\n"
     "      --ranks N          start N processes; needs no MPI\n"
     "  -t, --nthreads N       threads in each process (1)\n"
     "  -g, --ngpus N          ranks driven by each thread (1)\n"
     "      --hosts N          spread the processes over N emulated hosts\n"
     "      --model-wire N     the same, joined by emulated 400G NICs, one for each rank\n"
-    "      --memory KIND      gpu or host\n"
-    "Work\n"
+    "      --memory KIND      gpu or host\n";
+static const char work_help[] =
     "  -b, --minbytes SIZE    first size (32M)\n"
     "  -e, --maxbytes SIZE    last size (32M)\n"
     "  -i, --stepbytes SIZE   add this between sizes (1M)\n"
@@ -40,7 +41,8 @@ static const char usage[] =
     "                         f8e4m3 f8e5m2 (float)\n"
     "  -o, --op LIST          sum prod max min avg (sum)\n"
     "  -r, --root N|all       root of broadcast and reduce (0)\n"
-    "      --placement LIST   out, in (both; out when comparing)\n"
+    "      --placement LIST   out, in (both; out when comparing)\n";
+static const char common_help[] =
     "  -R, --local_register N if N is not 0, register the buffers\n"
     "  -u, --offset N         misalign the buffers by N elements (--unalign too)\n"
     "Timing\n"
@@ -83,7 +85,8 @@ enum {
     WITH,
     COMPARE,
     NCCL,
-    VERSION
+    VERSION,
+    FIRST_OWN_FLAG
 };
 
 #define VALUE(name, key)                                                                           \
@@ -135,8 +138,8 @@ static const struct option long_options[] = {VALUE("ranks", RANKS),
                                              VALUE("nccl", NCCL),
                                              VALUE("json", 'J'),
                                              {"help", no_argument, NULL, 'h'},
-                                             {"version", no_argument, NULL, VERSION},
-                                             {0}};
+                                             {"version", no_argument, NULL, VERSION}};
+enum { COMMON_FLAGS = sizeof long_options / sizeof *long_options };
 
 /* The values of flags that take effect only when all flags have been read. */
 struct deferred_flags {
@@ -283,7 +286,6 @@ static void take_flag(struct options *options, struct deferred_flags *deferred, 
         break;
     case NCCL: options->nccl_path = text; break;
     case 'J': options->json_path = text; break;
-    case 'h': printf("Usage: %s [OPTION]...\n%s", program_invocation_short_name, usage); exit(0);
     case VERSION:
         printf("%s (libcomm) %d.%d.%d\n", program_invocation_short_name, COMM_VERSION_MAJOR,
                COMM_VERSION_MINOR, COMM_VERSION_PATCH);
@@ -340,11 +342,42 @@ static unsigned collective_of_program(void) {
     return 1U << ALL_REDUCE;
 }
 
-void command_line_parse(struct options *options, int argc, char **argv) {
+static bool describes_collectives(int key) {
+    return key == SIZES || key == COLLECTIVES || key == PLACEMENT ||
+           (key < RANKS && strchr("beifor", key));
+}
+
+static void take_flags(struct options *options, struct deferred_flags *deferred,
+                       const struct own_command_line *own, int argc, char **argv) {
+    static const char flags[] = "t:g:b:e:i:f:d:o:r:R:n:w:c:G:T:J:u:m:N:z:C:p:y:S:a:x:D:V:I:K:M:h";
+    struct option all[COMMON_FLAGS + MAX_OWN_FLAGS + 1] = {0};
+    memcpy(all, long_options, sizeof long_options);
+    for (int i = 0; own && i < MAX_OWN_FLAGS; i++)
+        all[COMMON_FLAGS + i] = (struct option)VALUE(own->flags[i].name, FIRST_OWN_FLAG + i);
+    for (int key; (key = getopt_long(argc, argv, flags, all, NULL)) != -1;) {
+        if (key == 'h') {
+            printf("Usage: %s [OPTION]...\n%s\n%sWork\n%s%s", program_invocation_short_name,
+                   own ? own->purpose : purpose_help, ranks_help, own ? own->help : work_help,
+                   common_help);
+            exit(0);
+        }
+        if (own && describes_collectives(key))
+            fatal(STATUS_USAGE, "sizes, collectives, operators, roots and placements cannot be "
+                                "chosen here; see --help");
+        if (own && key >= FIRST_OWN_FLAG)
+            own->flags[key - FIRST_OWN_FLAG].take(optarg);
+        else
+            take_flag(options, deferred, key, optarg);
+    }
+    if (optind < argc) fatal(STATUS_USAGE, "unexpected argument '%s'; see --help", argv[optind]);
+}
+
+void command_line_parse(struct options *options, const struct own_command_line *own, int argc,
+                        char **argv) {
     struct deferred_flags deferred = {
         .first_bytes = 32 << 20, .last_bytes = 32 << 20, .step_bytes = 1 << 20};
     *options = (struct options){.collectives = collective_of_program(),
-                                .types = 1U << COMM_FLOAT32,
+                                .types = 1U << (own ? own->type : COMM_FLOAT32),
                                 .ops = 1U << COMM_SUM,
                                 .warmups = 1,
                                 .cycles = 1,
@@ -354,15 +387,12 @@ void command_line_parse(struct options *options, int argc, char **argv) {
                                 .threads = 1,
                                 .ranks_per_thread = 1,
                                 .nccl_path = "libnccl.so.2"};
-    static const char flags[] = "t:g:b:e:i:f:d:o:r:R:n:w:c:G:T:J:u:m:N:z:C:p:y:S:a:x:D:V:I:K:M:h";
-    for (int key; (key = getopt_long(argc, argv, flags, long_options, NULL)) != -1;)
-        take_flag(options, &deferred, key, optarg);
-    if (optind < argc) fatal(STATUS_USAGE, "unexpected argument '%s'; see --help", argv[optind]);
+    take_flags(options, &deferred, own, argc, argv);
     if (deferred.aggregated)
         options->calls = (int)MIN((long)options->calls * deferred.aggregated, MAX_REPEATS);
     if (options->behind_ms) options->calls = 1;
     if (options->behind_ms && options->replays > 1) options->replays = 1;
-    if (options->size_count == 0) list_sizes(options, &deferred);
+    if (!own && options->size_count == 0) list_sizes(options, &deferred);
     list_variants(options, &deferred);
     if (!options->launches)
         options->launches = 1U << (options->replays ? LAUNCH_GRAPH : LAUNCH_EAGER);

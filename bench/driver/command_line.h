@@ -4,7 +4,23 @@
 
 #include "options.h"
 
-/* Ends the program on bad usage, --help and --version. */
-void command_line_parse(struct options *options, int argc, char **argv);
+enum { MAX_OWN_FLAGS = 16 };
+
+/* A benchmark of something other than a collective. Its own flags replace those that choose sizes,
+ * collectives, operators, roots and placements. */
+struct own_command_line {
+    const char *purpose; /* the first lines of --help */
+    const char *help;    /* the lines for its flags, and for -d */
+    comm_type_t type;    /* the default of -d */
+    struct own_flag {
+        const char *name;         /* of a long flag that takes a value */
+        void (*take)(char *text); /* It ends the program if the value is bad. */
+    } flags[MAX_OWN_FLAGS];
+};
+
+/* `own` is NULL for the collectives' benchmarks. Ends the program on bad usage, --help and
+ * --version. */
+void command_line_parse(struct options *options, const struct own_command_line *own, int argc,
+                        char **argv);
 
 #endif

@@ -59,43 +59,51 @@ void json_report_open(struct json_report *report, const struct contender *conten
     json_write_provisionally(write_incomplete_ending, contenders);
 }
 
-static void write_result(const char *contender, const struct row *row, int placement,
-                         const struct result *result) {
-    double rate = row_gigabytes_per_second(row, result);
+bool json_report_begin_result(const struct json_report *report, int contender, enum launch launch,
+                              const struct result *result) {
+    if (!report->file || !result->ran) return false;
     begin_object_on_new_line();
-    json_string("contender", contender);
+    json_string("contender", report->contenders[contender].variant->name);
+    json_string("launch", launch_names[launch]);
+    write_figure("time_us", result->time_us);
+    write_figure("fastest_us", result->fastest_us);
+    write_figure("slowest_us", result->slowest_us);
+    write_figure("host_us", result->host_us);
+    json_literal("calls", "%" PRIu64, result->calls);
+    json_number_if(result->checked, "wrong", (double)result->wrong);
+    return true;
+}
+
+void json_report_end_result(const struct json_report *report) {
+    json_end('}');
+    json_write_provisionally(write_incomplete_ending, report->contenders);
+}
+
+static void write_result(const struct json_report *report, int contender, const struct row *row,
+                         int placement) {
+    const struct result *result = &row->results[placement][contender];
+    if (!json_report_begin_result(report, contender, row->launch, result)) return;
     json_string("collective", collective_traits[row->call.collective].name);
     json_string("type", type_name(row->call.type));
     json_string("op", row_op_name(row));
-    json_string("launch", launch_names[row->launch]);
     json_number("root", row_root(row));
     write_boolean("in_place", placement == IN_PLACE);
     json_literal("size", "%zu", row->asked_bytes);
     json_literal("bytes", "%zu", workload_bytes(&row->call));
     json_literal("count", "%zu", row->call.count);
-    write_figure("time_us", result->time_us);
-    write_figure("fastest_us", result->fastest_us);
-    write_figure("slowest_us", result->slowest_us);
-    write_figure("host_us", result->host_us);
     const struct prediction *prediction = &result->prediction;
     if (prediction->algorithm) json_string("algorithm", prediction->algorithm);
     if (prediction->protocol) json_string("protocol", prediction->protocol);
     if (prediction->time_us) write_figure("predicted_us", prediction->time_us);
+    double rate = row_gigabytes_per_second(row, result);
     write_figure("algbw", rate);
     write_figure("busbw", rate * workload_bus_factor(&row->call));
-    json_literal("calls", "%" PRIu64, result->calls);
-    json_number_if(result->checked, "wrong", (double)result->wrong);
-    json_end('}');
+    json_report_end_result(report);
 }
 
 void json_report_row(const struct json_report *report, const struct row *row) {
-    if (!report->file) return;
     for (int placement = 0; placement < PLACEMENT_COUNT; placement++)
-        for (int i = 0; i < MAX_VARIANTS; i++)
-            if (row->results[placement][i].ran)
-                write_result(report->contenders[i].variant->name, row, placement,
-                             &row->results[placement][i]);
-    json_write_provisionally(write_incomplete_ending, report->contenders);
+        for (int i = 0; i < MAX_VARIANTS; i++) write_result(report, i, row, placement);
 }
 
 void json_report_close(const struct json_report *report) {

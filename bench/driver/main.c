@@ -1,23 +1,76 @@
 /* The program behind allreduce_perf and its siblings. It runs every case that the flags ask for. */
+#include "base/types.h"
 #include "command_line.h"
 #include "contender.h"
-#include "emulated_nic.h"
 #include "fatal.h"
 #include "json_report.h"
+#include "launcher.h"
 #include "table.h"
+#include <stdio.h>
 #include <stdlib.h>
 
 struct sweep {
-    struct worker worker;
-    struct contender contenders[MAX_VARIANTS];
+    struct worker *worker;
+    struct contender *contenders;
     bool reports; /* only the first worker does */
     struct table table;
     struct json_report json;
     uint64_t wrong;
 };
 
+/* A collective on one contender, with a call for each local rank. */
+struct collective_subject {
+    struct subject base;
+    struct call calls[MAX_LOCAL_RANKS];
+};
+
+static const struct call *calls_of(const struct subject *subject) {
+    return ((const struct collective_subject *)subject)->calls;
+}
+
+static void issue(const struct subject *subject) {
+    subject->contender->variant->library->issue(subject->contender, calls_of(subject));
+}
+
+static void prepare(const struct subject *subject, int local, uint64_t input_set) {
+    workload_prepare(worker_select(subject->contender->worker, local), &calls_of(subject)[local],
+                     input_set);
+}
+
+static uint64_t count_wrong(const struct subject *subject, int local, uint64_t input_set) {
+    return workload_count_wrong(worker_select(subject->contender->worker, local),
+                                &calls_of(subject)[local], input_set);
+}
+
+static void measure_call(struct sweep *sweep, const struct call *call, enum launch launch,
+                         struct result *results) {
+    int count = sweep->worker->options->variant_count;
+    struct collective_subject *all = allocate_or_die(count, sizeof *all);
+    const struct subject *subjects[MAX_VARIANTS] = {0};
+    for (int i = 0; i < count; i++) {
+        struct contender *contender = &sweep->contenders[i];
+        const struct library *library = contender->variant->library;
+        if (library->supports && !library->supports(call)) continue;
+        all[i].base =
+            (struct subject){contender, issue, prepare, library->is_limit ? NULL : count_wrong,
+                             .changes_inputs = call->in_place};
+        snprintf(all[i].base.name, sizeof all[i].base.name, "%s of %zu bytes (%s, %s, %s place)",
+                 collective_traits[call->collective].name, workload_bytes(call),
+                 type_name(call->type), launch_names[launch], call->in_place ? "in" : "out of");
+        contender_place(contender, call, all[i].calls);
+        subjects[i] = &all[i].base;
+    }
+    measurement_run(sweep->worker, subjects, count, launch, results);
+    for (int i = 0; i < count; i++) {
+        const struct library *library = sweep->contenders[i].variant->library;
+        if (subjects[i] && library->predict)
+            results[i].prediction = library->predict(&sweep->contenders[i], all[i].calls);
+    }
+    free(all);
+}
+
 static void sweep_sizes(struct sweep *sweep, struct row row) {
-    const struct options *options = sweep->worker.options;
+    const struct options *options = sweep->worker->options;
     if (sweep->reports) table_heading(&sweep->table, &row);
     for (long i = 0; !options->cycles || i < (long)options->cycles * options->size_count; i++) {
         row.asked_bytes = options->sizes[i % options->size_count];
@@ -26,7 +79,7 @@ static void sweep_sizes(struct sweep *sweep, struct row row) {
             row.call.in_place = placement == IN_PLACE;
             if (row.call.in_place && !collective_traits[row.call.collective].can_be_in_place)
                 continue;
-            measurement_run(sweep->contenders, &row.call, row.launch, row.results[placement]);
+            measure_call(sweep, &row.call, row.launch, row.results[placement]);
             for (int j = 0; j < options->variant_count; j++)
                 sweep->wrong += row.results[placement][j].wrong;
         }
@@ -37,7 +90,7 @@ static void sweep_sizes(struct sweep *sweep, struct row row) {
 }
 
 static void sweep_roots(struct sweep *sweep, struct row row) {
-    struct worker *worker = &sweep->worker;
+    struct worker *worker = sweep->worker;
     watchdog_activity("making inputs");
     for (int local = 0; local < worker->local_ranks; local++) {
         row.call.rank = worker->first_rank + local;
@@ -49,7 +102,7 @@ static void sweep_roots(struct sweep *sweep, struct row row) {
 }
 
 static void sweep_collective(struct sweep *sweep, enum collective collective, enum launch launch) {
-    const struct options *options = sweep->worker.options;
+    const struct options *options = sweep->worker->options;
     unsigned types = options->types, ops = options->ops;
     if (!collective_traits[collective].reduces) {
         ops = 1U << COMM_SUM;
@@ -58,47 +111,40 @@ static void sweep_collective(struct sweep *sweep, enum collective collective, en
     }
     FOR_EACH_IN(type, types) {
         FOR_EACH_IN(op, ops) {
-            struct call call = {collective, type, op, .nranks = sweep->worker.nranks};
+            struct call call = {collective, type, op, .nranks = sweep->worker->nranks};
             sweep_roots(sweep, (struct row){.call = call, .launch = launch});
         }
     }
 }
 
-static int work(const struct team_member *member, const void *argument) {
-    const struct options *options = argument;
-    struct sweep *sweep = allocate_or_die(1, sizeof *sweep);
-    sweep->reports = member->index == 0;
-    worker_open(&sweep->worker, member, options);
-    emulated_nic_begin(&sweep->worker);
-    for (int i = 0; i < options->variant_count; i++)
-        contender_open(&sweep->contenders[i], &sweep->worker, &options->variants[i]);
-    emulated_nic_end(&sweep->worker);
+static uint64_t measure(struct contender *contenders, void **state) {
+    struct sweep *sweep = *state = allocate_or_die(1, sizeof *sweep);
+    sweep->worker = contenders->worker;
+    sweep->contenders = contenders;
+    sweep->reports = sweep->worker->member->index == 0;
     if (sweep->reports) {
-        json_report_open(&sweep->json, sweep->contenders);
-        table_open(&sweep->table, sweep->contenders);
+        json_report_open(&sweep->json, contenders);
+        table_open(&sweep->table, contenders);
     }
     /* Graphs come last: once a communicator has been captured, its eager calls may cost more. */
+    const struct options *options = sweep->worker->options;
     FOR_EACH_IN(launch, options->launches) {
         FOR_EACH_IN(collective, options->collectives) sweep_collective(sweep, collective, launch);
     }
-    for (int i = 0; i < options->variant_count; i++) contender_close(&sweep->contenders[i]);
+    return sweep->wrong;
+}
+
+static void finish(void *state, uint64_t wrong) {
+    struct sweep *sweep = state;
     if (sweep->reports) {
-        table_close(&sweep->table, sweep->wrong);
+        table_close(&sweep->table, wrong);
         json_report_close(&sweep->json);
     }
-    team_barrier(member);
-    worker_close(&sweep->worker);
-    int status = sweep->wrong ? STATUS_WRONG : 0;
     free(sweep);
-    return status;
 }
 
 int main(int argc, char **argv) {
     static struct options options;
-    command_line_parse(&options, argc, argv);
-    emulated_nic_prepare_process(&options);
-    /* Ranks of one process that share a GPU need a hardware queue each; the default is 8. */
-    if (options.threads * options.ranks_per_thread > 1)
-        setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 0);
-    return team_run(options.processes, options.threads, options.timeout_seconds, work, &options);
+    command_line_parse(&options, NULL, argc, argv);
+    return launcher_run(&options, &(struct benchmark){measure, finish});
 }

@@ -1,9 +1,7 @@
 #include "measurement.h"
 #include "base/system.h"
-#include "base/types.h"
 #include "contender.h"
 #include "fatal.h"
-#include "workload.h"
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -15,12 +13,11 @@ enum {
     MAX_HOST_CALLS = 1 << 20
 };
 
-/* The measurement of one contender. A step is one call, or one replay of the graphs. */
+/* The measurement of one subject. A step is one call, or one replay of the graphs. */
 struct measurement {
-    struct contender *contender;
+    const struct subject *subject;
     struct worker *worker;
     enum launch launch;
-    struct call calls[MAX_LOCAL_RANKS];
     cuda_graph_exec_t graphs[MAX_LOCAL_RANKS];
     int calls_per_step, steps;
     double total_us[BATCHES], host_us[BATCHES];
@@ -28,15 +25,12 @@ struct measurement {
 };
 
 static void set_activity(const struct measurement *measurement) {
-    const struct call *call = measurement->calls;
-    watchdog_activity("%s of %zu bytes (%s, %s, %s place) in %s",
-                      collective_traits[call->collective].name, workload_bytes(call),
-                      type_name(call->type), launch_names[measurement->launch],
-                      call->in_place ? "in" : "out of", measurement->contender->variant->name);
+    const struct subject *subject = measurement->subject;
+    watchdog_activity("%s in %s", subject->name, subject->contender->variant->name);
 }
 
 static void issue(struct measurement *measurement) {
-    measurement->contender->variant->library->issue(measurement->contender, measurement->calls);
+    measurement->subject->issue(measurement->subject);
 }
 
 static void capture(struct measurement *measurement, int calls) {
@@ -93,12 +87,12 @@ static double run_steps(struct measurement *measurement, int steps, double *host
     int64_t issuing_ns = other_us ? system_machine_ns() : start_ns;
     for (int i = 0; i < steps; i++) {
         step(measurement);
-        if (options->blocking) contender_wait(measurement->contender);
+        if (options->blocking) contender_wait(measurement->subject->contender);
         if (options->blocking % 2) team_barrier(member);
         watchdog_progress();
     }
     int64_t issued_ns = system_machine_ns();
-    contender_wait(measurement->contender);
+    contender_wait(measurement->subject->contender);
     double total_us = team_maximum(member, (system_machine_ns() - start_ns) / 1e3 - other_us);
     if (host_us) *host_us = team_maximum(member, (issued_ns - issuing_ns) / 1e3);
     return total_us;
@@ -120,20 +114,18 @@ static int fit_steps(struct measurement *measurement) {
 
 static void prepare(struct measurement *measurement, uint64_t input_set) {
     for (int local = 0; local < measurement->worker->local_ranks; local++)
-        workload_prepare(worker_select(measurement->worker, local), &measurement->calls[local],
-                         input_set);
+        measurement->subject->prepare(measurement->subject, local, input_set);
     worker_wait(measurement->worker);
 }
 
 static bool is_checked(const struct measurement *measurement) {
-    return measurement->worker->options->checks > 0 &&
-           !measurement->contender->variant->library->is_limit;
+    return measurement->worker->options->checks > 0 && measurement->subject->count_wrong;
 }
 
 static void verify(struct measurement *measurement, uint64_t input_set) {
     for (int local = 0; local < measurement->worker->local_ranks; local++)
-        measurement->wrong += workload_count_wrong(worker_select(measurement->worker, local),
-                                                   &measurement->calls[local], input_set);
+        measurement->wrong +=
+            measurement->subject->count_wrong(measurement->subject, local, input_set);
 }
 
 /* Checks single calls, each on inputs that the library has not just seen. The last call uses
@@ -162,10 +154,9 @@ static void size_batches(struct measurement *measurement) {
         measurement->steps = options->calls || calls == 1 ? 1 : fit_steps(measurement);
 }
 
-/* In place, each call changes the next one's input, so only single calls can be checked. */
 static void time_batch(struct measurement *measurement, int batch, uint64_t input_set) {
     bool verified =
-        batch == BATCHES - 1 && is_checked(measurement) && !measurement->calls[0].in_place;
+        batch == BATCHES - 1 && is_checked(measurement) && !measurement->subject->changes_inputs;
     set_activity(measurement);
     if (verified) prepare(measurement, input_set);
     measurement->total_us[batch] =
@@ -183,35 +174,27 @@ static struct result summarize(struct measurement *measurement) {
     drop_graphs(measurement);
     qsort(measurement->total_us, BATCHES, sizeof(double), compare_doubles);
     qsort(measurement->host_us, BATCHES, sizeof(double), compare_doubles);
-    const struct library *library = measurement->contender->variant->library;
     if (measurement->worker->options->reports_host_time)
         memcpy(measurement->total_us, measurement->host_us, sizeof measurement->total_us);
-    return (struct result){
-        .ran = true,
-        .checked = is_checked(measurement),
-        .time_us = measurement->total_us[BATCHES / 2] / calls,
-        .fastest_us = measurement->total_us[0] / calls,
-        .slowest_us = measurement->total_us[BATCHES - 1] / calls,
-        .host_us = measurement->host_us[BATCHES / 2] / calls,
-        .prediction = library->predict
-                          ? library->predict(measurement->contender, measurement->calls)
-                          : (struct prediction){0},
-        .calls = calls,
-        .wrong = (uint64_t)team_sum(measurement->worker->member, measurement->wrong)};
+    return (struct result){.ran = true,
+                           .checked = is_checked(measurement),
+                           .time_us = measurement->total_us[BATCHES / 2] / calls,
+                           .fastest_us = measurement->total_us[0] / calls,
+                           .slowest_us = measurement->total_us[BATCHES - 1] / calls,
+                           .host_us = measurement->host_us[BATCHES / 2] / calls,
+                           .calls = calls,
+                           .wrong =
+                               (uint64_t)team_sum(measurement->worker->member, measurement->wrong)};
 }
 
-void measurement_run(struct contender *contenders, const struct call *call, enum launch launch,
-                     struct result *results) {
-    struct worker *worker = contenders[0].worker;
-    int count = worker->options->variant_count;
+void measurement_run(struct worker *worker, const struct subject *const *subjects, int count,
+                     enum launch launch, struct result *results) {
     uint64_t input_set = worker->input_sets += worker->options->checks + 1;
     struct measurement *measurements = allocate_or_die(count, sizeof *measurements);
     for (int i = 0; i < count; i++) {
-        const struct library *library = contenders[i].variant->library;
-        if (library->supports && !library->supports(call)) continue;
+        if (!subjects[i]) continue;
         struct measurement *measurement = &measurements[i];
-        *measurement = (struct measurement){&contenders[i], worker, launch, .calls_per_step = 1};
-        contender_place(&contenders[i], call, measurement->calls);
+        *measurement = (struct measurement){subjects[i], worker, launch, .calls_per_step = 1};
         set_activity(measurement);
         if (is_checked(measurement))
             check(measurement, input_set - 1);
@@ -221,8 +204,8 @@ void measurement_run(struct contender *contenders, const struct call *call, enum
     }
     for (int batch = 0; batch < BATCHES; batch++)
         for (int i = 0; i < count; i++)
-            if (measurements[i].contender) time_batch(&measurements[i], batch, input_set);
+            if (subjects[i]) time_batch(&measurements[i], batch, input_set);
     for (int i = 0; i < count; i++)
-        results[i] = measurements[i].contender ? summarize(&measurements[i]) : (struct result){0};
+        results[i] = subjects[i] ? summarize(&measurements[i]) : (struct result){0};
     free(measurements);
 }

@@ -1,4 +1,4 @@
-/* Checks and times one call on every contender. */
+/* Checks and times several ways to make one call. */
 #ifndef BENCH_MEASUREMENT_H
 #define BENCH_MEASUREMENT_H
 
@@ -14,9 +14,21 @@ struct result {
     struct prediction prediction;
 };
 
-/* Every worker calls this, and gets the same results, one for each contender. The contenders'
+/* One way to make a call. A benchmark puts this first in a struct that has the call's details. */
+struct subject {
+    struct contender *contender;
+    void (*issue)(const struct subject *); /* for all local ranks, on their devices' streams */
+    /* Writes a local rank's inputs and poisons its outputs. Each `input_set` gives other inputs. */
+    void (*prepare)(const struct subject *, int local, uint64_t input_set);
+    /* NULL if the output means nothing. */
+    uint64_t (*count_wrong)(const struct subject *, int local, uint64_t input_set);
+    bool changes_inputs; /* Only single calls can then be checked. */
+    char name[128];      /* for the message if it fails or hangs */
+};
+
+/* Every worker calls this, and gets the same results, one for each subject; some may be NULL. Their
  * batches alternate, so that a drift in the machine's speed affects all of them alike. */
-void measurement_run(struct contender *contenders, const struct call *call, enum launch launch,
-                     struct result *results);
+void measurement_run(struct worker *worker, const struct subject *const *subjects, int count,
+                     enum launch launch, struct result *results);
 
 #endif
