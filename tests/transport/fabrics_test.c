@@ -15,6 +15,8 @@
 
 #define DEVICE(...) fabric_add((struct fabric_device){.number = __VA_ARGS__})
 
+#define DEVICE_OF(host, ...) fabric_add_to(host, (struct fabric_device){.number = __VA_ARGS__})
+
 /* Processes, of which `ranks_of_host` in a row are one host. */
 static void enter_host(int rank, const void *ranks_of_host) {
     fabric_enter(rank / *(const int *)ranks_of_host);
@@ -96,6 +98,19 @@ static void the_gid_index_applies_to_roce_alone(void **state) {
     expect_all("* connect *", "* mlx5_0 gid=3 global=1 *");
     run_two_hosts("COMM_IB_HCA=mlx5_0 COMM_IB_GID_INDEX=1");
     expect_all("* connect *", "* mlx5_0 gid=1 global=1 *");
+}
+
+/* Addresses that come and go, as in containers, leave gaps in the table. */
+static void each_host_finds_its_gid_at_an_index_of_its_own(void **state) {
+    DEVICE(0, 400, .is_roce = true);
+    fabric_write(1, 0, "ports/1/gids/3", "::");
+    fabric_write(1, 0, "ports/1/gids/5", "::ffff:198.18.2.9");
+    fabric_write(1, 0, "ports/1/gid_attrs/types/5", "RoCE v2");
+    run_two_hosts(NULL);
+    expect_all("host0 connect *", "host0 * gid=3 *");
+    expect_all("host1 connect *", "host1 * gid=5 *");
+    expect_only_device(0);
+    expect_words(0, "");
 }
 
 static void a_slow_port_takes_the_place_of_a_fast_one_only_with_a_warning(void **state) {
@@ -232,10 +247,129 @@ static void a_rail_that_leads_nowhere_is_left_out_with_a_warning(void **state) {
     DEVICE(1, 400);
     fabric_write(1, 1, "ports/1/plane", "7");
     run_on(2, 2, exercise, NULL);
-    expect_only_device(0);
+    expect_all("host0 carried *", "* to host1 mlx5_0");
+    expect_all("host1 carried *", "host1 carried mlx5_0 *");
     expect_words(1, "mlx5_1 does not reach mlx5_1 of rank 3");
     run_two_hosts("COMM_IB_HCA=mlx5_1");
     expect_words(0, "transport retry counter exceeded. Falling back to TCP");
+}
+
+static void expect_quiet(int nranks) {
+    for (int rank = 0; rank < nranks; rank++) expect_words(rank, "");
+}
+
+static int count_carried(int from_host, int from, int to_host, int to) {
+    char pattern[64];
+    snprintf(pattern, sizeof pattern, "host%d carried mlx5_%d to host%d mlx5_%d", from_host, from,
+             to_host, to);
+    return fabric_count(pattern);
+}
+
+/* Port 0 of each host leads to port 1 of the next. On RoCE each cable has a subnet. */
+static void cable_a_ring(int hosts, bool is_roce) {
+    for (int host = 0; host < hosts; host++) {
+        DEVICE_OF(host, 0, 200, is_roce, .plane = host, .subnet = 100 + host);
+        DEVICE_OF((host + 1) % hosts, 1, 200, is_roce, .plane = host, .subnet = 100 + host);
+    }
+}
+
+/* The second communicator skips the probes that the first has shown to be in vain. */
+static void exercise_twice(struct rank *rank) {
+    exercise(rank);
+    rank_barrier();
+    if (rank->index == 0) fabric_forget();
+    rank_barrier();
+    exercise(rank);
+}
+
+static void expect_ring_to_work(bool is_roce) {
+    cable_a_ring(3, is_roce);
+    run_on(3, 1, exercise_twice, "COMM_TRANSPORT=verbs");
+    expect_quiet(3);
+    for (int host = 0; host < 3; host++)
+        assert_true(count_carried(host, 0, (host + 1) % 3, 1) &&
+                    count_carried((host + 1) % 3, 1, host, 0));
+}
+
+static void three_hosts_without_a_switch_use_the_cable_between_each_two(void **state) {
+    expect_ring_to_work(false);
+}
+
+static void subnets_show_the_cables_without_a_search(void **state) {
+    expect_ring_to_work(true);
+    assert_int_equal(fabric_count("* connect mlx5_0 * mlx5_0 *"), 0);
+}
+
+static void hosts_that_no_cable_joins_fall_back_at_init(void **state) {
+    cable_a_ring(4, true);
+    run_on(4, 1, exercise, NULL);
+    assert_int_equal(fabric_count("* carried *"), 0);
+    expect_words(0, "none of its host's ports reaches the host of rank 2. Falling back to TCP");
+}
+
+/* `numbers` are those of the second host's NICs on four isolated rails. */
+static void expect_four_rails(const int numbers[4]) {
+    for (int rail = 0; rail < 4; rail++) {
+        DEVICE_OF(0, rail, 400, .plane = rail);
+        DEVICE_OF(1, numbers[rail], 400, .plane = rail);
+    }
+    run_on(2, 4, exercise, "COMM_TRANSPORT=shm,verbs");
+    expect_quiet(8);
+    for (int rail = 0; rail < 4; rail++)
+        assert_true(count_carried(0, rail, 1, numbers[rail]) &&
+                    count_carried(1, numbers[rail], 0, rail));
+}
+
+static void hosts_whose_nics_have_other_names_use_every_rail(void **state) {
+    expect_four_rails((const int[]){0, 3, 4, 5});
+}
+
+static void hosts_whose_nics_are_in_another_order_use_every_rail(void **state) {
+    expect_four_rails((const int[]){2, 0, 1, 3});
+}
+
+static void reduce_once(struct rank *rank) {
+    struct batch *batch = batch_create(rank, 4 * MIB);
+    comm_t comm = rank_connect(rank, rank->count, NULL);
+    batch_draw(batch, comm, CALL_ALL_REDUCE, COMM_INT32, COMM_SUM, 200000, 1);
+    batch_run(batch);
+    rank_leave(rank, comm);
+    batch_destroy(batch);
+}
+
+/* With so many hosts, a port is tried only against those of its neighbours. */
+static void crossed_cables_and_a_dead_port_spoil_no_rail_of_a_larger_cluster(void **state) {
+    for (int host = 0; host < 11; host++)
+        for (int number = 0; number < 2; number++)
+            DEVICE_OF(host, number, 400, .plane = number ^ (host == 3));
+    fabric_write(7, 1, "ports/1/plane", "9");
+    run_on(11, 1, reduce_once, "COMM_TRANSPORT=verbs COMM_ALGO=ring");
+    assert_true(count_carried(2, 0, 3, 1) && count_carried(2, 1, 3, 0));
+    assert_true(count_carried(8, 0, 9, 0) && count_carried(8, 1, 9, 1));
+    assert_int_equal(fabric_count("host7 carried mlx5_1 *"), 0);
+    for (int rank = 0; rank < 11; rank++)
+        expect_words(rank, rank == 6 ? "mlx5_1 does not reach mlx5_1 of rank 7" : "");
+}
+
+static void lose_a_port(struct rank *rank) {
+    struct batch *batch = batch_create(rank, 4 * MIB);
+    comm_t comm = rank_connect(rank, rank->count, NULL);
+    batch_exercise(batch, comm, 20000, 1);
+    rank_barrier();
+    if (rank->index == 0) fabric_write(0, 0, "ports/1/state", FABRIC_DOWN);
+    rank_barrier();
+    batch_exercise(batch, comm, 20000, 2);
+    rank_leave(rank, comm);
+    batch_destroy(batch);
+}
+
+static void a_link_fails_over_to_two_ports_that_reach_each_other(void **state) {
+    for (int rail = 0; rail < 3; rail++) {
+        DEVICE_OF(0, rail, 400, .plane = rail);
+        DEVICE_OF(1, (rail + 1) % 3, 400, .plane = rail);
+    }
+    run_on(2, 1, lose_a_port, "COMM_TRANSPORT=verbs");
+    assert_non_null(strstr(job_stderr(0), "and goes on by mlx5_"));
 }
 
 /* ---- Faults, seen from just above the transport's table ---- */
@@ -364,6 +498,7 @@ int main(void) {
         TEST(ports_that_manage_nvswitches_are_passed_over),
         TEST(the_link_layer_with_more_speed_in_all_is_used),
         TEST(the_gid_index_applies_to_roce_alone),
+        TEST(each_host_finds_its_gid_at_an_index_of_its_own),
         TEST(a_slow_port_takes_the_place_of_a_fast_one_only_with_a_warning),
         TEST(the_plan_has_only_ports_that_verbs_can_use),
         TEST(a_planned_nic_is_replaced_only_with_a_warning),
@@ -375,6 +510,13 @@ int main(void) {
         TEST(sends_cross_between_rails_that_reach_each_other),
         TEST(sends_keep_to_a_rail_where_nothing_passes_between),
         TEST(a_rail_that_leads_nowhere_is_left_out_with_a_warning),
+        TEST(three_hosts_without_a_switch_use_the_cable_between_each_two),
+        TEST(subnets_show_the_cables_without_a_search),
+        TEST(hosts_that_no_cable_joins_fall_back_at_init),
+        TEST(hosts_whose_nics_have_other_names_use_every_rail),
+        TEST(hosts_whose_nics_are_in_another_order_use_every_rail),
+        TEST(crossed_cables_and_a_dead_port_spoil_no_rail_of_a_larger_cluster),
+        TEST(a_link_fails_over_to_two_ports_that_reach_each_other),
         TEST(a_link_fails_at_an_event_or_at_silence_and_can_be_made_anew),
         TEST(later_attempts_take_other_fast_ports_that_are_up),
     };

@@ -32,9 +32,10 @@ static void write_file(char *path, const char *text) {
 void fabric_write(int host, int number, const char *file, const char *text) {
     char path[PATH_MAX], device[64] = "";
     if (number >= 0) snprintf(device, sizeof device, "class/infiniband/mlx5_%d/", number);
-    for (int each = 0; each < FABRIC_HOSTS; each++) {
+    int end = host == FABRIC_ALL_HOSTS ? FABRIC_USUAL_HOSTS : host + 1;
+    for (int each = host == FABRIC_ALL_HOSTS ? 0 : host; each < end; each++) {
         snprintf(path, sizeof path, "%s/host%d/%s%s", root, each, device, file);
-        if (host == each || host == FABRIC_ALL_HOSTS) write_file(path, text);
+        write_file(path, text);
     }
 }
 
@@ -73,14 +74,15 @@ static void add_addresses(int host, const struct fabric_device *device) {
     fabric_write(host, device->number, "ports/1/lid", text);
     for (int index = 0; index < (device->is_roce ? 4 : 1); index++) {
         snprintf(file, sizeof file, "ports/1/gids/%d", index);
-        snprintf(text, sizeof text, "%s:%x", index < 2 ? "fe80::1" : "::ffff:c612", own);
+        snprintf(text, sizeof text, "%s:%x", index < 2 ? "fe80::1" : "::ffff:c612",
+                 index >= 2 && device->subnet ? device->subnet << 8 | (host + 1) : own);
         fabric_write(host, device->number, file, text);
         snprintf(file, sizeof file, "ports/1/gid_attrs/types/%d", index);
         fabric_write(host, device->number, file, index % 2 ? "RoCE v2" : "IB/RoCE v1");
     }
 }
 
-void fabric_add(struct fabric_device device) {
+void fabric_add_to(int host, struct fabric_device device) {
     char rate[32], plane[16];
     snprintf(rate, sizeof rate, "%d Gb/sec (4X)", device.gigabits_s);
     snprintf(plane, sizeof plane, "%d", device.plane);
@@ -90,12 +92,14 @@ void fabric_add(struct fabric_device device) {
         {"ports/1/plane", plane},
         {"ports/1/link_layer", device.is_roce ? "Ethernet" : "InfiniBand"},
         {"ports/1/pkeys/0", "0xffff"}};
-    for (int host = 0; host < FABRIC_HOSTS; host++) {
-        for (int i = 0; i < COUNT_OF(files); i++)
-            fabric_write(host, device.number, files[i][0], files[i][1]);
-        add_addresses(host, &device);
-        link_to_pci(host, &device);
-    }
+    for (int i = 0; i < COUNT_OF(files); i++)
+        fabric_write(host, device.number, files[i][0], files[i][1]);
+    add_addresses(host, &device);
+    link_to_pci(host, &device);
+}
+
+void fabric_add(struct fabric_device device) {
+    for (int host = 0; host < FABRIC_USUAL_HOSTS; host++) fabric_add_to(host, device);
 }
 
 /* The loader takes a library that is loaded already for any other of its name. */

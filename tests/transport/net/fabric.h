@@ -14,7 +14,7 @@
 
 #include <stdbool.h>
 
-enum { FABRIC_HOSTS = 3, FABRIC_ALL_HOSTS = -1 };
+enum { FABRIC_USUAL_HOSTS = 3, FABRIC_ALL_HOSTS = -1 /* the usual ones */ };
 
 #define FABRIC_UP "4: ACTIVE"
 #define FABRIC_DOWN "1: DOWN"
@@ -24,6 +24,7 @@ struct fabric_device {
     int gigabits_s;
     bool is_roce; /* with a link-local address at GID 0 and 1, and IPv4 at 2 and 3; v2 at 1 and 3 */
     int plane;
+    int subnet;      /* of its IPv4 address; zero for one that all ports of its host are in */
     const char *pci; /* NULL for an address of its own */
 };
 
@@ -31,8 +32,9 @@ struct fabric_device {
 int fabric_create(void **state);
 int fabric_destroy(void **state);
 
-/* Gives every host the device. */
+/* These give the device to the first FABRIC_USUAL_HOSTS hosts, or to any one. */
 void fabric_add(struct fabric_device device);
+void fabric_add_to(int host, struct fabric_device device);
 
 /* Writes a file of device mlx5_`number`, or with a number of -1, of the host's sysfs. */
 void fabric_write(int host, int number, const char *file, const char *text);

@@ -57,8 +57,9 @@ static char *path_of(char path[PATH_MAX], uint32_t number) {
 static void log_pair(const struct pair *pair, const char *what, const char *details) {
     char text[PATH_MAX];
     const char *host = strstr(pair->peer.folder, "/host");
-    snprintf(text, sizeof text, " to %.5s %s%s", host ? host + 1 : "", basename(pair->peer.folder),
-             details);
+    host = host ? host + 1 : "";
+    snprintf(text, sizeof text, " to %.*s %s%s", (int)strcspn(host, "/"), host,
+             basename(pair->peer.folder), details);
     fake_log(pair->public.context, what, text);
 }
 
@@ -180,9 +181,11 @@ static bool is_addressed(const struct pair *pair) {
     if (lid) return to->dlid == lid;
     struct ibv_device device = {0};
     memcpy(device.ibdev_path, pair->peer.folder, IBV_SYSFS_PATH_MAX);
+    struct ibv_context peer = {.device = &device};
     union ibv_gid gid;
-    ibv_query_gid(&(struct ibv_context){.device = &device}, 1, to->grh.sgid_index, &gid);
-    return to->is_global && memcmp(gid.raw, to->grh.dgid.raw, sizeof gid.raw) == 0;
+    for (int index = 0; to->is_global && ibv_query_gid(&peer, 1, index, &gid) == 0; index++)
+        if (memcmp(gid.raw, to->grh.dgid.raw, sizeof gid.raw) == 0) return true;
+    return false;
 }
 
 static bool can_arrive(const struct pair *pair) {

@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "transport/net/verbs/instance.h"
+#include "transport/net/verbs/rails.h"
 #include "transport/net/verbs/setup.h"
 #include <stdio.h>
 
@@ -15,7 +16,7 @@ static comm_result_t open_backend(struct backend *backend) {
 /* Ports can be active and lead nowhere, as those for the NVSwitches do where Linux hides that. */
 static comm_result_t test_fabric(struct backend *backend, int *objector) {
     struct verbs_instance *instance = backend->context;
-    return verbs_rails_probe(&instance->rails, &instance->port_list, backend->owner, objector);
+    return verbs_rails_probe(&instance->port_table, &instance->port_list, backend->owner, objector);
 }
 
 static const struct verbs_candidate *find_port(const struct backend *backend, const char *device,
@@ -34,20 +35,22 @@ static bool takes_traffic_class(const struct backend *backend) {
 static const char *pick_device(const struct backend *backend, const struct network_link *link,
                                unsigned attempt) {
     const struct verbs_instance *instance = backend->context;
-    const char *usual = verbs_rails_choose(&instance->rails, backend->owner, link);
     if (link->on_spare)
         attempt = 1;
     else if (backend->nic_range == NICS_PLANNED)
         attempt = 0;
     else if (backend->nic_range == NICS_PLANNED_AND_SPARE)
         attempt %= 2;
+    const char *paired = instance->port_table.hosts
+                             ? verbs_port_table_choose(&instance->port_table, link, attempt)
+                             : NULL;
+    if (paired) return paired;
+    const char *usual = plan_nic(backend->owner->plan, backend->owner->rank, link->channel);
     if (attempt == 0) return usual;
 
     const struct verbs_candidate *ports[VERBS_MAX_PORTS];
     int count = verbs_port_list_with_spares(&instance->port_list, usual, link->channel, ports);
-    /* Where rails are isolated, an end that skipped a port by itself would leave the other's rail.
-     */
-    bool may_skip = backend->nic_range == NICS_ANY && !instance->rails.usable;
+    bool may_skip = backend->nic_range == NICS_ANY;
     for (int skipped = 0; may_skip && skipped < count; skipped++, attempt++)
         if (verbs_port_is_up(&ports[attempt % count]->port)) break;
     return ports[attempt % count]->name;

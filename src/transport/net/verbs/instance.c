@@ -59,7 +59,7 @@ static comm_result_t check_ports(const struct verbs_instance *instance, unsigned
 
 void verbs_instance_close(void *opaque) {
     struct verbs_instance *instance = opaque;
-    verbs_rails_free(&instance->rails);
+    verbs_port_table_free(&instance->port_table);
     verbs_port_list_close(&instance->port_list);
     free(instance);
 }

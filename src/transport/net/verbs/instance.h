@@ -2,12 +2,11 @@
 #ifndef COMM_TRANSPORT_NET_VERBS_INSTANCE_H
 #define COMM_TRANSPORT_NET_VERBS_INSTANCE_H
 
-#include "transport/net/verbs/port_list.h"
-#include "transport/net/verbs/rails.h"
+#include "transport/net/verbs/port_table.h"
 
 struct verbs_instance {
     struct verbs_port_list port_list;
-    struct verbs_rails rails;
+    struct verbs_port_table port_table; /* It is empty if all ports reach each other. */
     int rank;
     atomic_int pair_count;        /* This counts the queue pairs of all its links. */
     atomic_bool warned_of_device; /* A link has said that a planned NIC is unusable. */

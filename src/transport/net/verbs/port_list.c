@@ -130,6 +130,10 @@ static bool is_fast(const struct verbs_port_list *port_list, int index, int allo
            candidate->port.gigabits_s * allowed_factor >= port_list->fastest_gigabits_s;
 }
 
+bool verbs_port_list_is_fast_enough(const struct verbs_port_list *port_list, int index) {
+    return is_fast(port_list, index, 2);
+}
+
 int verbs_port_list_offer(const struct verbs_port_list *port_list, bool for_gpu,
                           struct offered_nic nics[FACTS_MAX_OFFERED_NICS]) {
     int count = 0;
@@ -165,7 +169,8 @@ int verbs_port_list_with_spares(const struct verbs_port_list *port_list, const c
     ports[0] = verbs_port_list_pick(port_list, name, channel);
     int count = 1, first = (int)(ports[0] - port_list->candidates);
     for (int step = 1; step < VERBS_MAX_PORTS; step++)
-        if ((first ^ step) < port_list->count && is_fast(port_list, first ^ step, 2))
+        if ((first ^ step) < port_list->count &&
+            verbs_port_list_is_fast_enough(port_list, first ^ step))
             ports[count++] = &port_list->candidates[first ^ step];
     return count;
 }

@@ -35,6 +35,9 @@ comm_result_t verbs_port_list_open(struct verbs_port_list *port_list,
                                    const struct settings *settings);
 void verbs_port_list_close(struct verbs_port_list *port_list);
 
+/* Whether a port is usable, and at least half as fast as the fastest. */
+bool verbs_port_list_is_fast_enough(const struct verbs_port_list *port_list, int index);
+
 /* Lists ports for the planner, valid while `port_list` is open. A GPU may prefer a near port to one
  * that is up to twice as fast. */
 int verbs_port_list_offer(const struct verbs_port_list *port_list, bool for_gpu,
