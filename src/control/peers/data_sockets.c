@@ -1,4 +1,5 @@
 #include "control/peers/data_sockets.h"
+#include "base/log.h"
 #include "base/system.h"
 #include "control/socket/connector.h"
 #include <stdio.h>
@@ -57,8 +58,9 @@ int data_sockets_count_paths(struct data_sockets *sockets, int peer) {
 
 bool data_sockets_takes_path(struct data_sockets *sockets, int peer, int path, int socket) {
     const struct interface_pair *found = find_path(sockets, peer, path, NULL);
-    union address other = socket_peer_address(socket);
-    return !found || address_same_host(&found->to, &other);
+    union address own = socket_own_address(socket), other = socket_peer_address(socket);
+    return !found || (address_same_host(&found->to, &other) &&
+                      (!found->is_pinned || address_same_host(&found->from->address, &own)));
 }
 
 void data_sockets_name(const struct data_sockets *sockets, int socket, char *name, size_t bytes) {
@@ -148,6 +150,24 @@ void data_sockets_accept(struct data_sockets *sockets, int socket,
         remove_entry(sockets, &entry);
 }
 
+/* A connection by the wrong interface is better than none, but it may be much slower. */
+static void warn_if_ruled_out(const struct data_sockets *sockets, const struct entry *entry) {
+    static atomic_bool has_warned;
+    union address own = socket_own_address(entry->socket);
+    if (!*sockets->context->settings->socket_ifname || !own.any.sa_family ||
+        !address_book_is_remote(sockets->book, entry->peer) ||
+        interfaces_find(&sockets->book->interfaces, &own) || atomic_exchange(&has_warned, true))
+        return;
+    char host[INET6_ADDRSTRLEN];
+    address_format_host(&own, host);
+    log_warn(
+        sockets->context->rank,
+        "a link to rank %d leaves from %s, which COMM_SOCKET_IFNAME rules out, because the "
+        "allowed interfaces got no answer. Check the routes. For ports that share a subnet, set "
+        "the sysctls arp_ignore=1 and arp_announce=2.",
+        entry->peer, host);
+}
+
 static void finish_connecting(struct entry *entry, comm_result_t result) {
     connector_free(entry->connector);
     entry->connector = NULL;
@@ -173,6 +193,7 @@ void data_sockets_step(struct data_sockets *sockets) {
         }
         *place = entry->next_connecting;
         finish_connecting(entry, result);
+        if (result == COMM_SUCCESS) warn_if_ruled_out(sockets, entry);
         notify(sockets, entry->peer);
     }
 }

@@ -21,6 +21,19 @@ static void insert(struct paths *paths, struct interface_pair path) {
     paths->list[at] = path;
 }
 
+/* Gives the interface that the routing table chooses for `to`, or NULL if that one is not allowed.
+ * Connecting a datagram socket sends nothing. */
+static const struct interface *find_routed(const struct interfaces *interfaces,
+                                           const union address *to) {
+    union address source = {0};
+    int probe = socket(to->any.sa_family, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+    if (probe < 0) return NULL;
+    if (connect(probe, &to->any, sizeof *to) == 0)
+        getsockname(probe, &source.any, &(socklen_t){sizeof source});
+    close(probe);
+    return interfaces_find(interfaces, &source);
+}
+
 static void add_on_link(struct paths *paths, const struct interfaces *interfaces,
                         const union address *to) {
     struct interface_pair path = {.to = *to, .is_on_link = true};
@@ -32,19 +45,14 @@ static void add_on_link(struct paths *paths, const struct interfaces *interfaces
         path.is_pinned |= strcmp(first->name, from->name) != 0;
         if (!path.from && is_free(paths, from, to)) path.from = from;
     }
-    if (path.from) insert(paths, path);
+    if (!path.from) return;
+    path.is_pinned |= !find_routed(interfaces, to);
+    insert(paths, path);
 }
 
-/* Connecting a datagram socket sends nothing, and shows what the routing table chooses. */
 static void add_routed(struct paths *paths, const struct interfaces *interfaces,
                        const union address *to) {
-    union address source = {0};
-    int probe = socket(to->any.sa_family, SOCK_DGRAM | SOCK_CLOEXEC, 0);
-    if (probe < 0) return;
-    if (connect(probe, &to->any, sizeof *to) == 0)
-        getsockname(probe, &source.any, &(socklen_t){sizeof source});
-    close(probe);
-    const struct interface *from = interfaces_find(interfaces, &source);
+    const struct interface *from = find_routed(interfaces, to);
     if (from && is_free(paths, from, to))
         insert(paths, (struct interface_pair){.from = from, .to = *to});
 }

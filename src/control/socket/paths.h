@@ -8,7 +8,7 @@ struct interface_pair {
     const struct interface *from; /* This is NULL if the routing table is left to choose. */
     union address to;
     bool is_on_link; /* No router lies between the two. */
-    bool is_pinned;  /* Another interface is on the subnet, and the routing table may prefer it. */
+    bool is_pinned;  /* The routing table may prefer another interface, allowed or not. */
 };
 
 struct paths {

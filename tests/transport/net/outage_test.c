@@ -1,6 +1,7 @@
 /* Hosts and links that vanish without a reset. Each test needs a with-hosts of its own. */
 #include "base/system.h"
 #include "support/batch.h"
+#include "support/fault.h"
 #include "support/rig.h"
 #include "support/shell.h"
 #include <stdio.h>
@@ -149,6 +150,34 @@ static void ranks_listen_only_on_the_interfaces_that_were_named(void **state) {
                           .environment = "COMM_SOCKET_IFNAME=eth0"});
 }
 
+/* Rank 0's other port is in the same subnet, and has the better route. With an argument, all that
+ * is sent to rank 0 arrives there, as happens when both ports answer ARP. */
+static void send_beside_a_rival_port(struct rank *rank) {
+    if (rank->index == 0)
+        SHELL("cd /proc/sys/net/ipv4/conf/all && echo 1 >arp_ignore && echo 2 >arp_announce &&"
+              "ip link add link eth0 name rival address 2:0:0:0:0:1 up type macvlan &&"
+              "ip address add 192.0.2.101/25 dev rival");
+    if (rank->index == 1 && rank->argument)
+        SHELL("ip neighbour replace 192.0.2.1 lladdr 2:0:0:0:0:1 dev eth0");
+    rank_barrier();
+    struct batch *batch = batch_create(rank, 32 * MIB);
+    comm_t comm = rank_connect(rank, 2, NULL);
+    batch_exercise(batch, comm, MIB / 4, 1);
+    rank_leave(rank, comm);
+    if (rank->index == 0 && !rank->argument)
+        SHELL("[ $(awk '/rival:/ { print $10 }' /proc/net/dev) -lt 500000 ]");
+    if (rank->index == 0) SHELL("ip link delete rival");
+    batch_destroy(batch);
+}
+
+static void data_leaves_by_the_named_interface_or_a_warning_says_why_not(void **state) {
+    for (int warnings = 0; warnings < 2; warnings++) {
+        job_run(&(struct job){send_beside_a_rival_port, warnings ? "misled" : NULL, 2,
+                              JOB_PROCESSES, .environment = "COMM_SOCKET_IFNAME=eth0"});
+        assert_int_equal(count_occurrences(job_stderr(0), "leaves from 192.0.2.101"), warnings);
+    }
+}
+
 /* The control plane joins only some pairs of ranks, so it cannot see every dead path. */
 static void lose_a_link(struct rank *rank) {
     struct rig rig = {.threaded = true};
@@ -190,6 +219,7 @@ int main(void) {
         cmocka_unit_test(a_higher_limit_outlasts_a_longer_outage),
         cmocka_unit_test(a_path_that_drops_large_packets_is_blamed),
         cmocka_unit_test(ranks_listen_only_on_the_interfaces_that_were_named),
+        cmocka_unit_test(data_leaves_by_the_named_interface_or_a_warning_says_why_not),
         cmocka_unit_test(a_link_that_vanishes_alone_is_named),
         cmocka_unit_test(a_late_receiver_is_not_taken_for_a_dead_link),
     };
