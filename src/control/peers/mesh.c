@@ -215,8 +215,7 @@ bool mesh_step(struct mesh *mesh, int64_t now_ms) {
     for (struct peer_connection *link = mesh->connections; link; link = link->next)
         receive(mesh, link);
     for (struct peer_connection **place = &mesh->connections, *link; (link = *place);) {
-        reconnect_step(mesh->context, mesh->book, link, mesh->presence[link->peer] == PEER_LEFT,
-                       now_ms);
+        reconnect_step(mesh->context, mesh->book, link, now_ms);
         if (link->connection.state == CONNECTION_ENDED && !link->is_finished) {
             link->is_finished = true;
             handle_end(mesh, link);

@@ -18,15 +18,8 @@ static bool knows_endpoint(const struct address_book *book, const struct peer_co
 }
 
 void reconnect_step(const struct context *context, struct address_book *book,
-                    struct peer_connection *link, bool has_peer_left, int64_t now_ms) {
+                    struct peer_connection *link, int64_t now_ms) {
     struct connection *connection = &link->connection;
-    if (!connection->was_broken || connection->state == CONNECTION_OPEN ||
-        connection->state == CONNECTION_ENDED)
-        return;
-    if (has_peer_left) {
-        connection_end(connection, error_set(COMM_ERROR_REMOTE, "it has left"));
-        return;
-    }
     if (connection->state != CONNECTION_BROKEN || now_ms < reconnect_due_ms(context, book, link))
         return;
     if (!knows_endpoint(book, link)) {
