@@ -13,6 +13,9 @@ enum {
     ATTEMPT_MS = 2500, /* This allows two SYNs. Starting afresh avoids TCP's back-off. */
     MAX_PAUSE_MS = 250,
     REFUSAL_GRACE_MS = 300, /* Other addresses get this long once the last one has refused. */
+    /* A connection that is dropped sooner was turned away. One that is dropped later was waiting
+       for a process that is stopped or busy. */
+    TURNED_AWAY_MS = 100,
     /* Every IP path carries segments of this size, so messages pass even where large packets are
        lost. */
     SMALL_SEGMENT_BYTES = 536,
@@ -123,8 +126,12 @@ static void fail_attempt(struct connector *connector, struct attempt *attempt, i
                          int64_t now_ms) {
     if (error == ECONNREFUSED && connector->suspects_firewall && !has_had_segment(attempt->socket))
         error = EHOSTUNREACH;
+    if (error == ECONNABORTED) error = ECONNRESET; /* This host has reset it. */
     /* The host was there until now, so any outage has only just begun. */
-    if (attempt->connected && now_ms >= attempt->started_ms + ATTEMPT_MS && !connector->is_one_try)
+    int64_t lasted_ms = now_ms - attempt->started_ms;
+    if (attempt->connected &&
+        (error == ECONNRESET ? lasted_ms >= TURNED_AWAY_MS
+                             : lasted_ms >= ATTEMPT_MS && !connector->is_one_try))
         connector->deadline_ms = deadline_after(now_ms, connector->patience_ms);
     close_attempt(connector, attempt);
     attempt->error = error;

@@ -289,8 +289,10 @@ static comm_result_t wait_while(struct network *network,
     return failure_check(owner->failure);
 }
 
+/* A receiving end that a reset has halted stays so until its sender has something to send. */
 static bool is_connecting(struct proxy_connection *connection) {
-    return connection->state != PROXY_RUNNING;
+    return connection->link.sending ? connection->state != PROXY_RUNNING
+                                    : !proxy_connection_is_set_up(connection);
 }
 
 comm_result_t network_await_links(struct network *network) {

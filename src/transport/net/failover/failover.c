@@ -68,6 +68,7 @@ static comm_result_t receive_message(struct failover *failover) {
     int error = socket_receive_whole(failover->socket, &failover->message, sizeof failover->message,
                                      &failover->message_bytes);
     if (!error || error == EAGAIN) return error ? COMM_IN_PROGRESS : COMM_SUCCESS;
+    failover->was_reset = error == ECONNRESET || error == ECONNABORTED;
     return error_set(COMM_ERROR_TIMEOUT, "a new connection broke");
 }
 
@@ -345,6 +346,7 @@ static void handle_refusal(struct failover *failover) {
         ops_of(connection)->abandon(connection->transport_link);
         proxy_connection_progress(connection);
     }
+    failover->has_run = true; /* Only data that is left over is a reason to connect now. */
     if (must_reconnect(failover))
         proxy_connection_fail(
             connection, error_set(COMM_ERROR_REMOTE, "it closed before receiving everything"));
@@ -364,6 +366,9 @@ static void handle_failed_attempt(struct failover *failover, comm_result_t resul
     } else {
         if (failover->takes_any_path && failover->phase == FAILOVER_OPENING_SOCKET)
             failover->reconnections = 0;
+        /* The path worked until this reset, and the link was only waiting for a late receiver. */
+        if (failover->phase == FAILOVER_AWAITING_READY && failover->was_reset)
+            failover->outage_ms = now_ms;
         prepare_next_attempt(failover, now_ms);
     }
 }

@@ -34,6 +34,7 @@ struct failover {
     int socket;            /* This is the new socket, in the three phases that await a message. */
     uint64_t message;      /* Each message of the handshake is one number. */
     size_t message_bytes;  /* This much of it has arrived. */
+    bool was_reset;        /* The last new socket that broke was reset, and did not fall silent. */
     uint32_t sockets_seen; /* A receiver last handled this value of bootstrap_socket_event_count. */
 
     /* The rest is for the sending end. */
