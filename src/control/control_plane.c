@@ -27,9 +27,8 @@ static void accept_socket(void *argument, int socket, const struct greeting *gre
         fd_passing_accept(plane->fd_passing, socket, greeting);
     else if (purpose == PURPOSE_CONSENSUS)
         membership_accept(plane->membership, socket, greeting);
-    else if (purpose == PURPOSE_CALLBACK && !plane->has_started &&
-             plane->callback.state == CONNECTION_UNUSED)
-        connection_adopt(&plane->callback, socket);
+    else if (purpose == PURPOSE_CALLBACK && !plane->has_started)
+        connection_replace(&plane->callback, socket);
     else
         mesh_accept(plane->mesh, socket, greeting);
 }

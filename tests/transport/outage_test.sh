@@ -1,6 +1,6 @@
 #!/bin/bash
-# Runs each test of net/outage_test.c and net/failover_test.c among hosts of its own. They mostly
-# wait, so all at once.
+# Runs each test of net/outage_test.c, net/failover_test.c and net/membership_test.c among hosts of
+# its own. They mostly wait, so all at once.
 # Runs beside other tests.
 # Runs under TSan.
 set -euo pipefail
@@ -26,6 +26,7 @@ start_all() {
 start_all ipv4 outage
 COMM_TRANSPORT_PLUGIN=$BUILD/examples/checksum_transport.so start ipv4 outage 'a_link_that_vanishes*'
 start_all two failover
+start_all two membership
 if [[ -e $BUILD/tests/sim/libcuda.so.1 ]]; then
     TEST_ENGINE=gpu LD_LIBRARY_PATH=$BUILD/tests/sim TEST_RUNS=2 start two failover 'seeded*'
 fi

@@ -68,6 +68,12 @@ static void send_join(struct attempt *attempt, struct join_request *join) {
     connection_send(&attempt->connection, MESSAGE_JOIN, join);
 }
 
+/* The session knows the rank by its endpoint, so it takes the same request again. */
+static void join_again(struct attempt *attempt) {
+    connection_close(&attempt->connection);
+    send_join(attempt, &attempt->client->join);
+}
+
 static void try_to_join(struct attempt *attempt) {
     struct unique_id *unique_id = &attempt->client->unique_id;
     /* A host may get its name, or a new address, only once it has started. */
@@ -134,7 +140,14 @@ static comm_result_t explain_end(struct attempt *attempt) {
     if (connection->end_result == COMM_ERROR_SYSTEM)
         return error_set(COMM_ERROR_SYSTEM, "%s", connection->reason);
     if (attempt->state == JOIN_AWAITS_CALLBACK) return COMM_IN_PROGRESS;
-    if (attempt->state == JOIN_HELD)
+    if (attempt->state == JOIN_HELD && connection->was_reset) {
+        join_again(attempt);
+        return COMM_IN_PROGRESS;
+    }
+    if (attempt->state == JOIN_HELD && connection->end_result == COMM_ERROR_TIMEOUT)
+        return error_set(COMM_ERROR_REMOTE, "the rendezvous was lost during init: %s",
+                         connection->reason);
+    if (attempt->state == JOIN_HELD && connection->end_result == COMM_ERROR_REMOTE)
         return error_set(COMM_ERROR_REMOTE, "%s died or exited during init: %s",
                          is_fixed(attempt) ? "rank 0" : "the process that made the unique id",
                          connection->reason);
@@ -163,7 +176,7 @@ static comm_result_t check_deadline(struct attempt *attempt, int64_t now_ms) {
     if (attempt->port_denied_ms &&
         now_ms >= MIN(attempt->port_denied_ms + PORT_DENIED_MS, attempt->deadline_ms))
         return explain_port(attempt);
-    bool is_connected = attempt->connection.was_open;
+    bool is_connected = attempt->connection.was_open || attempt->state == JOIN_HELD;
     if (now_ms - (is_connected ? RESULT_SLACK_MS : 0) < attempt->deadline_ms)
         return COMM_IN_PROGRESS;
     if (is_connected)
@@ -196,7 +209,7 @@ static void send_withdrawal(struct attempt *attempt, const char *reason) {
     snprintf(join.text, sizeof join.text, "%s", reason);
     struct connection *connection = &attempt->connection;
     struct poller *poller = attempt->client->poller;
-    connection_close(connection);
+    connection_reset(connection);
     send_join(attempt, &join);
     for (int64_t end_ms = system_now_ms() + WITHDRAWAL_MS; system_now_ms() < end_ms;) {
         struct message message;
@@ -211,7 +224,7 @@ static void send_withdrawal(struct attempt *attempt, const char *reason) {
 /* Says why this rank stops waiting. Otherwise the others would be told that it has died. */
 static comm_result_t withdraw(struct attempt *attempt, comm_result_t result) {
     struct notice notice = wire_notice(result, attempt->client->join.rank);
-    if (attempt->connection.was_open || is_fixed(attempt))
+    if (attempt->connection.was_open || (is_fixed(attempt) && attempt->state != JOIN_HELD))
         connection_send(&attempt->connection, MESSAGE_FAILURE, &notice);
     else
         send_withdrawal(attempt, notice.text);

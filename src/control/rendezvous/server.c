@@ -53,14 +53,14 @@ static void append_session(struct server *server, struct session *session) {
 
 /* ---- The thread ---- */
 
-/* A hello does not say which id it is for, so each open one is tried. */
+/* A hello does not say which id it is for, so each is tried. A closed session may still have ranks
+ * that connect again. */
 static bool recognise(void *context, const struct challenge *challenge, const struct hello *hello,
                       struct auth_key *key) {
     const struct server *server = context;
     for (const struct session *session = server->sessions; session; session = session->next) {
         *key = session->key;
-        if (!session->is_closed && hello->mac == auth_mac(*key, AUTH_CONNECTOR, challenge, hello))
-            return true;
+        if (hello->mac == auth_mac(*key, AUTH_CONNECTOR, challenge, hello)) return true;
     }
     return false;
 }
@@ -76,6 +76,16 @@ static void admit(void *context, int socket, const struct greeting *greeting, st
     *client = (struct session_client){.next = server->unassigned, .key = key};
     server->unassigned = client;
     connection_adopt(&client->connection, socket);
+}
+
+static struct session *session_by_request(const struct server *server,
+                                          const struct session_client *client,
+                                          const struct join_request *join) {
+    struct session *session = server->sessions;
+    while (session && !(keys_equal(session->key, client->key) &&
+                        session_has_request(session, join) && !session->is_cancelled))
+        session = session->next;
+    return session;
 }
 
 static struct session *session_by_key(const struct server *server, struct auth_key key) {
@@ -120,8 +130,10 @@ static struct session *read_join(struct server *server, struct session_client *c
     while (connection_receive(&client->connection, &server->poller, message)) {
         if (message->type != MESSAGE_JOIN || client->is_done) continue;
         if (refuse_other_job(server, client, &message->join)) continue;
-        struct session *session = server->is_fixed ? session_by_stamp(server, &message->join)
-                                                   : session_by_key(server, client->key);
+        struct session *session = session_by_request(server, client, &message->join);
+        if (!session)
+            session = server->is_fixed ? session_by_stamp(server, &message->join)
+                                       : session_by_key(server, client->key);
         if (session) return session;
         connection_send(&client->connection, MESSAGE_RETRY, NULL);
         client->is_done = true;

@@ -97,6 +97,27 @@ bool session_has_rank(const struct session *session, int rank) {
     return rank >= 0 && rank < session->nranks && session->rank_states[rank] != RANK_ABSENT;
 }
 
+bool session_has_request(const struct session *session, const struct join_request *join) {
+    return join->version == WIRE_VERSION && session_has_rank(session, join->rank) &&
+           session->endpoints[join->rank].name == join->endpoint.name;
+}
+
+/* The new connection is held in place of any other to that rank. */
+static void admit_again(struct session *session, struct session_client *client,
+                        const struct join_request *join) {
+    for (struct session_client **place = &session->clients; *place; place = &(*place)->next) {
+        if ((*place)->rank != join->rank) continue;
+        connection_reset(&(*place)->connection);
+        session_remove_client(place);
+        session->client_count--;
+        break;
+    }
+    if (join->result == COMM_ERROR_ABORTED) give_up(session, join->rank, join->text);
+    session->rank_states[join->rank] = RANK_JOINED;
+    add_client(session, client, join->rank);
+    connection_send(&client->connection, MESSAGE_HOLD, NULL);
+}
+
 static comm_result_t add_rank(struct session *session, const struct join_request *join) {
     if (join->version != WIRE_VERSION)
         return error_set(COMM_ERROR_USAGE,
@@ -129,6 +150,11 @@ static comm_result_t add_rank(struct session *session, const struct join_request
 
 void session_admit(struct session *session, struct session_client *client,
                    const struct join_request *join) {
+    client->is_local = join->process == system_process_token();
+    if (session_has_request(session, join)) {
+        admit_again(session, client, join);
+        return;
+    }
     int64_t now_ms = system_now_ms();
     if (!session->joined) session->opened_ms = now_ms;
     if (!session_has_result(session)) session->close_ms = NEVER;
@@ -138,11 +164,20 @@ void session_admit(struct session *session, struct session_client *client,
     session_fail(session, add_rank(session, join));
     session->joined++;
     add_client(session, client, join->rank);
-    client->is_local = join->process == system_process_token();
     if (session_has_result(session)) return;
     client->is_done = !client->is_local && session->joined > session->held_limit;
     if (client->is_done) session->rank_states[join->rank] = RANK_AWAITS_CALLBACK;
     connection_send(&client->connection, client->is_done ? MESSAGE_CALLBACK : MESSAGE_HOLD, NULL);
+}
+
+static void connect_to_rank(const struct session *session, struct session_client *client) {
+    const struct endpoint *endpoint = &session->endpoints[client->rank];
+    connection_close(&client->connection);
+    connection_connect(
+        &client->connection, endpoint, session->secret,
+        (struct greeting){.purpose = PURPOSE_CALLBACK},
+        &(struct connector_options){.patience_ms = CALL_BACK_PATIENCE_MS,
+                                    .suspects_firewall = endpoint->machine != endpoint_machine()});
 }
 
 static void read_client(struct session *session, struct session_client *client,
@@ -152,15 +187,24 @@ static void read_client(struct session *session, struct session_client *client,
     while (connection_receive(connection, poller, &message))
         if (message.type == MESSAGE_FAILURE) give_up(session, client->rank, message.notice.text);
     if (connection->state != CONNECTION_ENDED) return;
+    if (connection->was_reset && (!client->is_done || client->awaits_close) &&
+        session_has_rank(session, client->rank)) {
+        connect_to_rank(session, client);
+        client->is_done = false;
+        return;
+    }
     if (connection->end_result == COMM_ERROR_SYSTEM)
         session_fail(session,
                      error_set(COMM_ERROR_REMOTE, "the rendezvous failed: %s", connection->reason));
-    if (!connection->was_open)
+    if (!connection->was_open && session->rank_states[client->rank] == RANK_AWAITS_CALLBACK)
         log_warn(NO_RANK, "the rendezvous cannot reach rank %d (%s)", client->rank,
                  connection->reason);
     if (!client->is_done)
-        session_fail(session, error_set(COMM_ERROR_REMOTE, "rank %d died or exited during init: %s",
-                                        client->rank, connection->reason));
+        session_fail(
+            session,
+            error_set(COMM_ERROR_REMOTE, "rank %d %s during init: %s", client->rank,
+                      connection->end_result == COMM_ERROR_TIMEOUT ? "was lost" : "died or exited",
+                      connection->reason));
     client->is_done = true;
 }
 
@@ -175,6 +219,12 @@ static void send_result(const struct session *session, struct session_client *cl
     for (int level = 0; 1 << level < session->nranks; level++)
         neighbours[level] = session->endpoints[(client->rank + (1 << level)) % session->nranks];
     connection_send(&client->connection, MESSAGE_START, neighbours);
+    client->awaits_close = true;
+}
+
+static bool is_finished(const struct session_client *client) {
+    return client->is_done && (client->awaits_close ? client->connection.state == CONNECTION_ENDED
+                                                    : connection_is_flushed(&client->connection));
 }
 
 static void call_back(struct session *session) {
@@ -185,9 +235,7 @@ static void call_back(struct session *session) {
         struct session_client *client;
         if (SYSTEM_ALLOCATE(client, 1) != COMM_SUCCESS) return;
         add_client(session, client, rank);
-        connection_connect(&client->connection, &session->endpoints[rank], session->secret,
-                           (struct greeting){.purpose = PURPOSE_CALLBACK},
-                           &(struct connector_options){.patience_ms = CALL_BACK_PATIENCE_MS});
+        connect_to_rank(session, client);
         send_result(session, client);
     }
 }
@@ -212,7 +260,7 @@ static int serve_clients(struct session *session, bool local) {
         bool is_turn = client->is_local == local;
         if (is_turn && !client->is_done && session_has_result(session))
             send_result(session, client);
-        if (is_turn && client->is_done && connection_is_flushed(&client->connection)) {
+        if (is_turn && is_finished(client)) {
             session_remove_client(place);
             session->client_count--;
         } else {

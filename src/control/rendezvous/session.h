@@ -2,7 +2,11 @@
  *
  * The result is a failure, the endpoints of the rank's neighbours, or an order to retry. A session
  * holds the connections of as many ranks as it has descriptors for, which shows at once if either
- * side dies. It calls the other ranks back. */
+ * side dies. It calls the other ranks back.
+ *
+ * After a reset the rank sends its request again, and the session calls the rank back. Either
+ * connection can carry the result, and for either side a refusal shows that the other has died. A
+ * rank acknowledges its neighbours' endpoints by closing the connection. */
 #ifndef COMM_CONTROL_RENDEZVOUS_SESSION_H
 #define COMM_CONTROL_RENDEZVOUS_SESSION_H
 
@@ -19,6 +23,7 @@ struct session_client {
     int rank;
     bool is_local; /* The rank is in the server's process. */
     bool is_done;  /* Nothing more is to be sent, so the connection closes once it is flushed. */
+    bool awaits_close; /* It has been sent MESSAGE_START, which a reset may yet lose. */
 };
 
 struct session {
@@ -62,6 +67,9 @@ void session_free(struct session *session);
 /* Takes over a client that has sent `join`. */
 void session_admit(struct session *session, struct session_client *client,
                    const struct join_request *join);
+
+/* Whether `join` repeats a request that the session has taken already. */
+bool session_has_request(const struct session *session, const struct join_request *join);
 
 bool session_has_rank(const struct session *session, int rank);
 bool session_has_result(const struct session *session);

@@ -39,6 +39,11 @@ void connection_close(struct connection *connection) {
     *connection = (struct connection){0};
 }
 
+void connection_reset(struct connection *connection) {
+    if (connection->state == CONNECTION_OPEN) socket_reset(&connection->socket);
+    connection_close(connection);
+}
+
 /* ---- Sending ---- */
 
 static bool awaits_offset(const struct connection *connection) {
@@ -149,6 +154,7 @@ static comm_result_t step_socket(struct connection *connection) {
         set_broken(connection, !is_reset);
         return COMM_SUCCESS;
     }
+    connection->was_reset = is_reset;
     if (is_reset || error == EPIPE) return error_set(COMM_ERROR_REMOTE, "its connection closed");
     return error_set(COMM_ERROR_TIMEOUT, "its host has not answered for %d s", SILENCE_S);
 }
@@ -238,4 +244,9 @@ void connection_adopt(struct connection *connection, int socket) {
         connection->send_error = ECONNRESET;
     }
     flush(connection);
+}
+
+void connection_replace(struct connection *connection, int socket) {
+    connection_reset(connection);
+    connection_adopt(connection, socket);
 }

@@ -30,6 +30,7 @@ struct connection {
      * error is kept here. */
     int send_error;
     comm_result_t end_result; /* This says why it ended, in the same way as connector_step. */
+    bool was_reset; /* It ended by a reset, which does not show that the other end has gone. */
     char reason[ERROR_MESSAGE_BYTES / 2];
 
     /* The rest is for resuming. */
@@ -48,6 +49,9 @@ void connection_connect(struct connection *connection, const struct endpoint *en
 
 /* Takes over `socket`, in place of any that the connection has. */
 void connection_adopt(struct connection *connection, int socket);
+
+/* Starts anew on `socket`, and resets the one before. The connection must not be resumable. */
+void connection_replace(struct connection *connection, int socket);
 
 /* `body` is the struct that goes with `type`. */
 void connection_send(struct connection *connection, enum message_type type, const void *body);
@@ -75,5 +79,8 @@ void connection_end(struct connection *connection, comm_result_t end_result);
 
 /* Frees what the connection holds, and leaves it zeroed. */
 void connection_close(struct connection *connection);
+
+/* Does the same, but the other end sees a reset, and so does not take this process for dead. */
+void connection_reset(struct connection *connection);
 
 #endif
