@@ -184,10 +184,10 @@ static void write_new_records(struct tracer *tracer, bool is_last) {
     if (!tracer->is_broken && buffer_size(&tracer->output)) {
         int file = open_file(tracer->path);
         for (int64_t end_ms = system_now_ms() + LAST_LOCK_MS;
-             is_last && system_now_ms() < end_ms && is_locked_by_another(file);)
+             file >= 0 && is_last && system_now_ms() < end_ms && is_locked_by_another(file);)
             system_sleep_us(1000);
-        tracer->is_broken = (is_last || !is_locked_by_another(file)) &&
-                            (file < 0 || !append(file, &tracer->output));
+        tracer->is_broken = file < 0 || ((is_last || !is_locked_by_another(file)) &&
+                                         !append(file, &tracer->output));
         if (tracer->is_broken)
             log_warn(tracer->failure->rank, "the trace ends here, as %s cannot be written: %m",
                      tracer->path);
