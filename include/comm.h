@@ -185,7 +185,7 @@ COMM_API comm_result_t comm_shrink(comm_t comm, const int *excluded, int count, 
 
 /* Gives how many calls of all-reduce, all-gather, reduce-scatter, reduce and broadcast, counted
  * from the first, are sure to have finished well on this rank. After a shrink, it is how many have
- * on all ranks that stayed, the same on each. */
+ * on all ranks that stayed, the same on each, until further calls finish. */
 COMM_API comm_result_t comm_finished_count(comm_t comm, size_t *count);
 
 /* Called by any one rank: makes the id for one grow, to be sent to the newcomers. */

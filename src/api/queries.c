@@ -1,5 +1,5 @@
 /* The API's calls that ask about the library or a communicator. */
-#include "communicator/communicator.h"
+#include "communicator/finished.h"
 
 comm_result_t comm_get_version(int *version) {
     if (!version) return error_report(NO_RANK, error_null("version"));
@@ -80,13 +80,10 @@ comm_result_t comm_lost_ranks(comm_t comm, int *ranks, int capacity, int *count)
 }
 
 comm_result_t comm_finished_count(comm_t comm, size_t *count) {
-    enum { PATIENCE_MS = 2 }; /* for the GPU to say that it is idle */
     comm_result_t result =
         count ? communicator_hold_initialised(comm, &comm) : error_null("place for the count");
     if (result != COMM_SUCCESS) return error_report(NO_RANK, result);
     bool is_up = !comm->initialising && comm->init_succeeded;
-    *count = comm->finished_on_all ? comm->finished_on_all - 1
-             : is_up               ? communicator_count_finished(comm, PATIENCE_MS)
-                                   : 0;
+    *count = is_up ? finished_count(comm) : 0;
     return communicator_return(comm, COMM_SUCCESS);
 }

@@ -9,7 +9,7 @@
 
 /* Starts zeroed, but for the first two fields. */
 struct failure {
-    int rank;
+    atomic_int rank;
     const struct rank_table *rank_table; /* NULL, or who the ranks in its message are */
     atomic_bool claimed;
     _Atomic comm_result_t result; /* published after `message` */

@@ -30,8 +30,9 @@ static void add_entry(const struct rank_table *rank_table, long rank, char *text
     if (!identity) return;
     char entry[LABEL_BYTES + 2 * IDENTITY_TEXT_BYTES] = "";
     text_append(entry, sizeof entry, LEGEND "%ld of %s is ", rank, rank_table->label);
+    if (strstr(text, entry)) return; /* A shrunk communicator has its parent's name. */
     identity_describe(identity, entry, sizeof entry);
-    if (!strstr(text, entry)) text_append(text, bytes, "%s]", entry);
+    text_append(text, bytes, "%s]", entry);
 }
 
 /* A text that has another communicator's legend speaks of that one's ranks. */

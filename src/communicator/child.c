@@ -14,9 +14,8 @@ struct membership_change child_proposal(const struct child_request *child_reques
     return (struct membership_change){
         .stays = child_request->stays,
         .finds_lost = child_request->finds_lost,
-        .needs_health = child_request->kind == CHILD_GROW,
         .aborted = {&parent->aborted, &(child ? child : parent)->aborted},
-        .init_failure = {.rank = parent->rank, .rank_table = &parent->rank_table}};
+        .init_failure = child ? &child->failure : NULL};
 }
 
 comm_result_t child_confirm(comm_t parent, comm_t child, comm_result_t result) {

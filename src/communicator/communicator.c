@@ -2,7 +2,6 @@
 #include "base/log.h"
 #include "base/system.h"
 #include "device/resident.h"
-#include <sys/param.h>
 
 enum {
     POLL_US = 50,
@@ -187,17 +186,4 @@ bool communicator_settles(comm_t comm, int64_t end_ms) {
     for (; !gpu_is_idle(comm); system_sleep_us(POLL_US))
         if (system_now_ms() >= end_ms) return false;
     return true;
-}
-
-/* A launch that has begun may yet fail, with all the collectives that it holds. */
-uint64_t communicator_count_finished(comm_t comm, int64_t patience_ms) {
-    const struct journal *journal = comm->journal;
-    uint64_t started = journal_latest(journal).sequence;
-    bool is_idle = !comm->gpu.context ? !journal_load(&journal->is_running)
-                                      : communicator_settles(comm, system_now_ms() + patience_ms);
-    if (is_idle && comm->gpu.context) started = journal_latest(journal).sequence;
-    uint64_t first_failed = journal_load(&journal->first_failed);
-    if (first_failed) return first_failed - 1;
-    uint64_t doubtful = is_idle ? 0 : journal_load(&journal->largest_launch);
-    return started - MIN(started, doubtful);
 }

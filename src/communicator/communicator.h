@@ -50,9 +50,6 @@ comm_result_t communicator_await_gpu(comm_t comm);
 /* Whether this rank's kernels end by `end_ms`, whether they succeed or fail. */
 bool communicator_settles(comm_t comm, int64_t end_ms);
 
-/* As comm_finished_count, for this rank. It is exact if the kernels end within `patience_ms`. */
-uint64_t communicator_count_finished(comm_t comm, int64_t patience_ms);
-
 /* Frees the closed communicators whose memory was still in use by kernels or graphs. */
 void communicator_sweep(void);
 

@@ -21,7 +21,7 @@ comm_result_t grow_create_id(comm_t comm, comm_unique_id_t *id) {
     return COMM_SUCCESS;
 }
 
-/* All ranks combine_votes the same entries, and so come to the same result. */
+/* All ranks see the same entries, and so come to the same result. */
 static comm_result_t choose_grow_id(const struct grow_entry *all, int count, comm_unique_id_t *id) {
     int passer = NO_RANK, maker = NO_RANK;
     for (int rank = 0; rank < count; rank++) {
@@ -75,10 +75,10 @@ static comm_result_t grow(const struct child_request *child_request, comm_t chil
     comm_t parent = child_request->parent;
     COMM_TRY(settle_grow(parent, child, &init->id));
     struct membership_change membership_change = child_proposal(child_request, child);
+    membership_change.grow_id = &init->id;
     comm_result_t result = bootstrap_agree_membership(parent->peers, &membership_change);
     if (result == COMM_SUCCESS)
-        result = child_confirm(parent, child,
-                               init_communicator(child, init, &membership_change.init_failure));
+        result = child_confirm(parent, child, init_communicator(child, init, NULL));
     if (result == COMM_SUCCESS) return result;
     bootstrap_cancel_id(&init->id, error_message());
     if (child->peers) bootstrap_leave_out(child->peers);

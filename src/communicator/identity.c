@@ -12,6 +12,7 @@ enum { MOST_IDENTITIES = 1024 };
 struct identity_message {
     struct rank_identity identity;
     uint64_t comm_hash, clock_ns; /* only rank 0's values of these are used */
+    int32_t unused_job_rank;      /* as in `known` */
 };
 
 /* The identities that this process has given out. It has one for each GPU, or several where ranks
@@ -20,6 +21,7 @@ static struct {
     pthread_mutex_t lock;
     uint64_t process; /* which a fork changes */
     int count;
+    int unused_job_rank; /* above all that the process has met; zero if it has met none */
     struct {
         int device, turn, job_rank;
     } at[MOST_IDENTITIES];
@@ -29,8 +31,6 @@ static struct {
  */
 static void assign_index(struct rank_identity *identity, int turn) {
     pthread_mutex_lock(&known.lock);
-    if (known.process != identity->process) known.count = 0;
-    known.process = identity->process;
     int index_in_process = 0;
     while (index_in_process < known.count &&
            (known.at[index_in_process].device != identity->device ||
@@ -45,6 +45,39 @@ static void assign_index(struct rank_identity *identity, int turn) {
     pthread_mutex_unlock(&known.lock);
 }
 
+static void recall_identity(const struct comm *comm, struct identity_message *message) {
+    pthread_mutex_lock(&known.lock);
+    if (known.process != message->identity.process) known.count = known.unused_job_rank = 0;
+    known.process = message->identity.process;
+    message->unused_job_rank = known.unused_job_rank;
+    if (comm->identity.process)
+        message->identity.job_rank = comm->identity.job_rank;
+    else if (known.count == 1 && known.at->device == message->identity.device)
+        message->identity.job_rank = known.at->job_rank;
+    pthread_mutex_unlock(&known.lock);
+}
+
+static void note_job_ranks(const struct comm *comm, const struct identity_message *messages) {
+    pthread_mutex_lock(&known.lock);
+    for (const struct identity_message *met = messages; met < messages + comm->nranks; met++)
+        known.unused_job_rank = MAX(MAX(known.unused_job_rank, met->unused_job_rank),
+                                    MIN(met->identity.job_rank, INT32_MAX - MAX_RANKS) + 1);
+    pthread_mutex_unlock(&known.lock);
+}
+
+/* A rank that joins older ones must not take the number of a survivor, or of a rank that is lost.
+ */
+static int number_newcomer(const struct comm *comm, const struct identity_message *messages) {
+    int unused = 0, launched = 0, earlier_newcomers = 0;
+    for (int rank = 0; rank < comm->nranks; rank++) {
+        unused = MAX(unused, messages[rank].unused_job_rank);
+        launched = MAX(launched, MIN(messages[rank].identity.job_rank, INT32_MAX - MAX_RANKS) + 1);
+        earlier_newcomers += rank < comm->rank && !messages[rank].unused_job_rank;
+    }
+    bool joins_older = unused && !messages[comm->rank].unused_job_rank;
+    return joins_older ? MAX(comm->rank, MAX(unused, launched) + earlier_newcomers) : comm->rank;
+}
+
 /* A launcher's number is of no use where it has started one process for several ranks. */
 static void find_own_identity(struct comm *comm, const struct identity_message *messages) {
     struct rank_identity *own = &comm->identity;
@@ -55,7 +88,7 @@ static void find_own_identity(struct comm *comm, const struct identity_message *
         turn += rank < comm->rank && other->process == own->process && other->device == own->device;
         namesakes += other->job_rank == own->job_rank;
     }
-    if (own->job_rank == NO_RANK || namesakes > 1) own->job_rank = comm->rank;
+    if (own->job_rank == NO_RANK || namesakes > 1) own->job_rank = number_newcomer(comm, messages);
     assign_index(own, turn);
 }
 
@@ -69,6 +102,7 @@ static comm_result_t describe_self(const struct comm *comm, struct identity_mess
         text_append_printable(message->identity.host, sizeof message->identity.host,
                               comm->settings.host_id);
     }
+    recall_identity(comm, message);
     uint64_t uuid[2] = {0};
     if (comm->gpu.context) CUDA_TRY(device_uuid, uuid, comm->gpu.device);
     message->identity.gpu = comm->gpu.context ? (uuid[0] * 31 + uuid[1]) | 1ULL << 63 : 0;
@@ -129,6 +163,7 @@ comm_result_t identity_exchange(struct comm *comm) {
     COMM_TRY(SYSTEM_ALLOCATE(messages, comm->nranks));
     comm_result_t result = exchange_messages(comm, messages);
     if (result == COMM_SUCCESS) result = fill_rank_table(comm, messages);
+    if (result == COMM_SUCCESS) note_job_ranks(comm, messages);
     if (result == COMM_SUCCESS) count_gpu_sharers(comm, messages);
     free(messages);
     return result;

@@ -1,19 +1,5 @@
 #include "communicator/shrink.h"
-#include "base/system.h"
-#include <sys/param.h>
-
-/* Kernels that a revoke has released end at once, unless other work is ahead of them. */
-enum { RELEASED_KERNELS_MS = 200 };
-
-static comm_result_t find_least_finished(comm_t parent, comm_t child, uint64_t *least) {
-    uint64_t *counts;
-    COMM_TRY(SYSTEM_ALLOCATE(counts, child->nranks));
-    *least = counts[child->rank] = communicator_count_finished(parent, RELEASED_KERNELS_MS);
-    comm_result_t result = bootstrap_all_gather(child->peers, counts, sizeof *counts);
-    for (int rank = 0; rank < child->nranks; rank++) *least = MIN(*least, counts[rank]);
-    free(counts);
-    return result;
-}
+#include "communicator/finished.h"
 
 static comm_result_t shrink(const struct child_request *child_request, comm_t child,
                             struct init_arguments *init) {
@@ -25,11 +11,11 @@ static comm_result_t shrink(const struct child_request *child_request, comm_t ch
         if (old == parent->rank) child->rank = child->failure.rank = child->nranks;
         child->nranks += membership_change.stays[old] != 0;
     }
-    uint64_t finished = 0;
-    comm_result_t result = init_communicator(child, init, &membership_change.init_failure);
-    if (result == COMM_SUCCESS) result = find_least_finished(parent, child, &finished);
+    struct finished_counts counts = {0};
+    comm_result_t result = init_communicator(child, init, NULL);
+    if (result == COMM_SUCCESS) result = finished_compare(parent, child, &counts);
     COMM_TRY(child_confirm(parent, child, result));
-    parent->finished_on_all = finished + 1;
+    finished_keep(parent, &counts);
     return COMM_SUCCESS;
 }
 

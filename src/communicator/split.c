@@ -54,15 +54,15 @@ static comm_result_t settle_split(const struct child_request *split, comm_t chil
 static comm_result_t split_revoked(const struct child_request *split, comm_t child,
                                    struct init_arguments *init) {
     comm_t parent = split->parent;
+    struct failure failure = {.rank = parent->rank, .rank_table = &parent->rank_table};
     struct membership_change membership_change = child_proposal(split, child);
+    membership_change.init_failure = &failure;
     COMM_TRY(bootstrap_agree_membership(parent->peers, &membership_change));
     struct journal journal = {0};
-    struct failure failure = {.rank = parent->rank, .rank_table = &parent->rank_table};
     struct bootstrap *peers;
-    comm_result_t result =
-        bootstrap_join(&peers, &membership_change.id, parent->rank, parent->nranks, COMM_SUCCESS,
-                       &(struct bootstrap_owner){&parent->settings, &failure, &journal,
-                                                 &membership_change.init_failure, NULL});
+    comm_result_t result = bootstrap_join(
+        &peers, &membership_change.id, parent->rank, parent->nranks, COMM_SUCCESS,
+        &(struct bootstrap_owner){&parent->settings, &failure, &journal, NULL, NULL});
     result = bootstrap_confirm_membership(parent->peers, result == COMM_SUCCESS);
     if (result == COMM_SUCCESS) result = settle_split(split, child, &init->id, peers, &failure);
     if (result == COMM_SUCCESS && child) result = init_communicator(child, init, &failure);

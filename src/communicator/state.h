@@ -50,8 +50,10 @@ struct comm {
     /* Splits, shrinks and grows may run on threads of their own, but must use the control plane in
      * the order of the calls. These count the calls, and those that have finished with it. */
     atomic_int children_requested, children_settled;
-    /* Zero before a shrink. After one, 1 + the collectives that have finished on all survivors. */
-    _Atomic uint64_t finished_on_all;
+    /* These count collectives at the latest shrink. All are zero before one. */
+    struct {
+        _Atomic uint64_t finished_on_all, finished, started;
+    } at_shrink;
     comm_unique_id_t grow_id; /* an id that this rank has made and no grow has used; or zeros */
 };
 

@@ -42,8 +42,8 @@ void control_plane_dispatch(struct bootstrap *plane, struct peer_connection *lin
     case MESSAGE_CAUSE: first_cause_receive(&plane->first_cause, &message->cause); break;
     case MESSAGE_LEFT_OUT: membership_note_left_out(plane->membership); break;
     case MESSAGE_FAILURE:
-        failures_raise(plane->failures,
-                       error_set(message->notice.result, "%s", message->notice.text));
+        failures_spread(plane->failures,
+                        error_set(message->notice.result, "%s", message->notice.text));
         break;
     case MESSAGE_QUERY:
     case MESSAGE_ANSWER:

@@ -116,10 +116,6 @@ static void agree_on_what_has_finished(struct batch *batch, size_t size, int cal
         CHECK(outcome_run(batch, calls > 1).poisoned == calls);
     }
     while (rank_state_of(comm) == COMM_SUCCESS) system_sleep_us(1000);
-    /* The count stays low until a copy on the GPU has shown it idle, which a busy machine delays.
-     */
-    for (int tries = 0; tries < 1000 && finished_count(comm) < 6U - rank->index; tries++)
-        system_sleep_us(1000);
     CHECK(finished_count(comm) == 6U - rank->index);
     CHECK_OK(comm_shrink(comm, NULL, COMM_SHRINK_LOST, &child, NULL));
     CHECK(finished_count(comm) == 5 && finished_count(child) == 0);
@@ -149,6 +145,22 @@ static void a_list_leaves_a_healthy_parent_in_order(struct rank *rank) {
         work_and_leave(batch, child, rank->index - 1, 3);
     }
     work_and_leave(batch, comm, rank->index, 4);
+    batch_destroy(batch);
+}
+
+static void a_parent_that_stays_in_use_counts_on(struct rank *rank) {
+    struct batch *batch = batch_create(rank, BATCH_BYTES);
+    comm_t comm = rank_connect(rank, 3, NULL), child = NULL;
+    for (size_t done = 0; done < 6; done++) {
+        if (done == 2 && rank->index < 2) CHECK_OK(comm_shrink(comm, (int[]){2}, 1, &child, NULL));
+        CHECK(finished_count(comm) == done);
+        CHECK_OK(outcome_of(batch, comm, CALL_ALL_REDUCE, SMALL, 0));
+    }
+    rank_barrier();
+    CHECK_OK(comm_revoke(comm));
+    CHECK(finished_count(comm) == 6);
+    CHECK_OK(comm_destroy(child));
+    CHECK_OK(comm_destroy(comm));
     batch_destroy(batch);
 }
 
@@ -343,6 +355,7 @@ int main(void) {
         JOB_TEST(survivors_learn_what_has_finished_on_all, .nranks = 3,
                  .environment = "COMM_ALGO=direct"),
         JOB_TEST(a_list_leaves_a_healthy_parent_in_order, .nranks = 4),
+        JOB_TEST(a_parent_that_stays_in_use_counts_on, .nranks = 3),
         JOB_TEST(a_list_that_forgets_a_dead_rank_names_it, .nranks = 4, .mode = JOB_PROCESSES,
                  .doomed = 3),
         cmocka_unit_test(lists_that_differ_are_named),

@@ -1,6 +1,7 @@
 #include "control/consensus/membership.h"
 #include "base/system.h"
 #include "control/consensus/paxos.h"
+#include "control/consensus/proposal.h"
 #include "control/consensus/rpc.h"
 #include "control/rendezvous/server.h"
 
@@ -28,6 +29,7 @@ void membership_free(struct membership *membership) {
     for (struct paxos_series *series; (series = membership->consensus.all_series); free(series)) {
         membership->consensus.all_series = series->next;
         free(series->decided);
+        free(series->given_up);
     }
     free(membership);
 }
@@ -55,18 +57,21 @@ void membership_note_left_out(struct membership *membership) {
 static comm_result_t find_series(struct consensus *consensus,
                                  const struct membership_change *change,
                                  struct paxos_series **found) {
+    struct auth_key secret = consensus->context->secret;
     uint64_t name = change->finds_lost ? 0
-                    : change->needs_health
-                        ? 1
-                        : auth_hash(consensus->context->secret, change->stays, consensus->nranks);
+                    : change->grow_id  ? auth_hash(secret, change->grow_id, sizeof *change->grow_id)
+                                       : auth_hash(secret, change->stays, consensus->nranks);
     for (*found = consensus->all_series; *found; *found = (*found)->next)
         if ((*found)->name == name) return COMM_SUCCESS;
-    struct proposal *decided = calloc(1, proposal_bytes(consensus));
-    if (!decided || SYSTEM_ALLOCATE(*found, 1) != COMM_SUCCESS) {
+    struct proposal *decided = calloc(1, proposal_bytes(consensus)),
+                    *given_up = calloc(1, proposal_bytes(consensus));
+    if (!decided || !given_up || SYSTEM_ALLOCATE(*found, 1) != COMM_SUCCESS) {
         free(decided);
+        free(given_up);
         return error_set(COMM_ERROR_SYSTEM, "out of memory for a shrink");
     }
-    **found = (struct paxos_series){consensus->all_series, name, .decided = decided};
+    **found = (struct paxos_series){consensus->all_series, name, .decided = decided,
+                                    .given_up = given_up};
     consensus->all_series = *found;
     return COMM_SUCCESS;
 }
@@ -81,9 +86,11 @@ static comm_result_t begin(struct consensus *consensus, struct membership_change
     if (consensus->paxos) return error_set(COMM_ERROR_USAGE, "another shrink is under way");
     struct paxos_series *series;
     COMM_TRY(find_series(consensus, change, &series));
-    if (series->has_given_up)
-        return error_set(COMM_ERROR_USAGE, "this shrink has been given up before: %s",
-                         series->decided->text);
+    if (series->given_up->scope == ENDS_SERIES)
+        return error_set(
+            COMM_ERROR_USAGE,
+            "this shrink cannot be tried again, since other ranks may have gone on: %s",
+            series->given_up->text);
     struct paxos *paxos;
     COMM_TRY(SYSTEM_ALLOCATE(paxos, 1));
     *paxos = (struct paxos){change, series, .proposal = calloc(1, proposal_bytes(consensus))};
@@ -116,7 +123,9 @@ void membership_leave_out_all(struct membership *membership) {
 static comm_result_t finish(struct membership *membership) {
     struct consensus *consensus = &membership->consensus;
     struct paxos *paxos = consensus->paxos;
-    const struct proposal *decided = paxos->series->decided;
+    const struct proposal *decided = paxos->proposal;
+    comm_result_t result =
+        decided->result ? error_set(decided->result, "%s", decided->text) : COMM_SUCCESS;
     if (decided->result == COMM_SUCCESS && context_has_failed(consensus->context))
         tell_those_left_out(membership, decided->stays);
     if (decided->result == COMM_SUCCESS && paxos->change->finds_lost)
@@ -124,7 +133,7 @@ static comm_result_t finish(struct membership *membership) {
     rendezvous_server_abandon(&paxos->own_id, NULL); /* Another leader's id may have been chosen. */
     free_paxos(paxos);
     consensus->paxos = NULL;
-    return decided->result ? error_set(decided->result, "%s", decided->text) : COMM_SUCCESS;
+    return result;
 }
 
 comm_result_t membership_agree(struct membership *membership, struct membership_change *change) {
@@ -140,12 +149,25 @@ comm_result_t membership_agree(struct membership *membership, struct membership_
     return result;
 }
 
+/* These three results come from other ranks, or are spread to them, and name their own cause. */
+static void note_failed_init(struct consensus *consensus) {
+    comm_result_t result = failure_check(consensus->paxos->change->init_failure);
+    if (result != COMM_ERROR_REMOTE && result != COMM_ERROR_TIMEOUT && result != COMM_ERROR_USAGE) {
+        if (result == COMM_ERROR_ABORTED)
+            error_format("rank %d aborted the %s", consensus->rank, call_name(consensus));
+        else
+            error_format("rank %d failed: %s", consensus->rank, error_message());
+        proposal_explain(consensus);
+    }
+    paxos_note_cause(consensus, error_message());
+}
+
 comm_result_t membership_confirm(struct membership *membership, bool has_joined) {
     struct context *context = membership->consensus.context;
     pthread_mutex_lock(&context->lock);
     struct paxos *paxos = membership->consensus.paxos;
     paxos->voted_ms = system_now_ms();
-    if (!has_joined && paxos->failed_rank == NO_RANK) paxos->failed_rank = context->rank;
+    if (!has_joined) note_failed_init(&membership->consensus);
     context_wake(context);
     while (paxos->stage != STAGE_OVER) pthread_cond_wait(&context->changed, &context->lock);
     comm_result_t result = finish(membership);

@@ -1,6 +1,7 @@
 #include "control/consensus/paxos.h"
 #include "base/system.h"
 #include "control/consensus/proposal.h"
+#include <stdio.h>
 #include <string.h>
 #include <sys/param.h>
 
@@ -8,7 +9,8 @@ enum {
     FIRST_REPLY_MS = 200,   /* After this long without a reply, the next rank is pinged too. */
     LEARN_MS = 1000,        /* After this long, ranks learn the decision by their pings. */
     OTHER_SERIES_MS = 2000, /* A rank may be this far behind with its last shrink. */
-    LEADER_SLACK_MS = 3000, /* The leader times out first, as it knows who is missing. */
+    SLOW_REPLY_MS = 1000,   /* A rank that takes this long to reply counts as missing. */
+    LEADER_SLACK_MS = 3000, /* The ranks that know best who is missing time out first. */
     /* A silent rank is left out only once its own connections must have shown it the outage. */
     SILENCE_SLACK_MS = 5000,
 };
@@ -28,11 +30,13 @@ void paxos_begin_instance(struct consensus *consensus, const uint8_t *members) {
     for (int rank = 0; rank < consensus->nranks; rank++) {
         enum voter_state state =
             losses_of_rank(consensus->losses, rank) == LOSS_ENDED ? VOTER_ENDED : VOTER_LIVE;
-        paxos->voters[rank] = (struct voter){.state = members[rank] ? state : VOTER_EXCLUDED};
+        paxos->voters[rank] = (struct voter){.state = members[rank] ? state : VOTER_EXCLUDED,
+                                             .awaited_rank = NO_RANK};
     }
     paxos->began_ms = system_now_ms();
     paxos->voted_ms = paxos->stage == STAGE_CHOOSING ? paxos->began_ms : 0;
-    paxos->failed_rank = paxos->awaited_rank = NO_RANK;
+    paxos->awaited_rank = NO_RANK;
+    *paxos->cause = '\0';
     paxos->promised = paxos->accepted = paxos->ballot = 0;
     ask_all(consensus, REQUEST_PING);
 }
@@ -44,14 +48,22 @@ static void conclude(struct consensus *consensus) {
     const struct proposal *proposal = paxos->proposal;
     if (proposal->result == COMM_SUCCESS && !proposal->stays[consensus->rank])
         proposal_stay_out(consensus);
-    memcpy(series->decided, proposal, proposal_bytes(consensus));
-    series->has_given_up = proposal->is_final;
-    series->instance++;
+    bool is_over = proposal->result != COMM_SUCCESS || paxos->stage == STAGE_CONFIRMING;
+    uint64_t next = is_over ? attempt_start(series->instance) + 2 : series->instance + 1;
+    if (proposal->scope == ENDS_INSTANCE) {
+        memcpy(series->decided, proposal, proposal_bytes(consensus));
+        series->decided_end = series->instance + 1;
+        series->given_up_from = attempt_start(next);
+    } else {
+        memcpy(series->given_up, proposal, proposal_bytes(consensus));
+        series->failed_end = next;
+    }
+    series->instance = next;
     pthread_cond_broadcast(&consensus->context->changed);
     if (proposal->result != COMM_SUCCESS && !paxos->voted_ms)
-        failure_raise(&paxos->change->init_failure,
+        failure_raise(paxos->change->init_failure,
                       error_set(proposal->result, "%s", proposal->text));
-    if (proposal->result != COMM_SUCCESS || paxos->stage == STAGE_CONFIRMING) {
+    if (is_over) {
         paxos->stage = STAGE_OVER;
         return;
     }
@@ -72,15 +84,29 @@ static void take_proposal(struct consensus *consensus, const struct proposal *pr
     consensus->paxos->accepted = ballot;
 }
 
+/* Concludes with what another rank has decided or given up. */
+static void learn(struct consensus *consensus, const struct proposal *proposal) {
+    take_proposal(consensus, proposal, 0);
+    int32_t *result = &consensus->paxos->proposal->result;
+    if (*result == COMM_ERROR_ABORTED || *result == COMM_ERROR_SYSTEM) *result = COMM_ERROR_REMOTE;
+    conclude(consensus);
+}
+
 /* An init that waits at the rendezvous for a lost rank learns of the loss only from here. */
-static void note_failed_rank(struct consensus *consensus, int rank) {
+void paxos_note_cause(struct consensus *consensus, const char *cause) {
     struct paxos *paxos = consensus->paxos;
-    if (paxos->stage != STAGE_CONFIRMING || paxos->failed_rank != NO_RANK || rank == NO_RANK)
-        return;
-    paxos->failed_rank = rank;
+    if (paxos->stage != STAGE_CONFIRMING || *paxos->cause || !*cause) return;
+    snprintf(paxos->cause, sizeof paxos->cause, "%s", cause);
     if (!paxos->voted_ms)
-        failure_raise(&paxos->change->init_failure,
-                      error_set(COMM_ERROR_REMOTE, "rank %d was lost, or failed in init", rank));
+        failure_raise(paxos->change->init_failure,
+                      error_set(COMM_ERROR_REMOTE, "%s", paxos->cause));
+}
+
+static void note_lost_rank(struct consensus *consensus, int rank) {
+    if (consensus->paxos->stage != STAGE_CONFIRMING || *consensus->paxos->cause) return;
+    error_format("rank %d was lost while a new communicator was being made", rank);
+    proposal_explain(consensus);
+    paxos_note_cause(consensus, error_message());
 }
 
 static bool is_current(const struct consensus *consensus, const struct paxos_message *header) {
@@ -90,7 +116,7 @@ static bool is_current(const struct consensus *consensus, const struct paxos_mes
 }
 
 static void add_observations(const struct consensus *consensus, struct paxos_message *header) {
-    header->failed_rank = consensus->paxos->failed_rank;
+    memcpy(header->cause, consensus->paxos->cause, sizeof header->cause);
     header->awaited_rank = consensus->paxos->awaited_rank;
     header->knows_of_outage = losses_know_of_outage(consensus->losses);
     header->is_left_out = consensus->is_left_out;
@@ -100,8 +126,8 @@ static void merge_observations(struct consensus *consensus, int peer,
                                const struct paxos_message *header) {
     if (header->knows_of_outage) losses_note_outage(consensus->losses);
     consensus->is_left_out |= header->is_left_out;
-    note_failed_rank(consensus, header->failed_rank);
-    if (peer < consensus->rank) consensus->paxos->awaited_rank = header->awaited_rank;
+    paxos_note_cause(consensus, header->cause);
+    consensus->paxos->voters[peer].awaited_rank = header->awaited_rank;
 }
 
 /* ---- Leading ---- */
@@ -119,8 +145,10 @@ static bool all_have_replied(struct consensus *consensus) {
     paxos->awaited_rank = NO_RANK;
     for (int rank = consensus->nranks - 1; rank >= 0; rank--) {
         const struct voter *voter = &paxos->voters[rank];
-        if (voter->state == VOTER_LIVE && !voter->has_replied) paxos->awaited_rank = rank;
-        if (voter->state > VOTER_EXCLUDED) note_failed_rank(consensus, rank);
+        bool is_asked = rank >= consensus->rank;
+        if (voter->state == VOTER_LIVE && is_asked && !voter->has_replied)
+            paxos->awaited_rank = rank;
+        if (voter->state > VOTER_EXCLUDED) note_lost_rank(consensus, rank);
     }
     return paxos->awaited_rank == NO_RANK;
 }
@@ -149,37 +177,71 @@ static bool lead(struct consensus *consensus, int64_t now_ms) {
     return true;
 }
 
+/* A rank that does not lead waits for the one below it, or for the one that this waits for. */
+static void follow(struct consensus *consensus, int below, int64_t now_ms) {
+    const struct voter *voter = &consensus->paxos->voters[below];
+    bool is_missing = !voter->has_come || voter->silent_ms ||
+                      (voter->is_being_asked && now_ms >= voter->asked_ms + SLOW_REPLY_MS);
+    bool is_valid = voter->awaited_rank >= 0 && voter->awaited_rank < consensus->nranks &&
+                    voter->awaited_rank != consensus->rank;
+    consensus->paxos->awaited_rank = is_missing ? below : is_valid ? voter->awaited_rank : NO_RANK;
+}
+
+/* A rank that has seen for itself who is missing tells the ranks above it. */
 static void check_time(struct consensus *consensus, int64_t now_ms) {
     struct paxos *paxos = consensus->paxos;
     int64_t limit_ms = consensus->context->settings->init_timeout_ms;
-    bool leads = paxos->request != REQUEST_PING;
+    int below = next_below(paxos, consensus->rank), missing = paxos->awaited_rank;
+    int hearsay = below == NO_RANK ? 0 : missing == below ? 1 : 2;
     if (!paxos->voted_ms || paxos->request == REQUEST_LEARN ||
-        now_ms < deadline_after(paxos->voted_ms + (leads ? 0 : LEADER_SLACK_MS), limit_ms))
+        now_ms < deadline_after(paxos->voted_ms + (int64_t)hearsay * LEADER_SLACK_MS, limit_ms))
         return;
-    int rank =
-        paxos->awaited_rank != NO_RANK ? paxos->awaited_rank : next_below(paxos, consensus->rank);
-    proposal_give_up(consensus, error_set(COMM_ERROR_TIMEOUT,
-                                          "rank %d did not come to the shrink within %.1f s "
-                                          "(COMM_INIT_TIMEOUT). To go on without it, exclude it.",
-                                          rank, limit_ms / 1e3));
-    if (leads)
+    if (missing == NO_RANK)
+        error_format("the ranks did not agree on the %s within %.1f s (COMM_INIT_TIMEOUT)",
+                     call_name(consensus), limit_ms / 1e3);
+    else
+        error_format("rank %d did not come to the %s within %.1f s (COMM_INIT_TIMEOUT). To go on "
+                     "without it, exclude it%s.",
+                     missing, call_name(consensus), limit_ms / 1e3,
+                     paxos->change->grow_id ? " by a shrink" : "");
+    proposal_give_up(consensus, COMM_ERROR_TIMEOUT);
+    if (hearsay < 2)
         ask_all(consensus, REQUEST_LEARN);
     else
         conclude(consensus);
 }
 
+static void check_health(struct consensus *consensus) {
+    const struct paxos *paxos = consensus->paxos;
+    const struct membership_change *change = paxos->change;
+    if (*change->aborted[0] || *change->aborted[1]) {
+        if (*paxos->cause)
+            error_format("%s", paxos->cause);
+        else
+            error_format("rank %d aborted the %s", consensus->rank, call_name(consensus));
+        give_up(consensus, COMM_ERROR_ABORTED);
+    } else if (paxos->stage == STAGE_CHOOSING && change->grow_id &&
+               context_has_failed(consensus->context)) {
+        give_up(consensus, failure_check(consensus->context->failure));
+    } else if (paxos->stage == STAGE_CHOOSING && change->finds_lost && consensus->is_left_out &&
+               paxos->request != REQUEST_LEARN) {
+        proposal_stay_out(consensus);
+        ask_all(consensus, REQUEST_LEARN);
+    }
+}
+
 void paxos_step(struct consensus *consensus, int64_t now_ms) {
     struct paxos *paxos = consensus->paxos;
     if (!paxos || paxos->stage == STAGE_OVER) return;
-    if (*paxos->change->aborted[0] || *paxos->change->aborted[1])
-        give_up(consensus, error_set(COMM_ERROR_ABORTED, "the communicator was aborted"));
-    if (paxos->stage == STAGE_CHOOSING && paxos->change->needs_health &&
-        context_has_failed(consensus->context))
-        give_up(consensus, failure_check(consensus->context->failure));
-    while (paxos->stage != STAGE_OVER && next_below(paxos, consensus->rank) == NO_RANK &&
+    check_health(consensus);
+    while (paxos->stage != STAGE_OVER &&
+           (paxos->request == REQUEST_LEARN || next_below(paxos, consensus->rank) == NO_RANK) &&
            lead(consensus, now_ms))
         continue;
-    if (paxos->stage != STAGE_OVER) check_time(consensus, now_ms);
+    if (paxos->stage == STAGE_OVER) return;
+    int below = next_below(paxos, consensus->rank);
+    if (below != NO_RANK) follow(consensus, below, now_ms);
+    check_time(consensus, now_ms);
 }
 
 /* ---- Sending requests ---- */
@@ -243,6 +305,7 @@ static void handle_vote(struct consensus *consensus, int peer, const struct paxo
                         const struct paxos_message *reply, const struct proposal *proposal) {
     struct paxos *paxos = consensus->paxos;
     merge_observations(consensus, peer, reply);
+    paxos->voters[peer].has_come = true;
     if (request->type != paxos->request || request->ballot != paxos->ballot ||
         request->type == REQUEST_PING || request->type == REQUEST_LEARN)
         return;
@@ -251,6 +314,23 @@ static void handle_vote(struct consensus *consensus, int peer, const struct paxo
     paxos->voters[peer].has_replied = true;
     if (proposal && reply->accepted > paxos->accepted)
         take_proposal(consensus, proposal, reply->accepted);
+}
+
+/* `reason` is NULL unless the peer's call has failed. An attempt that it had given up before this
+ * rank came is no failure of this rank's call, which joins the peer's next. */
+static void handle_giving_up(struct consensus *consensus, int peer, uint64_t peers_instance,
+                             const struct proposal *reason) {
+    struct paxos *paxos = consensus->paxos;
+    bool has_taken_part =
+        paxos->voters[peer].has_come || paxos->stage == STAGE_CONFIRMING || paxos->change->grow_id;
+    if (reason && has_taken_part) {
+        learn(consensus, reason);
+    } else if (paxos->stage == STAGE_CHOOSING && peers_instance > paxos->series->instance) {
+        int64_t voted_ms = paxos->voted_ms;
+        paxos->series->instance = attempt_start(peers_instance);
+        paxos_begin_instance(consensus, paxos->change->stays);
+        paxos->voted_ms = voted_ms;
+    }
 }
 
 void paxos_handle_reply(struct consensus *consensus, int peer, const struct paxos_message *request,
@@ -266,10 +346,11 @@ void paxos_handle_reply(struct consensus *consensus, int peer, const struct paxo
     if (reply->type == REPLY_VOTED) {
         handle_vote(consensus, peer, request, reply, proposal);
     } else if (reply->type == REPLY_GAVE_UP) {
+        handle_giving_up(consensus, peer, reply->instance, proposal);
+    } else if (reply->type == REPLY_FINISHED) {
         voter->state = VOTER_SILENT; /* It is alive, and may yet go on with a list. */
     } else if (reply->type == REPLY_DECIDED && proposal) {
-        take_proposal(consensus, proposal, 0);
-        conclude(consensus);
+        learn(consensus, proposal);
     } else if (reply->type == REPLY_MOVED_ON) {
         proposal_stay_out(consensus);
         conclude(consensus);
@@ -278,8 +359,6 @@ void paxos_handle_reply(struct consensus *consensus, int peer, const struct paxo
         give_up(consensus, error_set(COMM_ERROR_USAGE,
                                      "rank %d and rank %d exclude different ranks from the shrink",
                                      MIN(peer, consensus->rank), MAX(peer, consensus->rank)));
-    } else if (request->type == REQUEST_PING) {
-        consensus->paxos->awaited_rank = peer;
     }
 }
 
@@ -290,7 +369,8 @@ void paxos_handle_no_reply(struct consensus *consensus, int peer,
     if (!voter || consensus->paxos->request == REQUEST_LEARN) return;
     int64_t patience_ms = context_patience_ms(consensus->context);
     if (connection->end_result == COMM_ERROR_SYSTEM) {
-        give_up(consensus, error_set(COMM_ERROR_SYSTEM, "%s", connection->reason));
+        give_up(consensus, error_set(COMM_ERROR_SYSTEM, "rank %d failed: %s", consensus->rank,
+                                     connection->reason));
     } else if (connection->end_result == COMM_ERROR_TIMEOUT) {
         if (!voter->silent_ms) voter->silent_ms = voter->asked_ms;
         if (losses_of_rank(consensus->losses, peer) != LOSS_NONE ||
@@ -304,14 +384,20 @@ void paxos_handle_no_reply(struct consensus *consensus, int peer,
 /* ---- Replying ---- */
 
 static enum paxos_reply reply_from_history(const struct consensus *consensus, int peer,
-                                           const struct paxos_message *request,
+                                           const struct paxos_message *request, uint64_t *instance,
                                            const struct proposal **proposal) {
     const struct paxos_series *series = consensus->all_series;
     while (series && series->name != request->series) series = series->next;
-    if (series && series->has_given_up) return REPLY_GAVE_UP;
+    if (series && series->given_up->scope == ENDS_SERIES) return REPLY_FINISHED;
+    *instance = series ? series->instance : 0;
+    if (series && request->instance >= series->given_up_from &&
+        request->instance < attempt_start(series->instance)) {
+        if (request->instance < series->failed_end) *proposal = series->given_up;
+        return REPLY_GAVE_UP;
+    }
     if (series && series->instance > request->instance) {
         *proposal = series->decided;
-        return series->instance == request->instance + 1 ? REPLY_DECIDED : REPLY_MOVED_ON;
+        return series->decided_end == request->instance + 1 ? REPLY_DECIDED : REPLY_MOVED_ON;
     }
     const struct paxos *paxos = consensus->paxos;
     if (consensus->had_other_list) return REPLY_OTHER_SERIES;
@@ -329,15 +415,15 @@ const struct proposal *paxos_handle_request(struct consensus *consensus, int pee
     *reply = (struct paxos_message){.type = REPLY_NOT_YET};
     if (!is_current(consensus, request)) {
         const struct proposal *remembered = NULL;
-        reply->type = reply_from_history(consensus, peer, request, &remembered);
+        reply->type = reply_from_history(consensus, peer, request, &reply->instance, &remembered);
         return remembered;
     }
     merge_observations(consensus, peer, request);
+    paxos->voters[peer].has_come |= paxos->stage == STAGE_CHOOSING;
     /* A leader that is announcing its decision keeps that decision. */
     if (paxos->request == REQUEST_LEARN) return NULL;
     if (request->type == REQUEST_LEARN && proposal) {
-        take_proposal(consensus, proposal, 0);
-        conclude(consensus);
+        learn(consensus, proposal);
         return NULL;
     }
     if (!paxos->voted_ms) return NULL;

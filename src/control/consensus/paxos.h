@@ -12,6 +12,9 @@
 /* `members` has a non-zero entry for each rank that takes part. */
 void paxos_begin_instance(struct consensus *consensus, const uint8_t *members);
 
+/* Notes why the init between the two instances fails, unless a cause is known already. */
+void paxos_note_cause(struct consensus *consensus, const char *cause);
+
 /* Leads if it is this rank's turn to, and checks for an abort or a timeout. */
 void paxos_step(struct consensus *consensus, int64_t now_ms);
 

@@ -3,20 +3,33 @@
 #include <stdio.h>
 #include <string.h>
 
+void proposal_explain(const struct consensus *consensus) {
+    char text[ERROR_MESSAGE_BYTES];
+    snprintf(text, sizeof text, "%s", error_message());
+    rank_table_explain(consensus->context->failure->rank_table, text, sizeof text);
+    error_format("%s", text);
+}
+
 /* The failure has the pending message. */
-static void draft_failure(struct paxos *paxos, comm_result_t result, bool is_final) {
+static void draft_failure(struct paxos *paxos, comm_result_t result, enum proposal_scope scope) {
     paxos->proposal->result = result;
-    paxos->proposal->is_final = is_final;
+    paxos->proposal->scope = scope;
     snprintf(paxos->proposal->text, sizeof paxos->proposal->text, "%s", error_message());
 }
 
+/* An attempt succeeds only once all of its ranks have accepted that it does. */
 void proposal_give_up(struct consensus *consensus, comm_result_t result) {
-    draft_failure(consensus->paxos, result, true);
+    struct paxos *paxos = consensus->paxos;
+    bool may_succeed = paxos->stage == STAGE_CONFIRMING && paxos->accepted &&
+                       paxos->proposal->result == COMM_SUCCESS;
+    proposal_explain(consensus);
+    draft_failure(paxos, result, may_succeed ? ENDS_SERIES : ENDS_ATTEMPT);
 }
 
 void proposal_stay_out(struct consensus *consensus) {
-    proposal_give_up(
-        consensus, error_set(COMM_ERROR_TIMEOUT, "the other ranks have gone on without this one"));
+    draft_failure(consensus->paxos,
+                  error_set(COMM_ERROR_TIMEOUT, "the other ranks have gone on without this one"),
+                  ENDS_SERIES);
 }
 
 /* After an outage, a refusal may come from a rank that has shrunk without this one and has then
@@ -42,12 +55,13 @@ bool proposal_fail_without_majority(struct consensus *consensus) {
         elsewhere += may_go_on_elsewhere(consensus, rank);
     }
     if (here > elsewhere) return false;
-    proposal_give_up(consensus,
-                     error_set(COMM_ERROR_TIMEOUT,
-                               "only %d of the %d ranks that may be alive can reach each "
-                               "other, which is no majority. If the others are surely gone, "
-                               "shrink with a list of them.",
-                               here, here + elsewhere));
+    draft_failure(consensus->paxos,
+                  error_set(COMM_ERROR_TIMEOUT,
+                            "only %d of the %d ranks that may be alive can reach each "
+                            "other, which is no majority. If the others are surely gone, "
+                            "shrink with a list of them.",
+                            here, here + elsewhere),
+                  ENDS_SERIES);
     return true;
 }
 
@@ -59,14 +73,14 @@ static int first_gone(const struct consensus *consensus) {
 
 static void draft_id(struct consensus *consensus) {
     struct paxos *paxos = consensus->paxos;
+    rendezvous_server_abandon(&paxos->own_id, NULL);
     comm_result_t result =
         rendezvous_server_open_session(&paxos->own_id, consensus->context->settings);
     paxos->proposal->id = paxos->own_id;
-    if (result != COMM_SUCCESS)
-        draft_failure(
-            paxos,
-            error_set(COMM_ERROR_REMOTE, "rank %d failed: %s", consensus->rank, error_message()),
-            false);
+    if (result == COMM_SUCCESS) return;
+    error_format("rank %d failed: %s", consensus->rank, error_message());
+    proposal_explain(consensus);
+    draft_failure(paxos, COMM_ERROR_REMOTE, ENDS_INSTANCE);
 }
 
 void proposal_draft(struct consensus *consensus) {
@@ -80,15 +94,15 @@ void proposal_draft(struct consensus *consensus) {
         draft_id(consensus);
         return;
     }
-    if (is_choosing)
+    if (is_choosing) {
         error_format(
             "rank %d is needed for the new communicator, but has died, left or cannot be reached",
             gone);
-    else if (gone != NO_RANK)
-        error_format("rank %d was lost while a new communicator was being made", gone);
-    else if (paxos->failed_rank != NO_RANK)
-        error_format("rank %d failed while a new communicator was being made", paxos->failed_rank);
-    else
+        proposal_explain(consensus);
+    } else if (*paxos->cause) {
+        error_format("%s", paxos->cause);
+    } else {
         return;
-    draft_failure(paxos, COMM_ERROR_REMOTE, false);
+    }
+    draft_failure(paxos, COMM_ERROR_REMOTE, ENDS_INSTANCE);
 }

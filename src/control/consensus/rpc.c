@@ -52,6 +52,7 @@ static void read_message(struct consensus *consensus, struct call *call,
         (has_proposal && !(proposal = malloc(proposal_bytes(consensus)))))
         return;
     memcpy(&header, message->body, sizeof header);
+    header.cause[sizeof header.cause - 1] = '\0';
     if (proposal) {
         memcpy(proposal, message->body + sizeof header, proposal_bytes(consensus));
         proposal->text[sizeof proposal->text - 1] = '\0';

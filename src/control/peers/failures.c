@@ -23,14 +23,19 @@ comm_result_t failures_create(struct failures **created, struct context *context
 
 void failures_free(struct failures *failures) { free(failures); }
 
-void failures_raise(struct failures *failures, comm_result_t result) {
+void failures_spread(struct failures *failures, comm_result_t result) {
     if (context_has_failed(failures->context)) return;
     failures->notice = wire_notice(result, failures->context->rank);
-    first_cause_note(failures->relay, failures->notice.text, NO_RANK);
     const struct notice *loss = losses_first(failures->losses);
     if (result == COMM_ERROR_REMOTE)
         first_cause_explain(failures->relay, loss ? loss->rank : NO_RANK);
     failure_raise(failures->context->failure, result);
+}
+
+void failures_raise(struct failures *failures, comm_result_t result) {
+    if (!context_has_failed(failures->context))
+        first_cause_note(failures->relay, error_message(), NO_RANK);
+    failures_spread(failures, result);
 }
 
 /* A failure that did not come through failures_raise is put into words for the other ranks. */
@@ -45,8 +50,8 @@ static void prepare_notice(struct failures *failures) {
         /* Some programs end by aborting, so an abort is treated as an exit. */
         error_format("rank %d %s the communicator", rank,
                      failures->is_revoked ? "revoked" : "aborted");
-        struct notice loss =
-            wire_notice(failures->is_revoked ? COMM_ERROR_ABORTED : COMM_ERROR_REMOTE, rank);
+        struct notice loss = wire_notice(
+            (comm_result_t)(failures->is_revoked ? LOSS_BY_REVOKE : LOSS_BY_ABORT), rank);
         losses_note(failures->losses, &loss);
         failures->notice.result = COMM_SUCCESS;
         return;

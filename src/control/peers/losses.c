@@ -32,16 +32,21 @@ void losses_free(struct losses *losses) {
     free(losses);
 }
 
+bool losses_first_is_deliberate(const struct losses *losses) {
+    return losses->first.result == LOSS_BY_ABORT || losses->first.result == LOSS_BY_REVOKE;
+}
+
 void losses_note(struct losses *losses, const struct notice *loss) {
     const struct context *context = losses->context;
     bool is_first = !losses->first.result;
     if (is_first) {
         losses->first = *loss;
         losses->first_ms = system_now_ms();
-        first_cause_note(losses->relay, loss->text, loss->rank);
+        if (!losses_first_is_deliberate(losses))
+            first_cause_note(losses->relay, loss->text, loss->rank);
     }
     losses->knows_of_outage |= loss->result == COMM_ERROR_TIMEOUT;
-    if (loss->result == COMM_ERROR_ABORTED || loss->rank == context->rank || loss->rank < 0 ||
+    if (loss->result == LOSS_BY_REVOKE || loss->rank == context->rank || loss->rank < 0 ||
         loss->rank >= context->nranks || losses->ranks[loss->rank].loss != LOSS_NONE)
         return;
     losses->ranks[loss->rank].loss = losses->knows_of_outage ? LOSS_UNSURE : LOSS_ENDED;

@@ -19,6 +19,10 @@ void losses_free(struct losses *losses);
 /* Records a loss that this rank has seen or been told of. */
 void losses_note(struct losses *losses, const struct notice *loss);
 
+/* Whether the first loss is an abort or a revoke, which programs also use to close communicators.
+ */
+bool losses_first_is_deliberate(const struct losses *losses);
+
 /* Sends the first loss on every connection that has not carried it yet. */
 void losses_send_first(struct losses *losses);
 

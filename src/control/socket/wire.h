@@ -63,7 +63,9 @@ struct join_request {
 };
 
 /* A failure or a loss. The result of a loss is COMM_ERROR_REMOTE if the rank has ended,
- * COMM_ERROR_TIMEOUT if it is silent, and COMM_ERROR_ABORTED if it has revoked the communicator. */
+ * COMM_ERROR_TIMEOUT if it is silent, or one of these two. */
+enum { LOSS_BY_ABORT = COMM_ERROR_USAGE, LOSS_BY_REVOKE = COMM_ERROR_ABORTED };
+
 struct notice {
     int32_t result, rank;
     char text[WIRE_TEXT_BYTES];

@@ -149,7 +149,7 @@ comm_result_t stats_report(struct stats *stats, struct buffer *ranks, struct buf
     stats_tick(stats, now_ms);
     const struct snapshot *now = &stats->seen, *then = stats->snapshots;
     const struct notice *loss = losses_first(stats->losses);
-    bool has_lost = loss && loss->result != COMM_ERROR_ABORTED;
+    bool has_lost = loss && loss->result != LOSS_BY_REVOKE;
     struct rank_report report = {.comm_hash = failure->rank_table->comm_hash,
                                  .identity =
                                      *rank_table_find(failure->rank_table, stats->context->rank),

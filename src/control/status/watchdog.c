@@ -125,10 +125,16 @@ static void check_loss(const struct watchdog_inputs *uses, const struct wait wai
                        int64_t now_ms) {
     const struct notice *loss = losses_first(uses->losses);
     bool is_needed = waits[WAIT_GATHER].ms >= SUSPICION_MS;
-    for (int kind = 0; kind < WAIT_KINDS; kind++)
+    bool is_waiting = waits[WAIT_GATHER].ms;
+    for (int kind = 0; kind < WAIT_KINDS; kind++) {
         is_needed |= waits[kind].ms >= SUSPICION_MS && waits[kind].peer == loss->rank;
-    if (now_ms >= losses_first_ms(uses->losses) + (is_needed ? SUSPICION_MS : LOSS_GRACE_MS))
-        failures_raise(uses->failures, error_set(COMM_ERROR_REMOTE, "%s", loss->text));
+        is_waiting |= waits[kind].ms != 0;
+    }
+    if (now_ms < losses_first_ms(uses->losses) + (is_needed ? SUSPICION_MS : LOSS_GRACE_MS)) return;
+    /* A death has been noted as a cause already. An abort is one only if it breaks an operation. */
+    bool is_cause = is_waiting && losses_first_is_deliberate(uses->losses);
+    (is_cause ? failures_raise : failures_spread)(uses->failures,
+                                                  error_set(COMM_ERROR_REMOTE, "%s", loss->text));
 }
 
 /* A GPU goes on counting while its process is stopped. The control thread's clock does not, so the
