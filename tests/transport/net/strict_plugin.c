@@ -3,10 +3,12 @@
 #include "transport/net/nccl_plugin/abi.h"
 #include <dlfcn.h>
 #include <limits.h>
+#include <stdatomic.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/eventfd.h>
 #include <unistd.h>
 
 #ifndef VERSION
@@ -83,7 +85,17 @@ struct request {
     int count, finished;
 };
 
+/* As in aws-ofi-nccl, each thread that listens or connects has one for each device. */
+struct endpoint {
+    struct endpoint *next;
+    pid_t thread;
+    int device;
+    _Atomic bool is_aborted;
+};
+
 struct connection {
+    struct endpoint *endpoint;
+    int descriptor; /* it is -1 without the quirk */
     void *wire;
     bool sending;
     int regions, calls, flush_polls;
@@ -93,6 +105,7 @@ struct connection {
 };
 
 struct listener {
+    struct endpoint *endpoint;
     void *wire;
     int polls;
 };
@@ -159,6 +172,24 @@ static int release(void *memory) {
     return 0;
 }
 
+static struct endpoint *endpoint_of_caller(int device) {
+    static struct endpoint *_Atomic endpoints;
+    struct endpoint *endpoint = endpoints;
+    while (endpoint &&
+           (endpoint->thread != gettid() || endpoint->device != device || endpoint->is_aborted))
+        endpoint = endpoint->next;
+    if (endpoint) return endpoint;
+    endpoint = calloc(1, sizeof *endpoint);
+    REQUIRE(endpoint);
+    *endpoint = (struct endpoint){endpoints, gettid(), device, false};
+    while (!atomic_compare_exchange_weak(&endpoints, &endpoint->next, endpoint)) continue;
+    return endpoint;
+}
+
+static bool is_aborted(const struct connection *connection) {
+    return connection->endpoint->is_aborted;
+}
+
 static int count_devices(int *count) {
     *count = 0;
     return has("empty") ? 0 : wire->count_devices(count);
@@ -190,15 +221,19 @@ static int start_listening(SINCE_11(void *context, ) int device, void *handle, v
     SINCE_11(strict_counters.listen_class = class_of(context);)
     strict_counters.last_device = device;
     struct listener *listener = *opened = allocate(sizeof *listener);
+    listener->endpoint = endpoint_of_caller(device);
     return wire->listen.v6(device, handle, &listener->wire);
 }
 
-static int adopt(struct connection **connection, void *made, bool sending) {
+static int adopt(struct connection **connection, void *made, bool sending,
+                 struct endpoint *endpoint) {
     if (!made) return 0;
     *connection = allocate(sizeof **connection);
     (*connection)->wire = made;
     (*connection)->sending = sending;
-    return 0;
+    (*connection)->endpoint = endpoint;
+    (*connection)->descriptor = has("descriptor") ? eventfd(0, EFD_CLOEXEC) : -1;
+    return has("descriptor") && (*connection)->descriptor < 0 ? fail("the descriptor table") : 0;
 }
 
 /* As real plug-ins do, it keeps its progress in the handle. */
@@ -212,7 +247,7 @@ static int try_connect(SINCE_11(void *context, ) int device,
     strict_counters.last_device = device;
     void *made = NULL;
     if (++handle[127] >= POLLS && wire->connect.v7(device, handle, &made, NULL)) return FAILED;
-    return adopt(connection, made, true);
+    return adopt(connection, made, true, endpoint_of_caller(device));
 }
 
 static int try_accept(struct listener *listener,
@@ -221,7 +256,7 @@ static int try_accept(struct listener *listener,
     SINCE_7(REQUIRE(!*offload);)
     void *made = NULL;
     if (++listener->polls >= POLLS && wire->accept.v7(listener->wire, &made, NULL)) return FAILED;
-    return adopt(connection, made, false);
+    return adopt(connection, made, false, listener->endpoint);
 }
 
 static int add_region(struct connection *connection, void *data, size_t bytes, bool on_gpu,
@@ -281,8 +316,9 @@ static int start_send(struct connection *connection, char *data, message_bytes_t
                       struct region *region, SINCE_10(void *event, ) struct request **started) {
     SINCE_10(REQUIRE(!event);)
     REQUIRE(connection->sending && tag == (connection->regions > 1 && connection->started % 2));
-    struct request *request = next_request(connection);
     *started = NULL;
+    if (is_aborted(connection)) return fail("the endpoint");
+    struct request *request = next_request(connection);
     if (!request) return 0;
     if (has("lying") && tag == 1) data[3] = 1;
     if (wire->send.v6(connection->wire, place_of(connection, region, data, bytes), (int)bytes, tag,
@@ -300,6 +336,7 @@ static int start_receive(struct connection *connection, int count, char **data,
                          message_bytes_t *bytes, int *tags, struct region **regions,
                          SINCE_10(void **events, ) struct request **started) {
     REQUIRE(!connection->sending && !*started && count <= (has("grouped") ? GROUP : 1));
+    if (is_aborted(connection)) return fail("the endpoint");
     if (has("bad-irecv") && strict_counters.receives >= 50) return fail("the cable");
     struct request *request = *started = next_request(connection);
     if (!request) return 0;
@@ -347,6 +384,7 @@ static int test(struct request *request, int *done, const int *lengths) {
     note_call();
     REQUIRE(lengths);
     struct connection *connection = request->connection;
+    if (is_aborted(connection)) return fail("the endpoint");
     if (request == &connection->flush) return *done = test_flush(connection), 0;
     REQUIRE(request == &connection->requests[connection->finished % REQUESTS]);
     for (*done = 1; *done && request->finished < request->count; request->finished += *done)
@@ -361,6 +399,8 @@ static int close_connection(struct connection *connection, bool sending) {
     REQUIRE(connection->sending == sending && connection->regions == 0);
     strict_counters.closes_in_flight +=
         connection->started != connection->finished || connection->flush.count > 0;
+    if (connection->started != connection->finished) connection->endpoint->is_aborted = true;
+    if (connection->descriptor >= 0) close(connection->descriptor);
     (sending ? wire->close_sender : wire->close_receiver)(connection->wire);
     return release(connection);
 }

@@ -3,6 +3,9 @@
  *
  * It always fills its table in `init`, connects only when polled, turns requests away now and then,
  * reports no lengths, and is gone once its exit handler has run. A broken rule aborts the process.
+ * As in aws-ofi-nccl, closing a connection with requests in flight breaks all others that the same
+ * thread has opened on that device.
+ *
  * TEST_QUIRKS adds to that, by any of these words:
  *
  *   gpu, dma-buf  takes "GPU" memory, which is ordinary memory that changes only when flushed
@@ -12,7 +15,7 @@
  *   chatty        `init` logs at every level          unpack   its devices need kernels' help
  *   empty         has no device                       partial  lacks a required function
  *   deaf          a flush changes nothing             no-peermem  GPU memory cannot be registered
- *   one-context   a second `init` fails
+ *   one-context   a second `init` fails             descriptor  each connection keeps one open
  *   lying          adds 16 MiB to the length in a slot's descriptor
  *   bad-init, bad-regMr, bad-irecv   that function fails; the last, at its 50th call */
 #ifndef TESTS_TRANSPORT_NET_STRICT_PLUGIN_H

@@ -84,6 +84,28 @@ static int device_index(const struct nccl_stream *stream) {
     return (int)(stream->device - stream->plugin->devices);
 }
 
+/* The next two functions run on the setup thread. */
+struct listen_call {
+    struct nccl_link *link;
+    void *handle;
+};
+
+static comm_result_t call_listen(void *argument) {
+    const struct listen_call *call = argument;
+    const struct nccl_stream *stream = &call->link->stream;
+    return nccl_plugin_listen(stream->plugin, device_index(stream), call->handle,
+                              &call->link->listener);
+}
+
+static comm_result_t call_connect_or_accept(void *argument) {
+    struct nccl_link *link = argument;
+    struct nccl_stream *stream = &link->stream;
+    if (!is_sending(link))
+        return nccl_plugin_accept(stream->plugin, link->listener, &stream->connection);
+    return nccl_plugin_connect(stream->plugin, device_index(stream), link->peer.handle,
+                               &stream->connection);
+}
+
 comm_result_t nccl_link_open(struct nccl_link *link, struct nccl_address *address) {
     struct nccl_stream *stream = &link->stream;
     const comm_transport_ring_t *ring = stream->ring;
@@ -97,8 +119,8 @@ comm_result_t nccl_link_open(struct nccl_link *link, struct nccl_address *addres
         return error_set(COMM_ERROR_SYSTEM, "%s cannot reach GPU memory", device->name);
     *address = (struct nccl_address){.payload_only = ring->payload_only};
     if (ring->sending) return COMM_SUCCESS;
-    return nccl_plugin_listen(stream->plugin, device_index(stream), address->handle,
-                              &link->listener);
+    return setup_thread_call(link->setup_thread, call_listen,
+                             &(struct listen_call){link, address->handle});
 }
 
 static void close_listener(struct nccl_link *link) {
@@ -116,13 +138,9 @@ void nccl_link_close(struct nccl_link *link) {
 static comm_result_t try_connecting(struct nccl_link *link) {
     struct nccl_stream *stream = &link->stream;
     if (link->peer_gone) return error_set(COMM_ERROR_REMOTE, "it closed while connecting");
-    if (is_sending(link)) {
-        COMM_TRY(nccl_plugin_connect(stream->plugin, device_index(stream), link->peer.handle,
-                                     &stream->connection));
-        send_control(link, NCCL_CONTROL_CONNECTING, 0);
-    } else if (link->received[NCCL_CONTROL_CONNECTING]) {
-        COMM_TRY(nccl_plugin_accept(stream->plugin, link->listener, &stream->connection));
-    }
+    if (!is_sending(link) && !link->received[NCCL_CONTROL_CONNECTING]) return COMM_SUCCESS;
+    COMM_TRY(setup_thread_call(link->setup_thread, call_connect_or_accept, link));
+    if (is_sending(link)) send_control(link, NCCL_CONTROL_CONNECTING, 0);
     if (!stream->connection) return COMM_SUCCESS;
     close_listener(link);
     stream->payload_only = stream->ring->payload_only && link->peer.payload_only;

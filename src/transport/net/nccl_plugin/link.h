@@ -1,18 +1,20 @@
 /* One end of a link over an NCCL plug-in: how it connects, runs and closes.
  *
  * A connection cannot simply be closed. A finished send may still be lost, a receive cannot be
- * cancelled, and aws-ofi-nccl answers a close with requests in flight by breaking the connections
- * of other communicators too. So the ends agree to close, by control messages on the link's socket:
+ * cancelled, and aws-ofi-nccl answers a close with requests in flight by breaking the
+ * communicator's other connections too. So the ends agree to close, by control messages on the
+ * link's socket:
  *
  *   1. The end that closes says how many slots it has begun, and the other answers likewise.
  *   2. Both work up to the greater number: the receiver takes all that was sent, and the sender
  *      fills the remaining receives with empty messages.
  *   3. Each says when it has nothing in flight, and may close once both have.
  *
- * No function here blocks, and calls on one link must not overlap. */
+ * No function here waits for the other end, and calls on one link must not overlap. */
 #ifndef COMM_TRANSPORT_NET_NCCL_PLUGIN_LINK_H
 #define COMM_TRANSPORT_NET_NCCL_PLUGIN_LINK_H
 
+#include "transport/net/nccl_plugin/setup_thread.h"
 #include "transport/net/nccl_plugin/stream.h"
 
 /* What the two ends exchange to connect. It is sent as plain bytes. */
@@ -31,9 +33,10 @@ enum nccl_control {
 
 struct nccl_link {
     struct nccl_stream stream; /* The caller sets its plug-in, device, ring and `flushes`. */
-    struct nccl_address peer;  /* The caller sets it before nccl_link_establish. */
-    bool closing;              /* The caller sets it when this end is to be closed. */
-    bool peer_gone;            /* The other end has closed the socket. The caller only reads it. */
+    struct setup_thread *setup_thread; /* The caller sets it before nccl_link_open. */
+    struct nccl_address peer;          /* The caller sets it before nccl_link_establish. */
+    bool closing;                      /* The caller sets it when this end is to be closed. */
+    bool peer_gone; /* The other end has closed the socket. The caller only reads it. */
 
     /* The rest is private. */
     void *listener;

@@ -19,6 +19,7 @@ enum { SLEEP_DIVISOR = 16, MAX_SLEEP_NS = 10 * 1000 * 1000, EXIT_SLEEP_US = 50 }
 struct transport_context {
     comm_transport_t table;
     struct nccl_owner owner;
+    struct setup_thread *setup_thread;
     atomic_bool warned_of_device;
     atomic_bool close_timed_out; /* One link's close got no answer, so the others do not wait. */
 };
@@ -224,6 +225,7 @@ static comm_result_t transport_create(void **created, void *opaque,
     struct guarded_link *guarded;
     COMM_TRY(SYSTEM_ALLOCATE(guarded, 1));
     guarded->context = context;
+    guarded->link.setup_thread = context->setup_thread;
     const struct nccl_device *device = pick_device(context, ring);
     struct gpu_scope scope = enter(guarded);
     guarded->link.stream = (struct nccl_stream){
@@ -260,6 +262,11 @@ static comm_result_t transport_establish(void *opaque) {
     return result;
 }
 
+static void transport_close(void *context) {
+    setup_thread_stop(((struct transport_context *)context)->setup_thread);
+    free(context);
+}
+
 static unsigned traits_of(const struct nccl_plugin *plugin) {
     unsigned traits =
         COMM_TRANSPORT_GPU_POINTER | COMM_TRANSPORT_DMA_BUF | COMM_TRANSPORT_PAYLOAD_ONLY;
@@ -277,11 +284,17 @@ comm_result_t nccl_transport_open(const comm_transport_t **table, void **opened,
     struct transport_context *context;
     COMM_TRY(SYSTEM_ALLOCATE(context, 1));
     context->owner = *owner;
+    comm_result_t result =
+        setup_thread_start(&context->setup_thread, &context->owner.gpu, owner->rank);
+    if (result != COMM_SUCCESS) {
+        free(context);
+        return result;
+    }
     context->table = (comm_transport_t){
         .version = COMM_TRANSPORT_VERSION,
         .address_bytes = sizeof(struct nccl_address),
         .name = owner->plugin->table.name,
-        .close = free,
+        .close = transport_close,
         .create = transport_create,
         .connect = transport_connect,
         .progress = transport_progress,
@@ -326,6 +339,7 @@ static bool takes_traffic_class(const struct backend *backend) {
 
 const struct backend_ops nccl_transport_backend = {
     .kind = TRANSPORT_PLUGIN,
+    .registers_once = true,
     .open = open_backend,
     .takes_traffic_class = takes_traffic_class,
 };
