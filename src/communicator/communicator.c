@@ -1,4 +1,5 @@
 #include "communicator/communicator.h"
+#include "base/descriptors.h"
 #include "base/log.h"
 #include "base/system.h"
 #include "device/resident.h"
@@ -15,6 +16,7 @@ static struct comm *_Atomic deferred_frees;
 comm_result_t communicator_create(comm_t *created) {
     struct comm *comm;
     COMM_TRY(handle_table_add(&comm));
+    descriptors_reserve(INIT_DESCRIPTORS);
     pthread_mutex_init(&comm->registrations.lock, NULL);
     comm->gpu.device = COMM_DEVICE_HOST;
     comm->rank = comm->failure.rank = NO_RANK;

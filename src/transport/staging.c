@@ -47,6 +47,7 @@ static comm_result_t place_on_gpu(struct staging *staging, struct staged_link *s
     struct network_link *link = &staged->link;
     link->end.payload = staging->pool->base + staging->pool_used;
     link->payload_on_gpu = true;
+    link->dma_buf_owner = &link->payload_dma_buf;
     staging->pool_used += bytes;
     return export_payload(staging, link);
 }

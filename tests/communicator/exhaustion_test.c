@@ -10,6 +10,7 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/param.h>
+#include <unistd.h>
 
 enum { POOR_RANK = 1, PLENTY_OF_DESCRIPTORS = 1024 };
 
@@ -57,8 +58,19 @@ static int refusable_pin(void *pointer, size_t bytes, unsigned flags) {
 
 enum resource { HOST_MEMORY, GPU_MEMORY, DESCRIPTORS };
 
+static int hoard[PLENTY_OF_DESCRIPTORS], hoarded;
+
+static void release_descriptors(int count) {
+    for (; count > 0 && hoarded > 0; count--) close(hoard[--hoarded]);
+}
+
+static void leave_descriptors(int count) {
+    for (int descriptor; (descriptor = dup(STDERR_FILENO)) >= 0;) hoard[hoarded++] = descriptor;
+    release_descriptors(count);
+}
+
 static void starve(enum resource resource, int point) {
-    if (resource == DESCRIPTORS) limit_descriptors(holdings_now().descriptors + point);
+    if (resource == DESCRIPTORS) leave_descriptors(point);
     starves_host = resource == HOST_MEMORY;
     countdown = resource == DESCRIPTORS ? 0 : point;
 }
@@ -93,6 +105,7 @@ static void run_short(struct rank *rank) {
     struct board *board = rank->shared;
     struct batch *batch = batch_create(rank, 1 << 16);
     bool is_poor = rank->index == POOR_RANK;
+    limit_descriptors(PLENTY_OF_DESCRIPTORS);
     CHECK_OK(live_once(batch, rank_share_id(rank), "")); /* what is kept for the process's life */
     if (resource == GPU_MEMORY) {
         driver = cuda;
@@ -113,7 +126,7 @@ static void run_short(struct rank *rank) {
             board->last_reached = point;
         board->failures += is_poor && failed;
         countdown = 0;
-        limit_descriptors(PLENTY_OF_DESCRIPTORS);
+        release_descriptors(hoarded);
         rank_barrier();
         holdings_check(before);
     }

@@ -40,10 +40,7 @@ void holdings_check(struct holdings before) {
 }
 
 void limit_descriptors(int most) {
-    struct rlimit limit;
-    CHECK(getrlimit(RLIMIT_NOFILE, &limit) == 0);
-    limit.rlim_cur = most;
-    CHECK(setrlimit(RLIMIT_NOFILE, &limit) == 0);
+    CHECK(setrlimit(RLIMIT_NOFILE, &(struct rlimit){most, most}) == 0);
 }
 
 static struct sockaddr_in loopback(int port) {

@@ -17,6 +17,7 @@ struct holdings holdings_at_start(void);
  */
 void holdings_check(struct holdings before);
 
+/* Lowers the hard limit too, so that the library cannot raise the soft one. */
 void limit_descriptors(int most);
 
 /* Gives a port on which libcomm can listen. The kernel gives it to nobody else while `*keeper` is

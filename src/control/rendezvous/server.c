@@ -1,4 +1,5 @@
 #include "control/rendezvous/server.h"
+#include "base/descriptors.h"
 #include "base/system.h"
 #include "control/rendezvous/matching.h"
 #include "control/rendezvous/pending_init.h"
@@ -300,6 +301,7 @@ static comm_result_t open_session(struct unique_id *unique_id, const struct sett
 comm_result_t rendezvous_server_open_session(comm_unique_id_t *id,
                                              const struct settings *settings) {
     struct unique_id unique_id = {0};
+    descriptors_reserve(INIT_DESCRIPTORS);
     COMM_TRY(explain(open_session(&unique_id, settings)));
     unique_id_encode(&unique_id, id);
     return COMM_SUCCESS;

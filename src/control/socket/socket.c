@@ -1,4 +1,5 @@
 #include "control/socket/socket.h"
+#include "base/descriptors.h"
 #include "base/system.h"
 #include <errno.h>
 #include <linux/sockios.h>
@@ -60,7 +61,9 @@ static int finish_socket(int socket) {
     }
     if (socket >= 0) is_ours[socket] = true;
     unlock_registry();
-    if (socket >= 0) socket_set_option(socket, IPPROTO_TCP, TCP_NODELAY, 1);
+    if (socket < 0) return socket;
+    socket_set_option(socket, IPPROTO_TCP, TCP_NODELAY, 1);
+    descriptors_allow(socket + 1);
     return socket;
 }
 

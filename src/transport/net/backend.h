@@ -27,6 +27,11 @@ struct backend_ops {
     enum transport kind;
     const struct failover_ops *failover; /* It is NULL if a broken link stays broken. */
 
+    /* A link has no use for its dma-buf once it has connected. One that fails over has: it must
+     * register the payload with another NIC, and a CUDA call to export it again could wait for the
+     * very kernel that waits for the link. */
+    bool registers_once;
+
     /* Opens the transport on this rank. It may set COMM_TRANSPORT_ABSENT along with an error. */
     comm_result_t (*open)(struct backend *backend);
 

@@ -1,5 +1,6 @@
 #include "transport/net/network.h"
 
+#include "base/descriptors.h"
 #include "base/log.h"
 #include "base/system.h"
 #include "transport/net/failover/background_progress.h"
@@ -18,11 +19,15 @@ enum { YIELD_FOR_MS = 2, SHORTEST_SLEEP_US = 50, LONGEST_SLEEP_US = 2000, EXIT_F
 /* A test transfer yields the processor at first, then sleeps, and in the end gives up. */
 enum { TEST_YIELD_MS = 20, TEST_LIMIT_MS = 10000 };
 
+/* While it connects, a link has a socket and a dma-buf, and a plug-in may add two of its own. */
+enum { LINK_DESCRIPTORS = 4 };
+
 struct network {
     struct proxy_scheduler scheduler;
     struct background_progress background;
     struct proxy_connection **first_of_peer; /* Each rank has a list, linked by `next_of_peer`. */
     struct proxy_client *proxy;              /* It is NULL if the network is not threaded. */
+    int link_count;
     struct network *next_at_exit;
     bool has_handed_over; /* network_hand_over has put it in the exit list. */
 };
@@ -88,6 +93,7 @@ void network_halt(struct network *network) {
 
 void network_drop_links(struct network *network) {
     background_progress_drop_links(&network->background);
+    network->link_count = 0;
     memset(network->first_of_peer, 0,
            network->scheduler.context.owner.plan->nranks * sizeof(struct proxy_connection *));
 }
@@ -177,6 +183,7 @@ void network_release_user_buffers(struct network *network) {
 
 comm_result_t network_add_link(struct network *network, const struct network_link *link) {
     struct proxy_connection *connection;
+    descriptors_reserve((long)LINK_DESCRIPTORS * ++network->link_count);
     COMM_TRY(background_progress_add_link(&network->background, link, &connection));
     connection->next_of_peer = network->first_of_peer[link->peer];
     network->first_of_peer[link->peer] = connection;

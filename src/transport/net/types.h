@@ -37,6 +37,8 @@ struct network_link {
     struct user_buffers *user_buffers;
     bool labelled; /* Both ends keep each slot's header in its payload; see fifo_stride. */
     bool on_spare; /* A test transfer takes the first NIC that a broken link would move to. */
+    /* Unless this is NULL, the network may close the dma-buf early, and then writes -1 here. */
+    int *dma_buf_owner;
 };
 
 #endif

@@ -9,6 +9,7 @@
 #include <stdlib.h>
 #include <sys/epoll.h>
 #include <sys/socket.h>
+#include <unistd.h>
 
 enum {
     CONNECT_POLL_NS = 100 * 1000,
@@ -90,6 +91,13 @@ static comm_result_t count_transfer(ssize_t transferred, size_t *total) {
     return COMM_ERROR_REMOTE;
 }
 
+static void close_dma_buf(struct proxy_connection *connection) {
+    int *owner = connection->link.dma_buf_owner;
+    if (!owner || *owner < 0) return;
+    close(*owner);
+    *owner = connection->ring.payload_dma_buf = -1;
+}
+
 /* The receiving end answers only once it has connected, which tells the sender that it may send. */
 static comm_result_t exchange_addresses(struct proxy_connection *connection) {
     const comm_transport_t *table = connection->context->backend.table;
@@ -117,6 +125,7 @@ static comm_result_t exchange_addresses(struct proxy_connection *connection) {
         return error_from_errno("cannot watch its socket");
     if (connection->context->failover_ops && connection->link.sending) socket_unwatch_host(socket);
     if (connection->context->failover_ops && !connection->link.sending) socket_keep_alive(socket);
+    if (connection->context->backend.ops->registers_once) close_dma_buf(connection);
     connection->state = PROXY_RUNNING;
     return COMM_SUCCESS;
 }
