@@ -40,6 +40,8 @@ static bool is_on(const char *text) {
     return strtol(text, NULL, 0) || setting_is_one_of(text, "true yes on y");
 }
 
+bool nccl_variable_is_on(const char *name) { return is_on(nccl_variable(name)); }
+
 TRANSLATOR(copy) { return PUT("%s", text); }
 TRANSLATOR(off_if_on) { return !is_on(text) || PUT("0"); }
 TRANSLATOR(off_if_off) { return is_on(text) || PUT("0"); }
@@ -99,7 +101,10 @@ TRANSLATOR(rule_out_if_local) {
 /* No NIC is as near as NVLink, so that level turns GPUDirect off too. */
 TRANSLATOR(off_if_no_nic_is_near) { return read_path_level(text) > PATH_NVLINK || PUT("0"); }
 
+TRANSLATOR(switch_level_if_off) { return is_on(text) || PUT("switch"); }
+
 TRANSLATOR(nic_level) {
+    if (setting_is_one_of(text, "P2C PXN")) return PUT("c2c");
     enum path_level level = read_path_level(text);
     return level != PATH_UNKNOWN && (level <= PATH_NVLINK || PUT("%s", path_words[level]));
 }
@@ -206,8 +211,9 @@ const struct nccl_variable nccl_followed[] = {
     {"NCCL_IB_CUDA_SUPPORT", "COMM_GPU_DIRECT", off_if_off, NULL, "0 turns it off"},
     {"NCCL_IB_GDR_LEVEL", "COMM_GPU_DIRECT", off_if_no_nic_is_near, NULL, "LOC, NVL, NVB and C2C turn it off"},
     {"NCCL_NET_GDR_LEVEL", "COMM_GPU_DIRECT", off_if_no_nic_is_near, NULL, "LOC, NVL, NVB and C2C turn it off"},
+    {"NCCL_NET_GDR_C2C", "COMM_GPU_DIRECT_LEVEL", switch_level_if_off, NULL, "0 is switch"},
     {"NCCL_IB_GDR_LEVEL", "COMM_GPU_DIRECT_LEVEL", nic_level, NULL, ""},
-    {"NCCL_NET_GDR_LEVEL", "COMM_GPU_DIRECT_LEVEL", nic_level, NULL, ""},
+    {"NCCL_NET_GDR_LEVEL", "COMM_GPU_DIRECT_LEVEL", nic_level, NULL, "PIX and PXB are switch; P2C and PXN are c2c"},
     {"NCCL_MAX_CTAS", "COMM_MAX_BLOCKS", lower_cap, NULL, "The lowest of the three counts, unless it [asks for fixed bits](#fixed-bits)"},
     {"NCCL_MAX_NCHANNELS", "COMM_MAX_BLOCKS", lower_cap, NULL, ""},
     {"NCCL_MAX_NRINGS", "COMM_MAX_BLOCKS", lower_cap, NULL, ""},
@@ -220,8 +226,10 @@ const struct nccl_variable nccl_followed[] = {
      "One algorithm and a pinned number of channels turn it on"},
     {"NCCL_NET", .note = "[Chooses the network](networks.md#nccls-network-plug-ins)"},
     {"NCCL_NET_PLUGIN", .note = "The same"},
+    {"NCCL_NET_FORCE_FLUSH", .note = "1 [flushes](networks.md#gpudirect-rdma) after every receive into GPU memory"},
     {"NCCL_TOPO_FILE", .note = "[Describes the machine](topology.md#topology-files)"},
     {"NCCL_COMM_BLOCKING", .note = "Overrides the config's `blocking`"},
+    {"NCCL_GRAPH_MIXING_SUPPORT", .note = "Overrides the config's `graphUsageMode`"},
     {"NCCL_CONF_FILE", .note = "Is read in place of `~/.nccl.conf`"},
     {0}};
 
@@ -250,7 +258,6 @@ const struct nccl_variable nccl_unfollowed[] = {
     UNFOLLOWED("NCCL_IB_ECE_ENABLE", "0", "verbs does not negotiate ECE"),
     UNFOLLOWED("NCCL_IB_PCI_RELAXED_ORDERING", "1 2", "verbs asks for it wherever it is to be had"),
     UNFOLLOWED("NCCL_NET_GDR_READ", "1", "GPUDirect is used in both directions or in neither"),
-    UNFOLLOWED("NCCL_NET_GDR_C2C", "0", "NICs on the processor need NCCL_NET_GDR_LEVEL=PHB"),
     UNFOLLOWED("NCCL_DMABUF_ENABLE", "1", "dma-buf is used where the NIC takes it"),
     UNFOLLOWED("NCCL_PXN_DISABLE", "1", NO_PXN),
     UNFOLLOWED("NCCL_P2P_PXN_LEVEL", "0", NO_PXN),
@@ -274,7 +281,7 @@ const char *const nccl_tuning[] = {
     "ALLOC_P2P_NET_LL_BUFFERS", "BUFFSIZE", "CGA_CLUSTER_SIZE", "CHECKS_DISABLE", "CHECK_MODE",
     "CHECK_POINTERS", "COLLNET_NODE_THRESHOLD", "CTA_POLICY", "CUMEM_ENABLE", "CUMEM_HOST_ENABLE",
     "DEBUG_TIMESTAMP_FORMAT", "DEBUG_TIMESTAMP_LEVELS", "GDRCOPY_ENABLE", "GDRCOPY_FIFO_ENABLE",
-    "GDRCOPY_FLUSH_ENABLE", "GDRCOPY_SYNC_ENABLE", "GRAPH_MIXING_SUPPORT", "GRAPH_REGISTER",
+    "GDRCOPY_FLUSH_ENABLE", "GDRCOPY_SYNC_ENABLE", "GRAPH_REGISTER",
     "GRAPH_STREAM_ORDERING", "IB_AR_THRESHOLD", "IB_RETURN_ASYNC_EVENTS", "IB_SPLIT_DATA_ON_QPS",
     "IGNORE_COLLNET_MISMATCH", "IGNORE_CPU_AFFINITY", "IGNORE_NET_MISMATCH", "LAUNCH_MODE",
     "LAUNCH_RACE_FATAL", "LEGACY_CUDA_REGISTER", "LL_THRESHOLD", "MEM_SYNC_DOMAIN", "MIN_CTAS",

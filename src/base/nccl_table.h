@@ -27,4 +27,7 @@ extern const char *const nccl_tuning[];
  */
 const char *nccl_variable(const char *name);
 
+/* Whether it is a number other than zero, or a word such as "true". */
+bool nccl_variable_is_on(const char *name);
+
 #endif

@@ -17,7 +17,7 @@ static const char *const algorithms[] = {"auto",         "ring",  "tree", "direc
                                          "hierarchical", "chain", NULL};
 static const char *const protocols[] = {"auto", "latency", "bandwidth", NULL};
 static const char *const p2p_levels[] = {"switch", "nvlink", "socket", "host", NULL};
-static const char *const nic_levels[] = {"switch", "socket", "host", NULL};
+static const char *const nic_levels[] = {"c2c", "switch", "socket", "host", NULL};
 static const char *const transports[] = {"p2p", "shm", "tcp", "verbs", "plugin", NULL};
 
 #define SPACES " \t\r\n"
@@ -97,9 +97,10 @@ const struct setting settings_table[] = {
      .help = "Whether NICs read and write GPU memory (GPUDirect RDMA). With auto, those near "
              "enough do, "
              "once test transfers have passed on every rank."},
-    {"COMM_GPU_DIRECT_LEVEL", FIELD(gpu_direct_level), "switch", SETTING_CHOICE,
-     .words = nic_levels,
-     .help = "What is near enough: the GPU's PCIe switch, its processor socket or the host."},
+    {"COMM_GPU_DIRECT_LEVEL", FIELD(gpu_direct_level), "c2c", SETTING_CHOICE, .words = nic_levels,
+     .help = "What is near enough: the GPU's PCIe switch, its processor socket or the host. With "
+             "c2c it is the socket for a GPU that NVLink-C2C joins to it, as on Grace hosts, and "
+             "else the switch."},
     {"COMM_TRANSPORT_PLUGIN", FIELD(transport_plugin), "", SETTING_TEXT,
      .help = "The path of a network transport to load."},
     {"COMM_TOPO_FILE", FIELD(topo_file), "", SETTING_TEXT,
@@ -184,10 +185,9 @@ static const char *text_of(int index) {
 }
 
 /* Cloud images set it for every program, so as in NCCL, a file that is not there is no error. */
-static void take_nccls_topo_file(struct settings *settings) {
+void settings_take_nccl_topo_file(struct settings *settings) {
     static atomic_flag has_warned = ATOMIC_FLAG_INIT;
     const char *path = getenv("NCCL_TOPO_FILE");
-    settings->topo_variable = "COMM_TOPO_FILE";
     if (*settings->topo_file || is_blank(path)) return;
     if (settings_parse(settings, find_setting("COMM_TOPO_FILE"), path) == COMM_SUCCESS &&
         access(settings->topo_file, R_OK) == 0) {
@@ -221,7 +221,7 @@ static comm_result_t load_setting(struct settings *settings, int index) {
 }
 
 comm_result_t settings_load(struct settings *settings) {
-    *settings = (struct settings){.traffic_class = -1};
+    *settings = (struct settings){.topo_variable = "COMM_TOPO_FILE", .traffic_class = -1};
     comm_result_t result = COMM_SUCCESS;
     pthread_mutex_lock(&defaults_lock);
     load_setting(settings, (int)(find_setting("COMM_LIKE_NCCL") - settings_table));
@@ -236,7 +236,7 @@ comm_result_t settings_load(struct settings *settings) {
     log_set_file(settings->debug_file);
     snprintf(settings->network, sizeof settings->network, "%.*s", SETTING_TEXT_BYTES - 1,
              nccl_variable("NCCL_NET"));
-    if (result == COMM_SUCCESS) take_nccls_topo_file(settings);
+    if (result == COMM_SUCCESS) settings_take_nccl_topo_file(settings);
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, warn_of_unknown_names);
     return result;

@@ -30,7 +30,7 @@ enum transport {
 enum p2p_level { P2P_LEVEL_SWITCH, P2P_LEVEL_NVLINK, P2P_LEVEL_SOCKET, P2P_LEVEL_HOST };
 
 /* The same for a GPU and a NIC that reaches its memory. */
-enum nic_level { NIC_LEVEL_SWITCH, NIC_LEVEL_SOCKET, NIC_LEVEL_HOST };
+enum nic_level { NIC_LEVEL_C2C, NIC_LEVEL_SWITCH, NIC_LEVEL_SOCKET, NIC_LEVEL_HOST };
 
 /* Plain data. Empty text means unset, and a duration of zero means off. */
 struct settings {
@@ -86,6 +86,9 @@ struct settings {
  * built-in defaults. After an error the settings are still whole, with the default in place of each
  * bad value. */
 comm_result_t settings_load(struct settings *settings);
+
+/* Takes NCCL_TOPO_FILE unless a file is named already. settings_load has done so once. */
+void settings_take_nccl_topo_file(struct settings *settings);
 
 /* Lists those that differ from the built-in defaults, at the info level. */
 void settings_log(const struct settings *settings, int rank);

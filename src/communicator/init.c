@@ -6,6 +6,7 @@
 #include "communicator/teardown.h"
 #include "device/resident.h"
 #include "topology/explain.h"
+#include "topology/slow_links.h"
 #include <stdio.h>
 
 static void apply_config(struct settings *settings, const comm_config_t *config) {
@@ -82,6 +83,7 @@ static comm_result_t connect_ranks(comm_t comm, struct init_arguments *init,
         COMM_TRY(tracer_open(&comm->tracer, comm->settings.trace, &comm->gpu, &comm->failure));
     COMM_TRY(build_resources(comm));
     log_outcome(comm);
+    slow_links_check_plan(comm->resources.plan, comm->rank);
     bootstrap_forget_cause();
     return bootstrap_all_gather(comm->peers, NULL, 0);
 }

@@ -1,5 +1,6 @@
 #include "communicator/resources.h"
 #include "base/system.h"
+#include "topology/slow_links.h"
 #include "transport/net/nccl_plugin/search.h"
 #include "transport/net/verbs/port_list.h"
 
@@ -46,7 +47,7 @@ static int list_plugin_nics(struct offered_nic *nics, const struct nccl_plugin *
         const struct nccl_device *device = &plugin->devices[i];
         nics[i] =
             (struct offered_nic){device->name, device->pci_path, (float)device->megabits_s / 8000,
-                                 device->takes_gpu_pointer || device->takes_dma_buf};
+                                 device->takes_gpu_pointer || device->takes_dma_buf, false};
     }
     return count;
 }
@@ -73,10 +74,22 @@ static void offer_nics(struct rank_facts *facts, struct verbs_port_list *ports,
     int count = nccl_search(&plugin, settings, owner->gpu, rank) == COMM_SUCCESS && plugin
                     ? list_plugin_nics(nics, plugin)
                     : list_verbs_nics(nics, ports, owner);
+    slow_links_check_offered(facts, rank, nics, count);
     if (count > 0)
         facts_choose_nics(&facts[rank], nics, count, count_on_host(facts, rank, rank), local_ranks);
     else if (!*settings->topo_file && !*settings->plan_for)
         facts[rank].nics = (struct nearest_nics){0};
+}
+
+/* A plug-in may describe the machine by setting NCCL_TOPO_FILE as it starts, as aws-ofi-nccl does.
+ * If it cannot start, the selection of the transport reports that later. */
+static void take_plugins_topo_file(const struct rank_facts *facts,
+                                   const struct resources_inputs *owner) {
+    int rank = owner->view.rank, nranks = owner->view.nranks;
+    const struct nccl_plugin *plugin;
+    if (count_on_host(facts, rank, nranks) == nranks) return;
+    nccl_search(&plugin, owner->settings, owner->gpu, rank);
+    settings_take_nccl_topo_file(owner->settings);
 }
 
 /* This takes two all-gathers, since what is worth detecting depends on where the other ranks are.
@@ -87,6 +100,7 @@ static comm_result_t gather_facts(struct resources *resources, struct verbs_port
     struct rank_facts *own = &resources->facts[owner->view.rank];
     COMM_TRY(describe_rank(owner, own));
     COMM_TRY(share_facts(resources, owner));
+    take_plugins_topo_file(resources->facts, owner);
     if (owner->settings->plan_for[0] && owner->gpu->context)
         COMM_TRY(facts_emulate(own,
                                count_on_host(resources->facts, owner->view.rank, owner->view.rank),

@@ -20,9 +20,9 @@ struct resources_inputs {
     struct rank_view
         view; /* without the plan, the links and the other fields that are built here */
     struct bootstrap *peers;
-    const struct settings *settings; /* as the ranks have agreed on them */
-    struct gpu *gpu;                 /* is told which NUMA node its host memory belongs on */
-    int gpu_sharers;                 /* becomes rank_facts.gpu_sharers */
+    struct settings *settings; /* as the ranks have agreed on them */
+    struct gpu *gpu;           /* is told which NUMA node its host memory belongs on */
+    int gpu_sharers;           /* becomes rank_facts.gpu_sharers */
 };
 
 /* Called by every rank, in its CUDA context. After an error, the two calls below are still needed.

@@ -71,6 +71,9 @@ typedef unsigned long long cuda_allocation_t;
 /* From CUDA 12.4, as is all that is called "later" here. */
 #define CUDA_LATER_CONSTANTS(X) X(CUDA_RESOURCE_MULTIPROCESSORS, CU_DEV_RESOURCE_TYPE_SM, 1)
 
+/* CU_MEM_RANGE_FLAG_DMA_BUF_MAPPING_TYPE_PCIE, from CUDA 12.8. */
+enum { CUDA_DMA_BUF_OVER_PCIE = 1 };
+
 #define CUDA_DECLARE_CONSTANT(ours, theirs, value) ours = (value),
 enum { CUDA_CONSTANTS(CUDA_DECLARE_CONSTANT) CUDA_LATER_CONSTANTS(CUDA_DECLARE_CONSTANT) };
 

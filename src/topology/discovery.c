@@ -11,7 +11,8 @@
 
 /* `text` is that of the file, or NULL without one. */
 static comm_result_t list_devices(struct machine *machine, const char *file, char *text,
-                                  bool is_here) {
+                                  bool is_here, int host) {
+    machine->recorded_hosts = 1;
     machine->is_partial = text && nccl_xml_recognise(text);
     if (is_here || !machine->is_partial)
         COMM_TRY(hwloc_tree_load(&machine->topology, file, machine->is_partial ? NULL : text));
@@ -22,13 +23,13 @@ static comm_result_t list_devices(struct machine *machine, const char *file, cha
     COMM_TRY(SYSTEM_ALLOCATE(machine->nics, room));
     machine->tree.nodes[machine->tree.count++] = (struct pci_node){.socket = -1, .numa_node = -1};
     if (machine->topology) hwloc_tree_list(machine);
-    return machine->is_partial ? nccl_xml_apply(machine, file, text) : COMM_SUCCESS;
+    return machine->is_partial ? nccl_xml_apply(machine, file, text, host) : COMM_SUCCESS;
 }
 
-static comm_result_t fill(struct machine *machine, const char *file, bool is_here) {
+static comm_result_t fill(struct machine *machine, const char *file, bool is_here, int host) {
     char *text = NULL;
     if (*file) COMM_TRY(xml_file_read(&text, file));
-    comm_result_t result = list_devices(machine, file, text, is_here);
+    comm_result_t result = list_devices(machine, file, text, is_here, host);
     free(text);
     COMM_TRY(result);
     for (int i = 0; i < machine->gpu_count; i++)
@@ -40,14 +41,22 @@ static comm_result_t fill(struct machine *machine, const char *file, bool is_her
     return COMM_SUCCESS;
 }
 
-comm_result_t machine_load(struct machine **machine, const char *file, bool is_here) {
+static comm_result_t load(struct machine **machine, const char *file, bool is_here, int host) {
     COMM_TRY(SYSTEM_ALLOCATE(*machine, 1));
-    comm_result_t result = fill(*machine, file, is_here);
+    comm_result_t result = fill(*machine, file, is_here, host);
     if (result != COMM_SUCCESS) {
         machine_destroy(*machine);
         *machine = NULL;
     }
     return result;
+}
+
+comm_result_t machine_load(struct machine **machine, const char *file, bool is_here) {
+    return load(machine, file, is_here, 0);
+}
+
+comm_result_t machine_load_recorded(struct machine **machine, const char *file, int host) {
+    return load(machine, file, false, host);
 }
 
 void machine_destroy(struct machine *machine) {
@@ -66,8 +75,12 @@ bool machine_describe(const struct machine *machine, struct rank_facts *facts, b
     pci_parse_address(facts->bus_id, &facts->place.address);
     facts->nvlinks = gpu ? gpu->nvlinks : (struct nvlinks){0};
     facts->nics = gpu ? nics_nearest(machine, gpu) : (struct nearest_nics){0};
+    facts->model = gpu ? gpu->function->device : 0;
+    facts->has_c2c = (gpu && gpu->has_c2c) || (present && nvlinks_ask_nvml_for_c2c(facts->bus_id));
+    facts->pcie_lanes = present ? ports_count_lanes(facts->place.address) : 0;
+    facts->has_measured_nvlinks = gpu && gpu->nvlink_source == NVLINKS_RECORDED;
     bool is_exported = machine->nvlinks_recorded && !machine->is_partial;
     if (gpu && (is_exported || machine->gpu_count == 1)) return true;
-    if (present && nvlinks_ask_nvml(&facts->nvlinks, facts->bus_id)) return true;
-    return !gpu || gpu->nvlinks_known;
+    if (present) facts->has_measured_nvlinks |= nvlinks_ask_nvml(&facts->nvlinks, facts->bus_id);
+    return !gpu || facts->has_measured_nvlinks || gpu->nvlink_source == NVLINKS_OF_MODEL;
 }

@@ -26,6 +26,7 @@ bool facts_worth_detecting(const struct rank_facts *facts, int nranks,
 
 static void warn_if_file_lacks(const struct machine_gpu *gpu, const struct settings *settings,
                                const char *bus_id) {
+    if (machine->is_partial && !machine->file_has_gpus) return;
     if (machine->is_partial && !(gpu && nccl_xml_has_placed(gpu->function)))
         log_warn(NO_RANK,
                  "%s: %s has no GPU at %s, so it is not applied to that GPU. Is the "

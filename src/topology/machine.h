@@ -10,7 +10,8 @@ struct machine_gpu {
     const struct pci_node *function; /* its link is only to show: an idle GPU slows it down */
     struct place place;
     struct nvlinks nvlinks;
-    bool nvlinks_known; /* from a file, or from the GPU's model */
+    enum { NVLINKS_UNKNOWN, NVLINKS_OF_MODEL, NVLINKS_RECORDED } nvlink_source;
+    bool has_c2c; /* as a file or the GPU's model tells */
 };
 
 enum { MACHINE_MAX_PORTS = 4 };
@@ -38,7 +39,9 @@ struct machine {
     struct machine_gpu *gpus; /* in the order of the PCI tree */
     struct machine_nic *nics;
     bool nvlinks_recorded; /* else they are at most assumed from the GPUs' model */
+    int recorded_hosts;    /* in its file, of which it is one; at least 1 */
     bool is_partial;       /* its file is in NCCL's XML, which discovery and NVML complete */
+    bool file_has_gpus;    /* aws-ofi-nccl writes such a file with only bridges and NICs */
 };
 
 /* NULL if the machine has no such GPU. */

@@ -1,12 +1,13 @@
 /* The format, of which any attribute but numaid and busid may be missing:
  *
- *   <system><cpu numaid="0">
+ *   <system><cpu numaid="0" host_hash="0x1">
  *     <pci busid="ffff:ff:01.0">
  *       <pci busid="0001:00:00.0" class="0x030200">
  *         <gpu sm="90"><nvlink target="0000:07:00.0" tclass="0x068000" count="18"/></gpu></pci>
  *       <pci busid="0101:00:00.0" class="0x020700" link_speed="32.0 GT/s PCIe" link_width="16">
  *         <nic><net name="mlx5_0" port="1" speed="400000" guid="0x1"/></nic></pci>
  *
+ * The dump of an NVLink rack has the <cpu> elements of all its hosts, which differ in host_hash.
  * Other elements and attributes are skipped, since NCCL's releases add some. */
 #include "topology/nccl_xml.h"
 #include "base/error.h"
@@ -18,7 +19,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MOST_DEPTH = 32 };
+enum { MOST_DEPTH = 32, MOST_HOSTS = 256 };
 
 struct reader {
     XML_Parser parser;
@@ -26,7 +27,11 @@ struct reader {
     struct pci_node *inside; /* that of the innermost <cpu> or <pci>, else the whole host */
     const char *element, **attributes;
     int element_count, moved_count, depth;
-    int capability; /* of the latest <gpu>, as in 90 */
+    int capability;    /* of the latest <gpu>, as in 90 */
+    int host;          /* to be read, in the order of the file */
+    int skipped_depth; /* of the <cpu> of another host that the parser is in, or zero */
+    int host_count;
+    uint64_t host_hashes[MOST_HOSTS];
     char fault[256];
     unsigned long fault_line;
 };
@@ -77,6 +82,18 @@ static struct pci_node *add_node(struct reader *reader, struct pci_node node) {
     return &tree->nodes[tree->count++];
 }
 
+/* Gives the number of the host that a <cpu> belongs to. */
+static int host_of_cpu(struct reader *reader) {
+    uint64_t hash = strtoull(text_of(reader, "host_hash"), NULL, 16);
+    int host = 0;
+    while (host < reader->host_count && reader->host_hashes[host] != hash) host++;
+    if (host == MOST_HOSTS)
+        refuse(reader, "it has more than %d hosts", MOST_HOSTS);
+    else if (host == reader->host_count)
+        reader->host_hashes[reader->host_count++] = hash;
+    return host;
+}
+
 static void enter_cpu(struct reader *reader) {
     if (reader->inside->parent) refuse(reader, "<cpu> is inside another <cpu>");
     if (!*text_of(reader, "numaid")) refuse(reader, "<cpu> has no numaid");
@@ -120,11 +137,13 @@ static void enter_pci(struct reader *reader) {
     reader->inside = node;
     reader->moved_count++;
     if (pci_is_gpu(node)) own_gpu(reader);
+    reader->machine->file_has_gpus |= pci_is_gpu(node);
 }
 
 static void read_gpu(struct reader *reader) {
     reader->capability = number_of(reader, "sm", 10, INT16_MAX, 0);
-    own_gpu(reader)->nvlinks_known = true;
+    own_gpu(reader)->nvlink_source = NVLINKS_RECORDED;
+    reader->machine->nvlinks_recorded = true;
 }
 
 /* A link may also lead to a processor. A virtual machine that hides the far end names the GPU
@@ -134,6 +153,7 @@ static void read_nvlink(struct reader *reader) {
     int capability = reader->capability, each = capability >= 100 ? 50 : capability == 60 ? 20 : 25;
     uint32_t gigabytes_s = each * number_of(reader, "count", 10, UINT8_MAX, 1);
     long class_id = number_of(reader, "tclass", 16, 0xffffff, 0);
+    own_gpu(reader)->nvlink_source = NVLINKS_RECORDED;
     reader->machine->nvlinks_recorded = true;
     if (class_id == CLASS_NVSWITCH << 8)
         nvlinks->switch_gigabytes_s += gigabytes_s;
@@ -171,10 +191,14 @@ static void enter(void *context, const char *element, const char **attributes) {
     reader->element = element;
     reader->attributes = attributes;
     bool is_in_pci = reader->inside->is_function;
-    if (++reader->element_count > NCCL_XML_MAX_ELEMENTS)
-        refuse(reader, "it has more than %d elements", NCCL_XML_MAX_ELEMENTS);
-    else if (++reader->depth > MOST_DEPTH)
+    if (++reader->depth > MOST_DEPTH)
         refuse(reader, "its elements are nested more than %d deep", MOST_DEPTH);
+    if (!reader->inside->parent && !reader->skipped_depth && strcmp(element, "cpu") == 0 &&
+        host_of_cpu(reader) != reader->host)
+        reader->skipped_depth = reader->depth;
+    if (reader->skipped_depth) return;
+    if (++reader->element_count > NCCL_XML_MAX_ELEMENTS)
+        refuse(reader, "it has more than %d elements for one host", NCCL_XML_MAX_ELEMENTS);
     else if (strcmp(element, "cpu") == 0)
         enter_cpu(reader);
     else if (strcmp(element, "pci") == 0)
@@ -183,6 +207,8 @@ static void enter(void *context, const char *element, const char **attributes) {
         read_gpu(reader);
     else if (is_in_pci && strcmp(element, "nvlink") == 0)
         read_nvlink(reader);
+    else if (is_in_pci && strcmp(element, "c2c") == 0)
+        own_gpu(reader)->has_c2c = true;
     else if (is_in_pci && strcmp(element, "net") == 0)
         read_net(reader);
 }
@@ -191,8 +217,11 @@ static void enter(void *context, const char *element, const char **attributes) {
 static void leave(void *context, const char *element) {
     struct reader *reader = context;
     struct pci_node *node = reader->inside;
-    reader->depth--;
-    if (*reader->fault || (strcmp(element, "cpu") != 0 && strcmp(element, "pci") != 0)) return;
+    bool is_skipped = reader->skipped_depth;
+    if (reader->depth-- == reader->skipped_depth) reader->skipped_depth = 0;
+    if (*reader->fault || is_skipped ||
+        (strcmp(element, "cpu") != 0 && strcmp(element, "pci") != 0))
+        return;
     if (!reader->machine->topology && !node->has_interface &&
         (node->class_id == CLASS_INFINIBAND || node->class_id == CLASS_ETHERNET)) {
         char name[PCI_ADDRESS_BYTES];
@@ -236,14 +265,16 @@ static comm_result_t parse(struct reader *reader, const char *file, const char *
 
 bool nccl_xml_recognise(const char *text) { return strstr(text, "<system") != NULL; }
 
-comm_result_t nccl_xml_apply(struct machine *machine, const char *file, char *text) {
+comm_result_t nccl_xml_apply(struct machine *machine, const char *file, char *text, int host) {
     /* A declaration may name the encoding that the text no longer has. */
     for (char *at = text, *start = strstr(text, "<system"); at < start; at++)
         if (*at != '\n' && *at != '\r') *at = ' ';
-    struct reader reader = {XML_ParserCreate(NULL), machine, .inside = machine->tree.nodes};
+    struct reader reader = {XML_ParserCreate(NULL), machine, .inside = machine->tree.nodes,
+                            .host = host};
     if (!reader.parser) return error_from_errno("cannot start expat");
     comm_result_t result = parse(&reader, file, text);
     XML_ParserFree(reader.parser);
+    machine->recorded_hosts = reader.host_count;
     if (result == COMM_SUCCESS) complete(&machine->tree);
     return result;
 }

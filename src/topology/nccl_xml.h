@@ -12,8 +12,8 @@ bool nccl_xml_recognise(const char *text);
 
 /* Moves the machine's devices to where the file says, and adds the GPUs that it lacks. The file's
  * NICs count only if nothing was discovered, as those that were have the true names. It spoils the
- * text. */
-comm_result_t nccl_xml_apply(struct machine *machine, const char *file, char *text);
+ * text. Of a file with several hosts it reads number `host`. */
+comm_result_t nccl_xml_apply(struct machine *machine, const char *file, char *text, int host);
 
 /* Whether the file has placed the node, or a bridge above it. */
 bool nccl_xml_has_placed(const struct pci_node *node);

@@ -78,13 +78,19 @@ static enum path path_to_nic(struct place gpu, struct place nic) {
     return path == PATH_HOST_BRIDGE && !(gpu.root_port && nic.root_port) ? PATH_UNKNOWN : path;
 }
 
+/* aws-ofi-nccl offers a group of EFA NICs as one device, at the place of the first. Each of them
+ * has a link of its own. */
+static float link_limit(const struct pci_node *function) {
+    return function->vendor == VENDOR_AMAZON ? 0 : function->link_gigabytes_s;
+}
+
 /* The devices of one card share its link. */
 static float speed_beside_others(const struct machine *machine, const struct machine_nic *nic) {
     int sharing = 0;
     for (const struct machine_nic *other = machine->nics;
          other < machine->nics + machine->nic_count; other++)
         sharing += !other->obstacle && pci_same_card(other->function, nic->function);
-    return lesser_known(nic->gigabytes_s, nic->function->link_gigabytes_s / (float)MAX(sharing, 1));
+    return lesser_known(nic->gigabytes_s, link_limit(nic->function) / (float)MAX(sharing, 1));
 }
 
 static void set_name(struct nearest_nics *nics, int position, const struct machine_nic *nic) {
@@ -154,13 +160,13 @@ struct nearest_nics nics_nearest_offered(const struct machine *machine,
         const struct pci_node *function =
             machine && offered->pci_path ? pci_tree_find_folder(&machine->tree, offered->pci_path)
                                          : NULL;
-        if (function && manages_nvswitches(machine, function)) continue;
+        if (offered->is_too_slow || (function && manages_nvswitches(machine, function))) continue;
         struct machine_nic *nic = &nics[kept++];
         *nic = (struct machine_nic){.function = function, .gigabytes_s = offered->gigabytes_s};
         snprintf(nic->name, sizeof nic->name, "%s", offered->name);
         if (!function) continue;
         nic->place = pci_tree_place(function);
-        nic->gigabytes_s = lesser_known(nic->gigabytes_s, function->link_gigabytes_s);
+        nic->gigabytes_s = lesser_known(nic->gigabytes_s, link_limit(function));
         placed++;
     }
     if (kept == 0) return (struct nearest_nics){0};

@@ -9,12 +9,23 @@ enum {
     NVML_REMOTE_SWITCH = 2,
     NVML_LINK_VERSION_1 = 1,
     NVML_LINK_VERSION_5 = 7,
+    NVML_FIELD_C2C_LINK_COUNT = 170,
 };
 
 struct nvml_pci_info {
     char short_bus_id[16];
     unsigned domain, bus, device, device_id, subsystem_id;
     char bus_id[32];
+};
+
+struct nvml_field {
+    unsigned id, scope;
+    long long timestamp, latency_us;
+    int type, status;
+    union {
+        unsigned number;
+        uint64_t padding;
+    } value;
 };
 
 struct nvml {
@@ -24,6 +35,7 @@ struct nvml {
     int (*link_version)(void *device, unsigned link, unsigned *version);
     int (*remote_type)(void *device, unsigned link, int *type);
     int (*remote_pci)(void *device, unsigned link, struct nvml_pci_info *info);
+    int (*read_fields)(void *device, int count, struct nvml_field *fields); /* may be NULL */
 };
 
 /* The boards that SXM modules sit on join every two of them, by NVSwitches or, with four, directly.
@@ -44,6 +56,7 @@ static const struct {
     {0x2901, 900}, /* B200 */
     {0x2941, 900}, /* GB200 */
     {0x3182, 900}, /* B300 SXM6 */
+    {0x31c2, 900}, /* GB300 */
     {0x1eb8, 0},   /* T4 */
     {0x2236, 0},   /* A10 */
     {0x2237, 0},   /* A10G */
@@ -53,6 +66,9 @@ static const struct {
     {0x27b8, 0},   /* L4 */
     {0x2bb5, 0},   /* RTX PRO 6000 Blackwell Server Edition */
 };
+
+/* GH200 with HBM3 and with HBM3e, GB200 and GB300. */
+static const uint16_t c2c_models[] = {0x2342, 0x2348, 0x2941, 0x31c2};
 
 void nvlinks_add(struct nvlinks *nvlinks, uint32_t address, uint32_t gigabytes_s) {
     for (int i = 0; i < FACTS_MAX_NVLINK_PEERS; i++) {
@@ -72,7 +88,9 @@ static bool find_symbol(void *library, const char *name, void *function) {
 /* NVML stays loaded and initialised, which makes every call after the first cheap. */
 static bool load_nvml(struct nvml *nvml) {
     void *library = dlopen("libnvidia-ml.so.1", RTLD_LAZY | RTLD_LOCAL);
-    return library && find_symbol(library, "nvmlInit_v2", &nvml->init) &&
+    if (!library) return false;
+    find_symbol(library, "nvmlDeviceGetFieldValues", &nvml->read_fields);
+    return find_symbol(library, "nvmlInit_v2", &nvml->init) &&
            find_symbol(library, "nvmlDeviceGetHandleByPciBusId_v2", &nvml->device_at) &&
            find_symbol(library, "nvmlDeviceGetNvLinkState", &nvml->link_active) &&
            find_symbol(library, "nvmlDeviceGetNvLinkVersion", &nvml->link_version) &&
@@ -109,6 +127,14 @@ bool nvlinks_ask_nvml(struct nvlinks *nvlinks, const char *bus_id) {
     return true;
 }
 
+bool nvlinks_ask_nvml_for_c2c(const char *bus_id) {
+    struct nvml nvml;
+    void *device;
+    struct nvml_field links = {.id = NVML_FIELD_C2C_LINK_COUNT};
+    return load_nvml(&nvml) && nvml.read_fields && nvml.device_at(bus_id, &device) == 0 &&
+           nvml.read_fields(device, 1, &links) == 0 && links.status == 0 && links.value.number > 0;
+}
+
 static struct machine_gpu *gpu_of(const struct machine *machine, hwloc_obj_t object) {
     if (object->type == HWLOC_OBJ_OS_DEVICE) object = object->parent;
     for (int i = 0; i < machine->gpu_count; i++)
@@ -141,20 +167,23 @@ static bool read_export(const struct machine *machine) {
         return false;
     read_matrix(machine, matrix);
     hwloc_distances_release(machine->topology, matrix);
-    for (int i = 0; i < machine->gpu_count; i++) machine->gpus[i].nvlinks_known = true;
+    for (int i = 0; i < machine->gpu_count; i++) machine->gpus[i].nvlink_source = NVLINKS_RECORDED;
     return true;
 }
 
 static void assume_from_model(struct machine_gpu *gpu) {
-    if (gpu->nvlinks.switch_gigabytes_s || gpu->nvlinks.peers[0].gigabytes_s) return;
+    if (gpu->nvlink_source == NVLINKS_RECORDED) return;
     for (size_t model = 0; model < sizeof models / sizeof *models; model++) {
         if (gpu->function->device != models[model].device) continue;
         gpu->nvlinks.switch_gigabytes_s = models[model].gigabytes_s;
-        gpu->nvlinks_known = true;
+        gpu->nvlink_source = NVLINKS_OF_MODEL;
     }
 }
 
 void nvlinks_read(struct machine *machine) {
+    for (struct machine_gpu *gpu = machine->gpus; gpu < machine->gpus + machine->gpu_count; gpu++)
+        for (size_t model = 0; model < sizeof c2c_models / sizeof *c2c_models; model++)
+            gpu->has_c2c |= gpu->function->device == c2c_models[model];
     if (!machine->is_partial && read_export(machine))
         machine->nvlinks_recorded = true;
     else if (machine->gpu_count > 1)

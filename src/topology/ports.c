@@ -5,6 +5,7 @@
 #include <string.h>
 
 enum { CONNECTX_7 = 0x1021, SUBSYSTEM_NVSWITCH_MANAGER = 0x0087, MOST_FILE_BYTES = 4096 };
+enum { MOST_LANES = 32 }; /* Linux shows more for a device that has no real link. */
 
 /* Gives the file's length, which is zero if it cannot be read. */
 static size_t read_file(char text[MOST_FILE_BYTES], const char *folder, const char *name) {
@@ -44,15 +45,19 @@ bool ports_card_has_mark(const char *folder) {
     return false;
 }
 
-static bool manages_nvswitches(const char *folder) {
+struct pci_node ports_read_function(const char *folder) {
     char function[PATH_MAX + 8], rate[MOST_FILE_BYTES];
-    snprintf(function, sizeof function, "%s/device", folder);
+    snprintf(function, sizeof function, read_number(folder, "vendor") ? "%s" : "%s/device", folder);
     read_file(rate, function, "current_link_speed");
-    struct pci_node identity = {.vendor = read_number(function, "vendor"),
-                                .device = read_number(function, "device"),
-                                .subsystem_device = read_number(function, "subsystem_device"),
-                                .link_gigabytes_s = pci_link_gigabytes_s(
-                                    rate, read_number(function, "current_link_width"))};
+    return (struct pci_node){.vendor = read_number(function, "vendor"),
+                             .device = read_number(function, "device"),
+                             .subsystem_device = read_number(function, "subsystem_device"),
+                             .link_gigabytes_s = pci_link_gigabytes_s(
+                                 rate, read_number(function, "current_link_width"))};
+}
+
+static bool manages_nvswitches(const char *folder) {
+    struct pci_node identity = ports_read_function(folder);
     return looks_like_manager(&identity) || ports_card_has_mark(folder);
 }
 
@@ -68,10 +73,22 @@ static void read_port(struct machine_nic *nic, const char *device_folder, int in
 }
 
 /* These are the files of the machine that hwloc discovers, so its HWLOC_FSROOT applies. */
-static void read_device(struct machine_nic *nic) {
+static void name_folder(char folder[PATH_MAX], const char *parent, const char *name) {
     const char *root = getenv("HWLOC_FSROOT");
+    snprintf(folder, PATH_MAX, "%s%s/%s", root ? root : "", parent, name);
+}
+
+int ports_count_lanes(uint32_t address) {
+    char folder[PATH_MAX], bus_id[PCI_ADDRESS_BYTES];
+    pci_format_address(bus_id, address);
+    name_folder(folder, "/sys/bus/pci/devices", bus_id);
+    long lanes = read_number(folder, "current_link_width");
+    return lanes > 0 && lanes <= MOST_LANES ? (int)lanes : 0;
+}
+
+static void read_device(struct machine_nic *nic) {
     char folder[PATH_MAX];
-    snprintf(folder, sizeof folder, "%s/sys/class/infiniband/%s", root ? root : "", nic->name);
+    name_folder(folder, "/sys/class/infiniband", nic->name);
     for (int port = 0; port < MACHINE_MAX_PORTS; port++) read_port(nic, folder, port);
     nic->manages_nvswitches |= nic->is_infiniband && manages_nvswitches(folder);
 }

@@ -50,6 +50,10 @@ struct rank_facts {
     struct place place;
     struct nvlinks nvlinks;
     struct nearest_nics nics;
+    uint16_t model;               /* the GPU's PCI device id, or zero */
+    uint8_t pcie_lanes;           /* of its link, or zero if unknown */
+    uint8_t has_c2c;              /* NVLink-C2C joins it to its processor, as on Grace hosts. */
+    int32_t has_measured_nvlinks; /* They come from NVML or a record, and not from the model. */
     int32_t emulated_gpus; /* With COMM_PLAN_FOR, the number of GPUs in that machine, whose place,
                            NVLinks and NICs these are. */
 };
@@ -59,6 +63,7 @@ struct offered_nic {
     const char *name, *pci_path; /* the second is a folder in /sys, or NULL */
     float gigabytes_s;           /* zero if unknown */
     bool is_rdma;
+    bool is_too_slow; /* for the plan, beside the others */
 };
 
 #endif

@@ -136,15 +136,21 @@ static comm_result_t try_spares(struct trial *trial, struct network *network) {
     return COMM_SUCCESS;
 }
 
-/* Processors pass reads between PCIe devices on slowly, and some not at all. */
+/* Processors pass reads between PCIe devices on slowly, and some not at all. Over C2C, a NIC
+ * reaches the GPU's memory as it does the processor's. */
+static enum path farthest_nic(const struct rank_facts *facts, enum nic_level level) {
+    if (level == NIC_LEVEL_HOST) return PATH_ACROSS_SOCKETS;
+    bool takes_socket = level == NIC_LEVEL_SOCKET || (level == NIC_LEVEL_C2C && facts->has_c2c);
+    return takes_socket ? PATH_HOST_BRIDGE : PATH_PCIE_SWITCH;
+}
+
 comm_result_t gpu_direct_may_try(const struct rank_facts *facts, bool is_offered,
                                  const struct settings *settings) {
-    static const enum path farthest[] = {PATH_PCIE_SWITCH, PATH_HOST_BRIDGE, PATH_ACROSS_SOCKETS};
     if (settings->gpu_direct != TRISTATE_AUTO)
         return error_set(COMM_ERROR_USAGE, "COMM_GPU_DIRECT is set there");
     if (!is_offered)
         return error_set(COMM_ERROR_SYSTEM, "the transport cannot reach its GPU's memory");
-    if (facts->nics.path > farthest[settings->gpu_direct_level] &&
+    if (facts->nics.path > farthest_nic(facts, settings->gpu_direct_level) &&
         facts->nics.path <= PATH_ACROSS_SOCKETS)
         return error_set(COMM_ERROR_SYSTEM,
                          "%s is further from the GPU than COMM_GPU_DIRECT_LEVEL allows",

@@ -33,10 +33,21 @@ comm_result_t staging_reserve(struct staging *staging, size_t bytes) {
     return COMM_SUCCESS;
 }
 
+/* By default the dma-buf of a GPU with C2C leads through the processor. A NIC on the GPU's own
+ * switch has a shorter way, if the driver knows of it. */
+comm_result_t staging_export_dma_buf(int *dma_buf, const struct gpu *gpu, void *memory,
+                                     size_t bytes) {
+    if (gpu->facts && gpu->facts->has_c2c && gpu->facts->nics.path == PATH_PCIE_SWITCH &&
+        cuda.export_range(dma_buf, memory, bytes, CUDA_RANGE_DMA_BUF, CUDA_DMA_BUF_OVER_PCIE) ==
+            CUDA_OK)
+        return COMM_SUCCESS;
+    return CUDA_CALL(export_range, dma_buf, memory, bytes, CUDA_RANGE_DMA_BUF, 0);
+}
+
 static comm_result_t export_payload(const struct staging *staging, struct network_link *link) {
     if (!uses_dma_buf(staging->gpu, staging->network)) return COMM_SUCCESS;
-    return CUDA_CALL(export_range, &link->payload_dma_buf, link->end.payload,
-                     staging_bytes(staging, link->size), CUDA_RANGE_DMA_BUF, 0);
+    return staging_export_dma_buf(&link->payload_dma_buf, staging->gpu, link->end.payload,
+                                  staging_bytes(staging, link->size));
 }
 
 static comm_result_t place_on_gpu(struct staging *staging, struct staged_link *staged,

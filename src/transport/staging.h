@@ -29,6 +29,10 @@ struct staging {
 /* Whether the transport and the GPU say that a payload can be in GPU memory. */
 bool staging_offers_gpu_direct(const struct gpu *gpu, const struct network *network);
 
+/* Makes a dma-buf of whole pages of GPU memory, for the rank's NICs. */
+comm_result_t staging_export_dma_buf(int *dma_buf, const struct gpu *gpu, void *memory,
+                                     size_t bytes);
+
 /* Gives the size of a link's payload, in whole pages. */
 size_t staging_bytes(const struct staging *staging, struct fifo_size size);
 

@@ -46,6 +46,7 @@ static void discover_in_a_container(struct rank *rank) {
     struct rank_facts second = detect("0000:14:00.0"), far = detect("000000:94:00.0");
     CHECK(path_over_pcie(first.place, second.place) == PATH_PCIE_SWITCH);
     CHECK(path_over_pcie(first.place, far.place) == PATH_ACROSS_SOCKETS);
+    CHECK(first.model == 0x1234 && first.pcie_lanes == 16);
     CHECK(first.place.numa_node == 0 && far.place.numa_node == 1);
     CHECK(far.nics.count == 1 && strcmp(far.nics.names[0], "mlx5_1") == 0);
     CHECK(far.nics.path == PATH_PCIE_SWITCH && far.nics.gigabytes_s == 31);
@@ -67,6 +68,9 @@ static void ask_nvml(struct rank *rank) {
     struct nvlinks switched = detect("0000:93:00.0").nvlinks;
     CHECK(switched.switch_gigabytes_s == 150 && switched.peers[0].gigabytes_s == 0);
     CHECK(detect("0000:94:00.0").nvlinks.switch_gigabytes_s == 0);
+    CHECK(detect("0000:93:00.0").has_c2c && !detect("0000:13:00.0").has_c2c);
+    CHECK(detect("0000:93:00.0").has_measured_nvlinks &&
+          !detect("0000:94:00.0").has_measured_nvlinks);
 
     use_export("unrecorded.xml");
     meshed = detect("0000:13:00.0").nvlinks;
@@ -132,7 +136,7 @@ static struct nearest_nics choose_among(const char *const *names, int count) {
     for (int i = 0; i < count; i++) {
         snprintf(folders[i], sizeof *folders, "%s/sys/class/infiniband/%s", fixture("managed"),
                  names[i]);
-        nics[i] = (struct offered_nic){names[i], folders[i], 25, true};
+        nics[i] = (struct offered_nic){names[i], folders[i], 25, true, false};
     }
     facts_choose_nics(&facts, nics, count, 0, 2);
     return facts.nics;
@@ -153,6 +157,26 @@ static void offer_devices(struct rank *rank) {
 
 static void the_plan_takes_only_devices_that_the_transport_offers(void **state) {
     in_a_process(offer_devices, NULL);
+}
+
+/* aws-ofi-nccl offers four NICs of 100 Gb/s as one, and its file lists no GPU. */
+static void offer_a_group_of_efa_nics(struct rank *rank) {
+    setenv("HWLOC_FSROOT", fixture("efa"), 1);
+    struct offered_nic group = {"rdmap20s0", "/sys/devices/pci0000:10/0000:14:00.0", 50, true,
+                                false};
+    for (int with_file = 0; with_file < 2; with_file++) {
+        if (with_file) strcpy(settings.topo_file, "tests/topology/efa.xml");
+        for (int gpu = 0; gpu < 2; gpu++) {
+            struct rank_facts facts = detect(gpu ? "0000:93:00.0" : "0000:13:00.0");
+            facts_choose_nics(&facts, &group, 1, 0, 1);
+            CHECK(facts.nics.gigabytes_s == 50 && (facts.nics.path == PATH_PCIE_SWITCH) == !gpu);
+        }
+    }
+}
+
+static void a_group_of_efa_nics_is_not_held_to_the_link_of_one(void **state) {
+    in_a_process(offer_a_group_of_efa_nics, NULL);
+    assert_string_equal(job_stderr(0), "");
 }
 
 static void name_wrong_exports(struct rank *rank) {
@@ -283,6 +307,8 @@ static void load_bad_nccl_files(struct rank *rank) {
         {"sed 's/ numaid=\"1\"//'", "line 13: <cpu> has no numaid"},
         {"sed /cpu/d", "<pci> is outside any <cpu>"},
         {"echo '<system>'; seq -f '<a%g/>' 100000", "more than 4096 elements"},
+        {"echo '<system>'; seq -f '<cpu numaid=\"0\" host_hash=\"%g\"/>' 300",
+         "more than 256 hosts"},
         {"echo '<system>'; seq -f '<a%g>' 100", "nested more than 32 deep"},
         {"echo '<!DOCTYPE s [<!ENTITY a \"0\">]><system a=\"&a;\"></system>'", "undefined entity"},
     };
@@ -331,6 +357,7 @@ int main(void) {
         cmocka_unit_test(a_file_in_nccls_xml_places_the_devices_that_are_found),
         cmocka_unit_test(a_file_of_another_machine_leaves_discovery_alone),
         cmocka_unit_test(the_plan_takes_only_devices_that_the_transport_offers),
+        cmocka_unit_test(a_group_of_efa_nics_is_not_held_to_the_link_of_one),
         cmocka_unit_test(bad_exports_name_their_fault),
     };
     return RUN_TESTS(tests);

@@ -332,6 +332,23 @@ static void a_dump_of_nccls_gives_nvlinks_and_ports(void **state) {
     assert_int_equal(overview.facts[1].nics.path, PATH_HOST_BRIDGE);
 }
 
+static void each_host_of_a_racks_dump_is_as_recorded(void **state) {
+    overview_release(&overview);
+    overview = (struct overview){0};
+    assert_int_equal(overview_take(&overview, "tests/topology/rack.xml", 0), COMM_SUCCESS);
+    plan = overview.plan;
+    assert_true(plan->host_count == 2 && plan->nranks == 4 && overview.machine->nic_count == 2);
+    assert_int_equal(plan_path(plan, 0, 1), PATH_NVSWITCH);
+    assert_int_equal(plan_path(plan, 2, 3), PATH_ACROSS_SOCKETS);
+    for (int rank = 0; rank < 4; rank++) {
+        assert_int_equal(overview.facts[rank].nvlinks.switch_gigabytes_s, rank < 3 ? 900 : 0);
+        assert_true(overview.facts[rank].has_c2c);
+    }
+    expect_nics("0101");
+    load("tests/topology/rack.xml", 1, 2);
+    assert_int_equal(plan->nranks, 2);
+}
+
 static void azure_pairs_each_gpu_with_a_nic(void **state) {
     load_real("azure-ndv5.nccl-xml", 2, 8);
     for (int gpu = 0; gpu < 8; gpu++) {
@@ -414,6 +431,7 @@ int main(void) {
         cmocka_unit_test(ports_that_manage_nvswitches_do_not_close_roce),
         cmocka_unit_test(a_nic_is_as_fast_as_its_port_or_its_share_of_the_link),
         cmocka_unit_test(a_dump_of_nccls_gives_nvlinks_and_ports),
+        cmocka_unit_test(each_host_of_a_racks_dump_is_as_recorded),
         cmocka_unit_test(azure_pairs_each_gpu_with_a_nic),
         cmocka_unit_test(aws_p6_keeps_verbs_off_the_managers_of_its_nvswitches),
         cmocka_unit_test(dgx2_is_one_switched_fabric),

@@ -7,8 +7,8 @@ enum { INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, NOT_FOUND = 6 };
  * or down. */
 static const struct gpu {
     const char *bus_id, *links;
-    unsigned version;
-} gpus[] = {{"0000:13:00.0", "gdgpg", 2}, {"0000:93:00.0", "sshd", 7}};
+    unsigned version, c2c_links;
+} gpus[] = {{"0000:13:00.0", "gdgpg", 2, 0}, {"0000:93:00.0", "sshd", 7, 5}};
 
 int nvmlInit_v2(void) { return 0; }
 
@@ -40,5 +40,15 @@ int nvmlDeviceGetNvLinkRemotePciInfo_v2(const struct gpu *gpu, unsigned link, un
     if (gpu->links[link] == 'h') return NOT_SUPPORTED;
     memset(info, 0, 17 * sizeof *info);
     info[5] = 0x14;
+    return 0;
+}
+
+/* nvmlFieldValue_t has 10 words: the field's id is the first, its status the eighth, and its value
+ * the ninth. Field 170 counts the C2C links. */
+int nvmlDeviceGetFieldValues(const struct gpu *gpu, int count, unsigned (*fields)[10]) {
+    for (int i = 0; i < count; i++) {
+        fields[i][7] = fields[i][0] == 170 && gpu->c2c_links ? 0 : NOT_SUPPORTED;
+        fields[i][8] = fields[i][7] ? 99 : gpu->c2c_links;
+    }
     return 0;
 }

@@ -117,6 +117,15 @@ def dual():
         machine.add_switch(socket, gpu("0x26b9"), card, nic(f"login{socket}", "Ethernet", 25))
 
 
+def efa():
+    """The first GPU has four EFA NICs on its switch, each with a narrow link of its own."""
+    machine = Machine("efa")
+    files = {"vendor": "0x1d0f", "device": "0xefa1", "current_link_width": 8}
+    cards = [nic(f"rdmap{20 + i}s0", "Unknown", 100, **files) for i in range(4)]
+    machine.add_switch(0, gpu("0x2330"), *cards)
+    machine.add_switch(1, gpu("0x2330"))
+
+
 def guest():
     """A virtual machine with a PCI domain for each device, and no tree. cloud.xml has its tree."""
     machine = Machine("guest")
@@ -125,5 +134,5 @@ def guest():
             machine.function(f"sys/devices/pci{domain:04x}:00", f"{domain:04x}:00:00.0", 3, **files)
 
 
-for build in (managed, dual, guest, root):
+for build in (managed, dual, efa, guest, root):
     build()

@@ -37,6 +37,15 @@ static void exercise(struct rank *rank) {
     batch_destroy(batch);
 }
 
+/* The stand-in's log keeps only what the second communicator did. */
+static void exercise_twice(struct rank *rank) {
+    exercise(rank);
+    rank_barrier();
+    if (rank->index == 0) fabric_forget();
+    rank_barrier();
+    exercise(rank);
+}
+
 static void run_two_hosts(const char *settings) { run_on(2, 1, exercise, settings); }
 
 static void expect_words(int rank, const char *words) {
@@ -120,6 +129,30 @@ static void a_slow_port_takes_the_place_of_a_fast_one_only_with_a_warning(void *
     run_two_hosts("COMM_IB_GID_INDEX=3");
     expect_only_device(0);
     expect_words(0, "25 Gb/s and not of 400 Gb/s, because mlx5_1 port 1 has no GID");
+}
+
+static void describe_card(int number, const char *board) {
+    const char *const files[][2] = {{"device/vendor", "0x15b3"},
+                                    {"device/device", "0x1021"},
+                                    {"device/subsystem_device", board},
+                                    {"device/current_link_speed", "32.0 GT/s PCIe"},
+                                    {"device/current_link_width", "16"}};
+    for (int i = 0; i < COUNT_OF(files); i++)
+        fabric_write(FABRIC_ALL_HOSTS, number, files[i][0], files[i][1]);
+}
+
+/* The last card is for storage. */
+static void a_nic_that_is_slower_than_its_twins_gets_one_warning(void **state) {
+    for (int number = 0; number < 4; number++) {
+        DEVICE(number, number < 3 ? 400 : 100);
+        describe_card(number, number < 3 ? "0x0041" : "0x0022");
+    }
+    fabric_write(0, 1, "ports/1/rate", "100 Gb/sec (1X)");
+    fabric_write(1, 2, "device/current_link_width", "4");
+    run_on(2, 2, exercise_twice, NULL);
+    expect_words(0, "mlx5_1 runs at 100 Gb/s, and mlx5_0, a card of the same model, at 400 Gb/s");
+    expect_words(2, "mlx5_2 has a PCIe link of 16 GB/s, and mlx5_0, a card of the same model");
+    for (int rank = 0; rank < 4; rank++) expect_words(rank, rank % 2 ? "" : "libcomm");
 }
 
 static void the_plan_has_only_ports_that_verbs_can_use(void **state) {
@@ -271,15 +304,6 @@ static void cable_a_ring(int hosts, bool is_roce) {
         DEVICE_OF(host, 0, 200, is_roce, .plane = host, .subnet = 100 + host);
         DEVICE_OF((host + 1) % hosts, 1, 200, is_roce, .plane = host, .subnet = 100 + host);
     }
-}
-
-/* The second communicator skips the probes that the first has shown to be in vain. */
-static void exercise_twice(struct rank *rank) {
-    exercise(rank);
-    rank_barrier();
-    if (rank->index == 0) fabric_forget();
-    rank_barrier();
-    exercise(rank);
 }
 
 static void expect_ring_to_work(bool is_roce) {
@@ -500,6 +524,7 @@ int main(void) {
         TEST(the_gid_index_applies_to_roce_alone),
         TEST(each_host_finds_its_gid_at_an_index_of_its_own),
         TEST(a_slow_port_takes_the_place_of_a_fast_one_only_with_a_warning),
+        TEST(a_nic_that_is_slower_than_its_twins_gets_one_warning),
         TEST(the_plan_has_only_ports_that_verbs_can_use),
         TEST(a_planned_nic_is_replaced_only_with_a_warning),
         TEST(a_process_opens_a_device_once),

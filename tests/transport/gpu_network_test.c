@@ -88,6 +88,73 @@ static void a_nic_beyond_the_gpus_switch_gets_staging(void **state) {
                         "mlx5_3 is further from the GPU than COMM_GPU_DIRECT_LEVEL allows");
 }
 
+/* ---- Grace hosts ---- */
+
+/* The plug-in's one device hangs on the processor, and only the plug-in knows of the file. */
+static void join_grace_hosts_twice(struct rank *rank) {
+    if (!device_simulator_function("sim_act_as_device"))
+        rank_skip("the plug-in reaches only simulated GPUs");
+    struct batch *batch = batch_create(rank, 8 * MIB);
+    for (int i = 0; i < 2; i++) {
+        comm_t comm = rank_connect(rank, rank->count, NULL), found;
+        CHECK_OK(handle_table_find(comm, &found));
+        const struct rank_facts *facts = &found->resources.facts[rank->index];
+        CHECK(facts->has_c2c && facts->nics.path == PATH_HOST_BRIDGE);
+        CHECK(found->resources.links.staging.gpu_direct == *(const bool *)rank->argument);
+        batch_draw(batch, comm, CALL_ALL_REDUCE, COMM_INT32, COMM_SUM, 5000, 1);
+        batch_run(batch);
+        rank_leave(rank, comm);
+    }
+    batch_destroy(batch);
+}
+
+static void expect_on_grace(bool uses_gpu_direct, const char *settings) {
+    if (!option_on_gpu()) skip_because("it needs a GPU");
+    wire_skip_unless_allowed();
+    wire_use_strict(10);
+    char environment[160];
+    snprintf(environment, sizeof environment,
+             "WIRE_NICS=1 TEST_TOPO_FILE=tests/transport/grace.xml %s", settings);
+    job_run(&(struct job){join_grace_hosts_twice, &uses_gpu_direct, 2, JOB_PROCESSES, 2,
+                          .environment = environment});
+    unsetenv("NCCL_NET_PLUGIN");
+}
+
+static void grace_hosts_use_gpu_direct_from_the_first_communicator(void **state) {
+    expect_on_grace(true, "TEST_QUIRKS=gpu");
+    assert_string_equal(job_stderr(0), "");
+    expect_on_grace(false, "TEST_QUIRKS=gpu COMM_LIKE_NCCL=1 NCCL_NET_GDR_C2C=0");
+    expect_on_grace(false, "TEST_QUIRKS=gpu,deaf");
+}
+
+static bool knows_pcie_mapping;
+
+/* It gives the flags for a descriptor. */
+static int export_range(void *dma_buf, void *memory, size_t bytes, int type,
+                        unsigned long long flags) {
+    *(int *)dma_buf = (int)flags;
+    return flags && !knows_pcie_mapping ? 1 : CUDA_OK;
+}
+
+static int flags_of_export(bool has_c2c, enum path path) {
+    struct rank_facts facts = {.nics.path = path, .has_c2c = has_c2c};
+    int flags;
+    assert_int_equal(staging_export_dma_buf(&flags, &(struct gpu){.facts = &facts}, NULL, 0),
+                     COMM_SUCCESS);
+    return flags;
+}
+
+static void a_dma_buf_maps_over_pcie_for_a_nic_on_a_c2c_gpus_switch(void **state) {
+    cuda.export_range = export_range;
+    knows_pcie_mapping = true;
+    assert_int_equal(flags_of_export(true, PATH_PCIE_SWITCH), CUDA_DMA_BUF_OVER_PCIE);
+    assert_int_equal(flags_of_export(true, PATH_HOST_BRIDGE), 0);
+    assert_int_equal(flags_of_export(false, PATH_PCIE_SWITCH), 0);
+    knows_pcie_mapping = false;
+    assert_int_equal(flags_of_export(true, PATH_PCIE_SWITCH), 0);
+    cuda.export_range = NULL;
+}
+
 /* ---- GPUDirect through verbs ---- */
 
 static void enter_host(int rank, const void *argument) { fabric_enter(rank / 2); }
@@ -125,6 +192,48 @@ static void verbs_stages_if_a_nic_loses_what_it_writes_to_the_gpu(void **state) 
     fabric_write(1, 1, "deaf", "1");
     job_run(&(struct job){lose_a_nic, NULL, 4, JOB_PROCESSES, 2, .prepare = enter_host});
     assert_non_null(strstr(job_stderr(3), "arrived with wrong data"));
+}
+
+struct flush_case {
+    int capability, ordering;
+    const char *environment;
+    bool flushes;
+};
+
+static const struct flush_case *flush_case;
+static int (*true_attribute)(int *value, int attribute, int device);
+
+static int pose_as_other_gpu(int *value, int attribute, int device) {
+    if (attribute != CUDA_CAPABILITY_MAJOR && attribute != CUDA_RDMA_ORDERING)
+        return true_attribute(value, attribute, device);
+    *value = attribute == CUDA_RDMA_ORDERING ? flush_case->ordering : flush_case->capability;
+    return CUDA_OK;
+}
+
+/* The GPUDirect test transfers are enough to show a flush. */
+static void join_as_other_gpu(struct rank *rank) {
+    true_attribute = cuda.device_attribute;
+    cuda.device_attribute = pose_as_other_gpu;
+    rank_leave(rank, rank_connect(rank, 2, NULL));
+}
+
+static void enter_own_host(int rank, const void *argument) { fabric_enter(rank); }
+
+static void verbs_flushes_unless_the_gpu_orders_writes(void **state) {
+    static const struct flush_case cases[] = {
+        {9, CUDA_ORDERED_FOR_OWNER, "", false},
+        {8, CUDA_ORDERED_FOR_OWNER, "", true},
+        {9, 0, "", true},
+        {9, CUDA_ORDERED_FOR_OWNER, "NCCL_NET_FORCE_FLUSH=1", true},
+        {10, CUDA_ORDERED_FOR_OWNER, "COMM_TOPO_FILE=tests/transport/grace.xml", true}};
+    lay_out_fabric();
+    for (flush_case = cases; flush_case < cases + COUNT_OF(cases); flush_case++) {
+        fabric_forget();
+        job_run(&(struct job){join_as_other_gpu, NULL, 2, JOB_PROCESSES, 2, flush_case->environment,
+                              .prepare = enter_own_host});
+        assert_true(fabric_count("host0 gpu *"));
+        assert_int_equal(fabric_count("* flush *") > 0, flush_case->flushes);
+    }
 }
 
 /* ---- The proxy ---- */
@@ -176,6 +285,10 @@ int main(void) {
                                         fabric_destroy),
         cmocka_unit_test_setup_teardown(verbs_stages_if_a_nic_loses_what_it_writes_to_the_gpu,
                                         fabric_create, fabric_destroy),
+        cmocka_unit_test_setup_teardown(verbs_flushes_unless_the_gpu_orders_writes, fabric_create,
+                                        fabric_destroy),
+        cmocka_unit_test(grace_hosts_use_gpu_direct_from_the_first_communicator),
+        cmocka_unit_test(a_dma_buf_maps_over_pcie_for_a_nic_on_a_c2c_gpus_switch),
         GPU_JOB_TEST(the_proxy_is_awake_for_as_long_as_kernels_are_queued, .nranks = 2, .hosts = 2),
     };
     return RUN_TESTS(tests);

@@ -141,7 +141,9 @@ static int get_context(cuda_context_t *context) { return *context = current, CUD
 static int set_context(cuda_context_t context) { return current = context, CUDA_OK; }
 static int exchange_mode(int *mode) { return CUDA_OK; }
 static int get_attribute(int *value, int attribute, int device) {
-    *value = attribute == CUDA_RDMA_ORDERING ? CUDA_ORDERED_FOR_OWNER : 0;
+    *value = attribute == CUDA_RDMA_ORDERING      ? CUDA_ORDERED_FOR_OWNER
+             : attribute == CUDA_CAPABILITY_MAJOR ? 9
+                                                  : 0;
     return CUDA_OK;
 }
 
@@ -171,7 +173,7 @@ static void every_call_has_the_ranks_context_and_the_callers_comes_back(struct h
 
 static void a_gpu_that_orders_writes_is_flushed_only_on_request(struct host *host) {
 #if defined(__x86_64__)
-    bool needed = host->owner.plugin->devices->always_flush;
+    bool needed = host->owner.plugin->devices->always_flush || getenv("NCCL_NET_FORCE_FLUSH");
 #else
     bool needed = true;
 #endif
@@ -374,6 +376,8 @@ int main(void) {
               "TEST_QUIRKS=gpu,coherent TEST_CONTEXT=1"),
         TRIAL(a_gpu_that_orders_writes_is_flushed_only_on_request, 9,
               "TEST_QUIRKS=gpu,forced TEST_CONTEXT=1"),
+        TRIAL(a_gpu_that_orders_writes_is_flushed_only_on_request, 9,
+              "TEST_QUIRKS=gpu NCCL_NET_FORCE_FLUSH=1 TEST_CONTEXT=1"),
         TRIAL(devices_are_listed_before_any_link, EACH,
               "TEST_QUIRKS=twins,gpu,dma-buf,grouped,forced,small WIRE_NICS=2 WIRE_GBITS=200"),
         TRIAL(a_name_picks_the_device_else_the_rank_and_then_the_channel, 10, "WIRE_NICS=4"),

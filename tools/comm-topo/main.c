@@ -1,6 +1,7 @@
 /* comm-topo: shows how libcomm sees a machine, and what it would do on it. */
 #include "base/error.h"
 #include "report.h"
+#include "topology/slow_links.h"
 #include <getopt.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -16,7 +17,7 @@ static const char usage[] =
     "\n"
     "  --xml FILE  read an hwloc export (lstopo --whole-io FILE) or a topology file in NCCL's\n"
     "              XML, in place of this machine\n"
-    "  --hosts N   plan a cluster of N such machines\n"
+    "  --hosts N   plan a cluster of N such machines (as many as the file records)\n"
     "  --json      write the plan as JSON\n"
     "  --svg       draw the machine and its rings\n"
     "  --help      show this\n"
@@ -46,6 +47,13 @@ static comm_result_t take_option(struct request *request, int option) {
     return COMM_SUCCESS;
 }
 
+/* Hosts beyond the recorded ones are only copies. */
+static void warn_of_slow_links(const struct overview *overview) {
+    const struct plan *plan = overview->plan;
+    for (int host = 0; host < plan->host_count && host < overview->machine->recorded_hosts; host++)
+        slow_links_check_plan(plan, plan->members[plan->host_start[host]]);
+}
+
 static int complain(int status) {
     fprintf(stderr, "comm-topo: %s\n", error_message());
     return status;
@@ -59,7 +67,7 @@ int main(int argc, char **argv) {
                                             {"help", no_argument, NULL, 'h'},
                                             {"version", no_argument, NULL, 'v'},
                                             {0}};
-    struct request request = {.hosts = 1, .report = report_text};
+    struct request request = {.report = report_text};
     for (int option; (option = getopt_long(argc, argv, "h", options, NULL)) != -1;) {
         if (option == 'h' || option == '?') {
             fputs(usage, option == 'h' ? stdout : stderr);
@@ -81,6 +89,7 @@ int main(int argc, char **argv) {
     comm_result_t result = overview_take(&overview, request.file, request.hosts);
     if (result == COMM_SUCCESS) {
         request.report(&overview);
+        warn_of_slow_links(&overview);
         if (fflush(stdout) != 0 || ferror(stdout))
             result = error_from_errno("cannot write the report");
     }

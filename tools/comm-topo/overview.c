@@ -50,11 +50,9 @@ static const char *recorded(hwloc_obj_t device, const char *key, const char *oth
     return value ? value : otherwise;
 }
 
-static void ask_description(struct overview *overview, int index) {
-    const struct pci_node *function = overview->machine->gpus[index].function;
+static void ask_description(struct rank_facts *facts, struct gpu_details *gpu,
+                            const struct pci_node *function) {
     hwloc_obj_t device = function->object;
-    struct rank_facts *facts = &overview->facts[index];
-    struct gpu_details *gpu = &overview->gpus[index];
     snprintf(gpu->name, sizeof gpu->name, "%s",
              recorded(device, "GPUModel", recorded(device, "PCIDevice", "NVIDIA GPU")));
     snprintf(gpu->uuid, sizeof gpu->uuid, "%s", recorded(device, "NVIDIAUUID", ""));
@@ -63,22 +61,64 @@ static void ask_description(struct overview *overview, int index) {
     facts->peer_access = UINT64_MAX;
 }
 
-static comm_result_t describe_first_host(struct overview *overview) {
-    overview->facts[0].device = COMM_DEVICE_HOST;
-    for (int i = 0; i < overview->gpu_count; i++) {
-        struct rank_facts *facts = &overview->facts[i];
-        struct gpu_details *details = &overview->gpus[i];
+/* Appends the ranks of one host. Only those of the first keep their details. */
+static comm_result_t describe_host(struct overview *overview, const struct machine *machine,
+                                   int *nranks) {
+    bool is_first = machine == overview->machine;
+    int gpus = is_first ? overview->gpu_count : MIN(machine->gpu_count, FACTS_MAX_PEERS);
+    struct rank_facts *facts = &overview->facts[*nranks];
+    *nranks += MAX(gpus, 1);
+    facts->device = COMM_DEVICE_HOST;
+    for (int i = 0; i < gpus; i++, facts++) {
+        struct gpu_details *details = is_first ? &overview->gpus[i] : &(struct gpu_details){0};
         if (overview->from_cuda)
             COMM_TRY(ask_cuda(overview, i));
         else
-            ask_description(overview, i);
-        overview->lacks_nvlinks |= !machine_describe(overview->machine, facts, overview->from_cuda);
-        const struct machine_gpu *gpu = machine_find_gpu(overview->machine, facts->bus_id);
+            ask_description(facts, details, machine->gpus[i].function);
+        overview->lacks_nvlinks |= !machine_describe(machine, facts, overview->from_cuda);
+        const struct machine_gpu *gpu = machine_find_gpu(machine, facts->bus_id);
         details->pcie_gigabytes_s = gpu ? gpu->function->link_gigabytes_s : 0;
         facts->device = i;
         facts->multiprocessors =
             details->multiprocessors > 0 ? details->multiprocessors : ASSUMED_MULTIPROCESSORS;
-        memcpy(facts->uuid, &i, sizeof i);
+    }
+    return COMM_SUCCESS;
+}
+
+static comm_result_t describe_recorded_host(struct overview *overview, const char *file, int host,
+                                            int *nranks) {
+    struct machine *machine;
+    COMM_TRY(machine_load_recorded(&machine, file, host));
+    nics_judge(machine, &overview->settings);
+    comm_result_t result = describe_host(overview, machine, nranks);
+    machine_destroy(machine);
+    return result;
+}
+
+/* Hosts beyond those that `file` records repeat them in turn. */
+static comm_result_t describe_hosts(struct overview *overview, const char *file, int hosts,
+                                    int *nranks) {
+    int recorded_hosts = file ? overview->machine->recorded_hosts : 1, copied = 0;
+    if (!hosts) hosts = recorded_hosts;
+    COMM_TRY(SYSTEM_ALLOCATE(overview->facts, MAX_RANKS + FACTS_MAX_PEERS));
+    struct rank_facts *facts = overview->facts;
+    for (int host = 0; host < hosts; host++) {
+        int first = *nranks;
+        if (host == 0) {
+            COMM_TRY(describe_host(overview, overview->machine, nranks));
+        } else if (host < recorded_hosts) {
+            COMM_TRY(describe_recorded_host(overview, file, host, nranks));
+        } else {
+            while (copied < first && facts[copied].host == (uint64_t)(host - recorded_hosts))
+                facts[(*nranks)++] = facts[copied++];
+        }
+        if (*nranks > MAX_RANKS)
+            return error_set(COMM_ERROR_ARGUMENT, "%d hosts make %d ranks, and the most is %d",
+                             hosts, *nranks + (hosts - host - 1) * (*nranks - first), MAX_RANKS);
+        for (int rank = first; rank < *nranks; rank++) {
+            facts[rank].host = host;
+            memcpy(facts[rank].uuid, &rank, sizeof rank);
+        }
     }
     return COMM_SUCCESS;
 }
@@ -96,17 +136,8 @@ comm_result_t overview_take(struct overview *overview, const char *file, int hos
     overview->from_cuda = devices > 0;
     overview->gpu_count = MIN(devices ? devices : overview->machine->gpu_count, FACTS_MAX_PEERS);
 
-    int per_host = MAX(overview->gpu_count, 1), nranks = hosts * per_host;
-    if (nranks > MAX_RANKS)
-        return error_set(COMM_ERROR_ARGUMENT, "%d hosts make %d ranks, and the most is %d", hosts,
-                         nranks, MAX_RANKS);
-    COMM_TRY(SYSTEM_ALLOCATE(overview->facts, nranks));
-    COMM_TRY(describe_first_host(overview));
-    for (int rank = per_host; rank < nranks; rank++) {
-        overview->facts[rank] = overview->facts[rank % per_host];
-        overview->facts[rank].host = rank / per_host;
-        memcpy(overview->facts[rank].uuid, &rank, sizeof rank);
-    }
+    int nranks = 0;
+    COMM_TRY(describe_hosts(overview, file, hosts, &nranks));
     COMM_TRY(plan_create(&overview->plan, overview->facts, nranks, &overview->settings));
     choices_make(&overview->choices, overview->plan, &overview->settings);
     return COMM_SUCCESS;

@@ -27,8 +27,8 @@ struct overview {
     struct choices choices;
 };
 
-/* `file` describes another machine, or is NULL for this one. Finish with overview_release even on
- * failure. */
+/* `file` describes another machine, or is NULL for this one. With `hosts` zero, there are as many
+ * as it records. Finish with overview_release even on failure. */
 comm_result_t overview_take(struct overview *overview, const char *file, int hosts);
 void overview_release(struct overview *overview);
 

@@ -26,6 +26,7 @@ static void print_gpu(const struct overview *overview, int index) {
     print_place(facts->place, gpu->pcie_gigabytes_s);
     if (facts->nvlinks.switch_gigabytes_s)
         printf(", NVSwitch %u GB/s", facts->nvlinks.switch_gigabytes_s);
+    if (facts->has_c2c) printf(", C2C to its processor");
     for (int peer = 0, listed = 0; peer < overview->gpu_count; peer++) {
         int gigabytes_s = plan_nvlink_gigabytes_s(overview->plan, index, peer);
         if (gigabytes_s)

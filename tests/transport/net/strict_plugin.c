@@ -458,6 +458,8 @@ static int init(SINCE_11(void **context, uint64_t id, const int *config, )
     logger = given;
     const char *asked = getenv("TEST_QUIRKS");
     snprintf(quirks, sizeof quirks, "%s", asked ? asked : "");
+    const char *topo_file = getenv("TEST_TOPO_FILE");
+    if (topo_file) setenv("NCCL_TOPO_FILE", topo_file, 0);
     if (has("bad-init")) return fail("the adapter");
     for (int level = 2; level <= 5 && has("chatty"); level++)
         logger(level, 16, __FILE__, __LINE__, "a line of level %d", level);

@@ -6,6 +6,7 @@
  * As in aws-ofi-nccl, closing a connection with requests in flight breaks all others that the same
  * thread has opened on that device.
  *
+ * Its `init` sets NCCL_TOPO_FILE to TEST_TOPO_FILE.
  * TEST_QUIRKS adds to that, by any of these words:
  *
  *   gpu, dma-buf  takes "GPU" memory, which is ordinary memory that changes only when flushed

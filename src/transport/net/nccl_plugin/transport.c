@@ -3,6 +3,7 @@
 #include "base/log.h"
 #include "base/system.h"
 #include "control/socket/socket.h"
+#include "transport/net/flush.h"
 #include "transport/net/nccl_plugin/close_watcher.h"
 #include "transport/net/nccl_plugin/link.h"
 #include "transport/net/nccl_plugin/search.h"
@@ -20,6 +21,7 @@ struct transport_context {
     comm_transport_t table;
     struct nccl_owner owner;
     struct setup_thread *setup_thread;
+    bool gpu_needs_flush;
     atomic_bool warned_of_device;
     atomic_bool close_timed_out; /* One link's close got no answer, so the others do not wait. */
 };
@@ -206,16 +208,6 @@ static const struct nccl_device *pick_device(struct transport_context *context,
     return picked;
 }
 
-/* Some GPUs order a NIC's writes before whatever reaches them later over PCIe. Grace's processor
- * has another path to its GPU, over which a slot's header could overtake its data. */
-static bool gpu_orders_writes(const struct gpu *gpu) {
-#if defined(__x86_64__)
-    return gpu->context && gpu_attribute(gpu->device, CUDA_RDMA_ORDERING) >= CUDA_ORDERED_FOR_OWNER;
-#else
-    return (void)gpu, false;
-#endif
-}
-
 static comm_result_t transport_create(void **created, void *opaque,
                                       const comm_transport_ring_t *ring, void *address) {
     struct transport_context *context = opaque;
@@ -233,7 +225,7 @@ static comm_result_t transport_create(void **created, void *opaque,
         .device = device,
         .ring = ring,
         .flushes = ring->payload_on_gpu && !ring->sending &&
-                   (device->always_flush || !gpu_orders_writes(&context->owner.gpu)),
+                   (device->always_flush || context->gpu_needs_flush),
     };
     comm_result_t result = nccl_link_open(&guarded->link, address);
     leave(guarded, scope);
@@ -290,6 +282,7 @@ comm_result_t nccl_transport_open(const comm_transport_t **table, void **opened,
         free(context);
         return result;
     }
+    context->gpu_needs_flush = flush_is_needed(&owner->gpu);
     context->table = (comm_transport_t){
         .version = COMM_TRANSPORT_VERSION,
         .address_bytes = sizeof(struct nccl_address),

@@ -1,6 +1,7 @@
 #include "transport/net/verbs/backend.h"
 
 #include "base/error.h"
+#include "transport/net/flush.h"
 #include "transport/net/verbs/instance.h"
 #include "transport/net/verbs/rails.h"
 #include "transport/net/verbs/setup.h"
@@ -9,6 +10,8 @@
 static comm_result_t open_backend(struct backend *backend) {
     COMM_TRY(verbs_instance_open(&backend->context, &backend->traits, backend->owner->settings,
                                  backend->owner->rank, backend->options.ring_bytes));
+    struct verbs_instance *instance = backend->context;
+    instance->gpu_needs_flush = flush_is_needed(backend->owner->gpu);
     backend->table = &verbs_transport;
     return COMM_SUCCESS;
 }

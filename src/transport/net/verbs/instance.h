@@ -8,6 +8,7 @@ struct verbs_instance {
     struct verbs_port_list port_list;
     struct verbs_port_table port_table; /* It is empty if all ports reach each other. */
     int rank;
+    bool gpu_needs_flush;
     atomic_int pair_count;        /* This counts the queue pairs of all its links. */
     atomic_bool warned_of_device; /* A link has said that a planned NIC is unusable. */
 };

@@ -27,7 +27,7 @@ struct verbs_link {
     struct ibv_cq *completions;
     struct verbs_pair flows[VERBS_MAX_FLOWS];
     uint32_t flow_count;
-    /* A receiver into GPU memory connects this pair to itself, and flushes by reading over it. */
+    /* A receiver that must flush connects this pair to itself, and flushes by reading over it. */
     struct verbs_pair flush_pair;
     struct ibv_mr *payload_region, *slots_region;
     /* The descriptors have pages of their own, with a spare one at the end for a flush to read

@@ -139,9 +139,10 @@ int verbs_port_list_offer(const struct verbs_port_list *port_list, bool for_gpu,
     int count = 0;
     for (int i = 0; i < port_list->count; i++) {
         const struct verbs_candidate *candidate = &port_list->candidates[i];
-        if (is_fast(port_list, i, for_gpu ? 2 : 1))
+        if (candidate->state == VERBS_USABLE)
             nics[count++] = (struct offered_nic){candidate->name, candidate->port.device->folder,
-                                                 (float)candidate->port.gigabits_s / 8, true};
+                                                 (float)candidate->port.gigabits_s / 8, true,
+                                                 !is_fast(port_list, i, for_gpu ? 2 : 1)};
     }
     return count;
 }

@@ -81,7 +81,8 @@ static comm_result_t create_queues(struct verbs_link *link) {
             verbs_pair_create(&link->flows[flow], &link->port, link->completions, sends, receives));
         for (uint32_t i = 0; i < receives; i++) COMM_TRY(verbs_link_post_receive(link, flow));
     }
-    if (ring->sending || !ring->payload_on_gpu) return COMM_SUCCESS;
+    if (ring->sending || !ring->payload_on_gpu || !link->instance->gpu_needs_flush)
+        return COMM_SUCCESS;
     return verbs_pair_create(&link->flush_pair, &link->port, link->completions, 1, 1);
 }
 
