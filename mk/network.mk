@@ -33,7 +33,8 @@ $(FAKE_VERBS): $(call objects_of,$(wildcard tests/transport/net/fake_verbs*.c))
 	$(call say,LINK)
 	$(Q)$(LINK) -shared -Wl,-soname,$(@F),-Bsymbolic $^ -ldl -o $@
 
-$(patsubst %,$(BUILD)/tests/%_test,fabrics transport network_config gpu_network): \
+$(patsubst %,$(BUILD)/tests/%_test,fabrics transport network_config gpu_network) \
+		$(BUILD)/tests/transport/net/membership_test: \
 	$(BUILD)/obj/tests/transport/net/fabric.o | $(FAKE_VERBS)
 
 test-programs: $(NETWORK_PROGRAMS)

@@ -20,7 +20,7 @@ start() {
 start_all() {
     while read -r name; do
         start "$1" "$2" "$name"
-    done < <(sed -n 's/.*cmocka_unit_test(\(.*\)),/\1/p' "tests/transport/net/$2_test.c")
+    done < <(sed -n 's/.*cmocka_unit_test[a-z_]*(\([a-z_]*\).*/\1/p' "tests/transport/net/$2_test.c")
 }
 
 start_all ipv4 outage

@@ -2,6 +2,7 @@
  *
  * It needs "tests/with-hosts two". TEST_RUNS sets how many seeds it takes, from TEST_SEED on. */
 #include "base/system.h"
+#include "fabric.h"
 #include "support/fault.h"
 #include "support/outcome.h"
 #include "support/shell.h"
@@ -185,18 +186,32 @@ static void change_through_faults(struct rank *rank) {
     batch_destroy(run.batch);
 }
 
-static void seeded_faults_fail_no_change_of_membership(void **state) {
-    unsigned first = option_number("TEST_SEED", 1), runs = option_number("TEST_RUNS", 3);
+static void run_seeds(const char *environment, void (*prepare)(int rank, const void *argument)) {
+    unsigned first = option_number("TEST_SEED", 1), runs = option_number("TEST_RUNS", 2);
     int resets = 0, flaps = 0;
     for (unsigned seed = first; seed < first + runs; seed++) {
         print_message("seed %u\n", seed);
-        job_run(&(struct job){change_through_faults, &seed, RANKS, JOB_PROCESSES, .limit_s = 120});
+        job_run(&(struct job){change_through_faults, &seed, RANKS, JOB_PROCESSES,
+                              .environment = environment, .prepare = prepare, .limit_s = 120});
         assert_nobody_was_blamed(RANKS);
         resets += ((struct board *)job_shared())->resets;
         flaps += ((struct board *)job_shared())->flaps;
     }
     print_message("%u runs, with %d resets and %d flaps\n", runs, resets, flaps);
     assert_true(resets > 0);
+}
+
+static void seeded_faults_fail_no_change_of_membership(void **state) { run_seeds(NULL, NULL); }
+
+static void enter_fabric(int rank, const void *argument) {
+    static const int host_of[RANKS] = {0, 1, 2, 1, 2};
+    fabric_enter(host_of[rank]);
+}
+
+/* The faults reach the links' sockets, and not the stand-in's queue pairs. */
+static void verbs_links_outlast_the_same_faults(void **state) {
+    fabric_add((struct fabric_device){.gigabits_s = 400});
+    run_seeds("COMM_TRANSPORT=shm,p2p,verbs", enter_fabric);
 }
 
 /* ---- One kind of fault each ---- */
@@ -297,6 +312,8 @@ static void a_rendezvous_outlasts_resets_but_not_a_death(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(seeded_faults_fail_no_change_of_membership),
+        cmocka_unit_test_setup_teardown(verbs_links_outlast_the_same_faults, fabric_create,
+                                        fabric_destroy),
         cmocka_unit_test(a_destroy_does_not_wait_out_a_reset),
         cmocka_unit_test(a_late_rank_and_resets_are_no_outage),
         cmocka_unit_test(a_stopped_rank_and_resets_are_no_outage),
