@@ -216,23 +216,27 @@ static void verbs_links_outlast_the_same_faults(void **state) {
 
 /* ---- One kind of fault each ---- */
 
-static void destroy_among_resets(struct rank *rank) {
-    unsigned random = rank->index;
-    for (int round = 0; round < 20; round++) {
-        comm_t comm = rank_connect(rank, RANKS, NULL);
-        rank_barrier();
-        if (rank->index == round % HOSTS)
-            reset_connections();
-        else
-            system_sleep_us(rand_r(&random) % 30 * 1000L);
+/* Each rank makes one of the two control connections. Rank 1's is kept from coming back until the
+ * other has carried rank 0's goodbye. */
+static void destroy_after_a_reset(struct rank *rank) {
+    comm_t comm = rank_connect(rank, 2, NULL);
+    rank_barrier();
+    if (rank->index == 0) {
+        SHELL(
+            "nft 'add table inet cut; add chain inet cut in { type filter hook input priority 0; };"
+            "add rule inet cut in tcp flags == syn drop'");
+        reset_connections();
+        SHELL("(sleep 1; nft delete table inet cut) &");
         destroy_promptly(comm);
     }
+    rank_barrier();
+    if (rank->index == 1) destroy_promptly(comm);
 }
 
 static void a_destroy_does_not_wait_out_a_reset(void **state) {
-    job_run(&(struct job){destroy_among_resets, NULL, RANKS, JOB_PROCESSES,
+    job_run(&(struct job){destroy_after_a_reset, NULL, 2, JOB_PROCESSES,
                           .environment = "COMM_OUTAGE_LIMIT=off"});
-    assert_nobody_was_blamed(RANKS);
+    assert_nobody_was_blamed(2);
 }
 
 /* Rank 0 is alone on its host. Its resets go on for longer than any link would try. */
