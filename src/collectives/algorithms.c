@@ -34,7 +34,15 @@ static bool has_peers(const struct plan *plan) { return plan->nranks > 1; }
 static bool has_all_pairs(const struct plan *plan) { return plan->direct; }
 static bool has_direct_peers(const struct plan *plan) { return plan->direct && has_peers(plan); }
 static bool has_rails(const struct plan *plan) { return plan->rail_count > 0; }
-static bool has_several_rails(const struct plan *plan) { return plan->rail_count > 1; }
+static bool has_host_stages(const struct plan *plan) {
+    return has_rails(plan) && plan->largest_host > 1;
+}
+
+/* Flat algorithms would then cross between rails or leave some idle. Over TCP, only the second
+ * matters. */
+static bool needs_rails(const struct plan *plan) {
+    return plan->rail_count > 1 || (has_host_stages(plan) && plan->rdma_gigabytes_s);
+}
 
 static bool has_few_hosts(const struct plan *plan) {
     return has_rails(plan) && plan->host_count <= MOST_DIRECT_HOSTS;
@@ -42,15 +50,15 @@ static bool has_few_hosts(const struct plan *plan) {
 
 /* Otherwise the flat direct algorithms take the same steps. */
 static bool differs_from_flat(const struct plan *plan) {
-    return has_several_rails(plan) || !plan->direct;
+    return has_host_stages(plan) || !plan->direct;
 }
 
 /* A tree over the world would leave all but two NICs of a host idle. */
-static bool lacks_several_rails(const struct plan *plan) { return !has_several_rails(plan); }
+static bool may_leave_rails(const struct plan *plan) { return !needs_rails(plan); }
 
 /* Many fabrics do not route between rails, and an exchange over the world joins any two ranks. */
 static bool has_one_nic_per_host(const struct plan *plan) {
-    return lacks_several_rails(plan) && (!plan->rdma_gigabytes_s || plan->ring_count == 1);
+    return may_leave_rails(plan) && (!plan->rdma_gigabytes_s || plan->ring_count == 1);
 }
 
 /* Whether each ring has a rail of its own, if the rings leave the host at `position`. */
@@ -69,7 +77,7 @@ static bool leave_along_rails(const struct plan *plan, int position) {
 }
 
 static bool rings_keep_to_rails(const struct plan *plan) {
-    for (int i = 0; i < plan->nranks && has_several_rails(plan) && plan->rdma_gigabytes_s; i++)
+    for (int i = 0; i < plan->nranks && needs_rails(plan) && plan->rdma_gigabytes_s; i++)
         if (!leave_along_rails(plan, i)) return false;
     return true;
 }
@@ -243,7 +251,7 @@ static bool direct_allows_zero_copy(const struct plan *plan, const struct work *
     RAIL_PATTERN("two-shot", direct), DIRECT, .parameter = DIRECT_TWO_SHOT, .kinds = WHOLE,        \
                                               .chunked_kinds = WHOLE
 #define FLAT_DIRECT                                                                                \
-    .family = "direct", .is_candidate = lacks_several_rails, .route = ROUTE_WORLD,                 \
+    .family = "direct", .is_candidate = may_leave_rails, .route = ROUTE_WORLD,                     \
     .folds_in_rank_order = true, .tcp_channels = 8, .kernel = "direct",                            \
     .has_direct_single_kernels = true, .allows_zero_copy = direct_allows_zero_copy,                \
     .has_handshake = true
@@ -269,9 +277,8 @@ static struct demand chain_demand(const struct plan *plan, const struct cost_gro
 
 static uint32_t chain_piece_limit(const struct algorithm *row, const struct plan *plan,
                                   bool latency, uint32_t slot_bytes) {
-    (void)row;
     if (latency) return 0;
-    return plan->chain_width == 1 ? plan->ring_slot_bytes : slot_bytes;
+    return algorithm_member_ranks(row, plan) == 1 ? plan->ring_slot_bytes : slot_bytes;
 }
 
 /* Pieces leave room in a slot for partial sums in float32. A member that is two pieces ahead of the
@@ -282,7 +289,7 @@ static void chain_adjust_partition(struct work *work, const struct plan *plan,
     work->widening = type_is_narrow_float(work->type) ? sizeof(float) / type_bytes(work->type) : 1;
     work->parameter = plan->networked ? 2 : 1;
     limits->max_bytes /= work->widening;
-    if (work->has_chunks) limits->chunks_in_series = plan->nranks / plan->chain_width;
+    if (work->has_chunks) limits->chunks_in_series = algorithm_members(algorithm_of(work), plan);
 }
 
 static bool chain_allows_zero_copy(const struct plan *plan, const struct work *work) {
@@ -291,7 +298,9 @@ static bool chain_allows_zero_copy(const struct plan *plan, const struct work *w
 
 /* ---- The table ---- */
 
-#define HIERARCHICAL .family = "hierarchical", .stages = STAGES_BY_RAIL, .kernel = "stages"
+#define HIERARCHICAL                                                                               \
+    .family = "hierarchical", .stages = STAGES_BY_RAIL, .kernel = "stages",                        \
+    .uneven_kernel = "uneven_stages"
 
 /* Where two variants cost the same, the earlier row wins. */
 // clang-format off
@@ -300,24 +309,25 @@ const struct algorithm algorithms[] = {
      .can_run = has_peers, .is_candidate = rings_keep_to_rails, .piece_limit = ring_piece_limit,
      .allows_zero_copy = ring_allows_zero_copy, .has_handshake = true},
     {"tree", TREE, .family = "tree", .route = ROUTE_WORLD_TREES, .kernel = "tree",
-     .can_run = has_peers, .is_candidate = lacks_several_rails},
+     .can_run = has_peers, .is_candidate = may_leave_rails},
     {"tree", EXCHANGE, .family = "tree", .route = ROUTE_WORLD, .kernel = "exchange",
      .can_run = has_peers, .is_candidate = has_one_nic_per_host},
     {"one-shot", ONE_SHOT, FLAT_DIRECT, .can_run = has_all_pairs},
     {"two-shot", TWO_SHOT, FLAT_DIRECT, .can_run = has_direct_peers},
 
     {"hierarchical ring", RING, HIERARCHICAL, .route = ROUTE_RAIL,
-     .can_run = has_rails, .is_candidate = has_several_rails},
+     .can_run = has_rails, .is_candidate = has_host_stages},
     {"hierarchical tree", TREE, HIERARCHICAL, .route = ROUTE_RAIL_TREES,
-     .can_run = has_rails, .is_candidate = has_several_rails},
+     .can_run = has_rails, .is_candidate = has_host_stages},
     {"hierarchical tree", EXCHANGE, HIERARCHICAL, .route = ROUTE_RAIL,
-     .can_run = has_rails, .is_candidate = has_several_rails},
+     .can_run = has_rails, .is_candidate = has_host_stages},
     {"hierarchical one-shot", ONE_SHOT, HIERARCHICAL, .route = ROUTE_RAIL, .tcp_channels = 4,
      .can_run = has_few_hosts, .is_candidate = differs_from_flat, .stash_kinds = ALL_REDUCE},
     {"hierarchical two-shot", TWO_SHOT, HIERARCHICAL, .route = ROUTE_RAIL, .tcp_channels = 4,
      .can_run = has_few_hosts, .is_candidate = differs_from_flat},
 
     {"chain", PATTERN("chain", chain), .family = "chain", .kinds = REDUCING, .kernel = "chain",
+     .uneven_kernel = "uneven_chain",
      .route = ROUTE_RANK_ORDER, .stages = STAGES_IN_RANK_ORDER, .folds_in_rank_order = true,
      .can_run = has_peers, .is_candidate = never, .rdma_channels = INT_MAX, .tcp_channels = INT_MAX,
      .piece_limit = chain_piece_limit, .adjust_partition = chain_adjust_partition,

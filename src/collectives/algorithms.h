@@ -76,6 +76,7 @@ struct algorithm {
 
     /* Its kernel. */
     const char *kernel;             /* the name of its file in kernels/ */
+    const char *uneven_kernel;      /* With stages, this one runs on hosts that differ in size. */
     uint8_t rail_pattern;           /* enum rail_pattern, if that file is stages.cu */
     bool has_direct_single_kernels; /* Optional: see kernels/direct_single.cuh. */
 
@@ -99,15 +100,32 @@ static inline const struct algorithm *algorithm_of(const struct work *work) {
     return &algorithms[work->algorithm];
 }
 
-/* The number of ranks in one member of the group that the row's pattern runs on. */
+/* Whether the row's pattern runs on hosts that differ in size; see uneven_stages.h. */
+static inline bool algorithm_is_uneven(const struct algorithm *row, const struct plan *plan) {
+    if (row->stages == STAGES_IN_RANK_ORDER) return plan->has_uneven_chain;
+    return row->stages == STAGES_BY_RAIL && plan->host_rows;
+}
+
+static inline const char *algorithm_kernel(const struct algorithm *row, const struct plan *plan) {
+    return algorithm_is_uneven(row, plan) ? row->uneven_kernel : row->kernel;
+}
+
+/* The most ranks in one member of the group that the row's pattern runs on. */
 static inline int algorithm_member_ranks(const struct algorithm *row, const struct plan *plan) {
     if (row->stages == STAGES_NONE) return 1;
+    if (algorithm_is_uneven(row, plan)) return plan->largest_host;
     return row->stages == STAGES_BY_RAIL ? plan->rail_count : plan->chain_width;
 }
 
 /* The number of members in that group. */
 static inline int algorithm_members(const struct algorithm *row, const struct plan *plan) {
-    return row->stages ? plan->nranks / algorithm_member_ranks(row, plan) : plan->nranks;
+    if (algorithm_is_uneven(row, plan)) return plan->host_count;
+    return plan->nranks / algorithm_member_ranks(row, plan);
+}
+
+/* The pattern runs this many times side by side, each on a part of every chunk. */
+static inline int algorithm_rails(const struct algorithm *row, const struct plan *plan) {
+    return algorithm_is_uneven(row, plan) ? plan->rail_count : algorithm_member_ranks(row, plan);
 }
 
 /* `family` is a value of settings.algorithm. */

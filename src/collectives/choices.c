@@ -41,9 +41,10 @@ static bool allow_family(struct choices *choices, enum kind kind, int family,
 static void allow_rank_order(struct choices *choices, enum kind kind,
                              const struct settings *settings) {
     const struct plan *plan = choices->plan;
-    bool only_chain = plan->nranks > 1 && settings->algorithm != ALGORITHM_DIRECT &&
-                      (settings->algorithm == ALGORITHM_CHAIN || !plan->direct ||
-                       (plan->chain_width > 1 && plan->rdma_gigabytes_s));
+    bool only_chain =
+        plan->nranks > 1 && settings->algorithm != ALGORITHM_DIRECT &&
+        (settings->algorithm == ALGORITHM_CHAIN || !plan->direct ||
+         ((plan->chain_width > 1 || plan->has_uneven_chain) && plan->rdma_gigabytes_s));
     if (only_chain || (kind == KIND_ALL_REDUCE && settings->algorithm != ALGORITHM_DIRECT))
         allow_family(choices, kind, ALGORITHM_CHAIN, settings->protocol, NULL);
     if (!only_chain) allow_family(choices, kind, ALGORITHM_DIRECT, settings->protocol, NULL);

@@ -60,6 +60,14 @@ static float bytes_us(const struct work *work, float volume, float gigabytes_s) 
     return volume * (float)work->total_bytes / (1000 * gigabytes_s);
 }
 
+/* Where hosts differ in size, the rails may leave NICs of even the smallest idle. Each host also
+ * counts for as many chunks as the largest has. */
+static float uneven_rail_load(const struct plan *plan, const struct work *work) {
+    float padding = (float)(plan->largest_host * plan->host_count) / (float)plan->nranks;
+    return (float)plan->smallest_host / (float)plan->rail_count *
+           (kind_has_chunks(work->kind) ? padding : 1);
+}
+
 /* Limits a link's speed to what the work's blocks can send. The figures for a shared GPU already
  * allow for that. */
 static float within_reach(const struct plan *plan, const struct work *work, float gigabytes_s) {
@@ -79,6 +87,7 @@ static struct price price_pattern(const struct plan *plan, const struct work *wo
     if (!along_rails && plan->largest_host > 1)
         gigabytes_s = fminf(gigabytes_s, local.gigabytes_s[protocol]);
     float reach = within_reach(plan, work, INFINITY) * (along_rails ? (float)plan->rail_count : 1);
+    if (algorithm_is_uneven(algorithm_of(work), plan)) gigabytes_s /= uneven_rail_load(plan, work);
     if (plan->worst_path == PATH_SAME_GPU && !demand.has_few_slots && !work->latency)
         demand.volume *= SHARED_GPU_CROWDING;
     return (struct price){local.start_us - demand.saved_start_us,
@@ -88,16 +97,19 @@ static struct price price_pattern(const struct plan *plan, const struct work *wo
                           bytes_us(work, demand.volume, fminf(gigabytes_s, reach))};
 }
 
-/* The scatter and the gather of a hierarchical work. */
+/* The scatter and the gather of a hierarchical work, on the largest host. Where hosts differ in
+ * size, an all-gather also scatters its own chunks, and a reduce-scatter gathers them. */
 static struct price price_host_stages(const struct plan *plan, const struct work *work,
                                       const struct demand *demand) {
     struct link_speed link = speeds_of(plan, plan->host_path, 1);
-    float stages = kind_has_chunks(work->kind) ? 1 : 2, n = (float)plan->rail_count;
+    float stages = kind_has_chunks(work->kind) ? 1 : 2, n = (float)plan->largest_host;
     int chunks = work->has_chunks ? plan->host_count : 1;
     float steps = (float)(demand->steps_by_chunk ? chunks : howmany(chunks, work->batch));
     float step_us = link.hop_us[work->latency] + (n - 2) * link.peer_us;
-    return (struct price){0, stages * steps * step_us,
-                          bytes_us(work, stages * (n - 1) / n * host_crowding(plan),
+    bool adds_hop = plan->host_rows && kind_has_chunks(work->kind);
+    return (struct price){0, stages * steps * step_us + (adds_hop ? link.hop_us[work->latency] : 0),
+                          bytes_us(work,
+                                   stages * (n - 1) / (float)plan->rail_count * host_crowding(plan),
                                    within_reach(plan, work, link.gigabytes_s[work->latency]))};
 }
 
@@ -117,7 +129,7 @@ float cost_time_us(const struct plan *plan, const struct work *work) {
     struct demand demand = algorithm_of(work)->demand(plan, &group, work);
     struct price price = price_pattern(plan, work, demand);
     price.bytes_us *= 1 + demand.fill_share;
-    if (runs_along_rails(plan, work) && plan->rail_count > 1)
+    if (runs_along_rails(plan, work) && plan->largest_host > 1)
         add_host_stages(plan, work, &demand, &price);
     float first_us = (price.start_us + price.round_us) * (demand.starts_twice ? 2.0F : 1.0F);
 

@@ -5,7 +5,7 @@
 #define COMM_COLLECTIVES_CURSOR_H
 
 #include "collectives/algorithms.h"
-#include "collectives/stages.h"
+#include "collectives/uneven_stages.h"
 
 static inline const struct pattern *cursor_pattern(const struct work *work) {
     return &algorithm_of(work)->pattern;
@@ -15,7 +15,10 @@ static inline bool cursor_in_rank_order(const struct work *work) {
     return work->stages == STAGES_IN_RANK_ORDER;
 }
 
+static inline bool cursor_is_uneven(const struct route *route) { return route->largest_host > 0; }
+
 static inline int cursor_own_port(const struct work *work, const struct route *route) {
+    if (cursor_is_uneven(route)) return uneven_own_port(route, cursor_in_rank_order(work));
     return work->stages ? stages_own_port(route, cursor_in_rank_order(work))
                         : cursor_pattern(work)->own_port(route);
 }
@@ -34,13 +37,16 @@ static inline int cursor_peer(const struct work *work, const struct route *route
                               bool sending) {
     int pattern_port = cursor_pattern_port(work, port);
     int member = pattern_port < 0 ? -1 : cursor_pattern(work)->peer(route, pattern_port, sending);
+    if (cursor_is_uneven(route))
+        return uneven_peer(work, route, port, member, cursor_in_rank_order(work));
     return work->stages ? stages_peer(work, route, port, member, cursor_in_rank_order(work))
                         : member;
 }
 
 /* A host of one rank has nothing to scatter or gather, so the cursor skips those stages. */
 static inline int cursor_first_stage(const struct route *route) {
-    return route->rail_count == 1 ? STAGE_RAIL : STAGE_SCATTER;
+    int host_size = cursor_is_uneven(route) ? route->host_size : route->rail_count;
+    return host_size == 1 ? STAGE_RAIL : STAGE_SCATTER;
 }
 
 static inline struct cursor cursor_start(const struct work *work, const struct route *route,
@@ -60,25 +66,30 @@ static inline bool cursor_done(const struct cursor *at) { return at->piece >= at
 static inline struct stage_batch cursor_batch(const struct cursor *at) {
     const struct pattern *pattern = cursor_pattern(at->work);
     struct move first = pattern->move(at, at->first_move);
-    return stages_batch(at, pattern->step(at, first), first, pattern->own_port(at->route),
-                        cursor_in_rank_order(at->work));
+    bool is_uneven = cursor_is_uneven(at->route);
+    if (is_uneven) first = uneven_shorten(at, first);
+    return (is_uneven ? uneven_batch : stages_batch)(at, pattern->step(at, first), first,
+                                                     pattern->own_port(at->route),
+                                                     cursor_in_rank_order(at->work));
 }
 
 static inline struct step cursor_step(const struct cursor *at) {
     const struct pattern *pattern = cursor_pattern(at->work);
     if (!at->work->stages) return pattern->step(at, pattern->move(at, 0));
     struct stage_batch batch = cursor_batch(at);
-    return stages_step(at, &batch);
+    return cursor_is_uneven(at->route) ? uneven_step(at, &batch) : stages_step(at, &batch);
 }
 
 static inline struct move cursor_move(const struct cursor *at, uint32_t j) {
     const struct pattern *pattern = cursor_pattern(at->work);
     if (!at->work->stages) return pattern->move(at, (int)j);
     struct stage_batch batch = cursor_batch(at);
-    uint32_t k = stages_batch_index(at, &batch, j);
-    return stages_move(at, &batch, j,
-                       k == 0 ? batch.first : pattern->move(at, at->first_move + (int)k), k,
-                       pattern->own_port(at->route));
+    bool is_uneven = cursor_is_uneven(at->route);
+    uint32_t k = is_uneven ? uneven_batch_index(at, &batch, j) : stages_batch_index(at, &batch, j);
+    struct move whole = k == 0 ? batch.first : pattern->move(at, at->first_move + (int)k);
+    int own_port = pattern->own_port(at->route);
+    return is_uneven ? uneven_move(at, &batch, j, whole, k, own_port)
+                     : stages_move(at, &batch, j, whole, k, own_port);
 }
 
 /* Where a move's offset lies in the slot behind `port`. */
@@ -88,7 +99,7 @@ static inline uint32_t cursor_slot_offset(const struct step *step, int port, uin
 
 static inline void cursor_advance(struct cursor *at) {
     if (at->work->stages) {
-        if (++at->stage < STAGE_COUNT && at->route->rail_count > 1) return;
+        if (++at->stage < STAGE_COUNT && cursor_first_stage(at->route) == STAGE_SCATTER) return;
         at->stage = cursor_first_stage(at->route);
     }
     if (at->work->stages == STAGES_BY_RAIL) {

@@ -82,6 +82,23 @@ static struct partition partition_chunk(const struct plan *plan, uint64_t bytes,
                               (uint16_t)MIN(channels, (uint64_t)limits->channels)};
 }
 
+/* Deals the pieces of the largest host's chunks out to the rails, as uneven_stages.h describes. A
+ * chunk gets as many pieces as give each channel the same number of rounds. */
+static struct partition deal_to_rails(const struct plan *plan, uint64_t bytes,
+                                      const struct piece_limits *limits) {
+    uint64_t chunks = plan->largest_host, rails = plan->rail_count, most = limits->channels;
+    struct piece_limits of_member = *limits;
+    of_member.chunks_in_series = 1;
+    uint64_t channels = partition_chunk(plan, bytes * chunks / rails, &of_member).channels;
+    channels = MIN(MAX(channels, divide_up(chunks, rails)), most);
+    uint64_t rounds = divide_up(divide_up(bytes, limits->max_bytes) * chunks, channels * rails);
+    uint64_t piece_bytes = round_part(divide_up(bytes, channels * rounds * rails / chunks), limits);
+    uint64_t pieces = divide_up(divide_up(bytes, piece_bytes) * chunks, rails);
+    channels = MIN(channels, pieces) * limits->chunks_in_series;
+    return (struct partition){pieces * limits->chunks_in_series, (uint32_t)piece_bytes,
+                              (uint16_t)MIN(channels, most)};
+}
+
 static uint64_t min_piece_bytes(const struct plan *plan, bool networked) {
     if (networked) return plan->rdma_gigabytes_s ? MIN_RDMA_PIECE_BYTES : MIN_TCP_PIECE_BYTES;
     return plan->on_gpu ? MIN_GPU_PIECE_BYTES : MIN_HOST_PIECE_BYTES;
@@ -127,8 +144,9 @@ static bool needs_gate(const struct work *work, const struct plan *plan) {
 
 static void divide_into_chunks(struct work *work, const struct plan *plan,
                                const struct piece_limits *limits) {
-    int chunks = work->has_chunks ? plan->nranks : algorithm_member_ranks(algorithm_of(work), plan);
-    work->chunk_bytes = kind_has_chunks(work->kind) ? work->total_bytes / chunks
+    const struct algorithm *row = algorithm_of(work);
+    int chunks = algorithm_rails(row, plan) * (work->has_chunks ? algorithm_members(row, plan) : 1);
+    work->chunk_bytes = kind_has_chunks(work->kind) ? work->total_bytes / plan->nranks
                         : chunks > 1 ? round_part(divide_up(work->total_bytes, chunks), limits)
                                      : work->total_bytes;
     work->input_stride = work->kind == KIND_ALL_GATHER ? 0 : work->chunk_bytes;
@@ -191,6 +209,10 @@ static void fit_to_stages(struct work *work, const struct plan *plan) {
         work->root_index = plan->host_of[work->root];
         work->root_local = plan->rail_of[work->root];
     }
+    if (algorithm_is_uneven(algorithm_of(work), plan)) {
+        work->root_index = plan->host_of[work->root];
+        work->root_local = plan->local_index[work->root];
+    }
 }
 
 void partition_work(struct work *work, const struct plan *plan, struct variant variant,
@@ -201,7 +223,9 @@ void partition_work(struct work *work, const struct plan *plan, struct variant v
     struct piece_limits limits = limits_of(work, plan, channel_limit);
     if (row->adjust_partition) row->adjust_partition(work, plan, &limits);
     divide_into_chunks(work, plan, &limits);
-    struct partition partition = partition_chunk(plan, work->chunk_bytes, &limits);
+    struct partition partition = kind_has_chunks(work->kind) && algorithm_is_uneven(row, plan)
+                                     ? deal_to_rails(plan, work->chunk_bytes, &limits)
+                                     : partition_chunk(plan, work->chunk_bytes, &limits);
     work->pieces = partition.pieces;
     work->piece_bytes = partition.piece_bytes;
     work->channels = partition.channels;

@@ -29,7 +29,7 @@ PORTABLE struct phase direct_phase_of(bool takes_part, uint32_t from, uint32_t t
 }
 
 PORTABLE struct route direct_route(int rank, int nranks) {
-    struct route route = {rank, nranks, 0, {0, 0, 0, 0}, 0, 0, 0};
+    struct route route = {rank, nranks, 0, {0, 0, 0, 0}, 0, 0, 0, 0, 0, 0};
     return route;
 }
 

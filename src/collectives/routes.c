@@ -1,6 +1,7 @@
 #include "collectives/routes.h"
 #include "collectives/pattern_ring.h"
 #include "collectives/pattern_tree.h"
+#include "collectives/uneven_stages.h"
 
 static void find_tree_place(struct route *route, const int *parents) {
     int children = 0;
@@ -17,21 +18,35 @@ static void find_ring_place(struct route *route, const int *order, int position)
     route->neighbours[RING_NEXT] = order ? order[next] : next;
 }
 
-static void place_on_rail(struct route *route, const struct plan *plan, int rank) {
-    route->index = plan->host_of[rank];
-    route->size = plan->host_count;
-    route->rail = (int16_t)plan->rail_of[rank];
-    route->rail_count = (int16_t)plan->rail_count;
-    route->ranks = plan->rails;
+/* The route on which the members are hosts, without its neighbours. */
+static struct route place_on_rail(const struct plan *plan, int rank, int channel) {
+    int host = plan->host_of[rank];
+    struct route route = {.index = host,
+                          .size = plan->host_count,
+                          .neighbours = {-1, -1, -1, -1},
+                          .rail = (int8_t)plan->rail_of[rank],
+                          .rail_count = (int8_t)plan->rail_count,
+                          .ranks = plan->rails};
+    if (!plan->host_rows) return route;
+    route.local_index = plan->local_index[rank];
+    route.host_size = plan_host_size(plan, host);
+    route.largest_host = plan->largest_host;
+    route.ranks = plan_host_row(plan, channel, 0);
+    route.rail = PLAN_NO_RAIL;
+    for (int rail = 0; rail < plan->rail_count; rail++)
+        if (uneven_local_on(&route, host, rail) == route.local_index) route.rail = (int8_t)rail;
+    return route;
 }
 
-static void find_rail_routes(struct route *routes, const struct plan *plan, int rank) {
+static void find_rail_routes(struct route *routes, const struct plan *plan, int rank, int channel) {
+    struct route on_rail = place_on_rail(plan, rank, channel);
     for (int tree = 0; tree < TREE_COUNT; tree++) {
-        place_on_rail(&routes[ROUTE_RAIL_TREES + tree], plan, rank);
+        routes[ROUTE_RAIL_TREES + tree] = on_rail;
         find_tree_place(&routes[ROUTE_RAIL_TREES + tree], plan->host_parents[tree]);
     }
-    place_on_rail(&routes[ROUTE_RAIL], plan, rank);
+    routes[ROUTE_RAIL] = on_rail;
     find_ring_place(&routes[ROUTE_RAIL], NULL, plan->host_of[rank]);
+    if (plan->has_uneven_chain) routes[ROUTE_RANK_ORDER] = on_rail;
 }
 
 void routes_find(struct route *routes, const struct plan *plan, int rank) {
@@ -45,15 +60,17 @@ void routes_find(struct route *routes, const struct plan *plan, int rank) {
         route->ranks = plan_ring(plan, ring);
         find_ring_place(route, route->ranks, plan_ring_position(plan, ring, rank));
     }
-    if (plan->rail_count) find_rail_routes(routes, plan, rank);
     int width = plan->chain_width;
-    routes[ROUTE_RANK_ORDER] =
-        (struct route){.index = rank / width,
-                       .size = plan->nranks / width,
-                       .position = rank % width,
-                       .rail = (int16_t)(width > 1 ? plan->rail_of[rank] : 0),
-                       .rail_count = (int16_t)width,
-                       .ranks = width > 1 ? plan->rails : NULL};
+    routes[ROUTE_RANK_ORDER] = (struct route){.index = rank / width,
+                                              .size = plan->nranks / width,
+                                              .position = rank % width,
+                                              .rail = (int8_t)(width > 1 ? plan->rail_of[rank] : 0),
+                                              .rail_count = (int8_t)width,
+                                              .ranks = width > 1 ? plan->rails : NULL};
+    if (plan->rail_count) find_rail_routes(routes, plan, rank, 0);
+    for (int channel = 0; plan->host_rows && channel < plan->channels; channel++)
+        find_rail_routes(routes + route_index_on_channel(0, channel, plan->ring_count), plan, rank,
+                         channel);
 }
 
 /* The bit of the port that leads to `root`: the child whose subtree has it, else the parent. */

@@ -6,7 +6,16 @@
 #include "topology/plan.h"
 
 static inline int routes_count(const struct plan *plan) {
-    return ROUTE_WORLD_RINGS + plan->ring_count;
+    return route_index_on_channel(0, plan->host_rows ? plan->channels : 0, plan->ring_count);
+}
+
+/* The table that all routes but the rings point into, or NULL. */
+static inline const int *routes_rail_table(const struct plan *plan) {
+    return plan->host_rows ? plan->host_rows : plan->rails;
+}
+
+static inline size_t routes_rail_table_bytes(const struct plan *plan) {
+    return (plan->host_rows ? plan_host_rows_length(plan) : (size_t)plan->nranks) * sizeof(int);
 }
 
 /* The number of routes of one kind, which channels take in turn. */
@@ -20,7 +29,10 @@ void routes_find(struct route *routes, const struct plan *plan, int rank);
 static inline const struct route *routes_of_work(const struct route *routes,
                                                  const struct plan *plan, const struct work *work,
                                                  int channel) {
-    return &routes[route_index(work, channel, plan->ring_count)];
+    int index = route_index(work, channel, plan->ring_count);
+    if (routes[index].largest_host)
+        index = route_index_on_channel(index, channel, plan->ring_count);
+    return &routes[index];
 }
 
 /* Sets toward_root, which differs between the ranks, in a work that has been partitioned. */

@@ -15,7 +15,9 @@
  *
  * A one-shot all-reduce needs its host's sum twice: to send it, and to fold it with the other
  * hosts' sums in the same order as they do. It keeps that sum in a stash, a slot without a link,
- * which lies behind the pattern's own port. */
+ * which lies behind the pattern's own port.
+ *
+ * Here every rank has a rail. uneven_stages.h is for hosts that differ in size. */
 #ifndef COMM_COLLECTIVES_STAGES_H
 #define COMM_COLLECTIVES_STAGES_H
 
@@ -60,7 +62,7 @@ PORTABLE int stages_rank_at(const struct route *route, int index, bool in_rank_o
  * the pattern has there. The own rank is behind the stash. */
 PORTABLE int stages_peer(const struct work *work, const struct route *route, int port, int member,
                          bool in_rank_order) {
-    int rail = route->rail;
+    int rail = (int)route->rail;
     if (stages_is_host_port(port, in_rank_order)) {
         int local = port - stages_first_host_port(in_rank_order);
         if (local >= route->rail_count || local == stages_local_index(route, in_rank_order))
@@ -111,24 +113,53 @@ struct stage_batch {
     bool in_rank_order;
 };
 
-/* The cursor's batch, given the pattern's step, its move at->first_move, and its own port. */
-PORTABLE struct stage_batch stages_batch(const struct cursor *at, struct step step,
-                                         struct move first, int own_port, bool in_rank_order) {
-    const struct work *work = at->work;
+/* The cursor's batch without its sources and targets, given the pattern's step and its move
+ * at->first_move. */
+PORTABLE struct stage_batch stages_bare_batch(const struct cursor *at, struct step step,
+                                              struct move first, bool in_rank_order) {
     int shift = stages_first_pattern_port(in_rank_order);
-    int local = stages_local_index(at->route, in_rank_order);
     struct stage_batch batch = {step, first, 0, 0, 0, in_rank_order};
     batch.rail.await <<= shift;
     batch.rail.release <<= shift;
     batch.rail.fill <<= shift;
     batch.rail.send <<= shift;
-    uint32_t left = step.moves - at->first_move, room = in_rank_order ? 1 : work->batch;
+    uint32_t left = step.moves - at->first_move, room = in_rank_order ? 1 : at->work->batch;
     batch.count = left < room ? left : room;
-    bool is_stashed = !in_rank_order && work->has_stash && at->index > 0;
-    if (first.from & port_bit(own_port) && !is_stashed)
+    return batch;
+}
+
+/* Whether the pattern's move reads its member's input, and not the stash. */
+PORTABLE bool stages_reads_input(const struct cursor *at, struct move move, int own_port,
+                                 bool in_rank_order) {
+    bool is_stashed = !in_rank_order && at->work->has_stash && at->index > 0;
+    return move.from & port_bit(own_port) && !is_stashed;
+}
+
+/* The whole batch, given the pattern's own port too. */
+PORTABLE struct stage_batch stages_batch(const struct cursor *at, struct step step,
+                                         struct move first, int own_port, bool in_rank_order) {
+    int local = stages_local_index(at->route, in_rank_order);
+    struct stage_batch batch = stages_bare_batch(at, step, first, in_rank_order);
+    if (stages_reads_input(at, first, own_port, in_rank_order))
         batch.sources = stages_sources(at, local, in_rank_order);
     if (first.to & port_bit(own_port)) batch.targets = stages_targets(at, local, in_rank_order);
     return batch;
+}
+
+/* The batch's share of the pattern's step, with the host's ranks in place of the member. `own` is
+ * the bit of this rank's port. */
+PORTABLE struct step stages_rail_step(const struct cursor *at, const struct stage_batch *batch,
+                                      uint32_t own) {
+    struct step step = {0, 0, 0, 0, batch->count * at->work->piece_bytes, 0, 0};
+    bool is_last = at->first_move + batch->count == batch->rail.moves;
+    step.await = (at->first_move == 0 ? batch->rail.await : 0) | (batch->sources & ~own);
+    step.release = (is_last ? batch->rail.release : 0) | (batch->sources & ~own);
+    step.fill = batch->rail.fill | (batch->targets & ~own);
+    step.send = (is_last ? batch->rail.send : 0) | (batch->targets & ~own);
+    if (batch->rail.send) step.sent_bytes = batch->rail.sent_bytes;
+    step.host_offset = batch->sources & ~own ? batch->first.from_offset : batch->first.to_offset;
+    step.moves = batch->count;
+    return step;
 }
 
 /* The step of the cursor's stage. It has no moves if the rank has no part in it. */
@@ -147,16 +178,7 @@ PORTABLE struct step stages_step(const struct cursor *at, const struct stage_bat
         if (batch->targets && stages_targets(at, neighbour, in_rank_order) & own)
             step.await = step.release = others;
     } else {
-        bool is_last = at->first_move + batch->count == batch->rail.moves;
-        step.await = (at->first_move == 0 ? batch->rail.await : 0) | (batch->sources & ~own);
-        step.release = (is_last ? batch->rail.release : 0) | (batch->sources & ~own);
-        step.fill = batch->rail.fill | (batch->targets & ~own);
-        step.send = (is_last ? batch->rail.send : 0) | (batch->targets & ~own);
-        if (batch->rail.send) step.sent_bytes = batch->rail.sent_bytes;
-        step.host_offset =
-            batch->sources & ~own ? batch->first.from_offset : batch->first.to_offset;
-        step.moves = batch->count;
-        return step;
+        return stages_rail_step(at, batch, own);
     }
     if (step.send | step.await) step.moves = batch->count * (route->rail_count - 1);
     return step;
@@ -170,19 +192,19 @@ PORTABLE struct move stages_part(const struct cursor *at, struct move whole, int
     return work_move(at->work, part, whole.piece, from, to);
 }
 
-/* The pattern's move `whole`, the kth of the batch, with the host's ranks in place of
- * the member. */
+/* The pattern's move `whole`, the kth of the batch, with the host's ranks in place of the member.
+ * `move` is its part for this rank's rail. */
 PORTABLE struct move stages_rail_move(const struct cursor *at, const struct stage_batch *batch,
-                                      struct move whole, uint32_t k, int own_port) {
+                                      struct move whole, struct move move, uint32_t k,
+                                      int own_port) {
     uint32_t own = port_bit(own_port), from = whole.from & ~own, to = whole.to & ~own;
     if (!batch->in_rank_order && at->work->has_stash) {
         from |= at->index > 0 ? own : 0;
         to |= at->index == 0 ? own : 0;
     }
     int shift = stages_first_pattern_port(batch->in_rank_order);
-    struct move move = stages_part(at, whole, at->route->rail,
-                                   from << shift | (whole.from & own ? batch->sources : 0),
-                                   to << shift | batch->targets, batch->in_rank_order);
+    move.from = from << shift | (whole.from & own ? batch->sources : 0);
+    move.to = to << shift | batch->targets;
     /* Slots within the host hold the batch's pieces one after another. Where a move also has a slot
      * of the pattern's on the same side, the pattern's offsets follow that rule too. */
     move.from_offset =
@@ -203,9 +225,12 @@ PORTABLE uint32_t stages_batch_index(const struct cursor *at, const struct stage
  * Ranks take their peers in different orders, so that they do not all write to one at a time. */
 PORTABLE struct move stages_move(const struct cursor *at, const struct stage_batch *batch,
                                  uint32_t j, struct move whole, uint32_t k, int own_port) {
-    if (at->stage == STAGE_RAIL) return stages_rail_move(at, batch, whole, k, own_port);
     const struct route *route = at->route;
     bool in_rank_order = batch->in_rank_order, scatters = at->stage == STAGE_SCATTER;
+    if (at->stage == STAGE_RAIL)
+        return stages_rail_move(at, batch, whole,
+                                stages_part(at, whole, route->rail, 0, 0, in_rank_order), k,
+                                own_port);
     int rail = wrap(route->rail + 1 + (int)(j - k * (route->rail_count - 1)), route->rail_count);
     int first_rank = route->index * route->rail_count;
     int local = in_rank_order ? route->ranks[first_rank + rail] - first_rank : rail;

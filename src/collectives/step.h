@@ -22,8 +22,12 @@ struct route {
     /* The previous and the next member in a ring, or the children and then the parent in a tree.
      * Those that do not exist are -1. */
     int32_t neighbours[TREE_PORTS];
-    int16_t rail, rail_count; /* Where members are hosts: this rank's rail, and ranks per host. */
-    const int32_t *ranks;     /* a ring's ranks by position, or plan.rails if members are hosts */
+    /* Where members are hosts: this rank's rail or -1, and the number of rails. */
+    int8_t rail, rail_count;
+    /* These are zero unless the members are hosts that differ in size; see uneven_stages.h. */
+    uint16_t local_index : 5, host_size : 5, largest_host : 5;
+    /* A ring's ranks by position. If members are hosts, it is plan.rails or plan.host_rows. */
+    const int32_t *ranks;
 };
 
 /* Each kind of route is the index of its first route in a rank's table. */
@@ -49,6 +53,12 @@ PORTABLE int route_index(const struct work *work, int channel, int ring_count) {
     if (route_is_tree(work->route)) return work->route + work_tree(work, channel);
     bool takes_turns = work->route == ROUTE_WORLD_RINGS && ring_count > 1;
     return work->route + (takes_turns ? channel % ring_count : 0);
+}
+
+/* Where hosts differ in size, each channel has routes of its own, which follow the rings. This
+ * turns a route_index below ROUTE_WORLD_RINGS into that of the channel's. */
+PORTABLE int route_index_on_channel(int index, int channel, int ring_count) {
+    return ROUTE_WORLD_RINGS * (1 + channel) + ring_count + index;
 }
 
 /* How far one direction of one channel has got. Directions progress independently. */

@@ -110,7 +110,8 @@ static comm_result_t fill(struct plan *plan, const struct settings *settings) {
     COMM_TRY(rails_build(plan));
     COMM_TRY(rings_build(plan));
     COMM_TRY(trees_build(plan));
-    return sizing_choose(plan, settings);
+    COMM_TRY(sizing_choose(plan, settings));
+    return uneven_rails_build(plan);
 }
 
 comm_result_t plan_create(struct plan **plan, const struct rank_facts *facts, int nranks,
@@ -139,6 +140,7 @@ void plan_destroy(struct plan *plan) {
     }
     free(plan->rails);
     free(plan->rail_of);
+    free(plan->host_rows);
     free(plan->host_of);
     free(plan->local_index);
     free(plan->members);

@@ -9,6 +9,7 @@
 enum {
     PLAN_MAX_DIRECT_RANKS = 32,
     PLAN_MAX_RAILS = 16,
+    PLAN_NO_RAIL = -1,
     PLAN_MAX_CHILDREN = 3, /* In a tree these are two other hosts, and the next rank of the own. */
 };
 
@@ -26,13 +27,21 @@ struct plan {
     int *rings;      /* Each ring is an order of all ranks. Data flows towards higher positions. */
     int *parents[2]; /* each rank's parent in the two trees, or -1 at the top */
 
-    /* Where several hosts have equally many ranks, a rail is one rank of each host: those at the
-     * same NIC. Rank rails[h * rail_count + r] is host h's on rail r. */
+    /* A rail is one rank of each of several hosts: those at the same NIC. Rank
+     * rails[h * rail_count + r] is host h's on rail r. Where hosts differ in size, the larger have
+     * ranks left over, whose rail_of is PLAN_NO_RAIL. */
     int rail_count; /* It is zero without rails. */
     int *rails, *rail_of;
     int chain_width;      /* rail_count if the ranks are numbered host by host, else one */
     int *host_parents[2]; /* the two trees over the hosts, which every rail follows */
     int most_nics;        /* the most NICs that one rank uses, and at least one */
+
+    /* Only rails between hosts that differ in size have these. Each host has a row for each
+     * channel. It holds the host's ranks, filled up with -1 to largest_host; then the local index
+     * of its rank on each rail; then a mask of those indices. `rails` is that of channel 0. */
+    int *host_rows;
+    int row_channels;      /* It is one if all channels have the same rows. */
+    bool has_uneven_chain; /* The ranks are numbered host by host. chain_width is then unused. */
 
     /* A thread block drives two channels, or both directions of one in a tree. */
     int blocks;            /* the most that an operation may use; one in host memory */
@@ -58,7 +67,8 @@ struct plan {
     int *members;     /* all ranks, by host and then by rank */
     int *host_start;  /* host h has members[host_start[h]] up to members[host_start[h + 1]] */
     int largest_host; /* most ranks on one host */
-    int transports;   /* those that the settings allow */
+    int smallest_host;
+    int transports; /* those that the settings allow */
     int p2p_level;
 
     enum path local_path;   /* the slowest step of a ring inside a host */
@@ -72,6 +82,16 @@ struct plan {
 
 static inline int plan_host_size(const struct plan *plan, int host) {
     return plan->host_start[host + 1] - plan->host_start[host];
+}
+
+static inline size_t plan_host_rows_length(const struct plan *plan) {
+    return (size_t)plan->row_channels * plan->host_count *
+           (plan->largest_host + plan->rail_count + 1);
+}
+
+static inline int *plan_host_row(const struct plan *plan, int channel, int host) {
+    size_t row = (size_t)(channel % plan->row_channels) * plan->host_count + host;
+    return plan->host_rows + row * (plan->largest_host + plan->rail_count + 1);
 }
 
 static inline int *plan_ring(const struct plan *plan, int ring) {

@@ -15,9 +15,13 @@ static inline int *rings_chain_at(const struct plan *plan, int ring, int host, i
 /* Orders ranks by their places in the machine, for qsort_r with the facts as its context. */
 int rails_compare_places(const void *left, const void *right, void *context);
 
+/* The same, but first by the names of their NICs. */
+int rails_compare_nics(const void *left, const void *right, void *context);
+
 comm_result_t rails_build(struct plan *plan);
 comm_result_t rings_build(struct plan *plan);
 comm_result_t trees_build(struct plan *plan);
 comm_result_t sizing_choose(struct plan *plan, const struct settings *settings);
+comm_result_t uneven_rails_build(struct plan *plan);
 
 #endif

@@ -17,7 +17,7 @@ int rails_compare_places(const void *left, const void *right, void *context) {
 }
 
 /* NICs of one name are on one plane. Virtual machines renumber their PCI devices, but not these. */
-static int compare_nics(const void *left, const void *right, void *context) {
+int rails_compare_nics(const void *left, const void *right, void *context) {
     const struct rank_facts *facts = context;
     int by_name = strverscmp(facts[*(const int *)left].nics.names[0],
                              facts[*(const int *)right].nics.names[0]);
@@ -36,7 +36,7 @@ comm_result_t rails_build(struct plan *plan) {
     COMM_TRY(SYSTEM_ALLOCATE(plan->rail_of, plan->nranks));
     memcpy(plan->rails, plan->members, plan->nranks * sizeof *plan->rails);
     for (int first = 0; first < plan->nranks; first += size)
-        qsort_r(plan->rails + first, size, sizeof(int), compare_nics, (void *)plan->facts);
+        qsort_r(plan->rails + first, size, sizeof(int), rails_compare_nics, (void *)plan->facts);
     for (int i = 0; i < plan->nranks; i++) plan->rail_of[plan->rails[i]] = i % size;
     plan->chain_width = size;
     for (int i = 0; i < plan->nranks; i++)

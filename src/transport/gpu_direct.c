@@ -21,11 +21,25 @@ struct trial {
     bool on_spares;
 };
 
+/* Gives the next rank of another host that has the same first NIC, or -1. */
+static int next_with_same_nic(const struct plan *plan, int rank) {
+    const char *nic = plan->facts[rank].nics.names[0];
+    int host = plan->host_of[rank];
+    for (int i = 0; i < plan->nranks - plan_host_size(plan, host); i++) {
+        int other = plan->members[(plan->host_start[host + 1] + i) % plan->nranks];
+        if (strcmp(plan->facts[other].nics.names[0], nic) == 0) return other;
+    }
+    return -1;
+}
+
 /* Gives the rank in the same place on the next host, or the next rank if there is only one host. */
 static int partner_of(const struct plan *plan, int rank) {
     if (plan->host_count == 1) return (rank + 1) % plan->nranks;
     int host = (plan->host_of[rank] + 1) % plan->host_count;
-    if (plan->rail_count) return plan->rails[host * plan->rail_count + plan->rail_of[rank]];
+    if (plan->rail_count && plan->rail_of[rank] != PLAN_NO_RAIL)
+        return plan->rails[host * plan->rail_count + plan->rail_of[rank]];
+    int on_same_rail = plan->rail_count ? next_with_same_nic(plan, rank) : -1;
+    if (on_same_rail >= 0) return on_same_rail;
     return plan
         ->members[plan->host_start[host] + plan->local_index[rank] % plan_host_size(plan, host)];
 }

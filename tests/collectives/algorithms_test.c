@@ -27,6 +27,8 @@ static const char *fault_of(const struct algorithm *row) {
     if (row->rdma_channels < 1 || row->tcp_channels < 1) return "it has no channels on a network";
     if (!has_known_family(row)) return "COMM_ALGO does not have its family's word";
     if (!row->kernel || !kernels_find(&unloaded, row->kernel)) return "its kernel file is missing";
+    if (row->stages && (!row->uneven_kernel || !kernels_find(&unloaded, row->uneven_kernel)))
+        return "its kernel for uneven hosts is missing";
     bool is_on_rail = row->route == ROUTE_RAIL || row->route == ROUTE_RAIL_TREES;
     if (is_on_rail != (row->stages == STAGES_BY_RAIL) ||
         (row->route == ROUTE_RANK_ORDER) != (row->stages == STAGES_IN_RANK_ORDER))
@@ -61,6 +63,7 @@ static void planted_mistakes_are_found(void **state) {
     const struct algorithm *row = algorithms;
     while (row->stages != STAGES_BY_RAIL) row++;
     EXPECT_FAULT(row, kernel, "stagse", "kernel file");
+    EXPECT_FAULT(row, uneven_kernel, NULL, "uneven hosts");
     EXPECT_FAULT(row, family, "hierarchic", "COMM_ALGO");
     EXPECT_FAULT(row, demand, NULL, "lacks a function");
     EXPECT_FAULT(row, tcp_channels, 0, "no channels");

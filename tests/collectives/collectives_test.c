@@ -133,17 +133,17 @@ static void graph_replays(struct round *round) {
     batch_clear(batch);
 }
 
-/* At random, unless the variant needs hosts of equal size: then in turn, to as many as divide
- * evenly. A chain has stages where they are dealt
- * in runs. */
+/* At random, unless the variant is about stages: then in turn, to as many as divide evenly, or to
+ * all if the sweep has one rank count. A chain has stages where they are dealt in runs. */
 static int host_of(const struct round *round, const struct sweep *sweep,
                    const struct variant *variant) {
     int rank = round->batch->rank->index, hosts = sweep->hosts;
-    if (strcmp(variant->algorithm, "chain") == 0 && round->nranks % hosts == 0)
-        return rank / (round->nranks / hosts);
+    if (strcmp(variant->algorithm, "chain") == 0 && (round->nranks % hosts == 0 || sweep->ranks))
+        return rank * hosts / round->nranks;
     if (strcmp(variant->algorithm, "hierarchical") != 0)
         return (int)(rank ? random_at(round->random + rank) % hosts : 0);
-    while (round->nranks % hosts) hosts = hosts > 2 && round->nranks % 2 == 0 ? 2 : round->nranks;
+    while (round->nranks % hosts && !sweep->ranks)
+        hosts = hosts > 2 && round->nranks % 2 == 0 ? 2 : round->nranks;
     return rank % hosts;
 }
 
@@ -395,6 +395,10 @@ int main(void) {
               .ranks = 6, .every = 1, .batch_bytes = 48 * MIB, .only_hierarchical = true),
         SWEEP(stages_cross_hosts_without_mapped_memory, every_type_and_operator, JOB_THREADS,
               .transport = "tcp", .hosts = 2, .ranks = 4, .every = 1, .only_hierarchical = true),
+        SWEEP(hosts_that_differ_in_size_match_the_reference, every_type_and_operator, JOB_PROCESSES,
+              .hosts = 2, .ranks = 5, .every = 1, .only_hierarchical = true),
+        SWEEP(graphs_replay_on_hosts_that_differ_in_size, graph_replays, JOB_THREADS, .hosts = 3,
+              .ranks = 4, .every = 1, .needs_gpu = true, .only_hierarchical = true),
         SWEEP(large_messages_wrap_every_fifo, large_messages, JOB_THREADS, .every = 6,
               .batch_bytes = 48 * MIB, .all_blocks = true),
         SWEEP(large_messages_cross_tcp, large_messages, JOB_THREADS, .transport = "tcp", .ranks = 3,

@@ -6,6 +6,7 @@
 #include "support/checker.h"
 #include "support/options.h"
 #include "support/reference.h"
+#include <ctype.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -29,9 +30,9 @@ static void deal_onto_hosts(struct rank_facts *facts, int nranks, int hosts, enu
     }
 }
 
-static struct cluster create_cluster(int nranks, int hosts, enum dealing dealing, bool on_gpu) {
-    struct cluster cluster = {.facts = calloc(nranks, sizeof *cluster.facts)};
-    deal_onto_hosts(cluster.facts, nranks, hosts, dealing);
+/* Takes over `placed`, which has the ranks' hosts and NICs. */
+static struct cluster plan_cluster(struct rank_facts *placed, int nranks, bool on_gpu) {
+    struct cluster cluster = {.facts = placed};
     for (int rank = 0; rank < nranks; rank++) {
         struct rank_facts *facts = &cluster.facts[rank];
         facts->process = rank;
@@ -52,6 +53,12 @@ static struct cluster create_cluster(int nranks, int hosts, enum dealing dealing
     for (int rank = 0; rank < nranks; rank++)
         routes_find(cluster.routes + rank * count, cluster.plan, rank);
     return cluster;
+}
+
+static struct cluster create_cluster(int nranks, int hosts, enum dealing dealing, bool on_gpu) {
+    struct rank_facts *facts = calloc(nranks, sizeof *facts);
+    deal_onto_hosts(facts, nranks, hosts, dealing);
+    return plan_cluster(facts, nranks, on_gpu);
 }
 
 /* Small slots give small arrays many pieces. */
@@ -112,7 +119,7 @@ static uint64_t wrapping_bytes(const struct plan *plan, enum kind kind, struct v
     const struct algorithm *row = &algorithms[variant.algorithm];
     uint64_t rounds = has_pattern(row, "ring") && kind < KIND_REDUCE ? 1 : 3;
     if (has_pattern(row, "chain"))
-        rounds = kind == KIND_REDUCE_SCATTER ? 1 : 12 * plan->chain_width;
+        rounds = kind == KIND_REDUCE_SCATTER ? 1 : 12 * algorithm_rails(row, plan);
     uint64_t bytes = rounds * partition_piece_limit(plan, variant) * plan->channels + 37;
     return bytes * (has_chunks(kind, row)  ? plan->nranks
                     : is_hierarchical(row) ? plan->rail_count
@@ -168,8 +175,43 @@ static void stages_are_sound_on_hosts_of_every_size(void **state) {
                     (runs_of[row][false] && runs_of[row][true]));
 }
 
-static void check_every_root(int nranks, int hosts, enum dealing dealing) {
-    struct cluster cluster = create_cluster(nranks, hosts, dealing, true);
+/* A word of the layout is a host, and each of its letters is a rank and its NIC. A capital has the
+ * next NIC too, so that other ranks are on the rails in other channels. */
+static struct cluster lay_out(const char *layout, bool on_gpu) {
+    struct rank_facts *facts = calloc(strlen(layout), sizeof *facts);
+    int nranks = 0;
+    for (uint64_t host = 0; *layout; host += *layout++ == ' ') {
+        if (*layout == ' ') continue;
+        char nic = (char)tolower(*layout);
+        facts[nranks].host = host;
+        facts[nranks++].nics =
+            (struct nearest_nics){nic == *layout ? 1 : 2, .names = {{nic}, {(char)(nic + 1)}}};
+    }
+    return plan_cluster(facts, nranks, on_gpu);
+}
+
+static void stages_are_sound_on_hosts_that_differ_in_size(void **state) {
+    static const char *const layouts[] = {"ab a",
+                                          "b ab ab ab",
+                                          "ab ab A ab",
+                                          "abd abcd",
+                                          "dcba abC",
+                                          "abcd acd abc",
+                                          "a abcdefg b",
+                                          "abcdefgh abdefgh abcdefgh",
+                                          "abc abcdefghijklmnop"};
+    for (int i = 0; i < COUNT_OF(layouts); i++) {
+        struct cluster cluster = lay_out(layouts[i], i % 4 != 3);
+        assert_true(cluster.plan->host_rows && cluster.plan->has_uneven_chain);
+        if (i == 0) check_cluster(&cluster);
+        shrink_slots(cluster.plan);
+        check_cluster(&cluster);
+        destroy_cluster(&cluster);
+    }
+}
+
+static void check_every_root(struct cluster cluster) {
+    int nranks = cluster.plan->nranks;
     shrink_slots(cluster.plan);
     for (int i = 0; i < 2 * algorithm_count * nranks; i++) {
         enum kind kind = i % 2 ? KIND_REDUCE : KIND_BROADCAST;
@@ -183,9 +225,10 @@ static void check_every_root(int nranks, int hosts, enum dealing dealing) {
 }
 
 static void every_root_is_sound(void **state) {
-    check_every_root(23, 6, AT_RANDOM);
-    check_every_root(24, 6, EVENLY);
-    check_every_root(24, 6, HOST_BY_HOST);
+    check_every_root(create_cluster(23, 6, AT_RANDOM, true));
+    check_every_root(create_cluster(24, 6, EVENLY, true));
+    check_every_root(create_cluster(24, 6, HOST_BY_HOST, true));
+    check_every_root(lay_out("abcd aC abc", true));
 }
 
 static void check_large_cluster(int nranks, enum dealing dealing) {
@@ -331,12 +374,35 @@ static void planted_bugs_are_found_in_stages(void **state) {
     expect_found(create_cluster(9, 3, EVENLY, true), "one-shot", bugs, COUNT_OF(bugs));
 }
 
+/* ---- And on hosts of three, two and three ---- */
+
+static void keep_the_input_of_a_rank_without_a_rail(const struct cursor *at, struct step *step) {
+    if (at->stage == STAGE_SCATTER && at->route->rail < 0)
+        step->fill = step->send = step->moves = 0;
+}
+
+static void leave_out_a_rank_without_a_rail(const struct cursor *at, struct move *move) {
+    if (at->stage == STAGE_RAIL && at->index == 0)
+        move->from &= uneven_ports_on_rails(at->route, false);
+}
+
+static void planted_bugs_are_found_on_hosts_that_differ_in_size(void **state) {
+    static const struct bug bugs[] = {
+        {NULL, keep_the_input_of_a_rank_without_a_rail, "deadlock"},
+        {leave_out_a_rank_without_a_rail, NULL, "not counted exactly once"},
+        {NULL, skip_the_gather, "each part of its output once"},
+    };
+    expect_found(lay_out("abc ac abc", true), "one-shot", bugs, COUNT_OF(bugs));
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(planted_bugs_are_found),
         cmocka_unit_test(planted_bugs_are_found_in_stages),
+        cmocka_unit_test(planted_bugs_are_found_on_hosts_that_differ_in_size),
         cmocka_unit_test(every_rank_count_to_64_is_sound),
         cmocka_unit_test(stages_are_sound_on_hosts_of_every_size),
+        cmocka_unit_test(stages_are_sound_on_hosts_that_differ_in_size),
         cmocka_unit_test(every_root_is_sound),
         cmocka_unit_test(thousands_of_ranks_are_sound),
     };

@@ -323,10 +323,10 @@ static void settings_force_algorithm_and_protocol(void **state) {
     assert_string_not_equal(name_at(KIND_ALL_GATHER, 1 << 30), "one-shot");
 }
 
-static void uneven_hosts_take_flat_algorithms(void **state) {
-    deal(7, 2);
+static void hosts_of_more_ranks_than_rails_take_flat_algorithms(void **state) {
+    deal(2 * PLAN_MAX_RAILS + 1, 2);
     settings.algorithm = ALGORITHM_HIERARCHICAL;
-    make_plan(7);
+    make_plan(2 * PLAN_MAX_RAILS + 1);
     assert_int_equal(plan->rail_count, 0);
     assert_false(algorithms[variant_at(plan, &settings, KIND_ALL_REDUCE, MIB).algorithm].stages);
 }
@@ -417,7 +417,7 @@ int main(void) {
         cmocka_unit_test(ranks_divide_the_cores_that_they_have_in_common),
         cmocka_unit_test(impossible_requests_name_their_cause),
         cmocka_unit_test(settings_force_algorithm_and_protocol),
-        cmocka_unit_test(uneven_hosts_take_flat_algorithms),
+        cmocka_unit_test(hosts_of_more_ranks_than_rails_take_flat_algorithms),
         cmocka_unit_test(two_ranks_in_host_memory_split_large_sums),
         cmocka_unit_test(the_log_says_when_few_blocks_may_wait),
         cmocka_unit_test(an_all_to_all_keeps_to_its_memory_and_sockets),

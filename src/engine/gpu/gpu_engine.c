@@ -5,7 +5,8 @@
 
 static void find_kernels(struct gpu_engine *engine, const struct kernels *kernels) {
     for (int index = 0; index < algorithm_count; index++)
-        engine->kernels[index] = kernels_find(kernels, algorithms[index].kernel);
+        engine->kernels[index] =
+            kernels_find(kernels, algorithm_kernel(&algorithms[index], engine->base.view.plan));
     engine->small_direct = kernels_find(kernels, "small_direct");
     engine->tiny_direct = kernels_find(kernels, "tiny_direct");
     engine->trace_marker = kernels_find(kernels, "trace_marker");

@@ -21,7 +21,7 @@ static void lay_out(struct draft *draft, const struct plan *plan) {
     draft->routes = draft->parked + plan->waiting_blocks * sizeof(struct gpu_parked_share);
     draft->rings = draft->routes + routes_count(plan) * sizeof(struct route);
     draft->rails = draft->rings + plan->ring_count * table_bytes;
-    draft->stashes = roundup(draft->rails + table_bytes, FIFO_LINE_BYTES);
+    draft->stashes = roundup(draft->rails + routes_rail_table_bytes(plan), FIFO_LINE_BYTES);
 }
 
 static uint8_t shift_of(uint32_t bytes) { return bytes ? __builtin_ctz(bytes) : 0; }
@@ -69,14 +69,15 @@ static void draft_routes(const struct draft *draft) {
     const struct plan *plan = view->plan;
     char *base = draft->engine->memory->base;
     memcpy(draft->memory + draft->rings, plan->rings, draft->rails - draft->rings);
-    if (plan->rails)
-        memcpy(draft->memory + draft->rails, plan->rails, plan->nranks * sizeof(int32_t));
+    const int *rails = routes_rail_table(plan);
+    if (rails) memcpy(draft->memory + draft->rails, rails, routes_rail_table_bytes(plan));
     struct route *routes = memcpy(draft->memory + draft->routes, view->link_plan->routes,
                                   draft->rings - draft->routes);
     for (int i = 0; i < routes_count(plan); i++)
-        routes[i].ranks = i < ROUTE_WORLD_RINGS
-                              ? (int32_t *)(base + draft->rails)
-                              : (int32_t *)(base + draft->rings) + (routes[i].ranks - plan->rings);
+        if (i >= ROUTE_WORLD_RINGS && i < ROUTE_WORLD_RINGS + plan->ring_count)
+            routes[i].ranks = (int32_t *)(base + draft->rings) + (routes[i].ranks - plan->rings);
+        else if (routes[i].ranks)
+            routes[i].ranks = (int32_t *)(base + draft->rails) + (routes[i].ranks - rails);
 }
 
 static comm_result_t fill_and_upload(const struct draft *draft) {
