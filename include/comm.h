@@ -25,6 +25,7 @@ extern "C" {
 
 typedef struct comm *comm_t;
 typedef struct comm_registration *comm_registration_t;
+typedef struct comm_window *comm_window_t;
 typedef struct CUstream_st *comm_stream_t; /* the same type as cudaStream_t and CUstream */
 
 typedef struct {
@@ -96,6 +97,8 @@ typedef struct {
 #define COMM_SPLIT_NO_COLOR (-1)
 #define COMM_SHRINK_LOST (-1)
 #define COMM_DEVICE_HOST (-1)
+#define COMM_SIGNALS 256
+#define COMM_NO_SIGNAL (-1)
 
 /* ---- The library ---- */
 
@@ -251,6 +254,41 @@ COMM_API comm_result_t comm_send(const void *send, size_t count, comm_type_t typ
 /* Receives from `peer`. */
 COMM_API comm_result_t comm_recv(void *recv, size_t count, comm_type_t type, int peer, comm_t comm,
                                  comm_stream_t stream);
+
+/* ---- Windows and one-sided calls ----
+ * A window is memory of every rank, into which the others may put data. From its first window on,
+ * a rank also has COMM_SIGNALS counters for each peer, which that peer raises and this rank waits
+ * for. In a group, puts and signals come before all else, and waits last. comm_device.h has the
+ * same calls for kernels. */
+
+/* Called by every rank, with its own part of the window, which lies in one allocation from
+ * comm_mem_alloc. If `pointer` is NULL, the window gets zeroed memory of its own. The parts may
+ * differ in size, but on one host they start equally far from a page boundary, as whole allocations
+ * do. It succeeds on all ranks or on none. In a group, `*window` is written at its end. */
+COMM_API comm_result_t comm_window_create(comm_t comm, void *pointer, size_t bytes,
+                                          comm_window_t *window);
+
+/* Ends this rank's use of `window`, which may be NULL. The call is local, and does not affect
+ * operations already enqueued. It succeeds on a broken or aborted communicator too. */
+COMM_API comm_result_t comm_window_destroy(comm_t comm, comm_window_t window);
+
+/* Gives the address of `offset` in the peer's part, or NULL if this rank cannot load and store
+ * there. The parts of a host's ranks lie in rank order, the same multiple of 4 GiB apart. */
+COMM_API comm_result_t comm_window_peer_pointer(comm_t comm, comm_window_t window, int peer,
+                                                size_t offset, void **pointer);
+
+/* Copies `send`, which may be any buffer, to `offset` bytes into the peer's part of `window`, and
+ * then raises its `signal` unless that is COMM_NO_SIGNAL. The peer need not make any call. */
+COMM_API comm_result_t comm_put(const void *send, size_t count, comm_type_t type, int peer,
+                                comm_window_t window, size_t offset, int signal, comm_t comm,
+                                comm_stream_t stream);
+
+/* Raises the peer's `signal`. When the peer has waited for it, it sees all earlier puts to it. */
+COMM_API comm_result_t comm_signal(int peer, int signal, comm_t comm, comm_stream_t stream);
+
+/* Waits until `peer` has raised `signal` `count` more times than earlier waits have taken. */
+COMM_API comm_result_t comm_wait_signal(int peer, int signal, int count, comm_t comm,
+                                        comm_stream_t stream);
 
 /* ---- Groups ---- */
 

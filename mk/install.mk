@@ -10,6 +10,7 @@ PACKAGE_FILES := $(patsubst %.in,$(BUILD)/%,$(wildcard packaging/*.in))
 define for_each_folder
 $(call $(1),bin,755,$(TOOLS))
 $(call $(1),include,644,$(wildcard include/*.h))
+$(call $(1),include/comm,644,$(wildcard include/comm/*.h))
 $(call $(1),lib,644,$(STATIC_LIBRARY) $(SHARED_LIBRARY).$(VERSION))
 $(call $(1),lib,link,$(SHARED_LIBRARY) $(SHARED_LIBRARY).$(VERSION_MAJOR))
 $(call $(1),lib/libcomm,644,$(DROP_IN) $(DROP_IN_ALIAS))
@@ -21,7 +22,7 @@ $(call $(1),share/doc/libcomm,644,LICENSE README.md CHANGELOG.md)
 $(call $(1),share/doc/libcomm/docs,644,$(wildcard docs/*.md docs/*.svg docs/*.png))
 $(call $(1),share/doc/libcomm/docs/performance,644,$(wildcard docs/performance/*))
 endef
-OWN_FOLDERS := lib/libcomm lib/cmake/comm libexec/libcomm \
+OWN_FOLDERS := include/comm lib/libcomm lib/cmake/comm libexec/libcomm \
 	$(addprefix share/doc/libcomm,/docs/performance /docs /)
 
 installed = "$(DESTDIR)$(PREFIX)/$(1)"

@@ -17,6 +17,6 @@ check-architectures:
 			BUILD=$(BUILD)/cuda-$(toolkit_release)/sm_$$arch || exit; \
 	done
 
-check-ptx: $(KERNEL_IMAGES)
+check-ptx: $(KERNEL_IMAGES) $(BUILD)/obj/tests/engine/device_header_kernels.fatbin
 	$(Q)export BUILD=$(BUILD) NVCC=$(NVCC); tests/engine/ptx_test.sh && tests/device/cuda_driver_test.sh
 endif

@@ -1,7 +1,7 @@
 # The simulated GPUs: a libcuda.so.1 for tests, which runs the kernels' source on the CPU.
 
 SIM_LIBRARY := $(BUILD)/tests/sim/libcuda.so.1
-SIM_SOURCES := $(wildcard tests/sim/*.cpp tests/sim/*.cu kernels/*.cu bench/driver/*.cu)
+SIM_SOURCES := $(wildcard tests/sim/*.cpp tests/sim/*.cu tests/engine/*.cu kernels/*.cu bench/driver/*.cu)
 
 # The simulator is the same in every build, so one build can take its objects from another.
 SIM_OBJECTS ?= $(BUILD)/obj/sim

@@ -32,6 +32,7 @@ static int compare_tasks(const void *left, const void *right) {
     if (a->comm->rank_table.comm_hash != b->comm->rank_table.comm_hash)
         return a->comm->rank_table.comm_hash < b->comm->rank_table.comm_hash ? -1 : 1;
     if (a->comm != b->comm) return a->comm->rank - b->comm->rank;
+    if (a->is_one_sided != b->is_one_sided) return a->is_one_sided ? 1 : -1;
     if (a->is_transfer != b->is_transfer) return a->is_transfer ? 1 : -1;
     int rounds = !a->is_transfer ? 0
                                  : task_round(&a->transfer, a->comm->rank, a->comm->nranks) -
@@ -76,17 +77,27 @@ static comm_result_t pair_own_transfers(struct task_list *list, struct task *tra
 
 static comm_result_t make_list(struct task_list *list, struct task *tasks, int count) {
     COMM_TRY(failure_check(&tasks->comm->failure));
-    int collectives = 0;
-    while (collectives < count && !tasks[collectives].is_transfer) collectives++;
-    *list = (struct task_list){tasks->engine, tasks, NULL, collectives, count - collectives, count};
+    int collectives = 0, two_sided = count;
+    while (two_sided > 0 && tasks[two_sided - 1].is_one_sided) two_sided--;
+    while (collectives < two_sided && !tasks[collectives].is_transfer) collectives++;
+    *list = (struct task_list){tasks->engine,
+                               tasks,
+                               NULL,
+                               collectives,
+                               two_sided - collectives,
+                               two_sided,
+                               tasks + two_sided,
+                               count - two_sided};
     COMM_TRY(pair_own_transfers(list, tasks + collectives));
-    return overlap_settle_list(list, tasks, tasks->comm->settings.like_nccl);
+    COMM_TRY(overlap_settle_list(list, tasks, tasks->comm->settings.like_nccl));
+    list->call_count = count;
+    return COMM_SUCCESS;
 }
 
 /* Ranks count these decisions alike, so they come only once no call can be refused any more. */
 static void decide_on_negotiation(struct task *tasks, int count) {
     for (struct task *task = tasks; task < tasks + count; task++)
-        if (!task->is_transfer && work_may_offer(&task->work))
+        if (!task->is_transfer && !task->is_one_sided && work_may_offer(&task->work))
             buffer_mappings_decide(task->engine->view.mappings, &task->work);
 }
 
@@ -135,6 +146,7 @@ comm_result_t group_submit_task(const struct task *task) {
         group.task_capacity = capacity;
     }
     task->comm->references++;
+    if (task->is_one_sided && task->one_sided.window) task->one_sided.window->references++;
     group.tasks[group.task_count] = *task;
     group.tasks[group.task_count].order = group.task_count;
     group.task_count++;
@@ -180,7 +192,11 @@ comm_result_t comm_group_start(void) {
 }
 
 static void forget_calls(void) {
-    for (int i = 0; i < group.task_count; i++) communicator_drop(group.tasks[i].comm);
+    for (const struct task *task = group.tasks; task && task < group.tasks + group.task_count;
+         task++) {
+        if (task->is_one_sided && task->one_sided.window) windows_drop(task->one_sided.window);
+        communicator_drop(task->comm);
+    }
     free(group.tasks);
     group.tasks = NULL;
     group.task_count = group.task_capacity = 0;
@@ -220,6 +236,11 @@ static float estimate_us(struct task *tasks, int count) {
         if (task->is_transfer)
             cost_add_transfer(view->plan, view->rank, &task->transfer,
                               &transfers_us[task->transfer.sending]);
+        else if (task->is_one_sided)
+            cost_add_transfer(
+                view->plan, view->rank,
+                &(struct transfer){.bytes = task->one_sided.bytes, .peer = task->one_sided.peer},
+                &transfers_us[task->one_sided.wait_count == 0]);
         else
             collectives_us += cost_time_us(view->plan, &task->work);
         longest_us = MAX(longest_us, collectives_us + MAX(transfers_us[0], transfers_us[1]));

@@ -37,7 +37,7 @@ comm_result_t comm_mem_stats(comm_t comm, size_t *releasable, size_t *fixed, int
     size_t bytes = !comm->initialising && comm->init_succeeded ? suspension_gpu_bytes(comm) : 0;
     bool is_fixed = bytes && !gpu_attribute(comm->gpu.device, CUDA_VIRTUAL_MEMORY);
     if (releasable) *releasable = is_fixed ? 0 : bytes;
-    if (fixed) *fixed = is_fixed ? bytes : 0;
+    if (fixed) *fixed = is_fixed ? bytes : suspension_kept_gpu_bytes(comm);
     if (is_suspended) *is_suspended = comm->is_suspended;
     return communicator_return(comm, COMM_SUCCESS);
 }

@@ -14,7 +14,7 @@ enum { JOURNAL_DEPTH = 256 };
 /* A wait is recorded once it has lasted this long. */
 enum { JOURNAL_WAIT_THRESHOLD_MS = 20 };
 
-enum wait_kind { WAIT_COLLECTIVE, WAIT_SEND, WAIT_RECEIVE, WAIT_KINDS };
+enum wait_kind { WAIT_COLLECTIVE, WAIT_SEND, WAIT_RECEIVE, WAIT_SIGNAL, WAIT_KINDS };
 
 enum fault {
     FAULT_NONE,

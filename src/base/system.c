@@ -94,6 +94,11 @@ uint64_t system_process_token(void) {
     return process_token;
 }
 
+void *system_new_handle(void) {
+    static _Atomic uint64_t count;
+    return (void *)((system_process_token() + 4 * count++) / 2 | 1);
+}
+
 comm_result_t system_out_of_memory(size_t count, size_t item_bytes) {
     return error_set(COMM_ERROR_SYSTEM, "out of host memory: cannot allocate %zu x %zu bytes",
                      count, item_bytes);

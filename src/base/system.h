@@ -43,6 +43,10 @@ bool system_read_text(const char *path, char *text, size_t bytes);
 /* Random, and the same for all threads of a process; a forked child gets its own. */
 uint64_t system_process_token(void);
 
+/* Gives a handle for users that this process has not given before. It is odd, so never NULL, and
+ * processes count from different starts. */
+void *system_new_handle(void);
+
 /* Sets the error for an allocation of `count` items that failed. */
 comm_result_t system_out_of_memory(size_t count, size_t item_bytes);
 

@@ -7,7 +7,7 @@
 /* What this rank has asked for. */
 struct child_request {
     comm_t parent;
-    enum { CHILD_SPLIT, CHILD_SHRINK, CHILD_GROW } kind;
+    enum { CHILD_SPLIT, CHILD_SHRINK, CHILD_GROW, CHILD_WINDOW } kind;
     int turn;       /* its place among the parent's requests, in the order of the calls */
     int color, key; /* the arguments of a split */
     uint8_t

@@ -13,6 +13,13 @@ enum {
 /* Closed communicators whose memory a kernel or a graph may still use. */
 static struct comm *_Atomic deferred_frees;
 
+/* While a thread holds this, no communicator that `serves_kernels` begins to be freed. */
+static pthread_mutex_t aborted_windows_lock = PTHREAD_MUTEX_INITIALIZER;
+
+static bool serves_kernels(const struct comm *comm) {
+    return comm->aborted && windows_are_exposed(&comm->resources.windows);
+}
+
 comm_result_t communicator_create(comm_t *created) {
     struct comm *comm;
     COMM_TRY(handle_table_add(&comm));
@@ -62,7 +69,10 @@ static void defer_free(struct comm *comm) {
 static void free_or_defer(struct comm *comm) {
     if (gpu_is_gone(&comm->gpu)) return;
     bool has_graphs = comm->resources.engine && engine_has_graphs(comm->resources.engine);
-    if (has_graphs || !communicator_settles(comm, system_now_ms() + SETTLE_MS))
+    pthread_mutex_lock(&aborted_windows_lock);
+    bool is_in_use = has_graphs || serves_kernels(comm);
+    pthread_mutex_unlock(&aborted_windows_lock);
+    if (is_in_use || !communicator_settles(comm, system_now_ms() + SETTLE_MS))
         defer_free(comm);
     else
         free_resources(comm);
@@ -75,6 +85,15 @@ void communicator_sweep(void) {
         next = comm->next;
         if (!handle_table_is_inherited(comm)) free_or_defer(comm);
     }
+}
+
+void communicator_release_window(comm_t handle, comm_window_t window) {
+    comm_t comm;
+    pthread_mutex_lock(&aborted_windows_lock);
+    if (handle_table_find(handle, &comm) == COMM_SUCCESS && serves_kernels(comm))
+        windows_retire(&comm->resources.windows, window);
+    pthread_mutex_unlock(&aborted_windows_lock);
+    communicator_sweep();
 }
 
 static void release(struct comm *comm) {

@@ -50,6 +50,10 @@ comm_result_t communicator_await_gpu(comm_t comm);
 /* Whether this rank's kernels end by `end_ms`, whether they succeed or fail. */
 bool communicator_settles(comm_t comm, int64_t end_ms);
 
+/* An aborted communicator keeps its memory for the user's kernels, until the user has destroyed the
+ * windows that those were given. This does that for a handle that may be closed or gone. */
+void communicator_release_window(comm_t handle, comm_window_t window);
+
 /* Frees the closed communicators whose memory was still in use by kernels or graphs. */
 void communicator_sweep(void);
 

@@ -1,17 +1,10 @@
 #include "communicator/registrations.h"
 #include "base/system.h"
-#include <stdatomic.h>
 
 struct registration {
     struct registration *next;
     comm_registration_t handle, mapping;
 };
-
-/* Processes count from different starts. A handle is odd, so never NULL, and positive. */
-static comm_registration_t next_handle(void) {
-    static _Atomic uint64_t count;
-    return (comm_registration_t)((system_process_token() + 4 * count++) / 2 | 1);
-}
 
 comm_result_t registrations_add(struct registrations *registrations,
                                 struct buffer_mappings *mappings, void *pointer, size_t bytes,
@@ -23,7 +16,7 @@ comm_result_t registrations_add(struct registrations *registrations,
         free(added);
         return result;
     }
-    *handle = added->handle = next_handle();
+    *handle = added->handle = system_new_handle();
     pthread_mutex_lock(&registrations->lock);
     added->next = registrations->newest;
     registrations->newest = added;

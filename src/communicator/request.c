@@ -26,6 +26,8 @@ static comm_result_t dispatch(struct request *request) {
     const struct child_request *child_request = &request->child_request;
     if (request->suspension) return run_suspension(request->suspension);
     if (!child_request->parent) return init_communicator(request->comm, &request->init, NULL);
+    if (child_request->kind == CHILD_WINDOW)
+        return window_request_run(child_request, &request->window);
     if (child_request->kind == CHILD_SPLIT)
         return split_run(child_request, request->comm, &request->init);
     if (child_request->kind == CHILD_SHRINK)

@@ -3,7 +3,7 @@
 #ifndef COMM_COMMUNICATOR_REQUEST_H
 #define COMM_COMMUNICATOR_REQUEST_H
 
-#include "communicator/child.h"
+#include "communicator/window_request.h"
 #include <pthread.h>
 
 struct request {
@@ -13,7 +13,8 @@ struct request {
     bool nonblocking;
     struct init_arguments init; /* once the request has run, this holds its result and message */
     struct child_request
-        child_request; /* its parent has a reference, and is NULL in a plain init */
+        child_request;            /* its parent has a reference, and is NULL in a plain init */
+    struct window_request window; /* for CHILD_WINDOW, which makes no communicator */
 
     /* If this is not NULL, the request only suspends or resumes it. It has a reference. */
     comm_t suspension;

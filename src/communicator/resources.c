@@ -156,6 +156,8 @@ static comm_result_t plan_and_prove(struct resources *resources,
 static comm_result_t start_engine(struct resources *resources, struct rank_view view) {
     COMM_TRY(
         buffer_mappings_create(&resources->mappings, &resources->links, view.stream, view.failure));
+    windows_init(&resources->windows, &resources->links, view.stream);
+    view.windows = &resources->windows;
     view.plan = resources->plan;
     view.link_plan = resources->link_plan;
     view.links = &resources->links;
@@ -182,12 +184,14 @@ comm_result_t resources_build(struct resources *resources, const struct resource
 }
 
 void resources_disconnect(struct resources *resources) {
+    async_progress_stop(&resources->progress);
     links_disconnect(&resources->links);
     buffer_mappings_withdraw(resources->mappings);
 }
 
 void resources_destroy(struct resources *resources) {
     engine_destroy(resources->engine);
+    windows_free(&resources->windows);
     buffer_mappings_destroy(resources->mappings);
     links_close(&resources->links);
     forget_plan(resources);

@@ -3,6 +3,7 @@
 #ifndef COMM_COMMUNICATOR_RESOURCES_H
 #define COMM_COMMUNICATOR_RESOURCES_H
 
+#include "engine/async_progress.h"
 #include "engine/engine.h"
 
 /* Starts zeroed, and must not move. */
@@ -12,7 +13,9 @@ struct resources {
     struct link_plan *link_plan;
     struct links links;
     struct buffer_mappings *mappings;
+    struct windows windows;
     struct engine *engine;
+    struct async_progress *progress;
 };
 
 /* What the resources are built from. Everything that this points to outlives them. */

@@ -11,4 +11,7 @@ comm_result_t suspension_set(comm_t comm, bool is_suspended);
 
 size_t suspension_gpu_bytes(const struct comm *comm);
 
+/* The signals keep their memory, since peers have mapped it. */
+size_t suspension_kept_gpu_bytes(const struct comm *comm);
+
 #endif

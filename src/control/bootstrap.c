@@ -187,6 +187,10 @@ comm_result_t bootstrap_take_socket(struct bootstrap *peers, int peer, uint32_t 
     return data_sockets_take(peers->data_sockets, peer, tag, is_outgoing, socket);
 }
 
+bool bootstrap_has_socket(struct bootstrap *peers, int peer, uint32_t tag) {
+    return data_sockets_has(peers->data_sockets, peer, tag);
+}
+
 uint32_t bootstrap_socket_event_count(const struct bootstrap *peers, int peer) {
     return data_sockets_event_count(peers->data_sockets, peer);
 }

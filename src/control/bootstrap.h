@@ -144,6 +144,9 @@ comm_result_t bootstrap_try_path(struct bootstrap *peers, int peer, uint32_t tag
 comm_result_t bootstrap_take_socket(struct bootstrap *peers, int peer, uint32_t tag,
                                     bool is_outgoing, int *socket);
 
+/* Whether `peer` has made a connection under `tag` that has not been taken. */
+bool bootstrap_has_socket(struct bootstrap *peers, int peer, uint32_t tag);
+
 /* This count rises whenever bootstrap_take_socket has something new for `peer`. It takes no lock.
  * Read it before taking. */
 uint32_t bootstrap_socket_event_count(const struct bootstrap *peers, int peer);

@@ -42,7 +42,7 @@ static const struct contents {
     {"chain", true, false, true},        {"small_direct", false, true, true},
     {"tiny_direct", false, true, true},  {"send_recv", true, true, false},
     {"probe", true, false, false},       {"trace_marker", true, false, false},
-    {"uneven_chain", true, false, true},
+    {"uneven_chain", true, false, true}, {"one_sided", true, true, false},
 };
 
 static bool has_kernel(const char *file, bool latency, int type) {

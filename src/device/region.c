@@ -86,6 +86,7 @@ static comm_result_t create_on_gpu(struct region *region) {
         .rdma_capable = gpu_attribute(device, CUDA_RDMA_MEMORY) != 0};
     size_t granularity;
     CUDA_TRY(granularity, &granularity, &properties, 0);
+    region->page_bytes = granularity;
     region->bytes = roundup(region->bytes, granularity);
     if (CUDA_CALL(create, &region->allocation, region->bytes, &properties, 0) != COMM_SUCCESS)
         return cannot_allocate(region->bytes);
@@ -94,7 +95,8 @@ static comm_result_t create_on_gpu(struct region *region) {
 
 /* A memfd has no name, and does not draw on /dev/shm. */
 static comm_result_t create_on_host(struct region *region) {
-    region->bytes = roundup(region->bytes, (size_t)getpagesize());
+    region->page_bytes = getpagesize();
+    region->bytes = roundup(region->bytes, region->page_bytes);
     region->descriptor = memfd_create("libcomm", MFD_CLOEXEC);
     if (region->descriptor < 0 || !file_resize(region->descriptor, region->bytes))
         return error_from_errno("cannot create %zu bytes of shared memory", region->bytes);
@@ -231,20 +233,27 @@ void region_open_to_peers(struct region *region) {
     }
 }
 
+static comm_result_t export_from_gpu(const struct region *region, int *descriptor) {
+    int exported;
+    CUDA_TRY(export_handle, &exported, region->allocation, CUDA_HANDLE_DESCRIPTOR, 0);
+    fcntl(exported, F_SETFD, FD_CLOEXEC);
+    *descriptor = exported;
+    return COMM_SUCCESS;
+}
+
 comm_result_t region_export(struct region *region, int *descriptor) {
-    comm_result_t result = COMM_SUCCESS;
     pthread_mutex_lock(&lock);
-    if (region->descriptor < 0) {
-        int exported;
-        result = CUDA_CALL(export_handle, &exported, region->allocation, CUDA_HANDLE_DESCRIPTOR, 0);
-        if (result == COMM_SUCCESS) {
-            fcntl(exported, F_SETFD, FD_CLOEXEC);
-            region->descriptor = exported;
-        }
-    }
+    comm_result_t result =
+        region->descriptor < 0 ? export_from_gpu(region, &region->descriptor) : COMM_SUCCESS;
     *descriptor = region->descriptor;
     pthread_mutex_unlock(&lock);
     return result;
+}
+
+comm_result_t region_export_once(struct region *region, int *descriptor) {
+    if (!is_on_host(region->device)) return export_from_gpu(region, descriptor);
+    *descriptor = fcntl(region->descriptor, F_DUPFD_CLOEXEC, 0);
+    return *descriptor < 0 ? error_from_errno("cannot share memory") : COMM_SUCCESS;
 }
 
 void region_give_to_user(struct region *region, const struct gpu *gpu) {

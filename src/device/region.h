@@ -16,7 +16,7 @@ enum { REGION_IN_PARTS = -3 };
 
 struct region {
     char *base;
-    size_t bytes;
+    size_t bytes, page_bytes;
     uint64_t key; /* never zero, and never used again in this process */
     int device;   /* or COMM_DEVICE_HOST, or REGION_IN_PARTS */
 
@@ -48,6 +48,18 @@ void region_open_to_peers(struct region *region);
 
 /* The descriptor stays the region's. */
 comm_result_t region_export(struct region *region, int *descriptor);
+
+/* The descriptor is the caller's, so that the region need not keep one open. */
+comm_result_t region_export_once(struct region *region, int *descriptor);
+
+/* Reserves addresses for aliases, for `device` or the host. */
+comm_result_t region_reserve(char **base, size_t bytes, int device);
+void region_unreserve(char *base, size_t bytes, int device);
+
+/* Maps the whole region once more, at reserved addresses. The alias keeps the memory alive without
+ * a reference to the region. */
+comm_result_t region_map_alias(const struct region *region, char *at, int device);
+void region_unmap_alias(char *at, size_t bytes, int device);
 
 /* The first hands a reference to the user, and stores the context to free it in. The second takes
  * both back, or gives NULL if none of the user's regions starts at `base`. */

@@ -29,4 +29,15 @@ comm_result_t engine_copy(struct engine *engine, void **copy, const void *data, 
                           comm_stream_t stream);
 void engine_free_copy(struct engine *engine, void *copy, comm_stream_t stream);
 
+/* Opens the way for puts to `peer`, or from it. It never waits for the peer. */
+comm_result_t engine_connect(struct engine *engine, int peer, bool sending);
+
+/* Delivers the puts that have arrived through the FIFOs, or on a GPU starts to. Any thread may call
+ * this, in the rank's context. It sets `*is_busy` if there may have been any. */
+comm_result_t engine_deliver(struct engine *engine, bool *is_busy);
+
+/* As comm_window_get_device, for an engine on a GPU. */
+comm_result_t engine_open_to_kernels(struct engine *engine, const struct window *window,
+                                     comm_device_window_t *argument);
+
 #endif

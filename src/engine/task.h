@@ -6,27 +6,40 @@
 #include "collectives/work.h"
 #include "engine/view.h"
 
+/* A put, a signal, which is a put of no bytes, or a wait. */
+struct one_sided_call {
+    struct window *window; /* The API holds it while the task exists. It may be NULL. */
+    const char *source;
+    uint64_t offset, bytes;
+    int peer, signal;
+    int wait_count; /* It is above zero in a wait. */
+};
+
 struct task {
     comm_t comm; /* The API holds a reference to it while the task exists. */
     struct engine *engine;
     comm_stream_t stream;
-    bool is_transfer;
-    int order;  /* of the call within its group */
-    void *copy; /* NULL, or what a send reads in place of the caller's buffer */
+    bool is_transfer, is_one_sided; /* With neither, it is a collective. */
+    int order;                      /* of the call within its group */
+    void *copy;                     /* NULL, or what a send reads in place of the caller's buffer */
     union {
         struct work work;
         struct transfer transfer;
+        struct one_sided_call one_sided;
     };
 };
 
 /* A communicator's share of a group. Collectives run one after another, and beside them all the
- * transfers, which are sorted by task_round and then by call. */
+ * transfers, which are sorted by task_round and then by call. Puts and signals come before both,
+ * and waits after them. */
 struct task_list {
     struct engine *engine;
     const struct task *collectives, *transfers;
     int collective_count, transfer_count;
     int call_count; /* The number of tasks from `collectives` on. It includes receives from the own
                        rank, which do no work but name a stream. */
+    const struct task *one_sided;
+    int one_sided_count;
 };
 
 /* Each round pairs the ranks off, so all transfers between two ranks share one, at both ends. Those
@@ -37,7 +50,8 @@ static inline int task_round(const struct transfer *transfer, int rank, int nran
 
 static inline void task_count_calls(const struct task_list *list) {
     journal_add(&list->engine->view.journal->collectives_called, list->collective_count);
-    journal_add(&list->engine->view.journal->transfers_called, list->transfer_count);
+    journal_add(&list->engine->view.journal->transfers_called,
+                list->transfer_count + list->one_sided_count);
 }
 
 static inline struct trace_subject task_trace_collective(const struct work *work) {
@@ -45,15 +59,34 @@ static inline struct trace_subject task_trace_collective(const struct work *work
                                   .variant = {work->algorithm, work->latency}};
 }
 
+static inline void task_trace_add(struct trace_subject *subject, bool sending, int peer) {
+    uint16_t *count = sending ? &subject->counts.sends : &subject->counts.receives;
+    *count += *count < UINT16_MAX;
+    if (peer != subject->root) subject->root = NO_RANK;
+}
+
 static inline struct trace_subject task_trace_transfers(const struct task_list *list) {
     struct trace_subject subject = {.root = list->transfers->transfer.peer};
     uint64_t bytes = 0;
     for (const struct task *task = list->transfers; task < list->transfers + list->transfer_count;
          task++) {
-        uint16_t *count = task->transfer.sending ? &subject.counts.sends : &subject.counts.receives;
-        *count += *count < UINT16_MAX;
+        task_trace_add(&subject, task->transfer.sending, task->transfer.peer);
         bytes += task->transfer.bytes;
-        if (task->transfer.peer != subject.root) subject.root = NO_RANK;
+    }
+    subject.signature = signature_pack(bytes % (1ULL << COUNT_BITS), KIND_TRANSFER, COMM_UINT8, 0);
+    return subject;
+}
+
+/* A trace shows puts and signals as sends, and waits as receives. */
+static inline struct trace_subject task_trace_one_sided(const struct task_list *list, bool puts,
+                                                        bool waits) {
+    struct trace_subject subject = {.root = list->one_sided->one_sided.peer};
+    uint64_t bytes = 0;
+    for (int i = 0; i < list->one_sided_count; i++) {
+        const struct one_sided_call *call = &list->one_sided[i].one_sided;
+        if (call->wait_count ? !waits : !puts) continue;
+        task_trace_add(&subject, !call->wait_count, call->peer);
+        bytes += call->bytes;
     }
     subject.signature = signature_pack(bytes % (1ULL << COUNT_BITS), KIND_TRANSFER, COMM_UINT8, 0);
     return subject;

@@ -5,6 +5,7 @@
 #include "base/trace.h"
 #include "device/kernels.h"
 #include "transport/buffer_mappings.h"
+#include "transport/window/windows.h"
 
 /* All pointers outlive the engine. */
 struct rank_view {
@@ -14,6 +15,7 @@ struct rank_view {
     const struct link_plan *link_plan;
     struct links *links;
     struct buffer_mappings *mappings;
+    struct windows *windows;
     struct journal *journal;
     struct failure *failure;
     struct trace_record *trace; /* NULL without COMM_TRACE */

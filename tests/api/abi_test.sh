@@ -12,10 +12,11 @@ work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
 names() { nm --extern-only --defined-only "$@" | awk 'NF == 3 { print $3 }' | LC_ALL=C sort; }
-types() { grep -ohP '\bcomm_\w+_t\b|struct \Kcomm_\w+(?= \{)' include/*.h | LC_ALL=C sort -u; }
+# The layouts in include/comm/ are checked at run time, by COMM_DEVICE_LAYOUT.
+types() { grep -ohP '\bcomm_\w+_t\b|struct \Kcomm_\w+(?= \{)' include/comm{,_transport}.h | LC_ALL=C sort -u; }
 
 gcc -std=c99 -g -fno-eliminate-unused-debug-types -aux-info "$work/prototypes" \
-    -include include/comm.h -c -x c include/comm_transport.h -o "$work/headers.o"
+    -include include/comm_device.h -c -x c include/comm_transport.h -o "$work/headers.o"
 {
     echo "# libcomm"
     names -D "$BUILD/lib/libcomm.so"

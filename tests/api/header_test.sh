@@ -28,6 +28,6 @@ c++ -std=c++11 "${flags[@]}" -x c++ "$work/user.c" -L"$BUILD/lib" -lcomm
 LD_LIBRARY_PATH=$BUILD/lib "$work/user"
 
 # Each library defines what the header declares, and nothing else that a program could see.
-declared=$(grep -oP '^COMM_API [^(]*\b\Kcomm_\w+(?=\()' include/comm.h | sort)
+declared=$(grep -ohP '^COMM_API [^(]*\b\Kcomm_\w+(?=\()' include/comm{,_device}.h | sort)
 diff <(echo "$declared") <(nm -D --defined-only "$BUILD/lib/libcomm.so" | awk '{ print $3 }' | sort)
 diff <(echo "$declared") <(nm -g --defined-only "$BUILD/lib/libcomm.a" | awk '$3 { print $3 }' | sort)

@@ -11,6 +11,7 @@ need_nvcc
 for source in kernels/*.cu; do
     python3 tests/cuda/check_ptx.py "$BUILD/obj/kernels/$(basename "$source" .cu)".*ptx
 done
+python3 tests/cuda/check_ptx.py "$BUILD"/obj/tests/engine/device_header_kernels.*ptx
 
 planted=$BUILD/obj/planted.ptx
 "$nvcc" -std=c++17 -Ikernels -arch=compute_75 -ptx tests/cuda/planted.cu -o "$planted"

@@ -162,3 +162,5 @@ template <bool e4m3>
 DEVICE uint32_t narrow_float8(FloatPair pair) {
     return narrow_pair(e4m3 ? sim::Format::e4m3 : sim::Format::e5m2, 8, pair);
 }
+
+#include "device_hardware.h"

@@ -266,6 +266,14 @@ comm_result_t data_sockets_take(struct data_sockets *sockets, int peer, uint32_t
     return result;
 }
 
+bool data_sockets_has(struct data_sockets *sockets, int peer, uint32_t tag) {
+    pthread_mutex_lock(&sockets->context->lock);
+    const struct entry *found = sockets->peers[peer].entries;
+    while (found && (!matches(found, tag, false) || found->is_taken)) found = found->next;
+    pthread_mutex_unlock(&sockets->context->lock);
+    return found != NULL;
+}
+
 uint32_t data_sockets_event_count(const struct data_sockets *sockets, int peer) {
     return sockets->peers[peer].event_count;
 }

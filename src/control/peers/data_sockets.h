@@ -25,6 +25,7 @@ comm_result_t data_sockets_try_path(struct data_sockets *sockets, int peer, uint
                                     int64_t patience_ms);
 comm_result_t data_sockets_take(struct data_sockets *sockets, int peer, uint32_t tag,
                                 bool is_outgoing, int *socket);
+bool data_sockets_has(struct data_sockets *sockets, int peer, uint32_t tag);
 uint32_t data_sockets_event_count(const struct data_sockets *sockets, int peer);
 void data_sockets_set_callback(struct data_sockets *sockets,
                                void (*callback)(void *argument, int peer), void *argument);

@@ -61,7 +61,7 @@ void stall_describe_wait(const struct wait *wait, const struct operation *latest
 }
 
 void stall_describe_progress(const struct peer_progress *progress, char *text, size_t bytes) {
-    static const char *const verbs[WAIT_KINDS] = {"in it for", "to send to", "to receive from"};
+    static const char *const verbs[WAIT_KINDS] = {"in it for", "to send to", "to receive from", "for a signal from"};
     text_append(text, bytes, progress->latest.sequence ? "last started " : "no collective yet");
     if (progress->latest.sequence) describe_operation(&progress->latest, text, bytes);
     for (int kind = 0; kind < WAIT_KINDS; kind++)

@@ -15,6 +15,11 @@ comm_result_t gpu_engine_run(const struct task_list *lists, int count);
 comm_result_t gpu_engine_copy(struct engine *base, void **copy, const void *data, size_t bytes,
                               comm_stream_t stream);
 void gpu_engine_free_copy(struct engine *base, void *copy, comm_stream_t stream);
+comm_result_t gpu_engine_deliver(struct engine *base);
+
+/* Describes `window` to kernels. With NULL, the result serves only for signals. */
+comm_device_window_t gpu_engine_device_window(const struct engine *base,
+                                              const struct window *window);
 
 size_t gpu_engine_bytes(const struct engine *base);
 

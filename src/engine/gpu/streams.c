@@ -1,6 +1,7 @@
 /* Lets the launches of a group run beside each other, whatever streams their calls named. */
 #include "engine/gpu/collectives.h"
 #include "engine/gpu/gpu_engine.h"
+#include "engine/gpu/one_sided.h"
 #include "engine/gpu/transfers.h"
 
 static comm_stream_t stream_of(const struct task_list *list, int index) {
@@ -27,7 +28,8 @@ static bool is_crowded(const struct task_list *lists, int count, const struct gp
     for (const struct task_list *list = lists; list < lists + count; list++)
         if (list->engine->view.gpu->context == gpu->context)
             load += gpu_engine_of(list)->sharing.load *
-                    (float)((list->collective_count > 0) + (list->transfer_count > 0));
+                    (float)((list->collective_count > 0) +
+                            (list->transfer_count + list->one_sided_count > 0));
     return load > 1;
 }
 
@@ -93,7 +95,8 @@ static comm_result_t before_launches(const struct task_list *lists, int count, i
     bool shared = needs_own_streams(lists, count, index);
     if (list->collective_count > 0 && shared)
         COMM_TRY(fork_queue(engine, QUEUE_COLLECTIVES, first));
-    if (list->transfer_count > 0 && shared) COMM_TRY(fork_queue(engine, QUEUE_TRANSFERS, first));
+    if (list->transfer_count + list->one_sided_count > 0 && shared)
+        COMM_TRY(fork_queue(engine, QUEUE_TRANSFERS, first));
     return COMM_SUCCESS;
 }
 
@@ -114,7 +117,10 @@ static comm_result_t launch_list(struct gpu_engine *engine, const struct task_li
 static comm_result_t launches(const struct task_list *lists, int count, int index) {
     const struct rank_view *view = &lists[index].engine->view;
     if (index > 0 && is_crowded(lists, count, view->gpu)) COMM_TRY(await_turn(lists, index));
-    return launch_list(gpu_engine_of(&lists[index]), &lists[index]);
+    struct gpu_engine *engine = gpu_engine_of(&lists[index]);
+    COMM_TRY(gpu_launch_puts(engine, &lists[index]));
+    COMM_TRY(launch_list(engine, &lists[index]));
+    return gpu_launch_waits(engine, &lists[index]);
 }
 
 static comm_result_t after_launches(const struct task_list *lists, int count, int index) {

@@ -1,6 +1,7 @@
 #include "engine/host/host_engine.h"
 #include "base/system.h"
 #include "engine/host/collectives.h"
+#include "engine/host/one_sided.h"
 #include "engine/host/transfers.h"
 #include <sched.h>
 #include <string.h>
@@ -24,6 +25,7 @@ comm_result_t host_engine_create(struct engine **created, const struct rank_view
     engine->base.view = *view;
     *created = &engine->base;
     engine->wait.journal = view->journal;
+    pthread_mutex_init(&engine->delivery_lock, NULL);
     COMM_TRY(SYSTEM_ALLOCATE(engine->links, (size_t)view->nranks * HOST_LINK_CHANNELS * 2));
     COMM_TRY(SYSTEM_ALLOCATE(engine->proxied_senders, (size_t)view->nranks * HOST_CHANNELS));
     COMM_TRY(SYSTEM_ALLOCATE(engine->scratch, view->plan->ring_slot_bytes));
@@ -107,11 +109,16 @@ static bool progress(struct host_engine *engine, int64_t waited_ms, comm_result_
     const struct rank_view *view = &engine->base.view;
     const struct task_list *list = engine->list;
     memset(engine->wait.peers, -1, sizeof engine->wait.peers);
-    bool moved = host_collectives_progress(engine);
-    moved |= host_transfers_progress(engine);
+    bool moved = host_puts_progress(engine);
+    if (engine->one_sided.puts_done == list->one_sided_count) {
+        moved |= host_collectives_progress(engine);
+        moved |= host_transfers_progress(engine);
+        moved |= host_waits_progress(engine);
+    }
     if (view->links->network) moved |= network_progress(view->links->network);
     engine->finished = engine->collectives.done == list->collective_count &&
                        engine->transfers.done == list->transfer_count &&
+                       engine->one_sided.waits_done == list->one_sided_count &&
                        network_has_drained(engine, waited_ms);
     /* Unlike a kernel, this thread can read the failure itself, and need not wait for the abort
      * word. */
@@ -127,7 +134,8 @@ static bool progress(struct host_engine *engine, int64_t waited_ms, comm_result_
         engine->finished = true;
     }
     if (engine->finished) {
-        if (list->transfer_count > 0) host_trace_end(engine, TRACE_END, true);
+        if (list->transfer_count + list->one_sided_count > 0)
+            host_trace_end(engine, TRACE_END, true);
         buffer_mappings_end_offers(view->mappings, 0);
         __atomic_store_n(&view->journal->is_running, false, __ATOMIC_RELEASE);
     }
@@ -165,10 +173,13 @@ comm_result_t host_engine_run(const struct task_list *lists, int count) {
         COMM_TRY(host_transfers_prepare(engine, &lists[i]));
         engine->list = &lists[i];
         engine->collectives.done = engine->transfers.done = engine->collectives.pipeline_count = 0;
+        engine->one_sided = (struct host_one_sided){.polled_peer = engine->one_sided.polled_peer};
         engine->finished = false;
         task_count_calls(&lists[i]);
         if (engine->base.view.trace && lists[i].transfer_count > 0)
             host_trace(engine, TRACE_BEGIN, true, task_trace_transfers(&lists[i]));
+        else if (engine->base.view.trace && lists[i].one_sided_count > 0)
+            host_trace(engine, TRACE_BEGIN, true, task_trace_one_sided(&lists[i], true, true));
         engine->sequence_before = engine->sequences[0];
         journal_note_launch(engine->wait.journal, lists[i].collective_count);
         __atomic_store_n(&engine->wait.journal->is_running, true, __ATOMIC_RELEASE);

@@ -40,6 +40,12 @@ struct host_transfers {
     bool has_dependencies; /* Some receive writes what a send reads. */
 };
 
+struct host_one_sided {
+    int puts_done, waits_done; /* Each goes through the whole list, and skips the other's calls. */
+    uint64_t sent_bytes;       /* of the current put */
+    int polled_peer;
+};
+
 struct host_engine {
     struct engine base;
     struct host_link *links; /* see host_link_at */
@@ -52,12 +58,14 @@ struct host_engine {
     uint32_t traced;                   /* the number of trace records so far */
     uint64_t sequences[HOST_CHANNELS]; /* the number of collectives that each channel has started */
     char *scratch;                     /* room for one piece of scaled input */
+    pthread_mutex_t delivery_lock;     /* One thread at a time delivers puts. */
 
     /* The rest describes the list that is running. */
     const struct task_list *list;
     uint64_t sequence_before;
     struct host_collectives collectives;
     struct host_transfers transfers;
+    struct host_one_sided one_sided;
     bool finished, wait_recorded;
     struct host_wait wait;
 };

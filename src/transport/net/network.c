@@ -25,8 +25,10 @@ enum { LINK_DESCRIPTORS = 4 };
 struct network {
     struct proxy_scheduler scheduler;
     struct background_progress background;
-    struct proxy_connection **first_of_peer; /* Each rank has a list, linked by `next_of_peer`. */
-    struct proxy_client *proxy;              /* It is NULL if the network is not threaded. */
+    pthread_mutex_t add_lock; /* A second thread adds the links that peers open for puts. */
+    /* Each rank has a list, linked by `next_of_peer`. */
+    struct proxy_connection *_Atomic *first_of_peer;
+    struct proxy_client *proxy; /* It is NULL if the network is not threaded. */
     int link_count;
     struct network *next_at_exit;
     bool has_handed_over; /* network_hand_over has put it in the exit list. */
@@ -94,7 +96,7 @@ void network_halt(struct network *network) {
 void network_drop_links(struct network *network) {
     background_progress_drop_links(&network->background);
     network->link_count = 0;
-    memset(network->first_of_peer, 0,
+    memset((void *)network->first_of_peer, 0,
            network->scheduler.context.owner.plan->nranks * sizeof(struct proxy_connection *));
 }
 
@@ -143,7 +145,7 @@ void network_close(struct network *network) {
     if (!network) return;
     network_disconnect(network);
     proxy_thread_free_client(network->proxy);
-    free(network->first_of_peer);
+    free((void *)network->first_of_peer);
     free(network);
 }
 
@@ -183,10 +185,15 @@ void network_release_user_buffers(struct network *network) {
 
 comm_result_t network_add_link(struct network *network, const struct network_link *link) {
     struct proxy_connection *connection;
+    pthread_mutex_lock(&network->add_lock);
     descriptors_reserve((long)LINK_DESCRIPTORS * ++network->link_count);
-    COMM_TRY(background_progress_add_link(&network->background, link, &connection));
-    connection->next_of_peer = network->first_of_peer[link->peer];
-    network->first_of_peer[link->peer] = connection;
+    comm_result_t result = background_progress_add_link(&network->background, link, &connection);
+    if (result == COMM_SUCCESS) {
+        connection->next_of_peer = network->first_of_peer[link->peer];
+        network->first_of_peer[link->peer] = connection;
+    }
+    pthread_mutex_unlock(&network->add_lock);
+    COMM_TRY(result);
     network_announce(network, 0);
     return COMM_SUCCESS;
 }

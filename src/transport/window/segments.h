@@ -1,0 +1,59 @@
+/* Maps one allocation of each rank of a host at a fixed stride, so that a peer's address is a
+ * multiplication away. The stride is a multiple of 4 GiB, as NCCL's device API needs.
+ *
+ * A mapping keeps its memory alive, so a rank that frees its own cannot make a peer fault. */
+#ifndef COMM_TRANSPORT_WINDOW_SEGMENTS_H
+#define COMM_TRANSPORT_WINDOW_SEGMENTS_H
+
+#include "control/vote.h"
+#include "transport/local.h"
+#include <pthread.h>
+
+/* Windows in the same allocations share one segment. */
+struct segment {
+    uint64_t id; /* Segments that one call has made on all ranks have the same, and no others. */
+    struct region *own;
+    char *start;   /* The user knows `own` at this address. */
+    char *pointer; /* This address in there is `base` plus this rank's place times `stride`. */
+    char *base;
+    size_t stride;
+
+    /* The rest is private. */
+    int references;
+    struct address_range *range;
+    struct segment *next_with_own; /* It has the same allocation here, and others at the peers. */
+    struct segment_part *parts;
+};
+
+/* Starts zeroed. */
+struct segments {
+    pthread_mutex_t lock;
+    void *by_address;            /* a tree of tsearch, by `start` */
+    struct address_range *range; /* New segments go here while it has room. */
+    uint64_t calls;
+};
+
+/* Whether the two ranks map each other's windows. */
+static inline bool segments_are_mapped(const struct member *me, int peer) {
+    return peer == me->rank ||
+           local_uses(me, peer, me->plan->on_gpu ? TRANSPORT_P2P : TRANSPORT_SHM);
+}
+
+/* Called by every rank, and succeeds on all or on none. `own` is NULL if `result` is an error.
+ * It holds `pointer`; if that is NULL, the user gets to know `own` only as this maps it. */
+comm_result_t segments_map(struct segments *segments, const struct member *me,
+                           const struct voter *voter, comm_result_t result, struct region *own,
+                           char *pointer, struct segment **segment);
+
+/* Gives a reference to a segment whose own allocation holds these bytes, or NULL. */
+struct segment *segments_find(struct segments *segments, const void *pointer, size_t bytes);
+
+/* `segment` may be NULL. No kernel may be using the last reference. */
+void segments_release(struct segments *segments, const struct member *me, struct segment *segment);
+
+/* Gives the address at place 0 that corresponds to `pointer` in this rank's allocation. */
+static inline char *segment_base_of(const struct segment *segment, const char *pointer) {
+    return segment->base + (pointer - segment->pointer);
+}
+
+#endif

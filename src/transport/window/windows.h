@@ -1,0 +1,74 @@
+/* A rank's windows. Frameworks create and destroy them from their allocator's thread, so any thread
+ * may make these calls, in the GPU's context. */
+#ifndef COMM_TRANSPORT_WINDOW_WINDOWS_H
+#define COMM_TRANSPORT_WINDOW_WINDOWS_H
+
+#include "transport/window/one_sided.h"
+
+struct window {
+    comm_window_t handle; /* No two windows get the same, so a stale one finds nothing. */
+    uint64_t id;          /* the same on all ranks */
+    char *base;           /* the part of the rank at place 0 */
+    struct segment *segment;
+    uint64_t *bytes; /* of each rank's part */
+
+    /* The rest is private. */
+    atomic_int references; /* one for the handle, and one for each call that is being issued */
+    atomic_bool is_captured, is_exposed;
+    struct window *next_retired;
+};
+
+/* Starts zeroed. */
+struct windows {
+    struct one_sided one_sided;
+    struct segments segments;
+
+    /* The rest is private. */
+    pthread_mutex_t lock;
+    void *by_handle;        /* a tree of tsearch */
+    struct window *retired; /* These are destroyed, but operations may still use them. */
+    uint8_t *is_taken;      /* for each entry of the table of windows */
+    int count;
+    uint64_t next_id;
+    atomic_int exposed;
+};
+
+void windows_init(struct windows *windows, struct links *links, comm_stream_t stream);
+
+/* No kernel may be running. */
+void windows_free(struct windows *windows);
+
+/* Called by every rank, one call at a time, and succeeds on all or on none. `result` says how the
+ * rank's preparations went. */
+comm_result_t windows_create(struct windows *windows, const struct voter *voter,
+                             comm_result_t result, void *pointer, size_t bytes,
+                             comm_window_t *handle);
+
+/* Ends the handle. The window itself stays until windows_free_retired. */
+comm_result_t windows_retire(struct windows *windows, comm_window_t handle);
+
+/* `is_idle(context)` tells whether all operations so far have ended. */
+void windows_free_retired(struct windows *windows, bool has_graphs, bool (*is_idle)(void *),
+                          void *context);
+
+/* Keeps the window from being freed until windows_drop, by when its use must have been enqueued. */
+comm_result_t windows_hold(struct windows *windows, comm_window_t handle, struct window **window);
+static inline void windows_drop(struct window *window) { window->references--; }
+
+/* Says that a graph uses the window, which then stays for as long as there are graphs. */
+static inline void windows_note_capture(struct window *window) { window->is_captured = true; }
+
+/* Says that the user's kernels, which the library does not see, may use the window. */
+static inline void windows_expose(struct windows *windows, struct window *window) {
+    if (!atomic_exchange(&window->is_exposed, true)) windows->exposed++;
+}
+
+/* Whether there is such a window that the user has not destroyed. */
+static inline bool windows_are_exposed(const struct windows *windows) {
+    return windows->exposed > 0;
+}
+
+/* Gives the start of the peer's part, or NULL if that is not mapped. */
+char *windows_peer_pointer(const struct windows *windows, const struct window *window, int peer);
+
+#endif
