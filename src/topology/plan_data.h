@@ -47,7 +47,7 @@ struct plan {
     int blocks;            /* the most that an operation may use; one in host memory */
     int channels;          /* twice `blocks` */
     int transfer_channels; /* the channels for sends and receives to one peer */
-    int link_gigabytes_s;  /* A rank's links carry this together, and its blocks must exceed it. */
+    int link_gigabytes_s;  /* A rank's links have this speed together. */
 
     /* The largest link between two ranks of a host. Its line_bytes is zero where the latency
      * protocol is of no use: in host memory, and where all links are network links. */

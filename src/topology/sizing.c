@@ -4,6 +4,7 @@
 #include "topology/plan_steps.h"
 #include "topology/speeds.h"
 #include <limits.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
@@ -14,6 +15,7 @@ enum {
     SMALLEST_SLOT_BYTES = 4 * KIB,
     EFFICIENT_SLOT_BYTES = 16 * KIB, /* below this, fewer blocks do better than smaller slots */
     SPEED_MARGIN_PERCENT = 120,      /* of the blocks over the links */
+    MOST_BLOCKS_FOR_MARGIN = 32,     /* more are taken only for payload that the links can carry */
     PCIE_BLOCK_GIGABYTES_S = 5,      /* where a NIC's slots are in host memory */
     TCP_CHANNELS = 16,               /* each takes a socket for every link */
     RDMA_SLOT_BYTES = 256 * KIB,     /* a channel has one piece on the network at a time */
@@ -47,6 +49,15 @@ static int blocks_for(int gigabytes_s, int block_gigabytes_s) {
     return howmany(gigabytes_s * SPEED_MARGIN_PERCENT, 100 * block_gigabytes_s);
 }
 
+/* Gives the payload that a rank can send in a collective, in GB/s. Among n hosts, a host's NICs
+ * carry at least (n - 1) / n times what each of its ranks sends, so they may be the limit. */
+static float payload_gigabytes_s(const struct plan *plan, enum path path, int nic) {
+    float own = speeds_of(plan, path, 1).gigabytes_s[0] + (float)nic,
+          hosts = (float)plan->host_count;
+    if (plan->host_count == 1) return own;
+    return fminf(own, speeds_of(plan, PATH_NETWORK, 1).gigabytes_s[0] * hosts / (hosts - 1));
+}
+
 static void count_blocks(struct plan *plan) {
     enum path path = sizing_path(plan);
     bool has_nvlinks = (path == PATH_NVSWITCH || path == PATH_NVLINK) && plan->nvlink_gigabytes_s;
@@ -56,8 +67,11 @@ static void count_blocks(struct plan *plan) {
                     : (int)speeds_of(plan, path, 1).gigabytes_s[0];
     int nic = howmany(plan->rdma_gigabytes_s, plan->largest_host);
     plan->link_gigabytes_s = local + nic;
-    int blocks =
-        MAX(blocks_for(local + nic, BLOCK_GIGABYTES_S), blocks_for(nic, PCIE_BLOCK_GIGABYTES_S));
+    int blocks = blocks_for(local + nic, BLOCK_GIGABYTES_S);
+    if (blocks > MOST_BLOCKS_FOR_MARGIN)
+        blocks = MAX(MOST_BLOCKS_FOR_MARGIN,
+                     (int)ceilf(payload_gigabytes_s(plan, path, nic) / BLOCK_GIGABYTES_S));
+    blocks = MAX(blocks, blocks_for(nic, PCIE_BLOCK_GIGABYTES_S));
     blocks =
         MAX(blocks, MAX(wanted[path].blocks, plan->networked ? wanted[PATH_NETWORK].blocks : 0));
     while (2 * blocks % (plan->ring_count * (plan->networked ? plan->most_nics : 1))) blocks++;

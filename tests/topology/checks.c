@@ -7,6 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 #include <unistd.h>
 
 enum { MOST_RANKS = 4096, MOST_MESH_RANKS = 32 };
@@ -81,7 +82,13 @@ static const char *check_blocks(const struct plan *plan, const struct settings *
     bool has_nvlinks = plan->local_path == PATH_NVSWITCH || plan->local_path == PATH_NVLINK;
     double links = (has_nvlinks ? plan->nvlink_gigabytes_s : 0) +
                    (double)plan->rdma_gigabytes_s / plan->largest_host;
-    return is_limited || plan->blocks * BLOCK_GIGABYTES_S >= 1.2 * links
+    /* From 32 blocks, it is enough to match the payload of the NVLinks, or of the host's NICs. */
+    double payload = links - 0.2 * (has_nvlinks ? plan->nvlink_gigabytes_s : 0);
+    double by_nics =
+        0.92 * plan->rdma_gigabytes_s * plan->host_count / MAX(plan->host_count - 1, 1);
+    if (plan->host_count > 1) payload = MIN(payload, by_nics);
+    return is_limited ||
+                   plan->blocks * BLOCK_GIGABYTES_S >= (plan->blocks < 32 ? 1.2 * links : payload)
                ? NULL
                : "the blocks are too slow for the links";
 }

@@ -402,8 +402,31 @@ static void an_all_to_all_keeps_to_its_memory_and_sockets(void **state) {
     }
 }
 
+/* Hosts have eight GPUs, each with a NIC of its own. */
+static int count_blocks(int hosts, int nvlink_gigabytes_s, int nic_gigabytes_s) {
+    deal(8 * hosts, hosts);
+    for (int rank = 0; rank < 8 * hosts; rank++) {
+        facts[rank].multiprocessors = 148;
+        facts[rank].nvlinks.switch_gigabytes_s = nvlink_gigabytes_s;
+        facts[rank].nics = (struct nearest_nics){.count = 1, PATH_PCIE_SWITCH, nic_gigabytes_s};
+        snprintf(facts[rank].nics.names[0], NIC_NAME_BYTES, "mlx5_%d", rank / hosts);
+    }
+    make_plan(8 * hosts);
+    return plan->blocks;
+}
+
+static void blackwell_takes_only_the_blocks_that_its_links_can_use(void **state) {
+    assert_int_equal(count_blocks(1, 900, 50), 38);
+    assert_int_equal(count_blocks(2, 900, 50), 40);
+    assert_int_equal(count_blocks(16, 900, 50), 32);
+    assert_int_equal(count_blocks(16, 900, 100), 44);
+    assert_int_equal(count_blocks(1, 450, 50), 29);
+    assert_int_equal(count_blocks(16, 450, 50), 32);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
+        cmocka_unit_test(blackwell_takes_only_the_blocks_that_its_links_can_use),
         cmocka_unit_test(random_machines_get_valid_plans),
         cmocka_unit_test(random_clusters_fill_their_links_and_keep_to_rails),
         cmocka_unit_test(planted_faults_are_noticed),
