@@ -89,10 +89,11 @@ typedef struct {
     const char *name;    /* for messages, comm-status and traces; about 64 bytes of it are copied */
     const char *network; /* between hosts: "Socket", "IB" or a plug-in's name; NCCL_NET wins */
     int traffic_class;   /* the service level on InfiniBand, or the traffic class on RoCE */
+    int no_graph_mixing; /* graphs get no event nodes, so the program must order their launches */
 } comm_config_t;
 
 #define COMM_CONFIG_INIT                                                                           \
-    { sizeof(comm_config_t), COMM_MEMORY_AUTO, 0, 0, 0, NULL, NULL, 0 }
+    { sizeof(comm_config_t), COMM_MEMORY_AUTO, 0, 0, 0, NULL, NULL, 0, 0 }
 
 #define COMM_SPLIT_NO_COLOR (-1)
 #define COMM_SHRINK_LOST (-1)

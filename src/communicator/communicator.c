@@ -206,5 +206,7 @@ comm_result_t communicator_drain(comm_t comm) {
 bool communicator_settles(comm_t comm, int64_t end_ms) {
     for (; !gpu_is_idle(comm); system_sleep_us(POLL_US))
         if (system_now_ms() >= end_ms) return false;
-    return true;
+    /* Without graph mixing, a graph may be running unseen. */
+    return !(comm->config.no_graph_mixing && comm->resources.engine &&
+             engine_has_graphs(comm->resources.engine));
 }

@@ -55,7 +55,8 @@ static comm_result_t build_resources(comm_t comm) {
                                       .trace = tracer_ring(comm->tracer),
                                       .gpu = &comm->gpu,
                                       .kernels = comm->kernels,
-                                      .stream = comm->stream},
+                                      .stream = comm->stream,
+                                      .mixes_graphs = !comm->config.no_graph_mixing},
                                      comm->peers,
                                      &comm->settings,
                                      &comm->gpu,
@@ -69,6 +70,8 @@ static void log_outcome(const struct comm *comm) {
              COMM_VERSION_MINOR, COMM_VERSION_PATCH, comm->nranks,
              comm->resources.plan->on_gpu ? "the GPU at " : "host memory",
              comm->resources.facts[comm->rank].bus_id);
+    if (comm->config.no_graph_mixing)
+        log_info(comm->rank, "graph mixing is off, so graphs get no event nodes");
     plan_log(comm->resources.plan, comm->rank);
     if (comm->rank == 0 && comm->nranks > 1)
         choices_log(&comm->resources.link_plan->choices, comm->rank);

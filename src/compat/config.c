@@ -50,7 +50,6 @@ static const struct unused_field unused_fields[] = {
     {FIELD(nvlsCTAs), NULL},
     {FIELD(nChannelsPerNetPeer), NULL},
     {FIELD(nvlinkCentricSched), NULL},
-    {FIELD(graphUsageMode), NULL},
     {FIELD(numRmaCtx), NULL},
     {FIELD(maxP2pPeers), NULL},
     {FIELD(graphStreamOrdering), NULL},
@@ -87,16 +86,23 @@ static void report_unused(const struct unused_field *fields, _Atomic uint32_t *r
     }
 }
 
-/* As in NCCL, NCCL_COMM_BLOCKING and NCCL_MAX_CTAS replace the config's values. */
+/* The values of graphUsageMode. */
+enum { NO_GRAPHS, ONE_GRAPH, MIXED_GRAPHS };
+
+/* As in NCCL, these variables replace the config's values. */
 static void apply_variables(struct compat_config *config) {
     const char *blocking = nccl_variable("NCCL_COMM_BLOCKING");
     if (setting_is_one_of(blocking, "0 1")) config->blocking = *blocking == '1';
     if (strtol(nccl_variable("NCCL_MAX_CTAS"), NULL, 0) > 0) config->maxCTAs = COMPAT_UNSET;
+    const char *mixing = nccl_variable("NCCL_GRAPH_MIXING_SUPPORT");
+    if (setting_is_one_of(mixing, "0 1"))
+        config->graphUsageMode = *mixing == '1' ? MIXED_GRAPHS : NO_GRAPHS;
 }
 
 comm_result_t compat_translate_config(comm_config_t *ours, const struct compat_config *config) {
     static _Atomic uint32_t reported;
-    struct compat_config theirs = {.blocking = COMPAT_UNSET, .maxCTAs = COMPAT_UNSET};
+    struct compat_config theirs = {
+        .blocking = COMPAT_UNSET, .maxCTAs = COMPAT_UNSET, .graphUsageMode = COMPAT_UNSET};
     COMM_TRY(compat_read_struct(&theirs, sizeof theirs, config));
     COMM_TRY(compat_set_defaults());
     if (config) {
@@ -109,7 +115,9 @@ comm_result_t compat_translate_config(comm_config_t *ours, const struct compat_c
                             .max_blocks = theirs.maxCTAs == COMPAT_UNSET ? 0 : theirs.maxCTAs,
                             .name = theirs.commName,
                             .network = theirs.netName,
-                            .traffic_class = MAX(theirs.trafficClass, 0)};
+                            .traffic_class = MAX(theirs.trafficClass, 0),
+                            .no_graph_mixing = theirs.graphUsageMode == NO_GRAPHS ||
+                                               theirs.graphUsageMode == ONE_GRAPH};
     return COMM_SUCCESS;
 }
 

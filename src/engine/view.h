@@ -23,6 +23,7 @@ struct rank_view {
     const struct gpu *gpu;
     const struct kernels *kernels;
     comm_stream_t stream; /* for set-up; it never waits for a peer */
+    bool mixes_graphs;    /* launches of graphs are kept in order with all else */
 };
 
 /* The first member of either engine's state. */

@@ -86,10 +86,38 @@ static void each_field_of_a_config_is_followed_or_reported_once(void **state) {
     job_run(&(struct job){set_every_field, NULL, 2, JOB_PROCESSES, 2,
                           .environment = "NCCL_DEBUG=INFO"});
     assert_int_equal(count_occurrences(job_stderr(0), "=1 in the config is not followed"), 3);
-    assert_int_equal(count_occurrences(job_stderr(0), "=1 in the config is tuning"), 15);
+    assert_int_equal(count_occurrences(job_stderr(0), "=1 in the config is tuning"), 14);
     assert_int_equal(count_occurrences(job_stderr(0), "one call's maxCTAs=2"), 1);
     assert_int_equal(count_occurrences(job_stderr(0), "one call's algSelection=ring"), 1);
     assert_non_null(strstr(job_stderr(0), "traffic class"));
+}
+
+static void set_graph_usage_mode(struct rank *rank) {
+    struct compat_config config = unset_config();
+    config.graphUsageMode = *(const int *)rank->argument;
+    comm_t comm, child;
+    OK(ncclCommInitRankConfig(&comm, 1, share_id(rank), 0, &config));
+    OK(ncclCommSplit(comm, 0, 0, &child, NULL));
+    OK(ncclCommDestroy(child));
+    OK(ncclCommDestroy(comm));
+}
+
+static void the_config_or_the_variable_turns_graph_mixing_off(void **state) {
+    static const struct {
+        const char *environment;
+        int mode;
+        bool is_off;
+    } cases[] = {{"NCCL_DEBUG=INFO", COMPAT_UNSET, false},
+                 {"NCCL_DEBUG=INFO", 1, true},
+                 {"NCCL_DEBUG=INFO", 2, false},
+                 {"NCCL_DEBUG=INFO NCCL_GRAPH_MIXING_SUPPORT=0", 2, true},
+                 {"NCCL_DEBUG=INFO NCCL_GRAPH_MIXING_SUPPORT=1", 0, false}};
+    for (int i = 0; i < COUNT_OF(cases); i++) {
+        job_run(&(struct job){set_graph_usage_mode, &cases[i].mode, 1,
+                              .environment = cases[i].environment});
+        assert_int_equal(count_occurrences(job_stderr(0), "graph mixing is off"),
+                         2 * cases[i].is_off);
+    }
 }
 
 static void name_an_absent_network(struct rank *rank) {
@@ -107,6 +135,7 @@ int main(void) {
         cmocka_unit_test(a_failed_stream_is_held_until_the_abort),
         cmocka_unit_test(it_stays_held_while_pytorch_ends_the_process),
         cmocka_unit_test(destroy_reports_a_failure_that_nothing_else_has),
+        cmocka_unit_test(the_config_or_the_variable_turns_graph_mixing_off),
         cmocka_unit_test(each_field_of_a_config_is_followed_or_reported_once),
         JOB_TEST_AS(name_an_absent_network, "_is_refused", .nranks = 2, .mode = JOB_PROCESSES,
                     .hosts = 2),

@@ -3,6 +3,8 @@
  *
  * Rank 0 holds its first stream up, so that anything unordered would overtake it. Rank 1 makes the
  * same calls plainly. */
+#include "communicator/handle_table.h"
+#include "communicator/state.h"
 #include "support/device.h"
 #include "support/job.h"
 #include "support/streams.h"
@@ -198,6 +200,75 @@ static void destroy_waits_for_a_launch_in_flight(struct rank *rank) {
     batch_destroy(batch);
 }
 
+/* ---- Without graph mixing ---- */
+
+static struct cuda_driver true_driver;
+static int event_nodes;
+
+static int count_recording(cuda_graph_node_t *node, cuda_graph_t graph,
+                           const cuda_graph_node_t *after, size_t count, cuda_event_t event) {
+    event_nodes++;
+    return true_driver.graph_add_event_record(node, graph, after, count, event);
+}
+
+static int count_wait(comm_stream_t stream, cuda_event_t event, unsigned flags) {
+    if (flags & CUDA_EVENT_WAIT_EXTERNAL) event_nodes++;
+    return true_driver.stream_wait_event(stream, event, flags);
+}
+
+static comm_t connect_with_mixing(struct rank *rank, bool is_mixed) {
+    comm_config_t config = COMM_CONFIG_INIT;
+    config.no_graph_mixing = !is_mixed;
+    return rank_connect(rank, 2, &config);
+}
+
+/* The graph's two operations are on branches of their own, and plain calls come between its
+ * launches on the same stream. */
+static void only_graph_mixing_adds_event_nodes(struct rank *rank) {
+    true_driver = cuda;
+    cuda.graph_add_event_record = count_recording;
+    cuda.stream_wait_event = count_wait;
+    comm_stream_t branch = device_create_stream();
+    for (int is_mixed = 0; is_mixed < 2; is_mixed++) {
+        comm_t comm = connect_with_mixing(rank, is_mixed);
+        struct batch *batch = load_all_reduces(rank, (comm_t[]){comm, comm, comm}, 3);
+        device_begin_capture(rank->stream);
+        stream_join(rank->stream, branch);
+        issue(batch, 0, branch);
+        issue(batch, 1, rank->stream);
+        stream_join(branch, rank->stream);
+        cuda_graph_exec_t graph = device_end_capture(rank->stream);
+        CHECK(event_nodes == 2 * is_mixed);
+        for (int launch = 0; launch < 2; launch++) {
+            batch_load(batch);
+            CHECK_CUDA(graph_launch, graph, rank->stream);
+            issue(batch, 2, rank->stream);
+            batch_check(batch);
+        }
+        CHECK_CUDA(graph_exec_destroy, graph);
+        leave(batch, comm);
+    }
+}
+
+static void an_unseen_launch_does_not_count_as_finished(struct rank *rank) {
+    comm_t comm = connect_with_mixing(rank, false), found;
+    CHECK_OK(handle_table_find(comm, &found));
+    struct batch *batch = load_all_reduces(rank, &comm, 1);
+    cuda_graph_exec_t graph = capture(batch, 0, rank->stream);
+    if (rank->index == 0) {
+        CHECK_CUDA(graph_launch, graph, rank->stream);
+        while (journal_latest(found->journal).sequence == 0) usleep(1000);
+        size_t finished;
+        CHECK_OK(comm_finished_count(comm, &finished));
+        CHECK(finished == 0);
+    }
+    rank_barrier();
+    if (rank->index == 1) CHECK_CUDA(graph_launch, graph, rank->stream);
+    batch_check(batch);
+    CHECK_CUDA(graph_exec_destroy, graph);
+    leave(batch, comm);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         GPU_JOB_TEST(issue_order_holds_across_streams, .nranks = 2),
@@ -207,6 +278,11 @@ int main(void) {
         GPU_JOB_TEST(graphs_and_plain_calls_keep_their_order, .nranks = 2, .mode = JOB_PROCESSES),
         GPU_JOB_TEST(graphs_run_in_the_order_of_their_launches, .nranks = 2, .mode = JOB_PROCESSES),
         GPU_JOB_TEST(destroy_waits_for_a_launch_in_flight, .nranks = 2, .mode = JOB_PROCESSES),
+        GPU_JOB_TEST(only_graph_mixing_adds_event_nodes, .nranks = 2, .mode = JOB_PROCESSES),
+        GPU_JOB_TEST_AS(only_graph_mixing_adds_event_nodes, "_between_hosts", .nranks = 2,
+                        .mode = JOB_PROCESSES, .hosts = 2),
+        GPU_JOB_TEST(an_unseen_launch_does_not_count_as_finished, .nranks = 2,
+                     .mode = JOB_PROCESSES),
     };
     return RUN_TESTS(tests);
 }

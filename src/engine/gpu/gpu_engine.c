@@ -37,6 +37,7 @@ comm_result_t gpu_engine_create(struct engine **created, const struct rank_view 
     COMM_TRY(SYSTEM_ALLOCATE(engine->opened_channels, (size_t)view->nranks * 2));
     CUDA_TRY(event_create, &engine->join_event, CUDA_EVENT_NO_TIMING);
     COMM_TRY(gpu_state_create(engine));
+    engine->order.mixes_graphs = view->mixes_graphs;
     engine->order.network = view->links->network;
     buffer_mappings_count_by(view->mappings, &engine->rank.status->blocks_done);
     COMM_TRY(

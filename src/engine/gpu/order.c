@@ -68,7 +68,7 @@ static comm_result_t begin_plain_call(struct order *order, comm_stream_t stream)
     CUDA_TRY(stream_id, stream, &id);
     bool changes_stream = order->last_stream_id != 0 && order->last_stream_id != id + 1;
     order->last_stream_id = id + 1;
-    order->latest_covers_calls = order->graphs > 0;
+    order->latest_covers_calls = order->mixes_graphs && order->graphs > 0;
     if (order->latest_covers_calls) return CUDA_CALL(stream_wait_event, stream, order->latest, 0);
     return changes_stream ? await_plain_calls(order, stream) : COMM_SUCCESS;
 }
@@ -112,24 +112,31 @@ static comm_result_t watch_graph(struct capture *capture, cuda_graph_t graph) {
     return result;
 }
 
+static comm_result_t add_event_nodes(struct capture *capture, comm_stream_t stream,
+                                     cuda_graph_t graph) {
+    cuda_event_t latest = capture->order->latest;
+    CUDA_TRY(graph_add_event_record, &capture->recording, graph, NULL, 0, latest);
+    return CUDA_CALL(stream_wait_event, stream, latest, CUDA_EVENT_WAIT_EXTERNAL);
+}
+
 static comm_result_t add_capture(struct order *order, comm_stream_t stream, uint64_t id,
                                  cuda_graph_t graph) {
     free_gone_captures(order);
-    COMM_TRY(cover_plain_calls(order));
+    if (order->mixes_graphs) COMM_TRY(cover_plain_calls(order));
     struct capture *capture;
     COMM_TRY(SYSTEM_ALLOCATE(capture, 1));
     *capture = (struct capture){order->captures, order, .is_gone = true};
     order->captures = capture;
     CUDA_TRY(event_create, &capture->tail, CUDA_EVENT_NO_TIMING);
     COMM_TRY(watch_graph(capture, graph));
-    CUDA_TRY(graph_add_event_record, &capture->recording, graph, NULL, 0, order->latest);
+    if (order->mixes_graphs) COMM_TRY(add_event_nodes(capture, stream, graph));
     cuda_graph_node_t node;
     if (order->network)
         CUDA_TRY(graph_add_host_node, &node, graph, NULL, 0,
                  &(struct cuda_host_node){announce_kernels, capture});
     capture->id = id;
     order->capture = capture;
-    return CUDA_CALL(stream_wait_event, stream, order->latest, CUDA_EVENT_WAIT_EXTERNAL);
+    return COMM_SUCCESS;
 }
 
 static comm_result_t begin_captured_call(struct order *order, comm_stream_t stream, uint64_t id,
@@ -171,6 +178,11 @@ static comm_result_t move_recording(struct capture *capture, comm_stream_t strea
         CUDA_TRY(graph_add_edges, graph, node, &capture->recording, 1);
         capture->tail_nodes[(*kept)++] = *node;
     }
+    return COMM_SUCCESS;
+}
+
+static comm_result_t end_captured_call(struct capture *capture, comm_stream_t stream) {
+    if (capture->order->mixes_graphs) COMM_TRY(move_recording(capture, stream));
     return CUDA_CALL(event_record, capture->tail, stream);
 }
 
@@ -188,7 +200,7 @@ comm_result_t order_begin(struct order *order, comm_stream_t stream) {
 }
 
 comm_result_t order_end(struct order *order, comm_stream_t stream) {
-    if (order->capture) return move_recording(order->capture, stream);
+    if (order->capture) return end_captured_call(order->capture, stream);
     return order->latest_covers_calls ? CUDA_CALL(event_record, order->latest, stream)
                                       : COMM_SUCCESS;
 }

@@ -3,7 +3,10 @@
  *
  * The library does not see a graph being launched, but CUDA looks at a graph's event nodes at that
  * moment. So each graph waits for one event before its first operation and records it after its
- * last, and for as long as there are graphs, so does each plain call. */
+ * last, and for as long as there are graphs, so does each plain call.
+ *
+ * Without graph mixing there are no such nodes, and the program orders the launches of its graphs.
+ */
 #ifndef COMM_ENGINE_GPU_ORDER_H
 #define COMM_ENGINE_GPU_ORDER_H
 
@@ -21,6 +24,7 @@ struct order {
     const struct gpu *gpu;
     comm_stream_t set_up_stream;
     struct network *network; /* Unless this is NULL, its proxy is told of every launch. */
+    bool mixes_graphs;
 
     /* These count the thread blocks of plain calls. Kernels raise the second, in GPU memory. */
     uint32_t blocks_launched, *blocks_done;
@@ -54,7 +58,8 @@ comm_result_t order_side_stream(struct order *order, enum queue queue, comm_stre
 /* The id of the capture that the current launches go to, or zero. */
 uint64_t order_capture_id(const struct order *order);
 
-/* Whether every launch so far is known to have ended. It never blocks: poll it. */
+/* Whether every launch so far is known to have ended. It never blocks: poll it. Without graph
+ * mixing, launches of graphs do not count. */
 bool order_is_idle(struct order *order);
 
 #endif
