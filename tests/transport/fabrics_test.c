@@ -287,6 +287,14 @@ static void a_rail_that_leads_nowhere_is_left_out_with_a_warning(void **state) {
     expect_words(0, "transport retry counter exceeded. Falling back to TCP");
 }
 
+static void a_dead_port_that_only_one_host_has_gets_a_warning(void **state) {
+    DEVICE(0, 400);
+    DEVICE_OF(0, 1, 400, .plane = 7);
+    run_two_hosts(NULL);
+    expect_only_device(0);
+    expect_words(0, "mlx5_1 does not reach mlx5_0 of rank 1");
+}
+
 static void expect_quiet(int nranks) {
     for (int rank = 0; rank < nranks; rank++) expect_words(rank, "");
 }
@@ -535,6 +543,7 @@ int main(void) {
         TEST(sends_cross_between_rails_that_reach_each_other),
         TEST(sends_keep_to_a_rail_where_nothing_passes_between),
         TEST(a_rail_that_leads_nowhere_is_left_out_with_a_warning),
+        TEST(a_dead_port_that_only_one_host_has_gets_a_warning),
         TEST(three_hosts_without_a_switch_use_the_cable_between_each_two),
         TEST(subnets_show_the_cables_without_a_search),
         TEST(hosts_that_no_cable_joins_fall_back_at_init),

@@ -224,10 +224,10 @@ static bool is_one_plane(const struct survey *survey) {
     return true;
 }
 
-/* Gives the first probe along a rail that was lost at a port which reaches nothing, or with
+/* Gives the first probe of the first round that was lost at a port which reaches nothing, or with
  * `between_hosts_apart`, between two hosts without a plane in common. */
 static const struct verbs_probe *find_loss(const struct survey *survey, bool between_hosts_apart) {
-    for (int i = 0; i < survey->along_count; i++) {
+    for (int i = 0; i < survey->first.count; i++) {
         const struct verbs_probe *probe = &survey->first.at[i];
         if (between_hosts_apart
                 ? !verbs_port_table_hosts_reach(survey->table, probe->from->host, probe->to->host)
