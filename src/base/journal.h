@@ -14,6 +14,7 @@ enum { JOURNAL_DEPTH = 256 };
 /* A wait is recorded once it has lasted this long. */
 enum { JOURNAL_WAIT_THRESHOLD_MS = 20 };
 
+/* All but the first are waits for one peer. A signal is that of a put, or of a window's barrier. */
 enum wait_kind { WAIT_COLLECTIVE, WAIT_SEND, WAIT_RECEIVE, WAIT_SIGNAL, WAIT_KINDS };
 
 enum fault {
@@ -54,8 +55,10 @@ struct journal {
     /* Only the host writes this line. Calls are counted outside graphs. */
     uint64_t collectives_called __attribute__((aligned(64)));
     uint64_t transfers_called;
-    uint64_t largest_launch;  /* of collectives, which fail or succeed together */
-    uint64_t is_running;      /* the host engine is in a call */
+    uint64_t transfer_peers; /* bit p % 64 is set once a send or a receive has named rank p, and all
+                                by a put */
+    uint64_t largest_launch; /* of collectives, which fail or succeed together */
+    uint64_t is_running;     /* the host engine is in a call */
     uint64_t gpu_permille[2]; /* of the multiprocessors, for the latest launch on either track */
 
     /* Collective number s is entered at s % JOURNAL_DEPTH when it starts to run. */

@@ -32,7 +32,7 @@ static void add_entry(const struct rank_table *rank_table, long rank, char *text
     text_append(entry, sizeof entry, LEGEND "%ld of %s is ", rank, rank_table->label);
     if (strstr(text, entry)) return; /* A shrunk communicator has its parent's name. */
     identity_describe(identity, entry, sizeof entry);
-    text_append(text, bytes, "%s]", entry);
+    if (strlen(text) + strlen(entry) + 1 < bytes) text_append(text, bytes, "%s]", entry);
 }
 
 /* A text that has another communicator's legend speaks of that one's ranks. */

@@ -51,7 +51,7 @@ static void note_failure(struct join_request *join, comm_result_t result) {
 
 static comm_result_t prepare(struct bootstrap *peers, struct rendezvous_client *client) {
     COMM_TRY(control_plane_create_parts(peers));
-    COMM_TRY(control_plane_listen(peers, client->unique_id.endpoint.port));
+    COMM_TRY(control_plane_listen(peers, &client->unique_id));
     client->listener = peers->listener;
     client->join.endpoint = peers->book.endpoints[peers->context.rank];
     return COMM_SUCCESS;

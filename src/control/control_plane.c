@@ -153,7 +153,8 @@ comm_result_t control_plane_create_parts(struct bootstrap *plane) {
     COMM_TRY(data_sockets_create(&plane->data_sockets, context, book));
     COMM_TRY(fd_passing_create(&plane->fd_passing, context, book, mesh));
     COMM_TRY(membership_create(&plane->membership, context, book, mesh, plane->losses));
-    COMM_TRY(stats_create(&plane->stats, context, plane->progress, plane->gather, plane->losses));
+    COMM_TRY(stats_create(&plane->stats, context, plane->progress, plane->gather, plane->losses,
+                          plane->membership));
     COMM_TRY(stall_create(&plane->stall, context, book, mesh, plane->failures, plane->progress));
     plane->status_source = (struct status_source){context, book, .stats = plane->stats};
     return watchdog_create(&plane->watchdog,
@@ -161,7 +162,7 @@ comm_result_t control_plane_create_parts(struct bootstrap *plane) {
                                                     plane->progress, plane->gather, plane->stall});
 }
 
-comm_result_t control_plane_listen(struct bootstrap *plane, int reserved_port) {
+static comm_result_t open_listener(struct bootstrap *plane, int reserved_port) {
     const struct context *context = &plane->context;
     struct listener_options options = {.secret = context->secret,
                                        .port_range = context->settings->port_range,
@@ -184,10 +185,19 @@ comm_result_t control_plane_listen(struct bootstrap *plane, int reserved_port) {
     return COMM_ERROR_SYSTEM;
 }
 
+comm_result_t control_plane_listen(struct bootstrap *plane, const struct unique_id *id) {
+    plane->status_source.id = *id;
+    plane->status_source.joining_ms = system_now_ms();
+    COMM_TRY(status_server_add(&plane->status_source));
+    comm_result_t result = open_listener(plane, id->endpoint.port);
+    plane->is_observed = result == COMM_SUCCESS;
+    if (!plane->is_observed) status_server_remove(&plane->status_source);
+    return result;
+}
+
 comm_result_t control_plane_start(struct bootstrap *plane,
                                   const struct endpoint neighbours[RANK_BITS]) {
     mesh_start(plane->mesh, neighbours);
-    COMM_TRY(status_server_add(&plane->status_source));
     plane->has_started = true;
     COMM_TRY(event_loop_join(&plane->context.member, EVENT_LOOP_CONTROL));
     first_cause_register(&plane->first_cause);
@@ -212,7 +222,7 @@ void control_plane_free(struct bootstrap *plane) {
         first_cause_unregister(&plane->first_cause);
         event_loop_leave(&context->member);
     }
-    if (plane->has_started) status_server_remove(&plane->status_source);
+    if (plane->is_observed) status_server_remove(&plane->status_source);
     watchdog_free(plane->watchdog);
     stall_free(plane->stall);
     stats_free(plane->stats);

@@ -31,7 +31,8 @@ struct bootstrap {
     struct listener *listener;
     struct connection callback; /* The rendezvous may deliver its result on this connection. */
     uint64_t process;           /* The process with this token created the control plane. */
-    bool has_started;           /* The rendezvous is over, and the status server has the source. */
+    bool is_observed;           /* The status server has the source. */
+    bool has_started;           /* The rendezvous is over. */
     int64_t ticked_ms;
 };
 
@@ -43,8 +44,9 @@ comm_result_t control_plane_create(struct bootstrap **created, const struct sett
 /* Creates the other parts. They start no thread and open no socket yet. */
 comm_result_t control_plane_create_parts(struct bootstrap *plane);
 
-/* Opens the rank's listener on any allowed port but `reserved_port`. */
-comm_result_t control_plane_listen(struct bootstrap *plane, int reserved_port);
+/* Opens the rank's listener on any allowed port but that of `id`, and shows the rank to observers.
+ */
+comm_result_t control_plane_listen(struct bootstrap *plane, const struct unique_id *id);
 
 /* Connects to the neighbours, and hands the control plane to the control thread. */
 comm_result_t control_plane_start(struct bootstrap *plane,

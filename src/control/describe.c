@@ -1,5 +1,6 @@
 #include "control/describe.h"
 #include "base/error.h"
+#include "base/journal.h"
 #include "base/types.h"
 #include <inttypes.h>
 #include <stdio.h>
@@ -10,6 +11,13 @@ enum { PHRASE_BYTES = 160, MAX_RANGES = 24 };
 void describe_operation(const struct operation *operation, char *text, size_t bytes) {
     text_append(text, bytes, "%s #%" PRIu64 " of %" PRIu64 " %s", kind_name(operation->kind),
                 operation->sequence, operation->count, type_name(operation->type));
+}
+
+const char *describe_peer_wait(int kind) {
+    static const char *const words[WAIT_KINDS] = {[WAIT_SEND] = "a send to",
+                                                  [WAIT_RECEIVE] = "a receive from",
+                                                  [WAIT_SIGNAL] = "a wait for a signal from"};
+    return words[kind];
 }
 
 void describe_absent_ranks(const uint8_t *present, int nranks, char *text, size_t bytes) {

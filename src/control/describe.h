@@ -18,4 +18,7 @@ bool operations_agree(const struct operation *a, const struct operation *b);
 void describe_mismatch(int rank, const struct operation *mine, int peer,
                        const struct operation *theirs);
 
+/* For a wait for one peer, gives the words before that peer, such as "a send to". */
+const char *describe_peer_wait(int kind);
+
 #endif

@@ -52,6 +52,11 @@ static inline void task_count_calls(const struct task_list *list) {
     journal_add(&list->engine->view.journal->collectives_called, list->collective_count);
     journal_add(&list->engine->view.journal->transfers_called,
                 list->transfer_count + list->one_sided_count);
+    uint64_t *known = &list->engine->view.journal->transfer_peers,
+             peers = list->one_sided_count ? ~0ULL : *known;
+    for (int i = 0; i < list->transfer_count; i++)
+        peers |= 1ULL << list->transfers[i].transfer.peer % 64;
+    __atomic_store_n(known, peers, __ATOMIC_RELAXED);
 }
 
 static inline struct trace_subject task_trace_collective(const struct work *work) {

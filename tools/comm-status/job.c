@@ -1,6 +1,7 @@
 #include "job.h"
 #include "control/describe.h"
 #include "control/status/root_cause.h"
+#include "median.h"
 #include <err.h>
 #include <math.h>
 #include <stdlib.h>
@@ -10,11 +11,6 @@ const char *const job_state_names[STATE_COUNT] = {"working", "waiting", "idle", 
                                                   "unknown", "silent",  "left", "dead"};
 
 static const float IDLE_AFTER_S = 1;
-
-/* A rank is late if it works longer than the median rank by the first share, and the difference is
- * at least the second share of all time. */
-static const float LATE_BY = 0.05F, LEAST_LATE_SHARE = 0.01F;
-static const float LEAST_WINDOW_S = 10; /* This is needed if the length of a step is unknown. */
 
 /* A link is slow if the median link is this many times quicker, and it is busy for at least this
  * share of the time. */
@@ -50,15 +46,43 @@ static void take_links(struct job *job, const struct status_rank *place) {
     }
 }
 
+static bool is_healthy(const struct status_rank *place) {
+    return place->report && !place->group->is_in_init && !(place->report->trouble_s > 0);
+}
+
+/* The rank has made another communicator since this one broke, or has others and has closed it. */
+static bool has_gone_on(const struct status_rank *place) {
+    for (const struct status_rank *other = place->member->ranks; other; other = other->next)
+        if (is_healthy(other) &&
+            (place->report->is_closed || other->report->age_s < place->report->trouble_s))
+            return true;
+    return false;
+}
+
+static bool is_left_over(const struct status_group *group) {
+    bool is_left = false, is_blocked = false;
+    for (const struct status_rank *place = group->ranks; place < group->ranks + group->nranks;
+         place++) {
+        const struct rank_report *report = place->report;
+        if (!report) continue;
+        if (report->is_replaced && report->failure) return true;
+        is_left |= report->is_replaced || has_gone_on(place);
+        is_blocked |= report->is_blocked;
+    }
+    return is_left && !is_blocked;
+}
+
 static void take_group(struct job *job, struct status_group *group) {
     if (group->is_listed) return;
     group->is_listed = true;
-    job->group_count++;
+    group->is_left_over = is_left_over(group);
+    job->groups = grow(job->groups, job->group_count, sizeof(struct status_group *));
+    job->groups[job->group_count++] = group;
     for (const struct status_rank *place = group->ranks; place < group->ranks + group->nranks;
          place++) {
         take_member(job, place->member);
         if (!place->report) continue;
-        take_links(job, place);
+        if (!group->is_left_over) take_links(job, place);
         int lost = place->report->lost;
         if (lost >= 0 && lost < group->nranks && group->ranks[lost].member)
             group->ranks[lost].member->is_lost = true;
@@ -72,52 +96,60 @@ static float wait_s(const struct status_rank *place) {
     return kind < 0 ? 0 : (float)journal_wait_ms(place->report->waits[kind]) / 1000;
 }
 
-static void measure(struct rank_row *row, const struct rank_report *report) {
-    row->is_measured |= report->collectives || report->transfers || report->waited_s > 0;
-    row->wait_share = fminf(row->wait_share + report->waited_s / report->window_s, 1);
-    row->window_s = fmaxf(row->window_s, report->window_s);
-    if (!report->period || report->collectives < 2 * report->period) return;
-    float steps = (float)report->collectives / (float)report->period;
-    bool has_halted = report->latest_s > report->window_s / steps;
-    row->step_s =
-        fmaxf(row->step_s, (report->window_s - (has_halted ? report->latest_s : 0)) / steps);
+static float latest_call_s(const struct rank_report *report) {
+    struct operation call;
+    bool has_collective = journal_unpack_entry(report->latest, &call) && call.sequence;
+    return fminf(has_collective ? report->latest_s : INFINITY,
+                 report->transfer_peers ? report->transfer_s : INFINITY);
 }
 
+static void describe_latest_call(struct rank_row *row, const struct rank_report *report) {
+    struct operation call;
+    row->operation_s = latest_call_s(report);
+    if (journal_unpack_entry(report->latest, &call) && report->latest_s == row->operation_s)
+        describe_operation(&call, row->operation, sizeof row->operation);
+    else
+        text_append(row->operation, sizeof row->operation, "sends and receives");
+    text_append(row->operation, sizeof row->operation, " on %s", report->label);
+}
+
+/* A rank that waits although a communicator of its own has failed is recovering from that. */
 static void describe_activity(struct rank_row *row) {
     const struct status_rank *failed = NULL, *waiting = NULL, *latest = NULL;
-    struct operation call, latest_call = {0};
-    float idle_s = INFINITY;
+    float latest_s = INFINITY;
+    row->idle_s = INFINITY;
     for (const struct status_rank *place = row->member->ranks; place; place = place->next) {
         const struct rank_report *report = place->report;
         if (!report) continue;
-        measure(row, report);
-        idle_s = fminf(idle_s, report->idle_s);
-        if (report->failure && report->failure != COMM_ERROR_ABORTED) failed = place;
         if (wait_s(place) > wait_s(waiting)) waiting = place;
-        if (journal_unpack_entry(report->latest, &call) && call.sequence &&
-            (!latest || report->latest_s < latest->report->latest_s)) {
-            latest = place;
-            latest_call = call;
-        }
+        if (place->group->is_in_init || (place->group->is_left_over && !row->is_former)) continue;
+        row->idle_s = fminf(row->idle_s, report->idle_s);
+        row->usual_wait_s = fmaxf(row->usual_wait_s, report->usual_wait_s);
+        row->has_transfers |= report->transfers != 0;
+        if (report->failure && report->failure != COMM_ERROR_ABORTED) failed = place;
+        if (latest_call_s(report) < latest_s) latest = place;
+        latest_s = fminf(latest_s, latest_call_s(report));
     }
-    row->state = failed                  ? STATE_FAILED
-                 : waiting               ? STATE_WAITING
-                 : isinf(idle_s)         ? STATE_LEFT
-                 : idle_s < IDLE_AFTER_S ? STATE_WORKING
-                                         : STATE_IDLE;
+    int kind = waiting ? root_cause_longest_wait(waiting->report) : -1;
+    if (kind > WAIT_GATHER) failed = NULL;
+    row->state = failed                       ? STATE_FAILED
+                 : waiting                    ? STATE_WAITING
+                 : isinf(row->idle_s)         ? STATE_LEFT
+                 : row->idle_s < IDLE_AFTER_S ? STATE_WORKING
+                                              : STATE_IDLE;
     row->place = failed ? failed : waiting ? waiting : latest;
     if (waiting) {
-        root_cause_describe_wait(waiting, root_cause_longest_wait(waiting->report), row->operation,
-                                 sizeof row->operation);
+        root_cause_describe_wait(waiting, kind, row->operation, sizeof row->operation);
         row->operation_s = wait_s(waiting);
     } else if (latest) {
-        describe_operation(&latest_call, row->operation, sizeof row->operation);
-        text_append(row->operation, sizeof row->operation, " on %s", latest->report->label);
-        row->operation_s = latest->report->latest_s;
+        describe_latest_call(row, latest->report);
     }
 }
 
 static void describe_rank(struct rank_row *row) {
+    row->is_former = true;
+    for (const struct status_rank *place = row->member->ranks; place; place = place->next)
+        row->is_former &= place->group->is_left_over;
     enum process_state state = row->member->process->state;
     if (state == PROCESS_ANSWERED)
         describe_activity(row);
@@ -129,42 +161,7 @@ static void describe_rank(struct rank_row *row) {
                                              : STATE_UNKNOWN;
 }
 
-/* ---- Ranks and links beside each other ---- */
-
-static int compare_floats(const void *left, const void *right) {
-    float a = *(const float *)left, b = *(const float *)right;
-    return (a > b) - (a < b);
-}
-
-/* Returns the upper median, so that the better of two values counts. Returns zero for no values. */
-static float median(float *values, int count) {
-    qsort(values, count, sizeof *values, compare_floats);
-    return count ? values[count / 2] : 0;
-}
-
-/* All ranks take the same time for a step, so one that works longer waits less. A window does not
- * hold whole steps, which alone can make a rank look late by one of them. */
-static void find_late_ranks(struct job *job, float *values) {
-    const struct rank_row *end = job->ranks + job->rank_count;
-    int count = 0;
-    for (const struct rank_row *row = job->ranks; row < end; row++)
-        if (row->step_s > 0) values[count++] = row->step_s;
-    job->step_s = median(values, count);
-    count = 0;
-    for (const struct rank_row *row = job->ranks; row < end; row++)
-        if (row->is_measured) values[count++] = row->wait_share;
-    float usual_wait_share = median(values, count);
-    for (struct rank_row *row = job->ranks; row < end; row++) {
-        if (!row->is_measured) continue;
-        row->late_share = fmaxf(usual_wait_share - row->wait_share, 0);
-        float uncertainty = job->step_s > 0                  ? job->step_s / row->window_s
-                            : row->window_s < LEAST_WINDOW_S ? INFINITY
-                                                             : 0;
-        row->is_late =
-            row->late_share > LEAST_LATE_SHARE &&
-            row->late_share > fmaxf(LATE_BY, 1.5F * uncertainty) * (1 - usual_wait_share);
-    }
-}
+/* ---- Links beside each other ---- */
 
 static void find_slow_links(struct job *job, float *values) {
     const struct link_row *end = job->links + job->link_count;
@@ -204,10 +201,10 @@ void job_summarize(struct job *job, struct status_member *first) {
             take_group(job, place->group);
     for (int i = 0; i < job->rank_count; i++) describe_rank(&job->ranks[i]);
     if (job->ranks) qsort(job->ranks, job->rank_count, sizeof *job->ranks, compare_ranks);
+    for (int i = 0; i < job->rank_count; i++) job->ranks[i].member->row = i;
     if (job->links) qsort(job->links, job->link_count, sizeof *job->links, compare_links);
-    float *values = calloc(job->rank_count + job->link_count + 1, sizeof *values);
+    float *values = calloc(job->link_count + 1, sizeof *values);
     if (!values) err(3, NULL);
-    find_late_ranks(job, values);
     find_slow_links(job, values);
     free(values);
 }
@@ -215,4 +212,5 @@ void job_summarize(struct job *job, struct status_member *first) {
 void job_free(struct job *job) {
     free(job->ranks);
     free(job->links);
+    free(job->groups);
 }

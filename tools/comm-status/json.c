@@ -1,7 +1,7 @@
 #include "json.h"
 #include "../json_writer.h"
 
-static void put_rank(const struct job *job, const struct rank_row *row) {
+static void put_rank(const struct rank_row *row) {
     const struct rank_identity *identity = &row->member->identity;
     json_begin(NULL, '{');
     json_number("rank", identity->job_rank);
@@ -13,7 +13,7 @@ static void put_rank(const struct job *job, const struct rank_row *row) {
     json_number_if(*row->operation, "operation_s", row->operation_s);
     json_number_if(row->is_measured, "wait_percent", row->wait_share * 100);
     json_number_if(row->is_late, "late_percent", row->late_share * 100);
-    json_number_if(row->is_late && job->step_s > 0, "late_ms", row->late_share * job->step_s * 1e3);
+    json_number_if(row->is_late && row->step_s > 0, "late_ms", row->late_share * row->step_s * 1e3);
     json_end('}');
 }
 
@@ -36,7 +36,7 @@ void json_print_job(const struct job *job) {
     json_text("verdict", job->verdict);
     json_number_if(job->step_s > 0, "step_ms", job->step_s * 1e3);
     json_begin("ranks", '[');
-    for (int i = 0; i < job->rank_count; i++) put_rank(job, &job->ranks[i]);
+    for (int i = 0; i < job->rank_count; i++) put_rank(&job->ranks[i]);
     json_end(']');
     json_begin("links", '[');
     for (int i = 0; i < job->link_count; i++) put_link(&job->links[i]);

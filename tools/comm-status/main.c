@@ -3,6 +3,7 @@
 #include "base/system.h"
 #include "control/socket/socket.h"
 #include "json.h"
+#include "lateness.h"
 #include "text.h"
 #include "verdict.h"
 #include <err.h>
@@ -113,6 +114,7 @@ static int show_jobs(struct status_client *client, const struct options *options
         if (member->is_listed) continue;
         struct job job;
         job_summarize(&job, member);
+        lateness_find(&job);
         verdict_decide(&job, client);
         if (jobs++ && !options->is_json) printf("\n");
         if (options->is_json)

@@ -5,13 +5,13 @@
 
 enum { FEW_RANKS = 32, FEW_LINKS = 8, ROWS_A_STATE = 4, MAX_FLAGGED_ROWS = 12 };
 
-static void print_rank(const struct job *job, const struct rank_row *row, int host_width) {
+static void print_rank(const struct rank_row *row, int host_width) {
     const struct rank_identity *identity = &row->member->identity;
     char gpu[16] = "-", waits[16] = "-", late[32] = "", time[32] = "-";
     if (identity->device != COMM_DEVICE_HOST) snprintf(gpu, sizeof gpu, "%d", identity->device);
     if (row->is_measured) snprintf(waits, sizeof waits, "%.0f%%", row->wait_share * 100);
-    if (row->is_late && job->step_s > 0)
-        snprintf(late, sizeof late, "%.1f ms", row->late_share * job->step_s * 1e3);
+    if (row->is_late && row->step_s > 0)
+        snprintf(late, sizeof late, "%.1f ms", row->late_share * row->step_s * 1e3);
     else if (row->is_late)
         snprintf(late, sizeof late, "%.0f%%", row->late_share * 100);
     if (*row->operation) snprintf(time, sizeof time, "%.1f s", row->operation_s);
@@ -29,7 +29,7 @@ static void print_ranks(const struct job *job, bool shows_all) {
     for (const struct rank_row *row = job->ranks; row < job->ranks + job->rank_count; row++) {
         if (shows_all || job->rank_count <= FEW_RANKS || row->member == job->culprit ||
             (row->is_late && late_shown++ < MAX_FLAGGED_ROWS) || shown[row->state]++ < ROWS_A_STATE)
-            print_rank(job, row, host_width);
+            print_rank(row, host_width);
         else
             hidden++;
     }

@@ -2,12 +2,17 @@
 #include "base/text.h"
 #include "control/status/root_cause.h"
 #include <math.h>
+#include <string.h>
 
 #define SAY(...) text_append(job->verdict, sizeof job->verdict, __VA_ARGS__)
 #define FOR_EACH_RANK(row)                                                                         \
     for (const struct rank_row *(row) = job->ranks; (row) < job->ranks + job->rank_count; (row)++)
 
-static const float STALL_S = 1, STALL_STEPS = 3;
+/* A wait is a stall if it is longer than the first time, and than so many steps and usual waits. */
+static const float STALL_S = 1, STALL_STEPS = 3, STALL_WAITS = 2.5F;
+
+/* Before a pipeline's bubbles have come twice, one may last this long while the stages work. */
+static const float FIRST_BUBBLE_S = 10;
 
 static void blame(struct job *job, const char *kind, const struct status_member *culprit) {
     job->kind = kind;
@@ -18,10 +23,22 @@ static void blame(struct job *job, const char *kind, const struct status_member 
 static bool blames_state(struct job *job, enum state state, const char *phrase) {
     int count = 0;
     FOR_EACH_RANK(row)
-    if (row->state == state && count++ == 0) blame(job, job_state_names[state], row->member);
+    if (row->state == state && !row->is_former && count++ == 0)
+        blame(job, job_state_names[state], row->member);
     if (count > 0) SAY(" %s", phrase);
     if (count > 1) SAY(", and %d more likewise", count - 1);
     return count > 0;
+}
+
+/* The rank that has raised an error has all of it, and the others only as much as was sent. */
+static const char *whole_text(const struct job *job, const char *text) {
+    FOR_EACH_RANK(row) {
+        const char *own = row->state == STATE_FAILED ? row->place->report->text : "";
+        if (strlen(text) >= WIRE_TEXT_BYTES / 2 && strncmp(own, text, WIRE_TEXT_BYTES / 2) == 0 &&
+            strlen(own) > strlen(text))
+            text = own;
+    }
+    return text;
 }
 
 /* Ranks that were broken by the first death may have exited since. */
@@ -29,6 +46,7 @@ static bool blames_failure(struct job *job) {
     const struct rank_row *failed = NULL;
     int dead = 0;
     FOR_EACH_RANK(row) {
+        if (row->is_former) continue;
         if (row->state == STATE_FAILED && !failed) failed = row;
         dead += row->state == STATE_DEAD;
     }
@@ -36,11 +54,32 @@ static bool blames_failure(struct job *job) {
         return blames_state(job, STATE_DEAD, "has died, or its host is cut off");
     const char *cause = failed->member->process->report->cause;
     job->kind = "failed";
-    SAY("the job has failed: %s", *cause ? cause : failed->place->report->failure_text);
+    SAY("the job has failed: %s", whole_text(job, *cause ? cause : failed->place->report->text));
     return true;
 }
 
-static bool blames_stall(struct job *job, struct status_client *client) {
+static int wait_kind_of(const struct rank_row *row) {
+    return root_cause_longest_wait(row->place->report);
+}
+
+static bool is_overdue(const struct rank_row *row) {
+    return row->operation_s >=
+           fmaxf(STALL_S, wait_kind_of(row) >= WAIT_GATHER
+                              ? 0
+                              : fmaxf(STALL_STEPS * row->step_s, STALL_WAITS * row->usual_wait_s));
+}
+
+static bool is_bubble(const struct job *job, const struct rank_row *waiter,
+                      const struct root_cause *cause) {
+    if (cause->root != ROOT_ABSENT || !cause->member || wait_kind_of(waiter) >= WAIT_GATHER)
+        return false;
+    const struct rank_row *root = &job->ranks[cause->member->row];
+    return waiter->operation_s < FIRST_BUBBLE_S && root->idle_s < STALL_S &&
+           (wait_is_for_peer(wait_kind_of(waiter)) || root->has_transfers);
+}
+
+/* It looks only at waits of `least_kind` and later kinds. */
+static bool blames_stall(struct job *job, struct status_client *client, int least_kind) {
     static const char *const kinds[] = {
         [ROOT_NONE] = "stalled",  [ROOT_DEADLOCK] = "deadlock", [ROOT_STUCK] = "stuck",
         [ROOT_ABSENT] = "absent", [ROOT_GPU_FULL] = "gpu full", [ROOT_SILENT] = "silent",
@@ -50,11 +89,14 @@ static bool blames_stall(struct job *job, struct status_client *client) {
     FOR_EACH_RANK(row) {
         if (row->state != STATE_WAITING) continue;
         count++;
-        if (!longest || row->operation_s > longest->operation_s) longest = row;
+        if (wait_kind_of(row) >= least_kind && is_overdue(row) &&
+            (!longest || row->operation_s > longest->operation_s))
+            longest = row;
     }
-    if (!longest || longest->operation_s < fmaxf(STALL_S, STALL_STEPS * job->step_s)) return false;
+    if (!longest) return false;
     struct root_cause cause;
-    root_cause_find(&cause, client, longest->place);
+    root_cause_find(&cause, client, longest->place, sizeof cause.text);
+    if (is_bubble(job, longest, &cause)) return false;
     job->kind = kinds[cause.root];
     job->culprit = cause.member;
     SAY("%d of %d ranks wait, for up to %.1f s%s%s", count, job->rank_count, longest->operation_s,
@@ -87,6 +129,17 @@ static bool blames_link(struct job *job) {
     return true;
 }
 
+static void say_where_others_wait(struct job *job, const struct rank_row *usual) {
+    const struct rank_report *most = NULL;
+    for (const struct status_rank *place = usual->member->ranks; place; place = place->next)
+        if (place->report && !place->group->is_left_over &&
+            (!most || place->report->waited_s > most->waited_s))
+            most = place->report;
+    if (most)
+        SAY(", mostly %son %s", most->transfers > most->collectives ? "in sends and receives " : "",
+            most->label);
+}
+
 static bool blames_late_rank(struct job *job) {
     const struct rank_row *latest = NULL;
     int count = 0;
@@ -97,20 +150,22 @@ static bool blames_late_rank(struct job *job) {
     if (!latest) return false;
     blame(job, "slow rank", latest->member);
     SAY(" keeps the others waiting for ");
-    if (job->step_s > 0)
-        SAY("%.1f ms of each %.1f ms step", latest->late_share * job->step_s * 1e3,
-            job->step_s * 1e3);
+    if (latest->step_s > 0)
+        SAY("%.1f ms of each %.1f ms step", latest->late_share * latest->step_s * 1e3,
+            latest->step_s * 1e3);
     else
         SAY("%.0f%% of the time", latest->late_share * 100);
+    say_where_others_wait(job, latest->usual);
     if (count > 1) SAY(", and %d more are late by less", count - 1);
     return true;
 }
 
 void verdict_decide(struct job *job, struct status_client *client) {
-    if (blames_failure(job) ||
+    /* Ranks in a shrink or an init have seen any failure, and now wait for something else. */
+    if (blames_stall(job, client, WAIT_MEMBERSHIP) || blames_failure(job) ||
         blames_state(job, STATE_SILENT,
                      "does not respond: it is stopped, or its host is cut off") ||
-        blames_stall(job, client)) {
+        blames_stall(job, client, 0)) {
         /* In a job that has halted, shares of time only show who halted first. */
         for (int i = 0; i < job->rank_count; i++) job->ranks[i].is_late = false;
         return;
@@ -120,4 +175,7 @@ void verdict_decide(struct job *job, struct status_client *client) {
         return;
     job->kind = "healthy";
     SAY("nothing is wrong");
+    int former = 0;
+    FOR_EACH_RANK(row) former += row->is_former;
+    if (former && former < job->rank_count) SAY("; the job has gone on without %d rank(s)", former);
 }

@@ -48,6 +48,14 @@ void membership_watch(const struct membership *membership, struct poller *poller
     rpc_watch(&membership->rpc, poller);
 }
 
+struct membership_status membership_status(const struct membership *membership) {
+    const struct paxos *paxos = membership->consensus.paxos;
+    int64_t changed_ms = membership->consensus.changed_ms;
+    if (!paxos) return (struct membership_status){.changed_ms = changed_ms};
+    return (struct membership_status){changed_ms, paxos->voted_ms, paxos->awaited_rank,
+                                      paxos->change->grow_id};
+}
+
 void membership_note_left_out(struct membership *membership) {
     membership->consensus.is_left_out = true;
 }
@@ -126,6 +134,7 @@ static comm_result_t finish(struct membership *membership) {
     const struct proposal *decided = paxos->proposal;
     comm_result_t result =
         decided->result ? error_set(decided->result, "%s", decided->text) : COMM_SUCCESS;
+    if (result == COMM_SUCCESS) consensus->changed_ms = system_now_ms();
     if (decided->result == COMM_SUCCESS && context_has_failed(consensus->context))
         tell_those_left_out(membership, decided->stays);
     if (decided->result == COMM_SUCCESS && paxos->change->finds_lost)

@@ -22,6 +22,15 @@ void membership_accept(struct membership *membership, int socket, const struct g
 void membership_step(struct membership *membership, int64_t now_ms);
 void membership_watch(const struct membership *membership, struct poller *poller);
 
+struct membership_status {
+    int64_t changed_ms; /* A shrink or a grow last succeeded at this time, or zero. */
+    int64_t waiting_ms; /* The rank has waited in one since this time, or zero. */
+    int awaited_rank;   /* This may be NO_RANK. */
+    bool is_growing;
+};
+
+struct membership_status membership_status(const struct membership *membership);
+
 /* Another rank has said that it goes on without this one. */
 void membership_note_left_out(struct membership *membership);
 

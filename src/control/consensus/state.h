@@ -106,6 +106,7 @@ struct consensus {
     int rank, nranks;
     struct paxos_series *all_series;
     struct paxos *paxos; /* This is NULL except during a shrink or a grow. */
+    int64_t changed_ms;  /* A shrink or a grow last succeeded at this time, or zero. */
     bool is_left_out;    /* Other ranks have shrunk without this one. */
     bool had_other_list; /* The latest shrink ended because another rank's list differed. */
 };

@@ -1,6 +1,7 @@
 #include "control/rendezvous/server.h"
 #include "base/descriptors.h"
 #include "base/system.h"
+#include "control/describe.h"
 #include "control/rendezvous/matching.h"
 #include "control/rendezvous/pending_init.h"
 #include "control/socket/listener.h"
@@ -393,6 +394,22 @@ void rendezvous_server_release(const struct unique_id *unique_id) {
     if (server) eventfd_write(server->wakeup, 1);
     while (is_stopping(unique_id)) pthread_cond_wait(&changed, &lock);
     pthread_mutex_unlock(&lock);
+}
+
+int rendezvous_server_list_absent(const struct unique_id *unique_id, char *text, size_t bytes) {
+    pthread_mutex_lock(&lock);
+    const struct server *server = server_of(unique_id);
+    const struct session *session = server ? server->sessions : NULL;
+    while (session && (session->is_closed || !is_session_of(session, unique_id)))
+        session = session->next;
+    int absent = session ? session->nranks - 1 : NO_RANK;
+    for (int rank = absent; rank >= 0; rank--)
+        if (!session_has_rank(session, rank)) absent = rank;
+    if (absent != NO_RANK && session_has_rank(session, absent)) absent = NO_RANK;
+    if (absent != NO_RANK)
+        describe_absent_ranks(session->rank_states, session->nranks, text, bytes);
+    pthread_mutex_unlock(&lock);
+    return absent;
 }
 
 void rendezvous_server_abandon(const comm_unique_id_t *id, const char *reason) {

@@ -24,6 +24,10 @@ comm_result_t rendezvous_server_acquire(const struct unique_id *unique_id,
  * this stops the session and waits a moment for it to end. */
 void rendezvous_server_release(const struct unique_id *unique_id);
 
+/* If this process serves the id's session, this lists the ranks that have not come, and returns the
+ * first. Otherwise it returns NO_RANK. */
+int rendezvous_server_list_absent(const struct unique_id *unique_id, char *text, size_t bytes);
+
 /* Calls session_abandon if this process serves the id's session. Any bytes are safe to pass. */
 void rendezvous_server_abandon(const comm_unique_id_t *id, const char *reason);
 

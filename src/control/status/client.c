@@ -73,7 +73,7 @@ struct status_group *status_client_find_group(const struct status_client *client
 
 /* Another process's text is not trusted to be printable, or to end. */
 static void clean(char *text, size_t bytes) {
-    char given[WIRE_TEXT_BYTES] = "";
+    char given[ERROR_MESSAGE_BYTES] = "";
     memcpy(given, text, bytes - 1);
     *text = '\0';
     text_append_printable(text, bytes, given);
@@ -100,7 +100,7 @@ static void take_rank(struct status_client *client, struct status_process *proce
                       struct rank_report *report, const struct link_report *links) {
     if (report->rank < 0 || report->rank >= report->nranks || report->nranks > MAX_RANKS) return;
     clean(report->label, sizeof report->label);
-    clean(report->failure_text, sizeof report->failure_text);
+    clean(report->text, sizeof report->text);
     struct status_group wanted = {client->groups, report->comm_hash, report->label, report->nranks,
                                   .source = process};
     struct status_group *group =
@@ -112,6 +112,7 @@ static void take_rank(struct status_client *client, struct status_process *proce
         return;
     group->ranks[report->rank].report = report;
     group->ranks[report->rank].links = links;
+    group->is_in_init = report->waits[WAIT_INIT];
     if (client->asks_all) status_client_want_members(client, group);
 }
 
@@ -179,7 +180,7 @@ void status_client_want_process(struct status_client *client, struct status_proc
 }
 
 void status_client_want_members(struct status_client *client, struct status_group *group) {
-    if (!group->is_wanted) enqueue(client, group->source, group);
+    if (!group->is_wanted && !group->is_in_init) enqueue(client, group->source, group);
     group->is_wanted = true;
 }
 

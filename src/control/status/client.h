@@ -25,11 +25,13 @@ struct status_group {
     int nranks;
     struct status_rank *ranks;     /* There is one for each rank. */
     struct status_process *source; /* This process is asked for the member list. */
+    bool is_in_init;               /* Its ranks have not met, so it has no member list. */
     bool is_wanted;                /* The member list has been requested. */
     char *member_list;             /* This is the answer, or NULL. */
 
     uint64_t followed_wait; /* root_cause.c has followed the waits in this collective. */
     bool is_listed;         /* comm-status has put the group into a job. */
+    bool is_left_over;      /* comm-status has seen that the job has gone on without the group. */
 };
 
 /* A rank of the job, which is one process's use of one GPU in any number of communicators. */
@@ -47,6 +49,7 @@ struct status_member {
     bool is_visited, is_on_path;
 
     bool is_listed; /* comm-status has put the member into a job. */
+    int row;        /* It has this place among that job's ranks. */
     bool is_lost;   /* comm-status has seen a report that names it as lost. */
 };
 

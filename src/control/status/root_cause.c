@@ -1,10 +1,11 @@
 #include "control/status/root_cause.h"
 #include "control/describe.h"
+#include <stdlib.h>
 
 enum {
     LASTING_MS = 200,    /* A rank whose waits are shorter than this counts as working. */
     FULL_PERMILLE = 750, /* Beyond this share, the rest of a GPU may be too scattered to use. */
-    MAX_HOPS_DESCRIBED = 4,
+    LAST_HOP_BYTES = 40,
 };
 
 /* The search is breadth-first, so the nearest of several equal root causes is named. */
@@ -43,11 +44,15 @@ void root_cause_describe_wait(const struct status_rank *place, int kind, char *t
     if (kind == WAIT_COLLECTIVE)
         describe_operation(&latest, text, bytes);
     else if (kind == WAIT_GATHER)
-        text_append(text, bytes, "init, split or suspend");
+        text_append(text, bytes, "init, split, grow or suspend");
+    else if (kind == WAIT_MEMBERSHIP)
+        text_append(text, bytes, place->report->is_growing ? "a grow" : "a shrink");
+    else if (kind == WAIT_INIT)
+        text_append(text, bytes, "the init of a communicator of %d ranks", place->group->nranks);
     else
-        text_append(text, bytes, "a %s job rank %d", kind == WAIT_SEND ? "send to" : "receive from",
+        text_append(text, bytes, "%s job rank %d", describe_peer_wait(kind),
                     peer ? peer->identity.job_rank : NO_RANK);
-    text_append(text, bytes, " on %s", place->report->label);
+    if (kind != WAIT_INIT) text_append(text, bytes, " on %s", place->report->label);
 }
 
 static bool lasts(const struct status_rank *place, int kind) {
@@ -120,21 +125,78 @@ static void follow_collective(struct search *search, const struct status_rank *w
     if (!misses_any) propose(search, ROOT_STUCK, waiter->member, waiter, kind);
 }
 
-static void follow_transfer(struct search *search, const struct status_rank *waiter, int kind) {
+static void follow_peer(struct search *search, const struct status_rank *waiter, int kind) {
     struct status_rank *peer = awaited_by(waiter, kind);
     int opposite = kind == WAIT_SEND ? WAIT_RECEIVE : WAIT_SEND;
     status_client_ask_ranks(search->client, waiter->group, peer - waiter->group->ranks, 1);
-    if (lasts(peer, opposite) && awaited_by(peer, opposite) == waiter)
+    if (kind != WAIT_SIGNAL && lasts(peer, opposite) && awaited_by(peer, opposite) == waiter)
         propose(search, ROOT_STUCK, waiter->member, waiter, kind);
     else if (peer->member)
         follow(search, waiter, kind, peer->member);
 }
 
+static bool waits_in(const struct status_rank *place, int kind) {
+    return place->report && place->report->waits[kind];
+}
+
+/* Some ranks of a shrink or a grow know who is missing, and the others only wait for those. */
+static void follow_membership(struct search *search, const struct status_rank *waiter) {
+    struct status_group *group = waiter->group;
+    status_client_ask_ranks(search->client, group, 0, group->nranks);
+    for (const struct status_rank *place = group->ranks; place < group->ranks + group->nranks;
+         place++) {
+        if (!waits_in(place, WAIT_MEMBERSHIP)) continue;
+        const struct status_rank *awaited = awaited_by(place, WAIT_MEMBERSHIP);
+        if (!awaited->member || waits_in(awaited, WAIT_MEMBERSHIP)) continue;
+        follow(search, waiter, WAIT_MEMBERSHIP, awaited->member);
+        return;
+    }
+}
+
+/* The rank of an init whose process has made the id, and so knows who is absent; or NULL. */
+static const struct status_rank *find_id_maker(const struct status_group *init) {
+    for (const struct status_rank *place = init->ranks; place < init->ranks + init->nranks; place++)
+        if (place->report && *place->report->text) return place;
+    return NULL;
+}
+
+static bool numbers_alike(const struct status_group *init, const struct status_group *older) {
+    if (older->is_in_init || older->nranks != init->nranks) return false;
+    for (int rank = 0; rank < init->nranks; rank++)
+        if (init->ranks[rank].member && init->ranks[rank].member != older->ranks[rank].member)
+            return false;
+    return true;
+}
+
+/* An absent rank is known only by its number. But a second init mostly has the ranks of a first. */
+static void follow_init(struct search *search, const struct status_rank *waiter) {
+    const struct status_group *init = waiter->group;
+    for (const struct status_rank *place = waiter->member->ranks; place; place = place->next) {
+        struct status_group *older = place->group;
+        if (older->is_in_init || older->nranks != init->nranks) continue;
+        status_client_ask_ranks(search->client, older, 0, older->nranks);
+        if (!numbers_alike(init, older) || !place->report || place->report->trouble_s > 0) continue;
+        for (int rank = 0; rank < init->nranks; rank++) {
+            if (init->ranks[rank].member || !older->ranks[rank].member) continue;
+            follow(search, waiter, WAIT_INIT, older->ranks[rank].member);
+            return;
+        }
+    }
+    propose(search, ROOT_ABSENT, NULL, waiter, WAIT_INIT);
+}
+
 static void follow_waits(struct search *search, const struct status_rank *place) {
-    for (int kind = 0; kind < REPORT_WAIT_KINDS; kind++)
-        if (lasts(place, kind))
-            (kind == WAIT_SEND || kind == WAIT_RECEIVE ? follow_transfer
-                                                       : follow_collective)(search, place, kind);
+    for (int kind = 0; kind < REPORT_WAIT_KINDS; kind++) {
+        if (!lasts(place, kind)) continue;
+        if (wait_is_for_peer(kind))
+            follow_peer(search, place, kind);
+        else if (kind == WAIT_MEMBERSHIP)
+            follow_membership(search, place);
+        else if (kind == WAIT_INIT)
+            follow_init(search, place);
+        else
+            follow_collective(search, place, kind);
+    }
 }
 
 static bool is_held_up(const struct status_member *member, const struct status_group *group) {
@@ -163,24 +225,52 @@ static unsigned count_held_permille(struct status_client *client,
 }
 
 /* If there is no other root cause, every rank that was reached waits for another that waits. */
-static void describe_deadlock(struct root_cause *cause, struct status_member *member) {
+static void describe_deadlock(struct root_cause *cause, struct status_member *member, size_t room) {
     for (; member && !member->is_on_path; member = member->blocker) member->is_on_path = true;
     if (!member) return;
     cause->root = ROOT_DEADLOCK;
     cause->member = member;
     text_append(cause->text, sizeof cause->text, "a deadlock");
-    int hops = 0;
+    int hops = 0, described = 0;
     do {
-        if (hops++ >= MAX_HOPS_DESCRIBED) continue;
-        text_append(cause->text, sizeof cause->text, hops == 1 ? ": " : "; ");
-        identity_describe(&member->identity, cause->text, sizeof cause->text);
-        text_append(cause->text, sizeof cause->text, " waits for job rank %d in ",
+        char hop[WIRE_TEXT_BYTES / 2] = "";
+        identity_describe(&member->identity, hop, sizeof hop);
+        text_append(hop, sizeof hop, " waits for job rank %d in ",
                     member->blocker->identity.job_rank);
-        root_cause_describe_wait(member->waits_in, member->wait_kind, cause->text,
-                                 sizeof cause->text);
+        root_cause_describe_wait(member->waits_in, member->wait_kind, hop, sizeof hop);
+        if (hops++ == described && strlen(cause->text) + strlen(hop) + LAST_HOP_BYTES < room)
+            text_append(cause->text, sizeof cause->text, "%s%s", described++ ? "; " : ": ", hop);
     } while ((member = member->blocker) != cause->member);
-    if (hops > MAX_HOPS_DESCRIBED)
+    if (hops > described)
         text_append(cause->text, sizeof cause->text, "; and so on round %d ranks", hops);
+}
+
+static void describe_init(struct root_cause *cause, const struct status_group *init) {
+    const struct status_rank *maker = find_id_maker(init);
+    uint8_t *seen = maker ? NULL : calloc(init->nranks, 1);
+    cause->root = ROOT_ABSENT;
+    if (!maker && !seen) return;
+    for (int rank = 0; seen && rank < init->nranks; rank++)
+        seen[rank] = init->ranks[rank].member != NULL;
+    if (maker) {
+        text_append(cause->text, sizeof cause->text,
+                    "the init of a communicator of %d ranks still lacks %s", init->nranks,
+                    maker->report->text);
+    } else if (memchr(seen, 0, init->nranks)) {
+        char unseen[WIRE_TEXT_BYTES / 4];
+        describe_absent_ranks(seen, init->nranks, unseen, sizeof unseen);
+        text_append(cause->text, sizeof cause->text,
+                    "the init of a communicator of %d ranks waits, and of %s nothing is seen from "
+                    "here. The host that has made its id knows who is absent",
+                    init->nranks, unseen);
+    } else {
+        cause->root = ROOT_STUCK;
+        text_append(
+            cause->text, sizeof cause->text,
+            "all %d ranks of a new communicator are in init, but have not reached each other",
+            init->nranks);
+    }
+    free(seen);
 }
 
 static void describe_root(struct root_cause *cause, const struct search *search) {
@@ -203,7 +293,7 @@ static void describe_root(struct root_cause *cause, const struct search *search)
 }
 
 void root_cause_find(struct root_cause *cause, struct status_client *client,
-                     const struct status_rank *start) {
+                     const struct status_rank *start, size_t room) {
     *cause = (struct root_cause){0};
     struct search search = {client, .last_queued = start->member};
     start->member->is_visited = true;
@@ -213,11 +303,13 @@ void root_cause_find(struct root_cause *cause, struct status_client *client,
         for (const struct status_rank *place = member->ranks; place; place = place->next)
             follow_waits(&search, place);
     bool may_lack_room = search.root == ROOT_ABSENT || search.root == ROOT_STUCK;
-    if (may_lack_room && search.member->identity.gpu &&
-        count_held_permille(client, search.member) >= FULL_PERMILLE)
+    if (may_lack_room && search.member && search.wait_kind < WAIT_KINDS &&
+        search.member->identity.gpu && count_held_permille(client, search.member) >= FULL_PERMILLE)
         search.root = ROOT_GPU_FULL;
     if (search.root == ROOT_NONE)
-        describe_deadlock(cause, start->member);
+        describe_deadlock(cause, start->member, room);
+    else if (!search.member)
+        describe_init(cause, search.waiter->group);
     else
         describe_root(cause, &search);
 }

@@ -17,14 +17,15 @@ enum root_cause_kind {
 
 struct root_cause {
     enum root_cause_kind root;
-    const struct status_member *member; /* In a deadlock, this is any member of the cycle. */
-    char text[WIRE_TEXT_BYTES / 2];
+    const struct status_member *member; /* This is any of a deadlock, and may be NULL in an init. */
+    char text[ERROR_MESSAGE_BYTES];
 };
 
 /* Starts at the waits of `start`, and asks the processes that it needs. It leaves its flags on the
- * members that it reaches, so each job of a client can be searched only once. */
+ * members that it reaches, so each job of a client can be searched only once. A deadlock is
+ * described as far as fits in `room` bytes. */
 void root_cause_find(struct root_cause *cause, struct status_client *client,
-                     const struct status_rank *start);
+                     const struct status_rank *start, size_t room);
 
 /* Whether a rank has yet to reach the call that `waiter` waits in. `kind` is WAIT_COLLECTIVE or
  * WAIT_GATHER, and both reports are of one communicator. */

@@ -5,6 +5,9 @@
 
 enum { SHORTEST_LIMIT_MS = 4000, LONGEST_LIMIT_MS = 10000, ANSWER_MS = 700, MAX_OPEN = 64 };
 
+/* The cause is one part of a message that other ranks are sent. */
+enum { CAUSE_BYTES = WIRE_TEXT_BYTES / 2 };
+
 struct root_cause_thread {
     pthread_t thread;
     atomic_bool is_cancelled, is_done;
@@ -27,7 +30,7 @@ static void *run(void *argument) {
     if (group && group->nranks == search->nranks && group->ranks[search->rank].report) {
         status_client_ask_ranks(client, group, 0, group->nranks);
         search->ranks = group->ranks;
-        root_cause_find(&search->cause, client, &group->ranks[search->rank]);
+        root_cause_find(&search->cause, client, &group->ranks[search->rank], CAUSE_BYTES);
     }
     search->is_done = true;
     return NULL;

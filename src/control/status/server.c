@@ -1,8 +1,11 @@
 #include "control/status/server.h"
 #include "base/system.h"
+#include "base/text.h"
+#include "control/rendezvous/server.h"
 #include "control/status/report.h"
 #include <stdio.h>
 #include <string.h>
+#include <sys/param.h>
 #include <unistd.h>
 
 enum { MAX_CLIENTS = 64, CLIENT_MS = 5000, PAUSE_MS = 100 };
@@ -32,21 +35,53 @@ static bool is_shown(const struct context *context) {
     return !context->has_ended && rank_table_find(context->failure->rank_table, context->rank);
 }
 
+/* The ranks know nothing of each other yet, but their id makes them one communicator. */
+static comm_result_t report_init(const struct status_source *source, struct buffer *answer) {
+    const struct context *context = source->context;
+    int32_t name[] = {context->nranks, source->id.endpoint.port};
+    struct rank_report report = {.comm_hash = auth_hash(source->id.key, name, sizeof name),
+                                 .identity = identity_of_process(),
+                                 .rank = context->rank,
+                                 .nranks = context->nranks,
+                                 .lost = NO_RANK};
+    report.identity.process = system_process_token();
+    if (report.identity.job_rank == NO_RANK) report.identity.job_rank = context->rank;
+    if (*context->settings->host_id) *report.identity.host = '\0';
+    text_append_printable(report.identity.host, sizeof report.identity.host,
+                          context->settings->host_id);
+    int absent = rendezvous_server_list_absent(&source->id, report.text, sizeof report.text);
+    int64_t waited_ms = system_now_ms() - source->joining_ms;
+    report.waits[WAIT_INIT] =
+        journal_pack_wait(absent == NO_RANK ? context->rank : absent, MAX(waited_ms, 1));
+    return buffer_append(answer, &report, sizeof report);
+}
+
+/* Ranks in init come last, so that the client takes their identities from older communicators. */
+static comm_result_t write_ranks(struct buffer *answer, struct buffer *links, bool are_in_init) {
+    comm_result_t result = COMM_SUCCESS;
+    for (const struct status_source *source = server.sources; source && result == COMM_SUCCESS;
+         source = source->next) {
+        struct context *context = source->context;
+        pthread_mutex_lock(&context->lock);
+        if (!are_in_init && is_shown(context)) result = stats_report(source->stats, answer, links);
+        if (are_in_init && !is_shown(context) && !context->has_ended &&
+            !context_has_failed(context))
+            result = report_init(source, answer);
+        pthread_mutex_unlock(&context->lock);
+    }
+    return result;
+}
+
 static comm_result_t write_report(struct buffer *answer, struct buffer *links) {
     struct process_report head = {.version = WIRE_VERSION};
     snprintf(head.cause, sizeof head.cause, "%s", first_cause_text());
     COMM_TRY(buffer_append(answer, &head, sizeof head));
-    comm_result_t result = COMM_SUCCESS;
-    for (const struct status_source *source = server.sources; source && result == COMM_SUCCESS;
-         source = source->next) {
-        pthread_mutex_lock(&source->context->lock);
-        if (is_shown(source->context)) result = stats_report(source->stats, answer, links);
-        pthread_mutex_unlock(&source->context->lock);
-    }
+    COMM_TRY(write_ranks(answer, links, false));
+    COMM_TRY(write_ranks(answer, links, true));
     head.rank_count = (buffer_size(answer) - sizeof head) / sizeof(struct rank_report);
     head.link_count = buffer_size(links) / sizeof(struct link_report);
     memcpy(answer->bytes, &head, sizeof head);
-    return result;
+    return COMM_SUCCESS;
 }
 
 /* The answer stays empty if the communicator has gone. The list never changes after init, so this

@@ -5,6 +5,7 @@
 #ifndef COMM_CONTROL_STATUS_SERVER_H
 #define COMM_CONTROL_STATUS_SERVER_H
 
+#include "control/rendezvous/unique_id.h"
 #include "control/status/stats.h"
 
 /* One communicator that the server answers for. */
@@ -12,6 +13,8 @@ struct status_source {
     struct context *context;
     const struct address_book *book;
     struct stats *stats;
+    struct unique_id id; /* The rank has been joining this since `joining_ms`. */
+    int64_t joining_ms;
     struct status_source *next; /* The server sets this. */
 };
 

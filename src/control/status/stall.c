@@ -56,12 +56,12 @@ void stall_describe_wait(const struct wait *wait, const struct operation *latest
     else if (wait->kind == WAIT_GATHER)
         text_append(text, bytes, "init or split");
     else
-        text_append(text, bytes, "a %s rank %d",
-                    wait->kind == WAIT_SEND ? "send to" : "receive from", wait->peer);
+        text_append(text, bytes, "%s rank %d", describe_peer_wait(wait->kind), wait->peer);
 }
 
 void stall_describe_progress(const struct peer_progress *progress, char *text, size_t bytes) {
-    static const char *const verbs[WAIT_KINDS] = {"in it for", "to send to", "to receive from", "for a signal from"};
+    static const char *const verbs[WAIT_KINDS] = {"in it for", "to send to", "to receive from",
+                                                  "for a signal from"};
     text_append(text, bytes, progress->latest.sequence ? "last started " : "no collective yet");
     if (progress->latest.sequence) describe_operation(&progress->latest, text, bytes);
     for (int kind = 0; kind < WAIT_KINDS; kind++)
@@ -83,7 +83,7 @@ static bool is_missing(const struct stall *stall, const struct status_rank *answ
     int own = stall->context->rank;
     if (rank == own || !answers) return false;
     if (is_silent(stall, answers, rank)) return true;
-    if (wait->kind == WAIT_SEND || wait->kind == WAIT_RECEIVE) return rank == wait->peer;
+    if (wait_is_for_peer(wait->kind)) return rank == wait->peer;
     return answers[rank].report &&
            root_cause_is_behind(answers[rank].report, answers[own].report, wait->kind);
 }

@@ -1,38 +1,42 @@
 #include "control/status/stats.h"
 #include "base/system.h"
 #include "base/text.h"
-#include "control/status/report.h"
+#include "control/status/history.h"
 #include <stdio.h>
 #include <string.h>
 #include <sys/param.h>
 
-enum { SHORTEST_SNAPSHOT_MS = 200, LONGEST_SNAPSHOT_MS = 30000 };
-
-/* The rank's counts since init, as they were at one time. */
-struct snapshot {
-    int64_t ms;
-    uint64_t waited_us, collectives, transfers;
-};
+enum { SHORTEST_METER_MS = 200, LONGEST_METER_MS = 30000 };
 
 struct stats {
     struct context *context;
     struct progress *progress;
     const struct gather *gather;
     const struct losses *losses;
-    struct snapshot seen;         /* These are the counts at the latest tick. */
-    struct snapshot snapshots[2]; /* These are earlier counts. The first begins the window. */
-    int64_t opened_ms;            /* The first tick was at this time. */
-    int64_t started_ms;           /* The latest collective was first seen at this time. */
-    int64_t active_ms;            /* The rank last showed any sign of work at this time. */
-    struct meter *meters;         /* This lists all meters. */
+    const struct membership *membership;
+    struct history history;
+    int64_t opened_ms;     /* The control plane was created at this time. */
+    int64_t started_ms;    /* The latest collective was first seen at this time. */
+    int64_t transfer_ms;   /* So was the latest call of a send or a receive. */
+    int64_t active_ms;     /* The rank last showed any sign of work at this time. */
+    int64_t metered_ms[2]; /* The meters' snapshots were taken at these times. */
+    struct meter *meters;  /* This lists all meters. */
     struct meter **meter_of_rank;
 };
 
 comm_result_t stats_create(struct stats **created, struct context *context,
                            struct progress *progress, const struct gather *gather,
-                           const struct losses *losses) {
+                           const struct losses *losses, const struct membership *membership) {
     COMM_TRY(SYSTEM_ALLOCATE(*created, 1));
-    **created = (struct stats){context, progress, gather, .losses = losses};
+    int64_t now_ms = system_now_ms();
+    **created = (struct stats){context,
+                               progress,
+                               gather,
+                               losses,
+                               membership,
+                               .opened_ms = now_ms,
+                               .active_ms = now_ms,
+                               .metered_ms = {now_ms, now_ms}};
     return SYSTEM_ALLOCATE((*created)->meter_of_rank, context->nranks);
 }
 
@@ -45,30 +49,30 @@ void stats_free(struct stats *stats) {
 
 /* The journal's count of waiting time wraps around, and a GPU's stores to it may pass each other.
  */
-static struct snapshot take_snapshot(struct stats *stats, int64_t now_ms) {
+static void take_snapshot(struct stats *stats, int64_t now_ms) {
     const struct journal *journal = stats->context->journal;
-    int32_t added_us = (int32_t)(journal_load(&journal->waited_us) - stats->seen.waited_us);
-    struct snapshot snapshot = {now_ms, stats->seen.waited_us + MAX(added_us, 0),
+    const struct snapshot *last = &stats->history.now;
+    int32_t added_us = (int32_t)(journal_load(&journal->waited_us) - last->waited_us);
+    struct snapshot snapshot = {now_ms, last->waited_us + MAX(added_us, 0),
                                 progress_latest(stats->progress)->sequence,
-                                journal_load(&journal->transfers_called)};
-    if (snapshot.collectives != stats->seen.collectives) stats->started_ms = now_ms;
-    if (stats->started_ms == now_ms || added_us > 0 || snapshot.transfers != stats->seen.transfers)
+                                .transfers = journal_load(&journal->transfers_called)};
+    for (int kind = 0; kind < WAIT_KINDS; kind++) {
+        int64_t ms = (int64_t)journal_wait_ms(journal_load(&journal->waits[kind]));
+        snapshot.wait_ms = MAX(snapshot.wait_ms, ms);
+    }
+    if (snapshot.collectives != last->collectives) stats->started_ms = now_ms;
+    if (snapshot.transfers != last->transfers) stats->transfer_ms = now_ms;
+    if (stats->started_ms == now_ms || stats->transfer_ms == now_ms || added_us > 0)
         stats->active_ms = now_ms;
-    return stats->seen = snapshot;
+    history_add(&stats->history, &snapshot);
 }
 
-/* Snapshots are taken further and further apart. So the window soon leaves the start of the job
- * behind, and in the end covers 30 to 60 s. */
 void stats_tick(struct stats *stats, int64_t now_ms) {
-    struct snapshot snapshot = take_snapshot(stats, now_ms);
-    if (!stats->opened_ms) {
-        stats->opened_ms = stats->active_ms = now_ms;
-        stats->snapshots[0] = stats->snapshots[1] = snapshot;
-    }
-    int64_t interval_ms = MAX((now_ms - stats->opened_ms) / 2, SHORTEST_SNAPSHOT_MS);
-    if (now_ms < stats->snapshots[1].ms + MIN(interval_ms, LONGEST_SNAPSHOT_MS)) return;
-    stats->snapshots[0] = stats->snapshots[1];
-    stats->snapshots[1] = snapshot;
+    take_snapshot(stats, now_ms);
+    int64_t interval_ms = MAX((now_ms - stats->opened_ms) / 2, SHORTEST_METER_MS);
+    if (now_ms < stats->metered_ms[1] + MIN(interval_ms, LONGEST_METER_MS)) return;
+    stats->metered_ms[0] = stats->metered_ms[1];
+    stats->metered_ms[1] = now_ms;
     for (struct meter *meter = stats->meters; meter; meter = meter->next) {
         meter->snapshot_bytes[0] = meter->snapshot_bytes[1];
         meter->snapshot_bytes[1] = meter->bytes;
@@ -107,13 +111,8 @@ static uint32_t find_period(const struct journal *journal, uint64_t latest) {
 
 static void report_waits(const struct stats *stats, struct rank_report *report, int64_t now_ms) {
     const struct journal *journal = stats->context->journal;
-    uint64_t longest_ms = 0;
-    for (int kind = 0; kind < WAIT_KINDS; kind++) {
+    for (int kind = 0; kind < WAIT_KINDS; kind++)
         report->waits[kind] = journal_load(&journal->waits[kind]);
-        longest_ms = MAX(longest_ms, journal_wait_ms(report->waits[kind]));
-    }
-    /* A GPU adds a wait to its count only when the wait ends. */
-    if (report->identity.gpu) report->waited_s += (float)longest_ms / 1000;
     if (report->waits[WAIT_COLLECTIVE])
         report->gpu_permille = journal_load(&journal->gpu_permille[0]);
     if (report->waits[WAIT_SEND] || report->waits[WAIT_RECEIVE])
@@ -141,39 +140,62 @@ static comm_result_t report_link(const struct meter *meter, float window_s, stru
     return buffer_append(links, &link, sizeof link);
 }
 
+static float seconds_since(int64_t then_ms, int64_t now_ms) {
+    return (float)MAX(now_ms - then_ms, 1) / 1000;
+}
+
+static void report_recovery(const struct stats *stats, struct rank_report *report, int64_t now_ms) {
+    const struct context *context = stats->context;
+    const struct notice *loss = losses_first(stats->losses);
+    struct membership_status membership = membership_status(stats->membership);
+    report->lost = loss && loss->result != LOSS_BY_REVOKE ? loss->rank : NO_RANK;
+    report->age_s = seconds_since(stats->opened_ms, now_ms);
+    int64_t trouble_ms = MIN(loss ? losses_first_ms(stats->losses) : NEVER,
+                             context->failed_ms ? context->failed_ms : NEVER);
+    if (trouble_ms != NEVER) report->trouble_s = seconds_since(trouble_ms, now_ms);
+    report->is_blocked =
+        journal_is_blocked(context->journal) && !journal_load(&context->journal->abort);
+    report->is_closed = loss && losses_first_is_deliberate(stats->losses) &&
+                        !journal_load(&context->journal->first_failed);
+    report->is_replaced =
+        membership.changed_ms && (report->failure || stats->active_ms <= membership.changed_ms);
+    report->is_growing = membership.is_growing;
+    if (membership.waiting_ms)
+        report->waits[WAIT_MEMBERSHIP] = journal_pack_wait(
+            membership.awaited_rank == NO_RANK ? context->rank : membership.awaited_rank,
+            now_ms - membership.waiting_ms);
+}
+
 comm_result_t stats_report(struct stats *stats, struct buffer *ranks, struct buffer *links) {
     const struct failure *failure = stats->context->failure;
+    const struct journal *journal = stats->context->journal;
     const struct operation *latest = progress_refresh(stats->progress);
     int64_t now_ms = system_now_ms();
-    uint64_t called = journal_load(&stats->context->journal->collectives_called);
+    uint64_t called = journal_load(&journal->collectives_called);
     stats_tick(stats, now_ms);
-    const struct snapshot *now = &stats->seen, *then = stats->snapshots;
-    const struct notice *loss = losses_first(stats->losses);
-    bool has_lost = loss && loss->result != LOSS_BY_REVOKE;
     struct rank_report report = {.comm_hash = failure->rank_table->comm_hash,
                                  .identity =
                                      *rank_table_find(failure->rank_table, stats->context->rank),
                                  .rank = stats->context->rank,
                                  .nranks = stats->context->nranks,
                                  .failure = failure_result(failure),
-                                 .lost = has_lost ? loss->rank : NO_RANK,
                                  .latest = journal_pack_operation(latest),
                                  .previous = progress_of_previous(stats->progress),
                                  .gathers = gather_count(stats->gather),
                                  .is_held_up = called > latest->sequence,
-                                 .latest_s = (float)(now_ms - stats->started_ms) / 1000,
-                                 .idle_s = (float)(now_ms - stats->active_ms) / 1000,
-                                 .window_s = (float)MAX(now_ms - then->ms, 1) / 1000,
-                                 .waited_s = (float)(now->waited_us - then->waited_us) / 1e6F,
-                                 .collectives = now->collectives - then->collectives,
-                                 .transfers = now->transfers - then->transfers,
-                                 .period = find_period(stats->context->journal, latest->sequence)};
+                                 .latest_s = seconds_since(stats->started_ms, now_ms),
+                                 .transfer_s = seconds_since(stats->transfer_ms, now_ms),
+                                 .idle_s = seconds_since(stats->active_ms, now_ms),
+                                 .transfer_peers = journal_load(&journal->transfer_peers),
+                                 .period = find_period(journal, latest->sequence)};
     memcpy(report.label, failure->rank_table->label, sizeof report.label);
+    history_report(&stats->history, &report);
+    report_recovery(stats, &report, now_ms);
     if (report.failure)
-        text_append_printable(report.failure_text, sizeof report.failure_text, failure->message);
+        text_append_printable(report.text, sizeof report.text, failure->message);
     else
         report_waits(stats, &report, now_ms);
     for (const struct meter *meter = stats->meters; meter; meter = meter->next, report.link_count++)
-        COMM_TRY(report_link(meter, report.window_s, links));
+        COMM_TRY(report_link(meter, seconds_since(stats->metered_ms[0], now_ms), links));
     return buffer_append(ranks, &report, sizeof report);
 }

@@ -2,6 +2,7 @@
 #ifndef COMM_CONTROL_STATUS_STATS_H
 #define COMM_CONTROL_STATUS_STATS_H
 
+#include "control/consensus/membership.h"
 #include "control/peers/gather.h"
 #include "control/peers/progress.h"
 #include "control/status/meter.h"
@@ -10,7 +11,7 @@ struct stats;
 
 comm_result_t stats_create(struct stats **created, struct context *context,
                            struct progress *progress, const struct gather *gather,
-                           const struct losses *losses);
+                           const struct losses *losses, const struct membership *membership);
 void stats_free(struct stats *stats);
 
 /* Reads the journal's counts, and moves the window of the recent past on when that is due. */
