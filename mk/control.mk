@@ -8,7 +8,7 @@ $(STATUS_TOOL): $(call objects_of,$(wildcard tools/comm-status/*.c) tools/json_w
 	$(call say,LINK)
 	$(Q)$(LINK) $^ -lm -o $@
 
-$(BUILD)/tests/status_test: | $(STATUS_TOOL)
+$(BUILD)/tests/status_test $(BUILD)/tests/nan_test: | $(STATUS_TOOL)
 
 .PHONY: settings-manual
 settings-manual: $(BUILD)/tests/settings_test $(BUILD)/tests/nccl_variables_test

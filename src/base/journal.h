@@ -28,6 +28,15 @@ struct __attribute__((aligned(16))) journal_entry {
     uint64_t signature, position;
 };
 
+enum { NAN_RECORDS = 128 };
+
+/* The first NaN or infinity that one block of the check has found. */
+struct nan_record {
+    struct journal_entry operation;
+    uint64_t place;    /* see nan_find */
+    uint64_t clock_ns; /* This is written last, with release order. Zero until then. */
+};
+
 /* Every word is read and written whole, with atomic accesses. */
 struct journal {
     uint64_t abort; /* non-zero ends every wait */
@@ -55,14 +64,20 @@ struct journal {
     /* Only the host writes this line. Calls are counted outside graphs. */
     uint64_t collectives_called __attribute__((aligned(64)));
     uint64_t transfers_called;
-    uint64_t transfer_peers; /* bit p % 64 is set once a send or a receive has named rank p, and all
-                                by a put */
-    uint64_t largest_launch; /* of collectives, which fail or succeed together */
-    uint64_t is_running;     /* the host engine is in a call */
+    uint64_t transfer_peers;  /* bit p % 64 for each peer p so far; all after a put */
+    uint64_t largest_launch;  /* of collectives, which fail or succeed together */
+    uint64_t checks_nan;      /* COMM_CHECK_NAN */
+    uint64_t is_running;      /* the host engine is in a call */
     uint64_t gpu_permille[2]; /* of the multiprocessors, for the latest launch on either track */
 
     /* Collective number s is entered at s % JOURNAL_DEPTH when it starts to run. */
     struct journal_entry started[JOURNAL_DEPTH] __attribute__((aligned(64)));
+
+    /* The rest is zeros without COMM_CHECK_NAN. Times are by the clock of the rank's GPU or host.
+     */
+    uint64_t
+        checked_ns[JOURNAL_DEPTH]; /* when each reduction's input was checked, as in `started` */
+    struct nan_record nan_records[NAN_RECORDS];
 };
 
 /* The first lap is 1, or the zeros of an unused entry would pass for its signature. */

@@ -33,6 +33,9 @@ const struct setting settings_table[] = {
          "and warnings then go to standard error too."},
     {"COMM_TRACE", FIELD(trace), "", SETTING_TEXT,
      .help = "A file to add a Perfetto trace of every operation to, with the same %h and %p."},
+    {"COMM_CHECK_NAN", FIELD(check_nan), "0", SETTING_SWITCH,
+     .help =
+         "Reports the first NaN or infinity in a reduction's input, and the rank that made it."},
     {"COMM_ALGO", FIELD(algorithm), "auto", SETTING_CHOICE, .words = algorithms,
      .help = "Forces an algorithm. The same on every rank."},
     {"COMM_PROTO", FIELD(protocol), "auto", SETTING_CHOICE, .words = protocols,

@@ -41,6 +41,7 @@ struct settings {
     int p2p_level;                             /* COMM_P2P_LEVEL */
     int max_blocks;                            /* COMM_MAX_BLOCKS; 0 for no cap */
     bool reproducible;                         /* COMM_REPRODUCIBLE */
+    bool check_nan;                            /* COMM_CHECK_NAN */
     bool zero_copy;                            /* COMM_ZERO_COPY */
     bool like_nccl;                            /* COMM_LIKE_NCCL */
     int64_t init_timeout_ms;                   /* COMM_INIT_TIMEOUT */

@@ -40,6 +40,7 @@ void control_plane_dispatch(struct bootstrap *plane, struct peer_connection *lin
     case MESSAGE_CLAIM: stall_receive_claim(plane->stall, &message->claim); break;
     case MESSAGE_LOSS: losses_note(plane->losses, &message->notice); break;
     case MESSAGE_CAUSE: first_cause_receive(&plane->first_cause, &message->cause); break;
+    case MESSAGE_NAN: first_nan_receive(plane->first_nan, &message->nan); break;
     case MESSAGE_LEFT_OUT: membership_note_left_out(plane->membership); break;
     case MESSAGE_FAILURE:
         failures_spread(plane->failures,
@@ -97,6 +98,7 @@ static void step_parts(struct bootstrap *plane) {
         if (is_tick) watchdog_tick(plane->watchdog, now_ms);
         if (is_tick) stats_tick(plane->stats, now_ms);
     }
+    if (is_tick && !is_leaving) first_nan_tick(plane->first_nan, now_ms);
     failures_step(plane->failures, now_ms);
     if (is_leaving) progress_send_goodbyes(plane->progress);
     if (is_tick) plane->ticked_ms = now_ms;
@@ -153,8 +155,9 @@ comm_result_t control_plane_create_parts(struct bootstrap *plane) {
     COMM_TRY(data_sockets_create(&plane->data_sockets, context, book));
     COMM_TRY(fd_passing_create(&plane->fd_passing, context, book, mesh));
     COMM_TRY(membership_create(&plane->membership, context, book, mesh, plane->losses));
+    COMM_TRY(first_nan_create(&plane->first_nan, context, mesh));
     COMM_TRY(stats_create(&plane->stats, context, plane->progress, plane->gather, plane->losses,
-                          plane->membership));
+                          plane->membership, plane->first_nan));
     COMM_TRY(stall_create(&plane->stall, context, book, mesh, plane->failures, plane->progress));
     plane->status_source = (struct status_source){context, book, .stats = plane->stats};
     return watchdog_create(&plane->watchdog,
@@ -206,6 +209,7 @@ comm_result_t control_plane_start(struct bootstrap *plane,
 
 void control_plane_stop(struct bootstrap *plane, int64_t end_ms) {
     struct context *context = &plane->context;
+    first_nan_flush(plane->first_nan);
     pthread_mutex_lock(&context->lock);
     context->leave_by_ms = MIN(end_ms, NEVER - 1);
     context_wake(context);
@@ -226,6 +230,7 @@ void control_plane_free(struct bootstrap *plane) {
     watchdog_free(plane->watchdog);
     stall_free(plane->stall);
     stats_free(plane->stats);
+    first_nan_free(plane->first_nan);
     listener_close(plane->listener);
     mesh_free(plane->mesh);
     data_sockets_free(plane->data_sockets);

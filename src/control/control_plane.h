@@ -23,6 +23,7 @@ struct bootstrap {
     struct data_sockets *data_sockets;
     struct fd_passing *fd_passing;
     struct membership *membership;
+    struct first_nan *first_nan;
     struct stats *stats;
     struct stall *stall;
     struct watchdog *watchdog;

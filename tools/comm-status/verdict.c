@@ -160,6 +160,25 @@ static bool blames_late_rank(struct job *job) {
     return true;
 }
 
+/* Several ranks may each have made one, or have been sent it. Then the first in the job is named.
+ */
+static void mention_nan(struct job *job) {
+    int count = 0;
+    FOR_EACH_RANK(row)
+    for (const struct status_rank *place = row->member->ranks; place; place = place->next) {
+        if (!place->report || !*place->report->nan || count++) continue;
+        if (job->kind) {
+            SAY("; before that, ");
+            identity_describe(&row->member->identity, job->verdict, sizeof job->verdict);
+        } else {
+            blame(job, "nan", row->member);
+        }
+        SAY(" was the first to pass on a value that is not finite: it had %s on %s",
+            place->report->nan, place->report->label);
+    }
+    if (count > 1) SAY(", and %d more had one that no reduction gave them", count - 1);
+}
+
 void verdict_decide(struct job *job, struct status_client *client) {
     /* Ranks in a shrink or an init have seen any failure, and now wait for something else. */
     if (blames_stall(job, client, WAIT_MEMBERSHIP) || blames_failure(job) ||
@@ -168,9 +187,9 @@ void verdict_decide(struct job *job, struct status_client *client) {
         blames_stall(job, client, 0)) {
         /* In a job that has halted, shares of time only show who halted first. */
         for (int i = 0; i < job->rank_count; i++) job->ranks[i].is_late = false;
-        return;
     }
-    if (blames_link(job) || blames_late_rank(job) ||
+    mention_nan(job);
+    if (job->kind || blames_link(job) || blames_late_rank(job) ||
         blames_state(job, STATE_UNKNOWN, "could not be asked in time"))
         return;
     job->kind = "healthy";

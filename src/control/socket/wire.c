@@ -18,6 +18,7 @@ size_t wire_body_bytes(enum message_type type) {
                                                 [MESSAGE_ANSWER] = sizeof(struct progress_report),
                                                 [MESSAGE_GOODBYE] = sizeof(struct progress_report),
                                                 [MESSAGE_CLAIM] = sizeof(struct stall_claim),
+                                                [MESSAGE_NAN] = sizeof(struct nan_claim),
                                                 [MESSAGE_CAUSE] = sizeof(struct first_cause)};
     return bytes[type];
 }

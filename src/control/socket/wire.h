@@ -32,6 +32,7 @@ enum message_type {
     MESSAGE_RETRY,    /* The rendezvous has no session for this rank at present. */
     MESSAGE_LEFT_OUT, /* The sender has shrunk the communicator without the receiver. */
     MESSAGE_CAUSE,    /* A rank passes on the job's first cause of failure. */
+    MESSAGE_NAN,      /* A rank passes on the earliest NaN that it has heard of. */
     MESSAGE_TYPES
 };
 
@@ -92,6 +93,11 @@ struct stall_claim {
     uint32_t is_timeout;
 };
 
+/* The input of `rank` to this collective has a NaN or an infinity. */
+struct nan_claim {
+    uint64_t sequence, rank;
+};
+
 /* The first thing that went wrong in the job, in any communicator. */
 struct first_cause {
     uint64_t comm_hash;         /* This names that communicator. */
@@ -110,6 +116,7 @@ struct message {
         struct progress_report progress;
         struct stall_claim claim;
         struct first_cause cause;
+        struct nan_claim nan;
     };
 };
 

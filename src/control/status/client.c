@@ -100,6 +100,7 @@ static void take_rank(struct status_client *client, struct status_process *proce
                       struct rank_report *report, const struct link_report *links) {
     if (report->rank < 0 || report->rank >= report->nranks || report->nranks > MAX_RANKS) return;
     clean(report->label, sizeof report->label);
+    clean(report->nan, sizeof report->nan);
     clean(report->text, sizeof report->text);
     struct status_group wanted = {client->groups, report->comm_hash, report->label, report->nranks,
                                   .source = process};

@@ -29,7 +29,7 @@ static inline bool wait_is_for_peer(int kind) {
     return kind > WAIT_COLLECTIVE && kind < WAIT_KINDS;
 }
 
-enum { REPORT_SAMPLES = 32 };
+enum { REPORT_SAMPLES = 32, REPORT_NAN_BYTES = 192 };
 
 /* The rank has waited for `waited_s` of the last `ago_s` seconds. */
 struct wait_sample {
@@ -65,6 +65,8 @@ struct rank_report {
     float transfer_s;        /* It last called a send or a receive this long ago. */
     float idle_s;            /* It last showed any sign of work this long ago. */
     uint64_t transfer_peers; /* This is as in the journal. */
+
+    char nan[REPORT_NAN_BYTES]; /* This says where the rank had the job's first NaN, if it had. */
 
     float age_s;
     float trouble_s;    /* It failed or lost a rank this long ago. Zero if it has not. */

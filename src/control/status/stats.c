@@ -14,6 +14,7 @@ struct stats {
     const struct gather *gather;
     const struct losses *losses;
     const struct membership *membership;
+    const struct first_nan *nan;
     struct history history;
     int64_t opened_ms;     /* The control plane was created at this time. */
     int64_t started_ms;    /* The latest collective was first seen at this time. */
@@ -26,7 +27,8 @@ struct stats {
 
 comm_result_t stats_create(struct stats **created, struct context *context,
                            struct progress *progress, const struct gather *gather,
-                           const struct losses *losses, const struct membership *membership) {
+                           const struct losses *losses, const struct membership *membership,
+                           const struct first_nan *nan) {
     COMM_TRY(SYSTEM_ALLOCATE(*created, 1));
     int64_t now_ms = system_now_ms();
     **created = (struct stats){context,
@@ -34,6 +36,7 @@ comm_result_t stats_create(struct stats **created, struct context *context,
                                gather,
                                losses,
                                membership,
+                               nan,
                                .opened_ms = now_ms,
                                .active_ms = now_ms,
                                .metered_ms = {now_ms, now_ms}};
@@ -191,6 +194,7 @@ comm_result_t stats_report(struct stats *stats, struct buffer *ranks, struct buf
     memcpy(report.label, failure->rank_table->label, sizeof report.label);
     history_report(&stats->history, &report);
     report_recovery(stats, &report, now_ms);
+    first_nan_report(stats->nan, &report);
     if (report.failure)
         text_append_printable(report.text, sizeof report.text, failure->message);
     else

@@ -5,13 +5,15 @@
 #include "control/consensus/membership.h"
 #include "control/peers/gather.h"
 #include "control/peers/progress.h"
+#include "control/status/first_nan.h"
 #include "control/status/meter.h"
 
 struct stats;
 
 comm_result_t stats_create(struct stats **created, struct context *context,
                            struct progress *progress, const struct gather *gather,
-                           const struct losses *losses, const struct membership *membership);
+                           const struct losses *losses, const struct membership *membership,
+                           const struct first_nan *nan);
 void stats_free(struct stats *stats);
 
 /* Reads the journal's counts, and moves the window of the recent past on when that is due. */

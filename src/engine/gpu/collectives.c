@@ -1,6 +1,7 @@
 #include "engine/gpu/collectives.h"
 #include "base/types.h"
 #include "engine/gpu/launch.h"
+#include "engine/gpu/nan_check.h"
 #include <sys/param.h>
 
 static cuda_function_t kernel_for(const struct kernel_file *file, const struct work *work) {
@@ -118,6 +119,7 @@ comm_result_t gpu_launch_collectives(struct gpu_engine *engine, const struct tas
                joins_batch(batch, count, &batch[count].work, engine->rank.rank))
             count++;
         journal_note_launch(engine->rank.journal, count);
+        if (engine->rank.journal->checks_nan) COMM_TRY(gpu_launch_nan_checks(engine, batch, count));
         COMM_TRY((engine->base.view.trace ? launch_traced : launch_batch)(engine, batch, count));
         batch += count;
     }

@@ -1,4 +1,5 @@
 #include "engine/host/collectives.h"
+#include "engine/host/nan_check.h"
 
 static void start_collective(struct host_engine *engine, const struct work *work) {
     const struct rank_view *view = &engine->base.view;
@@ -21,6 +22,7 @@ static void start_collective(struct host_engine *engine, const struct work *work
         }
     }
     uint64_t sequence = engine->sequences[0];
+    if (view->journal->checks_nan) host_check_nan(view->journal, work, sequence);
     host_store_entry(&view->journal->started[sequence % JOURNAL_DEPTH],
                      journal_pack_entry(work->signature, work->root, sequence));
     if (view->trace) host_trace(engine, TRACE_BEGIN, false, task_trace_collective(work));
