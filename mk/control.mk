@@ -10,6 +10,8 @@ $(STATUS_TOOL): $(call objects_of,$(wildcard tools/comm-status/*.c) tools/json_w
 
 $(BUILD)/tests/status_test $(BUILD)/tests/nan_test: | $(STATUS_TOOL)
 
+$(BUILD)/tests/status_test: $(call objects_of,tests/control/status_jobs.c)
+
 .PHONY: settings-manual
 settings-manual: $(BUILD)/tests/settings_test $(BUILD)/tests/nccl_variables_test
 	$< --manual > docs/settings.md

@@ -109,7 +109,7 @@ static void describe_latest_call(struct rank_row *row, const struct rank_report 
     if (journal_unpack_entry(report->latest, &call) && report->latest_s == row->operation_s)
         describe_operation(&call, row->operation, sizeof row->operation);
     else
-        text_append(row->operation, sizeof row->operation, "sends and receives");
+        text_append(row->operation, sizeof row->operation, "point-to-point calls");
     text_append(row->operation, sizeof row->operation, " on %s", report->label);
 }
 

@@ -136,8 +136,8 @@ static void say_where_others_wait(struct job *job, const struct rank_row *usual)
             (!most || place->report->waited_s > most->waited_s))
             most = place->report;
     if (most)
-        SAY(", mostly %son %s", most->transfers > most->collectives ? "in sends and receives " : "",
-            most->label);
+        SAY(", mostly %son %s",
+            most->transfers > most->collectives ? "in point-to-point calls " : "", most->label);
 }
 
 static bool blames_late_rank(struct job *job) {

@@ -44,7 +44,7 @@ void root_cause_describe_wait(const struct status_rank *place, int kind, char *t
     if (kind == WAIT_COLLECTIVE)
         describe_operation(&latest, text, bytes);
     else if (kind == WAIT_GATHER)
-        text_append(text, bytes, "init, split, grow or suspend");
+        text_append(text, bytes, "init, split, grow, suspend or a window's creation");
     else if (kind == WAIT_MEMBERSHIP)
         text_append(text, bytes, place->report->is_growing ? "a grow" : "a shrink");
     else if (kind == WAIT_INIT)
