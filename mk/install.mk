@@ -54,14 +54,16 @@ version:
 # What the wheel holds. PYTHONPATH=$(BUILD)/python imports it without an installation.
 PYTHON_PACKAGE := $(BUILD)/python/libcomm
 PYTHON_SOURCES := $(wildcard python/libcomm/*.py python/libcomm/py.typed)
+TORCH_SOURCES := $(wildcard python/libcomm/torch/*.py)
 
 all: python-package
 python-package: $(PYTHON_PACKAGE)/py.typed
 
-$(PYTHON_PACKAGE)/py.typed: $(PYTHON_SOURCES) $(SHARED_LIBRARY) $(DROP_IN) $(DROP_IN_ALIAS) $(TOOLS)
+$(PYTHON_PACKAGE)/py.typed: $(PYTHON_SOURCES) $(TORCH_SOURCES) $(SHARED_LIBRARY) $(DROP_IN) $(DROP_IN_ALIAS) $(TOOLS)
 	@printf '  %-5s %s\n' COPY $(@D)
 	$(Q)rm -rf $(@D)
 	$(Q)install -D -t $(@D)/bin $(TOOLS)
 	$(Q)install -D -t $(@D)/lib $(SHARED_LIBRARY)
 	$(Q)install -D -t $(@D)/lib/libcomm $(DROP_IN) $(DROP_IN_ALIAS)
+	$(Q)install -D -m 644 -t $(@D)/torch $(TORCH_SOURCES)
 	$(Q)install -m 644 -t $(@D) $(PYTHON_SOURCES)

@@ -21,9 +21,11 @@ enum { EXIT_OWN_FAILURE = 125, EXIT_CANNOT_RUN = 126, EXIT_NOT_FOUND = 127 };
 #define MPS_CONTROL "nvidia-cuda-mps-control"
 
 static const char usage[] =
-    "Usage: comm-run [--mps] COMMAND [ARGUMENT...]\n"
+    "Usage: comm-run [--elastic] [--mps] COMMAND [ARGUMENT...]\n"
     "Runs COMMAND and its children with libcomm in the place of NCCL.\n"
     "\n"
+    "  --elastic  keep PyTorch from ending or stalling a process whose collective\n"
+    "             has failed, so that the program can recover\n"
     "  --mps      run a private CUDA MPS daemon for the command's life, so that\n"
     "             ranks that share a GPU run at the same time\n"
     "  --help     print this text\n"
@@ -58,6 +60,16 @@ static void preload(const char *path) {
         setenv("LD_PRELOAD", list, 1) != 0)
         err(EXIT_OWN_FAILURE, "cannot set LD_PRELOAD");
     free(list);
+}
+
+/* After a failure PyTorch's watchdog tells all ranks to dump their flight recorders, sleeps for
+ * four times the wait below with the group locked, and ends the process. So does a rank that has
+ * dumped. */
+static void let_pytorch_recover(void) {
+    if (setenv("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0", 1) != 0 ||
+        setenv("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "1", 1) != 0 ||
+        setenv("TORCH_NCCL_DUMP_ON_TIMEOUT", "0", 1) != 0)
+        err(EXIT_OWN_FAILURE, "cannot set PyTorch's variables");
 }
 
 static _Noreturn void become(char **command, const char *drop_in) {
@@ -161,13 +173,15 @@ static int run_under_mps(char **command, const char *drop_in) {
 }
 
 int main(int argc, char **argv) {
-    static const struct option options[] = {{"mps", no_argument, NULL, 'm'},
+    static const struct option options[] = {{"elastic", no_argument, NULL, 'e'},
+                                            {"mps", no_argument, NULL, 'm'},
                                             {"help", no_argument, NULL, 'h'},
                                             {"version", no_argument, NULL, 'v'},
                                             {0}};
     bool mps = false;
     for (int option; (option = getopt_long(argc, argv, "+h", options, NULL)) != -1;) {
         switch (option) {
+        case 'e': let_pytorch_recover(); break;
         case 'm': mps = true; break;
         case 'h': fputs(usage, stdout); return EXIT_SUCCESS;
         case 'v':

@@ -63,6 +63,10 @@ expect 0 $'-d\nran\nquit -t 5' cat "$CALLS"
 expect 125 "no device*cannot start MPS*" env BROKEN=1 "$run" --mps echo ran
 expect 0 "" ls -A "$TMPDIR"
 
+expect 0 $'0\n1\n0' env TORCH_NCCL_ASYNC_ERROR_HANDLING=1 "$run" --elastic printenv \
+    TORCH_NCCL_{ASYNC_ERROR_HANDLING,WAIT_TIMEOUT_DUMP_MILSEC,DUMP_ON_TIMEOUT}
+expect 1 "" env -u TORCH_NCCL_DUMP_ON_TIMEOUT "$run" printenv TORCH_NCCL_DUMP_ON_TIMEOUT
+
 expect 0 "Usage: comm-run*" "$run" --help
 expect 0 "comm-run (libcomm) [0-9]*" "$run" --version
 expect 125 "*no command*" "$run"
