@@ -3,7 +3,7 @@
 #include "stages.cuh"
 
 struct Chain : Stages<ChainPattern> {
-    static constexpr bool negotiates = true;
+    static constexpr bool has_handshake = true;
 };
 
 #define CHAIN_KERNEL(type, Element) BANDWIDTH_KERNEL(chain, Chain, type, Element)

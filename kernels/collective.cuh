@@ -8,8 +8,7 @@
 // behind a port, or -1. `run` takes all steps of a work on one channel, and returns false after an
 // abort.
 struct DefaultAlgorithm {
-    // The first two say which protocols of zero_copy.h the kernel contains.
-    static constexpr bool negotiates = false, has_handshake = false;
+    static constexpr bool has_handshake = false;   // See zero_copy.h.
     static constexpr bool is_hierarchical = false; // It has STAGES_BY_RAIL.
 
     static DEVICE route find_route(const gpu_rank &me, const work &work, int channel) {
@@ -71,19 +70,12 @@ DEVICE void store_links(const gpu_rank &me, const ChannelState &state, int chann
 // Runs a work on the FIFOs, unless the ranks agree on zero-copy. Returns false after an abort.
 template <class Algorithm, class Channel>
 DEVICE bool run_work(const Channel &channel, const work &work, const gpu_collectives &arguments) {
-    using Element = typename Channel::Element;
-    ChannelState &state = channel.state;
-    Agreement agreed = USE_FIFOS;
     if constexpr (Algorithm::has_handshake)
-        if (arguments.tries_handshake)
-            agreed = try_handshake<Element>(arguments, work, channel.index, state);
-    if constexpr (Algorithm::negotiates && !Channel::latency)
-        if (agreed == USE_FIFOS && work.negotiates)
-            agreed =
-                try_zero_copy<Element>(arguments, work, channel.index, state.stamp, state.slots);
-    if (agreed != USE_FIFOS) return agreed == USE_BUFFERS;
-    if constexpr (Algorithm::negotiates)
-        if (arguments.tries_handshake || work.negotiates) {
+        if (arguments.tries_handshake) {
+            ChannelState &state = channel.state;
+            Agreement agreed =
+                try_handshake<typename Channel::Element>(arguments, work, channel.index, state);
+            if (agreed != USE_FIFOS) return agreed == USE_BUFFERS;
             if (Team::is_control_warp())
                 load_links<Algorithm>(channel.me, work, state, channel.index, 0);
             Team::any(false);

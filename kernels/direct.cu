@@ -2,7 +2,7 @@
 #include "collective.cuh"
 
 struct Direct : AllPairs {
-    static constexpr bool negotiates = true, has_handshake = true;
+    static constexpr bool has_handshake = true;
 
     template <class Channel>
     static DEVICE bool run(const Channel &channel, const work &work) {

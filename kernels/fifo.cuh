@@ -102,12 +102,6 @@ DEVICE void publish(gpu_link &link, fifo_header stamp, uint32_t bytes) {
     link.slot++;
 }
 
-// Makes the latest slot look as if it had not been sent.
-DEVICE void retract(const gpu_link &link) {
-    uint64_t stale_lap = ~fifo_lap(link.slot - 1);
-    store_words_relaxed(fifo_header_at(link.end.control, link.slot - 1), {stale_lap, stale_lap});
-}
-
 // The bandwidth protocol calls fence_release first, so that the sender cannot overwrite a slot that
 // is still being read. The latency protocol need not: a line that was overwritten before it was
 // read would have shown the wrong flag, and every line has been accepted.

@@ -3,20 +3,29 @@
 #pragma once
 
 #include "channel.cuh"
-#include "negotiate.cuh"
 
-// A whole team calls this. It points `slots` at the peers' mappings that have the same ids as this
+enum Agreement { ABORTED, USE_FIFOS, USE_BUFFERS };
+
+// Gives where this lane's rank counts the offsets of `place` from, or NULL if that is not mapped.
+DEVICE char *resolve(const mapped_buffer *table, const buffer_place &place) {
+    if (place.base) return place.base + lane_index() * place.stride;
+    if (!table || !place.id) return nullptr;
+    const mapped_buffer *entry = &table[mapped_buffer_index(lane_index(), place.id)];
+    if (load_acquire(&entry->id) != place.id) return nullptr;
+    return reinterpret_cast<char *>(load_relaxed(reinterpret_cast<const uint64_t *>(&entry->base)));
+}
+
+// A whole team calls this. It points `slots` at the peers' memory that has the same ids as this
 // rank's, or at NULL. No kernel writes the table of mappings, so this need not wait for the
 // previous one.
 DEVICE void find_matching_mappings(const gpu_collectives &arguments, Slots &slots) {
     int rank = lane_index(), warp = Team::thread() / WARP_THREADS;
     if (rank >= arguments.me.nranks) return;
-    if (warp == 0) slots.from[rank].at = resolve(arguments.mappings, {arguments.offer.input.id, 0});
-    if (warp == 1) slots.to[rank].at = resolve(arguments.mappings, {arguments.offer.output.id, 0});
+    if (warp == 0) slots.from[rank].at = resolve(arguments.mappings, arguments.offer.input);
+    if (warp == 1) slots.to[rank].at = resolve(arguments.mappings, arguments.offer.output);
 }
 
 struct Handshake {
-    enum Line { SIGNATURE, INPUT_ID, OUTPUT_ID, INPUT_OFFSET, OUTPUT_OFFSET };
     // A done flag holds the operation's sequence number, with this bit if the rank has given up.
     static constexpr uint64_t WITHDRAWN = 1ULL << 63;
 
@@ -34,6 +43,8 @@ struct Handshake {
 
     DEVICE uint32_t flag() const { return uint32_t(sequence) | FLAG_BIT; }
 
+    DEVICE uint64_t signature() const { return offer_signature(state.stamp); }
+
     // Loads that follow an acquire wait for it, so it comes last.
     DEVICE bool has_offer(uint64_t (&words)[FIFO_OFFER_LINES]) const {
         Words lines[FIFO_OFFER_LINES];
@@ -50,15 +61,16 @@ struct Handshake {
 
     // Sends the offer, and waits for every peer's. A different offer, or a slot on the FIFO, means
     // that all use the FIFOs. If the ranks agree, the slots then point at the other ranks' buffers.
-    DEVICE Agreement agree(const offer &mine) const {
+    DEVICE Agreement agree(const offer &mine, bool must_answer) const {
         Slot &input = state.slots.from[peer], &output = state.slots.to[peer];
-        if (warp_ballot(has_peer &&
-                        ((mine.input.id && !input.at) || (mine.output.id && !output.at))))
-            return USE_FIFOS;
-        uint64_t words[] = {state.stamp.signature, mine.input.id, mine.output.id, mine.input.offset,
-                            mine.output.offset};
+        bool is_empty = warp_ballot(!mine.yes || (has_peer && ((mine.input.id && !input.at) ||
+                                                               (mine.output.id && !output.at))));
+        if (is_empty && !must_answer) return USE_FIFOS;
+        uint64_t words[] = {is_empty ? 0 : signature(), mine.input.id, mine.output.id,
+                            mine.input.offset, mine.output.offset};
         FOR_UNROLLED (int i = 0; i < FIFO_OFFER_LINES; i++)
             store_words_relaxed_if(has_peer, &outbox->offer[i], line_of(words[i], flag()));
+        if (is_empty) return USE_FIFOS;
 
         bool declined = false;
         bool going = warp_wait(me, WAIT_COLLECTIVE, [&] {
@@ -68,9 +80,9 @@ struct Handshake {
                 Words header = load_words_relaxed(fifo_header_at(inbox, link.slot));
                 uint64_t done_flag = load_relaxed(&inbox->done_flag);
                 received = has_offer(words);
-                differs = received &&
-                          (words[SIGNATURE] != state.stamp.signature ||
-                           words[INPUT_ID] != mine.input.id || words[OUTPUT_ID] != mine.output.id);
+                differs = received && (words[OFFER_SIGNATURE] != signature() ||
+                                       words[OFFER_INPUT_ID] != mine.input.id ||
+                                       words[OFFER_OUTPUT_ID] != mine.output.id);
                 if (fifo_has_arrived({header.low, header.high}, link.slot))
                     differs |= has_arrived<true>(me, link, state.stamp);
                 received &= done_flag != (sequence | WITHDRAWN);
@@ -81,35 +93,59 @@ struct Handshake {
         if (!going) return ABORTED;
         if (declined) return USE_FIFOS;
         if (has_peer) {
-            input.at += words[INPUT_OFFSET];
-            output.at += words[OUTPUT_OFFSET];
+            input.at += words[OFFER_INPUT];
+            output.at += words[OFFER_OUTPUT];
         }
         return USE_BUFFERS;
     }
 
-    // No rank may return while another still reads or writes its buffers.
+    // A peer that has declined may have gone on to later handshakes.
+    DEVICE bool is_done(uint64_t done_flag) const {
+        return done_flag == sequence || (done_flag & ~WITHDRAWN) > sequence;
+    }
+
+    // No rank may go on while another still reads its offer, or reads or writes its buffers.
     DEVICE bool exchange_done_flags() const {
         fence_release();
         if (has_peer) store_relaxed(&outbox->done_flag, sequence);
         return warp_wait(me, WAIT_COLLECTIVE, [&] {
-            return has_peer && load_acquire(&inbox->done_flag) != sequence ? peer : -1;
+            return has_peer && !is_done(load_acquire(&inbox->done_flag)) ? peer : -1;
         });
     }
 
     // Withdraws the offer after an abort. From then on no peer starts its moves, and none that has
     // read the poison can succeed. If all ranks have offered, peers may already be moving data, and
-    // the poison has to wait for them.
+    // the poison has to wait for them. Their moves wait for nothing, so they finish soon unless
+    // they have died.
     DEVICE void withdraw(const work &work) const {
         if (has_peer) store_relaxed(&outbox->done_flag, sequence | WITHDRAWN);
         fence_release();
         sleep_ns(UNFENCED_STORES_NS);
         uint64_t words[FIFO_OFFER_LINES];
         if (warp_ballot(has_peer && !has_offer(words))) return;
-        wait_with_timeout(work.total_bytes, [&] {
-            return has_peer && (load_acquire(&inbox->done_flag) & ~WITHDRAWN) != sequence;
-        });
+        constexpr uint64_t TIMEOUT_NS = 500000000; // A nanosecond is added for each byte.
+        uint64_t end_ns = clock_ns() + TIMEOUT_NS + work.total_bytes;
+        while (warp_ballot(has_peer && (load_acquire(&inbox->done_flag) & ~WITHDRAWN) < sequence) &&
+               !warp_ballot(clock_ns() > end_ns))
+            spin_again();
     }
 };
+
+// A whole team calls this, with `slots` pointing at the other ranks' buffers. It ends with a
+// barrier.
+template <class Element>
+DEVICE_CALLED void move_between_buffers(int rank, int nranks, const work &work, int channel,
+                                        const Slots &slots) {
+    route place = direct_route(rank, nranks);
+    FOR_ROLLED (uint64_t piece = zero_copy_first_piece(&work, &place, channel); piece < work.pieces;
+                piece += zero_copy_stride(&work, &place)) {
+        move move = zero_copy_move(&work, &place, piece);
+        Ends ends = ends_of(slots, rank, work, move, move.input_offset, move.output_offset);
+        ends.buffers = ~0U;
+        move_bulk<Element, FAST_DIRECT_RANKS>(ends, work, move, {Team::thread(), Team::threads()});
+    }
+    Team::any(false);
+}
 
 // A whole team calls this, with its links to all ranks loaded. If it returns USE_BUFFERS, the
 // channel's part of the work is done.
@@ -118,7 +154,8 @@ DEVICE Agreement try_handshake(const gpu_collectives &arguments, const work &wor
                                ChannelState &state) {
     const gpu_rank &me = arguments.me;
     bool is_control = Team::is_control_warp();
-    Agreement agreed = is_control ? Handshake(me, state).agree(arguments.offer) : USE_FIFOS;
+    Agreement agreed =
+        is_control ? Handshake(me, state).agree(arguments.offer, work.must_answer) : USE_FIFOS;
     if (Team::any(agreed == USE_BUFFERS)) {
         // The peers' blocks are running now, so the next kernel cannot take their multiprocessors.
         admit_next_kernel();
@@ -126,5 +163,8 @@ DEVICE Agreement try_handshake(const gpu_collectives &arguments, const work &wor
         agreed = !is_control || Handshake(me, state).exchange_done_flags() ? USE_BUFFERS : ABORTED;
     }
     if (agreed == ABORTED) Handshake(me, state).withdraw(work);
+    if (is_control && agreed == USE_FIFOS && work_has_root(&work) &&
+        !Handshake(me, state).exchange_done_flags())
+        agreed = ABORTED;
     return Team::any(agreed == ABORTED) ? ABORTED : agreed;
 }

@@ -5,7 +5,7 @@
 #include "ring_link.cuh"
 
 struct Ring : DefaultAlgorithm {
-    static constexpr bool negotiates = true, has_handshake = true;
+    static constexpr bool has_handshake = true;
 
     static DEVICE int peer(const work &, const route *place, int port, bool sending) {
         return ring_peer(place, port, sending);

@@ -95,7 +95,7 @@ static comm_result_t make_list(struct task_list *list, struct task *tasks, int c
 }
 
 /* Ranks count these decisions alike, so they come only once no call can be refused any more. */
-static void decide_on_negotiation(struct task *tasks, int count) {
+static void decide_on_handshakes(struct task *tasks, int count) {
     for (struct task *task = tasks; task < tasks + count; task++)
         if (!task->is_transfer && !task->is_one_sided && work_may_offer(&task->work))
             buffer_mappings_decide(task->engine->view.mappings, &task->work);
@@ -112,7 +112,7 @@ static comm_result_t run_as_lists(struct task_list *lists, int list_count, struc
         first = end;
     }
     if (result == COMM_SUCCESS) {
-        decide_on_negotiation(tasks, count);
+        decide_on_handshakes(tasks, count);
         result = run_lists(lists, list_count);
     }
     for (struct task *task = tasks; task < tasks + count; task++)

@@ -28,7 +28,7 @@ struct __attribute__((aligned(16))) fifo_header {
  * opposite direction. For a network link, it is this link's own. */
 struct fifo_control {
     uint64_t credit __attribute__((aligned(FIFO_LINE_BYTES)));
-    /* GPUs use these for the handshake of zero_copy.h. They take no slot, and so need no credit. */
+    /* These serve the handshake of zero_copy.h. They take no slot, and so need no credit. */
     uint64_t done_flag, offer[FIFO_OFFER_LINES][2];
     struct {
         struct fifo_header header

@@ -47,10 +47,6 @@ PORTABLE bool kind_reduces(int kind) {
     return kind == KIND_ALL_REDUCE || kind == KIND_REDUCE_SCATTER || kind == KIND_REDUCE;
 }
 
-/* This bit is set if a work begins with the negotiation of zero_copy.h, so that a rank which
- * expects data reports a mismatch. */
-#define SIGNATURE_NEGOTIATES (1ULL << 59)
-
 /* Packs count, kind, type and operator into the low 59 bits of a word. */
 PORTABLE uint64_t signature_pack(uint64_t count, int kind, int type, int op) {
     return count | (uint64_t)(kind | type << 4 | op << 8) << COUNT_BITS;

@@ -254,7 +254,7 @@ static bool direct_allows_zero_copy(const struct plan *plan, const struct work *
     .family = "direct", .is_candidate = may_leave_rails, .route = ROUTE_WORLD,                     \
     .folds_in_rank_order = true, .tcp_channels = 8, .kernel = "direct",                            \
     .has_direct_single_kernels = true, .allows_zero_copy = direct_allows_zero_copy,                \
-    .has_handshake = true
+    .sends_first = true
 
 /* ---- Chain ---- */
 
@@ -307,7 +307,7 @@ static bool chain_allows_zero_copy(const struct plan *plan, const struct work *w
 const struct algorithm algorithms[] = {
     {"ring", RING, .family = "ring", .route = ROUTE_WORLD_RINGS, .kernel = "ring",
      .can_run = has_peers, .is_candidate = rings_keep_to_rails, .piece_limit = ring_piece_limit,
-     .allows_zero_copy = ring_allows_zero_copy, .has_handshake = true},
+     .allows_zero_copy = ring_allows_zero_copy, .sends_first = true},
     {"tree", TREE, .family = "tree", .route = ROUTE_WORLD_TREES, .kernel = "tree",
      .can_run = has_peers, .is_candidate = may_leave_rails},
     {"tree", EXCHANGE, .family = "tree", .route = ROUTE_WORLD, .kernel = "exchange",

@@ -81,9 +81,9 @@ struct algorithm {
     bool has_direct_single_kernels; /* Optional: see kernels/direct_single.cuh. */
 
     /* Optional: whether the work may run on registered buffers in place of its steps. The kernel
-     * must then negotiate, and if `has_handshake` try the handshake too; see zero_copy.h. */
+     * must then have the handshake of zero_copy.h. */
     bool (*allows_zero_copy)(const struct plan *plan, const struct work *work);
-    bool has_handshake;
+    bool sends_first; /* Unless the collective has a root, every rank sends before it receives. */
 };
 
 enum { MAX_ALGORITHMS = 16 };

@@ -78,8 +78,8 @@ static void choose(struct choices *choices, enum kind kind, int size_class) {
     struct work work = partitioned(choices->plan, kind, *best, bytes);
     uint16_t *channels = &choices->channels[kind][best->algorithm][best->latency];
     *channels = MAX(*channels, work.channels);
-    choices->negotiation_channels =
-        MAX(choices->negotiation_channels, work_may_offer(&work) ? *channels : work.gated);
+    choices->all_pairs_channels =
+        MAX(choices->all_pairs_channels, work_may_offer(&work) ? *channels : work.gated);
 }
 
 void choices_make(struct choices *choices, const struct plan *plan,

@@ -17,7 +17,7 @@ struct choices {
     /* The most channels that a variant uses at any size for which it is chosen. */
     uint16_t channels[COLLECTIVE_KINDS][MAX_ALGORITHMS][2];
     /* On this many channels, zero-copy and gates need links between all pairs of ranks. */
-    int negotiation_channels;
+    int all_pairs_channels;
 };
 
 /* `settings` are those that the ranks have agreed on. */

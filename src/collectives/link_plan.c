@@ -5,7 +5,7 @@
 #include <sys/param.h>
 
 enum {
-    NEGOTIATION_BYTES = 128,    /* This holds an offer, and keeps the memory after it aligned. */
+    LEAST_SLOT_BYTES = 128,     /* This keeps the memory after a slot aligned. */
     LEAST_PROXIED_BYTES = 4096, /* A NIC registers whole pages. */
 };
 
@@ -40,7 +40,7 @@ comm_result_t link_plan_visit(const struct link_plan *link_plan, link_plan_visit
 }
 
 static uint32_t power_of_two_from(uint32_t bytes) {
-    return 1U << (32 - __builtin_clz(MAX(bytes, NEGOTIATION_BYTES) - 1));
+    return 1U << (32 - __builtin_clz(MAX(bytes, LEAST_SLOT_BYTES) - 1));
 }
 
 /* Makes a link's slots, or its lines, hold at least `bytes`. */
@@ -79,13 +79,13 @@ static comm_result_t add_port(void *context, const struct link_plan_port *port) 
     return COMM_SUCCESS;
 }
 
-/* Gates and the negotiation of zero_copy.h pass a few words between every two ranks. */
-static comm_result_t add_negotiation_links(struct link_plan *link_plan) {
-    for (int end = 0; end < 2 * link_plan->choices.negotiation_channels; end++)
+/* Gates and the handshake of zero_copy.h pass a few words between every two ranks. */
+static comm_result_t add_all_pairs_links(struct link_plan *link_plan) {
+    for (int end = 0; end < 2 * link_plan->choices.all_pairs_channels; end++)
         for (int peer = 0; peer < link_plan->plan->nranks; peer++)
             if (peer != link_plan->rank)
                 COMM_TRY(widen(link_plan, peer, end / 2, end % 2, link_plan->plan->on_gpu,
-                               NEGOTIATION_BYTES));
+                               LEAST_SLOT_BYTES));
     return COMM_SUCCESS;
 }
 
@@ -96,7 +96,7 @@ static comm_result_t fill(struct link_plan *link_plan, const struct settings *se
     routes_find(link_plan->routes, plan, link_plan->rank);
     COMM_TRY(SYSTEM_ALLOCATE(link_plan->sizes, plan->nranks));
     COMM_TRY(link_plan_visit(link_plan, add_port, link_plan));
-    return add_negotiation_links(link_plan);
+    return add_all_pairs_links(link_plan);
 }
 
 comm_result_t link_plan_create(struct link_plan **created, const struct plan *plan,

@@ -1,5 +1,6 @@
 #include "collectives/partition.h"
 #include "collectives/routes.h"
+#include "collectives/zero_copy.h"
 #include <math.h>
 #include <sys/param.h>
 
@@ -16,7 +17,7 @@ enum {
     MIN_TCP_PIECE_BYTES = 128 * KIB,
     MIN_SPREAD_BYTES = 256 * KIB, /* From this size, every NIC gets an equal share. */
     MIN_GATED_BYTES = 12 << 20,   /* From this size, more blocks gain more than a gate costs. */
-    /* From these sizes, zero-copy saves more than its negotiation or its handshake costs. */
+    /* From these sizes, zero-copy saves more than its handshake costs. */
     MIN_GPU_ZERO_COPY_BYTES = 2 << 20,
     MIN_HOST_ZERO_COPY_BYTES = 256 * KIB,
     MIN_HANDSHAKE_BYTES = 512 * KIB,
@@ -129,11 +130,11 @@ static void choose_zero_copy(struct work *work, const struct plan *plan) {
     bool is_allowed = work->total_bytes >= MIN(least_bytes, handshake_bytes) &&
                       work->scaling == SCALE_NONE && partition_allows_zero_copy(plan) &&
                       row->allows_zero_copy && row->allows_zero_copy(plan, work);
-    bool all_send_first = work->kind == KIND_ALL_REDUCE || kind_has_chunks(work->kind);
-    work->negotiates = is_allowed && work->total_bytes >= least_bytes && !work->latency;
+    bool is_large = work->total_bytes >= least_bytes && !work->latency;
+    bool all_send_first = plan->on_gpu && row->sends_first && !work_has_root(work);
+    work->must_answer = is_allowed && is_large && !all_send_first;
     work->tries_handshake =
-        plan->on_gpu && row->has_handshake && all_send_first &&
-        (work->negotiates || (is_allowed && work->total_bytes >= handshake_bytes));
+        is_allowed && all_send_first && (is_large || work->total_bytes >= handshake_bytes);
 }
 
 /* A gate needs latency-protocol links between all pairs of ranks. */

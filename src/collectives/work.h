@@ -32,7 +32,7 @@ struct work {
     uint8_t kind, type;
     uint8_t op;           /* sum, product, minimum or maximum */
     uint8_t latency;      /* It uses the latency protocol, and not the bandwidth protocol. */
-    uint8_t negotiates;   /* It begins with the negotiation of zero_copy.h. */
+    uint8_t must_answer;  /* Every rank takes part in the handshake of zero_copy.h. */
     uint8_t gated;        /* A gate kernel runs before it; see plan.waiting_blocks. */
     uint8_t algorithm;    /* the index of its row in the table of algorithms */
     uint8_t rail_pattern; /* enum rail_pattern, for the hierarchical kernel */
@@ -47,7 +47,7 @@ struct work {
     uint8_t has_stash : 1;          /* See stages.h. */
 
     uint8_t toward_root[2];  /* For each tree, the bit of the port that leads to `root`, or zero. */
-    uint8_t tries_handshake; /* It may begin with the handshake of zero_copy.h. */
+    uint8_t tries_handshake; /* Only a rank with an offer takes part in that handshake. */
     uint8_t scaling;         /* Unless SCALE_NONE, the input is multiplied by `scale` when read. */
     uint64_t scale;          /* the bits of an accumulator, or the address of an element */
     const char *input;

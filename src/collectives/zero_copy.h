@@ -1,25 +1,21 @@
-/* How ranks agree, while a collective runs, to work directly on each other's registered buffers.
- * Shared with kernels.
+/* How ranks agree, as a collective starts, to work directly on each other's windows or registered
+ * buffers. Shared with kernels.
  *
- * Registration is local, so no rank knows beforehand which buffers the others pass. There are two
- * protocols to find out, and each channel runs them for itself.
+ * No rank knows beforehand which buffers the others pass, so each channel begins with a handshake:
+ * a barrier whose words are the ranks' offers. An offer names each buffer by an id and an offset.
+ * A window has one id on all ranks, and so have buffers that all have registered in the same order.
+ * A rank makes an offer only if it has mapped every peer's memory with its own ids, so equal ids
+ * from all ranks prove that all reach all. They then make their zero_copy_moves, and end with a
+ * second barrier of done flags. Otherwise all take the algorithm's usual steps.
  *
- * The negotiation goes through the FIFOs. All ranks first exchange offers, which name their
- * buffers. If every rank has an offer, they exchange whether they can reach all those buffers. If
- * so, they make their zero_copy_moves, and exchange a done flag. As soon as one rank says no, all
- * fall back to the algorithm's usual steps.
- *
- * On GPUs the handshake comes first, and also serves smaller sizes. Ranks that register their
- * buffers in the same order have the same mapping ids. So a rank makes an offer only if it has
- * mapped every peer's mappings with its own ids, and equal offers from all ranks prove that all
- * reach all. Any other rank starts sending on the FIFO, which tells the others to do the same. The
- * handshake therefore needs an algorithm in which every rank sends before it receives, and it costs
- * nothing for ranks without registered buffers. */
+ * Where every rank of a GPU's algorithm sends before it receives, a rank without an offer just
+ * starts sending on the FIFO, which tells the others to do the same. That costs nothing. Elsewhere
+ * the work says `must_answer`, and such a rank sends an empty offer. */
 #ifndef COMM_COLLECTIVES_ZERO_COPY_H
 #define COMM_COLLECTIVES_ZERO_COPY_H
 
+#include "base/fifo.h"
 #include "collectives/pattern_direct.h"
-#include <stddef.h>
 
 /* One rank can offer this many registered regions at a time. */
 enum { MAX_MAPPED_BUFFERS = 128 };
@@ -30,18 +26,37 @@ struct __attribute__((aligned(16))) mapped_buffer {
     char *base;
 };
 
+/* The ids of windows have this bit, and are not in the table of mappings. */
+#define WINDOW_ID_BIT (UINT64_C(1) << 63)
+
 struct buffer_place {
     uint64_t id, offset;
+    char *base; /* In a window, rank r's offset counts from base + r * stride. */
+    uint64_t stride;
 };
 
-/* A rank's buffers, and whether it agrees to zero-copy so far. */
-struct __attribute__((aligned(16))) offer {
+/* The buffers of a rank that others read and write. The id of one that none uses is zero. */
+struct offer {
     struct buffer_place input, output;
-    uint64_t yes, padding;
+    bool yes;
 };
+
+/* The words of an offer, as they travel. An empty offer has the signature zero. */
+enum offer_word { OFFER_SIGNATURE, OFFER_INPUT_ID, OFFER_OUTPUT_ID, OFFER_INPUT, OFFER_OUTPUT };
+
+/* Ranks that disagree on the root must not agree on zero-copy. There are at most 32 ranks, so
+ * the root fits the five bits that a signature leaves free. */
+PORTABLE uint64_t offer_signature(struct fifo_header stamp) {
+    return stamp.signature | stamp.envelope << 59;
+}
+
+/* With these kinds a rank can finish before another has begun. */
+PORTABLE bool work_has_root(const struct work *work) {
+    return work->kind == KIND_REDUCE || work->kind == KIND_BROADCAST;
+}
 
 PORTABLE bool work_may_offer(const struct work *work) {
-    return work->negotiates || work->tries_handshake;
+    return work->must_answer || work->tries_handshake;
 }
 
 /* The index of a mapping in a table that has MAX_MAPPED_BUFFERS entries for each rank. */

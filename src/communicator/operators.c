@@ -54,7 +54,7 @@ void operators_average(struct work *work, int nranks) {
         return;
     }
     float share = 1.0F / (float)nranks;
-    work->negotiates = work->tries_handshake = false;
+    work->must_answer = work->tries_handshake = false;
     work->scaling = SCALE_BY_VALUE;
     work->scale = host_widen(&share, COMM_FLOAT32);
 }

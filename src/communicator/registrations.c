@@ -1,10 +1,16 @@
 #include "communicator/registrations.h"
 #include "base/system.h"
+#include <search.h>
 
 struct registration {
-    struct registration *next;
     comm_registration_t handle, mapping;
 };
+
+static int compare_handles(const void *left, const void *right) {
+    uintptr_t a = (uintptr_t)((const struct registration *)left)->handle,
+              b = (uintptr_t)((const struct registration *)right)->handle;
+    return a < b ? -1 : a > b;
+}
 
 comm_result_t registrations_add(struct registrations *registrations,
                                 struct buffer_mappings *mappings, void *pointer, size_t bytes,
@@ -16,20 +22,26 @@ comm_result_t registrations_add(struct registrations *registrations,
         free(added);
         return result;
     }
-    *handle = added->handle = system_new_handle();
+    comm_registration_t given = added->handle = system_new_handle();
     pthread_mutex_lock(&registrations->lock);
-    added->next = registrations->newest;
-    registrations->newest = added;
+    bool is_listed = tsearch(added, &registrations->by_handle, compare_handles);
     pthread_mutex_unlock(&registrations->lock);
-    return COMM_SUCCESS;
+    if (is_listed) {
+        *handle = given;
+        return COMM_SUCCESS;
+    }
+    buffer_mappings_deregister(mappings, added->mapping);
+    free(added);
+    return system_out_of_memory(1, sizeof *added);
 }
 
 comm_result_t registrations_remove(struct registrations *registrations,
                                    struct buffer_mappings *mappings, comm_registration_t handle) {
+    struct registration key = {.handle = handle};
     pthread_mutex_lock(&registrations->lock);
-    struct registration **place = &registrations->newest, *found;
-    while ((found = *place) && found->handle != handle) place = &found->next;
-    if (found) *place = found->next;
+    struct registration **place = tfind(&key, &registrations->by_handle, compare_handles);
+    struct registration *found = place ? *place : NULL;
+    if (found) tdelete(found, &registrations->by_handle, compare_handles);
     pthread_mutex_unlock(&registrations->lock);
     if (!found)
         return error_set(COMM_ERROR_ARGUMENT,
@@ -41,6 +53,5 @@ comm_result_t registrations_remove(struct registrations *registrations,
 }
 
 void registrations_free(struct registrations *registrations) {
-    for (struct registration *first; (first = registrations->newest); free(first))
-        registrations->newest = first->next;
+    tdestroy(registrations->by_handle, free);
 }

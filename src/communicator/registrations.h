@@ -11,7 +11,7 @@
 /* Starts zeroed, but for `lock`. */
 struct registrations {
     pthread_mutex_t lock; /* frameworks register from their allocator's thread */
-    struct registration *newest;
+    void *by_handle;      /* a tree of tsearch */
 };
 
 comm_result_t registrations_add(struct registrations *registrations,

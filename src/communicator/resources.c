@@ -153,9 +153,11 @@ static comm_result_t plan_and_prove(struct resources *resources,
     }
 }
 
-static comm_result_t start_engine(struct resources *resources, struct rank_view view) {
-    COMM_TRY(
-        buffer_mappings_create(&resources->mappings, &resources->links, view.stream, view.failure));
+static comm_result_t start_engine(struct resources *resources, struct rank_view view,
+                                  bool zero_copy) {
+    COMM_TRY(buffer_mappings_create(&resources->mappings, &resources->links,
+                                    zero_copy ? &resources->windows : NULL, view.stream,
+                                    view.failure));
     windows_init(&resources->windows, &resources->links, view.stream);
     view.windows = &resources->windows;
     view.plan = resources->plan;
@@ -172,7 +174,7 @@ static comm_result_t build(struct resources *resources, struct verbs_port_list *
     COMM_TRY(plan_and_prove(resources, owner));
     COMM_TRY(links_open(links, owner->settings, owner->view.failure, owner->view.journal,
                         owner->view.stream));
-    COMM_TRY(start_engine(resources, owner->view));
+    COMM_TRY(start_engine(resources, owner->view, owner->settings->zero_copy));
     return links->network ? network_await_links(links->network) : COMM_SUCCESS;
 }
 

@@ -23,6 +23,7 @@ comm_result_t window_request_run(const struct child_request *turn,
     struct gpu_scope scope = gpu_enter(&comm->gpu);
     free_retired(comm);
     comm_result_t result = request->handle ? COMM_SUCCESS : error_null("place for the window");
+    buffer_mappings_note_window(resources->mappings);
     result = windows_create(&resources->windows, &voter, result, request->pointer, request->bytes,
                             request->handle);
     if (result == COMM_SUCCESS)

@@ -6,8 +6,8 @@
 /* A rank's list of its registered buffers, which the other ranks of its host read. */
 struct directory {
     /* Only rank 0's counts, for all ranks. It is twice the number of works that some rank has
-     * decided not to negotiate. Its low bit is set once a buffer has been published, and the number
-     * is then final. */
+     * decided not to answer for. Its low bit is set once a buffer has been published, and the
+     * number is then final. */
     _Atomic uint64_t skipped_works;
     _Atomic uint64_t version; /* It rises with every change to the entries. */
     struct entry {
@@ -38,16 +38,18 @@ struct peer {
 struct buffer_mappings {
     pthread_mutex_t lock; /* Frameworks register from their allocator's thread. */
     const struct links *links;
+    struct windows *windows;
     struct comm_registration own[MAX_MAPPED_BUFFERS];
     _Atomic int own_end; /* No registration from this index on is in use. */
-    uint64_t works;      /* This many works so far could have negotiated. */
+    uint64_t works;      /* This many works so far could have needed answers. */
     struct peer *peers;
     struct region *table; /* The engine reads the mappings here, in the memory that it works on. */
     comm_stream_t stream;
     const struct failure *failure;
     const uint32_t *finished; /* This is the engine's count, in GPU memory, or NULL on the host. */
     bool has_offered;         /* Some registration `is_being_offered`. Only the engine uses this. */
-    bool memory_is_released;
+    bool memory_is_released, has_warned;
+    atomic_bool has_windows;
 };
 
 /* Stands for all memory that cannot be shared. */
@@ -67,11 +69,13 @@ static size_t table_bytes(const struct buffer_mappings *mappings) {
 }
 
 comm_result_t buffer_mappings_create(struct buffer_mappings **mappings, const struct links *links,
-                                     comm_stream_t stream, const struct failure *failure) {
+                                     struct windows *windows, comm_stream_t stream,
+                                     const struct failure *failure) {
     if (!partition_allows_zero_copy(links->me.plan)) return COMM_SUCCESS;
     COMM_TRY(SYSTEM_ALLOCATE(*mappings, 1));
     pthread_mutex_init(&(*mappings)->lock, NULL);
     (*mappings)->links = links;
+    (*mappings)->windows = windows;
     (*mappings)->stream = stream;
     (*mappings)->failure = failure;
     return SYSTEM_ALLOCATE((*mappings)->peers, links->me.plan->nranks);
@@ -216,6 +220,12 @@ comm_result_t buffer_mappings_register(struct buffer_mappings *mappings, void *p
     int index = find_own(mappings, region);
     if (index < 0 && region->device == member_of(mappings)->gpu->device) {
         index = find_own(mappings, NULL);
+        if (index < 0 && !mappings->has_warned)
+            log_warn(member_of(mappings)->rank,
+                     "%d allocations are registered already, so collectives will copy to and from "
+                     "further ones. Windows have no such limit.",
+                     MAX_MAPPED_BUFFERS);
+        mappings->has_warned |= index < 0;
         if (index >= 0) result = publish(mappings, index, region);
         if (index >= 0 && result == COMM_SUCCESS) region = NULL;
     }
@@ -250,6 +260,8 @@ comm_result_t buffer_mappings_deregister(struct buffer_mappings *mappings,
 
 static bool locate(struct buffer_mappings *mappings, const char *pointer, size_t bytes,
                    bool captured, struct buffer_place *place) {
+    if (mappings->has_windows && windows_offer(mappings->windows, pointer, bytes, captured, place))
+        return mappings->has_offered = true;
     for (int index = 0; index < mappings->own_end; index++) {
         struct comm_registration *own = &mappings->own[index];
         if (own->users == 0) continue;
@@ -257,22 +269,27 @@ static bool locate(struct buffer_mappings *mappings, const char *pointer, size_t
         if (offset >= own->region->bytes || bytes > own->region->bytes - offset) continue;
         own->captured |= captured;
         own->is_being_offered = mappings->has_offered = true;
-        *place = (struct buffer_place){own->id, offset};
+        *place = (struct buffer_place){.id = own->id, .offset = offset};
         return true;
     }
     return false;
 }
 
 void buffer_mappings_decide(struct buffer_mappings *mappings, struct work *work) {
-    work->tries_handshake &= mappings->own_end > 0;
-    if (!work->negotiates) return;
+    work->tries_handshake &= mappings->own_end > 0 || mappings->has_windows;
+    if (!work->must_answer) return;
     _Atomic uint64_t *shared = &directory_of(mappings, 0)->skipped_works;
     uint64_t skipped = *shared, number = ++mappings->works;
     while (skipped % 2 == 0 && skipped / 2 < number &&
            !atomic_compare_exchange_weak(shared, &skipped, 2 * number))
         continue;
-    work->negotiates = skipped % 2 == 1 && number > skipped / 2;
-    if (work->negotiates) work->signature |= SIGNATURE_NEGOTIATES;
+    work->must_answer = skipped % 2 == 1 && number > skipped / 2;
+}
+
+void buffer_mappings_note_window(struct buffer_mappings *mappings) {
+    if (!mappings || !mappings->windows) return;
+    mappings->has_windows = true;
+    directory_of(mappings, 0)->skipped_works |= 1;
 }
 
 void buffer_mappings_catch_up(struct buffer_mappings *mappings) {
@@ -282,18 +299,23 @@ void buffer_mappings_catch_up(struct buffer_mappings *mappings) {
     pthread_mutex_unlock(&mappings->lock);
 }
 
+/* Only the root's input counts in a broadcast, and only its output in a reduce. But ids must be
+ * equal, so another rank names the same buffer of its own, or else the one that it does use. */
 struct offer buffer_mappings_offer(struct buffer_mappings *mappings, const struct work *work,
                                    bool captured) {
-    bool root = work->root == member_of(mappings)->rank;
-    bool others_read = work->kind == KIND_BROADCAST ? root : work->kind != KIND_ALL_GATHER;
-    bool others_write = work->kind == KIND_REDUCE ? root : work->kind != KIND_REDUCE_SCATTER;
+    bool is_root = work->root == member_of(mappings)->rank;
     struct offer offer = {0};
     pthread_mutex_lock(&mappings->lock);
-    offer.yes = (!others_read ||
-                 locate(mappings, work->input, work->total_bytes, captured, &offer.input)) &&
-                (!others_write ||
-                 locate(mappings, work->output, work->total_bytes, captured, &offer.output));
+    bool has_input = work->kind == KIND_ALL_GATHER ||
+                     locate(mappings, work->input, work->total_bytes, captured, &offer.input);
+    bool has_output = work->kind == KIND_REDUCE_SCATTER ||
+                      locate(mappings, work->output, work->total_bytes, captured, &offer.output);
     pthread_mutex_unlock(&mappings->lock);
+    bool spares_input = work->kind == KIND_BROADCAST && !is_root;
+    bool spares_output = work->kind == KIND_REDUCE && !is_root;
+    if (spares_input && !has_input) offer.input = offer.output;
+    if (spares_output && !has_output) offer.output = offer.input;
+    offer.yes = (has_input || spares_input) && (has_output || spares_output);
     return offer;
 }
 
@@ -304,6 +326,7 @@ void buffer_mappings_count_by(struct buffer_mappings *mappings, const uint32_t *
 void buffer_mappings_end_offers(struct buffer_mappings *mappings, uint32_t count) {
     if (!mappings || !mappings->has_offered) return;
     mappings->has_offered = false;
+    if (mappings->has_windows) windows_end_offers(mappings->windows);
     pthread_mutex_lock(&mappings->lock);
     for (struct comm_registration *own = mappings->own; own < mappings->own + mappings->own_end;
          own++) {

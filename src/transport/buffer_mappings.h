@@ -4,13 +4,15 @@
 #define COMM_TRANSPORT_BUFFER_MAPPINGS_H
 
 #include "collectives/zero_copy.h"
-#include "transport/links.h"
+#include "transport/window/windows.h"
 
 struct buffer_mappings;
 
-/* Gives NULL where the plan has no zero-copy path; the functions below accept that. */
+/* Gives NULL where the plan has no zero-copy path; the functions below accept that. Buffers in
+ * `windows` are offered too, unless that is NULL. */
 comm_result_t buffer_mappings_create(struct buffer_mappings **mappings, const struct links *links,
-                                     comm_stream_t stream, const struct failure *failure);
+                                     struct windows *windows, comm_stream_t stream,
+                                     const struct failure *failure);
 
 /* Names the word in GPU memory in which kernels count what they have finished. */
 void buffer_mappings_count_by(struct buffer_mappings *mappings, const uint32_t *finished);
@@ -30,11 +32,13 @@ comm_result_t buffer_mappings_register(struct buffer_mappings *mappings, void *p
 comm_result_t buffer_mappings_deregister(struct buffer_mappings *mappings,
                                          comm_registration_t registration);
 
-/* Decides whether `work` negotiates zero-copy, with the same answer on all ranks. Call it in order
- * for each work that may offer. None negotiates until some rank has registered a buffer, since
- * negotiating makes every rank wait for all. None tries the handshake until this rank has
- * registered one. */
+/* Decides whether ranks must answer for `work`, with the same result on all. Call it in order for
+ * each work that may offer. They need not until some rank has a window or a registered buffer,
+ * since answering makes every rank wait for all. No rank tries the handshake until it has one. */
 void buffer_mappings_decide(struct buffer_mappings *mappings, struct work *work);
+
+/* Every rank calls this before it creates a window. */
+void buffer_mappings_note_window(struct buffer_mappings *mappings);
 
 /* Maps and unmaps what the other ranks have published and withdrawn. That may wait for the device,
  * so it comes before the first launch of a group. */

@@ -1,10 +1,10 @@
-/* Registered buffers keep to the paths that are proven and allowed, and stay mapped for as long as
- * a peer may use them. Runs on both engines.
- * Runs beside other tests. */
+/* Windows and registered buffers keep to the paths that are proven and allowed, and stay mapped for
+ * as long as a peer may use them. Runs on both engines. Runs beside other tests. */
 #include "base/system.h"
 #include "communicator/handle_table.h"
 #include "communicator/state.h"
 #include "engine/gpu/state.h"
+#include "engine/host/state.h"
 #include "support/device.h"
 #include "support/outcome.h"
 #include <stdio.h>
@@ -12,10 +12,13 @@
 
 /* Enough floats to go without copies on both engines. */
 enum { LARGE = 600000, BATCH_BYTES = 8 << 20 };
-enum { MEDIUM = 400001 }; /* enough only for the handshake of zero_copy.h */
+enum { MEDIUM = 400001 }; /* enough only where a rank without an offer need not answer */
 
 /* There a ring gives way to zero-copy, as it does not over PCIe. */
 #define ONE_GPU "SIM_DEVICES=1 CUDA_VISIBLE_DEVICES=0"
+
+/* Every large collective then allows zero-copy. */
+#define DIRECT "COMM_ALGO=direct COMM_PROTO=bandwidth"
 
 static struct batch *create_shareable_batch(struct rank *rank) {
     struct batch *batch = batch_create(rank, BATCH_BYTES);
@@ -66,8 +69,12 @@ static void every_algorithm_is_right_registered_or_not(struct rank *rank) {
 static uint64_t count_used_slots(const struct rank *rank, comm_t comm) {
     comm_t found;
     CHECK_OK(handle_table_find(comm, &found));
-    const struct gpu_rank *me = &((const struct gpu_engine *)found->resources.engine)->rank;
     uint64_t slots = 0;
+    for (int peer = 0; !option_on_gpu() && peer < found->nranks; peer++)
+        slots += host_link_at((struct host_engine *)found->resources.engine, peer, 0, true)->slot +
+                 host_link_at((struct host_engine *)found->resources.engine, peer, 0, false)->slot;
+    if (!option_on_gpu()) return slots;
+    const struct gpu_rank *me = &((const struct gpu_engine *)found->resources.engine)->rank;
     for (uint32_t i = 0; i < gpu_link_index(me->nranks, 1, 0, false); i++) {
         struct gpu_link link;
         device_read(rank, &link, &me->links[i], sizeof link);
@@ -93,6 +100,59 @@ static void buffers_registered_alike_take_no_slot(struct rank *rank) {
         CHECK(!comm || count_used_slots(rank, comm) == unregistered);
         rank_leave(rank, comm);
     }
+    CHECK_OK(comm_mem_free(batch->buffer));
+    batch_destroy(batch);
+}
+
+/* The window is the last of more than can be registered, and a graph keeps it mapped. */
+static void collectives_on_windows_take_no_slot(struct rank *rank) {
+    struct batch *batch = create_shareable_batch(rank);
+    comm_t comm = rank_connect(rank, rank->count, NULL);
+    comm_window_t window;
+    for (int i = 0; i < (option_on_gpu() ? 2 : MAX_MAPPED_BUFFERS); i++)
+        CHECK_OK(comm_window_create(comm, NULL, 1, &window));
+    CHECK_OK(comm_window_create(comm, batch->buffer, BATCH_BYTES, &window));
+    uint64_t slots = count_used_slots(rank, comm);
+    for (int call = 0; call < CALL_COLLECTIVES; call++) run_large(batch, comm, call, rank->count);
+    outcome_add(batch, comm, CALL_ALL_REDUCE, LARGE, 0);
+    batch_load(batch);
+    if (option_on_gpu()) device_begin_capture(rank->stream);
+    batch_issue(batch);
+    cuda_graph_exec_t graph = option_on_gpu() ? device_end_capture(rank->stream) : NULL;
+    CHECK_OK(comm_window_destroy(comm, window));
+    if (graph) CHECK_CUDA(graph_launch, graph, rank->stream);
+    batch_check(batch);
+    CHECK(count_used_slots(rank, comm) == slots);
+    if (graph) CHECK_CUDA(graph_exec_destroy, graph);
+    rank_leave(rank, comm);
+    CHECK_OK(comm_mem_free(batch->buffer));
+    batch_destroy(batch);
+}
+
+static void one_rank_outside_the_window_makes_all_copy(struct rank *rank) {
+    struct batch *batch = create_shareable_batch(rank);
+    comm_t comm = rank_connect(rank, rank->count, NULL);
+    comm_window_t window;
+    CHECK_OK(
+        comm_window_create(comm, rank->index == 1 ? NULL : batch->buffer, BATCH_BYTES, &window));
+    for (int call = 0; call < CALL_COLLECTIVES; call++) run_large(batch, comm, call, rank->count);
+    rank_leave(rank, comm);
+    CHECK_OK(comm_mem_free(batch->buffer));
+    batch_destroy(batch);
+}
+
+static void windows_with_unequal_roots_are_a_mismatch(struct rank *rank) {
+    struct batch *batch = create_shareable_batch(rank);
+    comm_t comm = rank_connect(rank, rank->count, NULL);
+    comm_window_t window;
+    CHECK_OK(comm_window_create(comm, batch->buffer, BATCH_BYTES, &window));
+    outcome_mark_fault(rank);
+    (void)comm_broadcast(batch->buffer, batch->buffer, LARGE, COMM_FLOAT32, rank->index, comm,
+                         rank->stream);
+    outcome_await(rank, comm, COMM_ERROR_USAGE, "root");
+    rank_barrier();
+    CHECK_OK(comm_abort(comm));
+    device_wait(rank->stream);
     CHECK_OK(comm_mem_free(batch->buffer));
     batch_destroy(batch);
 }
@@ -194,7 +254,7 @@ static void a_late_peer_leaves_an_all_reduce_poisoned(struct rank *rank) {
     a_late_peer_leaves_the_poison_alone(rank, CALL_ALL_REDUCE);
 }
 
-/* A reduce has no handshake. */
+/* In a reduce, every rank must answer. */
 static void a_late_peer_leaves_a_reduce_poisoned(struct rank *rank) {
     a_late_peer_leaves_the_poison_alone(rank, CALL_REDUCE);
 }
@@ -208,6 +268,10 @@ int main(void) {
         JOB_TEST(deregistering_leaves_queued_work_whole, .nranks = 2, .mode = JOB_PROCESSES),
         GPU_JOB_TEST(buffers_registered_alike_take_no_slot, .nranks = 4, .mode = JOB_PROCESSES,
                      .limit_s = 200, .environment = ONE_GPU),
+        JOB_TEST(collectives_on_windows_take_no_slot, .nranks = 3, .mode = JOB_PROCESSES,
+                 .environment = DIRECT),
+        JOB_TEST(one_rank_outside_the_window_makes_all_copy, .nranks = 3, .environment = DIRECT),
+        JOB_TEST(windows_with_unequal_roots_are_a_mismatch, .nranks = 2, .environment = DIRECT),
         JOB_TEST(any_mix_of_registrations_is_right, .nranks = 3, .mode = JOB_PROCESSES,
                  .limit_s = 200),
         GPU_JOB_TEST_AS(any_mix_of_registrations_is_right, " on one GPU", .nranks = 4,

@@ -73,7 +73,7 @@ PORTABLE uint32_t gpu_link_index(int nranks, int channel, int peer, bool sending
 struct gpu_collectives {
     struct gpu_rank me;
     int32_t count, channels; /* the number of works, and the most channels that one uses */
-    bool tries_handshake;    /* The work may try the handshake, and this rank has an offer. */
+    bool tries_handshake;    /* This rank takes part in the handshake of zero_copy.h. */
     const struct mapped_buffer *mappings;
     struct offer offer;
     struct work works[MAX_BATCH];

@@ -61,7 +61,7 @@ static comm_result_t launch_batch(struct gpu_engine *engine, const struct task *
     if (first->gated) COMM_TRY(launch_gate(engine, first));
     struct gpu_collectives arguments = {.me = engine->rank,
                                         .count = count,
-                                        .tries_handshake = first->tries_handshake && offer.yes,
+                                        .tries_handshake = first->must_answer || offer.yes,
                                         .mappings = buffer_mappings_table(view->mappings),
                                         .offer = offer};
     for (int i = 0; i < count; i++) {

@@ -3,7 +3,7 @@
 
 static void start_collective(struct host_engine *engine, const struct work *work) {
     const struct rank_view *view = &engine->base.view;
-    if (work->negotiates) buffer_mappings_catch_up(view->mappings);
+    if (work->must_answer) buffer_mappings_catch_up(view->mappings);
     for (int channel = 0; channel < work->channels; channel++) {
         uint64_t sequence = ++engine->sequences[channel];
         const struct route *route =
@@ -15,10 +15,11 @@ static void start_collective(struct host_engine *engine, const struct work *work
             pipeline->ports = &engine->ports[work->algorithm][channel][index];
             pipeline->ports->own = cursor_own_port(work, route);
             pipeline->stamp = fifo_stamp(work->signature, work->root, sequence);
-            pipeline->negotiation.round = work->negotiates ? NEGOTIATION_OFFERS : NEGOTIATION_OVER;
-            pipeline->negotiation.sent = false;
-            if (work->negotiates)
-                pipeline->negotiation.mine = buffer_mappings_offer(view->mappings, work, false);
+            pipeline->handshake.round = work->must_answer ? HANDSHAKE_OFFERED : HANDSHAKE_OVER;
+            pipeline->handshake.has_entered = false;
+            pipeline->handshake.sequence = sequence;
+            if (work->must_answer)
+                pipeline->handshake.mine = buffer_mappings_offer(view->mappings, work, false);
         }
     }
     uint64_t sequence = engine->sequences[0];
@@ -29,9 +30,9 @@ static void start_collective(struct host_engine *engine, const struct work *work
 }
 
 static bool take_step(struct host_engine *engine, struct pipeline *pipeline) {
-    if (pipeline->negotiation.round != NEGOTIATION_OVER)
-        return host_negotiate(
-            &pipeline->negotiation, &pipeline->at, &engine->all_ranks[pipeline->at.channel],
+    if (pipeline->handshake.round != HANDSHAKE_OVER)
+        return host_handshake(
+            &pipeline->handshake, &pipeline->at, &engine->all_ranks[pipeline->at.channel],
             buffer_mappings_table(engine->base.view.mappings), pipeline->stamp, &engine->wait);
     struct step step = cursor_step(&pipeline->at);
     if (engine->base.view.links->staging.takes_user_buffers && step.moves == 1 && step.await)
@@ -47,7 +48,7 @@ static bool take_step(struct host_engine *engine, struct pipeline *pipeline) {
 }
 
 static bool pipeline_done(const struct pipeline *pipeline) {
-    return cursor_done(&pipeline->at) && pipeline->negotiation.round == NEGOTIATION_OVER;
+    return cursor_done(&pipeline->at) && pipeline->handshake.round == HANDSHAKE_OVER;
 }
 
 /* The next collective may write a buffer that the network is still sending from. */

@@ -42,7 +42,7 @@ static comm_result_t open_links_to_all(struct host_engine *engine, int channel) 
 
 comm_result_t host_open_collective_links(struct host_engine *engine) {
     const struct rank_view *view = &engine->base.view;
-    for (int channel = 0; channel < view->link_plan->choices.negotiation_channels; channel++)
+    for (int channel = 0; channel < view->link_plan->choices.all_pairs_channels; channel++)
         COMM_TRY(open_links_to_all(engine, channel));
     return link_plan_visit(view->link_plan, open_port, engine);
 }

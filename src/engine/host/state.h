@@ -2,7 +2,7 @@
 #ifndef COMM_ENGINE_HOST_STATE_H
 #define COMM_ENGINE_HOST_STATE_H
 
-#include "engine/host/negotiate.h"
+#include "engine/host/handshake.h"
 #include "engine/task.h"
 
 enum {
@@ -16,7 +16,7 @@ struct pipeline {
     struct cursor at;
     struct host_ports *ports;
     struct fifo_header stamp;
-    struct negotiation negotiation;
+    struct handshake handshake;
 };
 
 struct host_collectives {
@@ -51,7 +51,7 @@ struct host_engine {
     struct host_link *links; /* see host_link_at */
     struct host_ports ports[MAX_ALGORITHMS][HOST_CHANNELS]
                            [2];                 /* The last index is the direction. */
-    struct host_ports all_ranks[HOST_CHANNELS]; /* The negotiation uses these links. */
+    struct host_ports all_ranks[HOST_CHANNELS]; /* The handshake uses these links. */
     struct host_link stashes[HOST_CHANNELS];
     struct host_link **proxied_senders; /* the links on which collectives send over a network */
     int proxied_sender_count;

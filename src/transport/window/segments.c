@@ -44,7 +44,6 @@ struct segment *segments_find(struct segments *segments, const void *pointer, si
     struct segment **first = find_first(segments, pointer), *found = first ? *first : NULL;
     if (found && bytes > (size_t)(found->start + found->own->bytes - (const char *)pointer))
         found = NULL;
-    if (found) found->references++;
     pthread_mutex_unlock(&segments->lock);
     return found;
 }

@@ -17,6 +17,7 @@ struct segment {
     char *pointer; /* This address in there is `base` plus this rank's place times `stride`. */
     char *base;
     size_t stride;
+    atomic_bool is_captured; /* A graph may use it. */
 
     /* The rest is private. */
     int references;
@@ -45,15 +46,10 @@ comm_result_t segments_map(struct segments *segments, const struct member *me,
                            const struct voter *voter, comm_result_t result, struct region *own,
                            char *pointer, struct segment **segment);
 
-/* Gives a reference to a segment whose own allocation holds these bytes, or NULL. */
+/* Gives a segment whose own allocation holds these bytes, or NULL. It takes no reference. */
 struct segment *segments_find(struct segments *segments, const void *pointer, size_t bytes);
 
 /* `segment` may be NULL. No kernel may be using the last reference. */
 void segments_release(struct segments *segments, const struct member *me, struct segment *segment);
-
-/* Gives the address at place 0 that corresponds to `pointer` in this rank's allocation. */
-static inline char *segment_base_of(const struct segment *segment, const char *pointer) {
-    return segment->base + (pointer - segment->pointer);
-}
 
 #endif

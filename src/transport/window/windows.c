@@ -27,6 +27,26 @@ char *windows_peer_pointer(const struct windows *windows, const struct window *w
     return window->base + me->plan->local_index[peer] * window->segment->stride;
 }
 
+bool windows_offer(struct windows *windows, const char *pointer, size_t bytes, bool captured,
+                   struct buffer_place *place) {
+    pthread_mutex_lock(&windows->lock);
+    struct segment *segment = segments_find(&windows->segments, pointer, bytes);
+    if (segment) {
+        windows->offers++;
+        if (captured) segment->is_captured = true;
+        *place = (struct buffer_place){WINDOW_ID_BIT | segment->id, pointer - segment->pointer,
+                                       segment->base, segment->stride};
+    }
+    pthread_mutex_unlock(&windows->lock);
+    return segment != NULL;
+}
+
+void windows_end_offers(struct windows *windows) {
+    pthread_mutex_lock(&windows->lock);
+    windows->ended_offers = windows->offers;
+    pthread_mutex_unlock(&windows->lock);
+}
+
 /* ---- Ending windows ---- */
 
 static void free_window(struct windows *windows, struct window *window) {
@@ -72,7 +92,7 @@ comm_result_t windows_retire(struct windows *windows, comm_window_t handle) {
 /* Moves from one list to another the windows that only operations enqueued so far can use. */
 static void move_unused(struct window **from, struct window **to, bool has_graphs) {
     for (struct window *window; (window = *from);) {
-        if (window->references > 0 || (has_graphs && window->is_captured)) {
+        if (window->references > 0 || (has_graphs && window->segment->is_captured)) {
             from = &window->next_retired;
             continue;
         }
@@ -88,6 +108,7 @@ void windows_free_retired(struct windows *windows, bool has_graphs, bool (*is_id
                           void *context) {
     struct window *unused = NULL;
     pthread_mutex_lock(&windows->lock);
+    uint64_t offers = windows->ended_offers;
     move_unused(&windows->retired, &unused, has_graphs);
     pthread_mutex_unlock(&windows->lock);
     bool may_free = unused && is_idle(context);
@@ -95,7 +116,7 @@ void windows_free_retired(struct windows *windows, bool has_graphs, bool (*is_id
         may_free = one_sided_set_window(&windows->one_sided, window->id, NULL, 0) == COMM_SUCCESS;
     may_free = may_free && (!windows->one_sided.state.windows || is_idle(context));
     pthread_mutex_lock(&windows->lock);
-    if (!may_free) move_unused(&unused, &windows->retired, false);
+    if (!may_free || windows->offers != offers) move_unused(&unused, &windows->retired, false);
     for (struct window *window; (window = unused); free_window(windows, window)) {
         unused = window->next_retired;
         windows->is_taken[window->id % COMM_MAX_WINDOWS] = false;
@@ -231,7 +252,7 @@ comm_result_t windows_create(struct windows *windows, const struct voter *voter,
         free_window(windows, window);
         return result;
     }
-    window->base = pointer ? segment_base_of(segment, pointer) : segment->base;
+    window->base = segment->base + (pointer ? (char *)pointer - segment->pointer : 0);
     comm_window_t created = window->handle;
     COMM_TRY(publish(windows, voter, window));
     *handle = created;

@@ -3,6 +3,7 @@
 #ifndef COMM_TRANSPORT_WINDOW_WINDOWS_H
 #define COMM_TRANSPORT_WINDOW_WINDOWS_H
 
+#include "collectives/zero_copy.h"
 #include "transport/window/one_sided.h"
 
 struct window {
@@ -14,7 +15,7 @@ struct window {
 
     /* The rest is private. */
     atomic_int references; /* one for the handle, and one for each call that is being issued */
-    atomic_bool is_captured, is_exposed;
+    atomic_bool is_exposed;
     struct window *next_retired;
 };
 
@@ -31,6 +32,7 @@ struct windows {
     int count;
     uint64_t next_id;
     atomic_int exposed;
+    uint64_t offers, ended_offers; /* These count the buffers that collectives have offered. */
 };
 
 void windows_init(struct windows *windows, struct links *links, comm_stream_t stream);
@@ -55,8 +57,10 @@ void windows_free_retired(struct windows *windows, bool has_graphs, bool (*is_id
 comm_result_t windows_hold(struct windows *windows, comm_window_t handle, struct window **window);
 static inline void windows_drop(struct window *window) { window->references--; }
 
-/* Says that a graph uses the window, which then stays for as long as there are graphs. */
-static inline void windows_note_capture(struct window *window) { window->is_captured = true; }
+/* Says that a graph uses the window, whose allocation then stays while there are graphs. */
+static inline void windows_note_capture(struct window *window) {
+    window->segment->is_captured = true;
+}
 
 /* Says that the user's kernels, which the library does not see, may use the window. */
 static inline void windows_expose(struct windows *windows, struct window *window) {
@@ -67,6 +71,12 @@ static inline void windows_expose(struct windows *windows, struct window *window
 static inline bool windows_are_exposed(const struct windows *windows) {
     return windows->exposed > 0;
 }
+
+/* If these bytes lie in the allocation of a window, this describes them for a collective, and no
+ * window is freed until that has been enqueued, as the second function says. */
+bool windows_offer(struct windows *windows, const char *pointer, size_t bytes, bool captured,
+                   struct buffer_place *place);
+void windows_end_offers(struct windows *windows);
 
 /* Gives the start of the peer's part, or NULL if that is not mapped. */
 char *windows_peer_pointer(const struct windows *windows, const struct window *window, int peer);
