@@ -41,7 +41,8 @@ struct buffer_mappings {
     struct windows *windows;
     struct comm_registration own[MAX_MAPPED_BUFFERS];
     _Atomic int own_end; /* No registration from this index on is in use. */
-    uint64_t works;      /* This many works so far could have needed answers. */
+    uint64_t last_id;
+    uint64_t works; /* This many works so far could have needed answers. */
     struct peer *peers;
     struct region *table; /* The engine reads the mappings here, in the memory that it works on. */
     comm_stream_t stream;
@@ -155,11 +156,24 @@ static void follow_directories(struct buffer_mappings *mappings) {
         if (rank != me->rank) follow_directory(mappings, rank);
 }
 
-static comm_result_t publish(struct buffer_mappings *mappings, int index, struct region *region) {
-    struct region_name name;
-    COMM_TRY(local_offer(member_of(mappings), region, &name));
+static int count_entries(const struct buffer_mappings *mappings, const struct region *region) {
+    int count = 0;
+    for (int index = 0; index < MAX_MAPPED_BUFFERS; index++)
+        count += mappings->own[index].region == region;
+    return count;
+}
+
+/* Ids follow only from the order of the calls, so that they are equal on ranks that register alike.
+ * There must be an unused entry. */
+static comm_result_t publish(struct buffer_mappings *mappings, struct region *region,
+                             int *published) {
+    struct region_name name = {region->key, region->bytes};
+    if (count_entries(mappings, region) == 0)
+        COMM_TRY(local_offer(member_of(mappings), region, &name));
     struct directory *directory = directory_of(mappings, member_of(mappings)->rank);
-    uint64_t id = (directory->version + 1) * MAX_MAPPED_BUFFERS + index;
+    while (mappings->own[++mappings->last_id % MAX_MAPPED_BUFFERS].region) continue;
+    uint64_t id = mappings->last_id;
+    int index = *published = (int)(id % MAX_MAPPED_BUFFERS);
     mappings->own[index] = (struct comm_registration){.region = region, .id = id};
     if (index >= mappings->own_end) mappings->own_end = index + 1;
     directory->entries[index].key = name.key;
@@ -174,7 +188,8 @@ static void unpublish(struct buffer_mappings *mappings, int index) {
     struct directory *directory = directory_of(mappings, member_of(mappings)->rank);
     directory->entries[index].id = 0;
     directory->version++;
-    local_withdraw(member_of(mappings), mappings->own[index].region);
+    if (count_entries(mappings, mappings->own[index].region) == 1)
+        local_withdraw(member_of(mappings), mappings->own[index].region);
     region_release(mappings->own[index].region);
     mappings->own[index] = (struct comm_registration){0};
 }
@@ -203,10 +218,25 @@ static void unpublish_unused(struct buffer_mappings *mappings) {
     }
 }
 
+/* An entry that only waits for its operations to end is not used again, since on another rank it
+ * may have gone already. */
 static int find_own(const struct buffer_mappings *mappings, const struct region *region) {
-    for (int index = 0; index < MAX_MAPPED_BUFFERS; index++)
-        if (mappings->own[index].region == region) return index;
+    for (int index = 0; index < mappings->own_end; index++) {
+        const struct comm_registration *own = &mappings->own[index];
+        if (own->region == region && (own->users > 0 || own->captured)) return index;
+    }
     return -1;
+}
+
+static bool has_room(struct buffer_mappings *mappings) {
+    if (count_entries(mappings, NULL) > 0) return true;
+    if (!mappings->has_warned)
+        log_warn(member_of(mappings)->rank,
+                 "%d allocations are registered already, so collectives will copy to and from "
+                 "further ones. Windows have no such limit.",
+                 MAX_MAPPED_BUFFERS);
+    mappings->has_warned = true;
+    return false;
 }
 
 comm_result_t buffer_mappings_register(struct buffer_mappings *mappings, void *pointer,
@@ -218,16 +248,9 @@ comm_result_t buffer_mappings_register(struct buffer_mappings *mappings, void *p
     pthread_mutex_lock(&mappings->lock);
     unpublish_unused(mappings);
     int index = find_own(mappings, region);
-    if (index < 0 && region->device == member_of(mappings)->gpu->device) {
-        index = find_own(mappings, NULL);
-        if (index < 0 && !mappings->has_warned)
-            log_warn(member_of(mappings)->rank,
-                     "%d allocations are registered already, so collectives will copy to and from "
-                     "further ones. Windows have no such limit.",
-                     MAX_MAPPED_BUFFERS);
-        mappings->has_warned |= index < 0;
-        if (index >= 0) result = publish(mappings, index, region);
-        if (index >= 0 && result == COMM_SUCCESS) region = NULL;
+    if (index < 0 && region->device == member_of(mappings)->gpu->device && has_room(mappings)) {
+        result = publish(mappings, region, &index);
+        if (result == COMM_SUCCESS) region = NULL;
     }
     if (index >= 0 && result == COMM_SUCCESS) {
         *registration = &mappings->own[index];

@@ -120,16 +120,15 @@ static uint64_t slots_of_all_reduce(struct batch *batch, comm_t comm) {
 }
 
 static void registered_buffers_bypass_the_fifos(struct rank *rank) {
-    uint64_t talk_slots = option_on_gpu() ? 0 : 5;
     struct batch *batch = batch_create(rank, BATCH_BYTES);
     comm_t comm = rank_connect(rank, 2, &(comm_config_t){sizeof(comm_config_t), .max_blocks = 1});
     CHECK_OK(comm_mem_alloc((void **)&batch->buffer, BATCH_BYTES));
-    CHECK(slots_of_all_reduce(batch, comm) > talk_slots + 2);
+    CHECK(slots_of_all_reduce(batch, comm) > 2);
     comm_registration_t registration = register_all(batch, comm);
     slots_of_all_reduce(batch, comm); /* settles any credit still owed */
-    CHECK(slots_of_all_reduce(batch, comm) == talk_slots);
+    CHECK(slots_of_all_reduce(batch, comm) == 0);
     if (rank->index == 1) CHECK_OK(comm_deregister(comm, registration));
-    CHECK(slots_of_all_reduce(batch, comm) > talk_slots + 2);
+    CHECK(slots_of_all_reduce(batch, comm) > 2);
     rank_leave(rank, comm);
     CHECK_OK(comm_mem_free(batch->buffer));
     batch_destroy(batch);

@@ -1,13 +1,15 @@
-/* Random collectives, groups, graphs, streams, registrations, splits, delays and faults. Each run
- * ends with right results, or with an error that names the victim. Runs on both engines.
+/* Random collectives, groups, graphs, streams, registrations, puts, splits, delays and faults. Each
+ * run ends with right results, or with an error that names the victim. Runs on both engines.
  *
  * TEST_RUNS says how many runs, and TEST_SEED the seed of the first. With TEST_ALGO=hierarchical,
  * all run in stages.
  * Runs beside other tests. */
+#include "base/error.h"
 #include "base/system.h"
 #include "support/device.h"
 #include "support/outcome.h"
 #include "support/reference.h"
+#include "support/window.h"
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdio.h>
@@ -15,6 +17,8 @@
 
 enum { STEPS = 16, MAX_COMMS = 3, MAX_GROUP = 3, STREAMS = 3, BATCH_BYTES = 24 << 20 };
 enum { ZERO_COPY_COUNT = 540000 }; /* of four bytes each; half as many still take the handshake */
+
+enum { WINDOW_BYTES = 600000 };
 
 enum fate { SPARED, SPARED_TOO, PAUSED, KILLED, EXITS, ABORTS, FATES };
 
@@ -37,6 +41,7 @@ struct player {
     int comm_count;
     comm_stream_t streams[STREAMS];
     comm_registration_t registration; /* with the first communicator */
+    struct test_window window;        /* the same */
 };
 
 static unsigned draw(uint64_t *random, unsigned bound) { return random_next(random) % bound; }
@@ -92,11 +97,20 @@ static comm_result_t play_scattered(struct player *player, uint64_t own) {
     return outcome_run_scattered(player->batch, player->streams, STREAMS, own).result;
 }
 
+/* The first such step makes the window. */
+static comm_result_t play_puts(struct player *player, uint64_t own) {
+    if (!player->window.window)
+        COMM_TRY(
+            test_window_add(&player->window, player->batch->rank, player->comms[0], WINDOW_BYTES));
+    return test_window_rotate(&player->window, random_next(&player->random), draw(&own, 3) == 0);
+}
+
 static comm_result_t play_step(struct player *player) {
     uint64_t *random = &player->random;
     uint64_t own = random_at(random_next(random) + player->batch->rank->index);
     if (draw(&own, 4) == 0) system_sleep_us(draw(&own, 3000));
     if (draw(&own, player->registration ? 12 : 2) == 0) toggle_registration(player);
+    if (draw(random, 5) == 0) return play_puts(player, own);
     if (draw(random, 4) == 0) return play_scattered(player, own);
     if (player->comm_count < MAX_COMMS && draw(random, 8) == 0)
         return comm_split(player->comms[0],
@@ -129,6 +143,7 @@ static void play(struct rank *rank) {
     const struct script *script = rank->argument;
     struct player player = {batch_create(rank, BATCH_BYTES), script->seed, .comm_count = 1};
     CHECK_OK(comm_mem_alloc((void **)&player.batch->buffer, BATCH_BYTES));
+    player.window.source = device_allocate(WINDOW_BYTES);
     for (int i = 0; i < STREAMS; i++) player.streams[i] = device_create_stream();
     comm_t world = player.comms[0] = rank_connect(rank, rank->count, NULL);
     bool is_victim = rank->index == script->victim && script->fate >= PAUSED, has_thread = false;
@@ -160,6 +175,7 @@ static void play(struct rank *rank) {
     }
     for (int i = 0; i < player.comm_count; i++)
         CHECK_OK((result == COMM_SUCCESS ? comm_destroy : comm_abort)(player.comms[i]));
+    CHECK_OK(comm_window_destroy(world, player.window.window));
     CHECK_OK(comm_mem_free(player.batch->buffer));
     batch_destroy(player.batch);
 }

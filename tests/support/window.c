@@ -1,19 +1,69 @@
 #include "window.h"
+#include "base/error.h"
+#include "options.h"
+#include "reference.h"
 #include <stdlib.h>
+
+struct creation {
+    struct test_window *window;
+    comm_result_t result;
+};
 
 static void create(struct rank *rank, void *argument) {
     (void)rank;
-    struct test_window *window = argument;
-    CHECK_OK(comm_window_create(window->comm, NULL, window->bytes, &window->window));
+    struct creation *creation = argument;
+    struct test_window *window = creation->window;
+    creation->result = comm_window_create(window->comm, NULL, window->bytes, &window->window);
 }
 
+comm_result_t test_window_add(struct test_window *window, struct rank *rank, comm_t comm,
+                              size_t bytes) {
+    char *source = window->source ? window->source : device_allocate(bytes);
+    *window = (struct test_window){rank, comm, .source = source, .bytes = bytes};
+    struct creation creation = {window, COMM_SUCCESS};
+    rank_issue(rank, create, &creation);
+    if (creation.result != COMM_SUCCESS) return creation.result;
+    return comm_window_peer_pointer(comm, window->window, rank->index, 0, (void **)&window->part);
+}
+
+/* The buffer is allocated first, since that may wait for kernels that run. */
 struct test_window test_window_open(struct rank *rank, size_t bytes) {
-    struct test_window window = {rank, .source = device_allocate(bytes), .bytes = bytes};
-    window.comm = rank_connect(rank, rank->count, NULL);
-    rank_issue(rank, create, &window);
-    CHECK_OK(
-        comm_window_peer_pointer(window.comm, window.window, rank->index, 0, (void **)&window.part));
+    struct test_window window = {.source = device_allocate(bytes)};
+    CHECK_OK(test_window_add(&window, rank, rank_connect(rank, rank->count, NULL), bytes));
     return window;
+}
+
+/* A rank first tells its sender that it has read the last round's data. */
+static comm_result_t issue_rotation(const struct test_window *window, int shift, size_t bytes) {
+    enum { READY = 20, DATA };
+    const struct rank *rank = window->rank;
+    int to = (rank->index + shift) % rank->count,
+        from = (rank->index + rank->count - shift) % rank->count;
+    COMM_TRY(comm_signal(from, READY, window->comm, rank->stream));
+    COMM_TRY(comm_wait_signal(to, READY, 1, window->comm, rank->stream));
+    COMM_TRY(comm_put(window->source, bytes, COMM_INT8, to, window->window, 0, DATA, window->comm,
+                      rank->stream));
+    return comm_wait_signal(from, DATA, 1, window->comm, rank->stream);
+}
+
+comm_result_t test_window_rotate(const struct test_window *window, uint64_t seed, bool replayed) {
+    const struct rank *rank = window->rank;
+    uint64_t draw = random_at(seed);
+    int shift = (int)(draw % rank->count);
+    size_t bytes = (draw >> 16) % window->bytes >> (draw >> 8) % 3 * 5;
+    pattern_write(rank, window->source, bytes, draw + rank->index);
+    replayed &= option_on_gpu();
+    if (replayed) device_begin_capture(rank->stream);
+    comm_result_t result = issue_rotation(window, shift, bytes);
+    cuda_graph_exec_t graph = replayed ? device_end_capture(rank->stream) : NULL;
+    if (graph && result == COMM_SUCCESS) CHECK_CUDA(graph_launch, graph, rank->stream);
+    device_wait(rank->stream);
+    if (graph) CHECK_CUDA(graph_exec_destroy, graph);
+    COMM_TRY(result);
+    COMM_TRY(rank_state_of(window->comm));
+    pattern_check(rank, window->part, bytes,
+                  draw + (rank->index + rank->count - shift) % rank->count);
+    return COMM_SUCCESS;
 }
 
 void test_window_close(struct test_window *window) {

@@ -13,9 +13,17 @@ struct test_window {
     size_t bytes;
 };
 
-/* Both are collective. */
+/* These are collective. The first adds the window to a communicator of all ranks, and may fail.
+ * It takes a window that is zeroed, but for a `source` that may be there already. */
+comm_result_t test_window_add(struct test_window *window, struct rank *rank, comm_t comm,
+                              size_t bytes);
 struct test_window test_window_open(struct rank *rank, size_t bytes);
 void test_window_close(struct test_window *window);
+
+/* Collective: every rank puts some bytes to another, both drawn from `seed`, and checks what it got
+ * unless the communicator has failed. On a GPU the calls are `replayed` from a graph if so asked.
+ */
+comm_result_t test_window_rotate(const struct test_window *window, uint64_t seed, bool replayed);
 
 /* Fills or checks `bytes` at `buffer` with a pattern that depends on `seed`. Seed 0 gives zeros. */
 void pattern_write(const struct rank *rank, void *buffer, size_t bytes, uint64_t seed);

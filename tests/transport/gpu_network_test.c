@@ -8,6 +8,7 @@
 #include "support/fault.h"
 
 #include "support/streams.h"
+#include "support/window.h"
 #include "transport/gpu_direct.h"
 #include "transport/net/fabric.h"
 #include "transport/net/wire.h"
@@ -22,7 +23,8 @@ static void exercise_hosts(struct rank *rank) {
     if (!device_simulator_function("sim_act_as_device"))
         rank_skip("the plug-in reaches only simulated GPUs");
     struct batch *batch = batch_create(rank, 8 * MIB);
-    comm_t comm = rank_connect(rank, rank->count, NULL), found;
+    struct test_window window = test_window_open(rank, MIB);
+    comm_t comm = window.comm, found;
     CHECK_OK(handle_table_find(comm, &found));
     CHECK(found->resources.links.staging.gpu_direct == *(const bool *)rank->argument);
     char nic[NIC_NAME_BYTES];
@@ -31,6 +33,7 @@ static void exercise_hosts(struct rank *rank) {
     for (size_t count = 1; count < 100000; count *= 40) {
         batch_draw(batch, comm, CALL_ALL_TO_ALL, COMM_INT32, COMM_SUM, count, count);
         batch_exercise(batch, comm, count, count);
+        CHECK_OK(test_window_rotate(&window, count, count > 100));
     }
     rank_leave(rank, comm);
     batch_destroy(batch);
@@ -161,12 +164,15 @@ static void enter_host(int rank, const void *argument) { fabric_enter(rank / 2);
 
 static void lose_a_nic(struct rank *rank) {
     struct batch *batch = batch_create(rank, 8 * MIB);
-    comm_t comm = rank_connect(rank, rank->count, NULL);
-    batch_exercise(batch, comm, 50000, 1);
-    rank_barrier();
-    if (rank->index == 0) fabric_write(0, 0, "ports/1/state", FABRIC_DOWN);
-    rank_barrier();
-    batch_exercise(batch, comm, 50000, 2);
+    struct test_window window = test_window_open(rank, MIB);
+    comm_t comm = window.comm;
+    for (int round = 1; round <= 2; round++) {
+        batch_exercise(batch, comm, 50000, round);
+        for (int seed = 0; seed < 4; seed++) CHECK_OK(test_window_rotate(&window, seed, false));
+        rank_barrier();
+        if (rank->index == 0) fabric_write(0, 0, "ports/1/state", FABRIC_DOWN);
+        rank_barrier();
+    }
     rank_leave(rank, comm);
     batch_destroy(batch);
 }

@@ -104,6 +104,31 @@ static void buffers_registered_alike_take_no_slot(struct rank *rank) {
     batch_destroy(batch);
 }
 
+/* Rank 0 registers again while its call on the old registration is queued, and rank 1 after its
+ * call has ended. */
+static void registering_alike_does_not_depend_on_timing(struct rank *rank) {
+    struct batch *batch = create_shareable_batch(rank);
+    comm_t comm = rank_connect(rank, 2, NULL);
+    comm_registration_t registration = register_everywhere(batch, comm);
+    outcome_add(batch, comm, CALL_ALL_REDUCE, LARGE, 0);
+    batch_load(batch);
+    if (rank->index == 1) rank_barrier();
+    batch_issue(batch);
+    if (rank->index == 1) device_wait(rank->stream);
+    CHECK_OK(comm_deregister(comm, registration));
+    CHECK_OK(comm_register(comm, batch->buffer, BATCH_BYTES, &registration));
+    if (rank->index == 0) rank_barrier();
+    batch_check(batch);
+    batch_clear(batch);
+    rank_barrier();
+    uint64_t slots = count_used_slots(rank, comm);
+    run_large(batch, comm, CALL_ALL_REDUCE, 2);
+    CHECK(count_used_slots(rank, comm) == slots);
+    rank_leave(rank, comm);
+    CHECK_OK(comm_mem_free(batch->buffer));
+    batch_destroy(batch);
+}
+
 /* The window is the last of more than can be registered, and a graph keeps it mapped. */
 static void collectives_on_windows_take_no_slot(struct rank *rank) {
     struct batch *batch = create_shareable_batch(rank);
@@ -268,6 +293,8 @@ int main(void) {
         JOB_TEST(deregistering_leaves_queued_work_whole, .nranks = 2, .mode = JOB_PROCESSES),
         GPU_JOB_TEST(buffers_registered_alike_take_no_slot, .nranks = 4, .mode = JOB_PROCESSES,
                      .limit_s = 200, .environment = ONE_GPU),
+        GPU_JOB_TEST(registering_alike_does_not_depend_on_timing, .nranks = 2,
+                     .mode = JOB_PROCESSES, .environment = DIRECT),
         JOB_TEST(collectives_on_windows_take_no_slot, .nranks = 3, .mode = JOB_PROCESSES,
                  .environment = DIRECT),
         JOB_TEST(one_rank_outside_the_window_makes_all_copy, .nranks = 3, .environment = DIRECT),

@@ -7,6 +7,7 @@
 #include "support/fault.h"
 #include "support/job.h"
 #include "support/shell.h"
+#include "support/window.h"
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdio.h>
@@ -100,7 +101,8 @@ static bool is_over(const struct rank *rank) {
 static void work_through_faults(struct rank *rank) {
     const struct script *script = rank->argument;
     struct batch *batch = batch_create(rank, 32 * MIB);
-    comm_t comm = rank_connect(rank, rank->count, NULL);
+    struct test_window window = test_window_open(rank, (size_t)4 << log_of_largest_count());
+    comm_t comm = window.comm;
     rank_barrier();
     pthread_t saboteur;
     bool is_victim = rank->index == script->victim;
@@ -109,6 +111,7 @@ static void work_through_faults(struct rank *rank) {
     for (uint64_t round = 1; !is_over(rank); round++) {
         int most = 1 << rand_r(&random) % (log_of_largest_count() + 1);
         run_round(batch, comm, 1 + rand_r(&random) % most, round);
+        CHECK_OK(test_window_rotate(&window, round, false));
     }
     if (is_victim) pthread_join(saboteur, NULL);
     CHECK_OK(comm_destroy(comm));
