@@ -44,3 +44,5 @@ $(DEVICE_HEADER_FATBIN): tests/engine/device_header_kernels.cu $(BUILD)/obj/kern
 	$(call say,NVCC)
 	$(Q)$(NVCC) $(KERNEL_FLAGS) $(GENCODE) --keep --keep-dir $(@D) -MMD -MP -MF $@.d -fatbin $< -o $@
 endif
+
+$(BUILD)/tests/gpu_network_test: private LDFLAGS += -Wl,--wrap=ppoll

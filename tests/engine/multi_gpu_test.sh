@@ -31,3 +31,9 @@ for access in full partial one-way none broken unreadable yyby,yyyy,ynyy,uyyy; d
     echo "== registered buffers, SIM_PEER_ACCESS=$access"
     SIM_PEER_ACCESS=$access TEST_FILTER='every_algorithm*' "$BUILD/tests/zero_copy_test"
 done
+
+for access in partial yyb,yyy,yny; do
+    echo "== windows, SIM_PEER_ACCESS=$access"
+    SIM_PEER_ACCESS=$access SIM_DEVICES=3 TEST_FILTER='puts_of_any*rank' "$BUILD/tests/window_test"
+    SIM_PEER_ACCESS=$access SIM_DEVICES=3 TEST_FILTER='kernels_exchange*' "$BUILD/tests/device_header_test"
+done

@@ -13,6 +13,7 @@
 #include "transport/net/fabric.h"
 #include "transport/net/wire.h"
 
+#include <poll.h>
 #include <stdio.h>
 #include <string.h>
 #include <unistd.h>
@@ -244,19 +245,33 @@ static void verbs_flushes_unless_the_gpu_orders_writes(void **state) {
 
 /* ---- The proxy ---- */
 
-enum { SAMPLES = 20 };
+/* It is odd while the proxy is in a sleep that is longer than its brief ones on few cores. The link
+ * makes the library call the wrapper, so that nothing here depends on how busy the machine is. */
+static atomic_int long_sleep_edges;
 
-/* Counts the samples in which the proxy thread is runnable, or sleeps briefly as on few cores.
- * Asleep, it would wake at most twice between two samples. */
-static int sample_proxy(void) {
-    int awake = 0;
-    system_sleep_us(100000);
-    for (int i = 0; i < SAMPLES; i++) {
-        long sleeps = count_proxy_sleeps();
-        system_sleep_us(3000);
-        awake += count_threads("stat", "(comm-proxy) R") || count_proxy_sleeps() - sleeps >= 8;
+// NOLINTBEGIN(bugprone-reserved-identifier): the linker's names
+__typeof__(ppoll) __real_ppoll, __wrap_ppoll;
+
+int __wrap_ppoll(struct pollfd *watched, nfds_t count, const struct timespec *timeout,
+                 const sigset_t *signals) {
+    char name[16] = "";
+    pthread_getname_np(pthread_self(), name, sizeof name);
+    bool is_long = strcmp(name, "comm-proxy") == 0 && timeout->tv_nsec > 100000;
+    long_sleep_edges += is_long;
+    int result = __real_ppoll(watched, count, timeout, signals);
+    long_sleep_edges += is_long;
+    return result;
+}
+// NOLINTEND(bugprone-reserved-identifier)
+
+/* Waits until the proxy has gone 150 ms without a long sleep, or until it has not. */
+static void await_proxy(bool is_awake) {
+    for (int tries = 0;; tries++) {
+        CHECK_THAT(tries < 30, "the proxy is never %s", is_awake ? "awake" : "asleep");
+        int edges = long_sleep_edges;
+        system_sleep_us(150000);
+        if ((edges % 2 == 0 && edges == long_sleep_edges) == is_awake) return;
     }
-    return awake;
 }
 
 static void the_proxy_is_awake_for_as_long_as_kernels_are_queued(struct rank *rank) {
@@ -268,12 +283,12 @@ static void the_proxy_is_awake_for_as_long_as_kernels_are_queued(struct rank *ra
         stream_hold(barrier, rank->stream);
         issue(batch, 0, rank->stream);
         cuda_graph_exec_t graph = replayed ? device_end_capture(rank->stream) : NULL;
-        if (graph) CHECK(sample_proxy() < SAMPLES / 2);
+        if (graph) await_proxy(false);
         if (graph) CHECK_CUDA(graph_launch, graph, rank->stream);
-        CHECK(sample_proxy() >= SAMPLES - 1);
+        await_proxy(true);
         stream_release(barrier);
         batch_check(batch);
-        CHECK(sample_proxy() < SAMPLES / 2);
+        await_proxy(false);
         if (graph) CHECK_CUDA(graph_exec_destroy, graph);
         batch_load(batch);
     }
