@@ -42,3 +42,6 @@ $(NETWORK_PROGRAMS): $(BUILD)/%: $(BUILD)/obj/%.o
 
 $(BUILD)/fuzz/tcp: $(BUILD)/obj/fuzz/src/transport/net/tcp/link.o
 $(BUILD)/fuzz/tcp: private FUZZ_FLAGS += -Wl,--wrap=recvmsg
+
+$(BUILD)/tests/pxn_test: $(BUILD)/obj/tests/transport/net/fabric.o | $(FAKE_VERBS) $(STRICT_PLUGINS) \
+	$(BUILD)/tests/machines/cube_mesh.xml

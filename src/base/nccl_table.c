@@ -214,6 +214,8 @@ const struct nccl_variable nccl_followed[] = {
     {"NCCL_NET_GDR_C2C", "COMM_GPU_DIRECT_LEVEL", switch_level_if_off, NULL, "0 is switch"},
     {"NCCL_IB_GDR_LEVEL", "COMM_GPU_DIRECT_LEVEL", nic_level, NULL, ""},
     {"NCCL_NET_GDR_LEVEL", "COMM_GPU_DIRECT_LEVEL", nic_level, NULL, "PIX and PXB are switch; P2C and PXN are c2c"},
+    {"NCCL_PXN_DISABLE", "COMM_PXN", off_if_on, NULL, "1 turns it off"},
+    {"NCCL_P2P_PXN_LEVEL", "COMM_PXN", off_if_off, NULL, "0 turns it off"},
     {"NCCL_MAX_CTAS", "COMM_MAX_BLOCKS", lower_cap, NULL, "The lowest of the three counts, unless it [asks for fixed bits](#fixed-bits)"},
     {"NCCL_MAX_NCHANNELS", "COMM_MAX_BLOCKS", lower_cap, NULL, ""},
     {"NCCL_MAX_NRINGS", "COMM_MAX_BLOCKS", lower_cap, NULL, ""},
@@ -235,7 +237,6 @@ const struct nccl_variable nccl_followed[] = {
 
 #define UNFOLLOWED(name, harmless, reason) {name, .word = (harmless), .note = (reason)}
 #define BY_GID "the GID is chosen without it; set NCCL_IB_GID_INDEX"
-#define NO_PXN "no GPU sends by another's NIC"
 #define NO_MNNVL "NVLink is not used between hosts"
 
 const struct nccl_variable nccl_unfollowed[] = {
@@ -243,7 +244,7 @@ const struct nccl_variable nccl_unfollowed[] = {
     UNFOLLOWED("NCCL_OOB_NET_ENABLE", "0", "control messages always go by TCP"),
     UNFOLLOWED("NCCL_OOB_NET_IFNAME", "", "control messages go by NCCL_SOCKET_IFNAME"),
     UNFOLLOWED("NCCL_IPC_USE_ABSTRACT_SOCKET", "1", "ranks of a host meet at abstract sockets"),
-    UNFOLLOWED("NCCL_CROSS_NIC", "1 2", "collectives keep to rails where hosts are alike, but sends and receives cross them"),
+    UNFOLLOWED("NCCL_CROSS_NIC", "1 2", "collectives keep to rails, but sends cross them unless NVLink forwards them"),
     UNFOLLOWED("NCCL_NETDEVS_POLICY", "AUTO", "each GPU uses its nearest NICs"),
     UNFOLLOWED("NCCL_IB_MERGE_NICS", "0", "each port is a NIC of its own"),
     UNFOLLOWED("NCCL_NET_MERGE_POLICY", "", "each port is a NIC of its own"),
@@ -259,9 +260,7 @@ const struct nccl_variable nccl_unfollowed[] = {
     UNFOLLOWED("NCCL_IB_PCI_RELAXED_ORDERING", "1 2", "verbs asks for it wherever it is to be had"),
     UNFOLLOWED("NCCL_NET_GDR_READ", "1", "GPUDirect is used in both directions or in neither"),
     UNFOLLOWED("NCCL_DMABUF_ENABLE", "1", "dma-buf is used where the NIC takes it"),
-    UNFOLLOWED("NCCL_PXN_DISABLE", "1", NO_PXN),
-    UNFOLLOWED("NCCL_P2P_PXN_LEVEL", "0", NO_PXN),
-    UNFOLLOWED("NCCL_PXN_C2C", "0", NO_PXN),
+    UNFOLLOWED("NCCL_PXN_C2C", "1", "set NCCL_PXN_DISABLE"),
     UNFOLLOWED("NCCL_COLLNET_ENABLE", "0", "the network's switches do not reduce"),
     UNFOLLOWED("NCCL_NVLS_ENABLE", "0 2", "NVSwitches do not reduce"),
     UNFOLLOWED("NCCL_MNNVL_ENABLE", "0 2", NO_MNNVL),

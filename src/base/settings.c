@@ -104,6 +104,9 @@ const struct setting settings_table[] = {
      .help = "What is near enough: the GPU's PCIe switch, its processor socket or the host. With "
              "c2c it is the socket for a GPU that NVLink-C2C joins to it, as on Grace hosts, and "
              "else the switch."},
+    {"COMM_PXN", FIELD(pxn), "auto", SETTING_TRISTATE,
+     .help = "Whether a send to another rail first goes over NVLink to the GPU on that rail. It "
+             "needs GPUDirect. With auto, it does on all networks but those of aws-ofi-nccl."},
     {"COMM_TRANSPORT_PLUGIN", FIELD(transport_plugin), "", SETTING_TEXT,
      .help = "The path of a network transport to load."},
     {"COMM_TOPO_FILE", FIELD(topo_file), "", SETTING_TEXT,

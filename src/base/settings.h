@@ -63,6 +63,7 @@ struct settings {
     int ib_partition_key;                      /* COMM_IB_PARTITION_KEY; -1 for the port's first */
     enum tristate gpu_direct;                  /* COMM_GPU_DIRECT */
     int gpu_direct_level;                      /* COMM_GPU_DIRECT_LEVEL: an enum nic_level */
+    enum tristate pxn;                         /* COMM_PXN */
     char transport_plugin[SETTING_TEXT_BYTES]; /* COMM_TRANSPORT_PLUGIN */
     char topo_file[SETTING_TEXT_BYTES];        /* COMM_TOPO_FILE */
     char plan_for[SETTING_TEXT_BYTES];         /* COMM_PLAN_FOR */

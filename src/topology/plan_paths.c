@@ -83,3 +83,8 @@ const char *plan_nic(const struct plan *plan, int rank, int channel) {
     return nics
         ->names[(channel + channel / common_multiple(plan->ring_count, nics->count)) % nics->count];
 }
+
+bool plan_have_same_nic(const struct plan *plan, int a, int b, int channel) {
+    const char *first = plan_nic(plan, a, channel), *second = plan_nic(plan, b, channel);
+    return !first || !second || strcmp(first, second) == 0;
+}

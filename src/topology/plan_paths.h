@@ -28,4 +28,7 @@ enum transport plan_transport(const struct plan *plan, int a, int b);
  * channels take the rank's NICs in turn, and so do the channels of each ring. */
 const char *plan_nic(const struct plan *plan, int rank, int channel);
 
+/* Whether that gives two ranks the same name, or one of them none. */
+bool plan_have_same_nic(const struct plan *plan, int a, int b, int channel);
+
 #endif

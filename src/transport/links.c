@@ -1,6 +1,7 @@
 #include "transport/links.h"
 #include "base/system.h"
 #include "transport/gpu_direct.h"
+#include "transport/pxn.h"
 
 uint64_t links_first_slot;
 
@@ -32,7 +33,12 @@ comm_result_t links_open(struct links *links, const struct settings *settings,
                          .network = links->network,
                          .takes_user_buffers = network_takes_user_buffers(links->network)};
     if (!me->plan->on_gpu) return COMM_SUCCESS;
-    COMM_TRY(gpu_direct_decide(&links->staging.gpu_direct, me, links->network, settings, stream));
+    links->placement = (struct placement){me->plan, links->network, .rank = me->rank};
+    links->staging.placement = &links->placement;
+    COMM_TRY(gpu_direct_decide(&links->staging.gpu_direct, &links->placement, me, links->network,
+                               settings, stream));
+    COMM_TRY(pxn_decide(&links->placement, links->staging.gpu_direct, me, links->network, settings,
+                        stream));
     return staging_reserve(&links->staging, count_proxied_bytes(links));
 }
 

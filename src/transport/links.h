@@ -15,6 +15,7 @@ struct links {
     struct shm shm;
     struct network *network;      /* It is NULL if the plan needs none. */
     struct network *disconnected; /* A graph's launch may still announce itself to this. */
+    struct placement placement;
     struct staging staging;
     struct staged_link **proxied; /* Each peer has a list of its links over the network. */
 };

@@ -11,8 +11,7 @@ enum { PAGE_BYTES = 4096, PROBE_THREADS = 32 };
 _Static_assert(sizeof(struct probe_area) <= PAGE_BYTES && (int)PROBE_PEERS == (int)FACTS_MAX_PEERS,
                "every peer has its words");
 
-/* Gives the ordinal under which this process sees a GPU, or -1. */
-static int visible_device(const uint8_t *uuid) {
+int p2p_visible_device(const uint8_t *uuid) {
     int count = 0;
     cuda.device_count(&count);
     for (int device = 0; device < count; device++) {
@@ -28,7 +27,7 @@ static bool may_access(const struct rank_facts *from, const struct rank_facts *t
     if (!gpu_attribute(from->device, CUDA_VIRTUAL_MEMORY)) return false;
     if (from->process != to->process && !gpu_attribute(from->device, CUDA_SHAREABLE_MEMORY))
         return false;
-    int device = visible_device(to->uuid), possible = 0;
+    int device = p2p_visible_device(to->uuid), possible = 0;
     if (device < 0 || device == from->device) return true;
     return cuda.device_can_access_peer(&possible, from->device, device) == CUDA_OK && possible;
 }
@@ -123,7 +122,7 @@ static void warn_of_refusals(const struct member *me, const struct refusals *ref
             count++;
         }
     if (first != me->rank || atomic_flag_test_and_set(&has_warned)) return;
-    bool is_hidden = visible_device(me->plan->facts[refusals->peer].uuid) < 0;
+    bool is_hidden = p2p_visible_device(me->plan->facts[refusals->peer].uuid) < 0;
     log_warn(me->rank,
              "cannot map the GPU memory of rank %d: %s. %d of %d ranks have such a peer, and reach "
              "it through host memory, which is slower.%s",

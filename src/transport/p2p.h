@@ -36,4 +36,7 @@ void p2p_withdraw(const struct p2p *p2p, const struct member *me);
 struct fifo_end p2p_end(const struct p2p *p2p, const struct member *me, int peer, int channel,
                         bool sending);
 
+/* Gives the ordinal under which this process sees a GPU, or -1. */
+int p2p_visible_device(const uint8_t *uuid);
+
 #endif

@@ -1,11 +1,13 @@
 #include "transport/staging.h"
+#include "base/log.h"
 #include "base/system.h"
 #include "device/resident.h"
 #include <string.h>
 #include <sys/param.h>
 #include <unistd.h>
 
-enum { CONTROL_BYTES = 4096, LATER_POOL_BYTES = 12 << 20 };
+enum { CONTROL_BYTES = 4096, LATER_POOL_BYTES = 12 << 20, FORWARDER_POOL_BYTES = 6 << 20 };
+enum { POOL_COUNT = 1 + PLAN_MAX_RAILS };
 
 static bool uses_dma_buf(const struct gpu *gpu, const struct network *network) {
     return network_takes_dma_buf(network) && gpu_attribute(gpu->device, CUDA_DMA_BUF);
@@ -25,12 +27,19 @@ size_t staging_bytes(const struct staging *staging, struct fifo_size size) {
                    (size_t)getpagesize());
 }
 
+/* The links in the old region keep it alive. */
+static comm_result_t renew_pool(struct staging *staging, struct staging_pool *pool, size_t bytes,
+                                int device) {
+    region_release(pool->region);
+    *pool = (struct staging_pool){0};
+    COMM_TRY(region_create(&pool->region, bytes, device));
+    staging->gpu_bytes += pool->region->bytes;
+    return COMM_SUCCESS;
+}
+
 comm_result_t staging_reserve(struct staging *staging, size_t bytes) {
     if (!staging->gpu_direct || bytes == 0) return COMM_SUCCESS;
-    staging_close(staging);
-    COMM_TRY(region_create(&staging->pool, bytes, staging->gpu->device));
-    staging->gpu_bytes += staging->pool->bytes;
-    return COMM_SUCCESS;
+    return renew_pool(staging, staging->pools, bytes, staging->gpu->device);
 }
 
 /* By default the dma-buf of a GPU with C2C leads through the processor. A NIC on the GPU's own
@@ -50,36 +59,68 @@ static comm_result_t export_payload(const struct staging *staging, struct networ
                                   staging_bytes(staging, link->size));
 }
 
-static comm_result_t place_on_gpu(struct staging *staging, struct staged_link *staged,
-                                  size_t bytes) {
-    if (!staging->pool || staging->pool_used + bytes > staging->pool->bytes)
-        COMM_TRY(staging_reserve(staging, MAX(bytes, LATER_POOL_BYTES)));
-    COMM_TRY(region_share(&staged->gpu_memory, staging->pool->key, staging->gpu->device));
+static bool has_room(const struct staging_pool *pool, size_t bytes) {
+    return pool->region && pool->used + bytes <= pool->region->bytes;
+}
+
+/* Gives NULL if the forwarder's GPU is full, since host memory will do for a link. */
+static struct staging_pool *find_forwarder_pool(struct staging *staging, int forwarder,
+                                                size_t bytes) {
+    const struct placement *placement = staging->placement;
+    int local = placement->plan->local_index[forwarder];
+    struct staging_pool *pool = &staging->pools[1 + local];
+    if (has_room(pool, bytes) || renew_pool(staging, pool, MAX(bytes, FORWARDER_POOL_BYTES),
+                                            placement->forwarders[local].device) == COMM_SUCCESS)
+        return pool;
+    log_info(placement->rank, "a link by the NIC of rank %d passes through host memory: %s",
+             forwarder, error_message());
+    return NULL;
+}
+
+/* Gives a pool with room for the link's payload, or NULL for host memory. */
+static comm_result_t find_pool(struct staging_pool **pool, struct staging *staging,
+                               struct network_link *link, size_t bytes) {
+    *pool = staging->gpu_direct ? staging->pools : NULL;
+    if (*pool && staging->placement) {
+        placement_route(staging->placement, link);
+        int holder = placement_choose_holder(staging->placement, link);
+        if (holder != staging->placement->rank)
+            *pool = holder == NO_RANK ? NULL : find_forwarder_pool(staging, holder, bytes);
+    }
+    if (!*pool || has_room(*pool, bytes)) return COMM_SUCCESS;
+    return staging_reserve(staging, MAX(bytes, LATER_POOL_BYTES));
+}
+
+/* Sharing a forwarder's region also lets the rank's own GPU write to it. */
+static comm_result_t place_on_gpu(const struct staging *staging, struct staging_pool *pool,
+                                  struct staged_link *staged, size_t bytes) {
+    COMM_TRY(region_share(&staged->gpu_memory, pool->region->key, staging->gpu->device));
     struct network_link *link = &staged->link;
-    link->end.payload = staging->pool->base + staging->pool_used;
+    link->end.payload = pool->region->base + pool->used;
     link->payload_on_gpu = true;
     link->dma_buf_owner = &link->payload_dma_buf;
-    staging->pool_used += bytes;
+    pool->used += bytes;
     return export_payload(staging, link);
 }
 
 comm_result_t staging_add(struct staging *staging, struct staged_link **list,
                           struct network_link link) {
     struct staged_link *staged;
-    COMM_TRY(SYSTEM_ALLOCATE(staged, 1));
+    struct staging_pool *pool;
     size_t bytes = staging_bytes(staging, link.size);
+    COMM_TRY(find_pool(&pool, staging, &link, bytes));
+    COMM_TRY(SYSTEM_ALLOCATE(staged, 1));
     link.payload_dma_buf = -1;
     link.labelled = is_labelled(staging);
-    *staged = (struct staged_link){.next = *list,
-                                   .link = link,
-                                   .host_bytes = CONTROL_BYTES + (staging->gpu_direct ? 0 : bytes)};
+    *staged = (struct staged_link){
+        .next = *list, .link = link, .host_bytes = CONTROL_BYTES + (pool ? 0 : bytes)};
     if (staging->takes_user_buffers) staged->link.user_buffers = &staged->user_buffers;
     *list = staged;
     void *memory;
     COMM_TRY(resident_allocate(staging->gpu, staged->host_bytes, &memory));
     struct fifo_control *control = memory;
     staged->link.end = (struct fifo_end){control, (char *)memory + CONTROL_BYTES, &control->credit};
-    return staging->gpu_direct ? place_on_gpu(staging, staged, bytes) : COMM_SUCCESS;
+    return pool ? place_on_gpu(staging, pool, staged, bytes) : COMM_SUCCESS;
 }
 
 void staging_release_memory(const struct staging *staging, struct staged_link *list) {
@@ -88,7 +129,7 @@ void staging_release_memory(const struct staging *staging, struct staged_link *l
         staged->link.payload_dma_buf = -1;
         region_release_memory(staged->gpu_memory);
     }
-    region_release_memory(staging->pool);
+    for (int i = 0; i < POOL_COUNT; i++) region_release_memory(staging->pools[i].region);
 }
 
 comm_result_t staging_restore_memory(const struct staging *staging, struct staged_link *list) {
@@ -97,7 +138,8 @@ comm_result_t staging_restore_memory(const struct staging *staging, struct stage
         COMM_TRY(region_restore_memory(staged->gpu_memory));
         if (staged->gpu_memory) COMM_TRY(export_payload(staging, &staged->link));
     }
-    return region_restore_memory(staging->pool);
+    for (int i = 0; i < POOL_COUNT; i++) COMM_TRY(region_restore_memory(staging->pools[i].region));
+    return COMM_SUCCESS;
 }
 
 void staging_free_links(const struct staging *staging, struct staged_link **list) {
@@ -110,7 +152,6 @@ void staging_free_links(const struct staging *staging, struct staged_link **list
 }
 
 void staging_close(struct staging *staging) {
-    region_release(staging->pool);
-    staging->pool = NULL;
-    staging->pool_used = 0;
+    for (int i = 0; i < POOL_COUNT; i++) region_release(staging->pools[i].region);
+    memset(staging->pools, 0, sizeof staging->pools);
 }

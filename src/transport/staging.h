@@ -3,7 +3,7 @@
 #define COMM_TRANSPORT_STAGING_H
 
 #include "device/region.h"
-#include "transport/net/network.h"
+#include "transport/placement.h"
 
 struct staged_link {
     struct staged_link *next;
@@ -13,16 +13,23 @@ struct staged_link {
     struct region *gpu_memory; /* This region holds its payload, unless it is NULL. */
 };
 
-/* Starts zeroed, but for the first four fields. */
+/* A GPU allocates 2 MiB at a time, so links share regions. */
+struct staging_pool {
+    struct region *region;
+    size_t used;
+};
+
+/* Starts zeroed, but for the first five fields. */
 struct staging {
     const struct gpu *gpu;
     const struct network *network;
     bool gpu_direct; /* Payloads are in GPU memory, and otherwise behind their link's control. */
+    /* With GPUDirect, this decides for each link. If it is NULL, all are on the rank's own GPU. */
+    const struct placement *placement;
     bool takes_user_buffers; /* Links may use the caller's memory in place of their slots. */
 
-    /* A GPU allocates 2 MiB at a time, so links share regions. */
-    struct region *pool;
-    size_t pool_used;
+    /* The first is on the rank's own GPU. Those on forwarders follow, by local index. */
+    struct staging_pool pools[1 + PLAN_MAX_RAILS];
     size_t gpu_bytes; /* This is the size of all pools so far. */
 };
 
@@ -39,8 +46,8 @@ size_t staging_bytes(const struct staging *staging, struct fifo_size size);
 /* Makes room for links with that many bytes in all. */
 comm_result_t staging_reserve(struct staging *staging, size_t bytes);
 
-/* Puts a new link at the head of `list`, on an error too. `link` gives its peer, channel,
- * direction and size. */
+/* Puts a new link at the head of `list`, and may do so on an error too. `link` gives its peer,
+ * channel, direction and size. */
 comm_result_t staging_add(struct staging *staging, struct staged_link **list,
                           struct network_link link);
 

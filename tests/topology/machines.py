@@ -148,6 +148,19 @@ def simulated_mesh():
     return link_as_cube(machine)
 
 
+def simulated_nvswitch():
+    """Five GPUs on an NVSwitch, at the bus ids of the simulated GPUs, and a NIC for each."""
+    machine = Machine("Simulated GPU")
+    machine.attach_flat(
+        [("gpu", f"0000:e{i}:00.0") for i in range(5)]
+        + [("nic", f"0000:d{i}:00.0") for i in range(5)]
+        + [("nvswitch", "0000:c0:00.0")]
+    )
+    for gpu in machine.gpus:
+        machine.link(gpu, machine.switches[0], 450)
+    return machine
+
+
 def pcie(model="GPU on PCIe", device_id=0x1234):
     """Four PCIe switches with two GPUs each. Each socket has one NIC that works."""
     machine = four_switches(Machine(model, device_id), ["gpu", "gpu"])
@@ -213,7 +226,7 @@ MODELS = {
 }
 
 if __name__ == "__main__":
-    builds = [nvswitch, cube_mesh, simulated_mesh, pcie, bridged, unrecorded]
+    builds = [nvswitch, cube_mesh, simulated_mesh, simulated_nvswitch, pcie, bridged, unrecorded]
     for build in builds + [two_ports, pcie_with_nics, quad, flat]:
         Path(sys.argv[1], f"{build.__name__}.xml").write_text(build().xml())
     for nics in (3, 8):

@@ -50,6 +50,11 @@ struct backend_ops {
     int (*pick_socket_path)(const struct backend *backend, const struct network_link *link,
                             unsigned attempt);
 
+    /* Sends are forwarded only by a transport that has the first of these, which tells whether this
+     * rank can use a NIC. The second works as network_share_rail, in place of comparing names. */
+    bool (*has_device)(const struct backend *backend, const char *name);
+    bool (*share_rail)(const struct backend *backend, int a, int b, int channel);
+
     /* Makes a link use `buffers`, which outlive it, in place of its slots' payloads. */
     void (*set_user_buffers)(void *link, const struct user_buffers *buffers);
 
@@ -62,7 +67,8 @@ struct backend_ops {
 static inline const char *backend_pick_device(const struct backend *backend,
                                               const struct network_link *link, unsigned attempt) {
     if (backend->ops->pick_device) return backend->ops->pick_device(backend, link, attempt);
-    return plan_nic(backend->owner->plan, backend->owner->rank, link->channel);
+    return plan_nic(backend->owner->plan, network_link_nic_rank(link, backend->owner->rank),
+                    link->channel);
 }
 
 static inline int backend_pick_socket_path(const struct backend *backend,

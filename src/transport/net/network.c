@@ -169,6 +169,26 @@ void network_limit_nics(struct network *network, enum nic_range range) {
     network->scheduler.context.backend.nic_range = range;
 }
 
+const char *network_pick_nic(const struct network *network, const struct network_link *link,
+                             unsigned attempt) {
+    return backend_pick_device(&network->scheduler.context.backend, link, attempt);
+}
+
+bool network_has_nic(const struct network *network, const char *name) {
+    const struct backend *backend = &network->scheduler.context.backend;
+    return backend->ops->has_device && backend->ops->has_device(backend, name);
+}
+
+bool network_share_rail(const struct network *network, int a, int b, int channel) {
+    const struct backend *backend = &network->scheduler.context.backend;
+    if (backend->ops->share_rail) return backend->ops->share_rail(backend, a, b, channel);
+    return plan_have_same_nic(backend->owner->plan, a, b, channel);
+}
+
+const char *network_name(const struct network *network) {
+    return network->scheduler.context.backend.table->name;
+}
+
 bool network_prefers_labels(const struct network *network) {
     return network->scheduler.context.backend.traits & COMM_TRANSPORT_PAYLOAD_ONLY;
 }

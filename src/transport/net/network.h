@@ -38,6 +38,20 @@ bool network_has_spare_nics(const struct network *network);
 /* Restricts that choice. Call it before any link is added. */
 void network_limit_nics(struct network *network, enum nic_range range);
 
+/* Gives the NIC that this end of a link takes at an attempt of failover, or NULL for any. Attempt 0
+ * gives its usual one. */
+const char *network_pick_nic(const struct network *network, const struct network_link *link,
+                             unsigned attempt);
+
+/* Whether this rank can use the NIC of that name. */
+bool network_has_nic(const struct network *network, const char *name);
+
+/* Whether the NICs that two ranks are planned to use on `channel` are on one rail. All ranks get
+ * the same answer. */
+bool network_share_rail(const struct network *network, int a, int b, int channel);
+
+const char *network_name(const struct network *network);
+
 /* Whether the transport is quicker on `labelled` links. */
 bool network_prefers_labels(const struct network *network);
 

@@ -37,8 +37,16 @@ struct network_link {
     struct user_buffers *user_buffers;
     bool labelled; /* Both ends keep each slot's header in its payload; see fifo_stride. */
     bool on_spare; /* A test transfer takes the first NIC that a broken link would move to. */
+    /* At both ends: the sender takes the NIC of `forwarder`, another rank of its host. */
+    bool is_forwarded;
+    int forwarder;
     /* Unless this is NULL, the network may close the dma-buf early, and then writes -1 here. */
     int *dma_buf_owner;
 };
+
+/* The rank whose NICs this end of a link takes. */
+static inline int network_link_nic_rank(const struct network_link *link, int rank) {
+    return link->is_forwarded && link->sending ? link->forwarder : rank;
+}
 
 #endif

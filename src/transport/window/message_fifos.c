@@ -87,8 +87,10 @@ static comm_result_t open_all_local(struct message_fifos *fifos, const struct re
 
 comm_result_t message_fifos_create(struct message_fifos *fifos, const struct voter *voter) {
     const struct links *links = fifos->links;
-    fifos->staging = (struct staging){
-        .gpu = links->me.gpu, .network = links->network, .gpu_direct = links->staging.gpu_direct};
+    fifos->staging = (struct staging){.gpu = links->me.gpu,
+                                      .network = links->network,
+                                      .gpu_direct = links->staging.gpu_direct,
+                                      .placement = links->staging.placement};
     struct region *region = NULL;
     struct region_name mine = {0}, *names;
     comm_result_t result = SYSTEM_ALLOCATE(fifos->ends, voter->nranks);

@@ -82,6 +82,17 @@ static void add_addresses(int host, const struct fabric_device *device) {
     }
 }
 
+/* As in Linux, the device's folder is below that of its PCI function, by which plans place it. */
+static void place_in_pci_tree(int host, const struct fabric_device *device) {
+    char folder[PATH_MAX], link[PATH_MAX];
+    snprintf(folder, sizeof folder, "%s/host%d/devices/%s/infiniband/mlx5_%d/", root, host,
+             device->pci, device->number);
+    snprintf(link, sizeof link, "%s/host%d/class/infiniband/mlx5_%d", root, host, device->number);
+    make_parents(folder);
+    make_parents(link);
+    assert_int_equal(symlink(folder, link), 0);
+}
+
 void fabric_add_to(int host, struct fabric_device device) {
     char rate[32], plane[16];
     snprintf(rate, sizeof rate, "%d Gb/sec (4X)", device.gigabits_s);
@@ -92,6 +103,7 @@ void fabric_add_to(int host, struct fabric_device device) {
         {"ports/1/plane", plane},
         {"ports/1/link_layer", device.is_roce ? "Ethernet" : "InfiniBand"},
         {"ports/1/pkeys/0", "0xffff"}};
+    if (device.pci) place_in_pci_tree(host, &device);
     for (int i = 0; i < COUNT_OF(files); i++)
         fabric_write(host, device.number, files[i][0], files[i][1]);
     add_addresses(host, &device);

@@ -8,7 +8,9 @@
  *   silent          if 1, requests never complete
  *   fatal           if 1, the driver gives up the contexts that are open
  *   slow_routes     a queue pair's step to RTR times out this many times
- *   deaf            if 1, writes to registered GPU memory vanish */
+ *   deaf            if 1, writes to registered GPU memory vanish
+ *
+ * With 1 in a host's file one_gpu, a process can register the memory of only one GPU. */
 #ifndef TESTS_TRANSPORT_NET_FABRIC_H
 #define TESTS_TRANSPORT_NET_FABRIC_H
 
@@ -48,7 +50,8 @@ void fabric_enter(int host);
  *   host0 connect mlx5_0 to host1 mlx5_2 gid=3 global=1 class=41 level=5 key=0xffff
  *   host0 carried mlx5_0 to host1 mlx5_2   by a queue pair that has written payload
  *   host0 flush mlx5_0                     by one that has read
- *   host0 gpu mlx5_0                       for a registration of GPU memory */
+ *   host0 gpu mlx5_0                       for a registration of GPU memory
+ *   host0 maps mlx5_0 gpu2                 for the same, with the ordinal of its GPU */
 int fabric_count(const char *pattern);
 void fabric_forget(void);
 

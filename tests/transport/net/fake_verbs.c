@@ -7,6 +7,7 @@
 #include <fcntl.h>
 #include <glob.h>
 #include <limits.h>
+#include <stdatomic.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
 
@@ -212,13 +213,31 @@ static bool is_on_gpu(const void *memory) {
     return ask && ask(memory);
 }
 
+/* Logs which GPU holds the memory, and returns false if the host refuses it. */
+static bool admit_gpu(const struct ibv_context *context, const void *memory) {
+    enum { DEVICE_ORDINAL = 9 };
+    static atomic_int first_gpu = -1;
+    int (*ask)(unsigned, const int *, void **, const void *) =
+        simulator_function("cuPointerGetAttributes");
+    int gpu, none = -1;
+    REQUIRE(ask(1, (int[]){DEVICE_ORDINAL}, (void *[]){&gpu}, memory) == 0);
+    atomic_compare_exchange_strong(&first_gpu, &none, gpu);
+    if (gpu != first_gpu && fake_read_number(getenv("SYSFS_PATH"), "one_gpu")) return false;
+    char details[16];
+    snprintf(details, sizeof details, " gpu%d", gpu);
+    fake_log(context, "maps", details);
+    return true;
+}
+
 struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *domain, void *memory, size_t bytes, uint64_t address,
                                 unsigned access) {
     static uint32_t last_key;
     const char *folder = domain->context->device->ibdev_path;
     bool on_gpu = is_on_gpu(memory);
     if (on_gpu) fake_log(domain->context, "gpu", "");
+    bool is_refused = on_gpu && !admit_gpu(domain->context, memory);
     errno = EFAULT;
+    if (is_refused) return NULL;
     if (on_gpu && !fake_read_number(getenv("SYSFS_PATH"), "module/nvidia_peermem/version"))
         return NULL;
     struct region *region = malloc(sizeof *region);

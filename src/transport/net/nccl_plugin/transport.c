@@ -190,6 +190,12 @@ static void transport_destroy(void *opaque) {
 
 /* ---- Connecting ---- */
 
+static const struct nccl_device *find_device(const struct nccl_plugin *plugin, const char *name) {
+    for (int i = 0; name && i < plugin->device_count; i++)
+        if (strcmp(plugin->devices[i].name, name) == 0) return &plugin->devices[i];
+    return NULL;
+}
+
 /* The ranks of a host divide the devices between them, and a rank's channels take its own in turn.
  */
 static const struct nccl_device *pick_device(struct transport_context *context,
@@ -197,8 +203,8 @@ static const struct nccl_device *pick_device(struct transport_context *context,
     const struct nccl_owner *owner = &context->owner;
     const struct nccl_device *devices = owner->plugin->devices;
     int count = owner->plugin->device_count;
-    for (int i = 0; ring->device && i < count; i++)
-        if (strcmp(devices[i].name, ring->device) == 0) return &devices[i];
+    const struct nccl_device *named = find_device(owner->plugin, ring->device);
+    if (named) return named;
     int first = owner->local_index * count / owner->local_ranks;
     int share = (owner->local_index + 1) * count / owner->local_ranks - first;
     const struct nccl_device *picked = &devices[first + ring->channel % MAX(share, 1)];
@@ -330,9 +336,15 @@ static bool takes_traffic_class(const struct backend *backend) {
     return false;
 }
 
+static bool has_device(const struct backend *backend, const char *name) {
+    const struct transport_context *context = backend->context;
+    return find_device(context->owner.plugin, name) != NULL;
+}
+
 const struct backend_ops nccl_transport_backend = {
     .kind = TRANSPORT_PLUGIN,
     .registers_once = true,
     .open = open_backend,
     .takes_traffic_class = takes_traffic_class,
+    .has_device = has_device,
 };

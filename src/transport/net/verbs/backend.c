@@ -48,7 +48,8 @@ static const char *pick_device(const struct backend *backend, const struct netwo
                              ? verbs_port_table_choose(&instance->port_table, link, attempt)
                              : NULL;
     if (paired) return paired;
-    const char *usual = plan_nic(backend->owner->plan, backend->owner->rank, link->channel);
+    const char *usual = plan_nic(backend->owner->plan,
+                                 network_link_nic_rank(link, backend->owner->rank), link->channel);
     if (attempt == 0) return usual;
 
     const struct verbs_candidate *ports[VERBS_MAX_PORTS];
@@ -57,6 +58,19 @@ static const char *pick_device(const struct backend *backend, const struct netwo
     for (int skipped = 0; may_skip && skipped < count; skipped++, attempt++)
         if (verbs_port_is_up(&ports[attempt % count]->port)) break;
     return ports[attempt % count]->name;
+}
+
+static bool has_device(const struct backend *backend, const char *name) {
+    const struct verbs_instance *instance = backend->context;
+    const struct verbs_candidate *found = verbs_port_list_find(&instance->port_list, name);
+    return found && found->state == VERBS_USABLE;
+}
+
+static bool share_rail(const struct backend *backend, int a, int b, int channel) {
+    const struct verbs_instance *instance = backend->context;
+    return instance->port_table.hosts
+               ? verbs_port_table_ranks_reach(&instance->port_table, a, b, channel)
+               : plan_have_same_nic(backend->owner->plan, a, b, channel);
 }
 
 /* A path is named by the port at this end alone. */
@@ -96,4 +110,6 @@ const struct backend_ops verbs_backend = {
     .test_fabric = test_fabric,
     .takes_traffic_class = takes_traffic_class,
     .pick_device = pick_device,
+    .has_device = has_device,
+    .share_rail = share_rail,
 };

@@ -170,6 +170,19 @@ bool verbs_port_table_hosts_reach(const struct verbs_port_table *table, int a, i
     return false;
 }
 
+static const struct verbs_table_port *find_planned(const struct verbs_port_table *table, int rank,
+                                                   int channel) {
+    const struct plan *plan = table->owner->plan;
+    return verbs_port_table_find(&table->hosts[plan->host_of[rank]],
+                                 hash_name(plan_nic(plan, rank, channel)));
+}
+
+bool verbs_port_table_ranks_reach(const struct verbs_port_table *table, int a, int b, int channel) {
+    const struct verbs_table_port *first = find_planned(table, a, channel),
+                                  *second = find_planned(table, b, channel);
+    return first && second && verbs_port_table_ports_reach(first, second);
+}
+
 /* ---- The ports of a link ---- */
 
 /* Each array has the sender's entry first. */
@@ -262,6 +275,7 @@ const char *verbs_port_table_choose(const struct verbs_port_table *table,
     for (int end = 0; end < 2; end++)
         pairs.hosts[end] = &table->hosts[plan->host_of[pairs.ranks[end]]];
     list_pairs(&pairs, table);
+    if (link->is_forwarded) pairs.ranks[0] = link->forwarder; /* Its ports count as near. */
     if (pairs.count == 0) return NULL;
     struct pair order[2 * VERBS_HOST_PORTS] = {choose_usual(&pairs, plan, link->channel)};
     int turn = attempt ? (int)(attempt % list_spares(&pairs, order)) : 0;

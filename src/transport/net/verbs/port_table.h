@@ -50,6 +50,9 @@ bool verbs_port_table_ports_reach(const struct verbs_table_port *a,
                                   const struct verbs_table_port *b);
 bool verbs_port_table_hosts_reach(const struct verbs_port_table *table, int a, int b);
 
+/* The same for the ports that two ranks are planned to use on `channel`. */
+bool verbs_port_table_ranks_reach(const struct verbs_port_table *table, int a, int b, int channel);
+
 /* Gives the port for this rank's end of a link, or NULL if none reaches the peer. The two ends
  * choose ports of one plane. Attempt 0 gives the usual pair, and later ones take the rest in turn.
  */
