@@ -169,6 +169,7 @@ class Communicator:
     def _adopt(self, handle: int) -> None:
         self._handle = handle
         self._creator = os.getpid()
+        self._windows: weakref.WeakSet[object] = weakref.WeakSet()
         self._finalizer = weakref.finalize(self, _destroy_unreferenced, handle, self._creator)
         self.rank, self.nranks = query("rank", handle), query("count", handle)
         device = query("device", handle)
@@ -253,8 +254,14 @@ class Communicator:
 
         It then raises the failure that broke the communicator, unless a call has reported it.
         """
-        if self._finalizer.detach():
+        if not self._finalizer.detach():
+            return
+        if not self._windows or os.getpid() != self._creator:
             _destroy(self._handle, self._creator)
+            return
+        # Arrays may still point into its windows, each of which refers to this object.
+        weakref.finalize(self, _destroy_unreferenced, self._handle, self._creator)
+        call("finalize", self._handle)
 
     def abort(self) -> None:
         """Ends this rank's operations, tells the others, and frees it. Any thread may call it."""

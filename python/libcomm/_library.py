@@ -67,6 +67,7 @@ _PARAMETERS: dict[str, list[type]] = {
     "mem_stats": [c_void_p, POINTER(c_size_t), POINTER(c_size_t), POINTER(c_int)],
     "get_grow_id": [c_void_p, POINTER(UniqueId)],
     "grow": [c_void_p, c_int, POINTER(UniqueId), POINTER(c_void_p), POINTER(Config)],
+    "finalize": [c_void_p],
     "destroy": [c_void_p],
     "abort": [c_void_p],
     "get_async_error": [c_void_p, POINTER(c_int)],
@@ -85,6 +86,12 @@ _PARAMETERS: dict[str, list[type]] = {
     "scatter": _operation(2, 2),
     "send": _operation(1, 2),
     "recv": _operation(1, 2),
+    "window_create": [c_void_p, c_void_p, c_size_t, POINTER(c_void_p)],
+    "window_destroy": [c_void_p, c_void_p],
+    "window_peer_pointer": [c_void_p, c_void_p, c_int, c_size_t, POINTER(c_void_p)],
+    "put": [c_void_p, c_size_t, c_int, c_int, c_void_p, c_size_t, c_int, c_void_p, c_void_p],
+    "signal": [c_int, c_int, c_void_p, c_void_p],
+    "wait_signal": [c_int, c_int, c_int, c_void_p, c_void_p],
 }
 
 _library = ctypes.CDLL(str(Path(__file__).parent / "lib" / "libcomm.so"))

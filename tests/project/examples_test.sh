@@ -34,6 +34,11 @@ one_thread_example_sums_on_gpus() {
     expect 0 'rank 1 of [0-9]+: all' "$BUILD/examples/multi_gpu"
 }
 
+kernel_example_sums_on_gpus() {
+    need_gpu
+    expect 0 'rank 1 of [0-9]+: all' "$BUILD/examples/ring_sum"
+}
+
 training_example_outlives_a_killed_rank() {
     expect 0 'rank 3 has trained all' "$BUILD/examples/recover"
 }
@@ -41,4 +46,5 @@ training_example_outlives_a_killed_rank() {
 run_cases training_example_outlives_a_killed_rank \
     mpi_example_sums_host_memory mpi_example_sums_on_simulated_gpus \
     one_thread_example_sums_on_simulated_gpus mpi_example_sums_on_gpus \
-    one_thread_example_sums_on_gpus
+    one_thread_example_sums_on_gpus \
+    kernel_example_sums_on_gpus
