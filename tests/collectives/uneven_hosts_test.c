@@ -1,5 +1,5 @@
 /* Hosts that differ in size keep their rails: the bytes on each NIC, the predicted time, and the
- * results after a shrink.
+ * results after a shrink or a mismatch.
  * Runs on both engines.
  * Runs in the background. */
 #include "base/types.h"
@@ -8,6 +8,7 @@
 #include "communicator/state.h"
 #include "support/batch.h"
 #include "support/job.h"
+#include "support/outcome.h"
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -225,6 +226,22 @@ static void a_shrink_by_one_rank_keeps_the_stages(struct rank *rank) {
     batch_destroy(batch);
 }
 
+/* Rank 2 is the third of its host, and the other host has two. */
+static void a_rank_without_a_rail_that_disagrees_is_named(struct rank *rank) {
+    static const enum call calls[] = {CALL_ALL_REDUCE, CALL_ALL_GATHER, CALL_REDUCE_SCATTER};
+    struct batch *batch = batch_create(rank, MIB);
+    for (int i = 0; i < COUNT_OF(calls); i++) {
+        comm_t comm = rank_connect(rank, rank->count, NULL);
+        CHECK(outcome_of(batch, comm, calls[i], rank->index == 2 ? 999 : 1000, 0) ==
+              COMM_ERROR_USAGE);
+        CHECK_THAT(strstr(comm_get_last_error(comm), "rank 2 passed 999 "), "%s",
+                   comm_get_last_error(comm));
+        rank_barrier();
+        CHECK_OK(comm_abort(comm));
+    }
+    batch_destroy(batch);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(an_all_reduce_loses_only_the_rail_of_a_lost_gpu),
@@ -233,6 +250,8 @@ int main(void) {
         cmocka_unit_test(ranks_with_four_nics_use_them_all),
         cmocka_unit_test(hosts_that_lost_different_gpus_keep_to_their_common_rails),
         JOB_TEST(a_shrink_by_one_rank_keeps_the_stages, .nranks = 6, .hosts = 2,
+                 .mode = JOB_PROCESSES, .environment = "COMM_ALGO=hierarchical", .limit_s = 300),
+        JOB_TEST(a_rank_without_a_rail_that_disagrees_is_named, .nranks = 5, .hosts = 2,
                  .mode = JOB_PROCESSES, .environment = "COMM_ALGO=hierarchical", .limit_s = 300),
     };
     return RUN_TESTS(tests);
