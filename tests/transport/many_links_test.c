@@ -188,6 +188,7 @@ static void eight_communicators_start_under_the_usual_limit_and_recover(void **s
     wire_use_strict(11);
     int count = count_links_of_large_job();
     print_message("a rank of the large job has up to %d network links\n", count);
+    assert_in_range(count, 1, 256);
     bool is_full = option_scaled(100) >= 300;
     if (!is_full) count = MIN(count, SOFT_LIMIT / COMMUNICATORS / 2);
     job_run(&(struct job){recover_eight_communicators, &count, is_full ? 2 * GPUS : 3,
