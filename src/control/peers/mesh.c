@@ -192,7 +192,8 @@ static void report_loss(struct mesh *mesh, const struct peer_connection *link) {
 static void handle_end(struct mesh *mesh, const struct peer_connection *link) {
     const struct connection *connection = &link->connection;
     bool is_neighbour = link->purpose == PURPOSE_NEIGHBOUR, is_ring = link->purpose == PURPOSE_RING;
-    if (mesh->presence[link->peer] == PEER_LEFT) return;
+    /* A peer that has this rank's goodbye does not wait for its own to arrive. */
+    if (mesh->presence[link->peer] == PEER_LEFT || context_is_leaving(mesh->context)) return;
     if (connection->end_result == COMM_ERROR_SYSTEM) {
         if (is_neighbour || connection->was_open)
             failure_raise(mesh->context->failure,

@@ -239,6 +239,44 @@ static void a_destroy_does_not_wait_out_a_reset(void **state) {
     assert_nobody_was_blamed(2);
 }
 
+static void cut_off(int host, int other) {
+    char command[320];
+    snprintf(command, sizeof command,
+             "ip netns exec h%d nft 'add table inet cut; add chain inet cut in { type filter hook "
+             "input priority 0; };"
+             "add rule inet cut in ip saddr { 192.0.2.%d, 198.51.100.%d } drop'",
+             host, other, other);
+    SHELL(command);
+}
+
+/* Rank 0 is held up in its destroy, as its goodbye does not reach rank 2. Meanwhile rank 1 leaves,
+ * and does not wait for its own goodbye to reach rank 0. The pauses only make that order likely. */
+static void leave_one_after_another(struct rank *rank) {
+    struct board *board = rank->shared;
+    comm_t comm = rank_connect(rank, 3, NULL);
+    rank_barrier();
+    if (rank->index == 2) cut_off(3, 1);
+    rank_barrier();
+    if (rank->index == 1) {
+        system_sleep_us(300 * 1000);
+        cut_off(1, 2);
+        SHELL("(sleep 0.5; ip netns exec h1 ss -K -t state established >/dev/null 2>&1;"
+              "ip netns exec h1 nft delete table inet cut; sleep 1;"
+              "ip netns exec h3 nft delete table inet cut) &");
+    }
+    if (rank->index == 2) {
+        while (!board->is_over) system_sleep_us(10 * 1000);
+        system_sleep_us(1500 * 1000);
+    }
+    CHECK_OK(comm_destroy(comm));
+    if (rank->index == 0) board->is_over = true;
+}
+
+static void a_rank_that_is_leaving_blames_nobody(void **state) {
+    job_run(&(struct job){leave_one_after_another, .nranks = 3, .mode = JOB_PROCESSES});
+    assert_nobody_was_blamed(3);
+}
+
 /* Rank 0 is alone on its host. Its resets go on for longer than any link would try. */
 static void *reset_while_rank_1_is_late(void *board) {
     for (int i = 0; i < 14; i++) {
@@ -319,6 +357,7 @@ int main(void) {
         cmocka_unit_test_setup_teardown(verbs_links_outlast_the_same_faults, fabric_create,
                                         fabric_destroy),
         cmocka_unit_test(a_destroy_does_not_wait_out_a_reset),
+        cmocka_unit_test(a_rank_that_is_leaving_blames_nobody),
         cmocka_unit_test(a_late_rank_and_resets_are_no_outage),
         cmocka_unit_test(a_stopped_rank_and_resets_are_no_outage),
         cmocka_unit_test(a_rendezvous_outlasts_resets_but_not_a_death),
