@@ -8,7 +8,7 @@ $(STATUS_TOOL): $(call objects_of,$(wildcard tools/comm-status/*.c) tools/json_w
 	$(call say,LINK)
 	$(Q)$(LINK) $^ -lm -o $@
 
-$(BUILD)/tests/status_test $(BUILD)/tests/nan_test: | $(STATUS_TOOL)
+$(patsubst %,$(BUILD)/tests/%_test,status nan waits): | $(STATUS_TOOL)
 
 $(BUILD)/tests/status_test: $(call objects_of,tests/control/status_jobs.c)
 

@@ -7,6 +7,7 @@
 #include <limits.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #define NAME "a \"name\" \\ %s"
@@ -220,6 +221,25 @@ static void a_trace_that_cannot_be_written_is_an_error(void **state) {
     run(be_refused, "COMM_TRACE", "no/such/folder");
 }
 
+static void lose_the_folder(struct rank *rank) {
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s/lost", folder);
+    if (rank->index == 0) CHECK(mkdir(path, 0700) == 0);
+    comm_t comm = rank_connect(rank, rank->count, NULL);
+    char moved[PATH_MAX];
+    snprintf(moved, sizeof moved, "%s/moved", folder);
+    if (rank->index == 0) CHECK(rename(path, moved) == 0);
+    rank_barrier();
+    void *value = device_allocate(4);
+    CHECK_OK(comm_all_reduce(value, value, 1, COMM_INT32, COMM_MAX, comm, rank->stream));
+    rank_leave(rank, comm);
+}
+
+static void a_trace_that_ends_early_gives_the_real_error(void **state) {
+    run(lose_the_folder, "COMM_TRACE", "lost/trace");
+    assert_non_null(strstr(job_stderr(1), "cannot be written: No such file or directory"));
+}
+
 static void note_process(struct rank *rank) {
     if (rank->index == 2) *(pid_t *)rank->shared = getpid();
     do_a_little(rank);
@@ -256,6 +276,7 @@ int main(void) {
         cmocka_unit_test(a_trace_tells_of_a_failure),
         cmocka_unit_test(a_long_trace_keeps_its_order_and_owns_up_to_gaps),
         cmocka_unit_test(a_trace_that_cannot_be_written_is_an_error),
+        cmocka_unit_test(a_trace_that_ends_early_gives_the_real_error),
         cmocka_unit_test(each_process_logs_its_calls_to_its_file),
         cmocka_unit_test(profilers_get_a_range_for_each_call),
     };

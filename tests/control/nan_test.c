@@ -5,13 +5,10 @@
 #include "support/device.h"
 #include "support/fault.h"
 #include "support/job.h"
-#include "support/rig.h"
-#include <limits.h>
+#include "support/verdict.h"
 #include <math.h>
-#include <stdatomic.h>
 #include <stdio.h>
 #include <string.h>
-#include <unistd.h>
 
 enum { RANKS = 4, MAKER = 2, COUNT = 70001 };
 
@@ -85,19 +82,8 @@ static void nothing_is_checked_by_default(void **state) {
 /* ---- A NaN that spreads ---- */
 
 static void ask_status(const char *words) {
-    char command[2 * PATH_MAX], output[1 << 14];
-    snprintf(command, sizeof command, "'%s' --json --pid %d", rig_built_file("bin/comm-status"),
-             getpid());
-    for (int64_t end_ms = system_now_ms() + 20000;; system_sleep_us(200000)) {
-        FILE *pipe = popen(command, "r");
-        output[fread(output, 1, sizeof output - 1, pipe)] = '\0';
-        pclose(pipe);
-        if (strstr(output, "\"kind\": \"nan\"")) break;
-        CHECK_THAT(system_now_ms() < end_ms, "%s", output);
-    }
-    CHECK_THAT(strstr(output, "\"culprit\": 2,") && strstr(output, words) &&
-                   !strstr(output, " more had"),
-               "%s", output);
+    const char *output = verdict_await(0, "nan", words);
+    CHECK_THAT(strstr(output, "\"culprit\": 2,") && !strstr(output, " more had"), "%s", output);
 }
 
 static void issue_step(const struct rank *rank, const comm_t comms[2], float *values) {

@@ -118,7 +118,7 @@ static void report_waits(const struct stats *stats, struct rank_report *report, 
         report->waits[kind] = journal_load(&journal->waits[kind]);
     if (report->waits[WAIT_COLLECTIVE])
         report->gpu_permille = journal_load(&journal->gpu_permille[0]);
-    if (report->waits[WAIT_SEND] || report->waits[WAIT_RECEIVE])
+    if (report->waits[WAIT_SEND] || report->waits[WAIT_RECEIVE] || report->waits[WAIT_SIGNAL])
         report->gpu_permille += journal_load(&journal->gpu_permille[1]);
     int awaited = gather_awaited_rank(stats->gather);
     if (awaited != NO_RANK)
