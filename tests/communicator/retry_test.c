@@ -149,13 +149,15 @@ static void a_replacement_has_a_job_rank_of_its_own(struct rank *rank) {
     comm_t child;
     CHECK_OK(comm ? comm_grow(comm, 3, NULL, &child, NULL)
                   : comm_init_rank(&child, 3, board->id, 2));
+    pass_stage(rank);
+    await_stage(rank, rank->count + 4);
     if (!comm) raise(SIGKILL);
     int count;
     CHECK(count_ranks(child, &count) == COMM_ERROR_REMOTE);
     const char *text = comm_get_last_error(child);
     CHECK_THAT(strstr(text, "is job rank 3 (") && !strstr(text, "First cause"), "%s", text);
     pass_stage(rank);
-    await_stage(rank, rank->count + 3);
+    await_stage(rank, rank->count + 6);
     comm_abort(first);
     comm_abort(comm);
     comm_abort(child);

@@ -17,6 +17,11 @@ static void throttle_link(void) {
     }
 }
 
+/* A job ends by being killed, which fails the calls of the ranks that are killed last. */
+static void go_on_after(comm_result_t result) {
+    if (result != COMM_SUCCESS) pause();
+}
+
 static comm_t split(comm_t world, int color, const char *name) {
     comm_config_t config = COMM_CONFIG_INIT;
     config.name = name;
@@ -27,7 +32,7 @@ static comm_t split(comm_t world, int color, const char *name) {
 
 static void sum(comm_t comm, size_t count) {
     static float values[BULK];
-    if (comm_all_reduce(values, values, count, COMM_FLOAT32, COMM_SUM, comm, NULL)) pause();
+    go_on_after(comm_all_reduce(values, values, count, COMM_FLOAT32, COMM_SUM, comm, NULL));
 }
 
 /* Each stage works on the next step's batch while the one after it has this step's. */
@@ -51,7 +56,7 @@ static void run_mesh(struct rank *rank, comm_t world) {
         comm_group_start();
         if (stage > 0) comm_recv(&token, 1, COMM_INT32, stage - 1, pipeline, NULL);
         if (stage + 1 < scene->stages) comm_send(&step, 1, COMM_INT32, stage + 1, pipeline, NULL);
-        if (comm_group_end()) pause();
+        go_on_after(comm_group_end());
         if (fault == DISORDERED) sum(data, BULK);
         sum(tensor, 64);
         sum(data, BULK);
@@ -61,7 +66,7 @@ static void run_mesh(struct rank *rank, comm_t world) {
 
 /* ---- The other programs ---- */
 
-enum { STAGE_US = 250000, SHORT_WORK_US = 20000, FAULT_MS = 1000, SETTLED_MS = 2500, TOKENS = 16 };
+enum { STAGE_US = 250000, SHORT_WORK_US = 20000, FAULT_MS = 1000, SETTLED_MS = 4000, TOKENS = 16 };
 
 struct worker {
     const struct scene *scene;
@@ -96,21 +101,21 @@ static void run_bubbles(struct worker *worker, comm_t world) {
     for (int direction = 1;; direction = -direction) {
         int before = worker->index - direction, after = worker->index + direction;
         if (before >= 0 && before < worker->nranks)
-            CHECK_OK(comm_recv(&token, 1, COMM_INT32, before, world, NULL));
+            go_on_after(comm_recv(&token, 1, COMM_INT32, before, world, NULL));
         work(worker, us, direction == 1);
         if (after >= 0 && after < worker->nranks)
-            CHECK_OK(comm_send(&token, 1, COMM_INT32, after, world, NULL));
+            go_on_after(comm_send(&token, 1, COMM_INT32, after, world, NULL));
     }
 }
 
 static void exchange_signals(const struct worker *worker, comm_t world) {
-    CHECK_OK(comm_group_start());
+    go_on_after(comm_group_start());
     for (int peer = 0; peer < worker->nranks; peer++) {
         if (peer == worker->index) continue;
-        CHECK_OK(comm_signal(peer, 0, world, NULL));
-        CHECK_OK(comm_wait_signal(peer, 0, 1, world, NULL));
+        go_on_after(comm_signal(peer, 0, world, NULL));
+        go_on_after(comm_wait_signal(peer, 0, 1, world, NULL));
     }
-    CHECK_OK(comm_group_end());
+    go_on_after(comm_group_end());
 }
 
 /* An expert's load is between a half and one and a half times the mean. */
@@ -123,7 +128,7 @@ static void run_experts(struct worker *worker, comm_t world) {
         if (window)
             exchange_signals(worker, world);
         else
-            CHECK_OK(comm_all_to_all(tokens[0], tokens[1], TOKENS, COMM_INT32, world, NULL));
+            go_on_after(comm_all_to_all(tokens[0], tokens[1], TOKENS, COMM_INT32, world, NULL));
     }
 }
 
@@ -168,13 +173,13 @@ static void run_pairs(struct worker *worker, comm_t world) {
     int tokens[2] = {0}, peer = worker->index ^ 1;
     bool takes_turns = worker->index / 2 % 2;
     if (takes_turns && peer < worker->index)
-        CHECK_OK(comm_recv(tokens, 1, COMM_INT32, peer, world, NULL));
+        go_on_after(comm_recv(tokens, 1, COMM_INT32, peer, world, NULL));
     for (;;) {
         work(worker, SHORT_WORK_US, true);
-        CHECK_OK(comm_group_start());
-        CHECK_OK(comm_send(tokens, 1, COMM_INT32, peer, world, NULL));
-        CHECK_OK(comm_recv(tokens + 1, 1, COMM_INT32, peer, world, NULL));
-        CHECK_OK(comm_group_end());
+        go_on_after(comm_group_start());
+        go_on_after(comm_send(tokens, 1, COMM_INT32, peer, world, NULL));
+        go_on_after(comm_recv(tokens + 1, 1, COMM_INT32, peer, world, NULL));
+        go_on_after(comm_group_end());
     }
 }
 

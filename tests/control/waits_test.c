@@ -59,8 +59,20 @@ static void a_long_deadlock_is_told_whole(struct rank *rank) {
         comm_recv(device_allocate(1), 1, COMM_INT8, (rank->index + 1) % nranks, comm, rank->stream);
         pause();
     }
-    const char *output = verdict_await(0, "deadlock", "as a name can be\\\"\",");
+    const char *output = verdict_await(0, "deadlock", "as a name can be\\u0022\",");
     CHECK_THAT(count_occurrences(output, " waits for job rank ") == nranks, "%s", output);
+}
+
+static void a_hot_expert_is_named(struct rank *rank) {
+    comm_t comm = rank_connect(rank, rank->count - 1, NULL);
+    int *sent = device_allocate(256), *received = device_allocate(256);
+    while (comm) {
+        system_sleep_us(rank->index == 1 ? 150000 : 50000);
+        if (comm_all_to_all(sent, received, 8, COMM_INT32, comm, rank->stream)) pause();
+        device_wait(rank->stream);
+    }
+    const char *output = verdict_await(0, "slow rank", "mostly in point-to-point calls");
+    CHECK_THAT(strstr(output, "\"culprit\": 1,"), "%s", output);
 }
 
 static void the_first_init_names_who_is_absent(struct rank *rank) {
@@ -91,6 +103,7 @@ int main(void) {
         JOB_TEST(a_timeout_names_the_rank_that_has_not_signalled, .nranks = 3,
                  .mode = JOB_PROCESSES, .environment = "COMM_TIMEOUT=1s"),
         JOB_TEST(a_long_deadlock_is_told_whole, .nranks = 7, .doomed = 0x3f, PROCESSES),
+        JOB_TEST(a_hot_expert_is_named, .nranks = 4, .doomed = 7, PROCESSES),
         JOB_TEST(the_first_init_names_who_is_absent, .nranks = 4, PROCESSES),
         JOB_TEST(a_subgroup_that_was_closed_is_no_failure, .nranks = 2, PROCESSES),
     };
