@@ -187,9 +187,9 @@ COMM_API comm_result_t comm_lost_ranks(comm_t comm, int *ranks, int capacity, in
 COMM_API comm_result_t comm_shrink(comm_t comm, const int *excluded, int count, comm_t *child,
                                    const comm_config_t *config);
 
-/* Gives how many calls of all-reduce, all-gather, reduce-scatter, reduce and broadcast, counted
- * from the first, are sure to have finished well on this rank. After a shrink, it is how many have
- * on all ranks that stayed, the same on each, until further calls finish. */
+/* Gives how many calls of all-reduce (with a norm too), all-gather, reduce-scatter, reduce and
+ * broadcast, counted from the first, are sure to have finished well on this rank. After a shrink,
+ * it is how many have on all ranks that stayed, the same on each, until further calls finish. */
 COMM_API comm_result_t comm_finished_count(comm_t comm, size_t *count);
 
 /* Called by any one rank: makes the id for one grow, to be sent to the newcomers. */
@@ -241,6 +241,27 @@ COMM_API comm_result_t comm_gather(const void *send, void *recv, size_t count, c
 /* recv on rank i = chunk i of the root's send. In place: recv == send + root * count. */
 COMM_API comm_result_t comm_scatter(const void *send, void *recv, size_t count, comm_type_t type,
                                     int root, comm_t comm, comm_stream_t stream);
+
+/* ---- All-reduce with RMSNorm ---- */
+
+/* Asks for the normed rows as 8-bit floats, each divided by its scale. */
+typedef struct {
+    comm_type_t type; /* COMM_FLOAT8_E4M3 or COMM_FLOAT8_E5M2 */
+    int per_token;    /* 0 reads one scale; otherwise one is written for each token */
+    float *scales;    /* where the communicator's buffers live */
+} comm_quantization_t;
+
+/* A collective on `tokens` rows of `hidden` elements, at most 16384, of bfloat16, float16 or
+ * float32. new_residual = residual + the sum of every rank's send, and each row of normed = that
+ * row of new_residual * weight / sqrt(the mean of the row's squares + epsilon). A token's bits
+ * depend on its own data alone: not on the batch, the algorithm, the hosts or the engine.
+ * `residual` and `quantization` may be NULL. In place: an output of `type` may be send or residual.
+ */
+COMM_API comm_result_t comm_all_reduce_norm(const void *send, const void *residual,
+                                            const void *weight, void *new_residual, void *normed,
+                                            size_t tokens, size_t hidden, comm_type_t type,
+                                            float epsilon, const comm_quantization_t *quantization,
+                                            comm_t comm, comm_stream_t stream);
 
 /* ---- Point to point ----
  * Sends and receives between two ranks pair up in order, and must agree on the size in bytes. At

@@ -122,25 +122,43 @@ struct PeerLinks {
     }
 };
 
-// The body of a kernel. The two barriers of move_piece(slots, piece) pair with those of PeerLinks.
+// The two barriers of move_piece(piece) pair with those of PeerLinks.
 template <bool tiny, class MovePiece>
-DEVICE void run_direct_single(const gpu_direct_single &arguments, MovePiece move_piece) {
-    BLOCK_SHARED Slots slots[MAX_PHASES];
-    const work &work = arguments.work;
+DEVICE bool move_each_piece(const work &work, MovePiece move_piece) {
     uint32_t piece = block_index();
+    bool going;
+    do going = move_piece(piece);
+    while (!tiny && going && (piece += work.channels) < uint32_t(work.pieces));
+    return going;
+}
+
+// The body of a kernel, in which move_pieces(slots) calls move_each_piece.
+template <bool tiny, class MovePieces, class Poison>
+DEVICE void run_direct_single(const gpu_direct_single &arguments, MovePieces move_pieces,
+                              Poison poison_outputs) {
+    BLOCK_SHARED Slots slots[MAX_PHASES];
     if (thread_index() >= thread_count() - WARP_THREADS) {
         PeerLinks<tiny> links(arguments);
         if (links.run(slots)) return;
         if (links.channel == 0 && links.peer == 0)
             note_failure(arguments.me.status, arguments.me.journal, links.sequence, 0);
-    } else {
-        bool going;
-        do going = move_piece(slots, piece);
-        while (!tiny && going && (piece += work.channels) < uint32_t(work.pieces));
-        if (going) return;
+    } else if (move_pieces(slots)) {
+        return;
     }
     leave_failed(arguments.me, COLLECTIVE_EXITS, [&] {
         note_failure_elsewhere(arguments.me, 1);
-        poison_output(arguments.me, work);
+        poison_outputs();
     });
+}
+
+// The same for a collective whose only output is the work's.
+template <bool tiny, class MovePiece>
+DEVICE void run_direct_single(const gpu_direct_single &arguments, MovePiece move_piece) {
+    run_direct_single<tiny>(
+        arguments,
+        [&](const Slots *slots) {
+            return move_each_piece<tiny>(arguments.work,
+                                         [&](uint32_t piece) { return move_piece(slots, piece); });
+        },
+        [&] { poison_output(arguments.me, arguments.work); });
 }

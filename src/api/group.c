@@ -75,6 +75,14 @@ static comm_result_t pair_own_transfers(struct task_list *list, struct task *tra
     return COMM_SUCCESS;
 }
 
+/* A norm whose buffers have no room for its sums gets memory for the time of the call. */
+static comm_result_t find_room_for_sums(struct task *task) {
+    if (!task->norm.tokens || task->work.output) return COMM_SUCCESS;
+    COMM_TRY(engine_copy(task->engine, &task->copy, NULL, task->work.total_bytes, task->stream));
+    task->work.output = task->copy;
+    return COMM_SUCCESS;
+}
+
 static comm_result_t make_list(struct task_list *list, struct task *tasks, int count) {
     COMM_TRY(failure_check(&tasks->comm->failure));
     int collectives = 0, two_sided = count;
@@ -89,6 +97,7 @@ static comm_result_t make_list(struct task_list *list, struct task *tasks, int c
                                tasks + two_sided,
                                count - two_sided};
     COMM_TRY(pair_own_transfers(list, tasks + collectives));
+    for (int i = 0; i < collectives; i++) COMM_TRY(find_room_for_sums(&tasks[i]));
     COMM_TRY(overlap_settle_list(list, tasks, tasks->comm->settings.like_nccl));
     list->call_count = count;
     return COMM_SUCCESS;

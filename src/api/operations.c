@@ -1,5 +1,6 @@
 /* The API's operations: each checks its arguments and becomes one or more tasks. */
 
+#include "api/buffers.h"
 #include "api/group.h"
 #include "api/overlap.h"
 #include "base/log.h"
@@ -39,11 +40,7 @@ static comm_result_t check_size(const struct call *call, int chunks, uint64_t *b
 }
 
 static comm_result_t check_buffer(const struct call *call, const void *buffer, const char *name) {
-    if (!buffer) return error_null(name);
-    if ((uintptr_t)buffer & (type_bytes(call->type) - 1))
-        return error_set(COMM_ERROR_ARGUMENT, "the %s, %p, is not aligned for %s", name, buffer,
-                         type_name(call->type));
-    return engine_check_pointer(call->comm->resources.engine, buffer, name, &call->stream);
+    return buffers_check(call->comm->resources.engine, buffer, call->type, name, call->stream);
 }
 
 /* The sizes are what this rank uses of each buffer, and may be zero. */

@@ -2,6 +2,7 @@
 #include "base/log.h"
 #include "base/system.h"
 #include "engine/engine.h"
+#include "engine/task_buffers.h"
 #include <stdatomic.h>
 
 /* The address at which the send buffer of a call in place would start. */
@@ -10,11 +11,6 @@ static uintptr_t in_place_send(uint64_t send_bytes, const char *recv, uint64_t r
     if (send_bytes == recv_bytes) return (uintptr_t)recv;
     return send_bytes < recv_bytes ? (uintptr_t)recv + send_bytes * rank
                                    : (uintptr_t)recv - recv_bytes * rank;
-}
-
-static bool ranges_overlap(const char *a, uint64_t a_bytes, const char *b, uint64_t b_bytes) {
-    return a_bytes && b_bytes && (uintptr_t)a < (uintptr_t)b + b_bytes &&
-           (uintptr_t)b < (uintptr_t)a + a_bytes;
 }
 
 static bool overlaps_out_of_place(const char *send, uint64_t send_bytes, const char *recv,
@@ -67,14 +63,14 @@ static void add_span(struct race_search *search, const void *buffer, uint64_t by
 
 static void list_spans(struct race_search *search) {
     const struct task_list *list = search->list;
-    int rank = list->engine->view.rank, turns[2] = {0, 0}, totals[2] = {0, 0};
+    int turns[2] = {0, 0}, totals[2] = {0, 0};
     for (const struct task *task = list->collectives;
          task < list->collectives + list->collective_count; task++) {
-        const struct work *work = &task->work;
-        add_span(search, work->input, work_input_bytes(work, rank),
-                 (struct span){.order = task->order, .transfer = -1});
-        add_span(search, work->output, work_output_bytes(work, rank),
-                 (struct span){.writes = true, .order = task->order, .transfer = -1});
+        struct task_buffer buffers[TASK_MOST_BUFFERS];
+        for (int i = 0, count = task_list_buffers(task, buffers); i < count; i++)
+            add_span(
+                search, buffers[i].at, buffers[i].bytes,
+                (struct span){.writes = buffers[i].writes, .order = task->order, .transfer = -1});
     }
     for (int i = 0; i < list->transfer_count; i++) {
         const struct transfer *transfer = &list->transfers[i].transfer;
@@ -210,6 +206,13 @@ static comm_result_t copy_sends(const struct task_list *list, struct task *trans
     return COMM_SUCCESS;
 }
 
+static bool writes_into(const struct task *task, const char *input, uint64_t bytes) {
+    struct task_buffer buffers[TASK_MOST_BUFFERS], read = {.at = input, .bytes = bytes};
+    for (int i = 0, count = task_list_buffers(task, buffers); i < count; i++)
+        if (task_buffers_conflict(&buffers[i], &read)) return true;
+    return false;
+}
+
 /* A copy is made before the group starts, so it would miss what an earlier collective writes. */
 static comm_result_t copy_collective_inputs(const struct task_list *list,
                                             struct task *collectives) {
@@ -219,8 +222,7 @@ static comm_result_t copy_collective_inputs(const struct task_list *list,
         uint64_t bytes = work_input_bytes(work, rank), output_bytes = work_output_bytes(work, rank);
         if (!overlaps_out_of_place(work->input, bytes, work->output, output_bytes, rank)) continue;
         for (const struct task *earlier = collectives; earlier < task; earlier++)
-            if (ranges_overlap(work->input, bytes, earlier->work.output,
-                               work_output_bytes(&earlier->work, rank)))
+            if (writes_into(earlier, work->input, bytes))
                 return error_set(
                     COMM_ERROR_ARGUMENT,
                     "a collective's send buffer, %p, overlaps both its receive buffer and "
@@ -235,7 +237,8 @@ static comm_result_t settle_transfers(const struct task_list *list, struct task 
                                       bool like_nccl) {
     static atomic_flag has_warned = ATOMIC_FLAG_INIT;
     struct race_search search = {.list = list, .transfers = transfers};
-    COMM_TRY(SYSTEM_ALLOCATE(search.spans, 2 * (size_t)list->call_count));
+    COMM_TRY(SYSTEM_ALLOCATE(search.spans, 2 * (size_t)list->transfer_count +
+                                               TASK_MOST_BUFFERS * (size_t)list->collective_count));
     search_races(&search);
     free(search.spans);
     if (like_nccl ? search.races & RACE_WITH_COLLECTIVE : search.races) return refuse(&search);

@@ -18,7 +18,8 @@ enum kind {
     KIND_REDUCE_SCATTER,
     KIND_REDUCE,
     KIND_BROADCAST,
-    KIND_TRANSFER, /* a send and its receive; the count is in bytes */
+    KIND_TRANSFER,        /* a send and its receive; the count is in bytes */
+    KIND_ALL_REDUCE_NORM, /* Its work is an all-reduce, with the hidden size in place of a root. */
 };
 
 enum {

@@ -17,7 +17,7 @@ const char *op_name(int op) {
 }
 
 const char *kind_name(int kind) {
-    static const char *const names[] = {"all-reduce", "all-gather", "reduce-scatter",
-                                        "reduce",     "broadcast",  "transfer"};
+    static const char *const names[] = {"all-reduce", "all-gather", "reduce-scatter", "reduce",
+                                        "broadcast",  "transfer",   "all-reduce-norm"};
     return NAME_AT(names, kind);
 }

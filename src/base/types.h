@@ -16,6 +16,11 @@ static inline bool type_is_narrow_float(comm_type_t type) {
            type == COMM_FLOAT8_E5M2;
 }
 
+/* Those that comm_all_reduce_norm takes. */
+static inline bool type_has_norm(comm_type_t type) {
+    return type == COMM_BFLOAT16 || type == COMM_FLOAT16 || type == COMM_FLOAT32;
+}
+
 static inline comm_result_t type_check(comm_type_t type) {
     if ((unsigned)type < TYPE_COUNT) return COMM_SUCCESS;
     return error_set(COMM_ERROR_ARGUMENT, "%d is no element type", type);

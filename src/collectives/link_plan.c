@@ -7,6 +7,7 @@
 enum {
     LEAST_SLOT_BYTES = 128,     /* This keeps the memory after a slot aligned. */
     LEAST_PROXIED_BYTES = 4096, /* A NIC registers whole pages. */
+    SPARE_CHAIN_CHANNELS = 2,   /* where the links within a host are made for it */
 };
 
 comm_result_t link_plan_visit_channel(const struct plan *plan, const struct route *routes,
@@ -89,6 +90,55 @@ static comm_result_t add_all_pairs_links(struct link_plan *link_plan) {
     return COMM_SUCCESS;
 }
 
+/* The chain has the same links within a host as the hierarchical algorithms, so on their channels
+ * it costs nothing. One host needs no chain if it has the direct algorithm. */
+static int count_spare_chain_channels(const struct link_plan *link_plan) {
+    const struct plan *plan = link_plan->plan;
+    int channels = MIN(SPARE_CHAIN_CHANNELS, plan->channels);
+    for (int index = 0; index < algorithm_count; index++) {
+        const struct algorithm *row = &algorithms[index];
+        const uint16_t *chosen = link_plan->choices.channels[KIND_ALL_REDUCE][index];
+        if (row->folds_in_rank_order && (chosen[0] || chosen[1]) && !plan->networked) return 0;
+        if (row->stages) channels = MAX(channels, chosen[false]);
+    }
+    return channels;
+}
+
+comm_result_t link_plan_visit_spare_chain(const struct link_plan *link_plan,
+                                          link_plan_visitor *visit, void *context) {
+    struct variant chain = {0};
+    while (algorithms[chain.algorithm].stages != STAGES_IN_RANK_ORDER) chain.algorithm++;
+    struct work work = {.kind = KIND_ALL_REDUCE};
+    algorithm_apply(&work, link_plan->plan, chain);
+    for (int channel = 0; channel < link_plan->spare_chain_channels; channel++)
+        COMM_TRY(link_plan_visit_channel(link_plan->plan, link_plan->routes, &work, channel, visit,
+                                         context));
+    return COMM_SUCCESS;
+}
+
+static comm_result_t add_spare_port(void *context, const struct link_plan_port *port) {
+    struct link_plan *link_plan = context;
+    if (plan_transport(link_plan->plan, link_plan->rank, port->peer) != TRANSPORT_NETWORK ||
+        link_plan_size(link_plan, port->peer, port->link_channel, port->sending).depth)
+        return add_port(context, port);
+    int count = link_plan->deferred_count + 1;
+    struct deferred_link *grown = reallocarray(link_plan->deferred, count, sizeof *grown);
+    if (!grown) return system_out_of_memory(count, sizeof *grown);
+    link_plan->deferred = grown;
+    grown[link_plan->deferred_count++] = (struct deferred_link){
+        port->peer, port->link_channel, port->sending, link_plan_port_bytes(link_plan->plan, port)};
+    return COMM_SUCCESS;
+}
+
+comm_result_t link_plan_use_spare_chain(struct link_plan *link_plan) {
+    for (; link_plan->deferred_added < link_plan->deferred_count; link_plan->deferred_added++) {
+        const struct deferred_link *link = &link_plan->deferred[link_plan->deferred_added];
+        COMM_TRY(widen(link_plan, link->peer, link->channel, link->sending, false, link->bytes));
+    }
+    link_plan->uses_spare_chain = true;
+    return COMM_SUCCESS;
+}
+
 static comm_result_t fill(struct link_plan *link_plan, const struct settings *settings) {
     const struct plan *plan = link_plan->plan;
     choices_make(&link_plan->choices, plan, settings);
@@ -96,7 +146,9 @@ static comm_result_t fill(struct link_plan *link_plan, const struct settings *se
     routes_find(link_plan->routes, plan, link_plan->rank);
     COMM_TRY(SYSTEM_ALLOCATE(link_plan->sizes, plan->nranks));
     COMM_TRY(link_plan_visit(link_plan, add_port, link_plan));
-    return add_all_pairs_links(link_plan);
+    COMM_TRY(add_all_pairs_links(link_plan));
+    link_plan->spare_chain_channels = count_spare_chain_channels(link_plan);
+    return link_plan_visit_spare_chain(link_plan, add_spare_port, link_plan);
 }
 
 comm_result_t link_plan_create(struct link_plan **created, const struct plan *plan,
@@ -118,6 +170,7 @@ void link_plan_destroy(struct link_plan *link_plan) {
         free(link_plan->sizes[peer]);
     free(link_plan->sizes);
     free(link_plan->routes);
+    free(link_plan->deferred);
     free(link_plan);
 }
 

@@ -6,6 +6,12 @@
 #include "collectives/choices.h"
 #include "collectives/routes.h"
 
+struct deferred_link {
+    int peer, channel;
+    bool sending;
+    uint32_t bytes;
+};
+
 struct link_plan {
     struct choices choices;
     const struct plan *plan;
@@ -15,6 +21,13 @@ struct link_plan {
         *sizes; /* Indexed by peer, then by 2 * channel + sending. A peer without links has NULL. */
     uint32_t stash_bytes; /* the size of each stash; see stages.h */
     int stash_channels;   /* This many of the first channels have a stash. */
+
+    /* comm_all_reduce_norm sums in rank order, so it may need a chain that no other call uses. The
+     * network links that only this spare chain has are deferred until its first use. */
+    int spare_chain_channels;
+    bool uses_spare_chain;
+    struct deferred_link *deferred;
+    int deferred_count, deferred_added; /* The second is zero until they are in `sizes`. */
 };
 
 comm_result_t link_plan_create(struct link_plan **created, const struct plan *plan,
@@ -48,6 +61,12 @@ comm_result_t link_plan_visit_channel(const struct plan *plan, const struct rout
 /* Visits the ports of every chosen variant, on every channel that it uses. */
 comm_result_t link_plan_visit(const struct link_plan *link_plan, link_plan_visitor *visit,
                               void *context);
+
+comm_result_t link_plan_visit_spare_chain(const struct link_plan *link_plan,
+                                          link_plan_visitor *visit, void *context);
+
+/* Adds the deferred links, which the engine opens before its next operation. */
+comm_result_t link_plan_use_spare_chain(struct link_plan *link_plan);
 
 /* Completes `work`, whose kind, root, scaling and total_bytes are set. */
 static inline void link_plan_prepare(const struct link_plan *link_plan, struct work *work) {

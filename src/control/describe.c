@@ -51,7 +51,8 @@ static void describe_side(int rank, const struct operation *own, const struct op
     if (same_kind && own->op != other->op)
         text_append(text, PHRASE_BYTES, " with operator %s", op_name(own->op));
     if (same_kind && own->root != other->root)
-        text_append(text, PHRASE_BYTES, " with root %d", own->root);
+        text_append(text, PHRASE_BYTES, " with %s %d",
+                    own->kind == KIND_ALL_REDUCE_NORM ? "hidden size" : "root", own->root);
 }
 
 void describe_mismatch(int rank, const struct operation *mine, int peer,

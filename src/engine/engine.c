@@ -39,7 +39,7 @@ comm_result_t engine_copy(struct engine *engine, void **copy, const void *data, 
     if (engine->on_gpu) return gpu_engine_copy(engine, copy, data, bytes, stream);
     *copy = malloc(bytes);
     if (!*copy) return system_out_of_memory(bytes, 1);
-    memcpy(*copy, data, bytes);
+    if (data) memcpy(*copy, data, bytes);
     return COMM_SUCCESS;
 }
 

@@ -23,8 +23,8 @@ comm_result_t engine_check_pointer(const struct engine *engine, const void *poin
 /* Starts the lists side by side; those of GPUs come first. Returns when the host's are done. */
 comm_result_t engine_run(const struct task_list *lists, int count);
 
-/* Copies `data` as the operations so far leave it. Free a copy on the same stream once its use has
- * been started, or after an error; it may be NULL. */
+/* Copies `data` as the operations so far leave it, or only allocates if that is NULL. Free a copy
+ * on the same stream once its use has been started, or after an error; it may be NULL. */
 comm_result_t engine_copy(struct engine *engine, void **copy, const void *data, size_t bytes,
                           comm_stream_t stream);
 void engine_free_copy(struct engine *engine, void *copy, comm_stream_t stream);

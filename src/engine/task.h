@@ -2,6 +2,7 @@
 #ifndef COMM_ENGINE_TASK_H
 #define COMM_ENGINE_TASK_H
 
+#include "collectives/norm.h"
 #include "collectives/transfer.h"
 #include "collectives/work.h"
 #include "engine/view.h"
@@ -21,12 +22,13 @@ struct task {
     comm_stream_t stream;
     bool is_transfer, is_one_sided; /* With neither, it is a collective. */
     int order;                      /* of the call within its group */
-    void *copy;                     /* NULL, or what a send reads in place of the caller's buffer */
+    void *copy; /* NULL, or what a send reads in place of the caller's buffer, or a norm's sums */
     union {
         struct work work;
         struct transfer transfer;
         struct one_sided_call one_sided;
     };
+    struct norm_call norm; /* It follows the work, if its hidden size is not zero. */
 };
 
 /* A communicator's share of a group. Collectives run one after another, and beside them all the

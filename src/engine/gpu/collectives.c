@@ -2,6 +2,7 @@
 #include "base/types.h"
 #include "engine/gpu/launch.h"
 #include "engine/gpu/nan_check.h"
+#include "engine/gpu/norm.h"
 #include <sys/param.h>
 
 static cuda_function_t kernel_for(const struct kernel_file *file, const struct work *work) {
@@ -50,7 +51,7 @@ static comm_result_t launch_gate(struct gpu_engine *engine, const struct work *w
                       2 * WARP_THREADS, &arguments);
 }
 
-static comm_result_t launch_batch(struct gpu_engine *engine, const struct task *tasks, int count) {
+static comm_result_t launch_works(struct gpu_engine *engine, const struct task *tasks, int count) {
     const struct work *first = &tasks->work;
     const struct rank_view *view = &engine->base.view;
     struct offer offer = {0};
@@ -74,6 +75,12 @@ static comm_result_t launch_batch(struct gpu_engine *engine, const struct task *
                       sharing_block_threads(&engine->sharing, blocks), &arguments);
 }
 
+static comm_result_t launch_batch(struct gpu_engine *engine, const struct task *tasks, int count) {
+    if (!tasks->norm.hidden) return launch_works(engine, tasks, count);
+    if (!tasks->norm.is_fused) COMM_TRY(launch_works(engine, tasks, 1));
+    return gpu_launch_norm(engine, tasks);
+}
+
 static comm_result_t launch_traced(struct gpu_engine *engine, const struct task *tasks, int count) {
     struct trace_subject subjects[MAX_BATCH];
     for (int i = 0; i < count; i++) subjects[i] = task_trace_collective(&tasks[i].work);
@@ -92,15 +99,15 @@ static bool writes_buffers_of(const struct work *writer, const struct work *othe
            overlap(writer->output, bytes, other->input, work_input_bytes(other, rank));
 }
 
-static bool shares_launches(const struct work *work) {
-    return !work_may_offer(work) && !work->gated;
+static bool shares_launches(const struct task *task) {
+    return !work_may_offer(&task->work) && !task->work.gated && !task->norm.hidden;
 }
 
 /* Channels drift apart within a launch, so works that touch each other's buffers do not
  * share one. */
-static bool joins_batch(const struct task *batch, int count, const struct work *work, int rank) {
-    const struct work *first = &batch->work;
-    if (count == MAX_BATCH || !shares_launches(first) || !shares_launches(work) ||
+static bool joins_batch(const struct task *batch, int count, int rank) {
+    const struct work *first = &batch->work, *work = &batch[count].work;
+    if (count == MAX_BATCH || !shares_launches(batch) || !shares_launches(&batch[count]) ||
         work->kind != first->kind || work->algorithm != first->algorithm ||
         work->latency != first->latency || work->type != first->type)
         return false;
@@ -115,9 +122,7 @@ comm_result_t gpu_launch_collectives(struct gpu_engine *engine, const struct tas
     const struct task *batch = list->collectives, *end = batch + list->collective_count;
     while (batch < end) {
         int count = 1;
-        while (batch + count < end &&
-               joins_batch(batch, count, &batch[count].work, engine->rank.rank))
-            count++;
+        while (batch + count < end && joins_batch(batch, count, engine->rank.rank)) count++;
         journal_note_launch(engine->rank.journal, count);
         if (engine->rank.journal->checks_nan) COMM_TRY(gpu_launch_nan_checks(engine, batch, count));
         COMM_TRY((engine->base.view.trace ? launch_traced : launch_batch)(engine, batch, count));

@@ -7,7 +7,7 @@ static comm_result_t copy_in_order(struct order *order, void **copy, const void 
                                    comm_stream_t stream) {
     COMM_TRY(order_begin(order, stream));
     CUDA_TRY(allocate_async, copy, bytes, stream);
-    CUDA_TRY(copy_async, *copy, data, bytes, stream);
+    if (data) CUDA_TRY(copy_async, *copy, data, bytes, stream);
     return order_end(order, stream);
 }
 

@@ -9,6 +9,7 @@ static void find_kernels(struct gpu_engine *engine, const struct kernels *kernel
             kernels_find(kernels, algorithm_kernel(&algorithms[index], engine->base.view.plan));
     engine->small_direct = kernels_find(kernels, "small_direct");
     engine->tiny_direct = kernels_find(kernels, "tiny_direct");
+    engine->norm = kernels_find(kernels, "norm");
     engine->trace_marker = kernels_find(kernels, "trace_marker");
     engine->one_sided = kernels_find(kernels, "one_sided");
     engine->send_recv = kernels_find(kernels, "send_recv");

@@ -1,7 +1,7 @@
 #include "engine/gpu/launch.h"
 
-static comm_result_t launch(struct gpu_engine *engine, enum queue queue, cuda_function_t function,
-                            int blocks, int threads, void *arguments) {
+comm_result_t gpu_launch_local(struct gpu_engine *engine, enum queue queue,
+                               cuda_function_t function, int blocks, int threads, void *arguments) {
     COMM_TRY(kernels_launch(engine->base.view.kernels, function, blocks, threads, arguments,
                             engine->streams[queue]));
     order_count_launch(&engine->order, blocks);
@@ -12,7 +12,7 @@ comm_result_t gpu_launch(struct gpu_engine *engine, enum queue queue, cuda_funct
                          int blocks, int threads, void *arguments) {
     __atomic_store_n(&engine->rank.journal->gpu_permille[queue],
                      sharing_permille(&engine->sharing, blocks, threads), __ATOMIC_RELAXED);
-    return launch(engine, queue, function, blocks, threads, arguments);
+    return gpu_launch_local(engine, queue, function, blocks, threads, arguments);
 }
 
 comm_result_t gpu_launch_trace_marker(struct gpu_engine *engine, enum queue queue,
@@ -23,6 +23,6 @@ comm_result_t gpu_launch_trace_marker(struct gpu_engine *engine, enum queue queu
                                       .is_transfer = queue == QUEUE_TRANSFERS,
                                       .count = count};
     for (int i = 0; i < count; i++) marker.subjects[i] = subjects[i];
-    return launch(engine, queue, engine->trace_marker->functions[0][COMM_UINT8], 1, WARP_THREADS,
-                  &marker);
+    return gpu_launch_local(engine, queue, engine->trace_marker->functions[0][COMM_UINT8], 1,
+                            WARP_THREADS, &marker);
 }

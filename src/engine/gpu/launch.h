@@ -7,6 +7,10 @@
 comm_result_t gpu_launch(struct gpu_engine *engine, enum queue queue, cuda_function_t function,
                          int blocks, int threads, void *arguments);
 
+/* The same for a kernel that waits for no other rank, and so cannot keep one from the GPU. */
+comm_result_t gpu_launch_local(struct gpu_engine *engine, enum queue queue,
+                               cuda_function_t function, int blocks, int threads, void *arguments);
+
 /* Records in the trace that `count` operations begin on a queue or, if `count` is zero, that those
  * before have ended. */
 comm_result_t gpu_launch_trace_marker(struct gpu_engine *engine, enum queue queue,

@@ -131,6 +131,13 @@ static comm_result_t open_transfer_link(struct gpu_engine *engine, int peer, int
 
 comm_result_t gpu_open_transfer_links(struct gpu_engine *engine, const struct task_list *list) {
     const struct rank_view *view = &engine->base.view;
+    for (; engine->opened_deferred < view->link_plan->deferred_added; engine->opened_deferred++) {
+        const struct deferred_link *link = &view->link_plan->deferred[engine->opened_deferred];
+        struct gpu_scope scope = gpu_enter(view->gpu);
+        comm_result_t result = open_transfer_link(engine, link->peer, link->channel, link->sending);
+        gpu_leave(view->gpu, scope);
+        COMM_TRY(result);
+    }
     for (int i = 0; i < list->transfer_count; i++) {
         const struct transfer *transfer = &list->transfers[i].transfer;
         if (!links_are_proxied(view->links, transfer->peer)) continue;

@@ -17,11 +17,12 @@ struct gpu_engine {
     uint64_t *passed; /* These two are passed in gpu_transfers. */
     struct gpu_parked_share *parked;
     uint16_t *opened_channels; /* Counts the network links for transfers, at 2 * peer + sending. */
+    int opened_deferred;       /* Counts those of link_plan.deferred. */
     bool reaches_pageable;
     struct sharing sharing;
 
     const struct kernel_file *kernels[MAX_ALGORITHMS], *small_direct, *tiny_direct, *send_recv,
-        *one_sided, *trace_marker;
+        *norm, *one_sided, *trace_marker;
 
     struct order order;
     cuda_event_t join_event;            /* This makes one stream wait for another. */
@@ -40,7 +41,7 @@ static inline uint64_t gpu_first_slot(const struct rank_view *view, int peer, in
 /* Allocates and fills the kernels' state, and opens the links that exist from the start. */
 comm_result_t gpu_state_create(struct gpu_engine *engine);
 
-/* Opens the links that the list's transfers are the first to use. */
+/* Opens the links that the list's transfers and norms are the first to use. */
 comm_result_t gpu_open_transfer_links(struct gpu_engine *engine, const struct task_list *list);
 
 #endif

@@ -1,5 +1,6 @@
 #include "engine/host/collectives.h"
 #include "engine/host/nan_check.h"
+#include "engine/host/norm.h"
 
 static void start_collective(struct host_engine *engine, const struct work *work) {
     const struct rank_view *view = &engine->base.view;
@@ -69,8 +70,8 @@ static bool user_buffers_are_released(struct host_engine *engine) {
 /* Pipelines take one step each in turn, so that one works while another's slot is in flight. */
 bool host_collectives_progress(struct host_engine *engine) {
     if (engine->collectives.done == engine->list->collective_count) return false;
-    if (engine->collectives.pipeline_count == 0)
-        start_collective(engine, &engine->list->collectives[engine->collectives.done].work);
+    const struct task *task = &engine->list->collectives[engine->collectives.done];
+    if (engine->collectives.pipeline_count == 0) start_collective(engine, &task->work);
     bool moved = false, done = true;
     for (struct pipeline *pipeline = engine->collectives.pipelines;
          pipeline < engine->collectives.pipelines + engine->collectives.pipeline_count;
@@ -80,6 +81,7 @@ bool host_collectives_progress(struct host_engine *engine) {
     }
     done = done && user_buffers_are_released(engine);
     if (done) {
+        if (task->norm.hidden) host_norm(&task->norm, task->work.output);
         engine->collectives.pipeline_count = 0;
         engine->collectives.done++;
         host_trace_end(engine, TRACE_END, false);

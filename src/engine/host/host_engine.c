@@ -1,6 +1,7 @@
 #include "engine/host/host_engine.h"
 #include "base/system.h"
 #include "engine/host/collectives.h"
+#include "engine/host/norm.h"
 #include "engine/host/one_sided.h"
 #include "engine/host/transfers.h"
 #include <sched.h>
@@ -82,6 +83,7 @@ static void poison_outputs(const struct host_engine *engine) {
     const struct task_list *list = engine->list;
     for (int i = 0; i < list->collective_count; i++) {
         const struct work *work = &list->collectives[i].work;
+        host_norm_poison(&list->collectives[i].norm);
         for (int part = 0; part < POISONED_PARTS; part++) {
             struct byte_range range = work_poisoned_range(work, view->rank, view->nranks, part);
             if (range.bytes) memset(work->output + range.offset, 0xFF, range.bytes);
@@ -171,6 +173,7 @@ comm_result_t host_engine_run(const struct task_list *lists, int count) {
     for (int i = 0; i < count; i++) {
         struct host_engine *engine = host_engine_of(&lists[i]);
         COMM_TRY(host_transfers_prepare(engine, &lists[i]));
+        COMM_TRY(host_open_spare_chain(engine));
         engine->list = &lists[i];
         engine->collectives.done = engine->transfers.done = engine->collectives.pipeline_count = 0;
         engine->one_sided = (struct host_one_sided){.polled_peer = engine->one_sided.polled_peer};

@@ -46,3 +46,10 @@ comm_result_t host_open_collective_links(struct host_engine *engine) {
         COMM_TRY(open_links_to_all(engine, channel));
     return link_plan_visit(view->link_plan, open_port, engine);
 }
+
+comm_result_t host_open_spare_chain(struct host_engine *engine) {
+    const struct link_plan *link_plan = engine->base.view.link_plan;
+    if (engine->has_spare_chain || !link_plan->uses_spare_chain) return COMM_SUCCESS;
+    engine->has_spare_chain = true;
+    return link_plan_visit_spare_chain(link_plan, open_port, engine);
+}

@@ -55,6 +55,7 @@ struct host_engine {
     struct host_link stashes[HOST_CHANNELS];
     struct host_link **proxied_senders; /* the links on which collectives send over a network */
     int proxied_sender_count;
+    bool has_spare_chain;
     uint32_t traced;                   /* the number of trace records so far */
     uint64_t sequences[HOST_CHANNELS]; /* the number of collectives that each channel has started */
     char *scratch;                     /* room for one piece of scaled input */
@@ -80,6 +81,9 @@ comm_result_t host_open_link(struct host_engine *engine, int peer, int channel, 
 
 /* Opens all links that collectives use. */
 comm_result_t host_open_collective_links(struct host_engine *engine);
+
+/* Opens the links of the spare chain, once a norm has asked for them. */
+comm_result_t host_open_spare_chain(struct host_engine *engine);
 
 static inline void host_trace(struct host_engine *engine, enum trace_event event, bool is_transfer,
                               struct trace_subject subject) {

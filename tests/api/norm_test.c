@@ -1,0 +1,319 @@
+/* comm_all_reduce_norm. Every result is compared bit for bit with one reference, so the bits are
+ * the same on both engines and on any hosts. From TEST_EFFORT=1000, 2,048 tokens of TEST_HIDDEN
+ * elements go through every batch size up to 4,096. Runs on both engines.
+ * Runs beside other tests. */
+#include "base/system.h"
+#include "collectives/norm_plan.h"
+#include "communicator/communicator.h"
+#include "support/device.h"
+#include "support/norm_trial.h"
+#include "support/outcome.h"
+#include "support/reference.h"
+#include <math.h>
+#include <signal.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/param.h>
+
+enum { MEMORY_BYTES = 8 << 20 };
+
+static const comm_type_t types[] = {COMM_BFLOAT16, COMM_FLOAT16, COMM_FLOAT32};
+
+struct setup {
+    struct rank *rank;
+    comm_t comm;
+    char *memory;
+};
+
+static struct setup set_up(struct rank *rank, size_t bytes) {
+    char *memory = device_allocate(bytes);
+    return (struct setup){rank, rank_connect(rank, rank->count, NULL), memory};
+}
+
+static void run(const struct setup *setup, struct norm_trial trial) {
+    CHECK(norm_trial_load(&trial, setup->rank, setup->memory) <= MEMORY_BYTES);
+    CHECK_OK(norm_trial_call(&trial, 0, trial.tokens, setup->comm));
+    norm_trial_check(&trial);
+    norm_trial_free(&trial);
+}
+
+/* ---- Results ---- */
+
+/* The sizes give each warp every number of tiles, and leave tiles and lines unfinished. */
+static void every_shape_gives_the_right_bits(struct rank *rank) {
+    static const size_t sizes[] = {1, 8, 37, 520, 2880, 4096, 7168, 8192, 16383, 16384};
+    struct setup setup = set_up(rank, MEMORY_BYTES);
+    uint64_t random = option_number("TEST_SEED", 1) * 100 + rank->count;
+    for (size_t i = 0; i < option_scaled(COUNT_OF(sizes)); i++) {
+        uint64_t draw = random_next(&random), own = random_at(draw + rank->index);
+        size_t hidden = sizes[i % COUNT_OF(sizes)], quantized = (i + draw / 64) % 3;
+        run(&setup, (struct norm_trial){.tokens = hidden > 1000 ? 1 + draw % 3 : draw % 20,
+                                        .hidden = hidden,
+                                        .type = types[draw / 1024 % 3],
+                                        .float8 = quantized ? COMM_FLOAT8_E4M3 + draw / 32 % 2 : 0,
+                                        .per_token = quantized == 2,
+                                        .lacks_residual = draw / 4096 % 5 == 0,
+                                        .seed = draw,
+                                        .placement = own % NORM_PLACEMENTS,
+                                        .offset = own / 8 % 4 == 0});
+    }
+    for (int i = 0; i < 2 * COUNT_OF(types); i++)
+        run(&setup,
+            (struct norm_trial){6, 40, types[i / 2], i % 2 ? COMM_FLOAT8_E4M3 + i / 2 % 2 : 0,
+                                .per_token = i % 2, .has_odd_rows = true,
+                                .placement = NORM_IN_PLACE, .offset = rank->index == 1});
+    rank_leave(rank, setup.comm);
+}
+
+enum { ONE_SHOT = 1, TWO_SHOT = 2, SEVERAL_ROUNDS = 4, SEPARATE = 8 };
+
+static int path_of(comm_t handle, size_t tokens, size_t hidden) {
+    comm_t comm;
+    CHECK_OK(communicator_hold_usable(handle, &comm));
+    struct norm_call norm = {.tokens = tokens, .hidden = hidden, .row_bytes = 2 * hidden};
+    struct work work = {.type = COMM_BFLOAT16, .total_bytes = tokens * norm.row_bytes};
+    CHECK_OK(norm_plan_prepare(comm->resources.link_plan, &work, &norm));
+    communicator_drop(comm);
+    if (!norm.is_fused) return SEPARATE;
+    return (work.has_chunks ? TWO_SHOT : ONE_SHOT) | (work.pieces > work.channels) * SEVERAL_ROUNDS;
+}
+
+/* The tokens are there twice. A short batch comes first, so that they take other places in the
+ * batches of each size. */
+static void tokens_keep_their_bits_in_any_batch(struct rank *rank) {
+    static const size_t few_sizes[] = {1, 3, 11, 40};
+    bool is_full = option_scaled(100) >= 1000;
+    size_t period = is_full ? 2048 : 20;
+    struct norm_trial trial = {2 * period, is_full ? option_number("TEST_HIDDEN", 1024) : 2048,
+                               COMM_BFLOAT16, .period = period};
+    struct setup setup = set_up(rank, 9 * trial.tokens * trial.hidden + MIB);
+    norm_trial_load(&trial, rank, setup.memory);
+    int paths = 0;
+    for (size_t i = 0; i < (is_full ? trial.tokens : COUNT_OF(few_sizes)); i++) {
+        size_t size = is_full ? i + 1 : few_sizes[i];
+        for (size_t first = 0, count = trial.tokens % size; first < trial.tokens; count = size) {
+            CHECK_OK(norm_trial_call(&trial, first, count, setup.comm));
+            first += count;
+        }
+        norm_trial_check(&trial);
+        norm_trial_reload(&trial);
+        paths |= path_of(setup.comm, size, trial.hidden);
+    }
+    int expected = rank->argument && device_simulator_function("sim_live_resources")
+                       ? *(const int *)rank->argument
+                       : 0;
+    CHECK_THAT(is_full || (paths & expected) == expected, "took paths %d, not %d", paths, expected);
+    norm_trial_free(&trial);
+    rank_leave(rank, setup.comm);
+}
+
+static double round_to(double value, comm_type_t type) {
+    return reference_decode(reference_encode(value, type), type);
+}
+
+/* The unfused sequence is comm_all_reduce, and then what PyTorch's models do: an addition, a norm
+ * in float32 that is rounded, and a product with the weight. */
+static void compare_errors(const struct setup *setup, comm_type_t type) {
+    enum { TOKENS = 4, HIDDEN = 1024, COUNT = TOKENS * HIDDEN };
+    struct norm_trial trial = {TOKENS, HIDDEN, type, .seed = type};
+    char *sums = setup->memory + norm_trial_load(&trial, setup->rank, setup->memory);
+    CHECK_OK(norm_trial_call(&trial, 0, TOKENS, setup->comm));
+    CHECK_OK(comm_all_reduce(trial.arrays[SEND], sums, COUNT, type, COMM_SUM, setup->comm,
+                             setup->rank->stream));
+    float fused[COUNT], summed[COUNT];
+    device_read(setup->rank, fused, trial.arrays[NORMED], COUNT * reference_bytes(type));
+    device_read(setup->rank, summed, sums, COUNT * reference_bytes(type));
+    double fused_error = 0, unfused_error = 0, total = 0;
+    for (size_t token = 0; token < TOKENS; token++) {
+        double exact[HIDDEN], unfused[HIDDEN], squares = 0;
+        float unfused_squares = 0;
+        for (size_t i = 0; i < HIDDEN; i++) {
+            exact[i] = norm_trial_input(&trial, RESIDUAL, 0, token, i);
+            unfused[i] = round_to(
+                exact[i] + reference_decode(reference_get(summed, token * HIDDEN + i, type), type),
+                type);
+            for (int rank = 0; rank < setup->rank->count; rank++)
+                exact[i] += norm_trial_input(&trial, SEND, rank, token, i);
+            squares += exact[i] * exact[i];
+            unfused_squares += (float)(unfused[i] * unfused[i]);
+        }
+        float factor = 1 / sqrtf(unfused_squares / HIDDEN + NORM_EPSILON);
+        for (size_t i = 0; i < HIDDEN; i++) {
+            double weight = norm_trial_input(&trial, WEIGHT, 0, 0, i);
+            double right = exact[i] * weight / sqrt(squares / HIDDEN + NORM_EPSILON);
+            double ours = reference_decode(reference_get(fused, token * HIDDEN + i, type), type);
+            double theirs = round_to(round_to(unfused[i] * factor, type) * weight, type);
+            fused_error += pow(ours - right, 2);
+            unfused_error += pow(theirs - right, 2);
+            total += right * right;
+        }
+    }
+    rank_note("type %d: error %.3g, unfused %.3g", type, sqrt(fused_error / total),
+              sqrt(unfused_error / total));
+    CHECK(fused_error <= unfused_error);
+    CHECK(sqrt(fused_error / total) < ldexp(2, -reference_precision(type)));
+    norm_trial_free(&trial);
+}
+
+static void the_error_is_no_larger_than_unfused(struct rank *rank) {
+    struct setup setup = set_up(rank, MEMORY_BYTES);
+    for (int i = 0; i < COUNT_OF(types); i++) compare_errors(&setup, types[i]);
+    rank_leave(rank, setup.comm);
+}
+
+/* ---- With other features ---- */
+
+/* The first use of the chain between hosts falls into a capture, and only odd ranks make one. */
+static void norms_mix_with_graphs_groups_and_a_suspend(struct rank *rank) {
+    struct batch *batch = batch_create(rank, MIB);
+    struct setup setup = set_up(rank, MEMORY_BYTES);
+    struct norm_trial trials[] = {
+        {5, 256, COMM_BFLOAT16, COMM_FLOAT8_E4M3, .per_token = true, .placement = NORM_IN_PLACE},
+        {9, 100, COMM_FLOAT16, .placement = NORM_IN_PLACE}};
+    norm_trial_load(&trials[1], rank, setup.memory + norm_trial_load(trials, rank, setup.memory));
+    batch_draw(batch, setup.comm, CALL_ALL_REDUCE, COMM_BFLOAT16, COMM_SUM, 1280, 1);
+    batch_draw(batch, setup.comm, CALL_ALL_TO_ALL, COMM_INT32, COMM_SUM, 50, 2);
+    cuda_graph_exec_t graph = NULL;
+    for (int round = 0; round < 3; round++) {
+        batch_load(batch);
+        bool captures = round == 0 && option_on_gpu() && rank->index % 2;
+        if (captures) device_begin_capture(rank->stream);
+        if (!graph) {
+            CHECK_OK(comm_group_start());
+            CHECK_OK(norm_trial_call(&trials[0], 0, trials[0].tokens, setup.comm));
+            batch_issue(batch);
+            CHECK_OK(norm_trial_call(&trials[1], 0, trials[1].tokens, setup.comm));
+            CHECK_OK(comm_group_end());
+        }
+        if (captures) graph = device_end_capture(rank->stream);
+        if (graph) CHECK_CUDA(graph_launch, graph, rank->stream);
+        batch_check(batch);
+        for (int i = 0; i < COUNT_OF(trials); i++) {
+            norm_trial_check(&trials[i]);
+            norm_trial_reload(&trials[i]);
+        }
+        if (round != 1) continue;
+        CHECK_OK(comm_suspend(setup.comm));
+        CHECK_OK(comm_resume(setup.comm));
+    }
+    size_t finished = 0;
+    while (finished < 9) CHECK_OK(comm_finished_count(setup.comm, &finished));
+    CHECK(finished == 9);
+    if (graph) CHECK_CUDA(graph_exec_destroy, graph);
+    for (int i = 0; i < COUNT_OF(trials); i++) norm_trial_free(&trials[i]);
+    rank_leave(rank, setup.comm);
+    batch_destroy(batch);
+}
+
+/* ---- Failures ---- */
+
+enum mishap { OTHER_SHAPE, PLAIN_ALL_REDUCE, DEATH };
+
+/* Rank 1 is at fault. Rank 2's buffers are misaligned, so its norm is a separate kernel. */
+static void fail_in_a_norm(struct rank *rank) {
+    static const char *const messages[] = {"rank 1 passed 512 bfloat16 with hidden size 64",
+                                           "called all-reduce-norm on 512 bfloat16", "rank 1"};
+    enum mishap mishap = *(const enum mishap *)rank->argument;
+    bool is_odd = rank->index == 1;
+    struct setup setup = set_up(rank, MEMORY_BYTES);
+    run(&setup, (struct norm_trial){2, 64, COMM_BFLOAT16, .seed = 1});
+    struct norm_trial trial = {is_odd ? 8 : 4,   is_odd ? 64 : 128, COMM_BFLOAT16,
+                               COMM_FLOAT8_E4M3, .per_token = true, .offset = rank->index == 2};
+    norm_trial_load(&trial, rank, setup.memory);
+    rank_barrier();
+    outcome_mark_fault(rank);
+    if (is_odd && mishap == DEATH) raise(SIGKILL);
+    if (is_odd && mishap == PLAIN_ALL_REDUCE) {
+        comm_all_reduce(trial.arrays[SEND], trial.arrays[NEW_RESIDUAL], 512, COMM_BFLOAT16,
+                        COMM_SUM, setup.comm, rank->stream);
+    } else {
+        norm_trial_call(&trial, 0, trial.tokens, setup.comm);
+        norm_trial_check_poisoned(&trial);
+    }
+    outcome_await(rank, setup.comm, mishap == DEATH ? COMM_ERROR_REMOTE : COMM_ERROR_USAGE,
+                  messages[mishap]);
+    size_t finished;
+    CHECK_OK(comm_finished_count(setup.comm, &finished));
+    CHECK(finished == 1);
+    if (mishap != DEATH) rank_barrier();
+    CHECK_OK(comm_abort(setup.comm));
+    norm_trial_free(&trial);
+}
+
+static void failures_are_named_and_poison_every_output(void **state) {
+    for (enum mishap mishap = 0; mishap <= DEATH; mishap++)
+        for (int hosts = 1; hosts <= (mishap == PLAIN_ALL_REDUCE ? 1 : 2); hosts++)
+            job_test(&(void *){&(struct job){fail_in_a_norm, &mishap, .nranks = 2 + hosts,
+                                             .mode = JOB_PROCESSES, .hosts = hosts,
+                                             .doomed = mishap == DEATH ? 1 << 1 : 0}});
+}
+
+static void bad_arguments_are_refused(struct rank *rank) {
+    struct setup setup = set_up(rank, MEMORY_BYTES);
+    char *send = setup.memory, *residual = send + 1024, *weight = send + 2048, *out = send + 3072,
+         *normed = send + 4096;
+    float *scales = (float *)(send + 5120);
+#define REFUSED(text, ...)                                                                         \
+    CHECK_RESULT(comm_all_reduce_norm(__VA_ARGS__, setup.comm, rank->stream), COMM_ERROR_ARGUMENT, \
+                 text)
+#define BUFFERS send, residual, weight, out, normed
+#define SHAPE 4, 64, COMM_FLOAT16, NORM_EPSILON
+#define FLOAT8(...) &(comm_quantization_t){__VA_ARGS__}
+    REFUSED("not int32", BUFFERS, 4, 64, COMM_INT32, NORM_EPSILON, NULL);
+    REFUSED("99 is no element type", BUFFERS, 4, 64, 99, NORM_EPSILON, NULL);
+    REFUSED("hidden size, 0,", BUFFERS, 4, 0, COMM_FLOAT16, NORM_EPSILON, NULL);
+    REFUSED("hidden size, 16385,", BUFFERS, 4, 16385, COMM_FLOAT16, NORM_EPSILON, NULL);
+    REFUSED("overflow", BUFFERS, SIZE_MAX / 64, 64, COMM_FLOAT16, NORM_EPSILON, NULL);
+    REFUSED("epsilon, -1,", BUFFERS, 4, 64, COMM_FLOAT16, -1, NULL);
+    REFUSED("epsilon, nan,", BUFFERS, 4, 64, COMM_FLOAT16, NAN, NULL);
+    REFUSED("weight", send, residual, NULL, out, normed, SHAPE, NULL);
+    REFUSED("new residual", send, residual, weight, NULL, normed, SHAPE, NULL);
+    REFUSED("not aligned for float16", send, residual + 1, weight, out, normed, SHAPE, NULL);
+    REFUSED("overlaps the normed output", send, residual, weight, out, out, SHAPE, NULL);
+    REFUSED("overlaps the residual", send, residual, weight, residual + 2, normed, SHAPE, NULL);
+    REFUSED("overlaps the weight", send, residual, out, out, normed, SHAPE, NULL);
+    REFUSED("not int8", BUFFERS, SHAPE, FLOAT8(COMM_INT8, 0, scales));
+    REFUSED("scales", BUFFERS, SHAPE, FLOAT8(COMM_FLOAT8_E4M3, 1, NULL));
+    REFUSED("overlaps the place of the scales", BUFFERS, SHAPE,
+            FLOAT8(COMM_FLOAT8_E4M3, 1, (float *)weight));
+    REFUSED("overlaps the normed output", send, residual, weight, out, send, SHAPE,
+            FLOAT8(COMM_FLOAT8_E4M3, 0, scales));
+
+    CHECK_OK(comm_group_start());
+    CHECK_OK(comm_all_reduce_norm(BUFFERS, SHAPE, NULL, setup.comm, rank->stream));
+    CHECK_OK(comm_recv(weight, 1, COMM_INT8, 1 - rank->index, setup.comm, rank->stream));
+    CHECK_RESULT(comm_group_end(), COMM_ERROR_ARGUMENT, "would run at once");
+    CHECK_OK(comm_all_reduce_norm(NULL, NULL, NULL, NULL, NULL, 0, 64, COMM_FLOAT16, 0, NULL,
+                                  setup.comm, rank->stream));
+    run(&setup, (struct norm_trial){4, 64, COMM_FLOAT16, .seed = 1});
+    rank_leave(rank, setup.comm);
+}
+
+/* The latency protocol is fused wherever it can be, and has its longest slots within one GPU. */
+#define FUSED "COMM_PROTO=latency SIM_DEVICES=1 "
+#define SHAPES(suffix, ...) JOB_TEST_AS(every_shape_gives_the_right_bits, suffix, __VA_ARGS__)
+#define BATCHES(suffix, ...)                                                                       \
+    JOB_TEST_AS(tokens_keep_their_bits_in_any_batch, suffix, .limit_s = 600, __VA_ARGS__)
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        SHAPES("_on_one_rank", .nranks = 1),
+        SHAPES("_on_2_ranks", .nranks = 2, .environment = FUSED "SIM_STRESS=all"),
+        SHAPES("_on_3_ranks", .nranks = 3, .environment = FUSED "SIM_MULTIPROCESSORS=32"),
+        SHAPES("_on_6_ranks", .nranks = 6, .environment = FUSED "SIM_MULTIPROCESSORS=8"),
+        SHAPES("_where_the_ring_is_forced", .nranks = 3, .environment = "COMM_ALGO=ring"),
+        SHAPES("_on_unequal_hosts", .nranks = 4, .hosts = 3),
+        BATCHES("_on_2_ranks", .nranks = 2, .argument = &(int){ONE_SHOT}),
+        BATCHES("_on_4_ranks", .nranks = 4, .argument = &(int){ONE_SHOT | SEPARATE}),
+        BATCHES("_on_8_ranks", .nranks = 8, .environment = FUSED "SIM_MULTIPROCESSORS=16",
+                .argument = &(int){ONE_SHOT | TWO_SHOT | SEVERAL_ROUNDS}),
+        BATCHES("_on_two_hosts", .nranks = 4, .hosts = 2, .argument = &(int){SEPARATE}),
+        JOB_TEST(the_error_is_no_larger_than_unfused, .nranks = 4),
+        JOB_TEST(norms_mix_with_graphs_groups_and_a_suspend, .nranks = 3),
+        JOB_TEST_AS(norms_mix_with_graphs_groups_and_a_suspend, "_between_hosts", .nranks = 3,
+                    .hosts = 3, .environment = "COMM_ALGO=ring"),
+        cmocka_unit_test(failures_are_named_and_poison_every_output),
+        JOB_TEST(bad_arguments_are_refused, .nranks = 2),
+    };
+    return RUN_TESTS(tests);
+}
