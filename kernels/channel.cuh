@@ -25,11 +25,12 @@ struct Channel {
     const gpu_rank &me;
     ChannelState &state;
     int index, direction;
+    uint32_t first_piece; // It is the index, unless the work starts at a later channel.
 
     DEVICE const route *own_route() const { return &state.rank_route; }
 
     DEVICE cursor start(const work &work) const {
-        return {&work, own_route(), index, direction, uint64_t(index), 0, 0, 0};
+        return {&work, own_route(), index, direction, first_piece, 0, 0, 0};
     }
 
     // ---- For the control warp, in which lane p handles the links of port p ----

@@ -120,20 +120,26 @@ DEVICE void run_collectives(const gpu_collectives &arguments) {
         if (port == 0) state.sequence = sequence;
     }
     going = !block_any(!going);
+    // Merged works all start now. A mismatch on any channel then finds its call in the journal.
+    if (arguments.is_merged && going && block_index() == 0 && int(thread_index()) < arguments.count)
+        begin_collective(me, works[thread_index()], states[0].sequence + thread_index() + 1, true);
 
-    Channel<Element, latency> channel = {me, state, index, direction};
+    // Channel 0 counts the works that it has no part in too, so its count is their number.
     int done = 0;
     FOR_ROLLED (int i = 0; going && i < arguments.count; i++) {
-        if (index >= works[i].channels) continue;
-        done++;
+        uint32_t first_piece = index - arguments.first_channels[i];
+        done += index == 0 || first_piece < works[i].channels;
+        if (first_piece >= works[i].channels) continue;
         if (is_control) {
             warp_barrier();
             if (port == 0)
-                state.stamp = begin_collective(me, works[i],
-                                               states[Team::index() - direction].sequence + done,
-                                               index == 0 && direction == 0);
+                state.stamp = fifo_add_tag(
+                    begin_collective(me, works[i], states[Team::index() - direction].sequence + done,
+                                     index == 0 && direction == 0),
+                    arguments.tags[i]);
             warp_barrier();
         }
+        Channel<Element, latency> channel = {me, state, index, direction, first_piece};
         going = run_work<Algorithm>(channel, works[i], arguments);
     }
 

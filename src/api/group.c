@@ -103,11 +103,28 @@ static comm_result_t make_list(struct task_list *list, struct task *tasks, int c
     return COMM_SUCCESS;
 }
 
-/* Ranks count these decisions alike, so they come only once no call can be refused any more. */
-static void decide_on_handshakes(struct task *tasks, int count) {
-    for (struct task *task = tasks; task < tasks + count; task++)
-        if (!task->is_transfer && !task->is_one_sided && work_may_offer(&task->work))
-            buffer_mappings_decide(task->engine->view.mappings, &task->work);
+/* Ranks count these decisions alike, so they come only once no call can be refused any more. The
+ * result says whether the call is sure to use the FIFOs, and is the same on all ranks. */
+static bool decide_on_handshake(struct task *task) {
+    bool may_try_handshake = task->work.tries_handshake;
+    if (work_may_offer(&task->work))
+        buffer_mappings_decide(task->engine->view.mappings, &task->work);
+    return !may_try_handshake && !task->work.must_answer;
+}
+
+static void plan_collectives(struct task *tasks, int count) {
+    if (count < 2 || !tasks->engine->on_gpu || !tasks->comm->settings.merges_groups) {
+        for (int i = 0; i < count; i++) decide_on_handshake(&tasks[i]);
+        return;
+    }
+    for (int first = 0; first < count; first += MERGED_CALLS) {
+        struct merged_batch batch = {.size = MIN(count - first, MERGED_CALLS)};
+        for (int i = 0; i < batch.size; i++) {
+            struct task *task = &tasks[first + i];
+            if (decide_on_handshake(task) && !task->norm.hidden)
+                task->place = merging_place(&batch, task->engine->view.link_plan, &task->work, i);
+        }
+    }
 }
 
 /* `tasks` are sorted, and `lists` has room for one list for each of their communicators. */
@@ -121,7 +138,8 @@ static comm_result_t run_as_lists(struct task_list *lists, int list_count, struc
         first = end;
     }
     if (result == COMM_SUCCESS) {
-        decide_on_handshakes(tasks, count);
+        for (const struct task_list *list = lists; list < lists + list_count; list++)
+            plan_collectives(tasks + (list->collectives - tasks), list->collective_count);
         result = run_lists(lists, list_count);
     }
     for (struct task *task = tasks; task < tasks + count; task++)

@@ -14,6 +14,7 @@ enum {
     FIFO_LINE_BYTES = 128, /* Words with different writers or readers stay this far apart. */
     FIFO_MAX_SLOT_BYTES = 1 << 21,
     FIFO_SEQUENCE_BITS = 20,
+    FIFO_TAG_BITS = 13,
     FIFO_OFFER_LINES = 5,
 };
 
@@ -79,6 +80,13 @@ PORTABLE bool fifo_has_room(uint64_t credit, uint64_t slot, uint32_t depth) {
 PORTABLE struct fifo_header fifo_stamp(uint64_t signature, int root, uint64_t sequence) {
     struct fifo_header stamp = {signature,
                                 sequence % (1 << FIFO_SEQUENCE_BITS) << RANK_BITS | (uint64_t)root};
+    return stamp;
+}
+
+/* A merged call's tag changes the top of its sequence number. So ranks that group their calls
+ * differently, and would partition them differently, find a mismatch. */
+PORTABLE struct fifo_header fifo_add_tag(struct fifo_header stamp, uint64_t tag) {
+    stamp.envelope ^= tag << (RANK_BITS + FIFO_SEQUENCE_BITS - FIFO_TAG_BITS);
     return stamp;
 }
 

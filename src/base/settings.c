@@ -52,6 +52,9 @@ const struct setting settings_table[] = {
      .help = "Reduces in one fixed order, so that the same inputs give the same bits."},
     {"COMM_ZERO_COPY", FIELD(zero_copy), "1", SETTING_SWITCH,
      .help = "Whether ranks may work straight on each other's registered buffers."},
+    {"COMM_MERGE_GROUPS", FIELD(merges_groups), "0", SETTING_SWITCH,
+     .help = "On in the drop-in. If it is on for all ranks, the collectives of a group run side by "
+             "side on a GPU. All ranks must then group them alike, as with NCCL."},
     {"COMM_LIKE_NCCL", FIELD(like_nccl), "0", SETTING_SWITCH,
      .help =
          "On in the drop-in. NCCL's variables and files count, all-gather and broadcast compare "

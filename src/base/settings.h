@@ -43,6 +43,7 @@ struct settings {
     bool reproducible;                         /* COMM_REPRODUCIBLE */
     bool check_nan;                            /* COMM_CHECK_NAN */
     bool zero_copy;                            /* COMM_ZERO_COPY */
+    bool merges_groups;                        /* COMM_MERGE_GROUPS */
     bool like_nccl;                            /* COMM_LIKE_NCCL */
     int64_t init_timeout_ms;                   /* COMM_INIT_TIMEOUT */
     int64_t stall_warning_ms;                  /* COMM_STALL_WARNING */

@@ -75,7 +75,7 @@ comm_result_t norm_plan_prepare(struct link_plan *link_plan, struct work *work,
         if (channels == 0) continue;
         struct work candidate = call;
         partition_work(&candidate, plan, variant, channels);
-        candidate.negotiates = candidate.tries_handshake = candidate.gated = false;
+        candidate.must_answer = candidate.tries_handshake = candidate.gated = false;
         bool by_rows = can_fuse(plan, variant, norm);
         float time_us = by_rows ? partition_by_rows(&candidate, plan, norm, channels)
                                 : separate_us(&candidate, plan);

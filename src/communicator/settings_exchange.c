@@ -7,6 +7,7 @@ struct rank_settings {
     int32_t algorithm, protocol, reproducible, infers_reproducible;
     int32_t transports, p2p_level, max_blocks, like_nccl;
     uint64_t unfollowed; /* the warnings about NCCL's variables that the rank has cause for */
+    int64_t merges_groups;
 };
 
 /* A rank that only infers reproducible mode from NCCL's variables need not agree with any other. */
@@ -27,6 +28,7 @@ static void merge_settings(struct settings *own, const struct rank_settings *oth
     if (other->max_blocks > 0 && (own->max_blocks <= 0 || other->max_blocks < own->max_blocks))
         own->max_blocks = other->max_blocks;
     own->reproducible |= other->reproducible;
+    own->merges_groups &= other->merges_groups != 0;
     own->compares_bytes |= other->like_nccl;
 }
 
@@ -53,7 +55,7 @@ static comm_result_t compare(struct comm *comm, struct rank_settings *all) {
     all[comm->rank] = (struct rank_settings){
         own->algorithm,           own->protocol,   own->reproducible,
         own->infers_reproducible, own->transports, own->p2p_level,
-        own->max_blocks,          own->like_nccl,  own->like_nccl ? nccl_variables_warnings() : 0};
+        own->max_blocks,          own->like_nccl,  own->like_nccl ? nccl_variables_warnings() : 0, own->merges_groups};
     COMM_TRY(bootstrap_all_gather(comm->peers, all, sizeof *all));
     own->denied_transports = ~own->transports & (TRANSPORT_P2P | TRANSPORT_SHM);
     for (int rank = 0; rank < comm->nranks; rank++) {

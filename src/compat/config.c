@@ -12,6 +12,7 @@
 comm_result_t compat_set_defaults(void) {
     COMM_TRY(compat_result(comm_set_default("COMM_TIMEOUT", "off")));
     COMM_TRY(compat_result(comm_set_default("COMM_RELEASE_DELAY", "forever")));
+    COMM_TRY(compat_result(comm_set_default("COMM_MERGE_GROUPS", "1")));
     return compat_result(comm_set_default("COMM_LIKE_NCCL", "1"));
 }
 

@@ -2,6 +2,7 @@
 #ifndef COMM_ENGINE_TASK_H
 #define COMM_ENGINE_TASK_H
 
+#include "collectives/merging.h"
 #include "collectives/norm.h"
 #include "collectives/transfer.h"
 #include "collectives/work.h"
@@ -21,7 +22,8 @@ struct task {
     struct engine *engine;
     comm_stream_t stream;
     bool is_transfer, is_one_sided; /* With neither, it is a collective. */
-    int order;                      /* of the call within its group */
+    struct merged_place place;
+    int order;  /* of the call within its group */
     void *copy; /* NULL, or what a send reads in place of the caller's buffer, or a norm's sums */
     union {
         struct work work;
@@ -31,9 +33,9 @@ struct task {
     struct norm_call norm; /* It follows the work, if its hidden size is not zero. */
 };
 
-/* A communicator's share of a group. Collectives run one after another, and beside them all the
- * transfers, which are sorted by task_round and then by call. Puts and signals come before both,
- * and waits after them. */
+/* A communicator's share of a group. Collectives run as if one after another, and beside them all
+ * the transfers, which are sorted by task_round and then by call. Puts and signals come before
+ * both, and waits after them. */
 struct task_list {
     struct engine *engine;
     const struct task *collectives, *transfers;

@@ -44,7 +44,7 @@ static void every_shape_gives_the_right_bits(struct rank *rank) {
     static const size_t sizes[] = {1, 8, 37, 520, 2880, 4096, 7168, 8192, 16383, 16384};
     struct setup setup = set_up(rank, MEMORY_BYTES);
     uint64_t random = option_number("TEST_SEED", 1) * 100 + rank->count;
-    for (size_t i = 0; i < option_scaled(COUNT_OF(sizes)); i++) {
+    for (size_t i = 0; i < COUNT_OF(sizes) * option_scaled(1); i++) {
         uint64_t draw = random_next(&random), own = random_at(draw + rank->index);
         size_t hidden = sizes[i % COUNT_OF(sizes)], quantized = (i + draw / 64) % 3;
         run(&setup, (struct norm_trial){.tokens = hidden > 1000 ? 1 + draw % 3 : draw % 20,

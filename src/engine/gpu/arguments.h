@@ -69,12 +69,15 @@ PORTABLE uint32_t gpu_link_index(int nranks, int channel, int peer, bool sending
     return (uint32_t)((channel * nranks + peer) * 2 + sending);
 }
 
-/* A launch of works that have the same kind, algorithm, protocol and type. A work that may use
- * zero-copy, or that has a gate, gets a launch to itself. */
+/* A launch of works that have the same kernel and links. A work that may use zero-copy, or that has
+ * a gate, gets a launch to itself. */
 struct gpu_collectives {
     struct gpu_rank me;
-    int32_t count, channels; /* the number of works, and the most channels that one uses */
+    int32_t count, channels; /* the number of works, and of the channels up to the last in use */
     bool tries_handshake;    /* This rank takes part in the handshake of zero_copy.h. */
+    bool is_merged;          /* Some work has a merged_place; see merging.h. */
+    uint8_t first_channels[MAX_BATCH];
+    uint16_t tags[MAX_BATCH];
     const struct mapped_buffer *mappings;
     struct offer offer;
     struct work works[MAX_BATCH];

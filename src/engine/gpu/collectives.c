@@ -3,7 +3,10 @@
 #include "engine/gpu/launch.h"
 #include "engine/gpu/nan_check.h"
 #include "engine/gpu/norm.h"
+#include "engine/task_buffers.h"
 #include <sys/param.h>
+
+_Static_assert((int)MERGED_CALLS == (int)MAX_BATCH, "a merged batch fills a launch");
 
 static cuda_function_t kernel_for(const struct kernel_file *file, const struct work *work) {
     return file->functions[work->latency][work->type];
@@ -51,13 +54,28 @@ static comm_result_t launch_gate(struct gpu_engine *engine, const struct work *w
                       2 * WARP_THREADS, &arguments);
 }
 
+/* A work that only copies runs in the kernel of any type whose alignment it has. This gives the
+ * type for a whole batch, or -1 if there is none. */
+static int common_type(const struct task *tasks, int count) {
+    int reduced = -1, narrowest = tasks->work.type;
+    for (const struct task *task = tasks; task < tasks + count; task++) {
+        const struct work *work = &task->work;
+        if (type_bytes(work->type) < type_bytes(narrowest)) narrowest = work->type;
+        if (!kind_reduces(work->kind)) continue;
+        if (reduced >= 0 && reduced != work->type) return -1;
+        reduced = work->type;
+    }
+    if (reduced < 0) return narrowest;
+    return type_bytes(reduced) == type_bytes(narrowest) ? reduced : -1;
+}
+
 static comm_result_t launch_works(struct gpu_engine *engine, const struct task *tasks, int count) {
     const struct work *first = &tasks->work;
     const struct rank_view *view = &engine->base.view;
     struct offer offer = {0};
     if (work_may_offer(first))
         offer = buffer_mappings_offer(view->mappings, first, !engine->rank.eager);
-    if (count == 1 && !offer.yes && fits_direct_single(first, view->plan))
+    if (count == 1 && !offer.yes && !tasks->place.tag && fits_direct_single(first, view->plan))
         return launch_direct_single(engine, first);
     if (first->gated) COMM_TRY(launch_gate(engine, first));
     struct gpu_collectives arguments = {.me = engine->rank,
@@ -67,11 +85,15 @@ static comm_result_t launch_works(struct gpu_engine *engine, const struct task *
                                         .offer = offer};
     for (int i = 0; i < count; i++) {
         arguments.works[i] = tasks[i].work;
-        arguments.channels = MAX(arguments.channels, tasks[i].work.channels);
+        arguments.first_channels[i] = tasks[i].place.first_channel;
+        arguments.tags[i] = tasks[i].place.tag;
+        arguments.is_merged |= tasks[i].place.tag != 0;
+        arguments.channels =
+            MAX(arguments.channels, tasks[i].place.first_channel + tasks[i].work.channels);
     }
     int blocks = MIN(arguments.channels, partition_blocks(first, view->plan));
     return gpu_launch(engine, QUEUE_COLLECTIVES,
-                      kernel_for(engine->kernels[first->algorithm], first), blocks,
+                      engine->kernels[first->algorithm]->functions[first->latency][common_type(tasks, count)], blocks,
                       sharing_block_threads(&engine->sharing, blocks), &arguments);
 }
 
@@ -89,27 +111,31 @@ static comm_result_t launch_traced(struct gpu_engine *engine, const struct task 
     return gpu_launch_trace_marker(engine, QUEUE_COLLECTIVES, NULL, 0);
 }
 
-static bool overlap(const char *a, uint64_t a_bytes, const char *b, uint64_t b_bytes) {
-    return (uintptr_t)a < (uintptr_t)b + b_bytes && (uintptr_t)b < (uintptr_t)a + a_bytes;
-}
-
 static bool writes_buffers_of(const struct work *writer, const struct work *other, int rank) {
     uint64_t bytes = work_output_bytes(writer, rank);
-    return overlap(writer->output, bytes, other->output, work_output_bytes(other, rank)) ||
-           overlap(writer->output, bytes, other->input, work_input_bytes(other, rank));
+    return ranges_overlap(writer->output, bytes, other->output, work_output_bytes(other, rank)) ||
+           ranges_overlap(writer->output, bytes, other->input, work_input_bytes(other, rank));
 }
 
 static bool shares_launches(const struct task *task) {
     return !work_may_offer(&task->work) && !task->work.gated && !task->norm.hidden;
 }
 
+/* A kernel loads its links once, for its first work. */
+static bool has_same_links(const struct gpu_engine *engine, const struct work *a,
+                           const struct work *b) {
+    return engine->kernels[a->algorithm] == engine->kernels[b->algorithm] &&
+           a->latency == b->latency && a->route == b->route && a->rail_pattern == b->rail_pattern &&
+           a->has_two_directions == b->has_two_directions && a->has_stash == b->has_stash;
+}
+
 /* Channels drift apart within a launch, so works that touch each other's buffers do not
  * share one. */
-static bool joins_batch(const struct task *batch, int count, int rank) {
-    const struct work *first = &batch->work, *work = &batch[count].work;
+static bool joins_batch(const struct gpu_engine *engine, const struct task *batch, int count) {
+    const struct work *work = &batch[count].work;
+    int rank = engine->rank.rank;
     if (count == MAX_BATCH || !shares_launches(batch) || !shares_launches(&batch[count]) ||
-        work->kind != first->kind || work->algorithm != first->algorithm ||
-        work->latency != first->latency || work->type != first->type)
+        !has_same_links(engine, &batch->work, work) || common_type(batch, count + 1) < 0)
         return false;
     for (int i = 0; i < count; i++)
         if (writes_buffers_of(work, &batch[i].work, rank) ||
@@ -122,7 +148,7 @@ comm_result_t gpu_launch_collectives(struct gpu_engine *engine, const struct tas
     const struct task *batch = list->collectives, *end = batch + list->collective_count;
     while (batch < end) {
         int count = 1;
-        while (batch + count < end && joins_batch(batch, count, engine->rank.rank)) count++;
+        while (batch + count < end && joins_batch(engine, batch, count)) count++;
         journal_note_launch(engine->rank.journal, count);
         if (engine->rank.journal->checks_nan) COMM_TRY(gpu_launch_nan_checks(engine, batch, count));
         COMM_TRY((engine->base.view.trace ? launch_traced : launch_batch)(engine, batch, count));

@@ -1,0 +1,34 @@
+/* Spreads the collectives of a group over the channels, so that they run side by side. All ranks
+ * must then group their collectives alike.
+ *
+ * The calls are taken a dozen at a time, which is what a launch holds. A call's partition and
+ * channels follow from the size of its batch and from the calls before it, and never from its
+ * buffers. So ranks agree up to the first call in which they differ, whose headers then clash. A
+ * rank still starts a new launch wherever its own buffers make a call depend on an earlier one. */
+#ifndef COMM_COLLECTIVES_MERGING_H
+#define COMM_COLLECTIVES_MERGING_H
+
+#include "collectives/link_plan.h"
+
+enum { MERGED_CALLS = 12, MERGED_CHANNELS = 256 };
+
+/* A call that runs as it would alone has zeros here. */
+struct merged_place {
+    uint8_t first_channel;
+    uint16_t tag; /* It stands for the variant, the size of the batch and the call's position. */
+};
+
+/* It starts zeroed, but for `size`. */
+struct merged_batch {
+    int size;
+    uint64_t load[MERGED_CHANNELS]; /* of each channel so far, as bytes */
+    bool has_carrier;
+    struct variant carrier; /* of the latest call that was too large to ride along with another */
+};
+
+/* Partitions call number `position` of the batch again. It has been prepared as a single call, and
+ * cannot use zero-copy. */
+struct merged_place merging_place(struct merged_batch *batch, const struct link_plan *link_plan,
+                                  struct work *work, int position);
+
+#endif
