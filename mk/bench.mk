@@ -87,3 +87,9 @@ test-programs: $(BUILD)/tests/faulty_perf
 $(BUILD)/tests/faulty_perf: $(BUILD)/obj/tests/bench/faults.o $(BENCH_OBJECTS) $(INTERNAL_LIBRARY)
 	$(call say,LINK)
 	$(Q)$(BENCH_LINK) $(patsubst %,-Xlinker --wrap=comm_%,all_reduce all_gather)
+
+test-programs: $(BUILD)/tests/faulty_norm_perf
+$(BUILD)/tests/faulty_norm_perf: $(call objects_of,tests/bench/norm_faults.c bench/allreduce_norm_perf.c) \
+		$(filter-out %/main.o,$(BENCH_OBJECTS)) $(INTERNAL_LIBRARY)
+	$(call say,LINK)
+	$(Q)$(BENCH_LINK) -Xlinker --wrap=comm_all_reduce_norm

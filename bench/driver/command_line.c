@@ -379,6 +379,7 @@ void command_line_parse(struct options *options, const struct own_command_line *
     *options = (struct options){.collectives = collective_of_program(),
                                 .types = 1U << (own ? own->type : COMM_FLOAT32),
                                 .ops = 1U << COMM_SUM,
+                                .has_own_work = own != NULL,
                                 .warmups = 1,
                                 .cycles = 1,
                                 .checks = 1,

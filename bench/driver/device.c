@@ -106,14 +106,17 @@ void device_wait(const struct device *device) {
     DRIVER(stream_synchronize, device->stream);
 }
 
-static void copy_and_wait(const struct device *device, void *to, const void *from, size_t bytes) {
-    DRIVER(copy_async, to, from, bytes, device->stream);
+void device_copy(const struct device *device, void *to, const void *from, size_t bytes) {
+    if (device_is_gpu(device))
+        DRIVER(copy_async, to, from, bytes, device->stream);
+    else
+        memcpy(to, from, bytes);
     device_wait(device);
 }
 
 void device_set_tile(struct device *device, enum tile tile, const void *contents) {
     if (device->has_kernels)
-        copy_and_wait(device, device->tiles[tile], contents, TILE_BYTES);
+        device_copy(device, device->tiles[tile], contents, TILE_BYTES);
     else
         memcpy(device->tiles[tile], contents, TILE_BYTES);
 }
@@ -183,7 +186,7 @@ static uint64_t count_wrong_on_host(const struct device *device, struct span spa
         struct span piece = take_piece(&span);
         size_t bytes = piece.count * piece.element_bytes;
         if (staged) {
-            copy_and_wait(device, staged, piece.data, bytes);
+            device_copy(device, staged, piece.data, bytes);
             piece.data = staged;
         }
         if (memcmp(piece.data, piece.tile, bytes) == 0) continue;
@@ -200,6 +203,6 @@ uint64_t device_count_wrong(const struct device *device, struct span span) {
     DRIVER(fill_async, total, 0, sizeof wrong, device->stream);
     device_launch(device, KERNEL_COUNT_WRONG, blocks_for(device, &span),
                   &(struct count_arguments){span, total});
-    copy_and_wait(device, &wrong, total, sizeof wrong);
+    device_copy(device, &wrong, total, sizeof wrong);
     return wrong;
 }

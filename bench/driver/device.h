@@ -46,6 +46,7 @@ void device_free(const struct device *device, void *memory);
 size_t device_free_bytes(const struct device *device); /* 0 on the host */
 
 /* These are ordered on the device's stream. */
+void device_copy(const struct device *device, void *to, const void *from, size_t bytes); /* waits */
 void device_set_tile(struct device *device, enum tile tile, const void *contents);
 void device_fill(const struct device *device, struct span span);
 void device_poison(const struct device *device, void *memory, size_t bytes);

@@ -1,5 +1,7 @@
 #include "introspect.h"
 #include "base/error.h"
+#include "base/types.h"
+#include "collectives/norm_plan.h"
 #include "collectives/zero_copy.h"
 #include "communicator/handle_table.h"
 #include "communicator/state.h"
@@ -24,6 +26,19 @@ struct prediction introspect_predict(comm_t handle, const struct call *call, boo
     plan.rdma_hop_us = (float)hop_us;
     return (struct prediction){row->name, work.latency ? "latency" : "bandwidth",
                                hop_us ? cost_time_us(&plan, &work) : 0};
+}
+
+struct prediction introspect_norm(comm_t handle, size_t tokens, size_t hidden, comm_type_t type) {
+    comm_t comm;
+    struct norm_call norm = {.tokens = tokens, .row_bytes = hidden * type_bytes(type)};
+    struct work work = {.type = type, .total_bytes = tokens * norm.row_bytes};
+    device_require(handle_table_find(handle, &comm));
+    device_require(norm_plan_prepare(comm->resources.link_plan, &work, &norm));
+    return (struct prediction){algorithm_of(&work)->name,
+                               norm.is_fused  ? "fused"
+                               : work.latency ? "latency"
+                                              : "bandwidth",
+                               0};
 }
 
 comm_result_t introspect_detect_topology(comm_t handle) {

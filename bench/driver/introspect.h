@@ -14,6 +14,9 @@ struct prediction {
 struct prediction introspect_predict(comm_t handle, const struct call *call, bool registered,
                                      double hop_us);
 
+/* The same for comm_all_reduce_norm on aligned buffers, whose protocol may be "fused". */
+struct prediction introspect_norm(comm_t handle, size_t tokens, size_t hidden, comm_type_t type);
+
 /* Detects the machine's topology, which an init skips when all of its ranks share one GPU. */
 comm_result_t introspect_detect_topology(comm_t handle);
 

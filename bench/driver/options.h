@@ -34,6 +34,7 @@ struct options {
     int cycles;   /* passes through the sizes; 0 for no end */
     int blocking; /* the value of -z, with the meaning that it has in nccl-tests */
     bool reports_host_time;
+    bool has_own_work;  /* The program times something other than a collective. */
     char notices[2048]; /* lines for the table's heading, on flags that have no meaning here */
     int processes, threads, ranks_per_thread;
     int behind_ms, hop_us;  /* 0 if not given */

@@ -27,7 +27,7 @@ void table_open(struct table *table, const struct contender *contenders) {
     if (worker->ranks_per_gpu > options->threads * options->ranks_per_thread)
         printf("# Processes share a GPU: without MPS they take turns, at milliseconds a call\n");
     printf("%s", options->notices);
-    if (options_compare(options))
+    if (options_compare(options) && !options->has_own_work)
         printf("# Microseconds a call. x: a peer's time over libcomm's. !: a wrong result.\n");
 }
 

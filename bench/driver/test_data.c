@@ -23,7 +23,7 @@ static const struct format {
 
 static bool is_sum(const struct call *call) { return call->op == COMM_SUM || call->op == COMM_AVG; }
 
-static uint64_t random_bits(uint64_t term, uint64_t index) {
+uint64_t test_data_random(uint64_t term, uint64_t index) {
     uint64_t bits = (term << 32 | index) + 1;
     for (int round = 0; round < 3; round++) bits = (bits ^ bits >> 31) * 0x9e3779b97f4a7c15;
     return bits ^ bits >> 32;
@@ -40,7 +40,7 @@ static int64_t term_value(const struct call *call, int term, int index) {
     const struct format *format = &formats[call->type];
     if (term >= term_count(call)) return 0;
     if (term >= FILLER && call->op == COMM_PROD) return 1;
-    uint64_t bits = random_bits(term < FILLER ? term : FILLER, index);
+    uint64_t bits = test_data_random(term < FILLER ? term : FILLER, index);
     uint64_t limit = 1ULL << format->precision;
     if (is_sum(call)) limit /= term_count(call);
     if (call->op == COMM_PROD) limit = term == 0 ? 3 : term <= MAX_TWOS ? 2 : 1;
@@ -65,12 +65,15 @@ static int64_t fold_terms(const struct call *call, int index) {
     return folded;
 }
 
-/* The bits of value / divisor, rounded towards zero. */
-static uint64_t encode(comm_type_t type, int64_t value, int divisor) {
+static int lowest_exponent(const struct format *format) {
+    return 2 - (1 << (format->exponent_bits - 1));
+}
+
+uint64_t test_data_encode(comm_type_t type, int64_t value, int divisor) {
     const struct format *format = &formats[type];
     if (format->exponent_bits == 0 || value == 0) return (uint64_t)(value / divisor);
     double magnitude = fabs((double)value / divisor);
-    int fraction_bits = format->precision - 1, lowest = 2 - (1 << (format->exponent_bits - 1));
+    int fraction_bits = format->precision - 1, lowest = lowest_exponent(format);
     int exponent = ilogb(magnitude) > lowest ? ilogb(magnitude) : lowest;
     /* A normal number's leading one carries into the exponent field. */
     uint64_t bits = ((uint64_t)(exponent - lowest) << fraction_bits) +
@@ -78,13 +81,30 @@ static uint64_t encode(comm_type_t type, int64_t value, int divisor) {
     return bits | (uint64_t)(value < 0) << (format->exponent_bits + fraction_bits);
 }
 
+double test_data_decode(comm_type_t type, uint64_t bits) {
+    const struct format *format = &formats[type];
+    int fraction_bits = format->precision - 1, width = format->exponent_bits + fraction_bits;
+    uint64_t magnitude = bits & ((1ULL << width) - 1);
+    if (magnitude == (1ULL << width) - 1) return NAN;
+    int above = magnitude >> fraction_bits ? (int)(magnitude >> fraction_bits) - 1 : 0;
+    double value = ldexp((double)(magnitude - ((uint64_t)above << fraction_bits)),
+                         above + lowest_exponent(format) - fraction_bits);
+    return bits >> width & 1 ? -value : value;
+}
+
+double test_data_spacing(comm_type_t type, double value) {
+    const struct format *format = &formats[type];
+    int lowest = lowest_exponent(format);
+    return ldexp(1, (ilogb(value) > lowest ? ilogb(value) : lowest) - (format->precision - 1));
+}
+
 void test_data_for_reduction(const struct call *call, void *input, void *result) {
     int divisor = call->op == COMM_AVG ? call->nranks : 1;
     uint32_t bytes = type_bytes(call->type);
     for (int i = 0; i < TILE_ELEMENTS; i++) {
         int64_t own = term_value(call, (call->rank + i) % call->nranks, i);
-        element_store(input, i, bytes, encode(call->type, own, 1));
-        element_store(result, i, bytes, encode(call->type, fold_terms(call, i), divisor));
+        element_store(input, i, bytes, test_data_encode(call->type, own, 1));
+        element_store(result, i, bytes, test_data_encode(call->type, fold_terms(call, i), divisor));
     }
 }
 
@@ -95,5 +115,5 @@ uint32_t test_data_tolerance(const struct call *call) {
 }
 
 void test_data_for_copy(void *tile) {
-    for (int i = 0; i < TILE_ELEMENTS; i++) element_store(tile, i, 8, random_bits(0, i));
+    for (int i = 0; i < TILE_ELEMENTS; i++) element_store(tile, i, 8, test_data_random(0, i));
 }

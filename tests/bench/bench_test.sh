@@ -189,6 +189,24 @@ END
     expect 3 'cannot write' "$perf" --memory host --sizes 8 -J "$scratch/none/results.json"
 }
 
+the_norm_is_timed_and_checked() {
+    local norm=$BUILD/bench/allreduce_norm_perf fault
+    expect 0 "$right" "$norm" --ranks 3 "${quick[@]}" --tokens 1,5 --hidden 100,264 -d all \
+        --with offset=1,hosts=3 -J "$json"
+    holds 'len(rows) == 48 and set(column("wrong")) == {0} and set(column("tokens")) == {1, 5}'
+    expect 0 "$right" "$norm" -g 2 "${quick[@]}" --tokens 3 --hidden 64 --float8 fixed
+    for fault in residual last-token epsilon scale; do
+        expect 1 FAILED env FAULT=$fault "$BUILD/tests/faulty_norm_perf" "${quick[@]}" --tokens 3 \
+            --hidden 256 --float8 token
+    done
+    expect 2 'from 1 to 16384' "$norm" --hidden 16385
+    expect 2 'takes bfloat16, half or float' "$norm" -d int8
+    expect 2 'cannot be chosen here' "$norm" -b 8
+    need_simulator
+    expect 0 ' 0  one-shot, fused' "${simulated[@]}" "$norm" -t 2 -n 1 -w 0 -G 1 --tokens 2 \
+        --hidden 512 --float8 token
+}
+
 targets_are_judged_and_rendered() {
     expect 0 '^OK' env PYTHONPATH=bench PYTHONDONTWRITEBYTECODE=1 python3 tests/bench/report_test.py
 }
@@ -208,4 +226,4 @@ run_cases each_program_times_its_own_collective table_and_json_follow_the_flags 
     simulated_gpus_run_graphs_peers_and_limits more_than_eight_simulated_ranks_fold_directly \
     a_wrong_result_fails_the_run \
     a_wrong_result_on_a_gpu_fails_the_run a_hang_or_a_crash_ends_the_run bad_usage_is_explained \
-    targets_are_judged_and_rendered one_command_measures_and_one_renders
+    the_norm_is_timed_and_checked targets_are_judged_and_rendered one_command_measures_and_one_renders
