@@ -133,10 +133,11 @@ DEVICE void run_collectives(const gpu_collectives &arguments) {
         if (is_control) {
             warp_barrier();
             if (port == 0)
-                state.stamp = fifo_add_tag(
-                    begin_collective(me, works[i], states[Team::index() - direction].sequence + done,
-                                     index == 0 && direction == 0),
-                    arguments.tags[i]);
+                state.stamp =
+                    fifo_add_tag(begin_collective(me, works[i],
+                                                  states[Team::index() - direction].sequence + done,
+                                                  index == 0 && direction == 0),
+                                 arguments.tags[i]);
             warp_barrier();
         }
         Channel<Element, latency> channel = {me, state, index, direction, first_piece};

@@ -7,7 +7,8 @@ struct Direct : AllPairs {
     template <class Channel>
     static DEVICE bool run(const Channel &channel, const work &work) {
         const route *place = channel.own_route();
-        FOR_ROLLED (uint64_t piece = channel.first_piece; piece < work.pieces; piece += work.channels)
+        FOR_ROLLED (uint64_t piece = channel.first_piece; piece < work.pieces;
+                    piece += work.channels)
             FOR_ROLLED (int index = 0; index < direct_phases(&work); index++) {
                 phase phase = direct_phase(&work, place, index);
                 step step = direct_phase_step(&work, place, phase, piece);

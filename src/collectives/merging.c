@@ -2,7 +2,7 @@
 #include <sys/param.h>
 
 enum {
-    STEP_BYTES = 8 << 10,   /* A channel moves about this much in the time that a step waits. */
+    STEP_BYTES = 8 << 10,    /* A channel moves about this much in the time that a step waits. */
     RIDING_BYTES = 16 << 10, /* Up to this size, a copy takes less time than a launch of its own. */
 };
 _Static_assert(2 * MAX_ALGORITHMS * MERGED_CALLS * MERGED_CALLS <= 1 << FIFO_TAG_BITS, "too few");
@@ -67,5 +67,6 @@ struct merged_place merging_place(struct merged_batch *batch, const struct link_
     int channels = channels_for(link_plan, work, variant);
     narrow(work, link_plan, variant, channels, batch->size);
     int tag = (2 * variant.algorithm + variant.latency) * MERGED_CALLS + batch->size - 1;
-    return (struct merged_place){take_channels(batch, work, channels), tag * MERGED_CALLS + position};
+    return (struct merged_place){take_channels(batch, work, channels),
+                                 tag * MERGED_CALLS + position};
 }

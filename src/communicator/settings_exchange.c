@@ -55,7 +55,8 @@ static comm_result_t compare(struct comm *comm, struct rank_settings *all) {
     all[comm->rank] = (struct rank_settings){
         own->algorithm,           own->protocol,   own->reproducible,
         own->infers_reproducible, own->transports, own->p2p_level,
-        own->max_blocks,          own->like_nccl,  own->like_nccl ? nccl_variables_warnings() : 0, own->merges_groups};
+        own->max_blocks,          own->like_nccl,  own->like_nccl ? nccl_variables_warnings() : 0,
+        own->merges_groups};
     COMM_TRY(bootstrap_all_gather(comm->peers, all, sizeof *all));
     own->denied_transports = ~own->transports & (TRANSPORT_P2P | TRANSPORT_SHM);
     for (int rank = 0; rank < comm->nranks; rank++) {

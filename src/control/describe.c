@@ -59,7 +59,8 @@ void describe_mismatch(int rank, const struct operation *mine, int peer,
                        const struct operation *theirs) {
     if (operations_agree(mine, theirs)) {
         error_format("rank %d and rank %d are out of step: %s #%" PRIu64
-                     " on rank %d received data of another call, or of the same call in a group of another size",
+                     " on rank %d received data of another call, or of the same call in a group of "
+                     "another size",
                      rank, peer, kind_name(mine->kind), mine->sequence, rank);
     } else if (mine->kind == KIND_TRANSFER && theirs->kind == KIND_TRANSFER) {
         error_format("a send does not match its receive: rank %d sent %" PRIu64

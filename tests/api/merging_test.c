@@ -133,7 +133,9 @@ enum workload { SMALL_SUMS, SMALL_GATHERS, UNEVEN_GATHER, UNEVEN_SCATTER, WEIGHT
 
 static void add_workload(struct batch *batch, comm_t comm, enum workload workload) {
     bool is_uneven = workload == UNEVEN_GATHER || workload == UNEVEN_SCATTER;
-    int calls = is_uneven ? batch->rank->count : workload == WEIGHTS ? 12 : 24 * (int)option_scaled(1);
+    int calls = is_uneven             ? batch->rank->count
+                : workload == WEIGHTS ? 12
+                                      : 24 * (int)option_scaled(1);
     for (int i = 0; i < calls; i++) {
         size_t small = 257 * (size_t)(1 + i % 40), rows = 7168 * (size_t)(16 + 3 * i);
         const struct {
@@ -178,7 +180,8 @@ static void merged_groups_cost_less(struct rank *rank) {
     bool has_rails = rank->argument != NULL;
     struct batch *batch = batch_create(rank, BATCH_BYTES * option_scaled(1));
     for (enum workload workload = 0; workload <= MIXED; workload++) {
-        struct cost apart = cost_of(batch, workload, false), merged = cost_of(batch, workload, true);
+        struct cost apart = cost_of(batch, workload, false),
+                    merged = cost_of(batch, workload, true);
         if (rank->index > 0) continue;
         /* Over TCP, the variants for these small calls have links on only one channel. */
         bool is_spread = !has_rails || (workload != SMALL_SUMS && workload != MIXED);
@@ -195,9 +198,9 @@ enum mishap { OTHER_COUNT, OTHER_ROOT, SHORTER_GROUP, DEATH, MISHAPS };
 
 /* One call comes before the group, and rank 1 is at fault in the group's 17th. */
 static void fail_in_a_group(struct rank *rank) {
-    static const char *const messages[] = {
-        "all-reduce #18 does not match: rank ", "broadcast #18 does not match: rank ",
-        "in a group of another size", "rank 1"};
+    static const char *const messages[] = {"all-reduce #18 does not match: rank ",
+                                           "broadcast #18 does not match: rank ",
+                                           "in a group of another size", "rank 1"};
     enum mishap mishap = *(const enum mishap *)rank->argument;
     bool is_odd = rank->index == 1;
     struct batch *batch = batch_create(rank, BATCH_BYTES);
@@ -228,10 +231,10 @@ static void fail_in_a_group(struct rank *rank) {
 
 static void a_failure_in_a_merged_group_names_the_call(void **state) {
     for (enum mishap mishap = 0; mishap < MISHAPS; mishap++)
-        job_test_on_gpu(&(void *){&(struct job){
-            fail_in_a_group, &mishap, .nranks = 4, .mode = JOB_PROCESSES,
-            .hosts = mishap == OTHER_COUNT ? 2 : 1, .environment = MERGED,
-            .doomed = mishap == DEATH ? 1 << 1 : 0}});
+        job_test_on_gpu(
+            &(void *){&(struct job){fail_in_a_group, &mishap, .nranks = 4, .mode = JOB_PROCESSES,
+                                    .hosts = mishap == OTHER_COUNT ? 2 : 1, .environment = MERGED,
+                                    .doomed = mishap == DEATH ? 1 << 1 : 0}});
 }
 
 #define RESULTS(suffix, settings, ...)                                                             \

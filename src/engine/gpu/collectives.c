@@ -92,9 +92,10 @@ static comm_result_t launch_works(struct gpu_engine *engine, const struct task *
             MAX(arguments.channels, tasks[i].place.first_channel + tasks[i].work.channels);
     }
     int blocks = MIN(arguments.channels, partition_blocks(first, view->plan));
-    return gpu_launch(engine, QUEUE_COLLECTIVES,
-                      engine->kernels[first->algorithm]->functions[first->latency][common_type(tasks, count)], blocks,
-                      sharing_block_threads(&engine->sharing, blocks), &arguments);
+    return gpu_launch(
+        engine, QUEUE_COLLECTIVES,
+        engine->kernels[first->algorithm]->functions[first->latency][common_type(tasks, count)],
+        blocks, sharing_block_threads(&engine->sharing, blocks), &arguments);
 }
 
 static comm_result_t launch_batch(struct gpu_engine *engine, const struct task *tasks, int count) {
