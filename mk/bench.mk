@@ -2,7 +2,7 @@
 # called by. Each bench/NAME_perf.c is a program of its own, with that driver's launch code.
 
 BENCH_DRIVER := $(BUILD)/bench/allreduce_perf
-BENCH_SIBLINGS := $(addsuffix _perf,allgather reduce broadcast reducescatter alltoall sendrecv)
+BENCH_SIBLINGS := $(addsuffix _perf,allgather reduce broadcast reducescatter alltoall sendrecv put)
 BENCH_OBJECTS := $(call objects_of,$(filter-out %/mpi_module.c,$(wildcard bench/driver/*.c)) \
 	tools/json_writer.c)
 BENCH_OTHERS := $(patsubst %.c,$(BUILD)/%,$(wildcard bench/*_perf.c))

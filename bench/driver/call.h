@@ -13,6 +13,7 @@ enum collective {
     REDUCE,
     ALL_TO_ALL,
     SEND_RECV, /* to the next rank, from the previous one */
+    PUT,       /* a round trip between pairs of ranks, each way a put with a signal and a wait */
     COLLECTIVE_COUNT
 };
 
@@ -30,6 +31,11 @@ static inline int call_next(const struct call *call) { return (call->rank + 1) %
 
 static inline int call_previous(const struct call *call) {
     return (call->rank + call->nranks - 1) % call->nranks;
+}
+
+/* The last of an odd number of ranks is its own partner. */
+static inline int call_partner(const struct call *call) {
+    return (call->rank ^ 1) < call->nranks ? call->rank ^ 1 : call->rank;
 }
 
 #endif

@@ -36,14 +36,14 @@ static const char work_help[] =
     "  -f, --stepfactor N     or multiply by this\n"
     "      --sizes SIZE,...   or use exactly these\n"
     "      --collectives LIST allreduce allgather reducescatter broadcast reduce alltoall\n"
-    "                         sendrecv (the program's own)\n"
+    "                         sendrecv, and apart from 'all' put (the program's own)\n"
     "  -d, --datatype LIST    int8 uint8 int32 uint32 int64 uint64 half float double bfloat16\n"
     "                         f8e4m3 f8e5m2 (float)\n"
     "  -o, --op LIST          sum prod max min avg (sum)\n"
     "  -r, --root N|all       root of broadcast and reduce (0)\n"
     "      --placement LIST   out, in (both; out when comparing)\n";
 static const char common_help[] =
-    "  -R, --local_register N if N is not 0, register the buffers\n"
+    "  -R, --local_register N register the buffers if N is 1, and make them windows if it is 2\n"
     "  -u, --offset N         misalign the buffers by N elements (--unalign too)\n"
     "Timing\n"
     "  -n, --iters N          calls in a batch, or in a graph (as many as fit the budget)\n"
@@ -58,7 +58,8 @@ static const char common_help[] =
     "      --hop-us N         add libcomm's predicted times to the JSON, for RDMA hops of N us\n"
     "  -T, --timeout SECONDS  give up after this long without progress; 0 for never (60)\n"
     "Comparing (each --with and --compare adds a column)\n"
-    "      --with WORDS       libcomm again, with NAME=VALUE, registered, offset=N or hosts=N,\n"
+    "      --with WORDS       libcomm again, with NAME=VALUE, registered, windows, offset=N or "
+    "hosts=N,\n"
     "                         joined by commas\n"
     "      --compare PEER[,WORDS]  nccl, mpi, or a bare limit: empty-kernel, zero-copy, pcie\n"
     "      --nccl FILE        the NCCL to load (libnccl.so.2)\n"
@@ -242,6 +243,7 @@ static void take_flag(struct options *options, struct deferred_flags *deferred, 
     case COLLECTIVES:
         options->collectives =
             parse_set("--collectives", text, COLLECTIVE_COUNT, collective_name, NULL);
+        if (options->collectives == (1U << COLLECTIVE_COUNT) - 1) options->collectives ^= 1U << PUT;
         break;
     case 'd': options->types = parse_set("-d", text, TYPE_COUNT, short_type_name, type_name); break;
     case 'o':
@@ -257,7 +259,10 @@ static void take_flag(struct options *options, struct deferred_flags *deferred, 
     case PLACEMENT:
         options->placements = parse_set("--placement", text, PLACEMENT_COUNT, placement_name, NULL);
         break;
-    case 'R': deferred->common.registered = number_parse("-R", text, 0, 2); break;
+    case 'R':
+        deferred->common.registered = number_parse("-R", text, 0, 2) > 0;
+        deferred->common.has_windows = number_parse("-R", text, 0, 2) == 2;
+        break;
     case 'u': deferred->common.offset = number_parse("--offset", text, 0, MAX_OFFSET); break;
     case 'm':
         deferred->aggregated = number_parse("-m", text, 1, 1 << 16);
@@ -311,6 +316,7 @@ static void add_variant(struct options *options, const struct deferred_flags *de
     struct variant *variant = &options->variants[options->variant_count++];
     *variant = deferred->common;
     variant_parse(variant, text);
+    if (options->collectives >> PUT & 1) variant->registered = variant->has_windows = true;
     if (options->emulated_nic_hosts && variant->hosts != options->emulated_nic_hosts)
         fatal(STATUS_USAGE, "--model-wire gives every column the same hosts");
     if (variant->library != &library_nccl) return;

@@ -32,8 +32,8 @@ enum { SHARED_GPU_BLOCKS = 128, NCCL_WINDOW_SYMMETRIC = 1 };
     X(recv, ncclRecv, false)                                                                       \
     X(all_to_all, ncclAlltoAll, true)                                                              \
     X(mem_alloc, ncclMemAlloc, true)                                                               \
-    X(mem_free, ncclMemFree, true)                                                                 \
-    X(deregister, ncclCommWindowDeregister, true)
+    X(window_destroy, ncclCommWindowDeregister, true)                                              \
+    X(mem_free, ncclMemFree, true)
 
 // NOLINTNEXTLINE(bugprone-macro-parentheses): `name` is a declarator
 #define DECLARE(name, symbol, optional) __typeof__(comm_##name) *name;
@@ -45,7 +45,11 @@ struct api {
 
 static const struct api ours = {API_FUNCTIONS(OURS)};
 static struct api nccl;
-static comm_result_t (*nccl_window_register)(comm_t, void *, size_t, comm_registration_t *, int);
+static comm_result_t (*nccl_window_register)(comm_t, void *, size_t, comm_window_t *, int);
+static comm_result_t (*nccl_put_signal)(const void *, size_t, comm_type_t, int, comm_window_t,
+                                        size_t, int, int, unsigned, comm_t, comm_stream_t);
+/* A descriptor is a count, a peer, a signal and a context. */
+static comm_result_t (*nccl_wait_signal)(int, int (*)[4], comm_t, comm_stream_t);
 
 static bool is_ours(const struct contender *contender) {
     return contender->variant->library == &library_comm;
@@ -106,6 +110,8 @@ static void load_nccl(struct contender *contender) {
     API_FUNCTIONS(LOOK_UP)
     look_up(library, "ncclCommWindowRegister", !contender->variant->registered,
             &nccl_window_register);
+    look_up(library, "ncclPutSignal", true, &nccl_put_signal);
+    look_up(library, "ncclWaitSignal", true, &nccl_wait_signal);
 }
 
 static void open_communicator(struct contender *contender) {
@@ -148,10 +154,21 @@ static void close_communicator(struct contender *contender) {
 static void register_one(struct contender *contender, int local, void *buffer, void **handle) {
     comm_t comm = contender->handles[local];
     size_t bytes = contender->worker->buffer_bytes;
-    comm_registration_t *registration = (comm_registration_t *)handle;
-    require(contender, is_ours(contender) ? comm_register(comm, buffer, bytes, registration)
-                                          : nccl_window_register(comm, buffer, bytes, registration,
-                                                                 NCCL_WINDOW_SYMMETRIC));
+    comm_window_t *window = (comm_window_t *)handle;
+    if (!is_ours(contender))
+        require(contender,
+                nccl_window_register(comm, buffer, bytes, window, NCCL_WINDOW_SYMMETRIC));
+    else if (contender->variant->has_windows)
+        require(contender, comm_window_create(comm, buffer, bytes, window));
+    else
+        require(contender, comm_register(comm, buffer, bytes, (comm_registration_t *)handle));
+}
+
+static void release_one(struct contender *contender, int local, void *handle) {
+    if (is_ours(contender) && !contender->variant->has_windows)
+        require(contender, comm_deregister(contender->handles[local], handle));
+    else
+        API(contender, window_destroy, contender->handles[local], handle);
 }
 
 static void register_buffers(struct contender *contender) {
@@ -177,8 +194,8 @@ static void release_buffers(struct contender *contender) {
     struct worker *worker = contender->worker;
     for (int local = 0; local < worker->local_ranks; local++) {
         worker_select(worker, local);
-        API(contender, deregister, contender->handles[local], contender->registrations[local].send);
-        API(contender, deregister, contender->handles[local], contender->registrations[local].recv);
+        release_one(contender, local, contender->registrations[local].send);
+        release_one(contender, local, contender->registrations[local].recv);
     }
     team_barrier(worker->member);
     for (int local = 0; local < worker->local_ranks; local++) {
@@ -189,6 +206,7 @@ static void release_buffers(struct contender *contender) {
 }
 
 static bool nccl_supports(const struct call *call) {
+    if (call->collective == PUT) return nccl_put_signal;
     return call->collective != ALL_TO_ALL || nccl.all_to_all;
 }
 
@@ -213,11 +231,37 @@ static comm_result_t issue_one(const struct api *api, const struct call *call, c
     }
 }
 
+/* The lower rank of a pair puts first, and the higher answers. */
+static comm_result_t issue_round_trip(const struct contender *contender, int local,
+                                      const struct call *call) {
+    comm_t comm = contender->handles[local];
+    comm_stream_t stream = contender->worker->devices[local].stream;
+    comm_window_t window = contender->registrations[local].recv;
+    size_t offset = call->recv - (char *)contender->buffers[local].recv;
+    int peer = call_partner(call);
+    for (int step = 0; step < 2; step++) {
+        if (step != (call->rank > peer))
+            COMM_TRY(is_ours(contender)
+                         ? comm_wait_signal(peer, 0, 1, comm, stream)
+                         : nccl_wait_signal(1, &(int[]){1, peer, 0, 0}, comm, stream));
+        else if (is_ours(contender))
+            COMM_TRY(comm_put(call->send, call->count, call->type, peer, window, offset, 0, comm,
+                              stream));
+        else
+            COMM_TRY(nccl_put_signal(call->send, call->count, call->type, peer, window, offset, 0,
+                                     0, 0, comm, stream));
+    }
+    return COMM_SUCCESS;
+}
+
 static void issue(struct contender *contender, const struct call *calls) {
     start_group(contender);
     for (int local = 0; local < contender->worker->local_ranks; local++)
-        require(contender, issue_one(api_of(contender), &calls[local], contender->handles[local],
-                                     contender->worker->devices[local].stream));
+        require(contender,
+                calls[local].collective == PUT
+                    ? issue_round_trip(contender, local, &calls[local])
+                    : issue_one(api_of(contender), &calls[local], contender->handles[local],
+                                contender->worker->devices[local].stream));
     end_group(contender);
 }
 

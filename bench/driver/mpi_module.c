@@ -51,6 +51,7 @@ static MPI_Op reduction(comm_op_t op) {
 static bool supports(const struct call *call) {
     /* MPI's reduce-scatter in place leaves its result at another offset than libcomm's. */
     if (call->collective == REDUCE_SCATTER && call->in_place) return false;
+    if (call->collective == PUT) return false;
     return call->count <= INT_MAX && datatype(call->type) != MPI_DATATYPE_NULL &&
            reduction(call->op) != MPI_OP_NULL;
 }

@@ -20,8 +20,9 @@ struct variant {
     } settings[MAX_SETTINGS];
     int setting_count;
     bool registered;
-    int offset; /* the buffers are misaligned by this many elements */
-    int hosts;  /* the number of emulated hosts, or 0 to use the real ones */
+    bool has_windows; /* The registration is by windows, as it always is for NCCL. */
+    int offset;       /* the buffers are misaligned by this many elements */
+    int hosts;        /* the number of emulated hosts, or 0 to use the real ones */
 };
 
 struct options {

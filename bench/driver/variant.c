@@ -23,9 +23,10 @@ static void extend_label(struct variant *variant, const char *word) {
 
 static void parse_word(struct variant *variant, char *word) {
     char *value = strchr(word, '=');
-    if (strcmp(word, "registered") == 0) {
+    if (strcmp(word, "registered") == 0 || strcmp(word, "windows") == 0) {
         variant->registered = true;
-        extend_label(variant, "reg");
+        variant->has_windows = *word == 'w';
+        extend_label(variant, variant->has_windows ? "win" : "reg");
         return;
     }
     if (!value && variant->setting_count > 0) { /* the comma was inside a value: shm,tcp */
@@ -36,7 +37,8 @@ static void parse_word(struct variant *variant, char *word) {
         }
     }
     if (!value || value == word)
-        fatal(STATUS_USAGE, "'%s' is none of NAME=VALUE, registered, offset=N, hosts=N", word);
+        fatal(STATUS_USAGE, "'%s' is none of NAME=VALUE, registered, windows, offset=N, hosts=N",
+              word);
     const char *unprefixed = isupper(*word) && strchr(word, '_') ? strchr(word, '_') + 1 : word;
     extend_label(variant, isalpha(value[1]) ? value + 1 : unprefixed);
     *value++ = '\0';

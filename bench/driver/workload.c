@@ -18,6 +18,7 @@ const struct collective_traits collective_traits[COLLECTIVE_COUNT] = {
     [REDUCE] = {"reduce", .reduces = true, .has_root = true, .can_be_in_place = true},
     [ALL_TO_ALL] = {"alltoall", .sends_chunks = true, .receives_chunks = true},
     [SEND_RECV] = {.name = "sendrecv"},
+    [PUT] = {.name = "put"},
 };
 
 static size_t send_chunks(const struct call *call) {
@@ -87,6 +88,7 @@ void workload_prepare(const struct device *device, const struct call *call, uint
 
 static int source_of_chunk(const struct call *call, int chunk) {
     if (call->collective == BROADCAST) return call->root;
+    if (call->collective == PUT) return call_partner(call);
     return call->collective == SEND_RECV ? call_previous(call) : chunk;
 }
 

@@ -20,7 +20,7 @@ sys.exit(not eval(f"({sys.argv[2]})"))' "$json" "$1" || fail "the JSON does not 
 }
 
 each_program_times_its_own_collective() {
-    for name in allreduce allgather reduce broadcast reducescatter alltoall sendrecv; do
+    for name in allreduce allgather reduce broadcast reducescatter alltoall sendrecv put; do
         expect 0 "^# $name +eager" "$BUILD/bench/${name}_perf" --ranks 2 "${quick[@]}" --sizes 1K
     done
     expect 0 '^# Buffers in host memory' "$perf" "${quick[@]}" --sizes 1K
