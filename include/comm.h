@@ -349,8 +349,8 @@ COMM_API comm_result_t comm_mem_alloc(void **pointer, size_t bytes);
 COMM_API comm_result_t comm_mem_free(void *pointer);
 
 /* Lets the ranks of this host use a buffer where it lies. The call is local. A large collective
- * skips its copies when every rank's buffers are registered, and then folds in rank order.
- * Memory that cannot be shared is accepted and left alone. */
+ * skips its copies when all ranks have registered their buffers in the same order, and then folds
+ * in rank order. Memory that cannot be shared is accepted and left alone. */
 COMM_API comm_result_t comm_register(comm_t comm, void *pointer, size_t bytes,
                                      comm_registration_t *registration);
 

@@ -51,7 +51,7 @@ const struct setting settings_table[] = {
     {"COMM_REPRODUCIBLE", FIELD(reproducible), "0", SETTING_SWITCH,
      .help = "Reduces in one fixed order, so that the same inputs give the same bits."},
     {"COMM_ZERO_COPY", FIELD(zero_copy), "1", SETTING_SWITCH,
-     .help = "Whether ranks may work straight on each other's registered buffers."},
+     .help = "Whether ranks may work straight on each other's windows and registered buffers."},
     {"COMM_MERGE_GROUPS", FIELD(merges_groups), "0", SETTING_SWITCH,
      .help = "On in the drop-in. If it is on for all ranks, the collectives of a group run side by "
              "side on a GPU. All ranks must then group them alike, as with NCCL."},
