@@ -59,3 +59,15 @@ TEST_KERNEL(test_put_counts) {
     comm_device_put(arguments.window, arguments.peer, arguments.offset, arguments.counts, 8);
     comm_device_signal(arguments.window, arguments.peer, 0);
 }
+
+TEST_KERNEL(test_barrier) {
+    local_add(&arguments.counts[1], !comm_device_barrier(arguments.window, block_index()));
+}
+
+// The FIFOs at both ends of a link hold fewer puts than this.
+TEST_KERNEL(test_put_often) {
+    bool is_going = true;
+    for (int i = 0; i < 100000 && is_going; i++)
+        is_going = comm_device_put(arguments.window, arguments.peer, 0, arguments.counts, 8);
+    local_add(&arguments.counts[1], !is_going);
+}

@@ -5,6 +5,7 @@
 #include "engine/device_header_kernels.h"
 #include "support/outcome.h"
 #include "support/window.h"
+#include <signal.h>
 #include <string.h>
 
 #ifdef FATBIN
@@ -112,6 +113,20 @@ static void an_abort_ends_a_kernels_wait_and_withholds_its_signal(struct rank *r
     CHECK(!windows_are_exposed(&comm->resources.windows));
 }
 
+/* Rank 0 has no kernel running when it dies, since MPS might pass that on to the others. */
+static void a_death_ends_the_wait_and_is_named(struct rank *rank) {
+    struct user user = open_user(rank, rank->argument);
+    rank_barrier();
+    if (rank->index == 0) {
+        outcome_mark_fault(rank);
+        raise(SIGKILL);
+    }
+    launch(&user, BLOCKS);
+    outcome_await(rank, user.window.comm, COMM_ERROR_REMOTE, "rank 0 died");
+    check_counts(&user, BLOCKS * TEST_THREADS);
+    CHECK_OK(comm_destroy(user.window.comm));
+}
+
 static void a_put_outside_the_window_from_another_host_writes_nothing(struct rank *rank) {
     struct user user = open_user(rank, "test_put_counts");
     pattern_write(rank, user.arguments.counts, 8, 1);
@@ -144,6 +159,11 @@ static void kernels_of_another_layout_or_on_the_host_are_refused(struct rank *ra
                         " by " scope " on two hosts", .argument = "test_exchange_by_" scope,       \
                         .nranks = 3, .hosts = 2)
 
+#define DEATH_TEST(kernel, host_count)                                                             \
+    GPU_JOB_TEST_AS(a_death_ends_the_wait_and_is_named, " in " kernel " on " #host_count,           \
+                    .argument = "test_" kernel, .nranks = 2, .mode = JOB_PROCESSES,                \
+                    .hosts = (host_count), .doomed = 1)
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         EXCHANGE_TESTS("blocks"),
@@ -152,6 +172,9 @@ int main(void) {
         GPU_JOB_TEST_AS(a_kernel_and_the_host_calls_share_their_signals, " on two hosts",
                         .nranks = 2, .hosts = 2),
         GPU_JOB_TEST(an_abort_ends_a_kernels_wait_and_withholds_its_signal, .nranks = 2),
+        DEATH_TEST("barrier", 1),
+        DEATH_TEST("barrier", 2),
+        DEATH_TEST("put_often", 2),
         GPU_JOB_TEST(a_put_outside_the_window_from_another_host_writes_nothing, .nranks = 2,
                      .hosts = 2),
         JOB_TEST(kernels_of_another_layout_or_on_the_host_are_refused, .nranks = 1),

@@ -257,6 +257,30 @@ static void a_window_that_one_rank_cannot_make_fails_on_all(struct rank *rank) {
     CHECK_OK(comm_mem_free(good));
 }
 
+/* Rank 1 runs out of memory at each step of a first window in turn. */
+static void a_window_without_memory_fails_on_all_and_can_be_tried_again(struct rank *rank) {
+    long (*fail_allocation)(long) = device_simulator_function("sim_fail_allocation");
+    long (*live_resources)(void) = device_simulator_function("sim_live_resources");
+    if (!fail_allocation) rank_skip("only simulated GPUs fail on demand");
+    struct test_window own = {.source = device_allocate(100)};
+    long before = live_resources();
+    comm_t comm = rank_connect(rank, rank->count, NULL);
+    long nth = 1;
+    for (;; nth++) {
+        rank_note("allocation %ld fails", nth);
+        fail_allocation(rank->index == 1 ? nth : 0);
+        comm_result_t result = test_window_add(&own, rank, comm, 100);
+        fail_allocation(0);
+        CHECK(rank_agrees(nth, result));
+        if (result == COMM_SUCCESS) break;
+        CHECK_RESULT(result, COMM_ERROR_CUDA, "rank 1 cannot create the window");
+    }
+    CHECK(nth > 5);
+    CHECK_OK(test_window_rotate(&own, 1, false));
+    test_window_close(&own);
+    CHECK(live_resources() == before);
+}
+
 static void wrong_peers_offsets_and_windows_are_refused(struct rank *rank) {
     struct test_window own = test_window_open(rank, 100 + rank->index);
     comm_t comm = own.comm;
@@ -309,6 +333,7 @@ int main(void) {
         JOB_TEST(hundreds_of_windows_take_no_descriptors_and_leave_nothing, .nranks = 3,
                  .mode = JOB_PROCESSES, .hosts = 2),
         JOB_TEST(a_window_that_one_rank_cannot_make_fails_on_all, .nranks = 2),
+        GPU_JOB_TEST(a_window_without_memory_fails_on_all_and_can_be_tried_again, .nranks = 3, .mode = JOB_PROCESSES, .hosts = 2),
         JOB_TEST(wrong_peers_offsets_and_windows_are_refused, .nranks = 2),
     };
     return RUN_TESTS(tests);
