@@ -31,7 +31,7 @@ static comm_result_t init_rank(comm_t *handle, int nranks, const comm_unique_id_
     comm_t comm = request->comm;
     request->init.id = *id;
     pending_init_open(&request->init.pending_init, id, rank);
-    comm->rank = comm->failure.rank = rank;
+    comm->failure.rank = comm->rank = rank;
     comm->nranks = nranks;
     return prepare_submit(request, handle,
                           device ? gpu_attach(&comm->gpu, *device)

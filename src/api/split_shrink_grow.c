@@ -159,7 +159,7 @@ static comm_result_t grow(comm_t parent, int nranks, const comm_unique_id_t *id,
     struct request *request;
     COMM_TRY(prepare_child(&request, child_request, given));
     if (id) request->init.id = *id;
-    request->comm->rank = request->comm->failure.rank = parent->rank;
+    request->comm->failure.rank = request->comm->rank = parent->rank;
     request->comm->nranks = nranks;
     return submit_child(request, handle);
 }

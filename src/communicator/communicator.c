@@ -26,7 +26,7 @@ comm_result_t communicator_create(comm_t *created) {
     descriptors_reserve(INIT_DESCRIPTORS);
     pthread_mutex_init(&comm->registrations.lock, NULL);
     comm->gpu.device = COMM_DEVICE_HOST;
-    comm->rank = comm->failure.rank = NO_RANK;
+    comm->failure.rank = comm->rank = NO_RANK;
     comm->failure.rank_table = &comm->rank_table;
     comm->initialising = true;
     comm->references = 1;

@@ -8,7 +8,7 @@ static comm_result_t shrink(const struct child_request *child_request, comm_t ch
     COMM_TRY(bootstrap_agree_membership(parent->peers, &membership_change));
     init->id = membership_change.id;
     for (int old = 0; old < parent->nranks; old++) {
-        if (old == parent->rank) child->rank = child->failure.rank = child->nranks;
+        if (old == parent->rank) child->failure.rank = child->rank = child->nranks;
         child->nranks += membership_change.stays[old] != 0;
     }
     struct finished_counts counts = {0};

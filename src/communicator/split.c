@@ -17,7 +17,7 @@ static int place_child(const struct child_request *split, comm_t child,
             all[old].key < split->key || (all[old].key == split->key && old < split->parent->rank);
         if (leader < 0 || all[old].key < all[leader].key) leader = old;
     }
-    child->rank = child->failure.rank = rank;
+    child->failure.rank = child->rank = rank;
     return leader;
 }
 

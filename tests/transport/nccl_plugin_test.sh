@@ -105,6 +105,7 @@ collectives_and_faults_cross_the_emulated_nic() {
     export NCCL_NET_PLUGIN=$wire WIRE_NICS=2 TEST_EFFORT=20
     passes collectives_test TEST_FILTER='processes_match*' TEST_RANKS=2,5
     passes collectives_test TEST_FILTER='hosts_of*' COMM_TRANSPORT=shm,plugin
+    passes window_test TEST_FILTER='*put* on two hosts'
     passes mismatch_test TEST_FILTER='different_counts*'
     passes death_test TEST_FILTER='*killed_mid_operation'
 }
