@@ -26,6 +26,7 @@ extern "C" {
 typedef struct comm *comm_t;
 typedef struct comm_registration *comm_registration_t;
 typedef struct comm_window *comm_window_t;
+typedef struct comm_moe *comm_moe_t;
 typedef struct CUstream_st *comm_stream_t; /* the same type as cudaStream_t and CUstream */
 
 typedef struct {
@@ -311,6 +312,110 @@ COMM_API comm_result_t comm_signal(int peer, int signal, comm_t comm, comm_strea
 /* Waits until `peer` has raised `signal` `count` more times than earlier waits have taken. */
 COMM_API comm_result_t comm_wait_signal(int peer, int signal, int count, comm_t comm,
                                         comm_stream_t stream);
+
+/* Called by every rank. Rank i gets send_counts[i] elements from send_offsets[i] on, or with NULL
+ * offsets those that follow rank i-1's. What a rank receives lies in rank order without gaps, from
+ * `offset` bytes into its part of `window`, and recv_counts[i] tells how much came from rank i. The
+ * three arrays live where the buffers do, and are used when the operation runs. To exceed either
+ * capacity, which is in elements, breaks the communicator. */
+COMM_API comm_result_t comm_all_to_all_v(const void *send, size_t send_capacity,
+                                         const size_t *send_counts, const size_t *send_offsets,
+                                         comm_window_t window, size_t offset, size_t recv_capacity,
+                                         size_t *recv_counts, comm_type_t type, comm_t comm,
+                                         comm_stream_t stream);
+
+/* ---- Mixtures of experts ----
+ * A dispatch takes each token to the ranks that have its experts, where it becomes a row, and a
+ * combine adds the rows up at the token's source. Rank r has the experts from r * local_experts on.
+ * All arrays live where the buffers do, and are used when the operation runs; tokens, rows and
+ * handles are aligned to 16 bytes. Every rank makes the same calls in the same order, with any
+ * number of tokens. In a group, these and comm_all_to_all_v run after collectives, sends and
+ * receives. Each struct starts with its own size, and zero is the default of its other fields. */
+
+typedef enum {
+    COMM_MOE_BY_RANK = 0,  /* a row for each token, those of rank r from row r * max_tokens on */
+    COMM_MOE_BY_EXPERT = 1 /* a row for each token and expert, by expert, source rank and token */
+} comm_moe_layout_t;
+
+/* A call may be split in two with the same arguments, so that other work runs between them. */
+typedef enum { COMM_MOE_WHOLE = 0, COMM_MOE_SEND = 1, COMM_MOE_RECEIVE = 2 } comm_moe_phase_t;
+
+/* All ranks agree on the fields up to `layout`. */
+typedef struct {
+    size_t size;
+    int experts, top_k, hidden;
+    int max_tokens;   /* the most that one rank dispatches at a time */
+    comm_type_t type; /* bfloat16, float16 or float32 */
+    comm_moe_layout_t layout;
+    int alignment;  /* by expert: each one's rows start at a multiple of this, after zeros */
+    int max_rows;   /* by expert: the capacity of this rank; zero for enough in every case */
+    int max_blocks; /* the most thread blocks that a call uses */
+} comm_moe_config_t;
+
+typedef struct {
+    size_t bytes;        /* that comm_moe_create takes on this rank */
+    size_t handle_bytes; /* of a handle, which the caller allocates */
+    int rows;            /* that the caller's arrays of rows must have room for */
+    int local_experts;   /* experts / nranks, rounded up */
+} comm_moe_sizes_t;
+
+/* `width` is top_k by rank, and 1 by expert. Rows that hold no token have expert -1 and weight 0.
+ */
+typedef struct {
+    size_t size;
+    size_t count;
+    const void *tokens;   /* [count][hidden] */
+    const int *experts;   /* [count][top_k]; -1 means none */
+    const float *weights; /* [count][top_k], or NULL for ones */
+    void *rows;           /* [rows][hidden] */
+    int *row_experts;     /* NULL, or [rows][width]: the local expert, or -1 for another rank's */
+    float *row_weights;   /* NULL, or [rows][width] */
+    int *row_counts;      /* NULL, or the rows of each source rank, or of each local expert */
+    void *handle;         /* It gets the routing. */
+    int reuses_handle; /* The handle has the routing, and experts, weights and counts are NULL. */
+    comm_moe_phase_t phase;
+    comm_type_t float8; /* If set, the rows have this type, and a scale for every 128 elements. */
+    const float
+        *scales;       /* [count][hidden / 128] if the tokens have that type; NULL quantises them */
+    float *row_scales; /* [rows][hidden / 128] */
+} comm_moe_dispatch_t;
+
+typedef struct {
+    size_t size;
+    size_t count;             /* as in the dispatch */
+    const void *rows;         /* [rows][hidden] */
+    const float *row_weights; /* by expert: [rows], by which the rows are multiplied; or NULL */
+    void *tokens;             /* [count][hidden] */
+    const void *handle;
+    comm_moe_phase_t phase;
+    const float *row_gradients; /* NULL, or [rows][width], which go back the way of the weights */
+    float *gradients;           /* to here: [count][top_k] */
+} comm_moe_combine_t;
+
+/* Tells what a config needs. The call is local, and takes no memory. */
+COMM_API comm_result_t comm_moe_get_sizes(comm_t comm, const comm_moe_config_t *config,
+                                          comm_moe_sizes_t *sizes);
+
+/* Called by every rank, and otherwise like comm_window_create. All layers of one shape can share
+ * it, each with a handle of its own. */
+COMM_API comm_result_t comm_moe_create(comm_t comm, const comm_moe_config_t *config,
+                                       comm_moe_t *moe);
+
+/* As comm_window_destroy. */
+COMM_API comm_result_t comm_moe_destroy(comm_t comm, comm_moe_t moe);
+
+/* By rank: gives the `rows` with which a dispatch and a combine save a copy. The first holds its
+ * rows until the next call on `moe`. The second may be written between a dispatch and that call. */
+COMM_API comm_result_t comm_moe_get_buffers(comm_t comm, comm_moe_t moe, void **dispatch_rows,
+                                            void **combine_rows);
+
+/* An expert that does not exist, or more rows than max_rows, breaks the communicator. */
+COMM_API comm_result_t comm_moe_dispatch(const comm_moe_dispatch_t *dispatch, comm_moe_t moe,
+                                         comm_t comm, comm_stream_t stream);
+
+/* Each token becomes the sum of its rows, whose bits do not depend on the other tokens. */
+COMM_API comm_result_t comm_moe_combine(const comm_moe_combine_t *combine, comm_moe_t moe,
+                                        comm_t comm, comm_stream_t stream);
 
 /* ---- Groups ---- */
 

@@ -59,14 +59,18 @@ COMM_INLINE void comm_fifo_send(struct comm_threads threads, const struct comm_f
     comm_store_relaxed(&header[1], comm_fifo_lap(slot) | sent_bytes << 38);
 }
 
-/* One thread calls this. If a slot has arrived and nobody has taken it yet, this takes it. */
-COMM_INLINE bool comm_fifo_take(struct comm_fifo *fifo, uint64_t *slot) {
+/* Whether a slot has arrived that nobody has taken yet. */
+COMM_INLINE bool comm_fifo_peek(const struct comm_fifo *fifo, uint64_t *slot) {
     uint64_t headers = comm_load_acquire(&fifo->headers);
     if (!headers) return false;
     *slot = comm_load_relaxed(&fifo->next);
     return (comm_load_acquire(comm_fifo_header(headers, *slot) + 1) ^ comm_fifo_lap(*slot)) >> 60 ==
-               0 &&
-           comm_atomic_replace(&fifo->next, *slot, *slot + 1);
+           0;
+}
+
+/* One thread calls this to take such a slot, if there is one. */
+COMM_INLINE bool comm_fifo_take(struct comm_fifo *fifo, uint64_t *slot) {
+    return comm_fifo_peek(fifo, slot) && comm_atomic_replace(&fifo->next, *slot, *slot + 1);
 }
 
 /* Whether an earlier put, which other threads may still be delivering, overlaps `message`. */
@@ -99,7 +103,8 @@ COMM_INLINE void comm_fifo_deliver(struct comm_threads threads, const struct com
     uint64_t extent = message.bytes ? comm_load_acquire(&window->extent) : 0;
     uint64_t window_bytes = extent << 16 >> 16;
     bool exists = extent && extent >> 48 == (message.window / COMM_MAX_WINDOWS & 0xffff);
-    bool is_stray = message.signal > COMM_ALL_SIGNALS ||
+    int signal = (int)(message.signal % (1 << COMM_SIGNAL_BITS));
+    bool is_stray = signal > COMM_ALL_SIGNALS ||
                     (exists && (message.offset > window_bytes || message.bytes > fifo->capacity ||
                                 message.bytes > window_bytes - message.offset));
     if (comm_fifo_overtakes(threads, fifo, slot, message)) comm_fifo_await_turn(fifo, slot);
@@ -111,9 +116,10 @@ COMM_INLINE void comm_fifo_deliver(struct comm_threads threads, const struct com
     comm_fifo_await_turn(fifo, slot);
     if (is_stray) comm_store_relaxed(state->stray_put, (uint64_t)peer + 1);
     comm_fence();
-    if (message.signal && !comm_load_relaxed(state->stray_put)) {
-        uint64_t *arrived = &state->arrived[comm_counter_index(peer, (int)message.signal - 1)];
-        comm_store_relaxed(arrived, comm_load_relaxed(arrived) + 1);
+    if (signal && !comm_load_relaxed(state->stray_put)) {
+        uint64_t *arrived = &state->arrived[comm_counter_index(peer, signal - 1)];
+        comm_store_relaxed(arrived,
+                           comm_load_relaxed(arrived) + 1 + (message.signal >> COMM_SIGNAL_BITS));
     }
     comm_store_relaxed(fifo->credit, slot + 1);
     comm_fence();

@@ -10,6 +10,7 @@
 
 enum {
     COMM_ALL_SIGNALS = 512, /* Those from COMM_SIGNALS on are the library's own. */
+    COMM_SIGNAL_BITS = 16,
     COMM_MAX_WINDOWS = 1 << 16,
     COMM_FIFO_SLOTS = 16,
     COMM_FIFO_HEADER_WORDS = 4, /* the distance between two headers */
@@ -21,7 +22,9 @@ enum {
 /* What a slot asks its receiver to do. */
 struct comm_message {
     uint64_t window, offset, bytes;
-    uint64_t signal; /* one more than the signal to raise afterwards, or zero */
+    /* One more than the signal to raise afterwards, or zero. The bits from COMM_SIGNAL_BITS on say
+     * how many further times it is raised. */
+    uint64_t signal;
 };
 
 /* One end of the FIFO between two ranks that cannot map each other's memory. Any number of thread

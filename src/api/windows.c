@@ -14,14 +14,17 @@ static comm_result_t submit_creation(comm_t comm, struct window_request window) 
 }
 
 /* A rank with a bad argument still takes part, to tell the others. */
-comm_result_t comm_window_create(comm_t comm, void *pointer, size_t bytes, comm_window_t *window) {
-    if (window) *window = NULL;
+comm_result_t window_submit_creation(comm_t comm, struct window_request request) {
+    if (request.handle) *request.handle = NULL;
     comm_result_t result = communicator_hold_usable(comm, &comm);
     if (result != COMM_SUCCESS) return group_return(NO_RANK, result);
-    result = group_return_for(
-        comm, submit_creation(comm, (struct window_request){pointer, bytes, window}));
+    result = group_return_for(comm, submit_creation(comm, request));
     communicator_drop(comm);
     return result;
+}
+
+comm_result_t comm_window_create(comm_t comm, void *pointer, size_t bytes, comm_window_t *window) {
+    return window_submit_creation(comm, (struct window_request){pointer, bytes, .handle = window});
 }
 
 comm_result_t comm_window_destroy(comm_t comm, comm_window_t window) {

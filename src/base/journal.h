@@ -21,6 +21,7 @@ enum fault {
     FAULT_NONE,
     FAULT_MISMATCH, /* a slot arrived from a different operation */
     FAULT_OVERLAP,  /* two kernels of the communicator ran at the same time */
+    FAULT_DYNAMIC,  /* the two entries hold an enum dynamic_fault and its three values */
 };
 
 /* Both words carry bits of the sequence number, so a half-written entry is recognised. */

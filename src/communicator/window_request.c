@@ -1,5 +1,6 @@
 #include "communicator/window_request.h"
 #include "base/system.h"
+#include "communicator/moe_request.h"
 
 static bool settles(void *comm) {
     enum { PATIENCE_MS = 2 };
@@ -18,14 +19,15 @@ comm_result_t window_request_run(const struct child_request *turn,
     comm_t comm = turn->parent;
     struct resources *resources = &comm->resources;
     struct voter voter = {comm->peers, &comm->failure, comm->rank, comm->nranks,
-                          "create the window"};
+                          request->is_moe ? "create the comm_moe_t" : "create the window"};
     child_await_turn(turn);
     struct gpu_scope scope = gpu_enter(&comm->gpu);
     free_retired(comm);
     comm_result_t result = request->handle ? COMM_SUCCESS : error_null("place for the window");
     buffer_mappings_note_window(resources->mappings);
-    result = windows_create(&resources->windows, &voter, result, request->pointer, request->bytes,
-                            request->handle);
+    result = request->is_moe ? moe_request_run(comm, &voter, result, &request->moe, request->handle)
+                             : windows_create(&resources->windows, &voter, result, request->pointer,
+                                              request->bytes, request->handle);
     if (result == COMM_SUCCESS)
         result = failure_raise(&comm->failure,
                                async_progress_start(&resources->progress, resources->engine));

@@ -9,6 +9,8 @@ struct window_request {
     void *pointer;
     size_t bytes;
     comm_window_t *handle;
+    bool is_moe; /* The call is comm_moe_create, and has this config instead of memory. */
+    comm_moe_config_t moe;
 };
 
 /* Takes its turn among the communicator's splits, since all use the control plane. */

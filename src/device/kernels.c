@@ -43,7 +43,7 @@ static const struct contents {
     {"tiny_direct", false, true, true},  {"send_recv", true, true, false},
     {"probe", true, false, false},       {"trace_marker", true, false, false},
     {"uneven_chain", true, false, true}, {"one_sided", true, true, false},
-    {"nan_check", true, false, false},
+    {"dynamic", true, false, false},     {"nan_check", true, false, false},
 };
 
 static bool has_kernel(const char *file, bool latency, int type) {

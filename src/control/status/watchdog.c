@@ -1,6 +1,7 @@
 #include "control/status/watchdog.h"
 #include "base/system.h"
 #include "control/describe.h"
+#include "control/status/dynamic_fault.h"
 #include <sys/param.h>
 
 enum {
@@ -54,6 +55,10 @@ static void compare_with_next(struct watchdog *watchdog, int64_t now_ms) {
 static void explain_fault(struct watchdog *watchdog, uint64_t fault, int64_t now_ms) {
     const struct watchdog_inputs *uses = &watchdog->uses;
     const struct journal *journal = uses->context->journal;
+    if (fault == FAULT_DYNAMIC) {
+        failures_raise(uses->failures, dynamic_fault_describe(journal, uses->context->rank));
+        return;
+    }
     if (fault == FAULT_OVERLAP) {
         failures_raise(uses->failures,
                        error_set(COMM_ERROR_USAGE,

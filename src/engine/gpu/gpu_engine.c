@@ -12,6 +12,7 @@ static void find_kernels(struct gpu_engine *engine, const struct kernels *kernel
     engine->norm = kernels_find(kernels, "norm");
     engine->trace_marker = kernels_find(kernels, "trace_marker");
     engine->one_sided = kernels_find(kernels, "one_sided");
+    engine->dynamic = kernels_find(kernels, "dynamic");
     engine->send_recv = kernels_find(kernels, "send_recv");
 }
 

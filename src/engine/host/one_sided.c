@@ -31,7 +31,7 @@ bool host_engine_is_idle(struct engine *base) {
 }
 
 /* The peer may itself be waiting for another rank's put to this one, so those get turns too. */
-static bool wait_for(struct host_engine *engine, int peer) {
+bool host_wait_for(struct host_engine *engine, int peer) {
     engine->wait.peers[WAIT_SIGNAL] = peer;
     engine->one_sided.polled_peer =
         wrap(engine->one_sided.polled_peer + 1, engine->base.view.nranks);
@@ -48,20 +48,23 @@ static void put_mapped(const struct rank_view *view, const struct one_sided_call
                            view->plan->local_index[call->peer], call->signal);
 }
 
-/* Fills one slot, for which there is credit, and returns whether the call is done. A slot that does
- * not leave at once is left to the network's own thread, since the peer need not come. */
-static bool send_part(struct host_engine *engine, const struct one_sided_call *call,
-                      struct comm_fifo *fifo) {
+/* A slot that does not leave at once is left to the network's own thread, since the peer need not
+ * come. */
+bool host_put_part(struct host_engine *engine, int peer, struct comm_message whole,
+                   const char *source, bool *is_done) {
     struct network *network = engine->base.view.links->network;
+    struct comm_fifo *fifo = &engine->base.view.windows->one_sided.state.peers[peer].outgoing;
     uint64_t *sent = &engine->one_sided.sent_bytes;
-    struct comm_message whole = {call->bytes ? call->window->id : 0, call->offset, call->bytes,
-                                 call->signal + 1};
+    *is_done = false;
+    if (comm_load_acquire(fifo->credit) < comm_fifo_needed_credit(fifo->next))
+        return host_wait_for(engine, peer);
     struct comm_message part = comm_message_part(fifo, whole, *sent);
-    comm_fifo_send(ONE_THREAD, fifo, fifo->next++, part, part.bytes ? call->source + *sent : NULL);
-    network_offer(network, call->peer, MESSAGE_CHANNEL);
+    comm_fifo_send(ONE_THREAD, fifo, fifo->next++, part, part.bytes ? source + *sent : NULL);
+    network_offer(network, peer, MESSAGE_CHANNEL);
     *sent += part.bytes;
-    if (*sent < call->bytes) return false;
+    if (*sent < whole.bytes) return true;
     *sent = 0;
+    *is_done = true;
     network_progress(network);
     if (comm_load_acquire(fifo->credit) != fifo->next) network_hand_over(network);
     return true;
@@ -72,16 +75,13 @@ bool host_puts_progress(struct host_engine *engine) {
     bool moved = false;
     for (int *done = &engine->one_sided.puts_done; *done < engine->list->one_sided_count; ++*done) {
         const struct one_sided_call *call = &engine->list->one_sided[*done].one_sided;
-        struct comm_peer *peer = &view->windows->one_sided.state.peers[call->peer];
         if (call->wait_count > 0) continue;
-        if (peer->place >= 0)
-            put_mapped(view, call);
-        else if (comm_load_acquire(peer->outgoing.credit) <
-                 comm_fifo_needed_credit(peer->outgoing.next))
-            return wait_for(engine, call->peer) || moved;
-        else if (!send_part(engine, call, &peer->outgoing))
-            return true;
-        moved = true;
+        struct comm_message whole = {call->bytes ? call->window->id : 0, call->offset, call->bytes,
+                                     call->signal + 1};
+        bool is_done = view->windows->one_sided.state.peers[call->peer].place >= 0;
+        if (is_done) put_mapped(view, call);
+        moved |= is_done || host_put_part(engine, call->peer, whole, call->source, &is_done);
+        if (!is_done) break;
     }
     return moved;
 }
@@ -95,7 +95,7 @@ bool host_waits_progress(struct host_engine *engine) {
         if (call->wait_count == 0) continue;
         uint64_t index = comm_counter_index(call->peer, call->signal);
         if (comm_load_acquire(&state->arrived[index]) < state->awaited[index] + call->wait_count)
-            return wait_for(engine, call->peer) || moved;
+            return host_wait_for(engine, call->peer) || moved;
         state->awaited[index] += call->wait_count;
         moved = true;
     }

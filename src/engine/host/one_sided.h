@@ -9,6 +9,12 @@
 bool host_puts_progress(struct host_engine *engine);
 bool host_waits_progress(struct host_engine *engine);
 
+/* These also return whether anything moved. The first is one pass of a wait for `peer`, and the
+ * second fills the next slot of a put through the FIFO, if there is credit. */
+bool host_wait_for(struct host_engine *engine, int peer);
+bool host_put_part(struct host_engine *engine, int peer, struct comm_message whole,
+                   const char *source, bool *is_done);
+
 /* Delivers the puts that have arrived through the FIFOs, and returns whether anything moved. The
  * engine is idle while no thread does that. */
 bool host_engine_deliver(struct engine *base);

@@ -51,6 +51,8 @@ void windows_end_offers(struct windows *windows) {
 
 static void free_window(struct windows *windows, struct window *window) {
     segments_release(&windows->segments, member_of(windows), window->segment);
+    windows->taken_signals &= ~window->signals;
+    free(window->moe);
     free(window->bytes);
     free(window);
 }

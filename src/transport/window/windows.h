@@ -11,7 +11,9 @@ struct window {
     uint64_t id;          /* the same on all ranks */
     char *base;           /* the part of the rank at place 0 */
     struct segment *segment;
-    uint64_t *bytes; /* of each rank's part */
+    uint64_t *bytes;        /* of each rank's part */
+    struct moe_layout *moe; /* It is NULL unless the window is a comm_moe_t, and goes with it. */
+    uint64_t signals;       /* These bits of taken_signals go with it too. */
 
     /* The rest is private. */
     atomic_int references; /* one for the handle, and one for each call that is being issued */
@@ -23,6 +25,7 @@ struct window {
 struct windows {
     struct one_sided one_sided;
     struct segments segments;
+    _Atomic uint64_t taken_signals; /* a bit for the pair of each comm_moe_t */
 
     /* The rest is private. */
     pthread_mutex_t lock;

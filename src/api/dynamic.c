@@ -1,0 +1,56 @@
+#include "api/dynamic.h"
+#include "api/group.h"
+#include "base/log.h"
+#include "device/ranges.h"
+#include <string.h>
+
+static bool overlaps(const struct dynamic_buffer *a, const struct dynamic_buffer *b) {
+    return b->at && b->bytes && (uintptr_t)a->at < (uintptr_t)b->at + b->bytes &&
+           (uintptr_t)b->at < (uintptr_t)a->at + a->bytes;
+}
+
+comm_result_t dynamic_check_buffers(comm_t comm, comm_stream_t stream,
+                                    const struct dynamic_buffer *buffers, int count) {
+    for (const struct dynamic_buffer *buffer = buffers; buffer < buffers + count; buffer++) {
+        if (buffer->bytes == 0 || (!buffer->at && buffer->use & OPTIONAL)) continue;
+        if (!buffer->at) return error_null(buffer->name);
+        if ((uintptr_t)buffer->at % buffer->alignment)
+            return error_set(COMM_ERROR_ARGUMENT, "the %s, %p, is not aligned to %u bytes",
+                             buffer->name, buffer->at, buffer->alignment);
+        COMM_TRY(engine_check_pointer(comm->resources.engine, buffer->at, buffer->name, &stream));
+        for (const struct dynamic_buffer *other = buffers; other < buffer; other++)
+            if ((buffer->use | other->use) & WRITTEN && overlaps(buffer, other))
+                return error_set(COMM_ERROR_ARGUMENT, "the %s overlaps the %s", buffer->name,
+                                 other->name);
+    }
+    return COMM_SUCCESS;
+}
+
+static comm_result_t submit(dynamic_prepare_t *prepare, const void *arguments, comm_window_t window,
+                            comm_t comm, comm_stream_t stream) {
+    struct task task = {.comm = comm,
+                        .engine = comm->resources.engine,
+                        .stream = stream,
+                        .is_one_sided = true,
+                        .one_sided = {.peer = comm->rank, .signal = COMM_NO_SIGNAL}};
+    struct one_sided_call *call = &task.one_sided;
+    COMM_TRY(windows_hold(&comm->resources.windows, window, &call->window));
+    comm_result_t result = prepare(comm, call->window, arguments, stream, &call->dynamic);
+    if (result == COMM_SUCCESS) result = group_submit_task(&task);
+    windows_drop(call->window);
+    return result;
+}
+
+comm_result_t dynamic_issue(const char *range, dynamic_prepare_t *prepare, const void *arguments,
+                            comm_window_t window, comm_t comm, comm_stream_t stream) {
+    comm_result_t result = communicator_hold_usable(comm, &comm);
+    if (result != COMM_SUCCESS) return group_return(comm ? comm->rank : NO_RANK, result);
+    if (log_enabled(LOG_CALLS))
+        log_info(comm->rank, "%s: window %p, stream %p", strchr(range, ' ') + 1, (void *)window,
+                 (void *)stream);
+    ranges_begin(range);
+    result = group_return_for(comm, submit(prepare, arguments, window, comm, stream));
+    ranges_end();
+    communicator_drop(comm);
+    return result;
+}

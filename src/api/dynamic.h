@@ -1,0 +1,28 @@
+/* What the API's dispatch, combine and all-to-all-v have in common: the checks of their buffers,
+ * and the way to a task. */
+#ifndef COMM_API_DYNAMIC_H
+#define COMM_API_DYNAMIC_H
+
+#include "communicator/state.h"
+
+struct dynamic_buffer {
+    const char *name;
+    const void *at;
+    uint64_t bytes; /* A buffer of none is not checked. */
+    uint32_t alignment;
+    enum { READ = 0, WRITTEN = 1, OPTIONAL = 2 } use; /* The last is added to either. */
+};
+
+/* Refuses buffers that are missing, misaligned or out of reach, or that overlap a written one. */
+comm_result_t dynamic_check_buffers(comm_t comm, comm_stream_t stream,
+                                    const struct dynamic_buffer *buffers, int count);
+
+/* Checks the caller's `arguments`, and fills `call`. */
+typedef comm_result_t dynamic_prepare_t(comm_t comm, struct window *window, const void *arguments,
+                                        comm_stream_t stream, struct dynamic_call *call);
+
+/* Does all the rest of an API call. `range` is its name for profilers, which starts "libcomm ". */
+comm_result_t dynamic_issue(const char *range, dynamic_prepare_t *prepare, const void *arguments,
+                            comm_window_t window, comm_t comm, comm_stream_t stream);
+
+#endif

@@ -1,0 +1,11 @@
+/* Puts into words what a dispatch, a combine or an all-to-all-v has found wrong. */
+#ifndef COMM_CONTROL_STATUS_DYNAMIC_FAULT_H
+#define COMM_CONTROL_STATUS_DYNAMIC_FAULT_H
+
+#include "base/error.h"
+#include "base/journal.h"
+
+/* Makes the journal's FAULT_DYNAMIC the thread's pending error. */
+comm_result_t dynamic_fault_describe(const struct journal *journal, int rank);
+
+#endif
