@@ -32,7 +32,7 @@ DEVICE uint64_t poll(const gpu_dynamic &arguments, Need need, comm_waiter &waite
     const comm_device_window_t &window = arguments.launch.window;
     uint32_t nranks = window.nranks, lane = lane_index();
     for (uint32_t first = block_index() + waiter.passes;; first += WARP_THREADS) {
-        uint64_t event = 0, slot;
+        uint64_t event = 0, slot = 0;
         if (lane == 0 && !need.is_unmet()) event = NEED_MET;
         if (lane == 0 && !event && !need.may_wait(arguments, waiter)) event = NEED_ABORTED;
         if (warp_ballot(event)) return event;

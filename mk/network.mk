@@ -23,7 +23,7 @@ $(STRICT_PLUGINS): $(BUILD)/tests/transport/net/libnccl-net-strict%.so: \
 		-ldl -o $@
 
 $(BUILD)/tests/transport_test: | $(HOST_WIRE)
-$(patsubst %,$(BUILD)/tests/%_test,nccl_link selection network_config gpu_network suspension many_links): \
+$(patsubst %,$(BUILD)/tests/%_test,nccl_link selection network_config gpu_network suspension many_links moe): \
 	| $(STRICT_PLUGINS)
 
 $(BUILD)/tests/nccl_link_test: $(BUILD)/obj/tests/transport/net/plugin_pair.o
@@ -33,7 +33,7 @@ $(FAKE_VERBS): $(call objects_of,$(wildcard tests/transport/net/fake_verbs*.c))
 	$(call say,LINK)
 	$(Q)$(LINK) -shared -Wl,-soname,$(@F),-Bsymbolic $^ -ldl -o $@
 
-$(patsubst %,$(BUILD)/tests/%_test,fabrics transport network_config gpu_network) \
+$(patsubst %,$(BUILD)/tests/%_test,fabrics transport network_config gpu_network moe) \
 		$(BUILD)/tests/transport/net/membership_test: \
 	$(BUILD)/obj/tests/transport/net/fabric.o | $(FAKE_VERBS)
 

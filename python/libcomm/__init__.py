@@ -3,7 +3,8 @@
 from ._communicator import Communicator, group, unique_id
 from ._library import Error
 from ._library import version as _version
+from ._moe import MoE
 from ._window import Window
 
-__all__ = ["Communicator", "Error", "Window", "group", "unique_id"]
+__all__ = ["Communicator", "Error", "MoE", "Window", "group", "unique_id"]
 __version__ = _version()

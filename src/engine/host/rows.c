@@ -43,7 +43,8 @@ static void quantise_row(const struct row_table *table, const struct dynamic_job
             if (fabsf(values[i]) > largest) largest = fabsf(values[i]);
         struct quantisation by = quantisation_of(largest, float8);
         for (int i = 0; i < MOE_SCALE_GROUP; i++) values[i] *= by.multiplier;
-        convert(narrow, values, MOE_SCALE_GROUP, float8, false);
+        host_reduce_carried(narrow, &(const void *){values}, 1, MOE_SCALE_GROUP, float8, COMM_SUM,
+                            1, true, false);
         for (uint32_t link = row * job->width; link < (row + 1) * job->width; link++) {
             if (!table->links[link]) continue;
             memcpy(table->links[link] + group * sizeof narrow, narrow, sizeof narrow);
