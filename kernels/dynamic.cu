@@ -120,7 +120,7 @@ COMM_INLINE void dynamic_fault(const dynamic_run *run, enum dynamic_fault what, 
                                uint64_t first, uint64_t second, uint64_t third) {
     const gpu_rank &me = arguments_of(run).me;
     if (local_exchange(&me.status->fault_claimed, 1)) return;
-    store_entry(&me.journal->fault_mine, {what, first});
+    store_entry(&me.journal->fault_mine, {uint64_t(what), first});
     store_entry(&me.journal->fault_theirs, {second, third});
     store_relaxed(&me.journal->fault_peer, peer);
     fence_release();
