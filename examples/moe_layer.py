@@ -1,6 +1,6 @@
 """Trains a mixture-of-experts layer whose experts are spread over the ranks.
 
-    comm-run -n 4 python examples/moe_layer.py
+    COMM_ID=127.0.0.1:29600 torchrun --nproc-per-node 4 examples/moe_layer.py
 
 On GPUs from Hopper on, the layer never waits for the host, and can be captured in a CUDA graph.
 """

@@ -6,10 +6,6 @@
 
 // ---- What run.h asks for ----
 
-DEVICE const gpu_dynamic &arguments_of(const dynamic_run *run) {
-    return *static_cast<const gpu_dynamic *>(run->engine);
-}
-
 struct Need {
     const uint64_t *word;
     uint64_t target;
@@ -18,9 +14,10 @@ struct Need {
     DEVICE bool is_unmet() const { return word && comm_load_acquire(word) < target; }
 
     // A wait for this rank's own blocks stays out of the journal, where it would hide theirs.
-    DEVICE bool may_wait(const gpu_dynamic &arguments, comm_waiter &waiter) const {
-        if (peer == NO_PEER) return keep_waiting(arguments.me, waiter.passes);
-        return comm_keep_waiting(arguments.launch.window.state.wait, waiter, peer);
+    DEVICE bool may_wait(const comm_wait_state &wait, comm_waiter &waiter) const {
+        bool goes_on = comm_keep_waiting(wait, waiter, peer);
+        if (peer == NO_PEER) waiter.since_ns = 0;
+        return goes_on;
     }
 };
 
@@ -28,30 +25,28 @@ constexpr uint64_t NEED_MET = ~0ULL, NEED_ABORTED = ~1ULL;
 
 // One warp polls the need, and the FIFOs with a lane for each. Its first lane gets one of the two
 // events above, or a slot that it has taken and that slot's peer.
-DEVICE uint64_t poll(const gpu_dynamic &arguments, Need need, comm_waiter &waiter) {
-    const comm_device_window_t &window = arguments.launch.window;
-    uint32_t nranks = window.nranks, lane = lane_index();
+DEVICE uint64_t poll(const comm_one_sided &state, uint32_t nranks, Need need, comm_waiter &waiter) {
+    uint32_t lane = lane_index();
     for (uint32_t first = block_index() + waiter.passes;; first += WARP_THREADS) {
         uint64_t event = 0, slot = 0;
         if (lane == 0 && !need.is_unmet()) event = NEED_MET;
-        if (lane == 0 && !event && !need.may_wait(arguments, waiter)) event = NEED_ABORTED;
+        if (lane == 0 && !event && !need.may_wait(state.wait, waiter)) event = NEED_ABORTED;
         if (warp_ballot(event)) return event;
         if (lane != 0) spin_again();
         uint32_t peer = (first + lane) % nranks;
         uint32_t arrivals =
-            warp_ballot(lane < nranks && comm_fifo_peek(&window.state.peers[peer].incoming, &slot));
+            warp_ballot(lane < nranks && comm_fifo_peek(&state.peers[peer].incoming, &slot));
         if (!arrivals) continue;
         peer = (first + lowest_bit(arrivals)) % nranks;
-        if (warp_ballot(lane == 0 && comm_fifo_take(&window.state.peers[peer].incoming, &slot)))
+        if (warp_ballot(lane == 0 && comm_fifo_take(&state.peers[peer].incoming, &slot)))
             return lane == 0 ? slot << COMM_RANK_BITS | peer : 0;
     }
 }
 
 // The block waits for one thread's need at a time, and delivers what arrives meanwhile.
-DEVICE_CALLED bool await_delivering(const gpu_dynamic &arguments, Need own) {
+DEVICE_CALLED bool await_delivering(comm_one_sided state, uint32_t nranks, Need own) {
     BLOCK_SHARED uint32_t chosen;
     BLOCK_SHARED Need need;
-    const comm_one_sided &state = arguments.launch.window.state;
     comm_threads threads = comm_threads_of(true);
     comm_waiter waiter = {0, 0};
     for (;;) {
@@ -60,8 +55,8 @@ DEVICE_CALLED bool await_delivering(const gpu_dynamic &arguments, Need own) {
         if (!block_any(is_unmet)) break;
         if (chosen == threads.index) need = own;
         block_any(false);
-        uint64_t event =
-            comm_share(threads, threads.index < WARP_THREADS ? poll(arguments, need, waiter) : 0);
+        uint64_t event = comm_share(
+            threads, threads.index < WARP_THREADS ? poll(state, nranks, need, waiter) : 0);
         if (event == NEED_ABORTED) return false;
         if (event != NEED_MET)
             comm_fifo_deliver(threads, &state, int(event % MAX_RANKS), event >> COMM_RANK_BITS);
@@ -70,18 +65,19 @@ DEVICE_CALLED bool await_delivering(const gpu_dynamic &arguments, Need own) {
     return true;
 }
 
-DEVICE_CALLED bool await_alone(const gpu_dynamic &arguments, Need need) {
+DEVICE_CALLED bool await_alone(comm_wait_state wait, Need need) {
     comm_waiter waiter = {0, 0};
     while (need.is_unmet())
-        if (!need.may_wait(arguments, waiter)) return false;
-    comm_end_wait(arguments.launch.window.state.wait, waiter);
+        if (!need.may_wait(wait, waiter)) return false;
+    comm_end_wait(wait, waiter);
     return true;
 }
 
 COMM_INLINE bool dynamic_await(dynamic_run *run, const uint64_t *word, uint64_t target, int peer) {
     Need need = {word, target, peer};
-    if (run->launch->window.state.windows) return await_delivering(arguments_of(run), need);
-    return !block_any(need.is_unmet() && !await_alone(arguments_of(run), need));
+    const comm_device_window_t &window = run->launch->window;
+    if (window.state.windows) return await_delivering(window.state, window.nranks, need);
+    return !block_any(need.is_unmet() && !await_alone(window.state.wait, need));
 }
 
 // Nearly all values are zero or one, and for those a vote is enough.
@@ -118,7 +114,7 @@ COMM_INLINE comm_threads dynamic_team(const dynamic_run *, bool is_short) {
 
 COMM_INLINE void dynamic_fault(const dynamic_run *run, enum dynamic_fault what, int peer,
                                uint64_t first, uint64_t second, uint64_t third) {
-    const gpu_rank &me = arguments_of(run).me;
+    const gpu_rank &me = static_cast<const gpu_dynamic *>(run->engine)->me;
     if (local_exchange(&me.status->fault_claimed, 1)) return;
     store_entry(&me.journal->fault_mine, {uint64_t(what), first});
     store_entry(&me.journal->fault_theirs, {second, third});
@@ -150,7 +146,7 @@ DEVICE bool run_put(dynamic_run &run, const dynamic_job &job) {
         slot = comm_atomic_add(&peer->outgoing.next, slots);
     }
     if (leads && job.turn) {
-        local_fence();
+        fence_release();
         comm_store_relaxed(job.turn, job.number + 1);
     }
     if (is_mapped) return true;
@@ -188,16 +184,13 @@ DEVICE uint32_t take_number(const dynamic_run &run, uint32_t *counter) {
 }
 
 // Adds the block's share to a counter, and tells whether that has completed `total`.
-DEVICE bool completes(uint32_t *counter, uint32_t share, uint32_t total, bool reaches_peers) {
+DEVICE bool completes(uint32_t *counter, uint32_t share, uint32_t total) {
     block_any(false);
     if (share == total) return true;
     if (thread_index() != 0) return block_any(false);
-    if (reaches_peers)
-        fence_release();
-    else
-        local_fence();
+    fence_release();
     bool is_last = local_add(counter, share) + share == total;
-    if (is_last) local_fence();
+    if (is_last) fence_release();
     return block_any(is_last);
 }
 
@@ -207,7 +200,7 @@ DEVICE bool run_stage(dynamic_run &run, int index) {
     dynamic_stage stage = {};
     if (!stage_open(&run, kind, index, &stage)) return false;
     if (stage.items == 0) return true;
-    bool is_alone = run.blocks == 1;
+    bool is_alone = run.blocks == 1 || stage.is_repeated;
     // The first blocks to come do this work, so some that are resident always do.
     if (stage.uses_network && !is_alone &&
         take_number(run, &progress->entered[index]) >= (run.blocks + 1) / 2)
@@ -218,13 +211,12 @@ DEVICE bool run_stage(dynamic_run &run, int index) {
         if (item >= stage.items) break;
         if (!run_item(run, index, stage, item)) return false;
     }
-    if (!stage.closes || done == 0 ||
-        !completes(&progress->done[index], done, stage.items, stage.reaches_peers))
+    if (!stage.closes || done == 0 || !completes(&progress->done[index], done, stage.items))
         return true;
     if (!stage_close(&run, kind, index)) return false;
     block_any(false);
     if (is_alone || thread_index() != 0) return true;
-    local_fence();
+    fence_release();
     comm_store_relaxed(&progress->closed[index], 1);
     return true;
 }
@@ -236,7 +228,7 @@ DEVICE bool run_stages(dynamic_run &run) {
     FOR_ROLLED (int index = 0; index < stage_count(kind); index++)
         if (!run_stage(run, index)) return false;
     dynamic_progress *progress = progress_of(&run);
-    if (!completes(&progress->exits, 1, run.blocks, false)) return true;
+    if (!completes(&progress->exits, 1, run.blocks)) return true;
     stages_end(&run, kind);
     FOR_EACH_THREAD (&run, i, run.blocks > 1 ? sizeof *progress / sizeof(uint32_t) : 0)
         reinterpret_cast<uint32_t *>(progress)[i] = 0;
@@ -245,7 +237,7 @@ DEVICE bool run_stages(dynamic_run &run) {
 }
 
 // After a fault the kernel waits for the abort, so that the error is there before the stream ends.
-DEVICE_CALLED void fail(const gpu_dynamic &arguments) {
+DEVICE void fail(const gpu_dynamic &arguments) {
     const dynamic_launch &launch = arguments.launch;
     while (thread_index() == 0 && !is_aborted(arguments.me)) spin_again();
     block_any(false);

@@ -93,3 +93,9 @@ $(BUILD)/tests/faulty_norm_perf: $(call objects_of,tests/bench/norm_faults.c ben
 		$(filter-out %/main.o,$(BENCH_OBJECTS)) $(INTERNAL_LIBRARY)
 	$(call say,LINK)
 	$(Q)$(BENCH_LINK) -Xlinker --wrap=comm_all_reduce_norm
+
+test-programs: $(BUILD)/tests/faulty_moe_perf
+$(BUILD)/tests/faulty_moe_perf: $(call objects_of,tests/bench/moe_faults.c bench/moe_perf.c) \
+		$(filter-out %/main.o,$(BENCH_OBJECTS)) $(INTERNAL_LIBRARY)
+	$(call say,LINK)
+	$(Q)$(BENCH_LINK) -Xlinker --wrap=comm_moe_combine -Xlinker --wrap=comm_moe_dispatch

@@ -92,6 +92,10 @@ _PARAMETERS: dict[str, list[type]] = {
     "put": [c_void_p, c_size_t, c_int, c_int, c_void_p, c_size_t, c_int, c_void_p, c_void_p],
     "signal": [c_int, c_int, c_void_p, c_void_p],
     "wait_signal": [c_int, c_int, c_int, c_void_p, c_void_p],
+    "all_to_all_v": [
+        *(c_void_p, c_size_t, c_void_p, c_void_p, c_void_p, c_size_t, c_size_t),
+        *(c_void_p, c_int, c_void_p, c_void_p),
+    ],
     "moe_get_sizes": [c_void_p] * 3,
     "moe_create": [c_void_p, c_void_p, POINTER(c_void_p)],
     "moe_destroy": [c_void_p] * 2,

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import ctypes
 import operator
+import os
+import weakref
 from ctypes import c_int, c_size_t, c_void_p
-from typing import Literal
+from typing import Any, Literal
 
 from ._arrays import View
 from ._communicator import Communicator, _operation, _Stream
@@ -53,6 +55,11 @@ class _Combine(ctypes.Structure):
     )
 
 
+def _destroy(comm: Communicator, handle: int, creator: int) -> None:
+    if os.getpid() == creator and comm._finalizer.alive:  # a forked child has only a copy
+        call("moe_destroy", comm._handle, handle)
+
+
 class MoE:
     """comm.h's comm_moe_t, which every rank creates together.
 
@@ -84,7 +91,12 @@ class MoE:
             if c_int(number).value != operator.index(number):
                 raise OverflowError(f"{number} does not fit a C int")
         self._config, sizes = _Config(ctypes.sizeof(_Config), *numbers), _Sizes()
-        call("moe_get_sizes", comm._live_handle(), ctypes.addressof(self._config), ctypes.addressof(sizes))
+        call(
+            "moe_get_sizes",
+            comm._live_handle(),
+            ctypes.addressof(self._config),
+            ctypes.addressof(sizes),
+        )
         self.comm, self.top_k, self.hidden, self.dtype = comm, top_k, hidden, dtype
         self.layout = layout
         self.bytes: int = sizes.bytes
@@ -93,19 +105,23 @@ class MoE:
         self.local_experts: int = sizes.local_experts
         self.width = 1 if layout == "expert" else top_k
         self.counts = self.local_experts if layout == "expert" else comm.nranks
-        self._handle = c_void_p()
+        self._handle = 0
+        self._finalizer: weakref.finalize[Any, MoE] | None = None
 
     def open(self) -> MoE:
-        """Called by every rank: takes the memory, which goes at close() or with the communicator."""
+        """Called by every rank: takes the memory."""
         if not self._handle:
-            call("moe_create", self.comm._live_handle(), ctypes.addressof(self._config), self._handle)
+            handle = c_void_p()
+            call("moe_create", self.comm._live_handle(), ctypes.addressof(self._config), handle)
+            self._handle = handle.value or 0
+            self._finalizer = weakref.finalize(self, _destroy, self.comm, self._handle, os.getpid())
         return self
 
     def close(self) -> None:
-        """Operations that have been issued are not affected."""
-        handle, self._handle = self._handle, c_void_p()
-        if handle and self.comm._finalizer.alive:
-            call("moe_destroy", self.comm._handle, handle.value)
+        """Frees the memory once the operations that have been started are done."""
+        self._handle = 0
+        if self._finalizer:
+            self._finalizer()
 
     def __enter__(self) -> MoE:  # noqa: PYI034, as Python 3.10 has no Self
         return self.open()
@@ -139,8 +155,8 @@ class MoE:
                 raise ValueError(f"{name}: `{field}` has {view.length} elements, not {length}")
             setattr(arguments, field, view.address)
             views.append(view)
-        views[0] = views[0]._replace(owner=(views[0].owner, arguments))  # A group reads it later.
-        self.comm._submit(name, (ctypes.addressof(arguments), self._handle.value or 0), views, stream)
+        views[0] = views[0]._replace(owner=(views[0].owner, arguments, self))  # for a group
+        self.comm._submit(name, (ctypes.addressof(arguments), self._handle), views, stream)
 
     @_operation
     def dispatch(
@@ -171,7 +187,12 @@ class MoE:
         arguments.float8 = TYPES.index(row_type) if row_type in _FLOAT8 else 0
         groups = self.hidden // _SCALE_GROUP
         arrays = {
-            "tokens": (tokens, self.dtype if scales is None else row_type, count * self.hidden, False),
+            "tokens": (
+                tokens,
+                self.dtype if scales is None else row_type,
+                count * self.hidden,
+                False,
+            ),
             "experts": (experts, "int32", count * self.top_k, False),
             "weights": (weights, "float32", count * self.top_k, False),
             "scales": (scales, "float32", count * groups, False),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import operator
 import os
+import re
 import weakref
 from typing import Any
 
@@ -99,6 +100,38 @@ class Window:
             *(memory.handle, _size(offset, "offset"), _NO_SIGNAL if signal is None else signal),
         )
         self._comm._submit("put", arguments, [view._replace(owner=(view.owner, memory))], stream)
+
+    @_operation
+    def all_to_all_v(
+        self,
+        send: object,
+        send_counts: object,
+        recv_counts: object,
+        *,
+        send_offsets: object = None,
+        offset: int = 0,
+        stream: _Stream = None,
+    ) -> None:
+        """Sends send_counts[i] elements to rank i. What comes lies in rank order from `offset` on."""
+        memory, view = self._live_memory(), self._comm._view(send, "input", False)
+        tables = [
+            self._comm._view(table, "array of counts or offsets", table is recv_counts)
+            for table in (
+                send_counts,
+                recv_counts,
+                *([] if send_offsets is None else [send_offsets]),
+            )
+        ]
+        if any(t.type not in ("int64", "uint64") or t.length != self._comm.nranks for t in tables):
+            raise ValueError(f"counts and offsets must be {self._comm.nranks} 64-bit integers each")
+        element_bytes = int(re.findall(r"\d+", view.type)[0]) // 8
+        capacity = max(self.nbytes - _size(offset, "offset"), 0) // element_bytes
+        arguments = (
+            *(view.address, view.length, tables[0].address, tables[2].address if tables[2:] else 0),
+            *(memory.handle, offset, capacity, tables[1].address, TYPES.index(view.type)),
+        )
+        views = [*tables, view._replace(owner=(view.owner, memory))]
+        self._comm._submit("all_to_all_v", arguments, views, stream)
 
     def _submit_without_array(self, name: str, arguments: tuple[int, ...], stream: _Stream) -> None:
         self._live_memory()

@@ -130,7 +130,7 @@ COMM_INLINE void data_open(const struct dynamic_run *run, struct dynamic_stage *
         if (*awaited_word(run, peer, WORD_SEND_BYTES) > most)
             most = *awaited_word(run, peer, WORD_SEND_BYTES);
     stage->items = nranks * (uint32_t)((most + PIECE_BYTES - 1) / PIECE_BYTES);
-    stage->closes = stage->reaches_peers = true;
+    stage->closes = true;
 }
 
 /* The peers take turns, piece by piece, so that all blocks work for one that gets much. */

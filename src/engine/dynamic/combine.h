@@ -152,7 +152,7 @@ COMM_INLINE bool combine_open(struct dynamic_run *run, int index, struct dynamic
         stage->items = 1;
         if (!CALL->rows_are_in_window || CALL->has_gradients)
             divide_received_rows(run, stage, IN_HANDLE(int32_t, received_counts));
-        stage->closes = stage->reaches_peers = true;
+        stage->closes = true;
     } else if (index == COMBINE_RETURN && returns) {
         if (!await_flags(run, run->step, run->signature)) return false;
         divide_messages(run, stage, combine_record_bytes(run));

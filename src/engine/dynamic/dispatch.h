@@ -143,7 +143,7 @@ COMM_INLINE bool forward_open(struct dynamic_run *run, struct dynamic_stage *sta
     uint32_t links = receiving_links(run, run->step), most = 0;
     for (uint32_t i = 0; i < links; i++) most = larger(most, rows_in_box(run, LAYOUT->domains + i));
     divide_rows(run, stage, links, most, longest);
-    stage->closes = stage->reaches_peers = true;
+    stage->closes = true;
     return true;
 }
 
@@ -267,14 +267,16 @@ COMM_INLINE bool dispatch_open_sending(struct dynamic_run *run, int index,
                                        struct dynamic_stage *stage) {
     if (index == DISPATCH_ROUTE) {
         stage->items = CALL->routes ? items_for_keys(run, destination_count(run), CALL->count) : 0;
-        stage->closes = true;
+        stage->is_repeated = repeats_routing(run);
+        stage->closes = !stage->is_repeated;
     } else if (index == DISPATCH_SEND) {
-        if (!await_barrier(run) || (CALL->routes && !await_stage(run, DISPATCH_ROUTE)))
+        if (!await_barrier(run) ||
+            (CALL->routes && !repeats_routing(run) && !await_stage(run, DISPATCH_ROUTE)))
             return false;
         divide_messages(run, stage, dispatch_record_bytes(run));
     } else {
         divide_rows(run, stage, 1, CALL->count, TABLE_ROWS);
-        stage->closes = stage->reaches_peers = true;
+        stage->closes = true;
     }
     return true;
 }

@@ -44,8 +44,8 @@ struct dynamic_stage {
     uint32_t items;                 /* With none, the stage is left out. */
     uint32_t extent, rows_per_item; /* The stage keeps these for its items. */
     bool closes; /* The block that ends the last item closes it, and others may wait for that. */
-    bool reaches_peers; /* Closing it tells other ranks that its stores are done. */
-    bool uses_network;  /* Some blocks skip it, so that later stages run beside it. */
+    bool is_repeated;  /* Every block does all items, to the same effect, and so waits for none. */
+    bool uses_network; /* Some blocks skip it, so that later stages run beside it. */
 };
 
 struct dynamic_run {

@@ -8,7 +8,7 @@
 /* Each key is one pass over a list. A short list takes a warp for each key, and a long one a block.
  */
 COMM_INLINE struct comm_threads team_for(const struct dynamic_run *run, uint32_t length) {
-    const uint32_t longest_for_a_warp = 96;
+    const uint32_t longest_for_a_warp = 128;
     return dynamic_team(run, length <= longest_for_a_warp);
 }
 
@@ -26,6 +26,12 @@ COMM_INLINE uint32_t key_of(const struct dynamic_run *run, struct comm_threads t
 /* The keys are the ranks, and then the domains. */
 COMM_INLINE uint32_t destination_count(const struct dynamic_run *run) {
     return NRANKS + (LAYOUT->domains > 1 ? LAYOUT->domains : 0);
+}
+
+/* For few tokens it is quicker for every block to route all than to share the work and wait. */
+COMM_INLINE bool repeats_routing(const struct dynamic_run *run) {
+    const uint32_t most_tokens = 128, most_destinations = 16;
+    return (uint32_t)CALL->count <= most_tokens && destination_count(run) <= most_destinations;
 }
 
 COMM_INLINE bool is_expert(const struct dynamic_run *run, int expert) {
