@@ -134,8 +134,9 @@ static void fill_tables(const struct moe_layout *layout, const struct domains *d
                         char *start) {
     int nranks = domains->plan->nranks;
     memcpy(start + layout->window.peers, domains->peers, nranks * sizeof *domains->peers);
-    memcpy(start + layout->window.members, domains->all[layout->own_domain].ranks,
-           layout->members * sizeof(int32_t));
+    int32_t *member = (int32_t *)(start + layout->window.members);
+    for (int peer = 0; peer < nranks; peer++)
+        if (domains->peers[peer].domain == layout->own_domain) *member++ = peer;
     struct moe_link *link = (struct moe_link *)(start + layout->window.links);
     for (int index = 0; index < domains->count; index++) {
         int forwarder = forwarder_of(domains, rank, index);

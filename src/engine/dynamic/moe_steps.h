@@ -209,8 +209,8 @@ COMM_INLINE uint32_t message_rows(const struct dynamic_run *run, uint32_t rows,
                                   uint32_t record_bytes) {
     uint32_t wanted = larger(divide_up(rows, PIPELINED_MESSAGES),
                              divide_up(SHORTEST_MESSAGE_BYTES, record_bytes));
-    return smaller(wanted,
-                   smaller(larger(LONGEST_MESSAGE_BYTES / record_bytes, 1), table_rows(run)));
+    uint32_t most = smaller(LONGEST_MESSAGE_BYTES / record_bytes, table_rows(run));
+    return larger(smaller(wanted, most), 1);
 }
 
 COMM_INLINE uint32_t message_count(const struct dynamic_run *run, uint32_t rows,
