@@ -11,6 +11,8 @@ $(STATUS_TOOL): $(call objects_of,$(wildcard tools/comm-status/*.c) tools/json_w
 $(patsubst %,$(BUILD)/tests/%_test,status nan waits): | $(STATUS_TOOL)
 
 $(BUILD)/tests/status_test: $(call objects_of,tests/control/status_jobs.c)
+$(BUILD)/tests/lateness_test: $(call objects_of,tools/comm-status/lateness.c)
+$(BUILD)/tests/lateness_test: private LIBRARY_LIBS += -lm
 
 .PHONY: settings-manual
 settings-manual: $(BUILD)/tests/settings_test $(BUILD)/tests/nccl_variables_test

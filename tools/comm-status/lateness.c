@@ -11,7 +11,7 @@ static const float LATE_BY = 0.05F, LEAST_LATE_SHARE = 0.01F, LEAST_WINDOW_S = 1
 /* Loads that vary from step to step make some rank late by chance. So the window is cut into
  * slices, and the difference must be this many times the standard error that they show. */
 enum { SLICES = 8 };
-static const float STANDARD_ERRORS = 4;
+static const float STANDARD_ERRORS = 5.5F;
 
 #define FOR_EACH_PLACE(place, row)                                                                 \
     for (const struct status_rank *(place) = (row)->member->ranks; (place); (place) = (place)->next)

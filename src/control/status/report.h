@@ -46,6 +46,7 @@ struct process_report {
 /* The process's rank in one communicator. With a WAIT_INIT, the rest after `waits` is zeros. */
 struct rank_report {
     uint64_t comm_hash;
+    uint64_t transfer_peers; /* This is as in the journal. */
     struct rank_identity identity;
     char label[LABEL_BYTES];
     int32_t rank, nranks;
@@ -61,10 +62,9 @@ struct rank_report {
     uint32_t is_held_up;   /* The rank has called a collective that has not started. */
     uint32_t gpu_permille; /* Its waiting kernels hold this share of the GPU. */
     uint32_t link_count;
-    float latest_s;          /* Its latest collective started this long ago. */
-    float transfer_s;        /* It last called a send or a receive this long ago. */
-    float idle_s;            /* It last showed any sign of work this long ago. */
-    uint64_t transfer_peers; /* This is as in the journal. */
+    float latest_s;   /* Its latest collective started this long ago. */
+    float transfer_s; /* It last called a send or a receive this long ago. */
+    float idle_s;     /* It last showed any sign of work this long ago. */
 
     char nan[REPORT_NAN_BYTES]; /* This says where the rank had the job's first NaN, if it had. */
 
