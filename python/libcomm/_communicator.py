@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import NamedTuple, ParamSpec
 
-from . import _streams
+from . import _norm, _streams
 from ._arrays import View, view_of
 from ._library import (
     MEMORIES,
@@ -44,7 +44,7 @@ class MemStats(NamedTuple):
 class _Operation(NamedTuple):
     comm: Communicator
     name: str
-    arguments: Sequence[int]
+    arguments: Sequence[object]
     views: Sequence[View]
     stream: int | None
 
@@ -297,7 +297,7 @@ class Communicator:
         return view
 
     def _submit(
-        self, name: str, arguments: Sequence[int], views: Sequence[View], stream: _Stream
+        self, name: str, arguments: Sequence[object], views: Sequence[View], stream: _Stream
     ) -> None:
         self._live_handle()
         chosen = views[-1].stream if stream is None else _streams.handle_of(stream)
@@ -357,6 +357,41 @@ class Communicator:
         """recv = the reduction of every rank's send. Without recv, in place."""
         recv = send if recv is None else recv
         self._collective("all_reduce", send, recv, [number_of(op, OPS, "op")], stream)
+
+    @_operation
+    def all_reduce_norm(
+        self,
+        send: object,
+        residual: object,
+        weight: object,
+        *,
+        epsilon: float,
+        new_residual: object = None,
+        normed: object = None,
+        scale: object = None,
+        token_scales: object = None,
+        stream: _Stream = None,
+    ) -> None:
+        """new_residual = residual + the sum of every rank's send, and normed = its RMSNorm.
+
+        By default they replace residual and send. 8-bit floats in normed need a scale, which is
+        read, or token_scales, which are written.
+        """
+        arrays = {
+            "input": send,
+            "residual": residual,
+            "weight": weight,
+            "scale": scale,
+            "token_scales": token_scales,
+            "new_residual": residual if new_residual is None else new_residual,
+            "normed": send if normed is None else normed,
+        }
+        views = {
+            role: self._view(array, role, role in _norm.OUTPUTS)
+            for role, array in arrays.items()
+            if array is not None
+        }
+        self._submit("all_reduce_norm", _norm.arguments(views, epsilon), [*views.values()], stream)
 
     @_operation
     def reduce(

@@ -46,6 +46,10 @@ class Config(ctypes.Structure):
     )
 
 
+class Quantization(ctypes.Structure):
+    _fields_ = (("type", c_int), ("per_token", c_int), ("scales", c_void_p))
+
+
 def _operation(buffers: int, integers: int) -> list[type]:
     """Buffers and a count; the type and other integers; the communicator and the stream."""
     return [*[c_void_p] * buffers, c_size_t, *[c_int] * integers, c_void_p, c_void_p]
@@ -77,6 +81,10 @@ _PARAMETERS: dict[str, list[type]] = {
     "group_start": [],
     "group_end": [],
     "all_reduce": _operation(2, 2),
+    "all_reduce_norm": [
+        *[c_void_p] * 5,
+        *(c_size_t, c_size_t, c_int, ctypes.c_float, POINTER(Quantization), c_void_p, c_void_p),
+    ],
     "all_gather": _operation(2, 1),
     "reduce_scatter": _operation(2, 2),
     "reduce": _operation(2, 3),
