@@ -2,7 +2,8 @@
 #include <sys/param.h>
 
 /* These are estimates from the kernels' instructions and round trips to memory. A block of the
- * fused kernel takes a fixed time for each row, and more for its bytes. */
+ * fused kernel takes a fixed time for each row, and more for its bytes. It takes two short
+ * rows at once. */
 static const float FUSED_ROW_US = 0.3F, FUSED_ROW_GIGABYTES_S = 30;
 /* The separate kernel starts, and then reads two arrays and writes two. */
 static const float SEPARATE_START_US = 2, SEPARATE_GIGABYTES_S = 500;
@@ -55,7 +56,9 @@ static float partition_by_rows(struct work *work, const struct plan *plan,
     struct work padded = *work;
     padded.total_bytes = chunks * work->chunk_bytes;
     float row_us = FUSED_ROW_US + (float)norm->row_bytes / (1000 * FUSED_ROW_GIGABYTES_S);
-    return cost_time_us(plan, &padded) + (float)(rounds * piece_rows * chunks) * row_us;
+    uint64_t teams = 2 * norm->row_bytes <= NORM_FUSED_ROW_BYTES ? 2 : 1;
+    return cost_time_us(plan, &padded) +
+           (float)(rounds * howmany(piece_rows * chunks, teams)) * row_us;
 }
 
 static float separate_us(const struct work *work, const struct plan *plan) {
