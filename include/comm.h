@@ -285,9 +285,10 @@ COMM_API comm_result_t comm_recv(void *recv, size_t count, comm_type_t type, int
  * same calls for kernels. */
 
 /* Called by every rank, with its own part of the window, which lies in one allocation from
- * comm_mem_alloc. If `pointer` is NULL, the window gets zeroed memory of its own. The parts may
- * differ in size, but on one host they start equally far from a page boundary, as whole allocations
- * do. It succeeds on all ranks or on none. In a group, `*window` is written at its end. */
+ * comm_mem_alloc or cuMemCreate. If `pointer` is NULL, the window gets zeroed memory of its own.
+ * The parts may differ in size, but on one host they start equally far from a page boundary, as
+ * whole allocations do. It succeeds on all ranks or on none. In a group, `*window` is written at
+ * its end. */
 COMM_API comm_result_t comm_window_create(comm_t comm, void *pointer, size_t bytes,
                                           comm_window_t *window);
 
@@ -299,6 +300,19 @@ COMM_API comm_result_t comm_window_destroy(comm_t comm, comm_window_t window);
  * there. The parts of a host's ranks lie in rank order, the same multiple of 4 GiB apart. */
 COMM_API comm_result_t comm_window_peer_pointer(comm_t comm, comm_window_t window, int peer,
                                                 size_t offset, void **pointer);
+
+/* Gives the largest count such that ranks 0 to count-1 have pointers to each other, as have the
+ * next `count` ranks, and so on to the last. It is zero if this rank's GPU cannot hold windows. */
+COMM_API comm_result_t comm_mapped_count(comm_t comm, int *count);
+
+/* Copies host memory to `offset` in this rank's part at once, in no stream's order, and so also
+ * during a graph capture. */
+COMM_API comm_result_t comm_window_write(comm_t comm, comm_window_t window, size_t offset,
+                                         const void *data, size_t bytes);
+
+/* Gives a word in host memory that turns non-zero when this rank's operations are ended. Kernels
+ * that spin on peer pointers should read it now and then. It lasts as long as those pointers. */
+COMM_API comm_result_t comm_get_abort_flag(comm_t comm, const unsigned **flag);
 
 /* Copies `send`, which may be any buffer, to `offset` bytes into the peer's part of `window`, and
  * then raises its `signal` unless that is COMM_NO_SIGNAL. The peer need not make any call. */

@@ -12,6 +12,14 @@ comm_result_t comm_finalize(comm_t comm) {
     return communicator_return(comm, communicator_drain(comm));
 }
 
+/* NCCL's destroy waits for the device, and ours sets the flag that would cut kernels short. */
+static void await_user_kernels(comm_t comm) {
+    user_kernels_watch(&comm->user_kernels, &comm->gpu, communicator_sweep);
+    while (comm->user_kernels.state == USER_KERNELS_AWAITED &&
+           failure_result(&comm->failure) == COMM_SUCCESS)
+        system_sleep_us(100);
+}
+
 comm_result_t comm_destroy(comm_t comm) {
     if (!comm) return COMM_SUCCESS;
     comm_t handle = comm;
@@ -22,6 +30,7 @@ comm_result_t comm_destroy(comm_t comm) {
                                                   "the open group has calls on the "
                                                   "communicator. End it before the destroy."));
     if (communicator_hold_initialised(handle, &comm) != COMM_SUCCESS) return COMM_SUCCESS;
+    if (comm->has_shared_abort_flag && comm->settings.like_nccl) await_user_kernels(comm);
     result = communicator_drain(comm);
     if (comm->failure_is_known || comm->revoked || comm->aborted) result = COMM_SUCCESS;
     communicator_close(comm);

@@ -7,7 +7,7 @@
 #include <string.h>
 
 static _Thread_local char pending[ERROR_MESSAGE_BYTES], thread_latest[ERROR_MESSAGE_BYTES];
-static _Thread_local bool pending_was_printed;
+static _Thread_local bool pending_was_printed, is_quiet;
 
 static pthread_mutex_t process_lock = PTHREAD_MUTEX_INITIALIZER;
 static char process_latest[ERROR_MESSAGE_BYTES];
@@ -61,8 +61,10 @@ void error_recall(const char *message) {
     pending_was_printed = true;
 }
 
+void error_set_quiet(bool quiet) { is_quiet = quiet; }
+
 comm_result_t error_report(int rank, comm_result_t result) {
-    if (result == COMM_SUCCESS || result == COMM_IN_PROGRESS) return result;
+    if (result == COMM_SUCCESS || result == COMM_IN_PROGRESS || is_quiet) return result;
     if (!pending_was_printed) log_warn(rank, "%s", pending);
     pending_was_printed = true;
     memcpy(thread_latest, pending, sizeof pending);

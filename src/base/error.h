@@ -4,6 +4,7 @@
 
 #include "base/log.h"
 #include "comm.h"
+#include <stdbool.h>
 
 #define COMM_TRY(call)                                                                             \
     do {                                                                                           \
@@ -31,6 +32,9 @@ void error_recall(const char *message);
 /* Prints the pending message, keeps it for comm_get_last_error, and returns `result`. It does
  * nothing for COMM_SUCCESS and COMM_IN_PROGRESS. */
 comm_result_t error_report(int rank, comm_result_t result);
+
+/* While this is set, error_report does nothing on this thread. */
+void error_set_quiet(bool quiet);
 
 /* A thread-local copy of this thread's latest reported message, else the process's, else "". */
 const char *error_latest(void);

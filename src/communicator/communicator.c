@@ -17,6 +17,8 @@ static struct comm *_Atomic deferred_frees;
 static pthread_mutex_t aborted_windows_lock = PTHREAD_MUTEX_INITIALIZER;
 
 static bool serves_kernels(const struct comm *comm) {
+    if (comm->user_kernels.state != USER_KERNELS_UNKNOWN)
+        return comm->user_kernels.state == USER_KERNELS_AWAITED;
     return comm->aborted && windows_are_exposed(&comm->resources.windows);
 }
 
@@ -102,6 +104,9 @@ static void release(struct comm *comm) {
     resources_disconnect(&comm->resources);
     bootstrap_leave(comm->peers);
     tracer_flush(comm->tracer);
+    /* NCCL's callers do not destroy their windows after an abort. */
+    if (comm->settings.like_nccl && serves_kernels(comm))
+        user_kernels_watch(&comm->user_kernels, &comm->gpu, communicator_sweep);
     comm->released = true;
     free_or_defer(comm);
 }

@@ -6,6 +6,7 @@
 #include "communicator/registrations.h"
 #include "communicator/resources.h"
 #include "communicator/tracer.h"
+#include "device/user_kernels.h"
 #include <pthread.h>
 
 struct comm {
@@ -37,6 +38,8 @@ struct comm {
     struct failure failure;
     struct settings settings;
     struct gpu gpu;
+    struct user_kernels user_kernels;
+    atomic_bool has_shared_abort_flag;
 
     const struct kernels *kernels;
     comm_stream_t stream; /* for setting up; nothing on it ever waits for a peer */

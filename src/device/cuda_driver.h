@@ -29,6 +29,7 @@ typedef unsigned long long cuda_allocation_t;
     X(CUDA_NEWER_PTX, CUDA_ERROR_UNSUPPORTED_PTX_VERSION, 222)                                     \
     X(CUDA_COMPILER_DISABLED, CUDA_ERROR_JIT_COMPILATION_DISABLED, 223)                            \
     X(CUDA_NOT_READY, CUDA_ERROR_NOT_READY, 600)                                                   \
+    X(CUDA_NOT_IN_CAPTURE, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, 900)                             \
     X(CUDA_MULTIPROCESSORS, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, 16)                          \
     X(CUDA_CAPABILITY_MAJOR, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, 75)                     \
     X(CUDA_CAPABILITY_MINOR, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, 76)                     \
@@ -139,6 +140,7 @@ struct cuda_launch { /* CUlaunchConfig */
     X(context_get, cuCtxGetCurrent, cuda_context_t *)                                              \
     X(context_set, cuCtxSetCurrent, cuda_context_t)                                                \
     X(context_device, cuCtxGetDevice, int *)                                                       \
+    X(context_synchronize, cuCtxSynchronize, void)                                                 \
     X(context_id, cuCtxGetId, cuda_context_t, unsigned long long *)                                \
     X(context_affinity, cuCtxGetExecAffinity, struct cuda_affinity *, int)                         \
     X(module_load, cuModuleLoadData, cuda_module_t *, const void *)                                \
@@ -167,6 +169,10 @@ struct cuda_launch { /* CUlaunchConfig */
     X(create, cuMemCreate, cuda_allocation_t *, size_t, const struct cuda_allocation_properties *, \
       unsigned long long)                                                                          \
     X(release, cuMemRelease, cuda_allocation_t)                                                    \
+    X(retain, cuMemRetainAllocationHandle, cuda_allocation_t *, void *)                            \
+    X(allocation_properties, cuMemGetAllocationPropertiesFromHandle,                               \
+      struct cuda_allocation_properties *, cuda_allocation_t)                                      \
+    X(address_range, cuMemGetAddressRange_v2, void **, size_t *, void *)                           \
     X(reserve, cuMemAddressReserve, void **, size_t, size_t, void *, unsigned long long)           \
     X(unreserve, cuMemAddressFree, void *, size_t)                                                 \
     X(map, cuMemMap, void *, size_t, size_t, cuda_allocation_t, unsigned long long)                \

@@ -153,9 +153,8 @@ static void unmake(struct region *region) {
 }
 
 static comm_result_t make(struct region **made, comm_result_t (*fill)(struct region *),
-                          int descriptor, size_t bytes, int device) {
-    struct region draft = {
-        .bytes = bytes, .device = device, .references = 1, .descriptor = descriptor};
+                          struct region draft) {
+    draft.references = 1;
     comm_result_t result = fill(&draft);
     if (result == COMM_SUCCESS) result = SYSTEM_ALLOCATE(*made, 1);
     if (result != COMM_SUCCESS) {
@@ -172,12 +171,33 @@ static comm_result_t make(struct region **made, comm_result_t (*fill)(struct reg
 }
 
 comm_result_t region_create(struct region **region, size_t bytes, int device) {
-    return make(region, is_on_host(device) ? create_on_host : create_on_gpu, -1, bytes, device);
+    return make(region, is_on_host(device) ? create_on_host : create_on_gpu,
+                (struct region){.bytes = bytes, .device = device, .descriptor = -1});
 }
 
 comm_result_t region_import(struct region **region, int descriptor, size_t bytes, int device) {
-    return make(region, is_on_host(device) ? map_on_host : import_on_gpu, descriptor, bytes,
-                device);
+    return make(region, is_on_host(device) ? map_on_host : import_on_gpu,
+                (struct region){.bytes = bytes, .device = device, .descriptor = descriptor});
+}
+
+comm_result_t region_adopt(struct region **region, void **pointer, size_t bytes) {
+    *region = NULL;
+    struct region draft = {.descriptor = -1};
+    if (cuda.retain(&draft.allocation, *pointer) != CUDA_OK) return COMM_SUCCESS;
+    struct cuda_allocation_properties properties;
+    void *start;
+    if (cuda.address_range(&start, &draft.bytes, *pointer) != CUDA_OK ||
+        bytes > (size_t)((char *)start + draft.bytes - (char *)*pointer) ||
+        cuda.allocation_properties(&properties, draft.allocation) != CUDA_OK ||
+        properties.location_type != CUDA_LOCATION_DEVICE ||
+        cuda.granularity(&draft.page_bytes, &properties, 0) != CUDA_OK) {
+        cuda.release(draft.allocation);
+        return COMM_SUCCESS;
+    }
+    draft.device = properties.device;
+    COMM_TRY(make(region, map_on_gpu, draft));
+    *pointer = (*region)->base + ((char *)*pointer - (char *)start);
+    return COMM_SUCCESS;
 }
 
 comm_result_t region_share(struct region **region, uint64_t key, int device) {

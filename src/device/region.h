@@ -36,6 +36,11 @@ comm_result_t region_create(struct region **region, size_t bytes, int device);
 /* Maps another process's region for `device`, and takes over the descriptor. */
 comm_result_t region_import(struct region **region, int descriptor, size_t bytes, int device);
 
+/* Maps once more an allocation that the program has made with cuMemCreate, and that holds all these
+ * bytes. `*pointer` becomes their address in the region, which outlasts the program's mapping.
+ * Gives NULL for any other memory. */
+comm_result_t region_adopt(struct region **region, void **pointer, size_t bytes);
+
 /* Takes a reference to this process's region `key`, for use from `device`; NULL if it is gone. */
 comm_result_t region_share(struct region **region, uint64_t key, int device);
 

@@ -314,6 +314,13 @@ int cuCtxGetDevice(int *ordinal) {
     return CUDA_OK;
 }
 
+int cuCtxSynchronize() {
+    Call call;
+    Device &device = call.device();
+    call.wait_until([&] { return device.unfinished_tasks == 0; });
+    return CUDA_OK;
+}
+
 int cuCtxGetId(cuda_context_t context, unsigned long long *id) {
     Call call;
     call.require(context, "only a context that is named is simulated");

@@ -21,10 +21,15 @@ struct Label {
 
 constexpr char MAGIC[8] = "sim-gpu";
 
-struct Allocation {
-    ~Allocation() { close(file); }
+struct File {
+    explicit File(int opened) : descriptor(opened) {}
+    ~File() { close(descriptor); }
 
-    int file;
+    int descriptor;
+};
+
+struct Allocation {
+    std::shared_ptr<File> file;
     size_t bytes;
     Device *owner;
     bool exportable;
@@ -32,6 +37,7 @@ struct Allocation {
 };
 
 Handles<Allocation> allocations;
+auto &own_mappings = *new std::map<char *, Allocation>; // of allocations that were not imported
 auto &reservations = *new std::map<char *, size_t>;
 
 Allocation &allocation_of(const Call &call, cuda_allocation_t handle) {
@@ -98,7 +104,8 @@ int cuMemCreate(cuda_allocation_t *handle, size_t bytes,
     if (pwrite(file, &label, sizeof label, bytes) < 0) fail("cannot size a memory file: %m");
     if (machine.poison) poison(file, bytes);
     bool exportable = properties->handle_types & CUDA_HANDLE_DESCRIPTOR;
-    *handle = handle_of(new Allocation{file, bytes, device, exportable, backing});
+    *handle =
+        handle_of(new Allocation{std::make_shared<File>(file), bytes, device, exportable, backing});
     return CUDA_OK;
 }
 
@@ -107,12 +114,41 @@ int cuMemRelease(cuda_allocation_t handle) {
     return allocations.destroy(call, &allocation_of(call, handle));
 }
 
+int cuMemRetainAllocationHandle(cuda_allocation_t *handle, void *at) {
+    Call call;
+    RegionPointer region = find_region(at);
+    if (!region || !own_mappings.count(region->start)) return INVALID_VALUE;
+    *handle = handle_of(new Allocation(own_mappings[region->start]));
+    return CUDA_OK;
+}
+
+int cuMemGetAllocationPropertiesFromHandle(cuda_allocation_properties *properties,
+                                           cuda_allocation_t handle) {
+    Call call;
+    Allocation &allocation = allocation_of(call, handle);
+    *properties = {};
+    properties->type = CUDA_ALLOCATION_PINNED;
+    properties->handle_types = allocation.exportable ? CUDA_HANDLE_DESCRIPTOR : 0;
+    properties->location_type = CUDA_LOCATION_DEVICE;
+    properties->device = allocation.owner->ordinal;
+    return CUDA_OK;
+}
+
+int cuMemGetAddressRange_v2(void **start, size_t *bytes, void *at) {
+    Call call;
+    RegionPointer region = find_region(at);
+    if (!region) return NOT_FOUND;
+    *start = region->start;
+    *bytes = region->bytes;
+    return CUDA_OK;
+}
+
 int cuMemExportToShareableHandle(void *file, cuda_allocation_t handle, int type,
                                  unsigned long long) {
     Call call;
     Allocation &allocation = allocation_of(call, handle);
     if (type != CUDA_HANDLE_DESCRIPTOR || !allocation.exportable) return INVALID_VALUE;
-    int copy = allocation_fails() ? -1 : fcntl(allocation.file, F_DUPFD_CLOEXEC, 0);
+    int copy = allocation_fails() ? -1 : fcntl(allocation.file->descriptor, F_DUPFD_CLOEXEC, 0);
     if (copy < 0) return CUDA_OUT_OF_MEMORY;
     *(int *)file = copy;
     return CUDA_OK;
@@ -138,7 +174,8 @@ int cuMemImportFromShareableHandle(cuda_allocation_t *handle, void *descriptor, 
     Device *owner = is_hidden ? &machine.hidden[label.device_number] : &*visible;
     int copy = allocation_fails() ? -1 : fcntl(file, F_DUPFD_CLOEXEC, 0);
     if (copy < 0) return CUDA_OUT_OF_MEMORY;
-    *handle = handle_of(new Allocation{copy, label.bytes, owner, false, nullptr});
+    *handle =
+        handle_of(new Allocation{std::make_shared<File>(copy), label.bytes, owner, false, nullptr});
     return CUDA_OK;
 }
 
@@ -177,7 +214,8 @@ int cuMemMap(void *start, size_t bytes, size_t offset, cuda_allocation_t handle,
                  "the addresses are not reserved granules");
     call.require(mappings_in(start, bytes).empty(), "the addresses are mapped already");
     if (allocation_fails()) return CUDA_OUT_OF_MEMORY;
-    attach_pages(start, bytes, allocation.file);
+    attach_pages(start, bytes, allocation.file->descriptor);
+    if (allocation.backing) own_mappings[(char *)start] = allocation;
     add_region(Region::mapped, start, bytes, allocation.owner)->backing = allocation.backing;
     return CUDA_OK;
 }
@@ -185,7 +223,10 @@ int cuMemMap(void *start, size_t bytes, size_t offset, cuda_allocation_t handle,
 int cuMemUnmap(void *start, size_t bytes) {
     Call call;
     synchronise_if_asked(call);
-    for (const RegionPointer &region : whole_mappings(call, start, bytes)) remove_region(region);
+    for (const RegionPointer &region : whole_mappings(call, start, bytes)) {
+        own_mappings.erase(region->start);
+        remove_region(region);
+    }
     return CUDA_OK;
 }
 

@@ -147,8 +147,11 @@ static comm_result_t allocate_memory(const struct windows *windows, size_t bytes
     return CUDA_CALL(stream_synchronize, windows->one_sided.stream);
 }
 
-static comm_result_t find_memory(const struct windows *windows, void *pointer, size_t bytes,
+/* The program may unmap its own allocation and map another at that address while a destroyed window
+ * lingers. So the window knows such memory by another address, which goes to `*address`. */
+static comm_result_t find_memory(const struct windows *windows, void **address, size_t bytes,
                                  struct region **region) {
+    void *pointer = *address;
     const struct gpu *gpu = member_of(windows)->gpu;
     if (bytes == 0 || bytes >> COUNT_BITS)
         return error_set(COMM_ERROR_ARGUMENT, "its part cannot have %zu bytes", bytes);
@@ -156,10 +159,12 @@ static comm_result_t find_memory(const struct windows *windows, void *pointer, s
         return error_set(COMM_ERROR_CUDA, "its GPU has no virtual memory management");
     if (!pointer) return allocate_memory(windows, bytes, region);
     *region = region_find(pointer, bytes);
+    if (!*region && gpu->context) COMM_TRY(region_adopt(region, address, bytes));
     if (!*region)
-        return error_set(COMM_ERROR_ARGUMENT,
-                         "the %zu bytes at %p do not lie in one allocation from comm_mem_alloc",
-                         bytes, pointer);
+        return error_set(
+            COMM_ERROR_ARGUMENT,
+            "the %zu bytes at %p do not lie in one allocation from comm_mem_alloc or cuMemCreate",
+            bytes, pointer);
     if ((*region)->device == gpu->device) return COMM_SUCCESS;
     return error_set(COMM_ERROR_ARGUMENT, "%p is not in the memory of %s", pointer,
                      gpu->context ? "the communicator's GPU" : "the host");
@@ -241,7 +246,7 @@ comm_result_t windows_create(struct windows *windows, const struct voter *voter,
     struct region *region = NULL;
     struct window *window = NULL;
     struct segment *segment;
-    if (result == COMM_SUCCESS) result = find_memory(windows, pointer, bytes, &region);
+    if (result == COMM_SUCCESS) result = find_memory(windows, &pointer, bytes, &region);
     if (result == COMM_SUCCESS) result = allocate_window(windows, &window);
     result = segments_map(&windows->segments, me, voter, result, region, pointer, &segment);
     region_release(region);
