@@ -21,6 +21,6 @@ $(COMM_RUN): $(call objects_of,tools/comm-run.c)
 	$(call say,LINK)
 	$(Q)$(LINK) $^ -o $@
 
-DROP_IN_TESTS := $(patsubst %,$(BUILD)/tests/%_test,nccl nccl_safety)
+DROP_IN_TESTS := $(patsubst %,$(BUILD)/tests/%_test,nccl nccl_safety nccl_window nccl_device)
 $(DROP_IN_TESTS): $(DROP_IN) $(DROP_IN_ALIAS)
 $(DROP_IN_TESTS): private LIBRARY_LIBS += $(DROP_IN) -Wl,-rpath,'$$ORIGIN/../lib/compat'

@@ -4,6 +4,7 @@
 #include "compat/config.h"
 #include "compat/errors.h"
 #include "compat/nccl_api.h"
+#include "compat/registry.h"
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
@@ -119,7 +120,21 @@ comm_result_t ncclCommFinalize(comm_t comm) {
     return comm ? compat_result(comm_finalize(comm)) : COMM_SUCCESS;
 }
 
-comm_result_t ncclCommDestroy(comm_t comm) { return compat_result(comm_destroy(comm)); }
+/* A destroy that is refused leaves the communicator, and with it the windows. */
+comm_result_t ncclCommDestroy(comm_t comm) {
+    comm_result_t result = compat_result(comm_destroy(comm));
+    error_set_quiet(true);
+    if (result == COMM_SUCCESS || comm_rank(comm, &(int){0}) != COMM_SUCCESS) registry_forget(comm);
+    error_set_quiet(false);
+    return result;
+}
+
+/* libcomm frees the windows once the kernels that may use them have ended. */
+static comm_result_t abort_now(comm_t comm) {
+    comm_result_t result = comm_abort(comm);
+    registry_forget(comm);
+    return result;
+}
 
 /* Under torchrun, PyTorch's watchdog thread answers an error or a timeout by aborting and then
  * ending the process. In between, released streams would let the main thread step and save with
@@ -135,7 +150,7 @@ static bool process_is_about_to_end(void) {
 static void *abort_if_still_alive(void *comm) {
     enum { GRACE_US = 10 * 1000 * 1000 };
     system_sleep_us(GRACE_US);
-    comm_abort(comm);
+    abort_now(comm);
     return NULL;
 }
 
@@ -143,7 +158,7 @@ comm_result_t ncclCommAbort(comm_t comm) {
     pthread_t thread;
     if (!process_is_about_to_end() ||
         system_start_thread(&thread, "comm-abort", abort_if_still_alive, comm) != COMM_SUCCESS)
-        return compat_result(comm_abort(comm));
+        return compat_result(abort_now(comm));
     pthread_detach(thread);
     return COMM_SUCCESS;
 }
@@ -165,22 +180,6 @@ comm_result_t ncclCommUserRank(comm_t comm, int *rank) {
 
 comm_result_t ncclCommCuDevice(comm_t comm, int *device) {
     return compat_result(comm_device(comm, device));
-}
-
-/* All that follows the devices is what the device API offers, and zero says that it is absent. */
-comm_result_t ncclCommQueryProperties(comm_t comm, struct compat_properties *properties) {
-    struct compat_properties ours = {0};
-    COMM_TRY(compat_read_struct(&ours.header, sizeof ours.header, properties));
-    if (ours.header.size < sizeof ours)
-        return compat_fail(COMM_ERROR_ARGUMENT,
-                           "ncclCommQueryProperties: the properties are NULL or too short");
-    COMM_TRY(ncclCommUserRank(comm, &ours.rank));
-    COMM_TRY(ncclCommCount(comm, &ours.nranks));
-    COMM_TRY(ncclCommCuDevice(comm, &ours.device));
-    ours.nvml_device = ours.device;
-    memset(properties, 0, ours.header.size);
-    *properties = ours;
-    return COMM_SUCCESS;
 }
 
 comm_result_t ncclMemAlloc(void **pointer, size_t bytes) {
@@ -221,15 +220,4 @@ comm_result_t ncclCommRegister(comm_t comm, void *pointer, size_t bytes, void **
 
 comm_result_t ncclCommDeregister(comm_t comm, void *handle) {
     return compat_result(comm_deregister(comm, handle));
-}
-
-/* Without the device API, a window is no more than a registration. */
-comm_result_t ncclCommWindowRegister(comm_t comm, void *pointer, size_t bytes,
-                                     comm_registration_t *window, int flags) {
-    (void)flags;
-    return compat_result(comm_register(comm, pointer, bytes, window));
-}
-
-comm_result_t ncclCommWindowDeregister(comm_t comm, comm_registration_t window) {
-    return compat_result(comm_deregister(comm, window));
 }

@@ -19,7 +19,9 @@ __attribute__((constructor)) static void watch_forks(void) {
     pthread_atfork(NULL, NULL, free_lock_in_child);
 }
 
-static void keep_message(const char *message) {
+const char *compat_thread_message(void) { return thread_message; }
+
+void compat_keep_message(const char *message) {
     snprintf(thread_message, ERROR_MESSAGE_BYTES, "%s", message);
     pthread_mutex_lock(&process_lock);
     memcpy(process_message, thread_message, ERROR_MESSAGE_BYTES);
@@ -32,7 +34,7 @@ static bool is_failure(comm_result_t result) {
 
 comm_result_t compat_state(comm_t comm, comm_result_t state) {
     if (!is_failure(state)) return state;
-    keep_message(comm_get_last_error(comm));
+    compat_keep_message(comm_get_last_error(comm));
     if (state == COMM_ERROR_TIMEOUT) return COMM_ERROR_REMOTE;
     return state == COMM_ERROR_ABORTED || state == COMM_ERROR_REVOKED ? COMM_ERROR_USAGE : state;
 }
@@ -46,7 +48,7 @@ comm_result_t compat_fail(comm_result_t result, const char *format, ...) {
     vsnprintf(message, sizeof message, format, values);
     va_end(values);
     log_warn(NO_RANK, "%s", message);
-    keep_message(message);
+    compat_keep_message(message);
     return result;
 }
 

@@ -15,4 +15,15 @@ comm_result_t compat_state(comm_t comm, comm_result_t state);
 __attribute__((format(printf, 2, 3), cold)) comm_result_t compat_fail(comm_result_t result,
                                                                       const char *format, ...);
 
+#define compat_null(call, what) compat_fail(COMM_ERROR_ARGUMENT, "%s: the %s is NULL", call, what)
+
+/* The same for an error of src/base/, whose message is pending. It passes a success on. */
+static inline comm_result_t compat_report(comm_result_t result) {
+    return result == COMM_SUCCESS ? result : compat_fail(result, "%s", error_message());
+}
+
+/* These hand the message of a failure from one thread to another. */
+const char *compat_thread_message(void);
+void compat_keep_message(const char *message);
+
 #endif

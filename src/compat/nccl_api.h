@@ -3,7 +3,7 @@
 #define COMM_COMPAT_NCCL_API_H
 
 #include "comm.h"
-#include "compat/nccl_types.h"
+#include "compat/nccl_device_types.h"
 
 #pragma GCC visibility push(default)
 
@@ -41,9 +41,43 @@ comm_result_t ncclCommResume(comm_t comm);
 comm_result_t ncclCommMemStats(comm_t comm, enum compat_statistic statistic, uint64_t *value);
 comm_result_t ncclCommRegister(comm_t comm, void *pointer, size_t bytes, void **handle);
 comm_result_t ncclCommDeregister(comm_t comm, void *handle);
+
 comm_result_t ncclCommWindowRegister(comm_t comm, void *pointer, size_t bytes,
-                                     comm_registration_t *window, int flags);
-comm_result_t ncclCommWindowDeregister(comm_t comm, comm_registration_t window);
+                                     struct compat_window **window, int flags);
+comm_result_t ncclCommWindowDeregister(comm_t comm, struct compat_window *window);
+comm_result_t ncclWinGetUserPtr(comm_t comm, struct compat_window *window, void **pointer);
+comm_result_t ncclPutSignal(const void *send, size_t count, comm_type_t type, int peer,
+                            struct compat_window *window, size_t offset, int signal, int context,
+                            unsigned flags, comm_t comm, comm_stream_t stream);
+comm_result_t ncclSignal(int peer, int signal, int context, unsigned flags, comm_t comm,
+                         comm_stream_t stream);
+comm_result_t ncclWaitSignal(int count, struct compat_wait *waits, comm_t comm,
+                             comm_stream_t stream);
+
+struct compat_team ncclTeamWorld(comm_t comm);
+struct compat_team ncclTeamLsa(comm_t comm);
+struct compat_team ncclTeamRail(comm_t comm);
+int ncclTeamRankToWorld(comm_t comm, struct compat_team team, int rank);
+int ncclTeamRankToLsa(comm_t comm, struct compat_team team, int rank);
+comm_result_t ncclGetPeerDevicePointer(struct compat_window *window, size_t offset, int peer,
+                                       void **pointer);
+comm_result_t ncclGetLsaDevicePointer(struct compat_window *window, size_t offset, int lsa_rank,
+                                      void **pointer);
+comm_result_t ncclGetLsaMultimemDevicePointer(struct compat_window *window, size_t offset,
+                                              void **pointer);
+comm_result_t ncclGetMultimemDevicePointer(struct compat_window *window, size_t offset,
+                                           struct compat_multimem multimem, void **pointer);
+
+/* The two structs that are `void` here have a layout for each release. */
+comm_result_t ncclDevCommCreate(comm_t comm, const void *requirements, void *device_comm);
+comm_result_t ncclDevCommDestroy(comm_t comm, const void *device_comm);
+comm_result_t ncclLsaBarrierCreateRequirement(struct compat_team team, int barriers,
+                                              struct compat_resource_handle *handle,
+                                              struct compat_resource *resource);
+int ncclLLA2ACalcSlots(int elements, int element_bytes);
+comm_result_t ncclLLA2ACreateRequirement(int blocks, int slots,
+                                         struct compat_resource_handle *handle,
+                                         struct compat_resource *resource);
 
 comm_result_t ncclGroupStart(void);
 comm_result_t ncclGroupEnd(void);

@@ -6,10 +6,11 @@
 #define COMM_COMPAT_NCCL_TYPES_H
 
 #include <limits.h>
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
-#define COMPAT_VERSION 22809
+#define COMPAT_VERSION 23007
 #define COMPAT_MAGIC 0xcafebeefU
 #define COMPAT_ESTIMATE_MAGIC 0x74685283U
 #define COMPAT_UNSET INT_MIN
@@ -54,17 +55,6 @@ struct compat_call_config {
 struct compat_estimate {
     struct compat_header header;
     float microseconds;
-};
-
-/* The start of ncclCommProperties_t. */
-struct compat_properties {
-    struct compat_header header;
-    int rank, nranks, device, nvml_device;
-};
-
-/* ncclTeam_t. */
-struct compat_team {
-    int nranks, rank, stride;
 };
 
 #endif

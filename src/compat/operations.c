@@ -1,5 +1,6 @@
 /* NCCL's collectives, sends, receives, groups and operators. */
 #include "compat/config.h"
+#include "compat/deferred.h"
 #include "compat/errors.h"
 #include "compat/nccl_api.h"
 
@@ -30,9 +31,16 @@ comm_result_t ncclRecv(void *recv, size_t count, comm_type_t type, int peer, com
     return compat_result(comm_recv(recv, count, type, peer, comm, stream));
 }
 
-comm_result_t ncclGroupStart(void) { return compat_result(comm_group_start()); }
+comm_result_t ncclGroupStart(void) {
+    deferred_start_group();
+    return compat_result(comm_group_start());
+}
 
-comm_result_t ncclGroupEnd(void) { return compat_result(comm_group_end()); }
+comm_result_t ncclGroupEnd(void) {
+    comm_result_t deferred = deferred_end_group(true);
+    comm_result_t result = compat_result(comm_group_end());
+    return deferred != COMM_SUCCESS ? deferred : result;
+}
 
 comm_result_t ncclRedOpCreatePreMulSum(comm_op_t *op, void *scalar, comm_type_t type,
                                        enum compat_residence residence, comm_t comm) {
@@ -48,6 +56,7 @@ comm_result_t ncclRedOpDestroy(comm_op_t op, comm_t comm) {
 
 comm_result_t ncclGroupSimulateEnd(struct compat_estimate *estimate) {
     float microseconds = 0;
+    deferred_end_group(false);
     COMM_TRY(compat_result(comm_group_estimate(&microseconds)));
     if (!estimate) return COMM_SUCCESS;
     if (estimate->header.magic != COMPAT_ESTIMATE_MAGIC)

@@ -3,7 +3,7 @@
  * They must exist: a missing one would stop a program from loading, or resolve into a real NCCL and
  * hand it our communicator. None reads its arguments, so none declares them. */
 #include "compat/errors.h"
-#include "compat/nccl_types.h"
+#include "compat/nccl_device_types.h"
 
 static comm_result_t refuse(const char *name) {
     return compat_fail(COMM_ERROR_USAGE,
@@ -20,38 +20,17 @@ static comm_result_t refuse(const char *name) {
     }
 #define UNSUPPORTED(name) RETURNING(comm_result_t, name, COMM_ERROR_USAGE)
 #define NO_TEAM(name) RETURNING(struct compat_team, name, (struct compat_team){0})
-#define NO_NUMBER(name) RETURNING(int, name, -1)
 #define NO_EFFECT(name) RETURNING(void, name, )
 
-/* One-sided calls. */
-UNSUPPORTED(ncclPutSignal)
-UNSUPPORTED(ncclSignal)
-UNSUPPORTED(ncclWaitSignal)
-
-/* The device API. */
-UNSUPPORTED(ncclDevCommCreate)
-UNSUPPORTED(ncclDevCommDestroy)
-UNSUPPORTED(ncclWinGetUserPtr)
-UNSUPPORTED(ncclGetLsaDevicePointer)
-UNSUPPORTED(ncclGetLsaMultimemDevicePointer)
-UNSUPPORTED(ncclGetMultimemDevicePointer)
-UNSUPPORTED(ncclGetPeerDevicePointer)
-UNSUPPORTED(ncclGetCftDeviceLeInfo)
-UNSUPPORTED(ncclGetMultimemDeviceLeInfo)
-UNSUPPORTED(ncclGetPeerDeviceLeInfo)
+/* GIN and CFT, which the properties report as absent. */
 UNSUPPORTED(ncclGinBarrierCreateRequirement)
 UNSUPPORTED(ncclGinInboxA2ACreateRequirement)
 UNSUPPORTED(ncclGinOutboxCreateRequirement)
-UNSUPPORTED(ncclLLA2ACreateRequirement)
-UNSUPPORTED(ncclLsaBarrierCreateRequirement)
-NO_NUMBER(ncclLLA2ACalcSlots)
-NO_NUMBER(ncclTeamRankToLsa)
-NO_NUMBER(ncclTeamRankToWorld)
+UNSUPPORTED(ncclGetCftDeviceLeInfo)
+UNSUPPORTED(ncclGetMultimemDeviceLeInfo)
+UNSUPPORTED(ncclGetPeerDeviceLeInfo)
 NO_TEAM(ncclTeamCft)
 NO_TEAM(ncclTeamCftMultimem)
-NO_TEAM(ncclTeamLsa)
-NO_TEAM(ncclTeamRail)
-NO_TEAM(ncclTeamWorld)
 
 /* NCCL's own parameters, logging and encryption. */
 UNSUPPORTED(ncclParamBind)

@@ -43,6 +43,19 @@ static inline comm_t join(struct rank *rank) {
     return comm;
 }
 
+/* Collective. */
+static inline void leave(comm_t comm) {
+    rank_barrier();
+    OK(ncclCommDestroy(comm));
+}
+
+static inline struct compat_window *register_window(comm_t comm, void *pointer, size_t bytes) {
+    struct compat_window *window;
+    OK(ncclCommWindowRegister(comm, pointer, bytes, &window, 1));
+    CHECK(window);
+    return window;
+}
+
 static inline int count_by_sum(comm_t comm) {
     int value = 1;
     OK(ncclAllReduce(&value, &value, 1, COMM_INT32, COMM_SUM, comm, NULL));

@@ -77,7 +77,8 @@ prototypes() {
         s/\(\/\* \?\?\? \*\/\)/(void)/; s/const ncclComm_t */comm_t/; s/ncclComm_t/comm_t/g
         s/ncclResult_t/comm_result_t/g; s/ncclUniqueId/comm_unique_id_t/; s/ncclRedOp_t/comm_op_t/
         s/ncclDataType_t/comm_type_t/; s/cudaStream_t/comm_stream_t/
-        s/ncclWindow_t/comm_registration_t/; s/ncclScalarResidence_t/enum compat_residence/
+        s/ncclWindow_t \*/struct compat_window **/; s/ncclWindow_t/struct compat_window */
+        s/ncclWaitSignalDesc_t/struct compat_wait/; s/ncclScalarResidence_t/enum compat_residence/
         s/ncclCommMemStat_t/enum compat_statistic/; s/ncclSimInfo_t/struct compat_estimate/
         s/ncclConfig_t/struct compat_config/; s/ncclCollConfig_t/struct compat_call_config/; s/ +/ /g' |
         sort
@@ -87,6 +88,13 @@ in_both() { prototypes "$1" | grep -F -f <(prototypes "$2" | grep -o 'nccl[A-Za-
 diff <(in_both "$work/ours" "$work/theirs") <(in_both "$work/theirs" "$work/ours")
 count=$(in_both "$work/ours" "$work/theirs" | wc -l)
 echo "values, layouts and $count prototypes match $home/include/nccl.h"
+
+if [ -f "$home/include/nccl_device.h" ]; then
+    g++ -std=c++17 -Isrc -isystem "$home/include" -isystem "$cuda/include" \
+        tests/compat/nccl_device_abi.cpp -o "$work/device"
+    "$work/device"
+    echo "the device API's layouts match $home/include/nccl_device.h"
+fi
 
 names() { nm -D --defined-only "$1" | awk '$3 ~ /^nccl/ { print $3 }' | sort; }
 library=$(find -L "$home"/lib* -maxdepth 2 -name libnccl.so.2 -not -path '*/libcomm/*' -print -quit)

@@ -14,7 +14,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-comm_result_t ncclWaitSignal(int count, void *signals, comm_t comm, comm_stream_t stream);
+comm_result_t ncclSetEncryption(const void *config);
 
 static void call_collectives(struct rank *rank) {
     comm_t comm = join(rank);
@@ -52,7 +52,7 @@ static void call_in_a_group(struct rank *rank) {
     int me = rank->index, early = me + 1, late = 0, *buffer, out[3];
     comm_op_t copied, referenced;
     void *handle;
-    comm_registration_t window;
+    struct compat_window *window;
     OK(ncclGroupStart());
     OK(ncclMemAlloc((void **)&buffer, 8192));
     OK(ncclCommRegister(comm, buffer, 4096, &handle));
@@ -212,10 +212,9 @@ static bool another_thread_reads(char *text) {
 static void call_the_unsupported(struct rank *rank) {
     comm_t comm = join(rank);
     int in = 1, out = 0;
-    EXPECT(ncclWaitSignal(0, NULL, comm, NULL), COMM_ERROR_USAGE,
-           "ncclWaitSignal is not supported");
-    CHECK(strstr(ncclGetLastError(comm), "ncclWaitSignal"));
-    CHECK(another_thread_reads("ncclWaitSignal"));
+    EXPECT(ncclSetEncryption(NULL), COMM_ERROR_USAGE, "ncclSetEncryption is not supported");
+    CHECK(strstr(ncclGetLastError(comm), "ncclSetEncryption"));
+    CHECK(another_thread_reads("ncclSetEncryption"));
     EXPECT(ncclBcast(&in, 1, COMM_INT32, 7, comm, NULL), COMM_ERROR_ARGUMENT, "root");
     struct compat_call_config config = {{sizeof config, COMPAT_MAGIC, 23200},
                                         .launchCompletionEvent = &in};
@@ -226,7 +225,7 @@ static void call_the_unsupported(struct rank *rank) {
 
 static void an_unsupported_call_says_so_and_does_nothing(void **state) {
     run(call_the_unsupported, 1, NULL);
-    assert_non_null(strstr(job_stderr(0), ": ncclWaitSignal is not supported"));
+    assert_non_null(strstr(job_stderr(0), ": ncclSetEncryption is not supported"));
 }
 
 static void await_non_blocking(comm_result_t result, comm_t parent, const comm_t *child) {

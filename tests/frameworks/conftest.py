@@ -81,6 +81,7 @@ def mesh_turns(name, environment):
 LAST_TURNS = [
     [Job("features", "torch_features_job.py", 3)],
     [with_nccl(3, "nccl-shrink", "torch_features_job.py shrink")],
+    [Job("symmetric", "torch_symmetric_job.py", 4)],
     [Job("graphs", "graphs_job.py", 2, torchrun=False)],
     [Job("jax", "jax_job.py", 4, torchrun=False)],
 ]

@@ -22,7 +22,7 @@ def beside_nccl(test):
 
 
 HEALTHY = ["libcomm-2", "libcomm-4", "no-mps", "arrays", "libcomm-mesh", "libcomm-mesh-2x4"]
-HEALTHY += ["features", "graphs", "jax"]
+HEALTHY += ["features", "graphs", "jax", "symmetric"]
 
 
 def reports(job):
