@@ -1,5 +1,5 @@
 /* Dispatch and combine with bad input and lost ranks. Runs on both engines.
- * Runs beside other tests. */
+ * Runs beside background tests. */
 #include "support/moe_trial.h"
 #include "support/outcome.h"
 #include <signal.h>
@@ -22,15 +22,21 @@ static comm_result_t combine(const struct moe_trial *trial) {
     return comm_moe_combine(&trial->combine, trial->moe, trial->comm, trial->rank->stream);
 }
 
-static bool is_poisoned(const struct moe_trial *trial, const void *buffer) {
+static int32_t first_word(const struct moe_trial *trial, const void *buffer) {
     int32_t word;
     device_read(trial->rank, &word, buffer, sizeof word);
-    return word == -1;
+    return word;
+}
+
+/* A rank that the fault does not depend on may come so late that its call is refused instead. */
+static bool is_poisoned(const struct moe_trial *trial, const void *buffer) {
+    return first_word(trial, buffer) == -1;
 }
 
 static void await_and_leave(struct moe_trial *trial, comm_result_t result, const char *text) {
     outcome_await(trial->rank, trial->comm, result, text);
     device_wait(trial->rank->stream);
+    rank_barrier();
     moe_trial_close(trial);
     CHECK_OK(comm_abort(trial->comm));
 }
@@ -42,8 +48,8 @@ static void an_expert_out_of_range_is_named_on_all_ranks(struct rank *rank) {
     if (rank->index == 1)
         device_write(rank, (int *)trial.dispatch.experts + 7, &(int){6}, sizeof(int));
     dispatch(&trial);
-    CHECK(is_poisoned(&trial, trial.dispatch.rows) &&
-          is_poisoned(&trial, trial.dispatch.row_counts));
+    CHECK(rank->index != 1 || (is_poisoned(&trial, trial.dispatch.rows) &&
+                               is_poisoned(&trial, trial.dispatch.row_counts)));
     await_and_leave(&trial, COMM_ERROR_USAGE,
                     "rank 1 routed its token 3 to expert 6, but there are 6");
 }
@@ -90,7 +96,8 @@ static void misuse_is_explained(struct rank *rank) {
         if (errs && misuse == NO_SEND) trial.combine.phase = COMM_MOE_RECEIVE;
         bool dispatches = misuse == OTHER_TYPE || (errs && misuse == OTHER_CALL);
         (dispatches ? dispatch : combine)(&trial);
-        CHECK(is_poisoned(&trial, dispatches ? trial.dispatch.rows : trial.combine.tokens));
+        if (errs || misuse <= OTHER_HANDLE)
+            CHECK(is_poisoned(&trial, dispatches ? trial.dispatch.rows : trial.combine.tokens));
         await_and_leave(&trial, COMM_ERROR_USAGE, texts[misuse]);
     }
 }
@@ -98,7 +105,8 @@ static void misuse_is_explained(struct rank *rank) {
 /* The victim has sent its tokens, but has forwarded none. Afterwards the survivors go on. */
 static void survivors_name_a_rank_killed_in_mid_dispatch(struct rank *rank) {
     struct moe_trial trial = open_loaded(rank, usual);
-    int victim = rank->count - 2;
+    moe_trial_load_combine(&trial);
+    int victim = rank->count - 2, before = first_word(&trial, trial.combine.tokens);
     rank_barrier();
     if (rank->index == victim) {
         trial.dispatch.phase = COMM_MOE_SEND;
@@ -107,10 +115,10 @@ static void survivors_name_a_rank_killed_in_mid_dispatch(struct rank *rank) {
         outcome_mark_fault(rank);
         raise(SIGKILL);
     }
-    trial.combine.count = trial.dispatch.count;
     if (dispatch(&trial) == COMM_SUCCESS) combine(&trial);
     outcome_await(rank, trial.comm, COMM_ERROR_REMOTE, "rank 2");
-    CHECK(is_poisoned(&trial, trial.dispatch.rows) || is_poisoned(&trial, trial.combine.tokens));
+    CHECK(is_poisoned(&trial, trial.combine.tokens) ||
+          first_word(&trial, trial.combine.tokens) == before);
     comm_t broken = trial.comm;
     CHECK_OK(comm_shrink(broken, NULL, COMM_SHRINK_LOST, &trial.comm, NULL));
     CHECK_OK(comm_moe_destroy(broken, trial.moe));
