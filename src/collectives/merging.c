@@ -16,11 +16,21 @@ static int channels_for(const struct link_plan *link_plan, const struct work *wo
                MIN(teams, MERGED_CHANNELS));
 }
 
+/* Between hosts, the latency protocol saves much less time than a round trip takes, and may have
+ * links on only a few channels. */
+static struct variant choose_protocol(const struct merged_batch *batch,
+                                      const struct link_plan *link_plan, const struct work *work) {
+    struct variant own = {work->algorithm, work->latency}, fenced = {work->algorithm, false};
+    int channels = channels_for(link_plan, work, own);
+    bool is_narrow = 2 * channels <= MIN(batch->size, channels_for(link_plan, work, fenced));
+    return link_plan->plan->networked && is_narrow ? fenced : own;
+}
+
 /* A small copy between large calls takes their variant, and so shares their launch. A reduction
- * keeps its own, on which its rounding depends. */
+ * keeps its algorithm, on which its rounding depends. */
 static struct variant choose_variant(struct merged_batch *batch, const struct link_plan *link_plan,
                                      const struct work *work) {
-    struct variant own = {work->algorithm, work->latency};
+    struct variant own = choose_protocol(batch, link_plan, work);
     if (work->total_bytes > RIDING_BYTES) {
         batch->has_carrier = true;
         batch->carrier = own;

@@ -183,9 +183,7 @@ static void merged_groups_cost_less(struct rank *rank) {
         struct cost apart = cost_of(batch, workload, false),
                     merged = cost_of(batch, workload, true);
         if (rank->index > 0) continue;
-        /* Over TCP, the variants for these small calls have links on only one channel. */
-        bool is_spread = !has_rails || (workload != SMALL_SUMS && workload != MIXED);
-        CHECK(merged.launches <= apart.launches && merged.in_series + is_spread <= apart.in_series);
+        CHECK(merged.launches <= apart.launches && merged.in_series < apart.in_series);
         CHECK(workload > SMALL_GATHERS || merged.messages <= apart.messages);
         CHECK(!has_rails || merged.least_on_a_rail > 0);
     }
