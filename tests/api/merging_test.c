@@ -217,6 +217,9 @@ static void fail_in_a_group(struct rank *rank) {
     if (mishap == DEATH && is_odd) raise(SIGKILL);
     outcome_await(rank, comm, mishap == DEATH ? COMM_ERROR_REMOTE : COMM_ERROR_USAGE,
                   messages[mishap]);
+    const char *number = strstr(comm_get_last_error(comm), "all-reduce #");
+    long call = number ? strtol(strchr(number, '#') + 1, NULL, 10) : 0;
+    CHECK(mishap != SHORTER_GROUP || (call >= 14 && call <= 21));
     size_t finished;
     CHECK_OK(comm_finished_count(comm, &finished));
     CHECK_THAT(finished + outcome.poisoned == (is_odd && mishap == SHORTER_GROUP ? 18 : 21) &&

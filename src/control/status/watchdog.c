@@ -52,6 +52,21 @@ static void compare_with_next(struct watchdog *watchdog, int64_t now_ms) {
     watchdog->compared_ms = now_ms;
 }
 
+/* Merged calls start together, so the one at fault may be any of the latest launch. */
+static void find_in_journal(const struct journal *journal, uint64_t latest,
+                            struct operation *call) {
+    uint64_t calls = MIN(journal_load(&journal->largest_launch), MIN(latest, JOURNAL_DEPTH));
+    for (uint64_t age = 0; age < calls; age++) {
+        struct operation entered;
+        if (journal_unpack_entry(
+                journal_load_entry(&journal->started[(latest - age) % JOURNAL_DEPTH]), &entered) &&
+            operations_agree(call, &entered)) {
+            *call = entered;
+            return;
+        }
+    }
+}
+
 static void explain_fault(struct watchdog *watchdog, uint64_t fault, int64_t now_ms) {
     const struct watchdog_inputs *uses = &watchdog->uses;
     const struct journal *journal = uses->context->journal;
@@ -71,8 +86,7 @@ static void explain_fault(struct watchdog *watchdog, uint64_t fault, int64_t now
     journal_unpack_entry(journal_load_entry(&journal->fault_mine), &mine);
     journal_unpack_entry(journal_load_entry(&journal->fault_theirs), &theirs);
     /* A slot carries only the low bits of its link's count, so the journal's number is better. */
-    const struct operation *latest = progress_latest(uses->progress);
-    if (operations_agree(&mine, latest)) mine = *latest;
+    find_in_journal(journal, progress_latest(uses->progress)->sequence, &mine);
     int peer = (int)(journal_load(&journal->fault_peer) % uses->context->nranks);
     /* The slot may come from an earlier or a later call of the peer's. Its report would show that.
      */
