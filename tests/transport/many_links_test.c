@@ -1,6 +1,6 @@
 /* Communicators with the network links of a large job, over a plug-in with aws-ofi-nccl's rules.
  * Runs on both engines.
- * Runs in the background.
+ * Runs beside other tests.
  *
  * No test can afford the 512 ranks of 64 hosts. So two hosts run, and each rank adds as many links
  * to the other host as the planner gives the busiest rank of 64 hosts with eight B200s. Those links
@@ -216,7 +216,7 @@ static void recover_beside_a_bystander(struct rank *rank) {
 static void closing_a_communicator_harms_no_other(void **state) {
     wire_skip_unless_allowed();
     wire_use_strict(11);
-    job_run(&(struct job){recover_beside_a_bystander, NULL, 3, JOB_PROCESSES, 3,
+    job_run(&(struct job){recover_beside_a_bystander, NULL, 3, JOB_PROCESSES, 3, .limit_s = 300,
                           .doomed = 1 << VICTIM});
 }
 
