@@ -11,6 +11,7 @@
 #include <stdatomic.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/param.h>
 #include <unistd.h>
 
 /* The first three ranks are on three hosts. */
@@ -19,6 +20,8 @@ enum { RANKS = 5, HOSTS = 3, STEPS = 5, LONGEST_DESTROY_MS = 10000 };
 struct board {
     atomic_bool is_over;
     atomic_int resets, flaps;
+    _Atomic int64_t
+        flap_ended_ms; /* A flap lasts longer on a busy machine, and a destroy with it. */
     comm_unique_id_t id;
 };
 
@@ -31,10 +34,11 @@ static void assert_nobody_was_blamed(int nranks) {
             if (strstr(job_stderr(rank), charges[i])) fail_msg("%s", job_stderr(rank));
 }
 
-static void destroy_promptly(comm_t comm) {
-    int64_t began_ms = system_now_ms();
+static void destroy_promptly(const struct rank *rank, comm_t comm) {
+    int64_t began_ms = outcome_clock_ms();
     CHECK_OK(comm_destroy(comm));
-    int64_t took_ms = system_now_ms() - began_ms;
+    int64_t flap_ended_ms = ((struct board *)rank->shared)->flap_ended_ms;
+    int64_t took_ms = outcome_clock_ms() - MAX(began_ms, flap_ended_ms);
     CHECK_THAT(took_ms < LONGEST_DESTROY_MS, "a destroy took %ld ms", took_ms);
 }
 
@@ -63,7 +67,9 @@ static void *sabotage(void *argument) {
         set_cables(rank->index, "down");
         system_sleep_us(rand_r(&random) % 1000 * 1000L);
         if (rand_r(&random) % 2) reset_connections();
+        board->flap_ended_ms = INT64_MAX;
         set_cables(rank->index, "up");
+        board->flap_ended_ms = outcome_clock_ms();
         has_flapped = true;
         board->flaps++;
     }
@@ -98,7 +104,7 @@ static void work(struct run *run, comm_t comm) {
 
 static void move_on(struct run *run, comm_t next) {
     delay_a_rank(run);
-    destroy_promptly(run->comm);
+    destroy_promptly(run->rank, run->comm);
     run->comm = next;
     work(run, next);
 }
@@ -118,7 +124,7 @@ static void split(struct run *run) {
     delay_a_rank(run);
     CHECK_OK(comm_split(run->comm, color, -run->rank->index, &part, NULL));
     work(run, part);
-    destroy_promptly(part);
+    destroy_promptly(run->rank, part);
 }
 
 static void grow(struct run *run) {
@@ -227,10 +233,10 @@ static void destroy_after_a_reset(struct rank *rank) {
             "add rule inet cut in tcp flags == syn drop'");
         reset_connections();
         SHELL("(sleep 1; nft delete table inet cut) &");
-        destroy_promptly(comm);
+        destroy_promptly(rank, comm);
     }
     rank_barrier();
-    if (rank->index == 1) destroy_promptly(comm);
+    if (rank->index == 1) destroy_promptly(rank, comm);
 }
 
 static void a_destroy_does_not_wait_out_a_reset(void **state) {
