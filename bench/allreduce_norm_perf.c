@@ -129,18 +129,22 @@ static void report_row(const struct report *report, const struct column *columns
     fflush(stdout);
 }
 
-/* libcomm's variants get a column with the norm, and every contender one without. */
+static struct column column_of(struct contender *contenders, int index,
+                               void (*issue)(const struct subject *)) {
+    bool is_limit = contenders[index].variant->library->is_limit;
+    return (struct column){{&contenders[index], issue, prepare, is_limit ? NULL : count_wrong,
+                            .changes_inputs = false},
+                           .contender = index};
+}
+
+/* libcomm's variants, which come first, get a column with the norm. Every contender gets one
+ * without. */
 static int list_columns(struct column *columns, struct contender *contenders) {
     int count = 0, variants = contenders->worker->options->variant_count;
-    for (int i = 0; i < 2 * variants; i++) {
-        struct contender *contender = &contenders[i % variants];
-        const struct library *library = contender->variant->library;
-        if (i < variants && library != &library_comm) continue;
-        columns[count++] =
-            (struct column){{contender, i < variants ? issue_norm : issue_all_reduce, prepare,
-                             library->is_limit ? NULL : count_wrong, .changes_inputs = false},
-                            .contender = i % variants};
-    }
+    do columns[count] = column_of(contenders, count, issue_norm);
+    while (++count < variants && contenders[count].variant->library == &library_comm);
+    for (int i = 0; i < variants; i++)
+        columns[count++] = column_of(contenders, i, issue_all_reduce);
     return count;
 }
 

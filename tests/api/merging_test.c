@@ -139,15 +139,15 @@ static void add_workload(struct batch *batch, comm_t comm, enum workload workloa
     for (int i = 0; i < calls; i++) {
         size_t small = 257 * (size_t)(1 + i % 40), rows = 7168 * (size_t)(16 + 3 * i);
         const struct {
-            enum call call;
             size_t count;
+            enum call call;
             int root;
-        } call[] = {{CALL_ALL_REDUCE, small, 0},
-                    {CALL_ALL_GATHER, small, 0},
-                    {CALL_BROADCAST, rows, i},
-                    {CALL_REDUCE, rows, i},
-                    {CALL_BROADCAST, i % 2 ? 96 : 200000 * option_scaled(1), 0},
-                    {i % CALL_COLLECTIVES, 10 + i, i % batch->rank->count}};
+        } call[] = {{small, CALL_ALL_REDUCE, 0},
+                    {small, CALL_ALL_GATHER, 0},
+                    {rows, CALL_BROADCAST, i},
+                    {rows, CALL_REDUCE, i},
+                    {i % 2 ? 96 : 200000 * option_scaled(1), CALL_BROADCAST, 0},
+                    {10 + i, i % CALL_COLLECTIVES, i % batch->rank->count}};
         bool has_root = call[workload].call == CALL_BROADCAST || call[workload].call == CALL_REDUCE;
         batch_add(batch, comm,
                   (struct trial){call[workload].call, COMM_BFLOAT16, COMM_SUM, call[workload].count,
