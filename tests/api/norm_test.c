@@ -86,6 +86,7 @@ static void tokens_keep_their_bits_in_any_batch(struct rank *rank) {
     size_t period = is_full ? 2048 : 20;
     struct norm_trial trial = {2 * period, is_full ? option_number("TEST_HIDDEN", 1024) : 2048,
                                COMM_BFLOAT16, .period = period};
+    if (is_full) rank_set_environment(rank, "COMM_PROTO= COMM_MAX_BLOCKS=");
     struct setup setup = set_up(rank, 9 * trial.tokens * trial.hidden + MIB);
     norm_trial_load(&trial, rank, setup.memory);
     int paths = 0;
