@@ -154,14 +154,14 @@ static void run_recovery(struct worker *worker, comm_t world) {
     int value = 0, rank, nranks;
     CHECK(comm_all_reduce(&value, &value, 1, COMM_INT32, COMM_SUM, world, NULL) != COMM_SUCCESS);
     miss_call(worker, MISSES_SHRINK);
-    CHECK_OK(comm_shrink(world, NULL, COMM_SHRINK_LOST, &comm, NULL));
+    go_on_after(comm_shrink(world, NULL, COMM_SHRINK_LOST, &comm, NULL));
     CHECK_OK(comm_rank(comm, &rank));
     CHECK_OK(comm_count(comm, &nranks));
     comm_unique_id_t id;
     if (rank == 0) CHECK_OK(comm_get_unique_id(&id));
     CHECK_OK(comm_broadcast(&id, &id, sizeof id, COMM_UINT8, 0, comm, NULL));
     miss_call(worker, MISSES_INIT);
-    CHECK_OK(comm_init_rank(&comm, nranks, id, rank));
+    go_on_after(comm_init_rank(&comm, nranks, id, rank));
     int64_t spent_ms = system_now_ms() - worker->fault_ms + FAULT_MS;
     worker->fault_ms += spent_ms;
     if (worker->ready_ms != INT64_MAX) worker->ready_ms += spent_ms;

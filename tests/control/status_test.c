@@ -12,7 +12,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum { RANKS_A_HOST = 4, BUBBLE_LIMIT_MS = 20000 };
+enum { RANKS_A_HOST = 4, ALARM_LIMIT_MS = 20000 };
 
 static const char *const kinds[] = {"dead",    "silent", "slow rank", "deadlock", "slow link",
                                     "healthy", "absent", "healthy",   "absent",   "absent"};
@@ -73,15 +73,20 @@ static bool has(const char *format, ...) {
 
 static bool is_healthy(enum trouble fault) { return fault == HEALTHY || fault == CHECKPOINTED; }
 
-/* Leaves the verdict in the shared memory if it is wrong. A hang in a pipeline may pass for a
- * bubble for a while, so there the first alarm counts. */
+/* A hang in a pipeline may pass for a bubble for a while, and a slow rank among uneven loads shows
+ * once there are enough steps. In those cases the first alarm counts. */
+static bool may_show_late(const struct scene *scene) {
+    return scene->fault == SLOW ? scene->program != MESH
+                                : scene->program == BUBBLES && scene->fault == ABSENT;
+}
+
+/* Leaves the verdict in the shared memory if it is wrong. */
 static void judge(struct rank *rank) {
     const struct scene *scene = rank->argument;
     struct progress *progress = rank->shared;
     int status = ask(scene, "--json");
-    for (int64_t end_ms = system_now_ms() + BUBBLE_LIMIT_MS;
-         !status && scene->program == BUBBLES && scene->fault == ABSENT && system_now_ms() < end_ms;
-         status = ask(scene, "--json"))
+    for (int64_t end_ms = system_now_ms() + ALARM_LIMIT_MS;
+         !status && may_show_late(scene) && system_now_ms() < end_ms; status = ask(scene, "--json"))
         system_sleep_us(300000);
     char *ranks = strstr(output, "\"ranks\"");
     CHECK_THAT(ranks, "%s", output);

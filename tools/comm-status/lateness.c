@@ -13,6 +13,11 @@ static const float LATE_BY = 0.05F, LEAST_LATE_SHARE = 0.01F, LEAST_WINDOW_S = 1
 enum { SLICES = 8 };
 static const float STANDARD_ERRORS = 5.5F;
 
+/* A team of this size also shows what chance does, by how far its other ranks are apart. That still
+ * works where long steps or a busy host make the slices uneven. */
+enum { LARGE_TEAM = 8 };
+static const float DEVIATIONS = 10;
+
 #define FOR_EACH_PLACE(place, row)                                                                 \
     for (const struct status_rank *(place) = (row)->member->ranks; (place); (place) = (place)->next)
 
@@ -166,8 +171,10 @@ static void compare_ranks(struct team *team) {
     if (team->count < 2 || team->window_s < LEAST_WINDOW_S) return;
     float usual_share = median(team->values, team->count);
     const struct rank_row *usual = NULL;
+    float squares = 0;
     for (int i = 0; i < team->count; i++) {
         if (team->rows[i]->wait_share == usual_share) usual = team->rows[i];
+        squares += powf(team->rows[i]->wait_share - usual_share, 2);
         team->values[i] = standard_error(team, team->rows[i]);
     }
     float usual_error = median(team->values, team->count);
@@ -177,9 +184,11 @@ static void compare_ranks(struct team *team) {
         struct rank_row *row = team->rows[i];
         row->usual = usual;
         row->late_share = fmaxf(usual_share - row->wait_share, 0);
-        row->is_late =
-            row->late_share > least &&
-            row->late_share > STANDARD_ERRORS * fmaxf(usual_error, standard_error(team, row));
+        float chance = STANDARD_ERRORS * fmaxf(usual_error, standard_error(team, row));
+        float others = fmaxf(squares - powf(row->late_share, 2), 0);
+        if (team->count >= LARGE_TEAM)
+            chance = fminf(chance, DEVIATIONS * sqrtf(others / (float)(team->count - 2)));
+        row->is_late = row->late_share > fmaxf(least, chance);
     }
 }
 
