@@ -115,10 +115,11 @@ static comm_result_t place_resources(const struct compat_resource *resource, siz
 static comm_result_t place_all(const struct compat_requirements *asked, struct creation *call) {
     if (asked->barriers < 0 || asked->lsa_barriers < 0 || asked->rail_barriers < 0)
         return compat_fail(COMM_ERROR_ARGUMENT, "ncclDevCommCreate: a count is negative");
-    struct compat_resource barriers,
-        rails = {.next = asked->resources,
-                 .bytes = (size_t)MAX(asked->barriers, asked->rail_barriers) * 4 * sizeof(uint32_t),
-                 .handle = &call->rail_resource};
+    struct compat_resource barriers = {0};
+    struct compat_resource rails = {.next = asked->resources,
+                                    .bytes = (size_t)MAX(asked->barriers, asked->rail_barriers) *
+                                             4 * sizeof(uint32_t),
+                                    .handle = &call->rail_resource};
     COMM_TRY(ncclLsaBarrierCreateRequirement((struct compat_team){.nranks = call->start.lsa_size},
                                              MAX(asked->barriers, asked->lsa_barriers),
                                              &call->lsa_barrier, &barriers));

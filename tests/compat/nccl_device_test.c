@@ -73,6 +73,17 @@ static void check_sum(const struct user *user, int lsa_size) {
                result.sum, sum, result.aborted_waits);
 }
 
+/* The entry that a device communicator's own window takes in the next test. */
+static struct compat_window *first_of_second_table(const struct user *user) {
+    struct compat_device_comm common;
+    struct compat_table table;
+    memcpy(&common, (const char *)user->arguments.device_comm + user->arguments.layout.common,
+           sizeof common);
+    device_read(user->rank, &table, common.table, sizeof table);
+    device_read(user->rank, &table, table.next, sizeof table);
+    return table.entries[0].window;
+}
+
 /* The window that the kernel looks for is in the second table, and others were at its address. */
 static void kernels_of_every_release_meet_and_read_their_peers(struct rank *rank) {
     struct user user = prepare(rank);
@@ -103,7 +114,9 @@ static void kernels_of_every_release_meet_and_read_their_peers(struct rank *rank
             check_sum(&user, lsa.nranks);
         }
         rank_barrier();
+        CHECK(first_of_second_table(&user));
         OK(ncclDevCommDestroy(user.comm, user.arguments.device_comm));
+        CHECK(!first_of_second_table(&user));
         EXPECT(ncclDevCommDestroy(user.comm, user.arguments.device_comm), COMM_ERROR_ARGUMENT,
                "destroyed already");
     }
