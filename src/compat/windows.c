@@ -36,7 +36,8 @@ static comm_result_t write_distances(const struct registered *made,
     int stride = (int)contents->stride_4g, first = made->rank - contents->lsa_rank, *distances;
     if (stride >= REGISTRY_STRIDES)
         return error_report(made->rank, error_set(COMM_ERROR_ARGUMENT, "the window is too large"));
-    COMM_TRY(error_report(made->rank, SYSTEM_ALLOCATE(distances, made->nranks)));
+    if (SYSTEM_ALLOCATE(distances, made->nranks) != COMM_SUCCESS)
+        return error_report(made->rank, COMM_ERROR_SYSTEM);
     for (int peer = 0; peer < made->nranks; peer++) distances[peer] = COMPAT_NO_DISTANCE;
     for (int place = 0; place < made->lsa_size; place++) distances[first + place] = place * stride;
     contents->distances = &made->directory.address->distances[(size_t)stride * made->nranks];
