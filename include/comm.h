@@ -80,6 +80,13 @@ typedef enum {
     COMM_MEMORY_GPU = 2
 } comm_memory_t;
 
+/* The type in which large float sums cross between hosts. */
+typedef enum {
+    COMM_WIRE_EXACT = 0, /* their own, unless COMM_WIRE_TYPE names another */
+    COMM_WIRE_BFLOAT16 = 1,
+    COMM_WIRE_INT8 = 2
+} comm_wire_type_t;
+
 /* Start from COMM_CONFIG_INIT. Zero is every field's default, and later releases only append. */
 typedef struct {
     size_t size;          /* sizeof(comm_config_t) as the caller compiled it */
@@ -91,10 +98,11 @@ typedef struct {
     const char *network; /* between hosts: "Socket", "IB" or a plug-in's name; NCCL_NET wins */
     int traffic_class;   /* the service level on InfiniBand, or the traffic class on RoCE */
     int no_graph_mixing; /* graphs get no event nodes, so the program must order their launches */
+    comm_wire_type_t wire_type; /* as COMM_WIRE_TYPE; the same on every rank */
 } comm_config_t;
 
 #define COMM_CONFIG_INIT                                                                           \
-    { sizeof(comm_config_t), COMM_MEMORY_AUTO, 0, 0, 0, NULL, NULL, 0, 0 }
+    { sizeof(comm_config_t), COMM_MEMORY_AUTO, 0, 0, 0, NULL, NULL, 0, 0, COMM_WIRE_EXACT }
 
 #define COMM_SPLIT_NO_COLOR (-1)
 #define COMM_SHRINK_LOST (-1)

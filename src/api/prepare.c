@@ -17,6 +17,9 @@ comm_result_t prepare_config(comm_config_t *config, const comm_config_t *given) 
     if ((unsigned)config->memory > COMM_MEMORY_GPU)
         return error_set(COMM_ERROR_ARGUMENT, "the config's memory, %d, is no comm_memory_t",
                          config->memory);
+    if ((unsigned)config->wire_type > COMM_WIRE_INT8)
+        return error_set(COMM_ERROR_ARGUMENT, "the config's wire_type, %d, is no comm_wire_type_t",
+                         config->wire_type);
     if (config->max_blocks < 0)
         return error_set(COMM_ERROR_ARGUMENT, "the config's max_blocks, %d, is negative",
                          config->max_blocks);

@@ -16,6 +16,7 @@ static const char *const levels[] = {"none", "warn", "info", "calls", NULL};
 static const char *const algorithms[] = {"auto",         "ring",  "tree", "direct",
                                          "hierarchical", "chain", NULL};
 static const char *const protocols[] = {"auto", "latency", "bandwidth", NULL};
+static const char *const wire_types[] = {"exact", "bfloat16", "int8", NULL};
 static const char *const p2p_levels[] = {"switch", "nvlink", "socket", "host", NULL};
 static const char *const nic_levels[] = {"c2c", "switch", "socket", "host", NULL};
 static const char *const transports[] = {"p2p", "shm", "tcp", "verbs", "plugin", NULL};
@@ -50,6 +51,9 @@ const struct setting settings_table[] = {
      .help = "The most thread blocks that an operation uses."},
     {"COMM_REPRODUCIBLE", FIELD(reproducible), "0", SETTING_SWITCH,
      .help = "Reduces in one fixed order, so that the same inputs give the same bits."},
+    {"COMM_WIRE_TYPE", FIELD(wire_type), "exact", SETTING_CHOICE, .words = wire_types,
+     .help = "The type in which float sums and averages of 1 MiB or more cross between hosts. The "
+             "narrow ones send fewer bytes, and round."},
     {"COMM_ZERO_COPY", FIELD(zero_copy), "1", SETTING_SWITCH,
      .help = "Whether ranks may work straight on each other's windows and registered buffers."},
     {"COMM_MERGE_GROUPS", FIELD(merges_groups), "0", SETTING_SWITCH,

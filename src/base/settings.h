@@ -42,6 +42,7 @@ struct settings {
     int max_blocks;                            /* COMM_MAX_BLOCKS; 0 for no cap */
     bool reproducible;                         /* COMM_REPRODUCIBLE */
     bool check_nan;                            /* COMM_CHECK_NAN */
+    int wire_type;                             /* COMM_WIRE_TYPE: a comm_wire_type_t */
     bool zero_copy;                            /* COMM_ZERO_COPY */
     bool merges_groups;                        /* COMM_MERGE_GROUPS */
     bool like_nccl;                            /* COMM_LIKE_NCCL */

@@ -21,6 +21,9 @@ static inline bool type_has_norm(comm_type_t type) {
     return type == COMM_BFLOAT16 || type == COMM_FLOAT16 || type == COMM_FLOAT32;
 }
 
+/* Those whose sums may cross between hosts in a wire type. */
+static inline bool type_takes_wire(comm_type_t type) { return type_has_norm(type); }
+
 static inline comm_result_t type_check(comm_type_t type) {
     if ((unsigned)type < TYPE_COUNT) return COMM_SUCCESS;
     return error_set(COMM_ERROR_ARGUMENT, "%d is no element type", type);

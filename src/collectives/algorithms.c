@@ -296,6 +296,25 @@ static bool chain_allows_zero_copy(const struct plan *plan, const struct work *w
     return has_uniform_links(plan) && !work->has_chunks;
 }
 
+/* ---- Wire types ---- */
+
+/* A ring rounds a sum at every host, so its error grows with the root of their number. Trees and
+ * the exchange round it only at each level. */
+enum { MOST_WIRE_RING_HOSTS = 32 };
+
+/* All links of a step get one length, which only mapped ones may ignore. */
+static bool takes_wire_type(const struct plan *plan) {
+    return has_rails(plan) && plan->host_path != PATH_NETWORK;
+}
+
+static bool ring_takes_wire_type(const struct plan *plan) {
+    return takes_wire_type(plan) && plan->host_count <= MOST_WIRE_RING_HOSTS;
+}
+
+#define WIRE                                                                                       \
+    .stages = STAGES_BY_RAIL, .kernel = "wire", .uneven_kernel = "uneven_wire",                    \
+    .has_wire_type = true, .is_candidate = never
+
 /* ---- The table ---- */
 
 #define HIERARCHICAL                                                                               \
@@ -332,6 +351,13 @@ const struct algorithm algorithms[] = {
      .can_run = has_peers, .is_candidate = never, .rdma_channels = INT_MAX, .tcp_channels = INT_MAX,
      .piece_limit = chain_piece_limit, .adjust_partition = chain_adjust_partition,
      .demand = chain_demand, .allows_zero_copy = chain_allows_zero_copy},
+
+    {"hierarchical ring with a wire type", RING, WIRE, .family = "ring", .route = ROUTE_RAIL,
+     .can_run = ring_takes_wire_type},
+    {"hierarchical tree with a wire type", TREE, WIRE, .family = "tree",
+     .route = ROUTE_RAIL_TREES, .can_run = takes_wire_type},
+    {"hierarchical tree with a wire type", EXCHANGE, WIRE, .family = "tree", .route = ROUTE_RAIL,
+     .can_run = takes_wire_type},
 };
 // clang-format on
 

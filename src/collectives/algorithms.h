@@ -53,6 +53,10 @@ struct algorithm {
     /* Optional: it folds from rank 0 to the last, and rounds narrow floats only at the end. */
     bool folds_in_rank_order;
 
+    /* Optional: its sums cross between hosts in a wire type, which is then work.parameter. Only
+     * COMM_WIRE_TYPE chooses such a row. */
+    bool has_wire_type;
+
     /* Its links. Over a network each channel costs connections, so their number is limited. */
     int rdma_channels, tcp_channels;
     int rdma_links; /* Optional: more channels are allowed while a rank sends on no more links. */

@@ -1,9 +1,14 @@
 #include "collectives/choices.h"
 #include "base/log.h"
+#include "base/types.h"
+#include "collectives/wire.h"
 #include "collectives/zero_copy.h"
 #include <limits.h>
 #include <math.h>
 #include <sys/param.h>
+
+/* A smaller sum takes its time from hops, and would be rounded for nothing. */
+enum { MIN_WIRE_BYTES = 1 << 20 };
 
 /* The largest size of a class: 5, 6, 7, 8, 10, 12, 14, 16, 20 bytes and so on. */
 static uint64_t class_bytes(int size_class) {
@@ -24,7 +29,9 @@ static bool allow_family(struct choices *choices, enum kind kind, int family,
         const struct algorithm *row = &algorithms[index];
         bool is_wanted =
             family == ALGORITHM_AUTO ? candidates[index] : algorithm_is_in_family(row, family);
-        if (!is_wanted || !(row->kinds >> kind & 1) || !row->can_run(choices->plan)) continue;
+        if (!is_wanted || row->has_wire_type || !(row->kinds >> kind & 1) ||
+            !row->can_run(choices->plan))
+            continue;
         bool *allowed = choices->allowed[kind][index];
         allowed[true] = protocol != PROTOCOL_BANDWIDTH &&
                         partition_piece_limit(choices->plan, (struct variant){index, true});
@@ -82,6 +89,37 @@ static void choose(struct choices *choices, enum kind kind, int size_class) {
         MAX(choices->all_pairs_channels, work_may_offer(&work) ? *channels : work.gated);
 }
 
+/* Returns false if no row with a wire type can run. */
+static bool choose_for_wire(struct choices *choices, enum kind kind, int size_class, int family) {
+    struct work best = {0};
+    float best_us = INFINITY;
+    for (int index = 0; index < algorithm_count; index++) {
+        const struct algorithm *row = &algorithms[index];
+        struct variant variant = {index, false};
+        if (!row->has_wire_type || !(row->kinds >> kind & 1) || !row->can_run(choices->plan) ||
+            !partition_piece_limit(choices->plan, variant))
+            continue;
+        if (family == ALGORITHM_TREE && !algorithm_is_in_family(row, family)) continue;
+        struct work work = partitioned(choices->plan, kind, variant, class_bytes(size_class));
+        float time_us = cost_time_us(choices->plan, &work);
+        if (time_us >= best_us) continue;
+        best_us = time_us;
+        best = work;
+    }
+    if (isinf(best_us)) return false;
+    choices->wire_variants[kind][size_class].algorithm = best.algorithm;
+    uint16_t *channels = &choices->channels[kind][best.algorithm][false];
+    *channels = MAX(*channels, best.channels);
+    return true;
+}
+
+static void choose_wire_type(struct choices *choices, const struct settings *settings) {
+    for (int kind = 0; kind < COLLECTIVE_KINDS; kind++)
+        for (int i = class_of(MIN_WIRE_BYTES); kind_reduces(kind) && i < SIZE_CLASSES; i++)
+            if (!choose_for_wire(choices, kind, i, settings->algorithm)) return;
+    choices->wire_type = settings->wire_type;
+}
+
 void choices_make(struct choices *choices, const struct plan *plan,
                   const struct settings *settings) {
     *choices = (struct choices){.plan = plan};
@@ -96,13 +134,30 @@ void choices_make(struct choices *choices, const struct plan *plan,
         for (int size_class = 0; size_class < SIZE_CLASSES; size_class++)
             choose(choices, kind, size_class);
     }
+    if (settings->wire_type != COMM_WIRE_EXACT) choose_wire_type(choices, settings);
 }
 
 struct variant choices_variant(const struct choices *choices, enum kind kind, uint64_t bytes) {
     return choices->variants[kind][class_of(bytes)];
 }
 
+/* Leaves the work alone unless it is a large float sum whose pieces get shorter on the wire. */
+static bool partition_for_wire(const struct choices *choices, struct work *work) {
+    if (!kind_reduces(work->kind) || work->op != COMM_SUM || work->scaling != SCALE_NONE ||
+        !type_takes_wire(work->type) || work->total_bytes < MIN_WIRE_BYTES)
+        return false;
+    struct variant variant = choices->wire_variants[work->kind][class_of(work->total_bytes)];
+    struct work narrow = *work;
+    partition_work(&narrow, choices->plan, variant,
+                   choices->channels[work->kind][variant.algorithm][false]);
+    narrow.parameter = choices->wire_type;
+    if (wire_bytes(&narrow, narrow.piece_bytes) >= narrow.piece_bytes) return false;
+    *work = narrow;
+    return true;
+}
+
 void choices_partition(const struct choices *choices, struct work *work) {
+    if (choices->wire_type != COMM_WIRE_EXACT && partition_for_wire(choices, work)) return;
     struct variant variant = choices_variant(choices, work->kind, work->total_bytes);
     partition_work(work, choices->plan, variant,
                    choices->channels[work->kind][variant.algorithm][variant.latency]);

@@ -14,6 +14,10 @@ struct choices {
     bool allowed[COLLECTIVE_KINDS][MAX_ALGORITHMS][2]; /* The last index is variant.latency. */
     struct variant variants[COLLECTIVE_KINDS][SIZE_CLASSES];
 
+    /* It is COMM_WIRE_EXACT if the plan can use no other. The variants are those for sums in it. */
+    comm_wire_type_t wire_type;
+    struct variant wire_variants[COLLECTIVE_KINDS][SIZE_CLASSES];
+
     /* The most channels that a variant uses at any size for which it is chosen. */
     uint16_t channels[COLLECTIVE_KINDS][MAX_ALGORITHMS][2];
     /* On this many channels, zero-copy and gates need links between all pairs of ranks. */
@@ -31,7 +35,8 @@ struct variant choices_variant(const struct choices *choices, enum kind kind, ui
 float choices_time_us(const struct choices *choices, enum kind kind, struct variant variant,
                       uint64_t bytes);
 
-/* Calls partition_work with the variant that was chosen for the work. */
+/* Calls partition_work with the variant that was chosen for the work. With a wire type, that
+ * also depends on its type, operator and scaling. */
 void choices_partition(const struct choices *choices, struct work *work);
 
 /* Logs the choices for all-reduce at the info level. */

@@ -68,10 +68,12 @@ static int take_channels(struct merged_batch *batch, const struct work *work, in
     return best;
 }
 
-/* The chain's steps assume that channel c starts with piece c. */
+/* The chain's steps assume that channel c starts with piece c. A sum with a wire type is
+ * large, and keeps its variant. */
 struct merged_place merging_place(struct merged_batch *batch, const struct link_plan *link_plan,
                                   struct work *work, int position) {
-    if (batch->size == 1 || work->gated || work->stages == STAGES_IN_RANK_ORDER)
+    if (batch->size == 1 || work->gated || work->stages == STAGES_IN_RANK_ORDER ||
+        algorithm_of(work)->has_wire_type)
         return (struct merged_place){0};
     struct variant variant = choose_variant(batch, link_plan, work);
     int channels = channels_for(link_plan, work, variant);

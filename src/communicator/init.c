@@ -11,6 +11,7 @@
 
 static void apply_config(struct settings *settings, const comm_config_t *config) {
     settings->reproducible |= config->reproducible != 0;
+    if (config->wire_type != COMM_WIRE_EXACT) settings->wire_type = config->wire_type;
     int cap = config->max_blocks;
     if (cap > 0 && (settings->max_blocks <= 0 || cap < settings->max_blocks))
         settings->max_blocks = cap;

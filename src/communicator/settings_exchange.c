@@ -7,13 +7,14 @@ struct rank_settings {
     int32_t algorithm, protocol, reproducible, infers_reproducible;
     int32_t transports, p2p_level, max_blocks, like_nccl;
     uint64_t unfollowed; /* the warnings about NCCL's variables that the rank has cause for */
-    int64_t merges_groups;
+    int32_t merges_groups, wire_type;
 };
 
 /* A rank that only infers reproducible mode from NCCL's variables need not agree with any other. */
 static const char *first_difference(const struct rank_settings *a, const struct rank_settings *b) {
     if (a->algorithm != b->algorithm) return "COMM_ALGO";
     if (a->protocol != b->protocol) return "COMM_PROTO";
+    if (a->wire_type != b->wire_type) return "COMM_WIRE_TYPE";
     if (a->infers_reproducible || b->infers_reproducible) return NULL;
     return a->reproducible != b->reproducible ? "COMM_REPRODUCIBLE" : NULL;
 }
@@ -56,7 +57,7 @@ static comm_result_t compare(struct comm *comm, struct rank_settings *all) {
         own->algorithm,           own->protocol,   own->reproducible,
         own->infers_reproducible, own->transports, own->p2p_level,
         own->max_blocks,          own->like_nccl,  own->like_nccl ? nccl_variables_warnings() : 0,
-        own->merges_groups};
+        own->merges_groups,       own->wire_type};
     COMM_TRY(bootstrap_all_gather(comm->peers, all, sizeof *all));
     own->denied_transports = ~own->transports & (TRANSPORT_P2P | TRANSPORT_SHM);
     for (int rank = 0; rank < comm->nranks; rank++) {
@@ -67,6 +68,10 @@ static comm_result_t compare(struct comm *comm, struct rank_settings *all) {
                              rank, setting);
         merge_settings(own, &all[rank]);
     }
+    if (own->reproducible && own->wire_type != COMM_WIRE_EXACT)
+        return error_set(COMM_ERROR_ARGUMENT,
+                         "COMM_WIRE_TYPE rounds sums between hosts, so it cannot be combined with "
+                         "reproducible mode. Turn one of them off.");
     warn(comm, all);
     return COMM_SUCCESS;
 }

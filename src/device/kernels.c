@@ -47,6 +47,8 @@ static const struct contents {
 };
 
 static bool has_kernel(const char *file, bool latency, int type) {
+    if (strcmp(file, "wire") == 0 || strcmp(file, "uneven_wire") == 0)
+        return !latency && type_takes_wire(type);
     if (strcmp(file, "norm") == 0) return type_has_norm(type);
     for (size_t i = 0; i < sizeof partial_files / sizeof *partial_files; i++) {
         const struct contents *contents = &partial_files[i];

@@ -1,6 +1,8 @@
 #include "engine/host/collectives.h"
+#include "collectives/wire.h"
 #include "engine/host/nan_check.h"
 #include "engine/host/norm.h"
+#include "engine/host/wire.h"
 
 static void start_collective(struct host_engine *engine, const struct work *work) {
     const struct rank_view *view = &engine->base.view;
@@ -36,13 +38,21 @@ static bool take_step(struct host_engine *engine, struct pipeline *pipeline) {
             &pipeline->handshake, &pipeline->at, &engine->all_ranks[pipeline->at.channel],
             buffer_mappings_table(engine->base.view.mappings), pipeline->stamp, &engine->wait);
     struct step step = cursor_step(&pipeline->at);
-    if (engine->base.view.links->staging.takes_user_buffers && step.moves == 1 && step.await)
+    const struct work *work = pipeline->at.work;
+    bool has_wire_type = algorithm_of(work)->has_wire_type;
+    if (has_wire_type) step = wire_shorten(work, step);
+    if (!has_wire_type && engine->base.view.links->staging.takes_user_buffers && step.moves == 1 &&
+        step.await)
         host_receive_into_output(pipeline->ports, pipeline->at.work, &step,
                                  cursor_move(&pipeline->at, 0));
     if (!host_step_is_ready(pipeline->ports, step, pipeline->stamp, &engine->wait)) return false;
-    for (uint32_t j = 0; j < step.moves; j++)
-        host_move(pipeline->ports, pipeline->at.work, &step, cursor_move(&pipeline->at, j),
-                  engine->scratch);
+    for (uint32_t j = 0; j < step.moves; j++) {
+        struct move move = cursor_move(&pipeline->at, j);
+        if (has_wire_type && wire_ports(move.from | move.to))
+            host_move_over_wire(pipeline->ports, work, &step, move);
+        else
+            host_move(pipeline->ports, work, &step, move, engine->scratch);
+    }
     host_step_finish(pipeline->ports, step, pipeline->stamp);
     cursor_advance(&pipeline->at);
     return true;
