@@ -160,7 +160,7 @@ static void kernels_of_another_layout_or_on_the_host_are_refused(struct rank *ra
                         .nranks = 3, .hosts = 2)
 
 #define DEATH_TEST(kernel, host_count)                                                             \
-    GPU_JOB_TEST_AS(a_death_ends_the_wait_and_is_named, " in " kernel " on " #host_count,           \
+    GPU_JOB_TEST_AS(a_death_ends_the_wait_and_is_named, " in " kernel " on " #host_count,          \
                     .argument = "test_" kernel, .nranks = 2, .mode = JOB_PROCESSES,                \
                     .hosts = (host_count), .doomed = 1)
 

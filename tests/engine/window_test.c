@@ -24,14 +24,15 @@ static void put_to_all_and_wait(struct rank *rank, void *argument) {
     CHECK_OK(comm_group_start());
     for (int peer = 0; peer < rank->count; peer++) {
         CHECK_OK(comm_wait_signal(peer, 7, 1, own->comm, rank->stream));
-        CHECK_OK(comm_put(own->source + exchange->from, exchange->bytes, COMM_INT8, peer, own->window,
-                          rank->index * exchange->stride + exchange->to, 7, own->comm, rank->stream));
+        CHECK_OK(comm_put(own->source + exchange->from, exchange->bytes, COMM_INT8, peer,
+                          own->window, rank->index * exchange->stride + exchange->to, 7, own->comm,
+                          rank->stream));
     }
     CHECK_OK(comm_group_end());
 }
 
 static void puts_of_any_size_and_alignment_reach_every_rank(struct rank *rank) {
-    const size_t cases[][3] = {{0, 0, 0},      {1, 3, 5},     {1024, 0, 0},   {4099, 1, 1},
+    const size_t cases[][3] = {{0, 0, 0},     {1, 3, 5},     {1024, 0, 0},    {4099, 1, 1},
                                {40000, 4, 8}, {3001, 2, 15}, {300000, 16, 32}};
     struct exchange exchange = {.stride = 300064};
     exchange.window = test_window_open(rank, rank->count * exchange.stride);
@@ -74,11 +75,12 @@ static void the_last_put_to_a_place_wins_and_signals_add_up(struct rank *rank) {
     struct test_window own = test_window_open(rank, (size_t)PUTS * BYTES);
     for (size_t i = 0; i < PUTS; i++) pattern_write(rank, own.source + i * BYTES, BYTES, i + 1);
     for (size_t i = 0; i < PUTS; i++)
-        CHECK_OK(comm_put(own.source + i * BYTES, BYTES / 4, COMM_FLOAT32, next_of(rank), own.window,
-                          0, i % 2 ? COMM_SIGNALS - 1 : COMM_NO_SIGNAL, own.comm, rank->stream));
+        CHECK_OK(comm_put(own.source + i * BYTES, BYTES / 4, COMM_FLOAT32, next_of(rank),
+                          own.window, 0, i % 2 ? COMM_SIGNALS - 1 : COMM_NO_SIGNAL, own.comm,
+                          rank->stream));
     CHECK_OK(comm_wait_signal(previous_of(rank), COMM_SIGNALS - 1, 1, own.comm, rank->stream));
-    CHECK_OK(
-        comm_wait_signal(previous_of(rank), COMM_SIGNALS - 1, PUTS / 2 - 1, own.comm, rank->stream));
+    CHECK_OK(comm_wait_signal(previous_of(rank), COMM_SIGNALS - 1, PUTS / 2 - 1, own.comm,
+                              rank->stream));
     pattern_check(rank, own.part, BYTES, PUTS);
     test_window_close(&own);
 }
@@ -98,8 +100,8 @@ static void a_group_starts_with_its_puts_and_may_hold_hundreds(struct rank *rank
     CHECK_OK(comm_wait_signal(previous_of(rank), PUTS, 1, own.comm, rank->stream));
     CHECK_OK(comm_all_reduce(sum, sum, 1, COMM_FLOAT32, COMM_SUM, own.comm, rank->stream));
     for (size_t i = 0; rank->index == 0 && i < PUTS; i++)
-        CHECK_OK(comm_put(own.source + i * BYTES, BYTES, COMM_INT8, 1, own.window, i * BYTES, (int)i,
-                          own.comm, rank->stream));
+        CHECK_OK(comm_put(own.source + i * BYTES, BYTES, COMM_INT8, 1, own.window, i * BYTES,
+                          (int)i, own.comm, rank->stream));
     CHECK_OK(comm_signal(next_of(rank), PUTS, own.comm, rank->stream));
     CHECK_OK(comm_group_end());
     pattern_check(rank, own.part, own.bytes, rank->index == 1 ? 9 : 0);
@@ -199,7 +201,8 @@ static void hundreds_of_windows_take_no_descriptors_and_leave_nothing(struct ran
         struct test_window other = first;
         other.window = windows[i];
         pass_on(&other, BYTES);
-        pattern_check(rank, memory[i / PER_ALLOCATION] + (size_t)i % PER_ALLOCATION * BYTES, BYTES, 3);
+        pattern_check(rank, memory[i / PER_ALLOCATION] + (size_t)i % PER_ALLOCATION * BYTES, BYTES,
+                      3);
     }
     for (int i = 0; i < COUNT_OF(memory); i++) CHECK_OK(comm_mem_free(memory[i]));
     for (int i = 0; i < WINDOWS; i++) CHECK_OK(comm_window_destroy(first.comm, windows[i]));
@@ -241,7 +244,8 @@ static void a_window_that_one_rank_cannot_make_fails_on_all(struct rank *rank) {
     CHECK_OK(comm_mem_alloc((void **)&good, 100));
     comm_window_t window;
     bool is_bad = rank->index == 1;
-    CHECK_RESULT(comm_signal(0, 0, comm, rank->stream), COMM_ERROR_USAGE, "before its first window");
+    CHECK_RESULT(comm_signal(0, 0, comm, rank->stream), COMM_ERROR_USAGE,
+                 "before its first window");
     CHECK_RESULT(comm_window_create(comm, is_bad ? plain : good, 100, &window), COMM_ERROR_ARGUMENT,
                  "rank 1 cannot create the window: the 100 bytes");
     CHECK_RESULT(comm_window_create(comm, good, is_bad ? 0 : 100, &window), COMM_ERROR_ARGUMENT,
@@ -320,8 +324,8 @@ static void wrong_peers_offsets_and_windows_are_refused(struct rank *rank) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         ON_EVERY_PATH(puts_of_any_size_and_alignment_reach_every_rank, 3),
-        JOB_TEST_AS(puts_of_any_size_and_alignment_reach_every_rank, " from one thread", .nranks = 3,
-                    .mode = JOB_ONE_THREAD, .hosts = 2),
+        JOB_TEST_AS(puts_of_any_size_and_alignment_reach_every_rank, " from one thread",
+                    .nranks = 3, .mode = JOB_ONE_THREAD, .hosts = 2),
         JOB_TEST_AS(puts_of_any_size_and_alignment_reach_every_rank, " alone", .nranks = 1),
         ON_EVERY_PATH(a_long_put_ends_while_its_target_makes_no_call, 2),
         ON_EVERY_PATH(the_last_put_to_a_place_wins_and_signals_add_up, 2),
@@ -333,7 +337,8 @@ int main(void) {
         JOB_TEST(hundreds_of_windows_take_no_descriptors_and_leave_nothing, .nranks = 3,
                  .mode = JOB_PROCESSES, .hosts = 2),
         JOB_TEST(a_window_that_one_rank_cannot_make_fails_on_all, .nranks = 2),
-        GPU_JOB_TEST(a_window_without_memory_fails_on_all_and_can_be_tried_again, .nranks = 3, .mode = JOB_PROCESSES, .hosts = 2),
+        GPU_JOB_TEST(a_window_without_memory_fails_on_all_and_can_be_tried_again, .nranks = 3,
+                     .mode = JOB_PROCESSES, .hosts = 2),
         JOB_TEST(wrong_peers_offsets_and_windows_are_refused, .nranks = 2),
     };
     return RUN_TESTS(tests);
