@@ -42,7 +42,7 @@ static void puts_of_any_size_and_alignment_reach_every_rank(struct rank *rank) {
         pattern_write(rank, exchange.window.part, exchange.window.bytes, 0);
         pattern_write(rank, exchange.window.source + exchange.from, exchange.bytes,
                       100 * i + rank->index + 1);
-        rank_barrier();
+        test_window_barrier(&exchange.window);
         rank_issue(rank, put_to_all_and_wait, &exchange);
         for (int peer = 0; peer < rank->count; peer++) {
             const char *start = exchange.window.part + peer * exchange.stride;
@@ -126,7 +126,7 @@ static void graphs_and_puts_outlast_a_suspend(struct rank *rank) {
     cuda_graph_exec_t graph = option_on_gpu() ? device_end_capture(rank->stream) : NULL;
     for (int round = 0; round < 4; round++) {
         pattern_write(rank, own.source, BYTES, 10 * round + rank->index + 1);
-        rank_barrier();
+        test_window_barrier(&own);
         if (graph && round != 2)
             CHECK_CUDA(graph_launch, graph, rank->stream);
         else

@@ -33,6 +33,20 @@ struct test_window test_window_open(struct rank *rank, size_t bytes) {
     return window;
 }
 
+static void signal_and_wait_for_all(struct rank *rank, void *comm) {
+    enum { BARRIER = 30 };
+    CHECK_OK(comm_group_start());
+    for (int peer = 0; peer < rank->count; peer++) {
+        CHECK_OK(comm_signal(peer, BARRIER, comm, rank->stream));
+        CHECK_OK(comm_wait_signal(peer, BARRIER, 1, comm, rank->stream));
+    }
+    CHECK_OK(comm_group_end());
+}
+
+void test_window_barrier(struct test_window *window) {
+    rank_issue(window->rank, signal_and_wait_for_all, window->comm);
+}
+
 /* A rank first tells its sender that it has read the last round's data. */
 static comm_result_t issue_rotation(const struct test_window *window, int shift, size_t bytes) {
     enum { READY = 20, DATA };

@@ -20,6 +20,11 @@ comm_result_t test_window_add(struct test_window *window, struct rank *rank, com
 struct test_window test_window_open(struct rank *rank, size_t bytes);
 void test_window_close(struct test_window *window);
 
+/* Collective: tells all ranks that this one is done with its part, and waits for the same from
+ * them. ThreadSanitizer can follow this to the thread that delivers the next put, unlike
+ * rank_barrier. */
+void test_window_barrier(struct test_window *window);
+
 /* Collective: every rank puts some bytes to another, both drawn from `seed`, and checks what it got
  * unless the communicator has failed. On a GPU the calls are `replayed` from a graph if so asked.
  */
