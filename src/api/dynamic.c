@@ -2,12 +2,8 @@
 #include "api/group.h"
 #include "base/log.h"
 #include "device/ranges.h"
+#include "engine/task_buffers.h"
 #include <string.h>
-
-static bool overlaps(const struct dynamic_buffer *a, const struct dynamic_buffer *b) {
-    return b->at && b->bytes && (uintptr_t)a->at < (uintptr_t)b->at + b->bytes &&
-           (uintptr_t)b->at < (uintptr_t)a->at + a->bytes;
-}
 
 comm_result_t dynamic_check_buffers(comm_t comm, comm_stream_t stream,
                                     const struct dynamic_buffer *buffers, int count) {
@@ -19,7 +15,8 @@ comm_result_t dynamic_check_buffers(comm_t comm, comm_stream_t stream,
                              buffer->name, buffer->at, buffer->alignment);
         COMM_TRY(engine_check_pointer(comm->resources.engine, buffer->at, buffer->name, &stream));
         for (const struct dynamic_buffer *other = buffers; other < buffer; other++)
-            if ((buffer->use | other->use) & WRITTEN && overlaps(buffer, other))
+            if ((buffer->use | other->use) & WRITTEN && other->at &&
+                ranges_overlap(buffer->at, buffer->bytes, other->at, other->bytes))
                 return error_set(COMM_ERROR_ARGUMENT, "the %s overlaps the %s", buffer->name,
                                  other->name);
     }
