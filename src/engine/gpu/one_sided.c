@@ -120,7 +120,7 @@ static comm_result_t launch_batch(struct gpu_engine *engine, struct batch *batch
 static comm_result_t add_entry(struct gpu_engine *engine, struct batch *batch,
                                enum one_sided_kind kind, struct gpu_one_sided_entry entry) {
     const struct member *me = one_sided_member(one_sided_of(engine));
-    entry.place = segments_are_mapped(me, entry.peer) ? me->plan->local_index[entry.peer] : -1;
+    entry.place = segments_place_of(me, entry.peer);
     for (int i = 0; kind != ONE_SIDED_PUT && i < batch->counts[kind]; i++) {
         struct gpu_one_sided_entry *same = &batch->entries[kind][i];
         if (same->peer != entry.peer || same->signal != entry.signal || same->count > INT32_MAX)

@@ -65,9 +65,9 @@ static comm_result_t write_peers(const struct one_sided *one_sided) {
     struct comm_peer *peers;
     COMM_TRY(SYSTEM_ALLOCATE(peers, me->plan->nranks));
     for (int peer = 0; peer < me->plan->nranks; peer++)
-        peers[peer] = (struct comm_peer){
-            segments_are_mapped(me, peer) ? me->plan->local_index[peer] : -1,
-            one_sided->fifos.ends[peer][true].empty, one_sided->fifos.ends[peer][false].empty};
+        peers[peer] =
+            (struct comm_peer){segments_place_of(me, peer), one_sided->fifos.ends[peer][true].empty,
+                               one_sided->fifos.ends[peer][false].empty};
     comm_result_t result =
         write_state(one_sided, one_sided->state.peers, peers, me->plan->nranks * sizeof *peers);
     free(peers);

@@ -40,6 +40,11 @@ static inline bool segments_are_mapped(const struct member *me, int peer) {
            local_uses(me, peer, me->plan->on_gpu ? TRANSPORT_P2P : TRANSPORT_SHM);
 }
 
+/* The number of strides to the peer's memory, or -1 if that is not mapped. */
+static inline int segments_place_of(const struct member *me, int peer) {
+    return segments_are_mapped(me, peer) ? me->plan->local_index[peer] : -1;
+}
+
 /* Called by every rank, and succeeds on all or on none. `own` is NULL if `result` is an error.
  * It holds `pointer`; if that is NULL, the user gets to know `own` only as this maps it. */
 comm_result_t segments_map(struct segments *segments, const struct member *me,

@@ -22,9 +22,8 @@ void windows_init(struct windows *windows, struct links *links, comm_stream_t st
 }
 
 char *windows_peer_pointer(const struct windows *windows, const struct window *window, int peer) {
-    const struct member *me = member_of(windows);
-    if (!segments_are_mapped(me, peer)) return NULL;
-    return window->base + me->plan->local_index[peer] * window->segment->stride;
+    int place = segments_place_of(member_of(windows), peer);
+    return place < 0 ? NULL : window->base + place * window->segment->stride;
 }
 
 bool windows_offer(struct windows *windows, const char *pointer, size_t bytes, bool captured,
