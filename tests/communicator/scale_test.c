@@ -184,12 +184,38 @@ static void an_all_reduce_is_no_slower_after_an_all_to_all(void **state) {
     assert_true(sums_ns[1] < 1.5 * sums_ns[0]);
 }
 
-enum { MANY = 200, SAMPLE = 10 };
+/* Two teams of ranks take turns at making a communicator, so that a change in the machine's speed
+ * meets both alike. One keeps 199 others meanwhile, and the other nine. */
+enum { MANY = 200, FEW = 10, TEAM = 4, TRIES = 20 };
 
-/* The quickest of those from `first` on. */
-static double best_ms(const int64_t *took_ns, int first) {
-    int64_t best_ns = INT64_MAX;
-    for (int i = first; i < first + SAMPLE; i++) best_ns = MIN(best_ns, took_ns[i]);
+/* Collective. Only the ranks of `team` get a communicator. */
+static comm_t connect_team(const struct rank *rank, int team, int64_t *took_ns) {
+    comm_unique_id_t *id = rank->shared;
+    comm_t comm = NULL;
+    rank_barrier();
+    int64_t began_ns = system_now_ns();
+    if (rank->index == team * TEAM) CHECK_OK(comm_get_unique_id(id));
+    rank_barrier();
+    if (rank->index / TEAM == team) CHECK_OK(comm_init_rank(&comm, TEAM, *id, rank->index % TEAM));
+    *took_ns = system_now_ns() - began_ns;
+    return comm;
+}
+
+static comm_t add_communicator(struct batch *batch, int team, int64_t *took_ns) {
+    comm_t comm = connect_team(batch->rank, team, took_ns);
+    if (comm) CHECK_OK(outcome_of(batch, comm, CALL_ALL_TO_ALL, 4, 0));
+    if (comm) CHECK_OK(outcome_of(batch, comm, CALL_ALL_REDUCE, 100, 0));
+    return comm;
+}
+
+/* Gives the quickest init of this rank's team. */
+static double time_inits_ms(struct batch *batch) {
+    int64_t best_ns = INT64_MAX, took_ns;
+    for (int i = 0; i < 2 * TRIES; i++) {
+        comm_t comm = add_communicator(batch, i % 2, &took_ns);
+        if (comm) best_ns = MIN(best_ns, took_ns);
+        rank_leave(batch->rank, comm);
+    }
     return best_ns / 1e6;
 }
 
@@ -200,31 +226,30 @@ static void keep_many(struct rank *rank) {
     limit_descriptors(8192);
     struct batch *batch = batch_create(rank, 1 << 16);
     int threads = holdings_now().threads;
-    comm_t comms[MANY];
-    int64_t took_ns[MANY];
-    for (int i = 0; i < MANY; i++) {
-        int64_t began_ns = system_now_ns();
-        comms[i] = rank_connect(rank, rank->count, NULL);
-        took_ns[i] = system_now_ns() - began_ns;
-        CHECK_OK(outcome_of(batch, comms[i], CALL_ALL_TO_ALL, 4, 0));
-        CHECK_OK(outcome_of(batch, comms[i], CALL_ALL_REDUCE, 100, 0));
-    }
+    comm_t comms[MANY + FEW] = {0};
+    int64_t took_ns;
+    for (int i = 1; i < MANY + FEW - 1; i++)
+        comms[i] = add_communicator(batch, i >= MANY, &took_ns);
+    double *init_ms = (double *)((comm_unique_id_t *)rank->shared + 1);
+    init_ms[rank->index] = time_inits_ms(batch);
+    comms[0] = add_communicator(batch, 0, &took_ns);
     system_sleep_us(2000000);
     int64_t before_ns = processor_ns();
     system_sleep_us(2000000);
     double percent = (processor_ns() - before_ns) / 2e7;
     threads = holdings_now().threads - threads;
-    double early_ms = best_ms(took_ns, SAMPLE / 2), late_ms = best_ms(took_ns, MANY - SAMPLE);
+    double late_ms = init_ms[rank->index % TEAM], early_ms = init_ms[TEAM + rank->index % TEAM];
     fprintf(stderr, "%d threads, %.2f%% of a core; the 10th took %.2f ms and the 200th %.2f\n",
             threads, percent, early_ms, late_ms);
     CHECK(threads <= 8 && percent <= 2 && late_ms <= 2 * early_ms);
-    for (int i = 0; i < MANY; i++) CHECK_OK(comm_destroy(comms[i]));
+    rank_barrier();
+    for (int i = 0; i < COUNT_OF(comms); i++) CHECK_OK(comm_destroy(comms[i]));
     batch_destroy(batch);
 }
 
 static void two_hundred_communicators_share_their_threads(void **state) {
     skip_under_sanitizers();
-    job_run(&(struct job){keep_many, NULL, 4, JOB_PROCESSES, .hosts = 2, .limit_s = 300});
+    job_run(&(struct job){keep_many, NULL, 2 * TEAM, JOB_PROCESSES, .hosts = 4, .limit_s = 300});
     print_message("%s", job_stderr(0));
 }
 
