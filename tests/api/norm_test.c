@@ -5,6 +5,7 @@
 #include "base/system.h"
 #include "collectives/norm_plan.h"
 #include "communicator/communicator.h"
+#include "support/blocked.h"
 #include "support/device.h"
 #include "support/norm_trial.h"
 #include "support/outcome.h"
@@ -221,8 +222,8 @@ static void fail_in_a_norm(struct rank *rank) {
     struct norm_trial trial = {is_odd ? 8 : 4,   is_odd ? 64 : 128, COMM_BFLOAT16,
                                COMM_FLOAT8_E4M3, .per_token = true, .offset = rank->index == 2};
     norm_trial_load(&trial, rank, setup.memory);
-    rank_barrier();
-    outcome_mark_fault(rank);
+    blocked_await_others(rank, setup.comm, 1);
+    if (is_odd) outcome_mark_fault(rank);
     if (is_odd && mishap == DEATH) raise(SIGKILL);
     if (is_odd && mishap == PLAIN_ALL_REDUCE) {
         comm_all_reduce(trial.arrays[SEND], trial.arrays[NEW_RESIDUAL], 512, COMM_BFLOAT16,

@@ -232,6 +232,7 @@ static void a_rank_without_a_rail_that_disagrees_is_named(struct rank *rank) {
     struct batch *batch = batch_create(rank, MIB);
     for (int i = 0; i < COUNT_OF(calls); i++) {
         comm_t comm = rank_connect(rank, rank->count, NULL);
+        rank_barrier();
         CHECK(outcome_of(batch, comm, calls[i], rank->index == 2 ? 999 : 1000, 0) ==
               COMM_ERROR_USAGE);
         CHECK_THAT(strstr(comm_get_last_error(comm), "rank 2 passed 999 "), "%s",

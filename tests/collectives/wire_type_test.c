@@ -200,6 +200,7 @@ static void all_else_stays_exact(struct rank *rank) {
     }
     check_sum(batch, comm, (struct sum){CALL_ALL_REDUCE, COMM_FLOAT32, .op = COMM_SUM},
               bound_of(rank, COMM_WIRE_INT8));
+    rank_barrier();
     CHECK(outcome_of(batch, comm, CALL_ALL_REDUCE, MIB / 4 + rank->index, 0) == COMM_ERROR_USAGE);
     rank_barrier();
     CHECK_OK(comm_abort(comm));

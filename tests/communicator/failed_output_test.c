@@ -1,6 +1,7 @@
 /* What a failure leaves in buffers and streams, and who is told of it. Runs on both engines.
  * Runs beside other tests. */
 #include "base/system.h"
+#include "support/blocked.h"
 #include "support/device.h"
 #include "support/fault.h"
 #include "support/outcome.h"
@@ -11,11 +12,9 @@ enum { BATCH_BYTES = 32 * MIB, VICTIM = 1 };
 /* Gives the survivors a communicator whose rank 1 dies while their next call waits for it. */
 static comm_t connect_and_lose_a_rank(struct rank *rank) {
     comm_t comm = rank_connect(rank, rank->count, NULL);
-    rank_barrier();
-    if (rank->index != VICTIM) return comm;
-    system_sleep_us(50000L * outcome_slowdown());
-    raise(SIGKILL);
-    return NULL;
+    blocked_await_others(rank, comm, VICTIM);
+    if (rank->index == VICTIM) raise(SIGKILL);
+    return comm;
 }
 
 struct in_place_case {
@@ -55,9 +54,12 @@ static void issue_all_reduce(const struct rank *rank, comm_t comm, float *data) 
 /* Each survivor learns of the death in another way, or not at all. */
 static void destroy_after_a_failure(struct rank *rank) {
     float *data = device_allocate(sizeof *data);
-    comm_t comm = connect_and_lose_a_rank(rank);
+    comm_t comm = rank_connect(rank, rank->count, NULL);
     if (rank->index == 0 && rank->stream) issue_all_reduce(rank, comm, data);
-    if (rank->index != 0 || !rank->stream) system_sleep_us(2000000L + 100000L * outcome_slowdown());
+    rank_barrier();
+    if (rank->index == VICTIM) raise(SIGKILL);
+    while (kill(rank_process(VICTIM), 0) == 0) system_sleep_us(1000);
+    if (rank->index != 0 || !rank->stream) system_sleep_us(2000000L + 50000L * outcome_slowdown());
     if (rank->index == 2) CHECK(rank_state_of(comm) == COMM_ERROR_REMOTE);
     if (rank->index == 3) CHECK_RESULT(comm_finalize(comm), COMM_ERROR_REMOTE, "rank 1 died");
     if (rank->index == 4) CHECK_OK(comm_revoke(comm));

@@ -1,6 +1,7 @@
 /* Revoke, shrink and grow. Runs on both engines.
  * Runs beside background tests. */
 #include "base/system.h"
+#include "support/blocked.h"
 #include "support/device.h"
 #include "support/fault.h"
 #include "support/outcome.h"
@@ -227,6 +228,7 @@ static void abort_ends_a_shrink_that_waits(struct rank *rank) {
         CHECK_OK(comm_abort(comm));
         CHECK(await_init(child) == COMM_ERROR_ABORTED);
     }
+    rank_barrier(); /* Rank 2's destroy would end the shrink too. */
     CHECK_OK(comm_abort(child));
     CHECK_OK(comm_destroy(comm));
     CHECK(system_now_ms() - start_ms < 2000L * outcome_slowdown());
@@ -234,18 +236,12 @@ static void abort_ends_a_shrink_that_waits(struct rank *rank) {
 
 /* ---- Revoking ---- */
 
-static void *revoke_soon(void *comm) {
-    system_sleep_us(100000);
-    CHECK_OK(comm_revoke(comm));
-    return NULL;
-}
-
 static void revoke_ends_a_stuck_operation_and_allows_a_split(struct rank *rank) {
     struct batch *batch = batch_create(rank, BATCH_BYTES);
     comm_t comm = rank_connect(rank, 3, NULL), child;
+    rank_barrier();
     if (rank->index == 0) {
-        pthread_t watchdog;
-        CHECK(pthread_create(&watchdog, NULL, revoke_soon, comm) == 0);
+        pthread_t watchdog = blocked_revoke(comm);
         outcome_add(batch, comm, CALL_ALL_REDUCE, SMALL, 0);
         batch_load(batch);
         CHECK(outcome_run(batch, false).poisoned == 1);

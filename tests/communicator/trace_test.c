@@ -1,6 +1,7 @@
 /* The trace, the log file and NVTX ranges. Runs on both engines. */
 #include "base/system.h"
 #include "base/trace.h"
+#include "support/blocked.h"
 #include "support/device.h"
 #include "support/outcome.h"
 #include "support/rig.h"
@@ -12,7 +13,9 @@
 
 #define NAME "a \"name\" \\ %s"
 
-enum { NRANKS = 3, LATE_RANK = 1, LATE_US = 200000, REPLAYS = 3, MOST_SLICES = 1 << 18 };
+enum { NRANKS = 3, LATE_RANK = 1, REPLAYS = 3, MOST_SLICES = 1 << 18 };
+
+static uint64_t late_us(void) { return 200000UL * outcome_slowdown(); }
 
 static char folder[] = "/tmp/trace_test.XXXXXX";
 
@@ -135,7 +138,8 @@ static void do_a_little(struct rank *rank) {
     float *buffer = device_allocate(MIB);
     CHECK_OK(comm_all_reduce(buffer, buffer, 8, COMM_FLOAT32, COMM_SUM, comm, rank->stream));
     device_wait(rank->stream);
-    if (rank->index == LATE_RANK) system_sleep_us(LATE_US);
+    blocked_await_others(rank, comm, LATE_RANK);
+    if (rank->index == LATE_RANK) system_sleep_us((int64_t)late_us());
     CHECK_OK(comm_all_reduce(buffer, buffer, 1000, COMM_FLOAT32, COMM_SUM, comm, rank->stream));
     if (rank->index == 0) CHECK_OK(comm_send(buffer, 5, COMM_INT32, 2, comm, rank->stream));
     if (rank->index == 2) CHECK_OK(comm_recv(buffer, 5, COMM_INT32, 0, comm, rank->stream));
@@ -160,8 +164,8 @@ static void a_trace_has_each_operation_on_one_time_line(void **state) {
         assert_true(says(find(slices[1].begin, 23), "all-reduce"));
         assert_true(says(argument(slices[1].begin, "algorithm"), "ring"));
         assert_int_equal(number(slices[1].begin, "bytes"), 4000);
-        assert_true((number(slices[1].end, "wait_us") > LATE_US / 2) == (rank != LATE_RANK));
-        assert_in_range(slices[1].end_ns, late.begin_ns - 1000000, late.end_ns + LATE_US * 500L);
+        assert_true((number(slices[1].end, "wait_us") > late_us() / 2) == (rank != LATE_RANK));
+        assert_in_range(slices[1].end_ns, late.begin_ns - 1000000, late.end_ns + late_us() * 500);
         for (int i = 2; i < 2 + REPLAYS; i++) {
             assert_true(says(find(slices[i].begin, 23), "broadcast"));
             assert_int_equal(number(slices[i].begin, "number"), i + 1);
@@ -175,7 +179,9 @@ static void a_trace_has_each_operation_on_one_time_line(void **state) {
 static void disagree_and_exit(struct rank *rank) {
     comm_t comm = connect_named(rank);
     float *buffer = device_allocate(MIB);
-    comm_all_reduce(buffer, buffer, 8 + rank->index, COMM_FLOAT32, COMM_SUM, comm, rank->stream);
+    blocked_await_others(rank, comm, LATE_RANK);
+    comm_all_reduce(buffer, buffer, 8 + (rank->index == LATE_RANK), COMM_FLOAT32, COMM_SUM, comm,
+                    rank->stream);
     device_wait(rank->stream);
     CHECK(rank_state_of(comm) != COMM_SUCCESS);
     rank_barrier();

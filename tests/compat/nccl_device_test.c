@@ -149,16 +149,18 @@ static void an_abort_ends_the_wait_for_a_dead_peer_and_then_frees_all(struct ran
     *gate = 0;
     long before = count_resources();
     join_with_barriers(&user);
+    long (*running_blocks)(void) = device_simulator_function("sim_running_blocks");
+    if (rank->index == 0) launch(&user);
+    while (rank->index == 0 && running_blocks() < BLOCKS) system_sleep_us(1000);
     rank_barrier();
     if (rank->index == 1) raise(SIGKILL);
-    launch(&user);
     CHECK_CUDA(stream_wait_value, rank->stream, gate, 1, CUDA_WAIT_AT_LEAST);
     launch(&user);
     comm_result_t state = COMM_SUCCESS;
     for (; state == COMM_SUCCESS; system_sleep_us(1000))
         OK(ncclCommGetAsyncError(user.comm, &state));
     CHECK(state == COMM_ERROR_REMOTE);
-    CHECK(((long (*)(void))device_simulator_function("sim_running_blocks"))() > 0);
+    CHECK(running_blocks() > 0);
     OK(ncclCommAbort(user.comm));
     __atomic_store_n(gate, 1, __ATOMIC_RELEASE);
     CHECK(result_of(&user).aborted_waits == 2);

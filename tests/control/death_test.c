@@ -1,6 +1,7 @@
 /* Ranks that die, exit, abort or leave, and what the others are told. Runs on both engines.
  * Runs beside other tests. */
 #include "base/system.h"
+#include "support/blocked.h"
 #include "support/device.h"
 #include "support/fault.h"
 #include "support/outcome.h"
@@ -65,7 +66,6 @@ static void meet_end(struct batch *batch, comm_t comm, const struct ending *endi
         for (batch_load(batch);; device_wait(batch->rank->stream))
             CHECK_OK(trial_call(trial, batch->rank->stream));
     }
-    system_sleep_us(30000);
     outcome_mark_fault(batch->rank);
     if (ending->how == KILLED) raise(SIGKILL);
     if (ending->how == EXITS) _exit(0);
@@ -78,6 +78,7 @@ static void lose_a_rank(struct rank *rank) {
     comm_t comm = rank_connect(rank, rank->count, NULL);
     CHECK_OK(outcome_of(batch, comm, CALL_ALL_REDUCE, LARGE, 0));
     rank_barrier();
+    if (ending->when == OTHERS_WAIT) blocked_await_others(rank, comm, VICTIM);
     if (rank->index == VICTIM) {
         meet_end(batch, comm, ending);
     } else {
@@ -197,6 +198,7 @@ static void waiting_for_a_rank_that_has_left_is_an_error(void **state) {
 static void broadcast_to_nobody(struct rank *rank) {
     struct batch *batch = batch_create(rank, 4 * BATCH_BYTES);
     comm_t comm = rank_connect(rank, 2, &(comm_config_t){sizeof(comm_config_t), .max_blocks = 1});
+    blocked_await_others(rank, comm, 1);
     if (rank->index == 0) {
         batch_add(
             batch, comm,
@@ -204,8 +206,6 @@ static void broadcast_to_nobody(struct rank *rank) {
         batch_load(batch);
         struct outcome outcome = outcome_run(batch, false);
         CHECK(outcome.result == COMM_ERROR_REMOTE && !outcome.poisoned);
-    } else {
-        system_sleep_us(200000);
     }
     CHECK_OK(comm_abort(comm));
     batch_destroy(batch);
@@ -243,7 +243,8 @@ static void abort_stuck_communicators(struct rank *rank) {
     }
     for (int i = 0; i < STUCK && rank->index == 0; i++)
         CHECK(pthread_create(&all[i].thread, NULL, get_stuck, &all[i]) == 0);
-    system_sleep_us(300000);
+    for (int i = 0; i < STUCK && rank->index == 0; i++) blocked_await(all[i].comm);
+    rank_barrier();
     if (rank->index == 1) rank_barrier();
     for (const int *order = rank->argument; *order >= 0; order++) {
         int64_t start_ms = system_now_ms();

@@ -36,8 +36,8 @@ static bool is_open(const char *host, int port) {
     return has_connected;
 }
 
-static void await_port(int port) {
-    while (!is_open("127.0.0.1", port)) system_sleep_us(2000);
+static void await_port(const char *host, int port) {
+    while (!is_open(host, port)) system_sleep_us(2000);
 }
 
 /* ---- Batch jobs ---- */
@@ -63,7 +63,7 @@ static void meet_another_job(struct rank *rank) {
                                                                           : jobs->other);
     if (rank->index == 2) {
         comm_t comm;
-        await_port(jobs->port);
+        await_port("127.0.0.1", jobs->port);
         for (int posing_as = 1; posing_as >= 0; posing_as--) {
             CHECK_RESULT(join(&comm, 2, posing_as), COMM_ERROR_USAGE, jobs->refusal);
             CHECK(strstr(comm_get_last_error(NULL), "only if they share a COMM_SECRET"));
@@ -173,8 +173,11 @@ static void probe_the_port(struct rank *rank) {
         char path[64];
         snprintf(path, sizeof path, "/proc/%d/ns/net", rank_process(0));
         CHECK(setns(open(path, O_RDONLY), CLONE_NEWNET) == 0);
-        await_port(PORT);
-        system_sleep_us(100000); /* loopback is the first of its addresses to open */
+        await_port("127.0.0.1", PORT);
+        /* Loopback is the first of its addresses to open. */
+        if (exposure->is_front_open) await_port(FRONT, PORT);
+        if (exposure->is_back_open) await_port(BACK, PORT);
+        system_sleep_us(100000);
         CHECK(is_open(FRONT, PORT) == exposure->is_front_open);
         CHECK(is_open(BACK, PORT) == exposure->is_back_open);
         set_id(exposure->is_front_open ? FRONT : "127.0.0.1");

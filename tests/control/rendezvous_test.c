@@ -3,9 +3,11 @@
 #include "base/system.h"
 #include "support/fault.h"
 #include "support/outcome.h"
+#include "support/verdict.h"
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/param.h>
 #include <unistd.h>
 
 enum { RANKS = 4, ODD_RANK = 2, PROMPT_MS = 3000 };
@@ -19,33 +21,33 @@ struct mishap {
     const char *words, *own_words;
 };
 
-static void *kill_soon(void *unused) {
-    system_sleep_us(200000);
-    kill(getpid(), SIGKILL);
-    return unused;
+/* The last rank comes only after it has killed the odd one, which was waiting at the rendezvous. */
+static void kill_the_waiting_rank(const struct rank *rank) {
+    verdict_await(0, "absent", "still lacks rank 3\"");
+    outcome_mark_fault(rank);
+    kill(rank_process(ODD_RANK), SIGKILL);
+    system_sleep_us(300000);
 }
 
 static void suffer(struct rank *rank) {
     const struct mishap *mishap = rank->argument;
     bool is_odd = rank->index == ODD_RANK;
     comm_unique_id_t id = rank_share_id(rank);
-    pthread_t killer;
     if (is_odd && mishap->manner == STAYS_AWAY) return;
-    if (is_odd && mishap->manner == DIES_WAITING) pthread_create(&killer, NULL, kill_soon, NULL);
-    if (mishap->manner == DIES_WAITING && rank->index == RANKS - 1) system_sleep_us(500000);
+    if (mishap->manner == DIES_WAITING && rank->index == RANKS - 1) kill_the_waiting_rank(rank);
     if (is_odd && mishap->variable) setenv(mishap->variable, mishap->value, 1);
-    int64_t start_ms = system_now_ms();
+    int64_t start_ms = outcome_clock_ms();
     comm_t comm;
     CHECK_RESULT(comm_init_rank(&comm, is_odd && mishap->nranks ? mishap->nranks : RANKS, id,
                                 is_odd && mishap->rank ? mishap->rank : rank->index),
                  is_odd && mishap->own_result ? mishap->own_result : mishap->result,
                  is_odd && mishap->own_words ? mishap->own_words : mishap->words);
-    CHECK(!comm && system_now_ms() - start_ms < PROMPT_MS);
+    CHECK(!comm && outcome_clock_ms() - MAX(start_ms, outcome_fault_ms(rank)) < PROMPT_MS);
 }
 
 static void run(struct mishap mishap) {
     job_run(&(struct job){suffer, &mishap, RANKS, JOB_PROCESSES,
-                          .environment = mishap.manner == STAYS_AWAY ? "COMM_INIT_TIMEOUT=0.5" : "",
+                          .environment = mishap.manner == STAYS_AWAY ? "COMM_INIT_TIMEOUT=1.5" : "",
                           .doomed = (mishap.manner == DIES_WAITING) << ODD_RANK});
 }
 

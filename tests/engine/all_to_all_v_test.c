@@ -104,6 +104,7 @@ static void counts_past_a_capacity_and_other_types_are_named(struct rank *rank) 
         device_write(rank, exchange.offsets, offsets, sizeof offsets);
         exchange.capacity = fault == 0 ? 29 : 30;
         if (errs && fault == 2) exchange.type = COMM_BFLOAT16;
+        rank_barrier();
         call(&exchange);
         outcome_await(rank, exchange.window.comm, COMM_ERROR_USAGE, texts[fault]);
         device_read(rank, counts, exchange.received, sizeof counts);

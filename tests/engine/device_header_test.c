@@ -34,6 +34,7 @@ static struct user open_user(struct rank *rank, const char *kernel) {
     user.window = test_window_open(rank, WINDOW_BYTES);
     CHECK_OK(comm_window_get_device(user.window.comm, user.window.window, &user.arguments.window));
     CHECK(user.arguments.window.rank == rank->index && user.arguments.window.nranks == rank->count);
+    rank_barrier();
     return user;
 }
 
@@ -116,7 +117,6 @@ static void an_abort_ends_a_kernels_wait_and_withholds_its_signal(struct rank *r
 /* Rank 0 has no kernel running when it dies, since MPS might pass that on to the others. */
 static void a_death_ends_the_wait_and_is_named(struct rank *rank) {
     struct user user = open_user(rank, rank->argument);
-    rank_barrier();
     if (rank->index == 0) {
         outcome_mark_fault(rank);
         raise(SIGKILL);

@@ -11,6 +11,7 @@ static struct moe_trial open_loaded(struct rank *rank, comm_moe_config_t config)
     struct moe_trial trial = moe_trial_open(rank, rank_connect(rank, rank->count, NULL), config);
     for (int i = 0; i < rank->count; i++) trial.routing.counts[i] = config.max_tokens;
     moe_trial_load_dispatch(&trial, 0);
+    rank_barrier();
     return trial;
 }
 

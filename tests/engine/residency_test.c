@@ -6,6 +6,7 @@
 #include "base/system.h"
 #include "communicator/handle_table.h"
 #include "communicator/state.h"
+#include "support/blocked.h"
 #include "support/device.h"
 #include "support/outcome.h"
 #include "support/reference.h"
@@ -57,15 +58,17 @@ static void a_failure_ends_the_launch(struct rank *rank) {
     struct batch *batch = batch_create(rank, BATCH_BYTES);
     comm_t comm = rank_connect(rank, rank->count, NULL);
     CHECK_OK(outcome_of(batch, comm, CALL_ALL_TO_ALL, WIDE_COUNT, 0));
+    rank_barrier();
     if (rank->index == 0) {
         for (int i = 0; i < 3; i++) outcome_add(batch, comm, CALL_RECV, WIDE_COUNT >> i % 2, 1);
         batch_load(batch);
         batch_issue(batch);
+        pthread_join(blocked_revoke(comm), NULL);
         device_read(rank, batch->fetched, batch->buffer, batch->used);
         for (const struct trial *trial = batch->trials; trial < batch->trials + 3; trial++)
             for (size_t i = 0; i < trial_recv_bytes(trial); i++)
                 CHECK(batch->fetched[trial->recv - batch->buffer + i] == (char)0xFF);
-        CHECK(rank_state_of(comm) == COMM_ERROR_TIMEOUT);
+        CHECK(rank_state_of(comm) == COMM_ERROR_REVOKED);
     }
     rank_barrier();
     CHECK_OK(comm_abort(comm));
@@ -90,7 +93,7 @@ int main(void) {
         GPU_JOB_TEST_AS(transfers_finish, "_between_hosts", .nranks = 4, .hosts = 2,
                         .environment = ROOM_FOR(2)),
         GPU_JOB_TEST(a_failure_ends_the_launch, .nranks = 2,
-                     .environment = ROOM_FOR(1) " COMM_TIMEOUT=3s COMM_RELEASE_DELAY=0"),
+                     .environment = ROOM_FOR(1) " COMM_RELEASE_DELAY=0"),
         GPU_JOB_TEST_AS(sizes_follow_the_share, "_of_a_green_context", .nranks = 2,
                         .environment = "SIM_MULTIPROCESSORS=32 SIM_SHARE=green:3"),
         GPU_JOB_TEST_AS(sizes_follow_the_share, "_under_mps", .nranks = 2,

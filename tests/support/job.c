@@ -36,6 +36,7 @@ static void create_state(const struct job *job) {
         mmap(NULL, sizeof *job_state, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     assert_true(job_state != MAP_FAILED);
     job_state->job = *job;
+    job_state->delay_ms = option_number("TEST_DELAY_MS", 0);
 
     pthread_barrierattr_t attributes;
     pthread_barrierattr_init(&attributes);

@@ -12,8 +12,10 @@ enum verdict { VERDICT_NONE, VERDICT_FAILED, VERDICT_SKIPPED };
 
 struct job_state {
     struct job job;
+    long delay_ms; /* TEST_DELAY_MS */
     pthread_barrier_t barrier;
     comm_unique_id_t id;
+    atomic_int blocked_ranks;     /* for blocked_await_others */
     _Atomic enum verdict verdict; /* whoever sets it writes `message`, then exits */
     atomic_bool message_written;
     char message[4096];
@@ -30,6 +32,9 @@ struct job_state {
 };
 
 extern struct job_state *job_state;
+
+/* Sleeps for a random time, if TEST_DELAY_MS asks for it. */
+void rank_delay(void);
 
 /* Runs, in a child process, the ranks that have this leader. */
 __attribute__((noreturn)) void rank_run_process(int leader);

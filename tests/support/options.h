@@ -7,6 +7,7 @@
  *   TEST_MODE=threads  only these of threads, processes and one-thread
  *   TEST_LIMIT=600     seconds that a job may take, whatever the test asks for
  *   TEST_SEED=7        other random data and cases (1)
+ *   TEST_DELAY_MS=300  ranks leave barriers and inits up to so much later, at random (0)
  *   TEST_NAMESPACES=   paths of network namespaces, with commas, dealt out to the ranks in turn
  *   TEST_VERBOSE=1     print the ranks' standard error, with every case named */
 #ifndef TESTS_SUPPORT_OPTIONS_H

@@ -117,6 +117,8 @@ static _Atomic int64_t *fault_ms(const struct rank *rank) { return rank->shared;
 
 void outcome_mark_fault(const struct rank *rank) { *fault_ms(rank) = outcome_clock_ms(); }
 
+int64_t outcome_fault_ms(const struct rank *rank) { return *fault_ms(rank); }
+
 void outcome_await(const struct rank *rank, comm_t comm, comm_result_t result, const char *text) {
     /* A simulated kernel sleeps as it spins, and takes seconds to look at the abort word. */
     bool is_timed = !device_simulator_function("sim_live_resources");

@@ -36,6 +36,9 @@ int64_t outcome_clock_ms(void);
 /* Records the moment of the fault for all ranks, in the first word of rank->shared. */
 void outcome_mark_fault(const struct rank *rank);
 
+/* Gives that moment, or zero. */
+int64_t outcome_fault_ms(const struct rank *rank);
+
 /* Waits until `comm` has failed with `result` and `text`, within 2 s of the fault, and
  * checks that a later call fails likewise. */
 void outcome_await(const struct rank *rank, comm_t comm, comm_result_t result, const char *text);

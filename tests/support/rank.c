@@ -1,3 +1,4 @@
+#include "base/system.h"
 #include "device.h"
 #include "job_state.h"
 #include "reference.h"
@@ -56,7 +57,15 @@ bool rank_agrees(uint64_t key, uint64_t value) {
     return other >> 32 != own >> 32 || other == own;
 }
 
-void rank_barrier(void) { pthread_barrier_wait(&job_state->barrier); }
+void rank_delay(void) {
+    uint64_t draw = random_at(system_machine_ns());
+    if (job_state->delay_ms && draw % 3 == 0) usleep(draw / 3 % job_state->delay_ms * 1000);
+}
+
+void rank_barrier(void) {
+    pthread_barrier_wait(&job_state->barrier);
+    rank_delay();
+}
 
 static void assign(const char *assignments) {
     char *copy = strdup(assignments), *rest = copy;

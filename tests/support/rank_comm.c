@@ -60,6 +60,7 @@ static void join(struct rank *rank, void *argument) {
 comm_t rank_connect(struct rank *rank, int nranks, const comm_config_t *config) {
     struct joining joining = {.nranks = nranks, .id = rank_share_id(rank), .config = config};
     rank_issue(rank, rank->index < nranks ? join : NULL, &joining);
+    rank_delay();
     return joining.comm;
 }
 

@@ -5,6 +5,7 @@
 #include "communicator/state.h"
 #include "engine/gpu/state.h"
 #include "engine/host/state.h"
+#include "support/blocked.h"
 #include "support/device.h"
 #include "support/outcome.h"
 #include <stdio.h>
@@ -256,14 +257,19 @@ static void a_late_peer_leaves_the_poison_alone(struct rank *rank, enum call cal
     const struct trial *trial = outcome_add(batch, comm, call, LARGE, 0);
     batch_load(batch);
     if (option_on_gpu()) device_begin_capture(rank->stream);
-    if (option_on_gpu() || rank->index == 0) (void)trial_call(trial, rank->stream);
+    if (option_on_gpu()) CHECK_OK(trial_call(trial, rank->stream));
     cuda_graph_exec_t graph = option_on_gpu() ? device_end_capture(rank->stream) : NULL;
-    for (int turn = 0; turn < 2; turn++) {
-        if (rank->index == turn && graph) CHECK_CUDA(graph_launch, graph, rank->stream);
-        if (rank->index == 1 && turn == 1 && !graph) (void)trial_call(trial, NULL);
-        device_wait(rank->stream);
+    rank_barrier();
+    if (rank->index == 1) rank_barrier();
+    pthread_t watchdog = rank->index == 0 ? blocked_revoke(comm) : 0;
+    if (graph) CHECK_CUDA(graph_launch, graph, rank->stream);
+    if (!graph) (void)trial_call(trial, NULL);
+    device_wait(rank->stream);
+    if (rank->index == 0) {
+        pthread_join(watchdog, NULL);
         rank_barrier();
     }
+    rank_barrier();
     CHECK(rank_state_of(comm) != COMM_SUCCESS);
     device_read(rank, batch->fetched, trial->recv, trial_recv_bytes(trial));
     for (size_t i = 0; i < trial_recv_bytes(trial) && rank->index == 0; i++)
@@ -306,9 +312,9 @@ int main(void) {
         JOB_TEST(registered_buffers_of_unequal_counts_are_a_mismatch, .nranks = 3,
                  .mode = JOB_PROCESSES),
         JOB_TEST(a_late_peer_leaves_an_all_reduce_poisoned, .nranks = 2, .mode = JOB_PROCESSES,
-                 .environment = "COMM_TIMEOUT=2s COMM_RELEASE_DELAY=0"),
+                 .environment = "COMM_RELEASE_DELAY=0"),
         JOB_TEST(a_late_peer_leaves_a_reduce_poisoned, .nranks = 2, .mode = JOB_PROCESSES,
-                 .environment = "COMM_TIMEOUT=2s COMM_RELEASE_DELAY=0"),
+                 .environment = "COMM_RELEASE_DELAY=0"),
     };
     return RUN_TESTS(tests);
 }
