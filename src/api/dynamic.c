@@ -1,9 +1,6 @@
 #include "api/dynamic.h"
-#include "api/group.h"
-#include "base/log.h"
-#include "device/ranges.h"
+#include "api/entry.h"
 #include "engine/task_buffers.h"
-#include <string.h>
 
 comm_result_t dynamic_check_buffers(comm_t comm, comm_stream_t stream,
                                     const struct dynamic_buffer *buffers, int count) {
@@ -40,14 +37,7 @@ static comm_result_t submit(dynamic_prepare_t *prepare, const void *arguments, c
 
 comm_result_t dynamic_issue(const char *range, dynamic_prepare_t *prepare, const void *arguments,
                             comm_window_t window, comm_t comm, comm_stream_t stream) {
-    comm_result_t result = communicator_hold_usable(comm, &comm);
-    if (result != COMM_SUCCESS) return group_return(comm ? comm->rank : NO_RANK, result);
-    if (log_enabled(LOG_CALLS))
-        log_info(comm->rank, "%s: window %p, stream %p", strchr(range, ' ') + 1, (void *)window,
-                 (void *)stream);
-    ranges_begin(range);
-    result = group_return_for(comm, submit(prepare, arguments, window, comm, stream));
-    ranges_end();
-    communicator_drop(comm);
-    return result;
+    COMM_TRY(entry_begin(&comm, range));
+    ENTRY_LOG(comm, range, "with window %p on stream %p", (void *)window, (void *)stream);
+    return entry_end(comm, submit(prepare, arguments, window, comm, stream));
 }

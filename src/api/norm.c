@@ -1,10 +1,8 @@
 /* comm_all_reduce_norm checks its arguments, and becomes an all-reduce with a norm. */
-#include "api/buffers.h"
-#include "api/group.h"
-#include "base/log.h"
+#include "api/arguments.h"
+#include "api/entry.h"
 #include "base/types.h"
 #include "collectives/norm_plan.h"
-#include "device/ranges.h"
 #include "engine/task_buffers.h"
 
 static comm_result_t set_shape(struct norm_call *norm, size_t hidden, comm_type_t type) {
@@ -55,7 +53,8 @@ static comm_result_t check_buffers(const struct task *task) {
     for (int i = 0; i < count; i++) {
         const struct task_buffer *buffer = &buffers[i];
         if (!buffer->bytes) continue;
-        COMM_TRY(buffers_check(task->engine, buffer->at, types[i], names[i], task->stream));
+        COMM_TRY(
+            arguments_check_buffer(task->engine, buffer->at, types[i], names[i], task->stream));
         for (int j = 0; j < i; j++) {
             const struct task_buffer *other = &buffers[j];
             bool is_in_place = buffer->holds_rows && other->holds_rows && buffer->at == other->at &&
@@ -95,31 +94,19 @@ static comm_result_t submit(struct task *task, size_t hidden, comm_type_t type,
     return group_submit_task(task);
 }
 
-static void log_call(const struct task *task, size_t hidden, comm_type_t type) {
-    const struct rank_table *previous = log_use_rank_table(&task->comm->rank_table);
-    log_info(task->comm->rank,
-             "all-reduce-norm of %llu tokens of %zu %s, from %p to %p on stream %p",
-             (unsigned long long)task->norm.tokens, hidden, type_name(type),
-             (const void *)task->work.input, (void *)task->norm.normed, (void *)task->stream);
-    log_use_rank_table(previous);
-}
-
 comm_result_t comm_all_reduce_norm(const void *send, const void *residual, const void *weight,
                                    void *new_residual, void *normed, size_t tokens, size_t hidden,
                                    comm_type_t type, float epsilon,
                                    const comm_quantization_t *quantization, comm_t comm,
                                    comm_stream_t stream) {
-    comm_result_t result = communicator_hold_usable(comm, &comm);
-    if (result != COMM_SUCCESS) return group_return(comm ? comm->rank : NO_RANK, result);
+    const char *range = RANGE_PREFIX "all-reduce-norm";
+    COMM_TRY(entry_begin(&comm, range));
+    ENTRY_LOG(comm, range, "of %zu tokens of %zu %s, from %p to %p on stream %p", tokens, hidden,
+              type_name(type), send, normed, (void *)stream);
     struct task task = {
         .comm = comm,
         .stream = stream,
         .work = {.kind = KIND_ALL_REDUCE, .op = COMM_SUM, .divisor = 1, .input = send},
         .norm = {residual, weight, new_residual, normed, .tokens = tokens, .epsilon = epsilon}};
-    if (log_enabled(LOG_CALLS)) log_call(&task, hidden, type);
-    ranges_begin("libcomm all-reduce-norm");
-    result = group_return_for(comm, submit(&task, hidden, type, quantization));
-    ranges_end();
-    communicator_drop(comm);
-    return result;
+    return entry_end(comm, submit(&task, hidden, type, quantization));
 }

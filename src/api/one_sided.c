@@ -1,10 +1,8 @@
 /* The API's one-sided calls: each checks its arguments and becomes a task. */
-#include "api/group.h"
+#include "api/arguments.h"
+#include "api/entry.h"
 #include "api/windows.h"
-#include "base/log.h"
 #include "base/types.h"
-#include "device/ranges.h"
-#include <string.h>
 
 /* The arguments of any of them. Those that a call lacks are zero. */
 struct call {
@@ -31,7 +29,7 @@ static comm_result_t check_put(comm_t comm, const struct call *call, struct one_
 
 static comm_result_t check_call(comm_t comm, const struct call *call,
                                 struct one_sided_call *checked) {
-    COMM_TRY(window_check_peer(comm, call->peer));
+    COMM_TRY(arguments_check_rank(comm, call->peer, "peer"));
     if ((unsigned)call->signal >= COMM_SIGNALS &&
         (call->kind != PUT || call->signal != COMM_NO_SIGNAL))
         return error_set(COMM_ERROR_ARGUMENT, "the signal, %d, is not between 0 and %d",
@@ -65,19 +63,13 @@ static comm_result_t submit(comm_t comm, const struct call *call) {
 }
 
 static comm_result_t issue(comm_t comm, struct call call) {
-    static const char *const ranges[] = {"libcomm put", "libcomm signal", "libcomm wait"};
-    comm_result_t result = communicator_hold_usable(comm, &comm);
-    if (result != COMM_SUCCESS) return group_return(comm ? comm->rank : NO_RANK, result);
-    if (log_enabled(LOG_CALLS))
-        log_info(comm->rank,
-                 "%s: peer %d, signal %d, %zu elements from %p to offset %zu, stream %p",
-                 strchr(ranges[call.kind], ' ') + 1, call.peer, call.signal, call.count, call.send,
-                 call.offset, (void *)call.stream);
-    ranges_begin(ranges[call.kind]);
-    result = group_return_for(comm, submit(comm, &call));
-    ranges_end();
-    communicator_drop(comm);
-    return result;
+    static const char *const ranges[] = {RANGE_PREFIX "put", RANGE_PREFIX "signal",
+                                         RANGE_PREFIX "wait"};
+    COMM_TRY(entry_begin(&comm, ranges[call.kind]));
+    ENTRY_LOG(comm, ranges[call.kind],
+              "with peer %d, signal %d, %zu elements from %p to offset %zu on stream %p", call.peer,
+              call.signal, call.count, call.send, call.offset, (void *)call.stream);
+    return entry_end(comm, submit(comm, &call));
 }
 
 comm_result_t comm_put(const void *send, size_t count, comm_type_t type, int peer,

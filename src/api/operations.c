@@ -1,12 +1,9 @@
 /* The API's operations: each checks its arguments and becomes one or more tasks. */
 
-#include "api/buffers.h"
-#include "api/group.h"
+#include "api/arguments.h"
+#include "api/entry.h"
 #include "api/overlap.h"
-#include "base/log.h"
 #include "base/types.h"
-#include "device/ranges.h"
-#include <string.h>
 #include <sys/param.h>
 
 /* The arguments of any operation. Those that it lacks are zero. */
@@ -22,12 +19,6 @@ struct call {
     enum kind kind;
 };
 
-static comm_result_t check_rank(const struct call *call, const char *role) {
-    if (call->root >= 0 && call->root < call->comm->nranks) return COMM_SUCCESS;
-    return error_set(COMM_ERROR_ARGUMENT, "the %s, %d, is not a rank between 0 and %d", role,
-                     call->root, call->comm->nranks - 1);
-}
-
 /* The size of `chunks` times the call's count. */
 static comm_result_t check_size(const struct call *call, int chunks, uint64_t *bytes) {
     COMM_TRY(type_check(call->type));
@@ -40,7 +31,8 @@ static comm_result_t check_size(const struct call *call, int chunks, uint64_t *b
 }
 
 static comm_result_t check_buffer(const struct call *call, const void *buffer, const char *name) {
-    return buffers_check(call->comm->resources.engine, buffer, call->type, name, call->stream);
+    return arguments_check_buffer(call->comm->resources.engine, buffer, call->type, name,
+                                  call->stream);
 }
 
 /* The sizes are what this rank uses of each buffer, and may be zero. */
@@ -65,7 +57,7 @@ static comm_result_t submit_collective(const struct call *call) {
                                  .output = call->recv}};
     struct work *work = &task.work;
     COMM_TRY(check_size(call, kind_has_chunks(kind) ? comm->nranks : 1, &work->total_bytes));
-    COMM_TRY(check_rank(call, "root"));
+    COMM_TRY(arguments_check_rank(call->comm, call->root, "root"));
     int op;
     COMM_TRY(operators_apply(&comm->operators, call->op, work, &op));
     work->chunk_bytes = call->count * type_bytes(call->type);
@@ -98,7 +90,7 @@ static comm_result_t submit_chunk(const struct call *call, bool sending, int pee
 static comm_result_t submit_transfer(const struct call *call, bool sending) {
     uint64_t bytes;
     COMM_TRY(check_size(call, 1, &bytes));
-    COMM_TRY(check_rank(call, "peer"));
+    COMM_TRY(arguments_check_rank(call->comm, call->root, "peer"));
     COMM_TRY(check_buffers(call, sending ? bytes : 0, sending ? 0 : bytes));
     return submit_chunk(call, sending, call->root, 0);
 }
@@ -111,7 +103,7 @@ static comm_result_t submit_chunks(const struct call *call, bool sends_to_all,
                                    bool receives_from_all, bool rooted_send, bool rooted_receive) {
     uint64_t bytes;
     COMM_TRY(check_size(call, call->comm->nranks, &bytes));
-    COMM_TRY(check_rank(call, "root"));
+    COMM_TRY(arguments_check_rank(call->comm, call->root, "root"));
     uint64_t chunk_bytes = call->count * type_bytes(call->type);
     COMM_TRY(check_buffers(call, sends_to_all ? bytes : rooted_send * chunk_bytes,
                            receives_from_all ? bytes : rooted_receive * chunk_bytes));
@@ -138,30 +130,16 @@ static comm_result_t submit_scatter(const struct call *call) {
     return submit_chunks(call, call->comm->rank == call->root, false, false, true);
 }
 
-#define RANGE_PREFIX "libcomm "
-
-static void log_call(const char *name, const struct call *call) {
-    const struct rank_table *previous = log_use_rank_table(&call->comm->rank_table);
-    bool is_transfer = call->kind == KIND_TRANSFER;
-    log_info(call->comm->rank, "%s of %zu %s%s%s, %s %d, from %p to %p on stream %p", name,
-             call->count, type_name(call->type), kind_reduces(call->kind) ? ", " : "",
-             kind_reduces(call->kind) ? op_name(MIN((unsigned)call->op, OP_PREMUL_SUM)) : "",
-             is_transfer ? "peer or root" : "root", call->root, (const void *)call->send,
-             (void *)call->recv, (void *)call->stream);
-    log_use_rank_table(previous);
-}
-
 /* `range` is what a profiler shows. */
 static comm_result_t issue(const char *range, comm_result_t (*submit)(const struct call *),
                            struct call call) {
-    comm_result_t result = communicator_hold_usable(call.comm, &call.comm);
-    if (result != COMM_SUCCESS) return group_return(call.comm ? call.comm->rank : NO_RANK, result);
-    if (log_enabled(LOG_CALLS)) log_call(range + strlen(RANGE_PREFIX), &call);
-    ranges_begin(range);
-    result = group_return_for(call.comm, submit(&call));
-    ranges_end();
-    communicator_drop(call.comm);
-    return result;
+    COMM_TRY(entry_begin(&call.comm, range));
+    ENTRY_LOG(call.comm, range, "of %zu %s%s%s, %s %d, from %p to %p on stream %p", call.count,
+              type_name(call.type), kind_reduces(call.kind) ? ", " : "",
+              kind_reduces(call.kind) ? op_name(MIN((unsigned)call.op, OP_PREMUL_SUM)) : "",
+              call.kind == KIND_TRANSFER ? "peer or root" : "root", call.root,
+              (const void *)call.send, (void *)call.recv, (void *)call.stream);
+    return entry_end(call.comm, submit(&call));
 }
 
 comm_result_t comm_all_reduce(const void *send, void *recv, size_t count, comm_type_t type,

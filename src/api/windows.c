@@ -1,5 +1,6 @@
 /* The API's calls that create, describe and destroy windows. */
 #include "api/windows.h"
+#include "api/arguments.h"
 #include "api/group.h"
 #include "api/prepare.h"
 #include "comm_device.h"
@@ -37,12 +38,6 @@ comm_result_t comm_window_destroy(comm_t comm, comm_window_t window) {
     return COMM_SUCCESS;
 }
 
-comm_result_t window_check_peer(comm_t comm, int peer) {
-    if (peer >= 0 && peer < comm->nranks) return COMM_SUCCESS;
-    return error_set(COMM_ERROR_ARGUMENT, "the peer, %d, is not a rank between 0 and %d", peer,
-                     comm->nranks - 1);
-}
-
 comm_result_t window_check_range(const struct window *window, int peer, size_t offset,
                                  uint64_t bytes) {
     uint64_t size = window->bytes[peer];
@@ -56,7 +51,7 @@ comm_result_t window_check_range(const struct window *window, int peer, size_t o
 static comm_result_t find_pointer(comm_t comm, struct window *window, int peer, size_t offset,
                                   void **pointer) {
     if (!pointer) return error_null("place for the pointer");
-    COMM_TRY(window_check_peer(comm, peer));
+    COMM_TRY(arguments_check_rank(comm, peer, "peer"));
     COMM_TRY(window_check_range(window, peer, offset, 1));
     char *part = windows_peer_pointer(&comm->resources.windows, window, peer);
     windows_expose(&comm->resources.windows, window);

@@ -7,7 +7,6 @@
 /* Does all of an API call that creates a window. */
 comm_result_t window_submit_creation(comm_t comm, struct window_request request);
 
-comm_result_t window_check_peer(comm_t comm, int peer);
 comm_result_t window_check_range(const struct window *window, int peer, size_t offset,
                                  uint64_t bytes);
 
