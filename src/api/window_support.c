@@ -15,7 +15,7 @@ static bool maps_in_runs_of(const struct plan *plan, int count) {
 static int count_mapped(comm_t comm) {
     if (comm->gpu.context && !gpu_attribute(comm->gpu.device, CUDA_VIRTUAL_MEMORY)) return 0;
     const struct plan *plan = comm->resources.plan;
-    int count = plan_host_size(plan, plan->host_of[0]);
+    int count = grouping_size(&plan->domains, plan->domains.of[0]);
     while (plan->nranks % count || !maps_in_runs_of(plan, count)) count--;
     return count;
 }

@@ -35,17 +35,18 @@ static bool has_all_pairs(const struct plan *plan) { return plan->direct; }
 static bool has_direct_peers(const struct plan *plan) { return plan->direct && has_peers(plan); }
 static bool has_rails(const struct plan *plan) { return plan->rail_count > 0; }
 static bool has_host_stages(const struct plan *plan) {
-    return has_rails(plan) && plan->largest_host > 1;
+    return has_rails(plan) && plan->nodes.largest > 1;
 }
 
 /* Flat algorithms would then cross between rails or leave some idle. Over TCP, only the second
  * matters. */
 static bool needs_rails(const struct plan *plan) {
+    if (plan->domains.count == 1) return false;
     return plan->rail_count > 1 || (has_host_stages(plan) && plan->rdma_gigabytes_s);
 }
 
 static bool has_few_hosts(const struct plan *plan) {
-    return has_rails(plan) && plan->host_count <= MOST_DIRECT_HOSTS;
+    return has_rails(plan) && plan->nodes.count <= MOST_DIRECT_HOSTS;
 }
 
 /* Otherwise the flat direct algorithms take the same steps. */
@@ -63,15 +64,18 @@ static bool has_one_nic_per_host(const struct plan *plan) {
 
 /* Whether each ring has a rail of its own, if the rings leave the host at `position`. */
 static bool leave_along_rails(const struct plan *plan, int position) {
-    const char *taken[PLAN_MAX_RAILS];
+    const struct rank_facts *taken[PLAN_MAX_RAILS];
     for (int ring = 0; ring < plan->ring_count; ring++) {
         int from = plan_ring(plan, ring)[position],
             to = plan_ring(plan, ring)[(position + 1) % plan->nranks];
-        if (plan->host_of[from] == plan->host_of[to]) return true;
-        taken[ring] = plan->facts[from].nics.names[0];
-        if (strcmp(taken[ring], plan->facts[to].nics.names[0]) != 0) return false;
+        if (plan->domains.of[from] == plan->domains.of[to]) return true;
+        taken[ring] = &plan->facts[from];
+        const char *nic = taken[ring]->nics.names[0];
+        if (strcmp(nic, plan->facts[to].nics.names[0]) != 0) return false;
         for (int other = 0; other < ring; other++)
-            if (strcmp(taken[ring], taken[other]) == 0) return false;
+            if (taken[other]->host == taken[ring]->host &&
+                strcmp(nic, taken[other]->nics.names[0]) == 0)
+                return false;
     }
     return true;
 }
@@ -95,7 +99,6 @@ static const float SHARED_GPU_ROOTED_HOPS = 0.37F;
 
 static struct demand ring_demand(const struct plan *plan, const struct cost_group *group,
                                  const struct work *work) {
-    (void)plan;
     float n = group->size, passes = work->kind == KIND_ALL_REDUCE ? 2 : 1,
           far = fminf(group->hosts, n - 1);
     bool is_rooted = work->kind == KIND_REDUCE || work->kind == KIND_BROADCAST;
@@ -105,7 +108,7 @@ static struct demand ring_demand(const struct plan *plan, const struct cost_grou
                            .far_hops = passes * far,
                            .volume = volume,
                            .path = group->ring_path,
-                           .spread = 1,
+                           .spread = work->stages ? 1 : plan->ring_spread,
                            .is_pipelined = is_rooted,
                            .has_few_slots = true,
                            .steps_by_chunk = true};
@@ -171,7 +174,8 @@ static struct demand exchange_demand(const struct plan *plan, const struct cost_
 /* The last level's slot holds a piece for half of the group. */
 static uint32_t exchange_piece_limit(const struct algorithm *row, const struct plan *plan,
                                      bool latency, uint32_t slot_bytes) {
-    uint32_t top_bytes = row->stages ? plan->network.slot_bytes >> latency : slot_bytes;
+    uint32_t top_bytes =
+        row->stages && plan->networked ? plan->network.slot_bytes >> latency : slot_bytes;
     uint32_t bytes =
         MIN(slot_bytes, top_bytes >> (exchange_levels(algorithm_members(row, plan)) - 1));
     return bytes >= MIN_EXCHANGE_SLOT_BYTES ? bytes : 0;
@@ -182,7 +186,7 @@ static void exchange_adjust_partition(struct work *work, const struct plan *plan
                                       struct piece_limits *limits) {
     (void)work;
     if (plan->networked)
-        limits->min_bytes = MAX(limits->min_bytes / plan->host_count, MIN_EXCHANGE_PIECE_BYTES);
+        limits->min_bytes = MAX(limits->min_bytes / plan->nodes.count, MIN_EXCHANGE_PIECE_BYTES);
     limits->message_bytes = 0;
 }
 
@@ -304,11 +308,11 @@ enum { MOST_WIRE_RING_HOSTS = 32 };
 
 /* All links of a step get one length, which only mapped ones may ignore. */
 static bool takes_wire_type(const struct plan *plan) {
-    return has_rails(plan) && plan->host_path != PATH_NETWORK;
+    return has_rails(plan) && plan->domains.count > 1 && plan->host_path != PATH_NETWORK;
 }
 
 static bool ring_takes_wire_type(const struct plan *plan) {
-    return takes_wire_type(plan) && plan->host_count <= MOST_WIRE_RING_HOSTS;
+    return takes_wire_type(plan) && plan->nodes.count <= MOST_WIRE_RING_HOSTS;
 }
 
 #define WIRE                                                                                       \

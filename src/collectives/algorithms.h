@@ -117,13 +117,13 @@ static inline const char *algorithm_kernel(const struct algorithm *row, const st
 /* The most ranks in one member of the group that the row's pattern runs on. */
 static inline int algorithm_member_ranks(const struct algorithm *row, const struct plan *plan) {
     if (row->stages == STAGES_NONE) return 1;
-    if (algorithm_is_uneven(row, plan)) return plan->largest_host;
+    if (algorithm_is_uneven(row, plan)) return plan->nodes.largest;
     return row->stages == STAGES_BY_RAIL ? plan->rail_count : plan->chain_width;
 }
 
 /* The number of members in that group. */
 static inline int algorithm_members(const struct algorithm *row, const struct plan *plan) {
-    if (algorithm_is_uneven(row, plan)) return plan->host_count;
+    if (algorithm_is_uneven(row, plan)) return plan->nodes.count;
     return plan->nranks / algorithm_member_ranks(row, plan);
 }
 

@@ -23,13 +23,16 @@ static bool runs_along_rails(const struct plan *plan, const struct work *work) {
 
 /* Where every rank of a host sends to all others, many share the link out of a socket. */
 static float host_crowding(const struct plan *plan) {
-    float n = (float)plan->largest_host;
+    float n = (float)plan->nodes.largest;
     bool shared = plan->host_path == PATH_HOST_BRIDGE || plan->host_path == PATH_ACROSS_SOCKETS;
     return shared ? fmaxf(n * n / 4 / (n - 1), HOST_MEMORY_UNEVENNESS) : 1;
 }
 
 static struct cost_group group_of(const struct plan *plan, bool along_rails) {
-    float hosts = (float)plan->host_count, largest = (float)plan->largest_host;
+    const struct grouping *members = along_rails ? &plan->nodes : &plan->domains;
+    float hosts = (float)members->count, largest = (float)members->largest;
+    if (along_rails && plan->domains.count == 1)
+        return (struct cost_group){hosts, hosts, 1, plan->host_path, plan->host_path, 1, 1};
     float crowding = 1 + CROWDING_A_HOST * fmaxf(hosts - 2, 0);
     if (along_rails)
         return (struct cost_group){hosts, hosts, 1, PATH_NETWORK, PATH_NETWORK, crowding, 1};
@@ -63,8 +66,8 @@ static float bytes_us(const struct work *work, float volume, float gigabytes_s) 
 /* Where hosts differ in size, the rails may leave NICs of even the smallest idle. Each host also
  * counts for as many chunks as the largest has. */
 static float uneven_rail_load(const struct plan *plan, const struct work *work) {
-    float padding = (float)(plan->largest_host * plan->host_count) / (float)plan->nranks;
-    return (float)plan->smallest_host / (float)plan->rail_count *
+    float padding = (float)(plan->nodes.largest * plan->nodes.count) / (float)plan->nranks;
+    return (float)plan->nodes.smallest / (float)plan->rail_count *
            (kind_has_chunks(work->kind) ? padding : 1);
 }
 
@@ -84,7 +87,8 @@ static struct price price_pattern(const struct plan *plan, const struct work *wo
     struct link_speed far = speeds_of(plan, demand.path, demand.spread);
     float gigabytes_s = far.gigabytes_s[protocol];
     bool along_rails = runs_along_rails(plan, work);
-    if (!along_rails && plan->largest_host > 1)
+    if (along_rails && demand.path != PATH_NETWORK) gigabytes_s *= (float)plan->rail_count;
+    if (!along_rails && plan->domains.largest > 1)
         gigabytes_s = fminf(gigabytes_s, local.gigabytes_s[protocol]);
     float reach = within_reach(plan, work, INFINITY) * (along_rails ? (float)plan->rail_count : 1);
     if (algorithm_is_uneven(algorithm_of(work), plan)) gigabytes_s /= uneven_rail_load(plan, work);
@@ -102,8 +106,8 @@ static struct price price_pattern(const struct plan *plan, const struct work *wo
 static struct price price_host_stages(const struct plan *plan, const struct work *work,
                                       const struct demand *demand) {
     struct link_speed link = speeds_of(plan, plan->host_path, 1);
-    float stages = kind_has_chunks(work->kind) ? 1 : 2, n = (float)plan->largest_host;
-    int chunks = work->has_chunks ? plan->host_count : 1;
+    float stages = kind_has_chunks(work->kind) ? 1 : 2, n = (float)plan->nodes.largest;
+    int chunks = work->has_chunks ? plan->nodes.count : 1;
     float steps = (float)(demand->steps_by_chunk ? chunks : howmany(chunks, work->batch));
     float step_us = link.hop_us[work->latency] + (n - 2) * link.peer_us;
     bool adds_hop = plan->host_rows && kind_has_chunks(work->kind);
@@ -113,12 +117,14 @@ static struct price price_host_stages(const struct plan *plan, const struct work
                                    within_reach(plan, work, link.gigabytes_s[work->latency]))};
 }
 
-/* The host's links and the NIC work at once, except on the first piece. */
+/* The host's links and the NIC work at once, except on the first piece. Within one NVLink domain,
+ * all stages share the same links. */
 static void add_host_stages(const struct plan *plan, const struct work *work,
                             const struct demand *demand, struct price *price) {
     struct price host = price_host_stages(plan, work, demand);
     float pieces = rounds_of(work) *
-                   (demand->steps_by_chunk && work->has_chunks ? (float)plan->host_count : 1);
+                   (demand->steps_by_chunk && work->has_chunks ? (float)plan->nodes.count : 1);
+    if (plan->domains.count == 1) pieces = 1;
     price->round_us += host.round_us;
     price->bytes_us =
         fmaxf(price->bytes_us, host.bytes_us) + fminf(price->bytes_us, host.bytes_us) / pieces;
@@ -129,7 +135,7 @@ float cost_time_us(const struct plan *plan, const struct work *work) {
     struct demand demand = algorithm_of(work)->demand(plan, &group, work);
     struct price price = price_pattern(plan, work, demand);
     price.bytes_us *= 1 + demand.fill_share;
-    if (runs_along_rails(plan, work) && plan->largest_host > 1)
+    if (runs_along_rails(plan, work) && plan->nodes.largest > 1)
         add_host_stages(plan, work, &demand, &price);
     float first_us = (price.start_us + price.round_us) * (demand.starts_twice ? 2.0F : 1.0F);
 
@@ -146,7 +152,7 @@ void cost_add_transfer(const struct plan *plan, int rank, const struct transfer 
                        float *time_us) {
     enum path path = plan_taken_path(plan, rank, transfer->peer);
     struct link_speed link = speeds_of(plan, path, 1);
-    float sharers = path == PATH_NETWORK ? (float)plan->largest_host : 1;
+    float sharers = path == PATH_NETWORK ? (float)plan->nodes.largest : 1;
     *time_us += (*time_us > 0 ? link.peer_us : link.start_us + link.hop_us[0]) +
                 sharers * (float)transfer->bytes / (1000 * link.gigabytes_s[0]);
 }

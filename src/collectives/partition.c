@@ -87,7 +87,7 @@ static struct partition partition_chunk(const struct plan *plan, uint64_t bytes,
  * chunk gets as many pieces as give each channel the same number of rounds. */
 static struct partition deal_to_rails(const struct plan *plan, uint64_t bytes,
                                       const struct piece_limits *limits) {
-    uint64_t chunks = plan->largest_host, rails = plan->rail_count, most = limits->channels;
+    uint64_t chunks = plan->nodes.largest, rails = plan->rail_count, most = limits->channels;
     struct piece_limits of_member = *limits;
     of_member.chunks_in_series = 1;
     uint64_t channels = partition_chunk(plan, bytes * chunks / rails, &of_member).channels;
@@ -182,13 +182,13 @@ static uint64_t least_piece_bytes(const struct work *work, const struct plan *pl
 static struct piece_limits limits_of(const struct work *work, const struct plan *plan,
                                      int channel_limit) {
     /* Rounding up to tiles shortens the last parts, and so unbalances the NICs of a host. */
-    uint64_t least_tiles = plan->rdma_gigabytes_s ? 16 * (uint64_t)plan->largest_host : 2;
+    uint64_t least_tiles = plan->rdma_gigabytes_s ? 16 * (uint64_t)plan->nodes.largest : 2;
     int channels = most_channels(work, plan);
     return (struct piece_limits){
         .min_bytes = least_piece_bytes(work, plan),
         .max_bytes = partition_piece_limit(plan, (struct variant){work->algorithm, work->latency}),
         /* For each message, a team also moves a piece for every other rail. */
-        .message_bytes = MESSAGE_BYTES / plan->largest_host / (work->latency ? 2 : 1),
+        .message_bytes = MESSAGE_BYTES / plan->nodes.largest / (work->latency ? 2 : 1),
         .channels = MIN(channels, channel_limit),
         .channel_multiple = channel_multiple(work, plan),
         .least_tiled_bytes = work->latency ? UINT64_MAX : least_tiles * TILE_BYTES,
@@ -207,12 +207,12 @@ static void fit_to_stages(struct work *work, const struct plan *plan) {
          * offset, so it cannot be batched. */
         uint32_t room = host_slot_bytes(plan, work->latency) / work->piece_bytes;
         work->batch = work->kind == KIND_BROADCAST ? 1 : MIN(room, UINT16_MAX);
-        work->root_index = plan->host_of[work->root];
+        work->root_index = plan->nodes.of[work->root];
         work->root_local = plan->rail_of[work->root];
     }
     if (algorithm_is_uneven(algorithm_of(work), plan)) {
-        work->root_index = plan->host_of[work->root];
-        work->root_local = plan->local_index[work->root];
+        work->root_index = plan->nodes.of[work->root];
+        work->root_local = plan->nodes.index[work->root];
     }
 }
 
@@ -250,7 +250,7 @@ struct transfer_links {
 /* Shrinks the links until an all-to-all fits a budget of memory and of sockets, whatever the number
  * of ranks. */
 static struct transfer_links network_transfer_links(const struct plan *plan) {
-    int ends = 2 * MAX(plan->nranks - plan->largest_host, 1);
+    int ends = 2 * MAX(plan->nranks - plan->domains.largest, 1);
     int most = !plan->on_gpu            ? 1
                : plan->rdma_gigabytes_s ? RDMA_TRANSFER_CHANNELS
                                         : TCP_TRANSFER_CHANNELS;

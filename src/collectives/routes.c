@@ -20,17 +20,17 @@ static void find_ring_place(struct route *route, const int *order, int position)
 
 /* The route on which the members are hosts, without its neighbours. */
 static struct route place_on_rail(const struct plan *plan, int rank, int channel) {
-    int host = plan->host_of[rank];
+    int host = plan->nodes.of[rank];
     struct route route = {.index = host,
-                          .size = plan->host_count,
+                          .size = plan->nodes.count,
                           .neighbours = {-1, -1, -1, -1},
                           .rail = (int8_t)plan->rail_of[rank],
                           .rail_count = (int8_t)plan->rail_count,
                           .ranks = plan->rails};
     if (!plan->host_rows) return route;
-    route.local_index = plan->local_index[rank];
-    route.host_size = plan_host_size(plan, host);
-    route.largest_host = plan->largest_host;
+    route.local_index = plan->nodes.index[rank];
+    route.host_size = grouping_size(&plan->nodes, host);
+    route.largest_host = plan->nodes.largest;
     route.ranks = plan_host_row(plan, channel, 0);
     route.rail = PLAN_NO_RAIL;
     for (int rail = 0; rail < plan->rail_count; rail++)
@@ -45,7 +45,7 @@ static void find_rail_routes(struct route *routes, const struct plan *plan, int 
         find_tree_place(&routes[ROUTE_RAIL_TREES + tree], plan->host_parents[tree]);
     }
     routes[ROUTE_RAIL] = on_rail;
-    find_ring_place(&routes[ROUTE_RAIL], NULL, plan->host_of[rank]);
+    find_ring_place(&routes[ROUTE_RAIL], NULL, plan->nodes.of[rank]);
     if (plan->has_uneven_chain) routes[ROUTE_RANK_ORDER] = on_rail;
 }
 

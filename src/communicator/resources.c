@@ -141,7 +141,7 @@ static comm_result_t plan_and_prove(struct resources *resources,
         resources->links.me = (struct member){owner->peers,         plan,
                                               resources->link_plan, owner->gpu,
                                               owner->view.kernels,  owner->view.rank};
-        if (!resources->plan->on_gpu || resources->plan->largest_host == 1) return COMM_SUCCESS;
+        if (!resources->plan->on_gpu || resources->plan->domains.largest == 1) return COMM_SUCCESS;
         uint64_t promised = count_peer_access(plan);
         uint64_t proven = resources->facts[owner->view.rank].peer_access;
         COMM_TRY(

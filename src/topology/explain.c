@@ -23,7 +23,9 @@ static bool is_one_sided(const struct plan *plan, int a, int b, enum transport t
 
 const char *explain_transport_reason(const struct plan *plan, int a, int b) {
     enum transport transport = plan_transport(plan, a, b);
-    if (plan->host_of[a] != plan->host_of[b]) return "they are on different hosts";
+    if (plan->hosts.of[a] != plan->hosts.of[b])
+        return transport == TRANSPORT_P2P ? "their hosts are in one NVLink domain"
+                                          : "they are on different hosts";
     if (transport == TRANSPORT_P2P) return "each can read and write the other's GPU memory";
     if (transport == TRANSPORT_NETWORK)
         return is_one_sided(plan, a, b, TRANSPORT_SHM) ? "one of them does not allow shm"
@@ -53,7 +55,10 @@ void plan_log(const struct plan *plan, int rank) {
     if (!log_enabled(LOG_INFO) || plan->nranks == 1) return;
     if (rank == 0) {
         log_info(rank, "ranks: %d, hosts: %d, rails: %d, rings: %d (%s)", plan->nranks,
-                 plan->host_count, plan->rail_count, plan->ring_count, plan->ring_reason);
+                 plan->hosts.count, plan->rail_count, plan->ring_count, plan->ring_reason);
+        if (plan_has_mnnvl(plan))
+            log_info(rank, "NVLink joins the hosts into domains: %d, of up to %d ranks",
+                     plan->domains.count, plan->domains.largest);
         log_info(rank, "%d channels with slots of %u KiB (%s)", plan->channels,
                  plan->local.slot_bytes >> 10, plan->size_reason);
         if (plan->waiting_blocks < plan->blocks)

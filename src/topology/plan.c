@@ -1,4 +1,4 @@
-/* Groups ranks into hosts, checks the paths between them, and runs the steps of plan_steps.h. */
+/* Checks the paths between the ranks, and runs the steps of plan_steps.h. */
 #include "topology/plan.h"
 #include "base/error.h"
 #include "base/system.h"
@@ -22,50 +22,14 @@ static comm_result_t check_memory_kinds(const struct plan *plan) {
     return COMM_SUCCESS;
 }
 
-static int compare_hosts(const void *left, const void *right, void *context) {
-    const struct rank_facts *facts = context;
-    int a = *(const int *)left, b = *(const int *)right;
-    if (facts[a].host == facts[b].host) return a - b;
-    return facts[a].host < facts[b].host ? -1 : 1;
-}
-
-static comm_result_t group_hosts(struct plan *plan) {
-    int nranks = plan->nranks;
-    COMM_TRY(SYSTEM_ALLOCATE(plan->host_of, nranks));
-    COMM_TRY(SYSTEM_ALLOCATE(plan->local_index, nranks));
-    COMM_TRY(SYSTEM_ALLOCATE(plan->members, nranks));
-    COMM_TRY(SYSTEM_ALLOCATE(plan->host_start, nranks + 1));
-
-    /* Tokens are random, so hosts are numbered by rank: host_of first names the lowest one. */
-    for (int rank = 0; rank < nranks; rank++) plan->members[rank] = rank;
-    qsort_r(plan->members, nranks, sizeof(int), compare_hosts, (void *)plan->facts);
-    for (int i = 0, first = 0; i < nranks; i++) {
-        int rank = plan->members[i];
-        if (plan->facts[rank].host != plan->facts[plan->members[first]].host) first = i;
-        plan->host_of[rank] = plan->members[first];
-        plan->local_index[rank] = i - first;
-        if (i - first >= plan->largest_host) plan->largest_host = i - first + 1;
-    }
-    for (int rank = 0; rank < nranks; rank++) {
-        int lowest = plan->host_of[rank];
-        plan->host_of[rank] = lowest == rank ? plan->host_count++ : plan->host_of[lowest];
-        plan->host_start[plan->host_of[rank] + 1]++;
-    }
-    for (int host = 0; host < plan->host_count; host++)
-        plan->host_start[host + 1] += plan->host_start[host];
-    for (int rank = 0; rank < nranks; rank++)
-        plan->members[plan->host_start[plan->host_of[rank]] + plan->local_index[rank]] = rank;
-    return COMM_SUCCESS;
-}
-
 static comm_result_t survey_pair(struct plan *plan, int a, int b) {
     enum path path = plan_taken_path(plan, a, b);
     plan->shares_buffers &=
         plan_transport(plan, a, b) == (plan->on_gpu ? TRANSPORT_P2P : TRANSPORT_SHM);
     plan->worst_path = MAX(plan->worst_path, path);
-    if (plan->host_of[a] == plan->host_of[b]) plan->host_path = MAX(plan->host_path, path);
+    if (plan->domains.of[a] == plan->domains.of[b]) plan->host_path = MAX(plan->host_path, path);
     if (path != PATH_NETWORK || (plan->transports & TRANSPORT_NETWORK)) return COMM_SUCCESS;
-    bool apart = plan->host_of[a] != plan->host_of[b];
+    bool apart = plan->domains.of[a] != plan->domains.of[b];
     const char *cause = apart          ? "they are on different hosts"
                         : plan->on_gpu ? "their GPUs lack peer access"
                                        : "p2p is only for GPUs";
@@ -78,10 +42,10 @@ static comm_result_t survey_pair(struct plan *plan, int a, int b) {
 static comm_result_t survey_pairs(struct plan *plan) {
     plan->shares_buffers = true;
     if (!plan->on_gpu) plan->worst_path = plan->host_path = PATH_HOST_MEMORY;
-    for (int host = 0; host < plan->host_count; host++) {
-        const int *ranks = plan->members + plan->host_start[host];
-        if (host > 0) COMM_TRY(survey_pair(plan, 0, ranks[0]));
-        for (int i = 1; i < plan_host_size(plan, host); i++)
+    for (int domain = 0; domain < plan->domains.count; domain++) {
+        const int *ranks = grouping_ranks(&plan->domains, domain);
+        if (domain > 0) COMM_TRY(survey_pair(plan, 0, ranks[0]));
+        for (int i = 1; i < grouping_size(&plan->domains, domain); i++)
             for (int j = 0; j < i && j < FACTS_MAX_PEERS; j++)
                 COMM_TRY(survey_pair(plan, ranks[j], ranks[i]));
     }
@@ -104,7 +68,7 @@ static comm_result_t allow_direct(struct plan *plan, const struct settings *sett
 
 static comm_result_t fill(struct plan *plan, const struct settings *settings) {
     COMM_TRY(check_memory_kinds(plan));
-    COMM_TRY(group_hosts(plan));
+    COMM_TRY(domains_build(plan));
     COMM_TRY(survey_pairs(plan));
     COMM_TRY(allow_direct(plan, settings));
     COMM_TRY(rails_build(plan));
@@ -141,9 +105,8 @@ void plan_destroy(struct plan *plan) {
     free(plan->rails);
     free(plan->rail_of);
     free(plan->host_rows);
-    free(plan->host_of);
-    free(plan->local_index);
-    free(plan->members);
-    free(plan->host_start);
+    grouping_free(&plan->hosts);
+    grouping_free(&plan->domains);
+    grouping_free(&plan->nodes);
     free(plan);
 }

@@ -1,9 +1,10 @@
-/* The contents of a plan: hosts, rails, rings, trees and sizes. plan.h makes one. */
+/* The contents of a plan: hosts, domains, rails, rings, trees and sizes. plan.h makes one. */
 #ifndef COMM_TOPOLOGY_PLAN_DATA_H
 #define COMM_TOPOLOGY_PLAN_DATA_H
 
 #include "base/fifo.h"
 #include "base/settings.h"
+#include "topology/grouping.h"
 #include "topology/rank_facts.h"
 
 enum {
@@ -14,7 +15,14 @@ enum {
 };
 
 struct plan {
-    int nranks, host_count;
+    int nranks;
+
+    /* The ranks of a host share an operating system, and so descriptors, host memory and NICs.
+     * Those of a domain need no network between them: it is a host, or several that NVLink joins.
+     * The stages of hierarchical collectives run within a node: a domain, or some hosts of one that
+     * has over PLAN_MAX_RAILS ranks. What is said of hosts for rails and stages holds for nodes. */
+    struct grouping hosts, domains, nodes;
+
     const struct rank_facts *facts; /* borrowed, by rank */
     bool on_gpu;
     bool networked;      /* Some pair of ranks needs the network. */
@@ -37,7 +45,7 @@ struct plan {
     int most_nics;        /* the most NICs that one rank uses, and at least one */
 
     /* Only rails between hosts that differ in size have these. Each host has a row for each
-     * channel. It holds the host's ranks, filled up with -1 to largest_host; then the local index
+     * channel. It holds the host's ranks, filled up with -1 to nodes.largest; then the local index
      * of its rank on each rail; then a mask of those indices. `rails` is that of channel 0. */
     int *host_rows;
     int row_channels;      /* It is one if all channels have the same rows. */
@@ -49,11 +57,11 @@ struct plan {
     int transfer_channels; /* the channels for sends and receives to one peer */
     int link_gigabytes_s;  /* A rank's links have this speed together. */
 
-    /* The largest link between two ranks of a host. Its line_bytes is zero where the latency
+    /* The largest link between two ranks of a domain. Its line_bytes is zero where the latency
      * protocol is of no use: in host memory, and where all links are network links. */
     struct fifo_size local;
     uint32_t ring_slot_bytes;     /* the slots between neighbours in a ring */
-    uint32_t transfer_slot_bytes; /* the slots for sends and receives within a host */
+    uint32_t transfer_slot_bytes; /* the slots for sends and receives within a domain */
     struct fifo_size network;     /* the largest link over the network */
     int network_channels;         /* the most that a collective spreads over the network */
 
@@ -62,36 +70,39 @@ struct plan {
      * `waiting_blocks`, or all ranks but `early_ranks` first pass a gate, a kernel of one block. */
     int waiting_blocks, early_ranks;
 
-    int *host_of;     /* by rank; hosts are numbered in the order of their lowest ranks */
-    int *local_index; /* by rank: its place among the ranks of its host */
-    int *members;     /* all ranks, by host and then by rank */
-    int *host_start;  /* host h has members[host_start[h]] up to members[host_start[h + 1]] */
-    int largest_host; /* most ranks on one host */
-    int smallest_host;
     int transports; /* those that the settings allow */
     int p2p_level;
 
-    enum path local_path;   /* the slowest step of a ring inside a host */
-    enum path host_path;    /* the slowest between any two ranks of a host */
+    enum path local_path;   /* the slowest step of a ring inside a domain */
+    enum path host_path;    /* the slowest between any two ranks of a domain */
     enum path worst_path;   /* the slowest between any two ranks */
     int nvlink_gigabytes_s; /* the NVLink speed that all rings together get from a GPU, or zero */
-    int rdma_gigabytes_s; /* the same from a host's NICs, or zero if some rank has no RDMA device */
-    float rdma_hop_us;    /* the time from a send to its receive */
+    int rdma_gigabytes_s; /* the same from a node's NICs, or zero if some rank has no RDMA device */
+    float ring_spread; /* The rings get this many times as much, from the NICs of a whole domain. */
+    float rdma_hop_us; /* the time from a send to its receive */
     const char *ring_reason, *tree_reason, *size_reason;
 };
 
-static inline int plan_host_size(const struct plan *plan, int host) {
-    return plan->host_start[host + 1] - plan->host_start[host];
+/* Whether some domain has several hosts. */
+static inline bool plan_has_mnnvl(const struct plan *plan) {
+    return plan->domains.count < plan->hosts.count;
+}
+
+/* Whether the domain of `rank` has. All its ranks then use p2p, and share memory by fabric handles.
+ */
+static inline bool plan_uses_mnnvl(const struct plan *plan, int rank) {
+    return grouping_size(&plan->domains, plan->domains.of[rank]) >
+           grouping_size(&plan->hosts, plan->hosts.of[rank]);
 }
 
 static inline size_t plan_host_rows_length(const struct plan *plan) {
-    return (size_t)plan->row_channels * plan->host_count *
-           (plan->largest_host + plan->rail_count + 1);
+    return (size_t)plan->row_channels * plan->nodes.count *
+           (plan->nodes.largest + plan->rail_count + 1);
 }
 
 static inline int *plan_host_row(const struct plan *plan, int channel, int host) {
-    size_t row = (size_t)(channel % plan->row_channels) * plan->host_count + host;
-    return plan->host_rows + row * (plan->largest_host + plan->rail_count + 1);
+    size_t row = (size_t)(channel % plan->row_channels) * plan->nodes.count + host;
+    return plan->host_rows + row * (plan->nodes.largest + plan->rail_count + 1);
 }
 
 static inline int *plan_ring(const struct plan *plan, int ring) {

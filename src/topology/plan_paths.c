@@ -18,10 +18,11 @@ int plan_nvlink_gigabytes_s(const struct plan *plan, int a, int b) {
 
 enum path plan_path(const struct plan *plan, int a, int b) {
     const struct rank_facts *first = &plan->facts[a], *second = &plan->facts[b];
-    if (first->host != second->host) return PATH_NETWORK;
+    if (plan->domains.of[a] != plan->domains.of[b]) return PATH_NETWORK;
     if (!plan->on_gpu) return PATH_HOST_MEMORY;
     if (!first->emulated_gpus && memcmp(first->uuid, second->uuid, sizeof first->uuid) == 0)
         return PATH_SAME_GPU;
+    if (plan_uses_mnnvl(plan, a)) return PATH_NVSWITCH;
     if (first->place.address == second->place.address) return PATH_HOST_BRIDGE; /* MIG instances */
     if (first->nvlinks.switch_gigabytes_s && second->nvlinks.switch_gigabytes_s)
         return PATH_NVSWITCH;
@@ -30,7 +31,7 @@ enum path plan_path(const struct plan *plan, int a, int b) {
 }
 
 static bool can_write(const struct plan *plan, int writer, int owner) {
-    int bit = plan->local_index[owner];
+    int bit = plan->hosts.index[owner];
     return bit < FACTS_MAX_PEERS && (plan->facts[writer].peer_access >> bit & 1);
 }
 
@@ -53,7 +54,8 @@ static bool is_too_far_for_p2p(const struct plan *plan, int a, int b) {
 }
 
 enum transport plan_transport(const struct plan *plan, int a, int b) {
-    if (plan->host_of[a] != plan->host_of[b]) return TRANSPORT_NETWORK;
+    if (plan->domains.of[a] != plan->domains.of[b]) return TRANSPORT_NETWORK;
+    if (plan_uses_mnnvl(plan, a)) return TRANSPORT_P2P;
     int allowed = plan_allowed_transports(plan, a, b);
     bool allows_shm = allowed & TRANSPORT_SHM;
     if (plan->on_gpu && (allowed & TRANSPORT_P2P) && plan_has_peer_access(plan, a, b) &&

@@ -4,12 +4,12 @@
 
 #include "topology/plan_paths.h"
 
-/* The entry of a ring for the host's rank number `step`, counted from the NIC where the ring
- * enters. Odd hosts are stored backwards, so that between like hosts the ring leaves and enters by
+/* The entry of a ring for the domain's rank number `step`, counted from the NIC where the ring
+ * enters. Odd domains are stored backwards, so that between like ones the ring leaves and enters by
  * the same NIC, and stays on one rail of the fabric. */
-static inline int *rings_chain_at(const struct plan *plan, int ring, int host, int step) {
-    int position = host % 2 ? plan->host_start[host + 1] - 1 - step : plan->host_start[host] + step;
-    return &plan_ring(plan, ring)[position];
+static inline int *rings_chain_at(const struct plan *plan, int ring, int domain, int step) {
+    const int *start = plan->domains.start + domain;
+    return &plan_ring(plan, ring)[domain % 2 ? start[1] - 1 - step : start[0] + step];
 }
 
 /* Orders ranks by their places in the machine, for qsort_r with the facts as its context. */
@@ -18,6 +18,7 @@ int rails_compare_places(const void *left, const void *right, void *context);
 /* The same, but first by the names of their NICs. */
 int rails_compare_nics(const void *left, const void *right, void *context);
 
+comm_result_t domains_build(struct plan *plan);
 comm_result_t rails_build(struct plan *plan);
 comm_result_t rings_build(struct plan *plan);
 comm_result_t trees_build(struct plan *plan);

@@ -28,18 +28,18 @@ comm_result_t rails_build(struct plan *plan) {
     plan->most_nics = plan->chain_width = 1;
     for (int rank = 0; rank < plan->nranks; rank++)
         plan->most_nics = MAX(plan->most_nics, plan->facts[rank].nics.count);
-    int size = plan->largest_host;
-    if (plan->host_count == 1 || size > PLAN_MAX_RAILS || size * plan->host_count != plan->nranks)
+    int size = plan->nodes.largest;
+    if (plan->nodes.count == 1 || size > PLAN_MAX_RAILS || size * plan->nodes.count != plan->nranks)
         return COMM_SUCCESS;
     plan->rail_count = size;
     COMM_TRY(SYSTEM_ALLOCATE(plan->rails, plan->nranks));
     COMM_TRY(SYSTEM_ALLOCATE(plan->rail_of, plan->nranks));
-    memcpy(plan->rails, plan->members, plan->nranks * sizeof *plan->rails);
+    memcpy(plan->rails, plan->nodes.members, plan->nranks * sizeof *plan->rails);
     for (int first = 0; first < plan->nranks; first += size)
         qsort_r(plan->rails + first, size, sizeof(int), rails_compare_nics, (void *)plan->facts);
     for (int i = 0; i < plan->nranks; i++) plan->rail_of[plan->rails[i]] = i % size;
     plan->chain_width = size;
     for (int i = 0; i < plan->nranks; i++)
-        if (plan->members[i] != i) plan->chain_width = 1;
+        if (plan->nodes.members[i] != i) plan->chain_width = 1;
     return COMM_SUCCESS;
 }

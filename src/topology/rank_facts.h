@@ -32,6 +32,19 @@ struct nearest_nics {
     char names[FACTS_MAX_NICS][NIC_NAME_BYTES];
 };
 
+enum fabric_state {
+    FABRIC_NONE,    /* NVLink does not leave the GPU's host, or is not to be used for that. */
+    FABRIC_READY,   /* GPUs with the same cluster and clique are in one NVLink domain. */
+    FABRIC_PENDING, /* The GPU has not joined its fabric yet, or has failed to. */
+    FABRIC_UNKNOWN, /* The GPU's model is built for racks, but there is no NVML to ask. */
+};
+
+struct fabric_info {
+    uint8_t cluster[16];
+    uint32_t clique;
+    int32_t state; /* enum fabric_state */
+};
+
 struct rank_facts {
     /* Filled in by the caller of facts_detect. */
     uint64_t host, process;
@@ -49,6 +62,7 @@ struct rank_facts {
     int32_t is_placed; /* The machine's PCI tree has the GPU. Otherwise no distance is known. */
     struct place place;
     struct nvlinks nvlinks;
+    struct fabric_info fabric;
     struct nearest_nics nics;
     uint16_t model;               /* the GPU's PCI device id, or zero */
     uint8_t pcie_lanes;           /* of its link, or zero if unknown */

@@ -1,4 +1,5 @@
-/* Rings: each host's best cycles, cut open next to its NICs and joined host to host. */
+/* Rings: each host's best cycles, cut open next to its NICs and joined host to host. A domain of
+ * several hosts counts as one, in which every order is as good. */
 #include "base/error.h"
 #include "base/system.h"
 #include "topology/cycles.h"
@@ -8,7 +9,8 @@
 #include <string.h>
 #include <sys/param.h>
 
-enum { MOST_RINGS_ACROSS_HOSTS = 8 };
+/* It takes more NICs than a host has to keep up with the NVLinks of a rack. */
+enum { MOST_RINGS_ACROSS_HOSTS = 8, MOST_RINGS_ACROSS_RACKS = PLAN_MAX_RAILS };
 
 /* The host being planned. One too large to search keeps the order of `ranks`. */
 struct host {
@@ -31,8 +33,8 @@ struct load {
     int cycles[CYCLES_MAX], entries[CYCLES_MAX_NODES], exits[CYCLES_MAX_NODES];
 };
 
-static bool is_searched(const struct plan *plan, int size) {
-    return plan->on_gpu && size <= CYCLES_MAX_NODES;
+static bool is_searched(const struct plan *plan, const int *ranks, int size) {
+    return plan->on_gpu && size <= CYCLES_MAX_NODES && !plan_uses_mnnvl(plan, ranks[0]);
 }
 
 static bool has_nic(const struct nearest_nics *nics, const char *name) {
@@ -47,29 +49,48 @@ static int gateway_of(const struct plan *plan, const int *ranks, int node) {
     const struct rank_facts *own = &plan->facts[ranks[node]];
     for (int i = 0; i < node; i++) {
         const struct rank_facts *other = &plan->facts[ranks[i]];
-        if (own->nics.count ? has_nic(&other->nics, own->nics.names[0])
+        if (own->nics.count ? own->host == other->host && has_nic(&other->nics, own->nics.names[0])
                             : plan_path(plan, ranks[i], ranks[node]) == PATH_SAME_GPU)
             return i;
     }
     return node;
 }
 
-/* Across hosts the network is the narrowest link, so there is a ring for each gateway. */
-static void count_rings_across_hosts(struct plan *plan) {
-    plan->rdma_gigabytes_s = plan->transports & (TRANSPORT_VERBS | TRANSPORT_PLUGIN) ? INT_MAX : 0;
-    for (int host = 0; host < plan->host_count; host++) {
-        const int *ranks = plan->members + plan->host_start[host];
-        int size = plan_host_size(plan, host), gateways = 0, gigabytes_s = 0;
-        for (int i = 0; i < size; i++) {
-            const struct nearest_nics *nics = &plan->facts[ranks[i]].nics;
-            if (!nics->count || !nics->gigabytes_s) plan->rdma_gigabytes_s = 0;
-            if (i > 0 && (!is_searched(plan, size) || gateway_of(plan, ranks, i) != i)) continue;
-            gateways++;
-            gigabytes_s += nics->count * nics->gigabytes_s;
-        }
-        plan->ring_count = MAX(plan->ring_count, MIN(gateways, MOST_RINGS_ACROSS_HOSTS));
+/* Also gives the speed of them all, which is zero unless every rank has an RDMA device. */
+static int count_gateways(const struct plan *plan, const struct grouping *grouping, int group,
+                          int *gigabytes_s) {
+    const int *ranks = grouping_ranks(grouping, group);
+    int size = grouping_size(grouping, group), gateways = 0;
+    bool has_several = is_searched(plan, ranks, size) || plan_uses_mnnvl(plan, ranks[0]);
+    bool has_rdma = plan->transports & (TRANSPORT_VERBS | TRANSPORT_PLUGIN);
+    *gigabytes_s = 0;
+    for (int i = 0; i < size; i++) {
+        const struct nearest_nics *nics = &plan->facts[ranks[i]].nics;
+        has_rdma &= nics->count && nics->gigabytes_s;
+        if (i > 0 && (!has_several || gateway_of(plan, ranks, i) != i)) continue;
+        gateways++;
+        *gigabytes_s += nics->count * nics->gigabytes_s;
+    }
+    if (!has_rdma) *gigabytes_s = 0;
+    return gateways;
+}
+
+/* Across domains the network is the narrowest link, so there is a ring for each gateway. */
+static void count_rings_across_domains(struct plan *plan) {
+    int gigabytes_s, of_rings = INT_MAX;
+    plan->rdma_gigabytes_s = INT_MAX;
+    for (int node = 0; node < plan->nodes.count; node++) {
+        count_gateways(plan, &plan->nodes, node, &gigabytes_s);
         plan->rdma_gigabytes_s = MIN(plan->rdma_gigabytes_s, gigabytes_s);
     }
+    bool has_racks = plan_has_mnnvl(plan) && plan->rdma_gigabytes_s;
+    for (int domain = 0; domain < plan->domains.count; domain++) {
+        int gateways = count_gateways(plan, &plan->domains, domain, &gigabytes_s);
+        int rings = MIN(gateways, has_racks ? MOST_RINGS_ACROSS_RACKS : MOST_RINGS_ACROSS_HOSTS);
+        plan->ring_count = MAX(plan->ring_count, rings);
+        of_rings = MIN(of_rings, gigabytes_s * rings / MAX(gateways, 1));
+    }
+    if (has_racks) plan->ring_spread = (float)of_rings / (float)plan->rdma_gigabytes_s;
 }
 
 static void search_host(const struct plan *plan, struct host *host) {
@@ -133,11 +154,11 @@ static struct opening choose_opening(const struct plan *plan, const struct host 
 }
 
 static void lay_out_host(const struct plan *plan, const struct host *host) {
-    bool searched = is_searched(plan, host->size);
+    bool searched = is_searched(plan, host->ranks, host->size);
     struct load load = {0};
     for (int ring = 0; ring < plan->ring_count; ring++) {
         struct opening opening = {.cycle = ring};
-        if (searched && plan->host_count > 1) opening = choose_opening(plan, host, &load);
+        if (searched && plan->domains.count > 1) opening = choose_opening(plan, host, &load);
         for (int step = 0; step < host->size; step++) {
             int node = searched
                            ? host->cycles.orders[opening.cycle][(opening.start + step) % host->size]
@@ -147,24 +168,36 @@ static void lay_out_host(const struct plan *plan, const struct host *host) {
     }
 }
 
+/* The ranks are in the order of their NICs' names, and each ring starts further on. So the rings
+ * take different NICs, and most enter and leave by two of one name, which are on one rail. */
+static void lay_out_domain(const struct plan *plan, const struct host *domain) {
+    qsort_r(domain->ranks, domain->size, sizeof(int), rails_compare_nics, (void *)plan->facts);
+    for (int ring = 0; ring < plan->ring_count; ring++) {
+        int start = 1 + ring * domain->size / plan->ring_count;
+        for (int step = 0; step < domain->size; step++)
+            *rings_chain_at(plan, ring, domain->index, step) =
+                domain->ranks[(start + step) % domain->size];
+    }
+}
+
 static void limit_nvlink_speed(struct plan *plan, int gigabytes_s) {
     if (gigabytes_s && (!plan->nvlink_gigabytes_s || gigabytes_s < plan->nvlink_gigabytes_s))
         plan->nvlink_gigabytes_s = gigabytes_s;
 }
 
 static void plan_hosts(struct plan *plan, struct host *host) {
-    for (host->index = 0; host->index < plan->host_count; host->index++) {
-        host->size = plan_host_size(plan, host->index);
-        memcpy(host->ranks, plan->members + plan->host_start[host->index],
+    for (host->index = 0; host->index < plan->domains.count; host->index++) {
+        host->size = grouping_size(&plan->domains, host->index);
+        memcpy(host->ranks, plan->domains.members + plan->domains.start[host->index],
                host->size * sizeof(int));
         qsort_r(host->ranks, host->size, sizeof(int), rails_compare_places, (void *)plan->facts);
-        if (is_searched(plan, host->size)) {
+        if (is_searched(plan, host->ranks, host->size)) {
             search_host(plan, host);
-            if (plan->host_count == 1) plan->ring_count = host->cycles.count;
+            if (plan->domains.count == 1) plan->ring_count = host->cycles.count;
             limit_nvlink_speed(plan, host->cycles.gigabytes_s);
         }
         limit_nvlink_speed(plan, plan->facts[host->ranks[0]].nvlinks.switch_gigabytes_s);
-        lay_out_host(plan, host);
+        (plan_uses_mnnvl(plan, host->ranks[0]) ? lay_out_domain : lay_out_host)(plan, host);
     }
 }
 
@@ -174,7 +207,7 @@ static enum path slowest_local_step(const struct plan *plan) {
         for (int i = 0; i < plan->nranks; i++) {
             const int *order = plan_ring(plan, ring);
             int a = order[i], b = order[(i + 1) % plan->nranks];
-            if (a == b || plan->host_of[a] != plan->host_of[b]) continue;
+            if (a == b || plan->domains.of[a] != plan->domains.of[b]) continue;
             enum path path = plan_taken_path(plan, a, b);
             slowest = MAX(slowest, path);
         }
@@ -182,9 +215,11 @@ static enum path slowest_local_step(const struct plan *plan) {
 }
 
 static const char *reason_for_rings(const struct plan *plan) {
-    if (plan->host_count > 1 && plan->ring_count > 1)
+    if (plan->domains.count > 1 && plan_has_mnnvl(plan))
+        return "each visits an NVLink domain once, and takes NICs of its own";
+    if (plan->domains.count > 1 && plan->ring_count > 1)
         return "a ring for each way to the network; each visits a host once, from NIC to NIC";
-    if (plan->host_count > 1) return "the ring enters and leaves each host once";
+    if (plan->domains.count > 1) return "the ring enters and leaves each host once";
     if (plan->local_path == PATH_NVSWITCH) return "through the switch, one ring uses every NVLink";
     if (plan->local_path == PATH_NVLINK) return "as many as the NVLinks carry, none overloaded";
     if (!plan->on_gpu || plan->local_path == PATH_SAME_GPU) return "every order is as good";
@@ -194,10 +229,11 @@ static const char *reason_for_rings(const struct plan *plan) {
 comm_result_t rings_build(struct plan *plan) {
     struct host host = {0};
     plan->ring_count = 1;
-    if (plan->host_count > 1) count_rings_across_hosts(plan);
-    int most_rings = plan->host_count > 1 ? plan->ring_count : CYCLES_MAX;
+    plan->ring_spread = 1;
+    if (plan->domains.count > 1) count_rings_across_domains(plan);
+    int most_rings = plan->domains.count > 1 ? plan->ring_count : CYCLES_MAX;
     COMM_TRY(SYSTEM_ALLOCATE(plan->rings, most_rings * plan->nranks));
-    COMM_TRY(SYSTEM_ALLOCATE(host.ranks, plan->largest_host));
+    COMM_TRY(SYSTEM_ALLOCATE(host.ranks, plan->domains.largest));
     plan_hosts(plan, &host);
     free(host.ranks);
     plan->local_path = slowest_local_step(plan);

@@ -21,7 +21,10 @@ enum {
     RDMA_SLOT_BYTES = 256 * KIB,     /* a channel has one piece on the network at a time */
     LONGEST_SLOT_BYTES = 512 * KIB,
     RDMA_HOP_US = 6,
-    FEW_CHANNELS = 16, /* beyond this, two slots each keep a network busy */
+    MOST_TRANSFER_LINKS = 600, /* to one rank from all others of its domain */
+    LEAST_TRANSFER_CHANNELS = 4,
+    RAIL_AND_TREE_PEERS = 8, /* About this many send to a rank from other nodes of its domain. */
+    FEW_CHANNELS = 16,       /* beyond this, two slots each keep a network busy */
 };
 
 /* By class of link: the fewest blocks, and the sizes before the limit on memory. Over PCIe, it is
@@ -42,7 +45,7 @@ static const struct {
 
 /* The class of link that a host's rings run on, or the network where they have none. */
 static enum path sizing_path(const struct plan *plan) {
-    return plan->networked && plan->largest_host == 1 ? PATH_NETWORK : plan->local_path;
+    return plan->networked && plan->domains.largest == 1 ? PATH_NETWORK : plan->local_path;
 }
 
 static int blocks_for(int gigabytes_s, int block_gigabytes_s) {
@@ -53,9 +56,10 @@ static int blocks_for(int gigabytes_s, int block_gigabytes_s) {
  * carry at least (n - 1) / n times what each of its ranks sends, so they may be the limit. */
 static float payload_gigabytes_s(const struct plan *plan, enum path path, int nic) {
     float own = speeds_of(plan, path, 1).gigabytes_s[0] + (float)nic,
-          hosts = (float)plan->host_count;
-    if (plan->host_count == 1) return own;
-    return fminf(own, speeds_of(plan, PATH_NETWORK, 1).gigabytes_s[0] * hosts / (hosts - 1));
+          hosts = (float)plan->domains.count;
+    if (plan->domains.count == 1) return own;
+    return fminf(own, speeds_of(plan, PATH_NETWORK, plan->ring_spread).gigabytes_s[0] * hosts /
+                          (hosts - 1));
 }
 
 static void count_blocks(struct plan *plan) {
@@ -65,7 +69,7 @@ static void count_blocks(struct plan *plan) {
                 : path == PATH_SAME_GPU || path == PATH_NETWORK
                     ? 0
                     : (int)speeds_of(plan, path, 1).gigabytes_s[0];
-    int nic = howmany(plan->rdma_gigabytes_s, plan->largest_host);
+    int nic = howmany(plan->rdma_gigabytes_s, plan->nodes.largest);
     plan->link_gigabytes_s = local + nic;
     int blocks = blocks_for(local + nic, BLOCK_GIGABYTES_S);
     if (blocks > MOST_BLOCKS_FOR_MARGIN)
@@ -96,7 +100,7 @@ static int compare_uuids(const void *left, const void *right, void *context) {
 static comm_result_t limit_to_resident_blocks(struct plan *plan) {
     int *ranks;
     COMM_TRY(SYSTEM_ALLOCATE(ranks, plan->nranks));
-    memcpy(ranks, plan->members, plan->nranks * sizeof *ranks);
+    memcpy(ranks, plan->nodes.members, plan->nranks * sizeof *ranks);
     qsort_r(ranks, plan->nranks, sizeof *ranks, compare_uuids, (void *)plan->facts);
     int half_gpu = INT_MAX;
     for (int i = 0, first = 0; i < plan->nranks; i++) {
@@ -116,24 +120,38 @@ static comm_result_t limit_to_resident_blocks(struct plan *plan) {
     return COMM_SUCCESS;
 }
 
-/* The most memory that the links from the host's other ranks can take. Any of them may send on the
- * channels of the direct patterns, but only a neighbour in a ring or tree on the rest. */
+static int count_domain_peers(const struct plan *plan) {
+    return MAX(plan->domains.largest, plan->facts->emulated_gpus) - 1;
+}
+
+/* Every rank of a domain may send to every other. In a large one a pair gets only some of the
+ * blocks, and it takes several pairs to fill a GPU's links. */
+static int most_transfer_channels(const struct plan *plan) {
+    int share = MOST_TRANSFER_LINKS / MAX(count_domain_peers(plan), 1);
+    return MIN(plan->blocks, MAX(share, LEAST_TRANSFER_CHANNELS));
+}
+
+/* The most memory that the links from the domain's other ranks can take. Any of the node's may send
+ * on the channels of the direct patterns, but only a neighbour in a ring or tree on the rest. */
 static uint64_t link_bytes(const struct plan *plan) {
-    uint64_t peers = MAX(plan->largest_host, plan->facts->emulated_gpus) - 1, blocks = plan->blocks;
+    uint64_t senders = count_domain_peers(plan), peers = senders, blocks = plan->blocks;
+    if (plan->nodes.count > plan->domains.count && !plan->direct)
+        peers = MIN(peers, (uint64_t)plan->nodes.largest - 1 + RAIL_AND_TREE_PEERS);
     uint64_t slot = plan->local.slot_bytes, lines = 2 * (uint64_t)plan->local.line_bytes;
     uint64_t channels =
         plan->networked && !plan->rdma_gigabytes_s ? MIN(2 * blocks, TCP_CHANNELS) : 2 * blocks;
-    uint64_t of_peer = channels * (slot + lines) + blocks * slot;
-    return (peers * of_peer + (peers ? channels * (plan->ring_slot_bytes - slot) : 0)) *
-           plan->local.depth;
+    uint64_t for_sends = senders * most_transfer_channels(plan) * slot;
+    uint64_t for_ring = peers ? channels * (plan->ring_slot_bytes - slot) : 0;
+    return (peers * channels * (slot + lines) + for_sends + for_ring) * plan->local.depth;
 }
 
 /* Real links get room for the blocks that they need, and more between hosts, where a piece within
  * the host is also one on the network. Ranks that share a GPU do best with slots that fit
- * its L2. */
+ * its L2. A domain of several hosts has many more peers. */
 static uint64_t budget_bytes(const struct plan *plan) {
     uint64_t blocks = sizing_path(plan) == PATH_SAME_GPU ? 0 : plan->blocks;
-    return MAX(plan->rdma_gigabytes_s ? 100 : 60, 9 * blocks / 2) * MIB;
+    uint64_t for_blocks = plan_has_mnnvl(plan) ? 10 * blocks : 9 * blocks / 2;
+    return MAX(plan->rdma_gigabytes_s ? 100 : 60, for_blocks) * MIB;
 }
 
 /* Reduces whichever size matters least, and returns false if none can be reduced. */
@@ -154,7 +172,7 @@ static bool shrink(struct plan *plan) {
 }
 
 static void drop_rings_without_a_channel(struct plan *plan) {
-    int *speed = plan->host_count > 1 ? &plan->rdma_gigabytes_s : &plan->nvlink_gigabytes_s;
+    int *speed = plan->domains.count > 1 ? &plan->rdma_gigabytes_s : &plan->nvlink_gigabytes_s;
     *speed = *speed * plan->channels / plan->ring_count;
     plan->ring_count = plan->channels;
 }
@@ -179,8 +197,8 @@ static int keep_to_limit(struct plan *plan, int most_blocks) {
 static uint32_t transfer_slot_bytes(const struct plan *plan, int fewer) {
     if (!plan->on_gpu) return plan->local.slot_bytes;
     uint32_t bytes = MIN(plan->local.slot_bytes, wanted[sizing_path(plan)].slot_bytes);
-    if (plan->largest_host == 1 || plan->host_path > PATH_NVLINK) return bytes;
-    uint64_t slots = (uint64_t)(plan->largest_host - 1) *
+    if (plan->domains.largest == 1 || plan->host_path > PATH_NVLINK) return bytes;
+    uint64_t slots = (uint64_t)(plan->domains.largest - 1) *
                      (FIFO_HEADERS + plan->local.depth * (plan->transfer_channels - 1));
     uint64_t left = budget_bytes(plan) - MIN(link_bytes(plan), budget_bytes(plan));
     return lengthen(bytes, fewer, MIN(LONGEST_SLOT_BYTES, left / slots));
@@ -222,7 +240,8 @@ comm_result_t sizing_choose(struct plan *plan, const struct settings *settings) 
     int fewer = settings->max_blocks > 0 ? keep_to_limit(plan, settings->max_blocks) : 1;
     if (plan->on_gpu) fit_to_memory(plan);
     plan->channels = 2 * plan->blocks;
-    plan->transfer_channels = plan->waiting_blocks = MIN(plan->waiting_blocks, plan->blocks);
+    plan->waiting_blocks = MIN(plan->waiting_blocks, plan->blocks);
+    plan->transfer_channels = MIN(plan->waiting_blocks, most_transfer_channels(plan));
     if (plan->networked) size_network(plan);
     plan->transfer_slot_bytes = transfer_slot_bytes(plan, fewer);
     if (plan->ring_count > plan->channels) drop_rings_without_a_channel(plan);

@@ -100,7 +100,7 @@ static void check_nic(const struct plan *plan, int rank, int speaker) {
     struct comparison speed = {.own = own->gigabytes_s};
     for (int twin = 0; twin < plan->nranks && own->gigabytes_s; twin++) {
         const struct nearest_nics *other = &plan->facts[twin].nics;
-        if (plan->host_of[twin] != plan->host_of[rank] && other->gigabytes_s &&
+        if (plan->hosts.of[twin] != plan->hosts.of[rank] && other->gigabytes_s &&
             strcmp(other->names[0], own->names[0]) == 0)
             compare_with(&speed, twin, other->gigabytes_s);
     }
@@ -112,10 +112,11 @@ static void check_nic(const struct plan *plan, int rank, int speaker) {
 }
 
 void slow_links_check_plan(const struct plan *plan, int rank) {
-    int host = plan->host_of[rank], speaker = speaks_for_host(plan->facts, rank) ? rank : NO_RANK;
-    for (int i = plan->host_start[host]; i < plan->host_start[host + 1]; i++) {
-        if (plan->facts[plan->members[i]].model) check_gpu(plan, plan->members[i], speaker);
-        check_nic(plan, plan->members[i], speaker);
+    int host = plan->hosts.of[rank], speaker = speaks_for_host(plan->facts, rank) ? rank : NO_RANK;
+    for (int i = plan->hosts.start[host]; i < plan->hosts.start[host + 1]; i++) {
+        if (plan->facts[plan->hosts.members[i]].model)
+            check_gpu(plan, plan->hosts.members[i], speaker);
+        check_nic(plan, plan->hosts.members[i], speaker);
     }
 }
 

@@ -38,16 +38,16 @@ static void span_mesh(const struct plan *plan, int tree, const int *ranks, int c
     span_mesh(plan, tree, ranks + top + 1, count - top - 1, ranks[top]);
 }
 
-/* A host's chain is its stretch of a ring, so it starts at a NIC and follows the fastest links. */
-static void span_hosts(const struct plan *plan, int tree, int ring) {
-    for (int host = 0; host < plan->host_count; host++) {
-        int above = plan->host_parents[tree][host] = binary_parent(host, plan->host_count, tree);
-        int parent = above < 0 ? -1 : *rings_chain_at(plan, ring, above, 0);
-        for (int step = 0; step < plan_host_size(plan, host); step++) {
-            int rank = *rings_chain_at(plan, ring, host, step);
-            plan->parents[tree][rank] = parent;
-            parent = rank;
-        }
+/* A host's chain is its stretch of a ring, so it starts at a NIC and follows the fastest links. A
+ * domain of several hosts has a binary tree in its place. */
+static void span_domains(const struct plan *plan, int tree, int ring) {
+    for (int domain = 0; domain < plan->domains.count; domain++) {
+        int above = binary_parent(domain, plan->domains.count, tree);
+        int top = *rings_chain_at(plan, ring, domain, 0);
+        plan->parents[tree][top] = above < 0 ? -1 : *rings_chain_at(plan, ring, above, 0);
+        for (int step = 1; step < grouping_size(&plan->domains, domain); step++)
+            plan->parents[tree][*rings_chain_at(plan, ring, domain, step)] = *rings_chain_at(
+                plan, ring, domain, plan_uses_mnnvl(plan, top) ? step / 2 : step - 1);
     }
 }
 
@@ -55,10 +55,15 @@ comm_result_t trees_build(struct plan *plan) {
     for (int tree = 0; tree < 2; tree++) {
         int ring = tree % plan->ring_count;
         COMM_TRY(SYSTEM_ALLOCATE(plan->parents[tree], plan->nranks));
-        COMM_TRY(SYSTEM_ALLOCATE(plan->host_parents[tree], plan->host_count));
-        if (plan->host_count > 1) {
-            plan->tree_reason = "two binary trees over the hosts, with a chain inside each host";
-            span_hosts(plan, tree, ring);
+        COMM_TRY(SYSTEM_ALLOCATE(plan->host_parents[tree], plan->nodes.count));
+        for (int node = 0; node < plan->nodes.count; node++)
+            plan->host_parents[tree][node] = binary_parent(node, plan->nodes.count, tree);
+        if (plan->domains.count > 1) {
+            plan->tree_reason =
+                plan_has_mnnvl(plan)
+                    ? "two binary trees over the NVLink domains, with one inside each"
+                    : "two binary trees over the hosts, with a chain inside each host";
+            span_domains(plan, tree, ring);
         } else if (plan->local_path <= PATH_NVLINK && plan->worst_path > PATH_NVLINK) {
             plan->tree_reason = "two binary trees that keep to the NVLinks of the mesh";
             span_mesh(plan, tree, plan_ring(plan, ring), plan->nranks, -1);

@@ -30,18 +30,19 @@ static int count_users(const struct candidate *ranks, int count, const char *nic
 
 static bool all_hosts_have(const struct plan *plan, const struct candidate *all, const char *nic,
                            int users) {
-    for (int host = 0; host < plan->host_count; host++)
-        if (count_users(all + plan->host_start[host], plan_host_size(plan, host), nic) < users)
+    for (int host = 0; host < plan->nodes.count; host++)
+        if (count_users(all + plan->nodes.start[host], grouping_size(&plan->nodes, host), nic) <
+            users)
             return false;
     return true;
 }
 
 static struct rail_nics list_nics(const struct plan *plan, const struct candidate *all) {
     int smallest = 0;
-    while (plan_host_size(plan, smallest) > plan->smallest_host) smallest++;
-    const struct candidate *ranks = all + plan->host_start[smallest];
+    while (grouping_size(&plan->nodes, smallest) > plan->nodes.smallest) smallest++;
+    const struct candidate *ranks = all + plan->nodes.start[smallest];
     struct rail_nics nics = {0};
-    for (int i = 0, others = plan->smallest_host; i < plan->smallest_host; i++) {
+    for (int i = 0, others = plan->nodes.smallest; i < plan->nodes.smallest; i++) {
         bool is_common =
             all_hosts_have(plan, all, ranks[i].nic, count_users(ranks, i + 1, ranks[i].nic));
         nics.names[is_common ? nics.common++ : --others] = ranks[i].nic;
@@ -52,14 +53,14 @@ static struct rail_nics list_nics(const struct plan *plan, const struct candidat
 /* A host that lacks a rail's NIC puts any rank on that rail that has none yet. */
 static void fill_row(const struct plan *plan, int *row, int host, const struct candidate *ranks,
                      const struct rail_nics *nics) {
-    int size = plan_host_size(plan, host), *locals = row + plan->largest_host, taken = 0;
-    for (int i = 0; i < plan->largest_host; i++)
-        row[i] = i < size ? plan->members[plan->host_start[host] + i] : -1;
+    int size = grouping_size(&plan->nodes, host), *locals = row + plan->nodes.largest, taken = 0;
+    for (int i = 0; i < plan->nodes.largest; i++)
+        row[i] = i < size ? plan->nodes.members[plan->nodes.start[host] + i] : -1;
     for (int rail = 0; rail < plan->rail_count; rail++) locals[rail] = -1;
     for (int takes_any = 0; takes_any < 2; takes_any++)
         for (int rail = 0; rail < plan->rail_count; rail++)
             for (int i = 0; i < size && locals[rail] < 0; i++) {
-                int local = plan->local_index[ranks[i].rank];
+                int local = plan->nodes.index[ranks[i].rank];
                 if (taken >> local & 1) continue;
                 if (!takes_any && strcmp(ranks[i].nic, nics->names[rail]) != 0) continue;
                 locals[rail] = local;
@@ -77,10 +78,10 @@ static void turn_to_channel(const struct plan *plan, struct candidate *all, int 
 
 static void copy_first_channel(struct plan *plan) {
     for (int rank = 0; rank < plan->nranks; rank++) plan->rail_of[rank] = PLAN_NO_RAIL;
-    for (int host = 0; host < plan->host_count; host++)
+    for (int host = 0; host < plan->nodes.count; host++)
         for (int rail = 0; rail < plan->rail_count; rail++) {
             const int *row = plan_host_row(plan, 0, host);
-            int rank = row[row[plan->largest_host + rail]];
+            int rank = row[row[plan->nodes.largest + rail]];
             plan->rails[host * plan->rail_count + rail] = rank;
             plan->rail_of[rank] = rail;
         }
@@ -91,14 +92,14 @@ static void copy_first_channel(struct plan *plan) {
 static comm_result_t match_ranks(struct plan *plan, struct candidate *all) {
     turn_to_channel(plan, all, 0);
     int common = list_nics(plan, all).common;
-    plan->rail_count = 3 * common >= 2 * plan->smallest_host ? common : plan->smallest_host;
+    plan->rail_count = 3 * common >= 2 * plan->nodes.smallest ? common : plan->nodes.smallest;
     plan->row_channels = plan->most_nics > 1 ? plan->channels : 1;
     COMM_TRY(SYSTEM_ALLOCATE(plan->host_rows, plan_host_rows_length(plan)));
     for (int channel = 0; channel < plan->row_channels; channel++) {
         turn_to_channel(plan, all, channel);
         struct rail_nics nics = list_nics(plan, all);
-        for (int host = 0; host < plan->host_count; host++)
-            fill_row(plan, plan_host_row(plan, channel, host), host, all + plan->host_start[host],
+        for (int host = 0; host < plan->nodes.count; host++)
+            fill_row(plan, plan_host_row(plan, channel, host), host, all + plan->nodes.start[host],
                      &nics);
     }
     COMM_TRY(SYSTEM_ALLOCATE(plan->rails, plan->nranks));
@@ -113,20 +114,17 @@ static int compare_candidates(const void *left, const void *right, void *facts) 
 }
 
 comm_result_t uneven_rails_build(struct plan *plan) {
-    plan->smallest_host = plan->largest_host;
-    for (int host = 0; host < plan->host_count; host++)
-        plan->smallest_host = MIN(plan->smallest_host, plan_host_size(plan, host));
-    if (plan->smallest_host == plan->largest_host || plan->largest_host > PLAN_MAX_RAILS)
+    if (plan->nodes.smallest == plan->nodes.largest || plan->nodes.largest > PLAN_MAX_RAILS)
         return COMM_SUCCESS;
     struct candidate *all;
     COMM_TRY(SYSTEM_ALLOCATE(all, plan->nranks));
     plan->has_uneven_chain = true;
     for (int i = 0; i < plan->nranks; i++) {
-        all[i].rank = plan->members[i];
-        plan->has_uneven_chain &= plan->members[i] == i;
+        all[i].rank = plan->nodes.members[i];
+        plan->has_uneven_chain &= plan->nodes.members[i] == i;
     }
-    for (int host = 0; host < plan->host_count; host++)
-        qsort_r(all + plan->host_start[host], plan_host_size(plan, host), sizeof *all,
+    for (int host = 0; host < plan->nodes.count; host++)
+        qsort_r(all + plan->nodes.start[host], grouping_size(&plan->nodes, host), sizeof *all,
                 compare_candidates, (void *)plan->facts);
     comm_result_t result = match_ranks(plan, all);
     free(all);

@@ -77,7 +77,7 @@ comm_result_t gpu_direct_decide(bool *uses, struct placement *placement, const s
     static const char staged[] = "data between hosts passes through host memory";
     bool is_offered = staging_offers_gpu_direct(me->gpu, network);
     *uses = placement->takes_any_nic = wish == TRISTATE_ON && is_offered;
-    if (wish == TRISTATE_ON && !is_offered && me->plan->local_index[me->rank] == 0)
+    if (wish == TRISTATE_ON && !is_offered && me->plan->hosts.index[me->rank] == 0)
         log_warn(me->rank, "COMM_GPU_DIRECT=1, but the transport cannot reach GPU memory, so %s",
                  staged);
     int objector;

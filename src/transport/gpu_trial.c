@@ -11,26 +11,30 @@ struct verdict {
     char reason[255];
 };
 
-/* Gives the next rank of another host that has the same first NIC, or -1. */
-static int next_with_same_nic(const struct plan *plan, int rank) {
+/* Gives the first rank of another domain, from entry `first` of the domains' members on, that has
+ * the same first NIC, or -1. */
+static int next_with_same_nic(const struct plan *plan, int rank, int first) {
     const char *nic = plan->facts[rank].nics.names[0];
-    int host = plan->host_of[rank];
-    for (int i = 0; i < plan->nranks - plan_host_size(plan, host); i++) {
-        int other = plan->members[(plan->host_start[host + 1] + i) % plan->nranks];
-        if (strcmp(plan->facts[other].nics.names[0], nic) == 0) return other;
+    for (int i = 0; i < plan->nranks; i++) {
+        int other = plan->domains.members[(first + i) % plan->nranks];
+        if (plan->domains.of[other] != plan->domains.of[rank] &&
+            strcmp(plan->facts[other].nics.names[0], nic) == 0)
+            return other;
     }
     return -1;
 }
 
 int gpu_trial_partner(const struct plan *plan, int rank) {
-    if (plan->host_count == 1) return (rank + 1) % plan->nranks;
-    int host = (plan->host_of[rank] + 1) % plan->host_count;
-    if (plan->rail_count && plan->rail_of[rank] != PLAN_NO_RAIL)
-        return plan->rails[host * plan->rail_count + plan->rail_of[rank]];
-    int on_same_rail = plan->rail_count ? next_with_same_nic(plan, rank) : -1;
-    if (on_same_rail >= 0) return on_same_rail;
-    return plan
-        ->members[plan->host_start[host] + plan->local_index[rank] % plan_host_size(plan, host)];
+    const struct grouping *domains = &plan->domains;
+    if (domains->count == 1) return (rank + 1) % plan->nranks;
+    int next = (domains->of[rank] + 1) % domains->count;
+    bool is_divided = plan->nodes.count > domains->count;
+    if (!is_divided && plan->rail_count && plan->rail_of[rank] != PLAN_NO_RAIL)
+        return plan->rails[next * plan->rail_count + plan->rail_of[rank]];
+    int twin = domains->start[next] + domains->index[rank] % grouping_size(domains, next);
+    int first = is_divided ? twin : domains->start[next];
+    int on_same_rail = plan->rail_count ? next_with_same_nic(plan, rank, first) : -1;
+    return on_same_rail >= 0 ? on_same_rail : domains->members[twin];
 }
 
 /* Each count of NICs divides 12, so from a multiple of this period a rank skips none. */

@@ -22,7 +22,7 @@ comm_result_t links_open(struct links *links, const struct settings *settings,
                          struct failure *failure, const struct journal *journal,
                          comm_stream_t stream) {
     const struct member *me = &links->me;
-    if (me->plan->largest_host > 1) COMM_TRY(shm_attach(&links->shm, me));
+    if (me->plan->hosts.largest > 1) COMM_TRY(shm_attach(&links->shm, me));
     if (!me->plan->networked) return COMM_SUCCESS;
     COMM_TRY(SYSTEM_ALLOCATE(links->proxied, me->plan->nranks));
     struct network_owner owner = {me->peers, settings,         me->plan, failure,

@@ -26,12 +26,12 @@ struct region_name {
 };
 
 static inline int local_count(const struct member *me) {
-    return plan_host_size(me->plan, me->plan->host_of[me->rank]);
+    return grouping_size(&me->plan->hosts, me->plan->hosts.of[me->rank]);
 }
 
 /* The rank that is number `index` on this host. */
 static inline int local_rank(const struct member *me, int index) {
-    return me->plan->members[me->plan->host_start[me->plan->host_of[me->rank]] + index];
+    return me->plan->hosts.members[me->plan->hosts.start[me->plan->hosts.of[me->rank]] + index];
 }
 
 static inline bool local_uses(const struct member *me, int peer, enum transport transport) {

@@ -42,7 +42,7 @@ uint64_t p2p_query_access(const struct rank_facts *facts, int nranks, int rank) 
     return access;
 }
 
-static int own_index(const struct member *me) { return me->plan->local_index[me->rank]; }
+static int own_index(const struct member *me) { return me->plan->domains.index[me->rank]; }
 
 static int tracked_count(const struct member *me) {
     return local_count(me) < FACTS_MAX_PEERS ? local_count(me) : FACTS_MAX_PEERS;
@@ -228,7 +228,7 @@ void p2p_withdraw(const struct p2p *p2p, const struct member *me) {
 
 struct fifo_end p2p_end(const struct p2p *p2p, const struct member *me, int peer, int channel,
                         bool sending) {
-    int index = me->plan->local_index[peer];
+    int index = me->plan->domains.index[peer];
     return local_end(me, peer, p2p->arenas[own_index(me)]->base + p2p->own_inboxes[index],
                      p2p->arenas[index]->base + p2p->peer_inboxes[index], channel, sending);
 }

@@ -22,14 +22,14 @@ bool placement_has_nvlink(const struct plan *plan, int rank, int other) {
 int placement_find_forwarder(const struct placement *placement, int sender, int receiver,
                              int channel) {
     const struct plan *plan = placement->plan;
-    int host = plan->host_of[sender];
-    if (host == plan->host_of[receiver] ||
+    int host = plan->hosts.of[sender];
+    if (plan->domains.of[sender] == plan->domains.of[receiver] ||
         network_share_rail(placement->network, sender, receiver, channel))
         return NO_RANK;
-    for (int i = plan->host_start[host]; i < plan->host_start[host + 1]; i++)
-        if (placement_has_nvlink(plan, sender, plan->members[i]) &&
-            network_share_rail(placement->network, plan->members[i], receiver, channel))
-            return plan->members[i];
+    for (int i = plan->hosts.start[host]; i < plan->hosts.start[host + 1]; i++)
+        if (placement_has_nvlink(plan, sender, plan->hosts.members[i]) &&
+            network_share_rail(placement->network, plan->hosts.members[i], receiver, channel))
+            return plan->hosts.members[i];
     return NO_RANK;
 }
 
@@ -52,7 +52,7 @@ int placement_choose_holder(const struct placement *placement, const struct netw
     if (have_passed(placement, &placement->passed[link->sending], link)) return placement->rank;
     if (link->is_forwarded && link->sending) {
         const struct forwarder *forwarder =
-            &placement->forwarders[placement->plan->local_index[link->forwarder]];
+            &placement->forwarders[placement->plan->hosts.index[link->forwarder]];
         if (forwarder->device != COMM_DEVICE_HOST &&
             (placement->takes_any_nic || have_passed(placement, &forwarder->passed, link)))
             return link->forwarder;

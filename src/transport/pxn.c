@@ -10,11 +10,12 @@
  * to. The ranks of a host each try the next one's GPU. */
 static int find_receiver(const struct placement *placement, int sender) {
     const struct plan *plan = placement->plan;
-    int host = plan->host_of[sender], size = plan_host_size(plan, host);
+    int host = plan->hosts.of[sender], size = grouping_size(&plan->hosts, host);
     int channel = gpu_trial_first_channel(plan, TRIAL_FORWARDING);
     for (int step = 1; step < size; step++) {
         int other =
-            plan->members[plan->host_start[host] + (plan->local_index[sender] + step) % size];
+            plan->hosts
+                .members[plan->hosts.start[host] + (plan->hosts.index[sender] + step) % size];
         if (!placement_has_nvlink(plan, sender, other)) continue;
         int receiver = gpu_trial_partner(plan, other);
         if (placement_find_forwarder(placement, sender, receiver, channel) != NO_RANK)
@@ -26,7 +27,7 @@ static int find_receiver(const struct placement *placement, int sender) {
 /* All ranks get the same answer. */
 static bool has_sends_to_forward(const struct placement *placement) {
     const struct plan *plan = placement->plan;
-    if (!plan->rdma_gigabytes_s || plan->largest_host > PLAN_MAX_RAILS) return false;
+    if (!plan->rdma_gigabytes_s || plan->hosts.largest > PLAN_MAX_RAILS) return false;
     for (int rank = 0; rank < plan->nranks; rank++)
         if (find_receiver(placement, rank) != NO_RANK) return true;
     return false;

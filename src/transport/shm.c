@@ -22,7 +22,7 @@ static size_t offset_in_pair(const struct shm *shm, const struct member *me, int
 }
 
 static size_t offset_for_peer(const struct shm *shm, const struct member *me, int peer) {
-    return pair_offset(shm, me, me->plan->local_index[me->rank], me->plan->local_index[peer]);
+    return pair_offset(shm, me, me->plan->hosts.index[me->rank], me->plan->hosts.index[peer]);
 }
 
 static comm_result_t map_pair(const struct shm *shm, const struct member *me, int peer,
@@ -57,7 +57,7 @@ static comm_result_t share_segment(struct shm *shm, const struct member *me,
 
 /* Each rank maps an inbox anew, since ranks of one process could not pin the same address twice. */
 static comm_result_t pin_inbox(struct shm *shm, const struct member *me, int peer, bool sending) {
-    struct shm_pair mapped, *pair = &shm->pinned[me->plan->local_index[peer]];
+    struct shm_pair mapped, *pair = &shm->pinned[me->plan->hosts.index[peer]];
     COMM_TRY(map_pair(shm, me, peer, &mapped));
     pair->bytes[sending] = local_inbox_bytes(me, peer, sending);
     facts_bind_memory(&me->plan->facts[sending ? peer : me->rank], mapped.inboxes[sending],
@@ -103,7 +103,7 @@ comm_result_t shm_end(const struct shm *shm, const struct member *me, int peer, 
                       bool sending, struct fifo_end *end) {
     struct shm_pair pair;
     if (shm->pinned)
-        pair = shm->pinned[me->plan->local_index[peer]];
+        pair = shm->pinned[me->plan->hosts.index[peer]];
     else
         COMM_TRY(map_pair(shm, me, peer, &pair));
     *end = local_end(me, peer, pair.inboxes[0], pair.inboxes[1], channel, sending);
@@ -111,5 +111,5 @@ comm_result_t shm_end(const struct shm *shm, const struct member *me, int peer, 
 }
 
 void *shm_rank_area(const struct shm *shm, const struct member *me, int rank) {
-    return shm->rank_areas + (size_t)me->plan->local_index[rank] * SHM_RANK_AREA_BYTES;
+    return shm->rank_areas + (size_t)me->plan->hosts.index[rank] * SHM_RANK_AREA_BYTES;
 }

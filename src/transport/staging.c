@@ -67,7 +67,7 @@ static bool has_room(const struct staging_pool *pool, size_t bytes) {
 static struct staging_pool *find_forwarder_pool(struct staging *staging, int forwarder,
                                                 size_t bytes) {
     const struct placement *placement = staging->placement;
-    int local = placement->plan->local_index[forwarder];
+    int local = placement->plan->hosts.index[forwarder];
     struct staging_pool *pool = &staging->pools[1 + local];
     if (has_room(pool, bytes) || renew_pool(staging, pool, MAX(bytes, FORWARDER_POOL_BYTES),
                                             placement->forwarders[local].device) == COMM_SUCCESS)

@@ -113,7 +113,7 @@ static struct cost read_links(const struct rank *rank, comm_t handle) {
     CHECK(links != NULL);
     device_read(rank, links, engine->rank.links, count * sizeof *links);
     struct cost cost = {.launches = launches};
-    int *on_rails = rank->shared, *host_of = comm->resources.plan->host_of;
+    int *on_rails = rank->shared, *host_of = comm->resources.plan->hosts.of;
     on_rails[rank->index] = 0;
     for (const struct gpu_link *link = links + 1; link < links + count; link += 2) {
         cost.messages += (int)link->slot;

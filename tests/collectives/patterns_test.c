@@ -103,7 +103,7 @@ static void expect_sound(const struct checked_operation *operation) {
         fail_msg("%s of %lu bytes, root %d, %s, latency %d, %d ranks on %d hosts: %s",
                  kind_name(operation->kind), operation->total_bytes, operation->root,
                  algorithms[operation->variant.algorithm].name, operation->variant.latency,
-                 operation->plan->nranks, operation->plan->host_count, flaw);
+                 operation->plan->nranks, operation->plan->nodes.count, flaw);
 }
 
 static bool has_chunks(enum kind kind, const struct algorithm *row) {

@@ -85,10 +85,10 @@ static void add_step(struct load *load, const struct plan *plan, int rank,
     struct step step = cursor_step(at);
     for (uint32_t ports = step.send; ports; ports &= ports - 1) {
         int peer = cursor_peer(at->work, at->route, __builtin_ctz(ports), true);
-        if (plan->host_of[peer] == plan->host_of[rank]) continue;
+        if (plan->nodes.of[peer] == plan->nodes.of[rank]) continue;
         const char *nic = plan_nic(plan, rank, at->channel);
         load->crosses_rails |= strcmp(nic, plan_nic(plan, peer, at->channel)) != 0;
-        double *bytes = &load->bytes[plan->host_of[rank]][strtol(nic, NULL, 10)];
+        double *bytes = &load->bytes[plan->nodes.of[rank]][strtol(nic, NULL, 10)];
         *bytes += step.sent_bytes;
         load->busiest_bytes = MAX(load->busiest_bytes, *bytes);
     }
@@ -101,7 +101,7 @@ static struct load walk(const struct cluster *cluster, enum kind kind, uint64_t 
     choices_partition(&cluster->choices, &work);
     struct load load = {.predicted_us = cost_time_us(plan, &work), .rails = plan->rail_count};
     struct route *routes = calloc(routes_count(plan), sizeof *routes);
-    for (int rank = 0; rank < plan->nranks && plan->host_of[rank] < WALKED_HOSTS; rank++) {
+    for (int rank = 0; rank < plan->nranks && plan->nodes.of[rank] < WALKED_HOSTS; rank++) {
         routes_find(routes, plan, rank);
         routes_point_to_root(routes, plan, &work);
         for (int i = 0; i < work.channels * work_directions(&work); i++) {

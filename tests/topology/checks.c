@@ -32,14 +32,15 @@ static const char *check_rings(const struct plan *plan) {
             if (rank < 0 || rank >= plan->nranks || seen[rank]) return "a ring misses a rank";
             seen[rank] = true;
         }
-        if (steps_on(plan, ring, PATH_NETWORK) != (plan->host_count > 1 ? plan->host_count : 0))
+        if (steps_on(plan, ring, PATH_NETWORK) !=
+            (plan->domains.count > 1 ? plan->domains.count : 0))
             return "a ring enters a host twice";
     }
     return NULL;
 }
 
 static const char *check_nvlink_load(const struct plan *plan) {
-    if (plan->host_count > 1 || plan->ring_count == 1) return NULL;
+    if (plan->domains.count > 1 || plan->ring_count == 1) return NULL;
     int rings_on[MOST_MESH_RANKS][MOST_MESH_RANKS] = {0};
     for (int ring = 0; ring < plan->ring_count; ring++)
         for (int i = 0; i < plan->nranks; i++) {
@@ -66,7 +67,7 @@ static const char *check_tree(const struct plan *plan, const int *parents) {
         if (plan->local_path == PATH_NVLINK && route > PATH_NVLINK && route != PATH_NETWORK)
             return "a tree leaves the NVLinks";
     }
-    if (crossings != plan->host_count - 1) return "a tree enters a host twice";
+    if (crossings != plan->domains.count - 1) return "a tree enters a host twice";
     return roots == 1 ? NULL : "a tree has several roots";
 }
 
@@ -81,12 +82,12 @@ static const char *check_blocks(const struct plan *plan, const struct settings *
                 !memcmp(plan->facts[rank].uuid, plan->facts[other].uuid, sizeof plan->facts->uuid);
     bool has_nvlinks = plan->local_path == PATH_NVSWITCH || plan->local_path == PATH_NVLINK;
     double links = (has_nvlinks ? plan->nvlink_gigabytes_s : 0) +
-                   (double)plan->rdma_gigabytes_s / plan->largest_host;
+                   (double)plan->rdma_gigabytes_s / plan->nodes.largest;
     /* From 32 blocks, it is enough to match the payload of the NVLinks, or of the host's NICs. */
     double payload = links - 0.2 * (has_nvlinks ? plan->nvlink_gigabytes_s : 0);
     double by_nics =
-        0.92 * plan->rdma_gigabytes_s * plan->host_count / MAX(plan->host_count - 1, 1);
-    if (plan->host_count > 1) payload = MIN(payload, by_nics);
+        0.92 * plan->rdma_gigabytes_s * plan->domains.count / MAX(plan->domains.count - 1, 1);
+    if (plan->domains.count > 1) payload = MIN(payload, by_nics);
     return is_limited ||
                    plan->blocks * BLOCK_GIGABYTES_S >= (plan->blocks < 32 ? 1.2 * links : payload)
                ? NULL
@@ -115,8 +116,8 @@ static const char *check_links_with(const struct link_plan *own, const struct li
 static uint64_t count_held_bytes(const struct link_plan *link_plan) {
     const struct plan *plan = link_plan->plan;
     uint64_t held = 0;
-    for (int i = 0; i < plan_host_size(plan, 0); i++) {
-        int peer = plan->members[i];
+    for (int i = 0; i < grouping_size(&plan->domains, 0); i++) {
+        int peer = plan->domains.members[i];
         if (peer == link_plan->rank ||
             plan_transport(plan, link_plan->rank, peer) == TRANSPORT_NETWORK)
             continue;
@@ -141,7 +142,8 @@ static const char *check_choices(const struct choices *choices) {
 
 /* With one other rank of the first rank's host, which stands for all of them, and one far away. */
 static const char *check_wiring(const struct plan *plan, const struct settings *settings) {
-    int peers[] = {0, plan->members[plan_host_size(plan, 0) - 1], plan->members[plan->nranks - 1]};
+    int peers[] = {0, plan->domains.members[grouping_size(&plan->domains, 0) - 1],
+                   plan->domains.members[plan->nranks - 1]};
     struct link_plan *link_plans[3];
     for (int i = 0; i < 3; i++)
         if (link_plan_create(&link_plans[i], plan, settings, peers[i]) != COMM_SUCCESS) abort();

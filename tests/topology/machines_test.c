@@ -79,7 +79,7 @@ static void expect_even_rails(int nics) {
             if (plan_path(plan, from, to) != PATH_NETWORK) continue;
             const char *nic = plan_nic(plan, from, channel);
             assert_string_equal(nic, plan_nic(plan, to, channel));
-            channels_on[plan->host_of[from]][nic[strlen(nic) - 1] - '0']++;
+            channels_on[plan->hosts.of[from]][nic[strlen(nic) - 1] - '0']++;
         }
     }
     for (int host = 0; host < 2; host++)
@@ -337,7 +337,7 @@ static void each_host_of_a_racks_dump_is_as_recorded(void **state) {
     overview = (struct overview){0};
     assert_int_equal(overview_take(&overview, "tests/topology/rack.xml", 0), COMM_SUCCESS);
     plan = overview.plan;
-    assert_true(plan->host_count == 2 && plan->nranks == 4 && overview.machine->nic_count == 2);
+    assert_true(plan->hosts.count == 2 && plan->nranks == 4 && overview.machine->nic_count == 2);
     assert_int_equal(plan_path(plan, 0, 1), PATH_NVSWITCH);
     assert_int_equal(plan_path(plan, 2, 3), PATH_ACROSS_SOCKETS);
     for (int rank = 0; rank < 4; rank++) {

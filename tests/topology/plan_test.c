@@ -98,7 +98,7 @@ static void random_machines_get_valid_plans(void **state) {
         int a = draw(nranks), b = draw(nranks);
         assert_int_equal(plan_transport(plan, a, b), plan_transport(plan, b, a));
         assert_int_equal(plan_taken_path(plan, a, b), plan_taken_path(plan, b, a));
-        meshes += plan->host_count == 1 && plan->ring_count > 1;
+        meshes += plan->hosts.count == 1 && plan->ring_count > 1;
     }
     assert_true(meshes > 20);
 }

@@ -87,9 +87,9 @@ static int count_links_of_large_job(void) {
 
 /* Each rank of the larger host has a partner on the other, so one there may have two. */
 static bool are_partners(const struct plan *plan, int rank, int peer) {
-    int fewer = MIN(plan_host_size(plan, 0), plan_host_size(plan, 1));
-    return plan->host_of[rank] != plan->host_of[peer] &&
-           plan->local_index[rank] % fewer == plan->local_index[peer] % fewer;
+    int fewer = MIN(grouping_size(&plan->hosts, 0), grouping_size(&plan->hosts, 1));
+    return plan->hosts.of[rank] != plan->hosts.of[peer] &&
+           plan->hosts.index[rank] % fewer == plan->hosts.index[peer] % fewer;
 }
 
 /* Calls `visit`, which may be NULL, with each end of the added links, and makes those that are

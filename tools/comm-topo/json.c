@@ -100,7 +100,7 @@ void report_json(const struct overview *overview) {
     const struct plan *plan = overview->plan;
     json_begin(NULL, '{');
     json_text("source", overview->source);
-    json_number("hosts", plan->host_count);
+    json_number("hosts", plan->hosts.count);
     json_number("ranks", plan->nranks);
     put_machine(overview);
     json_begin("rings", '[');
@@ -112,7 +112,7 @@ void report_json(const struct overview *overview) {
     json_end(']');
     json_text("tree_reason", plan->tree_reason);
     json_begin("hosts_by_rail", '[');
-    for (int host = 0; host < plan->host_count && plan->rail_count; host++)
+    for (int host = 0; host < plan->hosts.count && plan->rail_count; host++)
         put_ranks(plan->rails + (size_t)host * plan->rail_count, plan->rail_count);
     json_end(']');
     json_number("link_gigabytes_s", plan->link_gigabytes_s);

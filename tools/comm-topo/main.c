@@ -50,8 +50,8 @@ static comm_result_t take_option(struct request *request, int option) {
 /* Hosts beyond the recorded ones are only copies. */
 static void warn_of_slow_links(const struct overview *overview) {
     const struct plan *plan = overview->plan;
-    for (int host = 0; host < plan->host_count && host < overview->machine->recorded_hosts; host++)
-        slow_links_check_plan(plan, plan->members[plan->host_start[host]]);
+    for (int host = 0; host < plan->hosts.count && host < overview->machine->recorded_hosts; host++)
+        slow_links_check_plan(plan, plan->hosts.members[plan->hosts.start[host]]);
 }
 
 static int complain(int status) {

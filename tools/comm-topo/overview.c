@@ -169,7 +169,7 @@ static void list_stages(struct prediction *prediction, const struct plan *plan,
                                                         "all-gather"};
     bool has_host_stages = algorithm_member_ranks(algorithm_of(work), plan) > 1;
     bool along_rails = has_host_stages || work->stages == STAGES_BY_RAIL;
-    const char *group = along_rails ? "rail" : plan->host_count > 1 ? "world" : "host";
+    const char *group = along_rails ? "rail" : plan->hosts.count > 1 ? "world" : "host";
     struct overview_stage *stage = prediction->stages;
     if (has_host_stages && before[work->kind])
         *stage++ = (struct overview_stage){before[work->kind], "host", "direct"};

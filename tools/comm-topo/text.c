@@ -113,7 +113,8 @@ static void print_rings(const struct plan *plan) {
             int rank = order[i], next = order[(i + 1) % plan->nranks];
             const char *nic = plan_nic(plan, rank, ring);
             printf(" %d", rank);
-            if (plan->host_of[rank] != plan->host_of[next]) printf(" [%s]", nic ? nic : "network");
+            if (plan->hosts.of[rank] != plan->hosts.of[next])
+                printf(" [%s]", nic ? nic : "network");
         }
         printf("%s\n", plan->nranks > MOST_RANKS_SHOWN ? " ..." : "");
     }
@@ -152,16 +153,16 @@ static void print_trees(const struct plan *plan) {
 }
 
 static void print_rails(const struct plan *plan) {
-    if (plan->host_count == 1) return;
+    if (plan->hosts.count == 1) return;
     printf("\nRails: %s\n", plan->rail_count
                                 ? "one rank of each host; hierarchical collectives keep to them"
                                 : "none, so collectives run over all ranks at once");
     for (int rail = 0; rail < plan->rail_count; rail++) {
         const char *nic = plan_nic(plan, plan->rails[rail], 0);
         printf("  %2d [%s]:", rail, nic ? nic : "network");
-        for (int host = 0; host < MIN(plan->host_count, MOST_RANKS_SHOWN / 2); host++)
+        for (int host = 0; host < MIN(plan->hosts.count, MOST_RANKS_SHOWN / 2); host++)
             printf(" %d", plan->rails[host * plan->rail_count + rail]);
-        printf("%s\n", plan->host_count > MOST_RANKS_SHOWN / 2 ? " ..." : "");
+        printf("%s\n", plan->hosts.count > MOST_RANKS_SHOWN / 2 ? " ..." : "");
     }
 }
 
@@ -192,7 +193,7 @@ static void print_predictions(const struct overview *overview) {
 void report_text(const struct overview *overview) {
     const struct plan *plan = overview->plan;
     printf("Machine: %s\nGPUs on a host: %d. Hosts: %d. Ranks: %d.\n", overview->source,
-           overview->gpu_count, plan->host_count, plan->nranks);
+           overview->gpu_count, plan->hosts.count, plan->nranks);
     if (overview->gpu_count > 0)
         print_gpus(overview);
     else

@@ -21,15 +21,15 @@ enum {
     WORD_PROGRESS = SIGNAL_FIRST_MOE + 2 * MOE_MAX_OBJECTS, /* struct dynamic_progress */
 };
 
-/* A comm_moe_t, as one rank sees it. A domain is a host whose ranks all map each other's windows,
- * or else a single rank. A rank has a link to one rank of each domain, its forwarder there, and
- * then a link to each rank whose forwarder it is. Each link has a box in the window, through which
- * its rows pass in both directions. */
+/* A comm_moe_t, as one rank sees it. A domain is one of the plan's if its ranks all map each
+ * other's windows, or else a single rank. A rank has a link to one rank of each domain, its
+ * forwarder there, and then a link to each rank whose forwarder it is. Each link has a box in the
+ * window, through which its rows pass in both directions. */
 struct moe_layout {
     int32_t experts, local_experts, top_k, hidden, max_tokens, type, alignment;
     int32_t by_expert, max_blocks;
     uint32_t row_bytes, max_rows;
-    int32_t domains, own_domain, members, links, own_place, largest_host, first_signal;
+    int32_t domains, own_domain, members, links, own_place, largest_domain, first_signal;
     uint64_t owner; /* Handles carry this. */
     uint32_t header_bytes;
     uint64_t box_bytes;
@@ -48,7 +48,7 @@ struct moe_layout {
     } handle;
 };
 
-/* The start of a box. A dispatch follows it with the count for each place on the host. */
+/* The start of a box. A dispatch follows it with the count for each place in the domain. */
 struct moe_header {
     uint64_t tag;
     int32_t count, unused;

@@ -77,11 +77,11 @@ struct domains {
     int count;
 };
 
-static bool maps_all(const struct plan *plan, struct domain host) {
+static bool maps_all(const struct plan *plan, struct domain domain) {
     enum transport mapping = plan->on_gpu ? TRANSPORT_P2P : TRANSPORT_SHM;
-    for (int i = 0; i < host.size; i++)
-        for (int j = 0; j < host.size; j++)
-            if (i != j && plan_transport(plan, host.ranks[i], host.ranks[j]) != mapping)
+    for (int i = 0; i < domain.size; i++)
+        for (int j = 0; j < domain.size; j++)
+            if (i != j && plan_transport(plan, domain.ranks[i], domain.ranks[j]) != mapping)
                 return false;
     return true;
 }
@@ -89,7 +89,7 @@ static bool maps_all(const struct plan *plan, struct domain host) {
 static void add_domain(struct domains *domains, struct domain domain) {
     for (int i = 0; i < domain.size; i++)
         domains->peers[domain.ranks[i]] =
-            (struct moe_peer){domains->count, domains->plan->local_index[domain.ranks[i]]};
+            (struct moe_peer){domains->count, domains->plan->domains.index[domain.ranks[i]]};
     domains->all[domains->count++] = domain;
 }
 
@@ -97,25 +97,28 @@ static comm_result_t find_domains(struct domains *domains) {
     const struct plan *plan = domains->plan;
     COMM_TRY(SYSTEM_ALLOCATE(domains->all, plan->nranks));
     COMM_TRY(SYSTEM_ALLOCATE(domains->peers, plan->nranks));
-    for (int index = 0; index < plan->host_count; index++) {
-        struct domain host = {plan->members + plan->host_start[index], plan_host_size(plan, index)};
-        bool is_whole = maps_all(plan, host);
-        if (is_whole) add_domain(domains, host);
-        for (int i = 0; !is_whole && i < host.size; i++)
-            add_domain(domains, (struct domain){host.ranks + i, 1});
+    for (int index = 0; index < plan->domains.count; index++) {
+        struct domain whole = {grouping_ranks(&plan->domains, index),
+                               grouping_size(&plan->domains, index)};
+        bool is_whole = maps_all(plan, whole);
+        if (is_whole) add_domain(domains, whole);
+        for (int i = 0; !is_whole && i < whole.size; i++)
+            add_domain(domains, (struct domain){whole.ranks + i, 1});
     }
     return COMM_SUCCESS;
 }
 
-/* It is the rank on the source's rail, or else the one at its place. */
+/* It is the rank on the source's rail, or else the one at its place. Where a domain has several
+ * nodes, the rails would leave the NICs of all but one idle. */
 static int forwarder_of(const struct domains *domains, int source, int index) {
     const struct plan *plan = domains->plan;
     struct domain domain = domains->all[index];
     if (domains->peers[source].domain == index) return source;
-    int rail = plan->rail_count ? plan->rail_of[source] : PLAN_NO_RAIL;
+    bool has_rails = plan->rail_count && plan->nodes.count == plan->domains.count;
+    int rail = has_rails ? plan->rail_of[source] : PLAN_NO_RAIL;
     for (int i = 0; rail != PLAN_NO_RAIL && i < domain.size; i++)
         if (plan->rail_of[domain.ranks[i]] == rail) return domain.ranks[i];
-    return domain.ranks[plan->local_index[source] % domain.size];
+    return domain.ranks[plan->domains.index[source] % domain.size];
 }
 
 static bool is_source(const struct domains *domains, int source, int forwarder) {
@@ -159,15 +162,15 @@ static uint64_t take(uint64_t *end, uint64_t bytes) {
 static void lay_out_window(struct moe_layout *layout, uint64_t nranks) {
     uint64_t end = ARRAY_ALIGNMENT, rows = nranks * layout->max_tokens;
     layout->header_bytes = roundup(
-        sizeof(struct moe_header) + layout->largest_host * sizeof(int32_t), COMM_MESSAGE_BYTES);
+        sizeof(struct moe_header) + layout->largest_domain * sizeof(int32_t), COMM_MESSAGE_BYTES);
     layout->box_bytes = layout->header_bytes +
                         roundup((uint64_t)layout->max_tokens *
                                     (layout->row_bytes + layout->top_k * sizeof(struct moe_route)),
                                 ARRAY_ALIGNMENT);
-    layout->window.flags = take(&end, 2 * sizeof(uint64_t) * layout->largest_host);
+    layout->window.flags = take(&end, 2 * sizeof(uint64_t) * layout->largest_domain);
     layout->window.counts = take(&end, nranks * sizeof(int32_t));
     layout->window.peers = take(&end, nranks * sizeof(struct moe_peer));
-    layout->window.members = take(&end, layout->largest_host * sizeof(int32_t));
+    layout->window.members = take(&end, layout->largest_domain * sizeof(int32_t));
     layout->window.links = take(&end, 2 * nranks * sizeof(struct moe_link));
     layout->window.experts = take(&end, rows * layout->top_k * sizeof(int32_t));
     layout->window.weights = take(&end, rows * layout->top_k * sizeof(float));
@@ -202,8 +205,8 @@ static comm_result_t lay_out(struct moe_layout *layout, char **start, struct dom
     layout->own_domain = domains->peers[rank].domain;
     layout->members = domains->all[layout->own_domain].size;
     layout->links = domains->count + count_sources(domains, rank, plan->nranks);
-    layout->own_place = plan->local_index[rank];
-    layout->largest_host = plan->largest_host;
+    layout->own_place = plan->domains.index[rank];
+    layout->largest_domain = plan->domains.largest;
     lay_out_window(layout, plan->nranks);
     lay_out_handle(layout, plan->nranks);
     if (!start) return COMM_SUCCESS;

@@ -145,7 +145,7 @@ COMM_INLINE uint64_t tag_of(uint64_t step, uint32_t signature) {
 }
 
 COMM_INLINE uint64_t *flag_at(const struct dynamic_run *run, int owner, int writer, uint64_t step) {
-    return IN_WINDOW_AT(owner, uint64_t, flags) + step % 2 * LAYOUT->largest_host + writer;
+    return IN_WINDOW_AT(owner, uint64_t, flags) + step % 2 * LAYOUT->largest_domain + writer;
 }
 
 COMM_INLINE void set_flags(const struct dynamic_run *run, uint64_t step, uint32_t signature) {

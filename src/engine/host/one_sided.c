@@ -45,7 +45,7 @@ static void put_mapped(const struct rank_view *view, const struct one_sided_call
                 call->source, call->bytes);
     if (call->signal != COMM_NO_SIGNAL)
         comm_signal_mapped(&view->windows->one_sided.state, view->rank, call->peer,
-                           view->plan->local_index[call->peer], call->signal);
+                           view->plan->domains.index[call->peer], call->signal);
 }
 
 /* A slot that does not leave at once is left to the network's own thread, since the peer need not

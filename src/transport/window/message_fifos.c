@@ -20,11 +20,11 @@ enum {
     LOCAL_SLOT_BYTES = 64 << 10,
 };
 
-/* Ranks at the same place on their hosts are few and carry the most, so they get longer slots. */
+/* Ranks at the same place in their domains are few and carry the most, so they get longer slots. */
 static uint32_t network_slot_bytes(const struct member *me, int peer) {
     const struct plan *plan = me->plan;
-    bool shares_rail = plan->local_index[peer] == plan->local_index[me->rank];
-    size_t peers = shares_rail ? plan->host_count - 1 : plan->nranks - 1;
+    bool shares_rail = plan->domains.index[peer] == plan->domains.index[me->rank];
+    size_t peers = shares_rail ? plan->domains.count - 1 : plan->nranks - 1;
     uint32_t bytes = MAX_SLOT_BYTES;
     while (bytes > MIN_SLOT_BYTES && peers * COMM_FIFO_SLOTS * bytes > BUDGET_BYTES) bytes /= 2;
     return bytes;
@@ -50,7 +50,7 @@ static comm_result_t open_local(struct message_fifos *fifos, const struct region
     const struct member *me = &fifos->links->me;
     struct message_fifo *fifo = &fifos->ends[peer][sending];
     int receiver = sending ? peer : me->rank, descriptor;
-    size_t offset = me->plan->local_index[sending ? me->rank : peer] * local_fifo_bytes();
+    size_t offset = me->plan->hosts.index[sending ? me->rank : peer] * local_fifo_bytes();
     COMM_TRY(local_open(me, receiver, names[receiver], COMM_DEVICE_HOST, &fifo->shared));
     if (!fifo->shared) return error_set(COMM_ERROR_REMOTE, "rank %d has failed", peer);
     COMM_TRY(region_export(fifo->shared, &descriptor));

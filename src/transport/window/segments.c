@@ -196,7 +196,8 @@ static comm_result_t find_or_add(struct segments *segments, const struct member 
     *found = segment;
     COMM_TRY(map_parts(segments, me, segment, all));
     if (!pointer)
-        segment->start = segment->pointer = segment->parts[me->plan->local_index[me->rank]].mapping;
+        segment->start = segment->pointer =
+            segment->parts[me->plan->domains.index[me->rank]].mapping;
     return add_to_tree(segments, segment);
 }
 

@@ -42,7 +42,7 @@ static inline bool segments_are_mapped(const struct member *me, int peer) {
 
 /* The number of strides to the peer's memory, or -1 if that is not mapped. */
 static inline int segments_place_of(const struct member *me, int peer) {
-    return segments_are_mapped(me, peer) ? me->plan->local_index[peer] : -1;
+    return segments_are_mapped(me, peer) ? me->plan->domains.index[peer] : -1;
 }
 
 /* Called by every rank, and succeeds on all or on none. `own` is NULL if `result` is an error.

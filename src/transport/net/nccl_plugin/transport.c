@@ -316,8 +316,8 @@ static comm_result_t open_backend(struct backend *backend) {
         .failure = owner->failure,
         .gpu = owner->gpu ? *owner->gpu : (struct gpu){.device = COMM_DEVICE_HOST},
         .rank = owner->rank,
-        .local_index = plan->local_index[owner->rank],
-        .local_ranks = plan_host_size(plan, plan->host_of[owner->rank]),
+        .local_index = plan->hosts.index[owner->rank],
+        .local_ranks = grouping_size(&plan->hosts, plan->hosts.of[owner->rank]),
     };
     COMM_TRY(nccl_search(&user.plugin, user.settings, &user.gpu, user.rank));
     if (user.plugin)

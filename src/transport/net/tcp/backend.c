@@ -15,7 +15,7 @@ static int pick_socket_path(const struct backend *backend, const struct network_
     const struct network_owner *owner = backend->owner;
     unsigned count = bootstrap_count_paths(owner->peers, link->peer), turn = attempt % (count + 1);
     if (turn == count) return BOOTSTRAP_ANY_PATH;
-    return (int)((owner->plan->local_index[owner->rank] + link->channel + turn) % count);
+    return (int)((owner->plan->hosts.index[owner->rank] + link->channel + turn) % count);
 }
 
 static void name_path(const struct backend *backend, const comm_transport_ring_t *ring, int socket,

@@ -65,7 +65,7 @@ struct verbs_table_port *verbs_port_table_find(struct verbs_table_host *host, ui
 static void add_ports(struct verbs_port_table *table, int rank, const struct offer *offer,
                       bool takes_all) {
     const struct plan *plan = table->owner->plan;
-    struct verbs_table_host *host = &table->hosts[plan->host_of[rank]];
+    struct verbs_table_host *host = &table->hosts[plan->hosts.of[rank]];
     for (int i = 0; i < VERBS_HOST_PORTS && offer->name_hashes[i]; i++) {
         if (!takes_all && !is_planned_for(plan, rank, offer->name_hashes[i])) break;
         struct verbs_table_port *port = verbs_port_table_find(host, offer->name_hashes[i]);
@@ -73,7 +73,7 @@ static void add_ports(struct verbs_port_table *table, int rank, const struct off
         if (!port) {
             port = &host->ports[host->count++];
             *port = (struct verbs_table_port){offer->name_hashes[i], offer->subnets[i],
-                                              .host = plan->host_of[rank], rank, port};
+                                              .host = plan->hosts.of[rank], rank, port};
         }
         table->usable[rank] |= 1U << (port - host->ports);
     }
@@ -94,8 +94,8 @@ static void mark_planned(struct verbs_port_table *table) {
             if (known < count) continue;
             bool has_room = count < MOST_PLANNED_NAMES;
             if (has_room) marked_everywhere[count++] = name_hash;
-            int first = has_room ? 0 : plan->host_of[rank];
-            for (int host = first; host < (has_room ? plan->host_count : first + 1); host++) {
+            int first = has_room ? 0 : plan->hosts.of[rank];
+            for (int host = first; host < (has_room ? plan->hosts.count : first + 1); host++) {
                 struct verbs_table_port *port =
                     verbs_port_table_find(&table->hosts[host], name_hash);
                 if (port) port->planned_name = name;
@@ -112,7 +112,7 @@ static void fill(struct verbs_port_table *table, const struct offer *offers,
             table->is_known_divided |= offers[rank].knows_divided;
         }
     mark_planned(table);
-    struct verbs_table_host *host = &table->hosts[plan->host_of[table->owner->rank]];
+    struct verbs_table_host *host = &table->hosts[plan->hosts.of[table->owner->rank]];
     for (int i = 0; i < port_list->count; i++) {
         const struct verbs_candidate *candidate = &port_list->candidates[i];
         struct verbs_table_port *port = verbs_port_table_find(host, hash_name(candidate->name));
@@ -125,7 +125,7 @@ comm_result_t verbs_port_table_gather(struct verbs_port_table *table,
                                       const struct network_owner *owner, bool knows_divided) {
     struct offer *offers;
     table->owner = owner;
-    COMM_TRY(SYSTEM_ALLOCATE(table->hosts, owner->plan->host_count));
+    COMM_TRY(SYSTEM_ALLOCATE(table->hosts, owner->plan->hosts.count));
     COMM_TRY(SYSTEM_ALLOCATE(table->usable, owner->plan->nranks));
     COMM_TRY(SYSTEM_ALLOCATE(offers, owner->plan->nranks));
     make_offer(&offers[owner->rank], port_list, owner);
@@ -173,7 +173,7 @@ bool verbs_port_table_hosts_reach(const struct verbs_port_table *table, int a, i
 static const struct verbs_table_port *find_planned(const struct verbs_port_table *table, int rank,
                                                    int channel) {
     const struct plan *plan = table->owner->plan;
-    return verbs_port_table_find(&table->hosts[plan->host_of[rank]],
+    return verbs_port_table_find(&table->hosts[plan->hosts.of[rank]],
                                  hash_name(plan_nic(plan, rank, channel)));
 }
 
@@ -242,7 +242,7 @@ static struct pair choose_usual(const struct pairs *pairs, const struct plan *pl
         if (merit > highest) highest = merit, count = 0;
         if (merit == highest) best[count++] = i;
     }
-    return pairs->at[best[(channel + plan->local_index[pairs->ranks[0]]) % count]];
+    return pairs->at[best[(channel + plan->hosts.index[pairs->ranks[0]]) % count]];
 }
 
 /* Either end may be the one that has failed, so each next pair has as many fresh ports as it can,
@@ -273,7 +273,7 @@ const char *verbs_port_table_choose(const struct verbs_port_table *table,
     pairs.ranks[own_end] = table->owner->rank;
     pairs.ranks[!own_end] = link->peer;
     for (int end = 0; end < 2; end++)
-        pairs.hosts[end] = &table->hosts[plan->host_of[pairs.ranks[end]]];
+        pairs.hosts[end] = &table->hosts[plan->hosts.of[pairs.ranks[end]]];
     list_pairs(&pairs, table);
     if (link->is_forwarded) pairs.ranks[0] = link->forwarder; /* Its ports count as near. */
     if (pairs.count == 0) return NULL;

@@ -251,8 +251,8 @@ static int describe_hosts_apart(const struct survey *survey, const int apart[2])
     const struct verbs_probe *loss = find_loss(survey, true);
     if (loss) return describe_loss(survey, loss);
     error_format("none of its host's ports reaches the host of rank %d",
-                 plan->members[plan->host_start[apart[1]]]);
-    return plan->members[plan->host_start[apart[0]]];
+                 plan->hosts.members[plan->hosts.start[apart[1]]]);
+    return plan->hosts.members[plan->hosts.start[apart[0]]];
 }
 
 static comm_result_t judge_planes(const struct survey *survey, int *objector) {
@@ -295,9 +295,9 @@ comm_result_t verbs_rails_probe(struct verbs_port_table *table,
                                 const struct verbs_port_list *port_list,
                                 const struct network_owner *owner, int *objector) {
     *objector = NO_RANK;
-    if (owner->plan->host_count == 1 || !has_planned_nics(owner->plan)) return COMM_SUCCESS;
+    if (owner->plan->hosts.count == 1 || !has_planned_nics(owner->plan)) return COMM_SUCCESS;
     COMM_TRY(verbs_port_table_gather(table, port_list, owner, process_knows_divided));
-    struct survey survey = {.table = table, .host_count = owner->plan->host_count};
+    struct survey survey = {.table = table, .host_count = owner->plan->hosts.count};
     comm_result_t result = run(&survey, objector);
     free(survey.first.at);
     free(survey.second.at);
