@@ -34,3 +34,4 @@ $(SIM_OBJECTS)/%.cu.o: %.cu
 $(SIM_LIBRARY): $(SIM_SOURCES:%=$(SIM_OBJECTS)/%.o)
 	$(call say,LINK)
 	$(Q)g++ -shared -pthread -Wl,-soname,$(@F),-z,now,-z,nodelete,-z,defs $^ -o $@
+	$(Q)ln -sf $(@F) $(@D)/libnvidia-ml.so.1

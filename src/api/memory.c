@@ -15,7 +15,7 @@ static comm_result_t allocate(void **pointer, size_t bytes) {
     COMM_TRY(gpu_attach(&gpu, device));
     struct gpu_scope scope = gpu_enter(&gpu);
     struct region *region;
-    comm_result_t result = region_create(&region, bytes, gpu.device);
+    comm_result_t result = region_create_for_fabric(&region, bytes, gpu.device);
     if (result == COMM_SUCCESS) region_open_to_peers(region);
     gpu_leave(&gpu, scope);
     if (result != COMM_SUCCESS) {

@@ -45,6 +45,7 @@ bool nccl_variable_is_on(const char *name) { return is_on(nccl_variable(name)); 
 TRANSLATOR(copy) { return PUT("%s", text); }
 TRANSLATOR(off_if_on) { return !is_on(text) || PUT("0"); }
 TRANSLATOR(off_if_off) { return is_on(text) || PUT("0"); }
+TRANSLATOR(automatic_if_two) { return strtol(text, NULL, 0) == 2 || PUT("%d", is_on(text)); }
 
 /* The row's word goes before the number. */
 TRANSLATOR(copy_number) {
@@ -208,6 +209,7 @@ const struct nccl_variable nccl_followed[] = {
     {"NCCL_IB_DISABLE", "COMM_TRANSPORT", rule_out, "verbs", "Rules out verbs"},
     {"NCCL_P2P_LEVEL", "COMM_TRANSPORT", rule_out_if_local, "p2p", "LOC rules out p2p"},
     {"NCCL_P2P_LEVEL", "COMM_P2P_LEVEL", p2p_level, NULL, "NVL, NVB and C2C are nvlink; PIX, PXB, P2C and PXN are switch"},
+    {"NCCL_MNNVL_ENABLE", "COMM_MNNVL", automatic_if_two, NULL, "2 is auto"},
     {"NCCL_IB_CUDA_SUPPORT", "COMM_GPU_DIRECT", off_if_off, NULL, "0 turns it off"},
     {"NCCL_IB_GDR_LEVEL", "COMM_GPU_DIRECT", off_if_no_nic_is_near, NULL, "LOC, NVL, NVB and C2C turn it off"},
     {"NCCL_NET_GDR_LEVEL", "COMM_GPU_DIRECT", off_if_no_nic_is_near, NULL, "LOC, NVL, NVB and C2C turn it off"},
@@ -237,7 +239,7 @@ const struct nccl_variable nccl_followed[] = {
 
 #define UNFOLLOWED(name, harmless, reason) {name, .word = (harmless), .note = (reason)}
 #define BY_GID "the GID is chosen without it; set NCCL_IB_GID_INDEX"
-#define NO_MNNVL "NVLink is not used between hosts"
+#define BY_NVML "NVLink domains are those that NVML reports"
 
 const struct nccl_variable nccl_unfollowed[] = {
     UNFOLLOWED("NCCL_SOCKET_FAMILY", "", "IPv4 and IPv6 are both tried"),
@@ -263,9 +265,8 @@ const struct nccl_variable nccl_unfollowed[] = {
     UNFOLLOWED("NCCL_PXN_C2C", "1", "set NCCL_PXN_DISABLE"),
     UNFOLLOWED("NCCL_COLLNET_ENABLE", "0", "the network's switches do not reduce"),
     UNFOLLOWED("NCCL_NVLS_ENABLE", "0 2", "NVSwitches do not reduce"),
-    UNFOLLOWED("NCCL_MNNVL_ENABLE", "0 2", NO_MNNVL),
-    UNFOLLOWED("NCCL_MNNVL_UUID", "", NO_MNNVL),
-    UNFOLLOWED("NCCL_MNNVL_CLIQUE_ID", "", NO_MNNVL),
+    UNFOLLOWED("NCCL_MNNVL_UUID", "", BY_NVML),
+    UNFOLLOWED("NCCL_MNNVL_CLIQUE_ID", "", BY_NVML),
     UNFOLLOWED("NCCL_LAUNCH_ORDER_IMPLICIT", "0", "calls of different communicators are not put in order"),
     UNFOLLOWED("NCCL_ENV_PLUGIN", "none", "it is not loaded, so its variables are unknown"),
     UNFOLLOWED("NCCL_PROFILER_PLUGIN", "none", "it is not loaded; see COMM_TRACE"),

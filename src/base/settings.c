@@ -47,6 +47,9 @@ const struct setting settings_table[] = {
     {"COMM_P2P_LEVEL", FIELD(p2p_level), "switch", SETTING_CHOICE, .words = p2p_levels,
      .help = "The least that two GPUs must share to use p2p: NVLink, a PCIe switch, a processor "
              "socket or the host. The strictest of all ranks holds."},
+    {"COMM_MNNVL", FIELD(mnnvl), "auto", SETTING_TRISTATE,
+     .help = "Whether the hosts of an NVLink domain use p2p between them. If that fails its test "
+             "transfers, all ranks use the network, but with 1 init fails."},
     {"COMM_MAX_BLOCKS", FIELD(max_blocks), "auto", SETTING_NUMBER,
      .help = "The most thread blocks that an operation uses."},
     {"COMM_REPRODUCIBLE", FIELD(reproducible), "0", SETTING_SWITCH,

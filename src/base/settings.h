@@ -66,6 +66,7 @@ struct settings {
     enum tristate gpu_direct;                  /* COMM_GPU_DIRECT */
     int gpu_direct_level;                      /* COMM_GPU_DIRECT_LEVEL: an enum nic_level */
     enum tristate pxn;                         /* COMM_PXN */
+    enum tristate mnnvl;                       /* COMM_MNNVL */
     char transport_plugin[SETTING_TEXT_BYTES]; /* COMM_TRANSPORT_PLUGIN */
     char topo_file[SETTING_TEXT_BYTES];        /* COMM_TOPO_FILE */
     char plan_for[SETTING_TEXT_BYTES];         /* COMM_PLAN_FOR */

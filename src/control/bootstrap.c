@@ -205,7 +205,17 @@ void bootstrap_close_socket(int socket) { socket_close(&socket); }
 /* ---- Descriptors between the ranks of one host ---- */
 
 comm_result_t bootstrap_offer_descriptor(struct bootstrap *peers, uint64_t key, int descriptor) {
-    return fd_passing_offer(peers->fd_passing, key, descriptor);
+    return fd_passing_offer(peers->fd_passing, key, descriptor, NULL);
+}
+
+comm_result_t bootstrap_offer_bytes(struct bootstrap *peers, uint64_t key, const void *bytes) {
+    _Static_assert((int)BOOTSTRAP_OFFERED_BYTES == OFFERED_BYTES, "they are the same bytes");
+    return fd_passing_offer(peers->fd_passing, key, -1, bytes);
+}
+
+comm_result_t bootstrap_fetch_bytes(struct bootstrap *peers, int peer, uint64_t key, void *bytes,
+                                    bool *is_offered) {
+    return fd_passing_fetch_bytes(peers->fd_passing, peer, key, bytes, is_offered);
 }
 
 void bootstrap_withdraw_descriptor(struct bootstrap *peers, uint64_t key) {

@@ -171,4 +171,11 @@ void bootstrap_withdraw_descriptor(struct bootstrap *peers, uint64_t key);
 comm_result_t bootstrap_fetch_descriptor(struct bootstrap *peers, int peer, uint64_t key,
                                          int *descriptor);
 
+/* The same for this many bytes, such as a fabric handle, between the ranks of any hosts. They are
+ * copied, and are withdrawn like a descriptor. */
+enum { BOOTSTRAP_OFFERED_BYTES = 64 };
+comm_result_t bootstrap_offer_bytes(struct bootstrap *peers, uint64_t key, const void *bytes);
+comm_result_t bootstrap_fetch_bytes(struct bootstrap *peers, int peer, uint64_t key, void *bytes,
+                                    bool *is_offered);
+
 #endif

@@ -23,7 +23,7 @@ static void accept_socket(void *argument, int socket, const struct greeting *gre
         socket_close(&socket);
     else if (purpose == PURPOSE_SOCKET)
         data_sockets_accept(plane->data_sockets, socket, greeting);
-    else if (purpose == PURPOSE_DESCRIPTOR)
+    else if (purpose == PURPOSE_DESCRIPTOR || purpose == PURPOSE_BYTES)
         fd_passing_accept(plane->fd_passing, socket, greeting);
     else if (purpose == PURPOSE_CONSENSUS)
         membership_accept(plane->membership, socket, greeting);

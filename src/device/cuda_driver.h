@@ -70,7 +70,10 @@ typedef unsigned long long cuda_allocation_t;
     X(CUDA_USER_OBJECT_MOVE, CU_GRAPH_USER_OBJECT_MOVE, 1)
 
 /* From CUDA 12.4, as is all that is called "later" here. */
-#define CUDA_LATER_CONSTANTS(X) X(CUDA_RESOURCE_MULTIPROCESSORS, CU_DEV_RESOURCE_TYPE_SM, 1)
+#define CUDA_LATER_CONSTANTS(X)                                                                    \
+    X(CUDA_RESOURCE_MULTIPROCESSORS, CU_DEV_RESOURCE_TYPE_SM, 1)                                   \
+    X(CUDA_FABRIC_MEMORY, CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED, 128)                   \
+    X(CUDA_HANDLE_FABRIC, CU_MEM_HANDLE_TYPE_FABRIC, 8)
 
 /* CU_MEM_RANGE_FLAG_DMA_BUF_MAPPING_TYPE_PCIE, from CUDA 12.8. */
 enum { CUDA_DMA_BUF_OVER_PCIE = 1 };
@@ -96,6 +99,10 @@ struct cuda_allocation_properties { /* CUmemAllocationProp */
     unsigned char compression, rdma_capable;
     unsigned short usage;
     unsigned char reserved[4];
+};
+
+struct cuda_fabric_handle { /* CUmemFabricHandle */
+    unsigned char data[64];
 };
 
 struct cuda_access { /* CUmemAccessDesc */

@@ -75,6 +75,18 @@ static comm_result_t create_plain(struct region *region) {
     return COMM_SUCCESS;
 }
 
+/* Many GPUs report fabric handles that CUDA then refuses, as it does without an IMEX channel. */
+static comm_result_t allocate(struct region *region, struct cuda_allocation_properties properties) {
+    if (region->is_for_fabric && gpu_attribute(region->device, CUDA_FABRIC_MEMORY)) {
+        struct cuda_allocation_properties for_fabric = properties;
+        for_fabric.handle_types |= CUDA_HANDLE_FABRIC;
+        int status = cuda.create(&region->allocation, region->bytes, &for_fabric, 0);
+        region->fabric_refusal = status;
+        if (status == CUDA_OK || status == CUDA_OUT_OF_MEMORY) return cuda_check(status, "create");
+    }
+    return CUDA_CALL(create, &region->allocation, region->bytes, &properties, 0);
+}
+
 static comm_result_t create_on_gpu(struct region *region) {
     int device = region->device;
     if (!gpu_attribute(device, CUDA_VIRTUAL_MEMORY)) return create_plain(region);
@@ -88,8 +100,7 @@ static comm_result_t create_on_gpu(struct region *region) {
     CUDA_TRY(granularity, &granularity, &properties, 0);
     region->page_bytes = granularity;
     region->bytes = roundup(region->bytes, granularity);
-    if (CUDA_CALL(create, &region->allocation, region->bytes, &properties, 0) != COMM_SUCCESS)
-        return cannot_allocate(region->bytes);
+    if (allocate(region, properties) != COMM_SUCCESS) return cannot_allocate(region->bytes);
     return map_on_gpu(region);
 }
 
@@ -103,12 +114,13 @@ static comm_result_t create_on_host(struct region *region) {
     return map_on_host(region);
 }
 
-static comm_result_t import_on_gpu(struct region *region) {
-    CUDA_TRY(import_handle, &region->allocation, (void *)(intptr_t)region->descriptor,
-             CUDA_HANDLE_DESCRIPTOR);
-    close(region->descriptor);
-    region->descriptor = -1;
-    return map_on_gpu(region);
+static comm_result_t import_allocation(struct region *region, struct region_handle handle) {
+    if (handle.descriptor < 0)
+        return CUDA_CALL(import_handle, &region->allocation, &handle.fabric, CUDA_HANDLE_FABRIC);
+    comm_result_t result = CUDA_CALL(import_handle, &region->allocation,
+                                     (void *)(intptr_t)handle.descriptor, CUDA_HANDLE_DESCRIPTOR);
+    close(handle.descriptor);
+    return result;
 }
 
 static void free_part(void *argument) {
@@ -130,10 +142,9 @@ comm_result_t region_restore_memory(struct region *region) {
     return !region || region->allocated || region->is_plain ? COMM_SUCCESS : create_on_gpu(region);
 }
 
-comm_result_t region_restore_from(struct region *region, int descriptor) {
-    if (region->descriptor >= 0) close(region->descriptor);
-    region->descriptor = descriptor;
-    return import_on_gpu(region);
+comm_result_t region_restore_from(struct region *region, struct region_handle handle) {
+    COMM_TRY(import_allocation(region, handle));
+    return map_on_gpu(region);
 }
 
 static void unmake(struct region *region) {
@@ -175,9 +186,19 @@ comm_result_t region_create(struct region **region, size_t bytes, int device) {
                 (struct region){.bytes = bytes, .device = device, .descriptor = -1});
 }
 
-comm_result_t region_import(struct region **region, int descriptor, size_t bytes, int device) {
-    return make(region, is_on_host(device) ? map_on_host : import_on_gpu,
-                (struct region){.bytes = bytes, .device = device, .descriptor = descriptor});
+comm_result_t region_create_for_fabric(struct region **region, size_t bytes, int device) {
+    return make(
+        region, is_on_host(device) ? create_on_host : create_on_gpu,
+        (struct region){.bytes = bytes, .device = device, .descriptor = -1, .is_for_fabric = true});
+}
+
+comm_result_t region_import(struct region **region, struct region_handle handle, size_t bytes,
+                            int device) {
+    struct region draft = {.bytes = bytes, .device = device, .descriptor = handle.descriptor};
+    if (is_on_host(device)) return make(region, map_on_host, draft);
+    draft.descriptor = -1;
+    COMM_TRY(import_allocation(&draft, handle));
+    return make(region, map_on_gpu, draft);
 }
 
 comm_result_t region_adopt(struct region **region, void **pointer, size_t bytes) {
@@ -274,6 +295,12 @@ comm_result_t region_export_once(struct region *region, int *descriptor) {
     if (!is_on_host(region->device)) return export_from_gpu(region, descriptor);
     *descriptor = fcntl(region->descriptor, F_DUPFD_CLOEXEC, 0);
     return *descriptor < 0 ? error_from_errno("cannot share memory") : COMM_SUCCESS;
+}
+
+comm_result_t region_export_to_fabric(const struct region *region,
+                                      struct cuda_fabric_handle *handle) {
+    COMM_TRY(cuda_check(region->fabric_refusal, "create"));
+    return CUDA_CALL(export_handle, handle, region->allocation, CUDA_HANDLE_FABRIC, 0);
 }
 
 void region_give_to_user(struct region *region, const struct gpu *gpu) {

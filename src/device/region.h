@@ -1,8 +1,9 @@
 /* Memory that other ranks can map, on a GPU or on the host.
  *
- * Within a process a region is shared by reference, and between processes by descriptor. Either way
- * it lives until its last user lets go, so ranks leave in any order with no handshake, and a killed
- * process leaves nothing behind. No call here waits for the device.
+ * Within a process a region is shared by reference, between processes by descriptor, and between
+ * the hosts of an NVLink domain by fabric handle. In each case it lives until its last user lets
+ * go, so ranks leave in any order with no handshake, and a killed process leaves nothing behind. No
+ * call here waits for the device.
  *
  * A GPU without virtual memory management gets plain allocations, which only their own context can
  * reach. Releasing the user's then waits for the device, as freeing any other of theirs does. */
@@ -25,7 +26,8 @@ struct region {
     int references, descriptor;
     cuda_allocation_t allocation;
     void *parts; /* a tree of tsearch */
-    bool allocated, mapped, is_plain, for_user;
+    bool allocated, mapped, is_plain, for_user, is_for_fabric;
+    int fabric_refusal; /* what CUDA answered when it was asked for that */
     struct gpu user_gpu;
     uint64_t granted; /* bit d: device d may use it */
 };
@@ -33,8 +35,18 @@ struct region {
 /* The region has at least `bytes`. Host memory is zeroed, and takes no room until it is touched. */
 comm_result_t region_create(struct region **region, size_t bytes, int device);
 
+/* The same, but a GPU's memory can be exported as a fabric handle too, if CUDA allows that. */
+comm_result_t region_create_for_fabric(struct region **region, size_t bytes, int device);
+
+/* What another process has exported. */
+struct region_handle {
+    int descriptor; /* If it is -1, the fabric handle counts. */
+    struct cuda_fabric_handle fabric;
+};
+
 /* Maps another process's region for `device`, and takes over the descriptor. */
-comm_result_t region_import(struct region **region, int descriptor, size_t bytes, int device);
+comm_result_t region_import(struct region **region, struct region_handle handle, size_t bytes,
+                            int device);
 
 /* Maps once more an allocation that the program has made with cuMemCreate, and that holds all these
  * bytes. `*pointer` becomes their address in the region, which outlasts the program's mapping.
@@ -56,6 +68,10 @@ comm_result_t region_export(struct region *region, int *descriptor);
 
 /* The descriptor is the caller's, so that the region need not keep one open. */
 comm_result_t region_export_once(struct region *region, int *descriptor);
+
+/* The handle is good for as long as the region has its memory. */
+comm_result_t region_export_to_fabric(const struct region *region,
+                                      struct cuda_fabric_handle *handle);
 
 /* Reserves addresses for aliases, for `device` or the host. */
 comm_result_t region_reserve(char **base, size_t bytes, int device);
@@ -82,7 +98,7 @@ void region_release_memory(struct region *region);
 comm_result_t region_restore_memory(struct region *region);
 
 /* The same for an imported region. It takes over the descriptor. */
-comm_result_t region_restore_from(struct region *region, int descriptor);
+comm_result_t region_restore_from(struct region *region, struct region_handle handle);
 
 static inline size_t region_bytes(const struct region *region) {
     return region ? region->bytes : 0;

@@ -2,16 +2,33 @@
 #include <sys/param.h>
 #include <unistd.h>
 
+_Static_assert(sizeof(struct cuda_fabric_handle) == BOOTSTRAP_OFFERED_BYTES, "it can be offered");
+
 static bool has_other_processes(const struct member *me) {
-    for (int i = 0; i < local_count(me); i++)
-        if (!local_is_in_process(me, local_rank(me, i))) return true;
+    for (int i = 0; i < domain_size(me); i++)
+        if (!local_is_in_process(me, domain_rank(me, i))) return true;
     return false;
+}
+
+comm_result_t local_create(const struct member *me, size_t bytes, struct region **region) {
+    int device = me->gpu->device;
+    return (local_uses_fabric(me, device) ? region_create_for_fabric : region_create)(region, bytes,
+                                                                                      device);
+}
+
+comm_result_t local_offer_to_fabric(const struct member *me, const struct region *region,
+                                    uint64_t key) {
+    struct cuda_fabric_handle handle;
+    COMM_TRY(region_export_to_fabric(region, &handle));
+    return bootstrap_offer_bytes(me->peers, key, &handle);
 }
 
 comm_result_t local_offer(const struct member *me, struct region *region,
                           struct region_name *name) {
     *name = (struct region_name){region->key, region->bytes};
     if (!has_other_processes(me)) return COMM_SUCCESS;
+    if (local_uses_fabric(me, region->device))
+        return local_offer_to_fabric(me, region, region->key);
     int descriptor;
     COMM_TRY(region_export(region, &descriptor));
     return bootstrap_offer_descriptor(me->peers, region->key, descriptor);
@@ -21,13 +38,24 @@ void local_withdraw(const struct member *me, const struct region *region) {
     if (region && has_other_processes(me)) bootstrap_withdraw_descriptor(me->peers, region->key);
 }
 
+comm_result_t local_fetch(const struct member *me, int peer, uint64_t key, int device,
+                          struct region_handle *handle, bool *is_offered) {
+    *handle = (struct region_handle){.descriptor = -1};
+    if (local_uses_fabric(me, device))
+        return bootstrap_fetch_bytes(me->peers, peer, key, &handle->fabric, is_offered);
+    COMM_TRY(bootstrap_fetch_descriptor(me->peers, peer, key, &handle->descriptor));
+    *is_offered = handle->descriptor >= 0;
+    return COMM_SUCCESS;
+}
+
 comm_result_t local_open(const struct member *me, int peer, struct region_name name, int device,
                          struct region **region) {
     if (local_is_in_process(me, peer)) return region_share(region, name.key, device);
     *region = NULL;
-    int descriptor;
-    COMM_TRY(bootstrap_fetch_descriptor(me->peers, peer, name.key, &descriptor));
-    return descriptor < 0 ? COMM_SUCCESS : region_import(region, descriptor, name.bytes, device);
+    struct region_handle handle;
+    bool is_offered;
+    COMM_TRY(local_fetch(me, peer, name.key, device, &handle, &is_offered));
+    return is_offered ? region_import(region, handle, name.bytes, device) : COMM_SUCCESS;
 }
 
 /* An inbox has the controls of all channels, each followed by its lines, and then their payloads. A

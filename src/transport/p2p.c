@@ -213,11 +213,13 @@ comm_result_t p2p_restore_memory(struct p2p *p2p, const struct member *me, comm_
 comm_result_t p2p_remap(struct p2p *p2p, const struct member *me) {
     for (int i = 0; i < tracked_count(me); i++) {
         if (!is_imported(p2p, me, i)) continue;
-        int peer = local_rank(me, i), descriptor;
-        COMM_TRY(bootstrap_fetch_descriptor(me->peers, peer, p2p->keys[i], &descriptor));
-        if (descriptor < 0)
+        int peer = local_rank(me, i);
+        struct region_handle handle;
+        bool is_offered;
+        COMM_TRY(local_fetch(me, peer, p2p->keys[i], me->gpu->device, &handle, &is_offered));
+        if (!is_offered)
             return error_set(COMM_ERROR_REMOTE, "rank %d failed while sharing memory", peer);
-        COMM_TRY(region_restore_from(p2p->arenas[i], descriptor));
+        COMM_TRY(region_restore_from(p2p->arenas[i], handle));
     }
     return COMM_SUCCESS;
 }

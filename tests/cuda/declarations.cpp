@@ -90,6 +90,7 @@ constexpr bool same_parameters(int (*)(Ours...), CUresult (*)(Theirs...)) {
 CUDA_FUNCTIONS(SAME_FUNCTION)
 
 #if CUDA_VERSION >= 12040
+SAME_STRUCT(cuda_fabric_handle, CUmemFabricHandle)
 SAME_STRUCT(cuda_resource, CUdevResource)
 SAME_FIELD(cuda_resource, multiprocessors, CUdevResource, sm.smCount)
 CUDA_LATER_CONSTANTS(SAME_CONSTANT)

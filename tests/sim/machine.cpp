@@ -76,6 +76,21 @@ void read_share() {
         fail("SIM_SHARE=%s is not a kind and a number of multiprocessors", text.c_str());
 }
 
+void read_fabric() {
+    Fabric &fabric = machine.fabric;
+    fabric.host = int(number_setting("SIM_HOST", 0, UINT8_MAX));
+    fabric.rack = int(number_setting("SIM_RACK", 0, UINT8_MAX));
+    fabric.clique = int(number_setting("SIM_CLIQUE", 0, INT32_MAX));
+    fabric.channel = int(number_setting("SIM_IMEX_CHANNEL", 0, INT32_MAX));
+    fabric.no_channel = fabric.rack == 0;
+    read_words("SIM_FABRIC_FAULTS", {{"no-channel", &fabric.no_channel},
+                                     {"no-daemon", &fabric.no_daemon},
+                                     {"no-attribute", &fabric.no_attribute},
+                                     {"pending", &fabric.is_pending},
+                                     {"broken", &fabric.is_broken}});
+    fabric.no_attribute |= machine.no_virtual_memory || machine.driver_version < 12030;
+}
+
 // As in CUDA, the list ends at its first entry that names no device.
 void add_visible_devices(int count) {
     for (const std::string &item :
@@ -110,6 +125,7 @@ void start() {
                               {"hidden-imports", &machine.hidden_imports},
                               {"synchronous-mapping", &machine.synchronous_mapping},
                               {"other-architecture", &machine.other_architecture}});
+    read_fabric();
     add_visible_devices(count);
     machine.process_token = uint64_t(std::random_device()()) << 32 | uint32_t(getpid());
     pthread_atfork(nullptr, nullptr, [] { machine.forked = true; });
@@ -146,7 +162,14 @@ void back_off(unsigned attempts) {
         usleep(std::min<unsigned>(4 * attempts, LONGEST_SLEEP_US));
 }
 
+void start_once() {
+    std::lock_guard lock(machine.mutex);
+    if (!machine.started) start();
+}
+
 Link link_between(const Device &from, const Device &to) {
+    if (&to == &machine.fabric.remote)
+        return machine.fabric.is_broken ? Link::broken : Link::working;
     return machine.links[from.number][to.number];
 }
 
@@ -218,10 +241,14 @@ long sim_running_blocks() {
     return machine.running_blocks;
 }
 
+void sim_cut_nvlinks_to_other_hosts() {
+    Call call;
+    machine.fabric.is_broken = true;
+}
+
 int cuInit(unsigned) {
     if (machine.forked) return NOT_INITIALIZED;
-    std::lock_guard lock(machine.mutex);
-    if (!machine.started) start();
+    start_once();
     return machine.devices.empty() ? CUDA_NO_DEVICE : CUDA_OK;
 }
 
@@ -249,6 +276,7 @@ int cuDeviceGetAttribute(int *value, int attribute, int ordinal) {
         case CUDA_HOST_POINTERS: *value = !machine.two_addresses; break;
         case CUDA_VIRTUAL_MEMORY:
         case CUDA_SHAREABLE_MEMORY: *value = !machine.no_virtual_memory; break;
+        case CUDA_FABRIC_MEMORY: *value = !machine.fabric.no_attribute; break;
         case CUDA_CAPABILITY_MINOR:
         case CUDA_PAGEABLE_ACCESS:
         case CUDA_RDMA_MEMORY:
@@ -264,7 +292,10 @@ int cuDeviceGetName(char *name, int bytes, int ordinal) {
 }
 
 int cuDeviceGetUuid_v2(void *uuid, int ordinal) {
-    return with_device(ordinal, [&](Device &device) { memset(uuid, 0x50 + device.number, 16); });
+    return with_device(ordinal, [&](Device &device) {
+        memset(uuid, 0x50 + device.number, 16);
+        *(unsigned char *)uuid += machine.fabric.host;
+    });
 }
 
 int cuDeviceGetPCIBusId(char *id, int bytes, int ordinal) {

@@ -47,12 +47,21 @@ enum {
     CONTEXT_IS_DESTROYED = 709,
     ALREADY_REGISTERED = 712,
     NOT_REGISTERED = 713,
+    NOT_PERMITTED = 800,
     NOT_SUPPORTED = 801,
     CAPTURE_IMPLICIT = 906,
 };
 
 enum { MAX_DEVICES = 16, MULTIPROCESSOR_SHARES = 1 << 16 };
 enum class Link { none, working, broken, unreadable };
+
+// This host's place in an NVLink domain of several hosts, and what is wrong there.
+struct Fabric {
+    int host = 0, rack = 0, clique = 0, channel = 0;
+    bool no_channel = false, no_daemon = false, no_attribute = false, is_pending = false,
+         is_broken = false;
+    Device remote; // the owner of all memory that is imported from other hosts
+};
 
 // The mutex guards all of the driver's state.
 struct Machine {
@@ -61,6 +70,7 @@ struct Machine {
     std::vector<Device> devices; // the visible ones
     Device hidden[MAX_DEVICES];  // by number: the owners of memory that is imported from the rest
     Link links[MAX_DEVICES][MAX_DEVICES] = {};
+    Fabric fabric;
     int multiprocessors = 0, share = 0, driver_version = 0;
     std::string share_kind;
     bool two_addresses = false, no_virtual_memory = false, hidden_imports = false,
@@ -75,6 +85,9 @@ struct Machine {
 extern Machine &machine;
 
 [[noreturn]] __attribute__((format(printf, 1, 2))) void fail(const char *format, ...);
+
+// Reads the settings, unless that has been done. It takes the mutex.
+void start_once();
 
 Link link_between(const Device &from, const Device &to);
 Device *device_at(int ordinal);

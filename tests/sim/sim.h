@@ -21,7 +21,18 @@
  *                        late: bulk stores that leave the device arrive only at a fence;
  *                        jitter: blocks start late and threads run in random order;
  *                        poison: fresh device and shared memory is not zero
- *   SIM_FAIL_ALLOCATION  the call that acquires the Nth resource runs out of memory
+ *   SIM_HOST             the number of this process's host (0). Each has devices of its own
+ *   SIM_RACK             the number of its NVLink cluster. With 0, the default, it is like an H100
+ *                        server: CUDA reports fabric handles and refuses to allocate with them, and
+ *                        NVML's fabric state is complete with a cluster UUID of zero
+ *   SIM_CLIQUE           its clique in that cluster (0)
+ *   SIM_IMEX_CHANNEL     the one that this process may use (0)
+ *   SIM_FABRIC_FAULTS    any of no-channel: allocations and imports are not permitted; no-daemon:
+ *                        exports and imports fail; no-attribute: CUDA has no fabric handles;
+ * pending: NVML's state is in progress; broken: writes to other hosts vanish SIM_FAIL_ALLOCATION
+ * the call that acquires the Nth resource runs out of memory
+ *
+ * The same file is the stand-in for libnvidia-ml.so.1, which tells only of the fabric.
  *
  * Tests find the functions below with dlsym. */
 #ifndef COMM_TESTS_SIM_H
@@ -36,6 +47,9 @@ long sim_live_resources(void);
 
 /* Counts the thread blocks that hold a place on this process's devices. */
 long sim_running_blocks(void);
+
+/* From its next kernel on, this process has the fault "broken" of SIM_FABRIC_FAULTS. */
+void sim_cut_nvlinks_to_other_hosts(void);
 
 /* Lets the calling thread touch device memory, as a NIC may. */
 void sim_act_as_device(void);

@@ -1,4 +1,5 @@
 // Virtual memory management. An allocation is a memory file, which other processes can map.
+#include "fabric.h"
 #include "memory.h"
 #include <algorithm>
 #include <cstring>
@@ -16,7 +17,7 @@ constexpr size_t GRANULE_BYTES = 2 << 20;
 // Follows the data in the file.
 struct Label {
     char magic[8];
-    uint64_t process_token, bytes, device_number;
+    uint64_t process_token, bytes, device_number, host;
 };
 
 constexpr char MAGIC[8] = "sim-gpu";
@@ -32,7 +33,7 @@ struct Allocation {
     std::shared_ptr<File> file;
     size_t bytes;
     Device *owner;
-    bool exportable;
+    int handle_types;
     std::shared_ptr<void> backing; // null if imported
 };
 
@@ -68,6 +69,13 @@ std::vector<RegionPointer> whole_mappings(const Call &call, void *start, size_t 
     return found;
 }
 
+Device *owner_of(const Label &label) {
+    if (label.host != uint64_t(machine.fabric.host)) return &machine.fabric.remote;
+    for (Device &device : machine.devices)
+        if (uint64_t(device.number) == label.device_number) return &device;
+    return &machine.hidden[label.device_number];
+}
+
 void synchronise_if_asked(Call &call) {
     if (!machine.synchronous_mapping) return;
     for (Device &device : machine.devices) call.wait_for_device(device);
@@ -94,18 +102,22 @@ int cuMemCreate(cuda_allocation_t *handle, size_t bytes,
                      properties->location_type == CUDA_LOCATION_DEVICE,
                  "the properties do not ask for device memory");
     if (machine.no_virtual_memory) return NOT_SUPPORTED;
+    call.require(!(properties->handle_types & ~(CUDA_HANDLE_DESCRIPTOR | CUDA_HANDLE_FABRIC)),
+                 "the handle type is not one of Linux");
+    if (properties->handle_types & CUDA_HANDLE_FABRIC)
+        if (int status = fabric_allows_creation()) return status;
     Device *device = device_at(properties->device);
     if (!device) return INVALID_DEVICE;
     std::shared_ptr<void> backing = charge(*device, bytes);
     int file = backing ? memfd_create(MAGIC, MFD_CLOEXEC) : -1;
     if (file < 0) return CUDA_OUT_OF_MEMORY;
-    Label label{{}, machine.process_token, bytes, uint64_t(device->number)};
+    Label label{
+        {}, machine.process_token, bytes, uint64_t(device->number), uint64_t(machine.fabric.host)};
     memcpy(label.magic, MAGIC, sizeof MAGIC);
     if (pwrite(file, &label, sizeof label, bytes) < 0) fail("cannot size a memory file: %m");
     if (machine.poison) poison(file, bytes);
-    bool exportable = properties->handle_types & CUDA_HANDLE_DESCRIPTOR;
-    *handle =
-        handle_of(new Allocation{std::make_shared<File>(file), bytes, device, exportable, backing});
+    *handle = handle_of(new Allocation{std::make_shared<File>(file), bytes, device,
+                                       properties->handle_types, backing});
     return CUDA_OK;
 }
 
@@ -128,7 +140,7 @@ int cuMemGetAllocationPropertiesFromHandle(cuda_allocation_properties *propertie
     Allocation &allocation = allocation_of(call, handle);
     *properties = {};
     properties->type = CUDA_ALLOCATION_PINNED;
-    properties->handle_types = allocation.exportable ? CUDA_HANDLE_DESCRIPTOR : 0;
+    properties->handle_types = allocation.handle_types;
     properties->location_type = CUDA_LOCATION_DEVICE;
     properties->device = allocation.owner->ordinal;
     return CUDA_OK;
@@ -143,39 +155,42 @@ int cuMemGetAddressRange_v2(void **start, size_t *bytes, void *at) {
     return CUDA_OK;
 }
 
-int cuMemExportToShareableHandle(void *file, cuda_allocation_t handle, int type,
+int cuMemExportToShareableHandle(void *exported, cuda_allocation_t handle, int type,
                                  unsigned long long) {
     Call call;
     Allocation &allocation = allocation_of(call, handle);
-    if (type != CUDA_HANDLE_DESCRIPTOR || !allocation.exportable) return INVALID_VALUE;
-    int copy = allocation_fails() ? -1 : fcntl(allocation.file->descriptor, F_DUPFD_CLOEXEC, 0);
+    if ((type != CUDA_HANDLE_DESCRIPTOR && type != CUDA_HANDLE_FABRIC) ||
+        !(allocation.handle_types & type))
+        return INVALID_VALUE;
+    if (allocation_fails()) return CUDA_OUT_OF_MEMORY;
+    if (type == CUDA_HANDLE_FABRIC) return fabric_export(exported, allocation.file->descriptor);
+    int copy = fcntl(allocation.file->descriptor, F_DUPFD_CLOEXEC, 0);
     if (copy < 0) return CUDA_OUT_OF_MEMORY;
-    *(int *)file = copy;
+    *(int *)exported = copy;
     return CUDA_OK;
 }
 
-int cuMemImportFromShareableHandle(cuda_allocation_t *handle, void *descriptor, int type) {
+int cuMemImportFromShareableHandle(cuda_allocation_t *handle, void *exported, int type) {
     Call call;
-    int file = int(intptr_t(descriptor));
+    bool by_fabric = type == CUDA_HANDLE_FABRIC;
+    call.require(by_fabric || type == CUDA_HANDLE_DESCRIPTOR,
+                 "the handle type is not one of Linux");
+    int opened = by_fabric ? -1 : fcntl(int(intptr_t(exported)), F_DUPFD_CLOEXEC, 0);
+    if (int status = by_fabric ? fabric_import(call, exported, &opened) : CUDA_OK) return status;
+    if (opened < 0 && errno != EBADF) return CUDA_OUT_OF_MEMORY;
+    auto file = std::make_shared<File>(opened);
     Label label{};
-    call.require(type == CUDA_HANDLE_DESCRIPTOR &&
-                     pread(file, &label, sizeof label, lseek(file, 0, SEEK_END) - sizeof label) >
+    call.require(pread(opened, &label, sizeof label, lseek(opened, 0, SEEK_END) - sizeof label) >
                          0 &&
                      memcmp(label.magic, MAGIC, sizeof MAGIC) == 0,
                  "the descriptor is not an exported allocation");
-    call.require(label.process_token != machine.process_token,
+    call.require(by_fabric || label.process_token != machine.process_token,
                  "the handle is imported in the process that exported it");
-    auto visible =
-        std::find_if(machine.devices.begin(), machine.devices.end(), [&](Device &device) {
-            return uint64_t(device.number) == label.device_number;
-        });
-    bool is_hidden = visible == machine.devices.end();
-    if (is_hidden && !machine.hidden_imports) return INVALID_DEVICE;
-    Device *owner = is_hidden ? &machine.hidden[label.device_number] : &*visible;
-    int copy = allocation_fails() ? -1 : fcntl(file, F_DUPFD_CLOEXEC, 0);
-    if (copy < 0) return CUDA_OUT_OF_MEMORY;
-    *handle =
-        handle_of(new Allocation{std::make_shared<File>(copy), label.bytes, owner, false, nullptr});
+    Device *owner = owner_of(label);
+    call.require(by_fabric || owner != &machine.fabric.remote, "the descriptor is another host's");
+    if (owner->ordinal < 0 && !by_fabric && !machine.hidden_imports) return INVALID_DEVICE;
+    if (allocation_fails()) return CUDA_OUT_OF_MEMORY;
+    *handle = handle_of(new Allocation{file, label.bytes, owner, 0, nullptr});
     return CUDA_OK;
 }
 

@@ -3,10 +3,20 @@
 #include <errno.h>
 #include <string.h>
 
+/* A connection between hosts may be reset before its reply has come. */
+enum { TRIES_BETWEEN_HOSTS = 4 };
+
+/* A descriptor may come with it. */
+struct reply {
+    char is_offered;
+    char bytes[OFFERED_BYTES];
+};
+
 struct offer {
     struct offer *next;
     uint64_t key;
-    int descriptor;
+    int descriptor; /* or -1 */
+    struct reply reply;
 };
 
 struct fd_passing {
@@ -16,16 +26,21 @@ struct fd_passing {
     struct offer *offers;
 };
 
-/* The message is one byte, which says whether a descriptor comes with it. */
+struct fetched {
+    struct reply reply;
+    size_t received_bytes;
+    int descriptor;
+    bool is_cut_short;
+};
+
 struct fd_message {
-    char byte;
     struct iovec vector;
     _Alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof(int))];
     struct msghdr header;
 };
 
-static void init_message(struct fd_message *message) {
-    *message = (struct fd_message){.vector = {&message->byte, 1},
+static void init_message(struct fd_message *message, void *data, size_t bytes) {
+    *message = (struct fd_message){.vector = {data, bytes},
                                    .header = {.msg_iov = &message->vector,
                                               .msg_iovlen = 1,
                                               .msg_control = message->control,
@@ -40,9 +55,9 @@ static struct offer **find_offer(struct fd_passing *passing, uint64_t key) {
 
 static void send_offer(const struct offer *offer, int socket) {
     struct fd_message message;
-    init_message(&message);
-    message.byte = offer ? 1 : 0;
-    if (offer) {
+    struct reply reply = offer ? offer->reply : (struct reply){0};
+    init_message(&message, &reply, sizeof reply);
+    if (offer && offer->descriptor >= 0) {
         struct cmsghdr *rights = (struct cmsghdr *)message.control;
         *rights = (struct cmsghdr){
             .cmsg_len = CMSG_LEN(sizeof(int)), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
@@ -76,11 +91,13 @@ void fd_passing_free(struct fd_passing *passing) {
     free(passing);
 }
 
-comm_result_t fd_passing_offer(struct fd_passing *passing, uint64_t key, int descriptor) {
+comm_result_t fd_passing_offer(struct fd_passing *passing, uint64_t key, int descriptor,
+                               const void *bytes) {
     struct offer *offer;
     COMM_TRY(SYSTEM_ALLOCATE(offer, 1));
     pthread_mutex_lock(&passing->context->lock);
-    *offer = (struct offer){passing->offers, key, descriptor};
+    *offer = (struct offer){passing->offers, key, descriptor, {.is_offered = true}};
+    if (bytes) memcpy(offer->reply.bytes, bytes, OFFERED_BYTES);
     passing->offers = offer;
     pthread_mutex_unlock(&passing->context->lock);
     return COMM_SUCCESS;
@@ -93,30 +110,31 @@ void fd_passing_withdraw(struct fd_passing *passing, uint64_t key) {
     pthread_mutex_unlock(&passing->context->lock);
 }
 
-static comm_result_t receive_offer(int socket, int *descriptor) {
+static comm_result_t receive_offer(int socket, struct fetched *fetched) {
     struct fd_message message;
-    init_message(&message);
+    init_message(&message, (char *)&fetched->reply + fetched->received_bytes,
+                 sizeof fetched->reply - fetched->received_bytes);
     ssize_t got = recvmsg(socket, &message.header, MSG_CMSG_CLOEXEC);
     if (got < 0 && errno == EAGAIN) return COMM_IN_PROGRESS;
+    fetched->is_cut_short = got <= 0;
     if (got <= 0) return error_set(COMM_ERROR_REMOTE, "its connection closed");
     const struct cmsghdr *rights = CMSG_FIRSTHDR(&message.header);
     if (rights && rights->cmsg_type == SCM_RIGHTS && rights->cmsg_len >= CMSG_LEN(sizeof(int)))
-        memcpy(descriptor, CMSG_DATA(rights), sizeof(int));
-    if (*descriptor >= 0 || !message.byte) return COMM_SUCCESS;
-    errno = EMFILE; /* The kernel drops a descriptor for which it has no free number. */
-    return error_from_errno("cannot receive a descriptor");
+        memcpy(&fetched->descriptor, CMSG_DATA(rights), sizeof(int));
+    fetched->received_bytes += got;
+    return fetched->received_bytes < sizeof fetched->reply ? COMM_IN_PROGRESS : COMM_SUCCESS;
 }
 
 /* Returns COMM_IN_PROGRESS if the communicator fails or time runs out. */
 static comm_result_t fetch(const struct fd_passing *passing, struct connector *connector,
-                           int *descriptor) {
+                           struct fetched *fetched) {
     int64_t deadline_ms = deadline_after(system_now_ms(), passing->context->settings->timeout_ms);
     struct poller poller = {0};
     int socket = -1;
     comm_result_t result;
     for (;;) {
         result = socket < 0 ? connector_step(connector, &poller, &socket) : COMM_SUCCESS;
-        if (result == COMM_SUCCESS) result = receive_offer(socket, descriptor);
+        if (result == COMM_SUCCESS) result = receive_offer(socket, fetched);
         int64_t now_ms = system_now_ms();
         if (result != COMM_IN_PROGRESS || context_has_failed(passing->context) ||
             now_ms >= deadline_ms)
@@ -141,20 +159,43 @@ static void await_explanation(struct fd_passing *passing, int peer) {
     }
 }
 
-comm_result_t fd_passing_fetch(struct fd_passing *passing, int peer, uint64_t key,
-                               int *descriptor) {
-    *descriptor = -1;
-    struct connector *connector;
-    COMM_TRY(connector_start(
-        &connector, &passing->book->endpoints[peer], passing->context->secret,
-        (struct greeting){PURPOSE_DESCRIPTOR, passing->context->rank, key},
-        &(struct connector_options){.patience_ms = context_patience_ms(passing->context)}));
-    comm_result_t result = fetch(passing, connector, descriptor);
-    connector_free(connector);
+static comm_result_t ask(struct fd_passing *passing, int peer, enum purpose purpose, uint64_t key,
+                         struct fetched *fetched) {
+    comm_result_t result;
+    int tries = purpose == PURPOSE_BYTES ? TRIES_BETWEEN_HOSTS : 1;
+    do {
+        *fetched = (struct fetched){.descriptor = -1};
+        struct connector *connector;
+        COMM_TRY(connector_start(
+            &connector, &passing->book->endpoints[peer], passing->context->secret,
+            (struct greeting){purpose, passing->context->rank, key},
+            &(struct connector_options){.patience_ms = context_patience_ms(passing->context)}));
+        result = fetch(passing, connector, fetched);
+        connector_free(connector);
+    } while (fetched->is_cut_short && --tries > 0);
     if (result == COMM_SUCCESS) return result;
     if (result == COMM_ERROR_REMOTE) await_explanation(passing, peer);
     COMM_TRY(failure_check(passing->context->failure));
     if (result != COMM_IN_PROGRESS) return address_book_explain_failure(result, peer);
     return error_set(COMM_ERROR_TIMEOUT, "rank %d does not respond (COMM_TIMEOUT). Is it stopped?",
                      peer);
+}
+
+comm_result_t fd_passing_fetch(struct fd_passing *passing, int peer, uint64_t key,
+                               int *descriptor) {
+    struct fetched fetched;
+    comm_result_t result = ask(passing, peer, PURPOSE_DESCRIPTOR, key, &fetched);
+    *descriptor = fetched.descriptor;
+    if (result != COMM_SUCCESS || *descriptor >= 0 || !fetched.reply.is_offered) return result;
+    errno = EMFILE; /* The kernel drops a descriptor for which it has no free number. */
+    return error_from_errno("cannot receive a descriptor");
+}
+
+comm_result_t fd_passing_fetch_bytes(struct fd_passing *passing, int peer, uint64_t key,
+                                     void *bytes, bool *is_offered) {
+    struct fetched fetched;
+    COMM_TRY(ask(passing, peer, PURPOSE_BYTES, key, &fetched));
+    memcpy(bytes, fetched.reply.bytes, OFFERED_BYTES);
+    *is_offered = fetched.reply.is_offered;
+    return COMM_SUCCESS;
 }

@@ -31,6 +31,7 @@ enum purpose {
     PURPOSE_PING,       /* A rank checks that another is alive. The connection closes at once. */
     PURPOSE_CONSENSUS,  /* The connection carries one request of Paxos, and its reply. */
     PURPOSE_STATUS,     /* An observer asks for a status report, with the observers' secret. */
+    PURPOSE_BYTES,      /* A rank fetches the bytes that are offered under the tag. */
 };
 
 struct greeting {
