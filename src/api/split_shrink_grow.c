@@ -62,6 +62,7 @@ static comm_result_t submit_child(struct request *request, comm_t *handle) {
     comm_t child = request->comm, parent = request->child_request.parent;
     if (!child) return prepare_submit(request, handle, COMM_SUCCESS);
     child->identity = parent->identity;
+    child->parent = parent;
     bool keeps_name =
         request->child_request.kind != CHILD_SPLIT && *parent->rank_table.label == '"';
     if (keeps_name && !*child->rank_table.label)

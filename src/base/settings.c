@@ -41,6 +41,9 @@ const struct setting settings_table[] = {
      .help = "Forces an algorithm. The same on every rank."},
     {"COMM_PROTO", FIELD(protocol), "auto", SETTING_CHOICE, .words = protocols,
      .help = "Forces a protocol. The same on every rank."},
+    {"COMM_TUNING_FILE", FIELD(tuning_file), "", SETTING_TEXT,
+     .help = "The file that comm-tune writes and jobs follow, or none. If unset, it is "
+             "~/.config/libcomm/tuning.conf. All ranks take rank 0's copy."},
     {"COMM_TRANSPORT", FIELD(transports), "all", SETTING_SET, .words = transports,
      .help = "The transports that may be used. Two ranks of a host use what both allow, and hosts "
              "what all ranks allow."},

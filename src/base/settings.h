@@ -70,6 +70,7 @@ struct settings {
     char transport_plugin[SETTING_TEXT_BYTES]; /* COMM_TRANSPORT_PLUGIN */
     char topo_file[SETTING_TEXT_BYTES];        /* COMM_TOPO_FILE */
     char plan_for[SETTING_TEXT_BYTES];         /* COMM_PLAN_FOR */
+    char tuning_file[SETTING_TEXT_BYTES];      /* COMM_TUNING_FILE */
     const char *topo_variable;                 /* from which `topo_file` came */
 
     /* The network that the communicator must use, by NCCL's names: "Socket", "IB" or a plug-in's.
@@ -85,6 +86,7 @@ struct settings {
     /* Set once the ranks have agreed. */
     int denied_transports; /* within a host: those of `transports` that this rank does not allow */
     bool compares_bytes;   /* in collectives that only move data, and not types */
+    const struct tuning *tuning; /* rank 0's, if it is for these ranks' devices; or NULL */
 };
 
 /* The environment, over NCCL's variables if they count, over comm_set_default's values, over the

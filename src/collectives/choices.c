@@ -5,10 +5,16 @@
 #include "collectives/zero_copy.h"
 #include <limits.h>
 #include <math.h>
+#include <string.h>
 #include <sys/param.h>
 
 /* A smaller sum takes its time from hops, and would be rounded for nothing. */
 enum { MIN_WIRE_BYTES = 1 << 20 };
+
+/* On a layout that was not measured, a rule holds until the model sees it lose this much ground. */
+static const float TUNED_MARGIN = 1.1F;
+
+typedef bool variant_set[MAX_ALGORITHMS][2];
 
 /* The largest size of a class: 5, 6, 7, 8, 10, 12, 14, 16, 20 bytes and so on. */
 static uint64_t class_bytes(int size_class) {
@@ -21,23 +27,23 @@ static int class_of(uint64_t bytes) {
     return MIN(4 * doublings + (int)((bytes - 1) >> doublings) - 4, SIZE_CLASSES - 1);
 }
 
-/* Allows the family's variants, and returns false if it has none for this plan. */
-static bool allow_family(struct choices *choices, enum kind kind, int family,
+/* Allows the family's variants, and returns false if it has none for this plan. Without
+ * `candidates`, ALGORITHM_AUTO stands for all rows. */
+static bool allow_family(variant_set allowed, const struct plan *plan, enum kind kind, int family,
                          enum protocol protocol, const bool *candidates) {
     bool has_any = false;
     for (int index = 0; index < algorithm_count; index++) {
         const struct algorithm *row = &algorithms[index];
-        bool is_wanted =
-            family == ALGORITHM_AUTO ? candidates[index] : algorithm_is_in_family(row, family);
-        if (!is_wanted || row->has_wire_type || !(row->kinds >> kind & 1) ||
-            !row->can_run(choices->plan))
+        bool is_wanted = family == ALGORITHM_AUTO ? !candidates || candidates[index]
+                                                  : algorithm_is_in_family(row, family);
+        if (!is_wanted || row->has_wire_type || !(row->kinds >> kind & 1) || !row->can_run(plan))
             continue;
-        bool *allowed = choices->allowed[kind][index];
-        allowed[true] = protocol != PROTOCOL_BANDWIDTH &&
-                        partition_piece_limit(choices->plan, (struct variant){index, true});
-        allowed[false] = !(protocol == PROTOCOL_LATENCY && allowed[true]) &&
-                         partition_piece_limit(choices->plan, (struct variant){index, false});
-        has_any |= allowed[true] || allowed[false];
+        bool *own = allowed[index];
+        own[true] = protocol != PROTOCOL_BANDWIDTH &&
+                    partition_piece_limit(plan, (struct variant){index, true});
+        own[false] = !(protocol == PROTOCOL_LATENCY && own[true]) &&
+                     partition_piece_limit(plan, (struct variant){index, false});
+        has_any |= own[true] || own[false];
     }
     return has_any;
 }
@@ -53,8 +59,10 @@ static void allow_rank_order(struct choices *choices, enum kind kind,
         (settings->algorithm == ALGORITHM_CHAIN || !plan->direct ||
          ((plan->chain_width > 1 || plan->has_uneven_chain) && plan->rdma_gigabytes_s));
     if (only_chain || (kind == KIND_ALL_REDUCE && settings->algorithm != ALGORITHM_DIRECT))
-        allow_family(choices, kind, ALGORITHM_CHAIN, settings->protocol, NULL);
-    if (!only_chain) allow_family(choices, kind, ALGORITHM_DIRECT, settings->protocol, NULL);
+        allow_family(choices->allowed[kind], plan, kind, ALGORITHM_CHAIN, settings->protocol, NULL);
+    if (!only_chain)
+        allow_family(choices->allowed[kind], plan, kind, ALGORITHM_DIRECT, settings->protocol,
+                     NULL);
 }
 
 static struct work partitioned(const struct plan *plan, enum kind kind, struct variant variant,
@@ -64,29 +72,119 @@ static struct work partitioned(const struct plan *plan, enum kind kind, struct v
     return work;
 }
 
+static float time_on(const struct plan *plan, enum kind kind, struct variant variant,
+                     uint64_t bytes) {
+    if (!partition_piece_limit(plan, variant)) return INFINITY;
+    struct work work = partitioned(plan, kind, variant, bytes);
+    return cost_time_us(plan, &work);
+}
+
 float choices_time_us(const struct choices *choices, enum kind kind, struct variant variant,
                       uint64_t bytes) {
     if (!choices->allowed[kind][variant.algorithm][variant.latency]) return INFINITY;
-    struct work work = partitioned(choices->plan, kind, variant, bytes);
-    return cost_time_us(choices->plan, &work);
+    return time_on(choices->plan, kind, variant, bytes);
 }
 
-static void choose(struct choices *choices, enum kind kind, int size_class) {
-    struct variant *best = &choices->variants[kind][size_class];
-    uint64_t bytes = class_bytes(size_class);
+/* The allowed variant that the model finds quickest on `plan`. */
+static struct variant quickest(const struct choices *choices, const struct plan *plan,
+                               enum kind kind, uint64_t bytes) {
+    struct variant best = {0};
     float best_us = INFINITY;
     for (int i = 0; i < 2 * algorithm_count; i++) {
         struct variant variant = {i / 2, i % 2 == 0};
-        float time_us = choices_time_us(choices, kind, variant, bytes);
+        if (!choices->allowed[kind][variant.algorithm][variant.latency]) continue;
+        float time_us = time_on(plan, kind, variant, bytes);
         if (time_us >= best_us) continue;
         best_us = time_us;
-        *best = variant;
+        best = variant;
     }
-    struct work work = partitioned(choices->plan, kind, *best, bytes);
-    uint16_t *channels = &choices->channels[kind][best->algorithm][best->latency];
+    return best;
+}
+
+/* ---- The tuning file ---- */
+
+/* The rules that apply to one collective of a communicator. */
+struct rules {
+    const struct tuning *tuning;
+    const struct tuning_table *table; /* NULL if there are none */
+    variant_set permitted;
+};
+
+/* The model's time for the rule's variant, over that for the model's own choice. */
+static float handicap(const struct choices *choices, const struct plan *plan,
+                      const struct tuning_rule *rule, uint64_t bytes) {
+    return time_on(plan, rule->kind, rule->variant, bytes) /
+           time_on(plan, rule->kind, quickest(choices, plan, rule->kind, bytes), bytes);
+}
+
+/* The rule's variant won where it was measured, so whatever handicap the model gives it there is
+ * the model's error. A greater one here comes from the layout, as a ring's does with more hosts. */
+static bool carries_over(const struct choices *choices, const struct tuning_table *table,
+                         const struct tuning_rule *rule, uint64_t bytes) {
+    if (tuning_is_exact(table, choices->plan)) return true;
+    struct plan measured = tuning_measured_plan(table, choices->plan);
+    return handicap(choices, choices->plan, rule, bytes) <=
+           TUNED_MARGIN * fmaxf(handicap(choices, &measured, rule, bytes), 1);
+}
+
+static const struct tuning_rule *find_rule(const struct choices *choices, const struct rules *rules,
+                                           enum kind kind, uint64_t bytes) {
+    for (int i = 0; rules->table && i < rules->tuning->rule_count; i++) {
+        const struct tuning_rule *rule = &rules->tuning->rules[i];
+        if (&rules->tuning->tables[rule->table] == rules->table && rule->kind == kind &&
+            bytes > rule->from_bytes && bytes <= rule->to_bytes &&
+            rules->permitted[rule->variant.algorithm][rule->variant.latency] &&
+            carries_over(choices, rules->table, rule, bytes))
+            return rule;
+    }
+    return NULL;
+}
+
+/* A rule may name any variant that can run, unless the settings have narrowed the choice. */
+static struct rules rules_for(const struct choices *choices, enum kind kind,
+                              const struct settings *settings) {
+    struct rules rules = {.tuning = settings->tuning};
+    if (!rules.tuning) return rules;
+    rules.table = tuning_find_table(rules.tuning, choices->plan);
+    struct plan wide = tuning_widen(choices->plan);
+    if (settings->algorithm != ALGORITHM_AUTO || (settings->reproducible && kind_reduces(kind)))
+        memcpy(rules.permitted, choices->allowed[kind], sizeof rules.permitted);
+    else
+        allow_family(rules.permitted, &wide, kind, ALGORITHM_AUTO, settings->protocol, NULL);
+    return rules;
+}
+
+/* ---- Choosing ---- */
+
+/* A limit of n blocks is one of n channels, since each channel gets a block if there are enough. */
+static int channel_limit(int channels, int blocks) {
+    return blocks ? MIN(channels, blocks) : channels;
+}
+
+static void plan_links(struct choices *choices, enum kind kind, struct variant variant,
+                       uint64_t bytes, int blocks) {
+    struct work work = {.kind = kind, .total_bytes = bytes};
+    partition_work(&work, choices->plan, variant, channel_limit(INT_MAX, blocks));
+    uint16_t *channels = &choices->channels[kind][variant.algorithm][variant.latency];
     *channels = MAX(*channels, work.channels);
     choices->all_pairs_channels =
         MAX(choices->all_pairs_channels, work_may_offer(&work) ? *channels : work.gated);
+}
+
+/* comm_all_reduce_norm runs on the links of the rows that fold in rank order, so a rule does not
+ * take those away. */
+static void choose(struct choices *choices, const struct rules *rules, enum kind kind,
+                   int size_class) {
+    uint64_t bytes = class_bytes(size_class);
+    struct variant modelled = quickest(choices, choices->plan, kind, bytes);
+    const struct tuning_rule *rule = find_rule(choices, rules, kind, bytes);
+    choices->variants[kind][size_class] = rule ? rule->variant : modelled;
+    if (!rule || algorithms[modelled.algorithm].folds_in_rank_order)
+        plan_links(choices, kind, modelled, bytes, 0);
+    if (!rule) return;
+    int blocks = tuning_is_exact(rules->table, choices->plan) ? rule->blocks : 0;
+    choices->blocks[kind][size_class] = blocks;
+    plan_links(choices, kind, rule->variant, bytes, blocks);
 }
 
 /* Returns false if no row with a wire type can run. */
@@ -129,10 +227,13 @@ void choices_make(struct choices *choices, const struct plan *plan,
     for (int kind = 0; kind < COLLECTIVE_KINDS; kind++) {
         if (settings->reproducible && kind_reduces(kind))
             allow_rank_order(choices, kind, settings);
-        else if (!allow_family(choices, kind, settings->algorithm, settings->protocol, candidates))
-            allow_family(choices, kind, ALGORITHM_AUTO, settings->protocol, candidates);
+        else if (!allow_family(choices->allowed[kind], plan, kind, settings->algorithm,
+                               settings->protocol, candidates))
+            allow_family(choices->allowed[kind], plan, kind, ALGORITHM_AUTO, settings->protocol,
+                         candidates);
+        struct rules rules = rules_for(choices, kind, settings);
         for (int size_class = 0; size_class < SIZE_CLASSES; size_class++)
-            choose(choices, kind, size_class);
+            choose(choices, &rules, kind, size_class);
     }
     if (settings->wire_type != COMM_WIRE_EXACT) choose_wire_type(choices, settings);
 }
@@ -158,9 +259,11 @@ static bool partition_for_wire(const struct choices *choices, struct work *work)
 
 void choices_partition(const struct choices *choices, struct work *work) {
     if (choices->wire_type != COMM_WIRE_EXACT && partition_for_wire(choices, work)) return;
-    struct variant variant = choices_variant(choices, work->kind, work->total_bytes);
+    int size_class = class_of(work->total_bytes);
+    struct variant variant = choices->variants[work->kind][size_class];
     partition_work(work, choices->plan, variant,
-                   choices->channels[work->kind][variant.algorithm][variant.latency]);
+                   channel_limit(choices->channels[work->kind][variant.algorithm][variant.latency],
+                                 choices->blocks[work->kind][size_class]));
 }
 
 void choices_log(const struct choices *choices, int rank) {

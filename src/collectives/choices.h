@@ -1,10 +1,11 @@
-/* Chooses the fastest variant for each collective and size. All ranks choose the same, at init, so
- * that only the chosen variants need links. */
+/* Chooses the fastest variant for each collective and size, by the cost model and the tuning file.
+ * All ranks choose the same, at init, so that only the chosen variants need links. */
 #ifndef COMM_COLLECTIVES_CHOICES_H
 #define COMM_COLLECTIVES_CHOICES_H
 
 #include "collectives/cost.h"
 #include "collectives/partition.h"
+#include "collectives/tuning.h"
 
 /* There are four classes of size to each doubling. The last also takes all larger sizes. */
 enum { SIZE_CLASSES = 4 * 34 };
@@ -13,6 +14,7 @@ struct choices {
     const struct plan *plan;
     bool allowed[COLLECTIVE_KINDS][MAX_ALGORITHMS][2]; /* The last index is variant.latency. */
     struct variant variants[COLLECTIVE_KINDS][SIZE_CLASSES];
+    uint16_t blocks[COLLECTIVE_KINDS][SIZE_CLASSES]; /* a tuning rule's limit, or zero */
 
     /* It is COMM_WIRE_EXACT if the plan can use no other. The variants are those for sums in it. */
     comm_wire_type_t wire_type;

@@ -45,6 +45,7 @@ static void free_resources(struct comm *comm) {
     if (comm->kernels) resident_release(&comm->gpu, !comm->aborted);
     gpu_leave(&comm->gpu, scope);
     gpu_detach(&comm->gpu);
+    free(comm->tuning);
     operators_free(&comm->operators);
     registrations_free(&comm->registrations);
     free(atomic_exchange(&comm->rank_table.identities, NULL));

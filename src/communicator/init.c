@@ -4,6 +4,7 @@
 #include "communicator/identity.h"
 #include "communicator/settings_exchange.h"
 #include "communicator/teardown.h"
+#include "communicator/tuning_exchange.h"
 #include "device/resident.h"
 #include "topology/explain.h"
 #include "topology/slow_links.h"
@@ -83,10 +84,12 @@ static comm_result_t connect_ranks(comm_t comm, struct init_arguments *init,
     COMM_TRY(meet(comm, init, parent));
     COMM_TRY(identity_exchange(comm));
     COMM_TRY(settings_exchange_run(comm));
+    COMM_TRY(tuning_exchange_run(comm));
     if (*comm->settings.trace)
         COMM_TRY(tracer_open(&comm->tracer, comm->settings.trace, &comm->gpu, &comm->failure));
     COMM_TRY(build_resources(comm));
     log_outcome(comm);
+    tuning_exchange_log(comm);
     slow_links_check_plan(comm->resources.plan, comm->rank);
     bootstrap_forget_cause();
     return bootstrap_all_gather(comm->peers, NULL, 0);

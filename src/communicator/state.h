@@ -37,6 +37,8 @@ struct comm {
     char network_name[SETTING_TEXT_BYTES]; /* the memory that config.network points into */
     struct failure failure;
     struct settings settings;
+    struct tuning *tuning;
+    const struct comm *parent; /* of a split, shrink or grow; valid only during the init */
     struct gpu gpu;
     struct user_kernels user_kernels;
     atomic_bool has_shared_abort_flag;

@@ -65,7 +65,7 @@ static comm_result_t connect_ranks(struct bootstrap *peers, struct rendezvous_cl
     COMM_TRY(rendezvous_client_join(client));
     COMM_TRY((comm_result_t)client->join.result);
     COMM_TRY(control_plane_start(peers, client->neighbours));
-    COMM_TRY(gather_run(peers->gather, peers->book.endpoints, sizeof *peers->book.endpoints));
+    COMM_TRY(bootstrap_all_gather(peers, peers->book.endpoints, sizeof *peers->book.endpoints));
     pthread_mutex_lock(&context->lock);
     peers->book.is_complete = true;
     pthread_mutex_unlock(&context->lock);
@@ -121,7 +121,11 @@ void bootstrap_expect_trailing_data(struct bootstrap *peers) {
 }
 
 comm_result_t bootstrap_all_gather(struct bootstrap *peers, void *all, size_t bytes) {
-    return gather_run(peers->gather, all, bytes);
+    return gather_run(peers->gather, all, bytes, false);
+}
+
+comm_result_t bootstrap_broadcast(struct bootstrap *peers, void *data, size_t bytes) {
+    return gather_run(peers->gather, data, bytes, true);
 }
 
 uint64_t bootstrap_host_token(const struct settings *settings) {

@@ -66,6 +66,9 @@ void bootstrap_expect_trailing_data(struct bootstrap *peers);
  * own. With no bytes it is a barrier. */
 comm_result_t bootstrap_all_gather(struct bootstrap *peers, void *all, size_t bytes);
 
+/* Takes as many rounds, and gives every rank the `bytes` that rank 0 has in `data`. */
+comm_result_t bootstrap_broadcast(struct bootstrap *peers, void *data, size_t bytes);
+
 /* A number shared by exactly those ranks that can pass descriptors to each other, unless
  * COMM_HOST_ID tells them apart. */
 uint64_t bootstrap_host_token(const struct settings *settings);

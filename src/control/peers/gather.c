@@ -14,6 +14,7 @@ struct gather {
     /* The rest describes the latest call. */
     char *all;
     size_t bytes;
+    bool is_broadcast;
     int64_t started_ms;
     bool is_running;
     int level;     /* This round is under way. */
@@ -41,6 +42,8 @@ void gather_free(struct gather *gather) {
 static struct span span_from(const struct gather *gather, int first) {
     int nranks = gather->context->nranks, distance = 1 << gather->level;
     int count = MIN(distance, nranks - distance), before_end = MIN(count, nranks - first);
+    bool has_rank_0 = first == 0 || count > before_end;
+    if (gather->is_broadcast) return (struct span){gather->all, has_rank_0 ? gather->bytes : 0, 0};
     return (struct span){gather->all + first * gather->bytes, before_end * gather->bytes,
                          (count - before_end) * gather->bytes};
 }
@@ -100,20 +103,22 @@ void gather_start(struct gather *gather, void *all, size_t bytes) {
     gather->count++;
     gather->all = all;
     gather->bytes = bytes;
+    gather->is_broadcast = false;
     gather->started_ms = system_now_ms();
     gather->is_running = true;
     gather->level = 0;
     gather->has_sent = false;
 }
 
-comm_result_t gather_run(struct gather *gather, void *all, size_t bytes) {
+comm_result_t gather_run(struct gather *gather, void *all, size_t bytes, bool is_broadcast) {
     struct context *context = gather->context;
-    if (bytes > WIRE_MAX_DATA_BYTES / (size_t)context->nranks)
+    if (bytes > WIRE_MAX_DATA_BYTES / (size_t)(is_broadcast ? 1 : context->nranks))
         return error_set(COMM_ERROR_INTERNAL, "cannot gather %zu bytes from each of %d ranks",
                          bytes, context->nranks);
     char nothing;
     pthread_mutex_lock(&context->lock);
     gather_start(gather, bytes ? all : &nothing, bytes);
+    gather->is_broadcast = is_broadcast;
     context_wake(context);
     while (gather->is_running && !context_has_failed(context))
         pthread_cond_wait(&context->changed, &context->lock);

@@ -17,8 +17,9 @@ void gather_free(struct gather *gather);
  * rank, and must not be NULL. */
 void gather_start(struct gather *gather, void *all, size_t bytes);
 
-/* Takes the lock, starts an all-gather, and blocks until it ends or the communicator fails. */
-comm_result_t gather_run(struct gather *gather, void *all, size_t bytes);
+/* Takes the lock, starts an all-gather, and blocks until it ends or the communicator fails. In a
+ * broadcast only rank 0 has a part, and `all` holds no other. */
+comm_result_t gather_run(struct gather *gather, void *all, size_t bytes, bool is_broadcast);
 
 /* Keeps a MESSAGE_DATA until its round. A neighbour may be several rounds or calls ahead. */
 void gather_receive(struct gather *gather, const struct peer_connection *link,
