@@ -6,7 +6,6 @@
 COMM_KERNEL(probe_bandwidth_uint8, WARP_THREADS, probe) {
     await_previous_kernel();
     if (thread_index() != 0) return;
-    store_relaxed(&arguments.own->read[arguments.peer_index],
-                  load_relaxed(&arguments.peer->beacon));
-    store_relaxed(&arguments.peer->written[arguments.own_index], PROBE_VALUE);
+    store_relaxed(&arguments.own->read, load_relaxed(arguments.beacon));
+    store_relaxed(&arguments.peer->written, PROBE_VALUE);
 }

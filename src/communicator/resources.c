@@ -1,6 +1,7 @@
 #include "communicator/resources.h"
 #include "base/system.h"
 #include "topology/slow_links.h"
+#include "transport/mnnvl.h"
 #include "transport/net/nccl_plugin/search.h"
 #include "transport/net/verbs/port_list.h"
 
@@ -23,6 +24,7 @@ static comm_result_t describe_rank(const struct resources_inputs *owner, struct 
     facts->device = owner->gpu->device;
     facts->denied_transports = owner->settings->denied_transports;
     facts->gpu_sharers = owner->gpu_sharers;
+    facts->demands_mnnvl = owner->settings->mnnvl == TRISTATE_ON;
     if (!owner->gpu->context) return COMM_SUCCESS;
     facts->multiprocessors = gpu_multiprocessors(owner->gpu);
     CUDA_TRY(device_uuid, facts->uuid, facts->device);
@@ -148,7 +150,10 @@ static comm_result_t plan_and_prove(struct resources *resources,
             p2p_open(&resources->links.p2p, &resources->links.me, owner->view.stream, &proven));
         resources->facts[owner->view.rank].peer_access = proven;
         COMM_TRY(share_facts(resources, owner));
-        if (count_peer_access(plan) == promised) return COMM_SUCCESS;
+        bool has_passed;
+        COMM_TRY(mnnvl_check_transfers(resources->facts, &resources->links.me,
+                                       &resources->links.p2p, &has_passed));
+        if (has_passed && count_peer_access(plan) == promised) return COMM_SUCCESS;
         p2p_close(&resources->links.p2p);
     }
 }
@@ -171,6 +176,7 @@ static comm_result_t build(struct resources *resources, struct verbs_port_list *
                            const struct resources_inputs *owner) {
     struct links *links = &resources->links;
     COMM_TRY(gather_facts(resources, ports, owner));
+    COMM_TRY(mnnvl_check_facts(resources->facts, owner->view.nranks, owner->view.rank));
     COMM_TRY(plan_and_prove(resources, owner));
     COMM_TRY(links_open(links, owner->settings, owner->view.failure, owner->view.journal,
                         owner->view.stream));

@@ -216,6 +216,7 @@ comm_result_t region_adopt(struct region **region, void **pointer, size_t bytes)
         return COMM_SUCCESS;
     }
     draft.device = properties.device;
+    draft.is_for_fabric = properties.handle_types & CUDA_HANDLE_FABRIC;
     COMM_TRY(make(region, map_on_gpu, draft));
     *pointer = (*region)->base + ((char *)*pointer - (char *)start);
     return COMM_SUCCESS;
@@ -299,8 +300,21 @@ comm_result_t region_export_once(struct region *region, int *descriptor) {
 
 comm_result_t region_export_to_fabric(const struct region *region,
                                       struct cuda_fabric_handle *handle) {
-    COMM_TRY(cuda_check(region->fabric_refusal, "create"));
-    return CUDA_CALL(export_handle, handle, region->allocation, CUDA_HANDLE_FABRIC, 0);
+    if (!gpu_attribute(region->device, CUDA_FABRIC_MEMORY))
+        return error_set(COMM_ERROR_CUDA,
+                         "CUDA has no fabric handles for the GPU. Update its driver");
+    if (!region->is_for_fabric)
+        return error_set(COMM_ERROR_ARGUMENT,
+                         "other hosts of the NVLink domain cannot map its memory. Allocate it with "
+                         "comm_mem_alloc or CU_MEM_HANDLE_TYPE_FABRIC, or set COMM_MNNVL=0");
+    if (cuda_check(region->fabric_refusal, "create") != COMM_SUCCESS)
+        return error_set(COMM_ERROR_CUDA,
+                         "%s. Give the process an IMEX channel in /dev/nvidia-caps-imex-channels",
+                         error_message());
+    if (CUDA_CALL(export_handle, handle, region->allocation, CUDA_HANDLE_FABRIC, 0) == COMM_SUCCESS)
+        return COMM_SUCCESS;
+    return error_set(COMM_ERROR_CUDA, "%s. Check the IMEX daemon with `nvidia-imex-ctl -N`",
+                     error_message());
 }
 
 void region_give_to_user(struct region *region, const struct gpu *gpu) {

@@ -79,8 +79,13 @@ bool machine_describe(const struct machine *machine, struct rank_facts *facts, b
     facts->has_c2c = (gpu && gpu->has_c2c) || (present && nvlinks_ask_nvml_for_c2c(facts->bus_id));
     facts->pcie_lanes = present ? ports_count_lanes(facts->place.address) : 0;
     facts->has_measured_nvlinks = gpu && gpu->nvlink_source == NVLINKS_RECORDED;
+    facts->fabric = present ? nvlinks_ask_nvml_for_fabric(facts->bus_id) : (struct fabric_info){0};
+    if (facts->fabric.state == FABRIC_UNKNOWN &&
+        !(facts->has_c2c && facts->nvlinks.switch_gigabytes_s))
+        facts->fabric.state = FABRIC_NONE;
+    bool is_alone = machine->gpu_count == 1 && facts->fabric.state != FABRIC_READY;
     bool is_exported = machine->nvlinks_recorded && !machine->is_partial;
-    if (gpu && (is_exported || machine->gpu_count == 1)) return true;
+    if (gpu && (is_exported || is_alone)) return true;
     if (present) facts->has_measured_nvlinks |= nvlinks_ask_nvml(&facts->nvlinks, facts->bus_id);
     return !gpu || facts->has_measured_nvlinks || gpu->nvlink_source == NVLINKS_OF_MODEL;
 }

@@ -67,6 +67,7 @@ static comm_result_t detect(struct rank_facts *facts, const struct settings *set
     if (*file) warn_if_file_lacks(gpu, settings, facts->bus_id);
     nics_judge(machine, settings);
     if (!machine_describe(machine, facts, true)) warn_of_unknown_nvlinks(gpu, facts->bus_id);
+    if (settings->mnnvl == TRISTATE_OFF) facts->fabric.state = FABRIC_NONE;
     return COMM_SUCCESS;
 }
 

@@ -9,6 +9,8 @@ enum {
     NVML_REMOTE_SWITCH = 2,
     NVML_LINK_VERSION_1 = 1,
     NVML_LINK_VERSION_5 = 7,
+    NVML_FABRIC_NOT_SUPPORTED = 0,
+    NVML_FABRIC_COMPLETED = 3,
     NVML_FIELD_C2C_LINK_COUNT = 170,
 };
 
@@ -28,6 +30,16 @@ struct nvml_field {
     } value;
 };
 
+struct nvml_fabric_info { /* nvmlGpuFabricInfo_v2_t */
+    unsigned version;
+    uint8_t cluster[16];
+    int status;
+    unsigned clique;
+    uint8_t state;
+    unsigned health;
+};
+
+/* All but the first two may be NULL. */
 struct nvml {
     int (*init)(void);
     int (*device_at)(const char *bus_id, void **device);
@@ -35,7 +47,8 @@ struct nvml {
     int (*link_version)(void *device, unsigned link, unsigned *version);
     int (*remote_type)(void *device, unsigned link, int *type);
     int (*remote_pci)(void *device, unsigned link, struct nvml_pci_info *info);
-    int (*read_fields)(void *device, int count, struct nvml_field *fields); /* may be NULL */
+    int (*read_fields)(void *device, int count, struct nvml_field *fields);
+    int (*read_fabric)(void *device, struct nvml_fabric_info *info);
 };
 
 /* The boards that SXM modules sit on join every two of them, by NVSwitches or, with four, directly.
@@ -90,12 +103,13 @@ static bool load_nvml(struct nvml *nvml) {
     void *library = dlopen("libnvidia-ml.so.1", RTLD_LAZY | RTLD_LOCAL);
     if (!library) return false;
     find_symbol(library, "nvmlDeviceGetFieldValues", &nvml->read_fields);
+    find_symbol(library, "nvmlDeviceGetGpuFabricInfoV", &nvml->read_fabric);
+    find_symbol(library, "nvmlDeviceGetNvLinkState", &nvml->link_active);
+    find_symbol(library, "nvmlDeviceGetNvLinkVersion", &nvml->link_version);
+    find_symbol(library, "nvmlDeviceGetNvLinkRemoteDeviceType", &nvml->remote_type);
+    find_symbol(library, "nvmlDeviceGetNvLinkRemotePciInfo_v2", &nvml->remote_pci);
     return find_symbol(library, "nvmlInit_v2", &nvml->init) &&
            find_symbol(library, "nvmlDeviceGetHandleByPciBusId_v2", &nvml->device_at) &&
-           find_symbol(library, "nvmlDeviceGetNvLinkState", &nvml->link_active) &&
-           find_symbol(library, "nvmlDeviceGetNvLinkVersion", &nvml->link_version) &&
-           find_symbol(library, "nvmlDeviceGetNvLinkRemoteDeviceType", &nvml->remote_type) &&
-           find_symbol(library, "nvmlDeviceGetNvLinkRemotePciInfo_v2", &nvml->remote_pci) &&
            nvml->init() == 0;
 }
 
@@ -108,7 +122,9 @@ static uint32_t link_gigabytes_s(const struct nvml *nvml, void *device, unsigned
 bool nvlinks_ask_nvml(struct nvlinks *nvlinks, const char *bus_id) {
     struct nvml nvml;
     void *device;
-    if (!load_nvml(&nvml) || nvml.device_at(bus_id, &device) != 0) return false;
+    if (!load_nvml(&nvml) || !nvml.link_active || !nvml.link_version || !nvml.remote_type ||
+        !nvml.remote_pci || nvml.device_at(bus_id, &device) != 0)
+        return false;
     *nvlinks = (struct nvlinks){0};
     for (unsigned link = 0; link < NVML_MAX_LINKS; link++) {
         int active, type;
@@ -133,6 +149,24 @@ bool nvlinks_ask_nvml_for_c2c(const char *bus_id) {
     struct nvml_field links = {.id = NVML_FIELD_C2C_LINK_COUNT};
     return load_nvml(&nvml) && nvml.read_fields && nvml.device_at(bus_id, &device) == 0 &&
            nvml.read_fields(device, 1, &links) == 0 && links.status == 0 && links.value.number > 0;
+}
+
+/* The NVSwitches of a single server have a fabric too, whose cluster UUID is zero. */
+struct fabric_info nvlinks_ask_nvml_for_fabric(const char *bus_id) {
+    struct nvml nvml;
+    void *device;
+    struct nvml_fabric_info info = {.version = sizeof info | 2 << 24};
+    struct fabric_info fabric = {.state = FABRIC_NONE};
+    if (!load_nvml(&nvml)) return (struct fabric_info){.state = FABRIC_UNKNOWN};
+    if (!nvml.read_fabric || nvml.device_at(bus_id, &device) != 0 ||
+        nvml.read_fabric(device, &info) != 0 || info.state == NVML_FABRIC_NOT_SUPPORTED)
+        return fabric;
+    if (info.state != NVML_FABRIC_COMPLETED || info.status != 0)
+        return (struct fabric_info){.state = FABRIC_PENDING};
+    if (memcmp(info.cluster, fabric.cluster, sizeof fabric.cluster) == 0) return fabric;
+    fabric = (struct fabric_info){.clique = info.clique, .state = FABRIC_READY};
+    memcpy(fabric.cluster, info.cluster, sizeof fabric.cluster);
+    return fabric;
 }
 
 static struct machine_gpu *gpu_of(const struct machine *machine, hwloc_obj_t object) {

@@ -10,6 +10,9 @@ bool nvlinks_ask_nvml(struct nvlinks *nvlinks, const char *bus_id);
 /* Whether NVML knows of a C2C link between the GPU and its processor. */
 bool nvlinks_ask_nvml_for_c2c(const char *bus_id);
 
+/* The GPU's NVLink domain. Its state is FABRIC_UNKNOWN if NVML is missing. */
+struct fabric_info nvlinks_ask_nvml_for_fabric(const char *bus_id);
+
 /* Counts links to the GPU at `address`. */
 void nvlinks_add(struct nvlinks *nvlinks, uint32_t address, uint32_t gigabytes_s);
 

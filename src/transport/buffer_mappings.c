@@ -3,6 +3,14 @@
 #include "base/system.h"
 #include "collectives/partition.h"
 
+/* Between hosts, a buffer's name is offered under this bit and its id. */
+#define NAME_OFFER_BIT (UINT64_C(1) << 62)
+
+union offered_name {
+    struct region_name name;
+    char bytes[BOOTSTRAP_OFFERED_BYTES];
+};
+
 /* A rank's list of its registered buffers, which the other ranks of its host read. */
 struct directory {
     /* Only rank 0's counts, for all ranks. It is twice the number of works that some rank has
@@ -42,7 +50,8 @@ struct buffer_mappings {
     struct comm_registration own[MAX_MAPPED_BUFFERS];
     _Atomic int own_end; /* No registration from this index on is in use. */
     uint64_t last_id;
-    uint64_t works; /* This many works so far could have needed answers. */
+    uint64_t works;     /* This many works so far could have needed answers. */
+    uint64_t catch_ups; /* since this rank last published a buffer, or resumed */
     struct peer *peers;
     struct region *table; /* The engine reads the mappings here, in the memory that it works on. */
     comm_stream_t stream;
@@ -58,6 +67,10 @@ static struct comm_registration unshared;
 
 static const struct member *member_of(const struct buffer_mappings *mappings) {
     return &mappings->links->me;
+}
+
+static bool has_directories(const struct buffer_mappings *mappings) {
+    return member_of(mappings)->plan->hosts.count == 1;
 }
 
 static struct directory *directory_of(const struct buffer_mappings *mappings, int rank) {
@@ -119,15 +132,25 @@ static comm_result_t set_mapping(struct buffer_mappings *mappings, int rank, uin
     return store_word(mappings, &mapping->id, id);
 }
 
-static comm_result_t map_entry(struct buffer_mappings *mappings, int rank, int index, uint64_t id) {
+static void unmap_buffer(struct peer *peer, int index) {
+    region_release(peer->regions[index]);
+    peer->regions[index] = NULL;
+}
+
+static comm_result_t try_to_map(struct buffer_mappings *mappings, int rank, uint64_t id,
+                                struct region_name name) {
     const struct member *me = member_of(mappings);
-    const struct entry *entry = &directory_of(mappings, rank)->entries[index];
-    struct region_name name = {entry->key, entry->bytes};
-    if (entry->id != id) return COMM_SUCCESS;
     if (!mappings->table) COMM_TRY(create_table(mappings));
-    struct region **region = &mappings->peers[rank].regions[index];
+    struct region **region = &mappings->peers[rank].regions[id % MAX_MAPPED_BUFFERS];
     COMM_TRY(local_open(me, rank, name, me->gpu->device, region));
     return *region ? set_mapping(mappings, rank, id, (*region)->base) : COMM_SUCCESS;
+}
+
+static void map_buffer(struct buffer_mappings *mappings, int rank, uint64_t id,
+                       struct region_name name) {
+    if (try_to_map(mappings, rank, id, name) != COMM_SUCCESS)
+        log_info(member_of(mappings)->rank, "will copy to and from a buffer of rank %d: %s", rank,
+                 error_message());
 }
 
 /* A rank withdraws an entry only after its operations on that buffer have ended, and they end
@@ -139,21 +162,47 @@ static void follow_directory(struct buffer_mappings *mappings, int rank) {
     if (version == peer->version) return;
     peer->version = version;
     for (int index = 0; index < MAX_MAPPED_BUFFERS; index++) {
-        uint64_t id = directory->entries[index].id;
+        const struct entry *entry = &directory->entries[index];
+        uint64_t id = entry->id;
         if (id == peer->ids[index]) continue;
         peer->ids[index] = id;
-        region_release(peer->regions[index]);
-        peer->regions[index] = NULL;
-        if (id && map_entry(mappings, rank, index, id) != COMM_SUCCESS)
-            log_info(member_of(mappings)->rank, "will copy to and from a buffer of rank %d: %s",
-                     rank, error_message());
+        unmap_buffer(peer, index);
+        struct region_name name = {entry->key, entry->bytes};
+        if (id && entry->id == id) map_buffer(mappings, rank, id, name);
     }
 }
 
 static void follow_directories(struct buffer_mappings *mappings) {
     const struct member *me = member_of(mappings);
+    if (!has_directories(mappings)) return;
     for (int rank = 0; rank < me->plan->nranks && !mappings->memory_is_released; rank++)
         if (rank != me->rank) follow_directory(mappings, rank);
+}
+
+static void ask_peer(struct buffer_mappings *mappings, int rank) {
+    struct peer *peer = &mappings->peers[rank];
+    for (int index = 0; index < mappings->own_end; index++) {
+        const struct comm_registration *own = &mappings->own[index];
+        uint64_t id = own->id;
+        if ((own->users == 0 && !own->captured) || peer->ids[index] == id) continue;
+        union offered_name offered;
+        bool is_offered = false;
+        if (bootstrap_fetch_bytes(member_of(mappings)->peers, rank, NAME_OFFER_BIT | id, &offered,
+                                  &is_offered) != COMM_SUCCESS)
+            return;
+        if (!is_offered) continue;
+        peer->ids[index] = id;
+        map_buffer(mappings, rank, id, offered.name);
+    }
+}
+
+/* A peer may register later than this rank, or never, so the questions become ever rarer. */
+static void ask_peers(struct buffer_mappings *mappings) {
+    const struct member *me = member_of(mappings);
+    if (__builtin_popcountll(++mappings->catch_ups) > 1) return;
+    for (int rank = 0; rank < me->plan->nranks && !mappings->memory_is_released; rank++)
+        if (rank != me->rank && failure_result(mappings->failure) == COMM_SUCCESS)
+            ask_peer(mappings, rank);
 }
 
 static int count_entries(const struct buffer_mappings *mappings, const struct region *region) {
@@ -164,20 +213,31 @@ static int count_entries(const struct buffer_mappings *mappings, const struct re
 }
 
 /* Ids follow only from the order of the calls, so that they are equal on ranks that register alike.
- * There must be an unused entry. */
+ * There must be an unused entry. Memory that CUDA will not share between hosts takes an id too. */
 static comm_result_t publish(struct buffer_mappings *mappings, struct region *region,
                              int *published) {
-    struct region_name name = {region->key, region->bytes};
-    if (count_entries(mappings, region) == 0)
-        COMM_TRY(local_offer(member_of(mappings), region, &name));
-    struct directory *directory = directory_of(mappings, member_of(mappings)->rank);
+    const struct member *me = member_of(mappings);
+    union offered_name offered = {.bytes = {0}};
+    offered.name = (struct region_name){region->key, region->bytes};
+    comm_result_t result = count_entries(mappings, region) == 0
+                               ? local_offer(me, region, &offered.name)
+                               : COMM_SUCCESS;
+    if (has_directories(mappings)) COMM_TRY(result);
     while (mappings->own[++mappings->last_id % MAX_MAPPED_BUFFERS].region) continue;
     uint64_t id = mappings->last_id;
     int index = *published = (int)(id % MAX_MAPPED_BUFFERS);
     mappings->own[index] = (struct comm_registration){.region = region, .id = id};
     if (index >= mappings->own_end) mappings->own_end = index + 1;
-    directory->entries[index].key = name.key;
-    directory->entries[index].bytes = name.bytes;
+    if (!has_directories(mappings)) {
+        mappings->catch_ups = 0;
+        if (result != COMM_SUCCESS ||
+            bootstrap_offer_bytes(me->peers, NAME_OFFER_BIT | id, &offered) != COMM_SUCCESS)
+            log_info(me->rank, "will copy to and from a registered buffer: %s", error_message());
+        return COMM_SUCCESS;
+    }
+    struct directory *directory = directory_of(mappings, me->rank);
+    directory->entries[index].key = offered.name.key;
+    directory->entries[index].bytes = offered.name.bytes;
     directory->entries[index].id = id;
     directory_of(mappings, 0)->skipped_works |= 1;
     directory->version++;
@@ -185,11 +245,18 @@ static comm_result_t publish(struct buffer_mappings *mappings, struct region *re
 }
 
 static void unpublish(struct buffer_mappings *mappings, int index) {
-    struct directory *directory = directory_of(mappings, member_of(mappings)->rank);
-    directory->entries[index].id = 0;
-    directory->version++;
+    const struct member *me = member_of(mappings);
+    if (has_directories(mappings)) {
+        struct directory *directory = directory_of(mappings, me->rank);
+        directory->entries[index].id = 0;
+        directory->version++;
+    } else {
+        bootstrap_withdraw_descriptor(me->peers, NAME_OFFER_BIT | mappings->own[index].id);
+        for (int rank = 0; rank < me->plan->nranks; rank++)
+            unmap_buffer(&mappings->peers[rank], index);
+    }
     if (count_entries(mappings, mappings->own[index].region) == 1)
-        local_withdraw(member_of(mappings), mappings->own[index].region);
+        local_withdraw(me, mappings->own[index].region);
     region_release(mappings->own[index].region);
     mappings->own[index] = (struct comm_registration){0};
 }
@@ -300,7 +367,7 @@ static bool locate(struct buffer_mappings *mappings, const char *pointer, size_t
 
 void buffer_mappings_decide(struct buffer_mappings *mappings, struct work *work) {
     work->tries_handshake &= mappings->own_end > 0 || mappings->has_windows;
-    if (!work->must_answer) return;
+    if (!work->must_answer || !has_directories(mappings)) return;
     _Atomic uint64_t *shared = &directory_of(mappings, 0)->skipped_works;
     uint64_t skipped = *shared, number = ++mappings->works;
     while (skipped % 2 == 0 && skipped / 2 < number &&
@@ -312,13 +379,13 @@ void buffer_mappings_decide(struct buffer_mappings *mappings, struct work *work)
 void buffer_mappings_note_window(struct buffer_mappings *mappings) {
     if (!mappings || !mappings->windows) return;
     mappings->has_windows = true;
-    directory_of(mappings, 0)->skipped_works |= 1;
+    if (has_directories(mappings)) directory_of(mappings, 0)->skipped_works |= 1;
 }
 
 void buffer_mappings_catch_up(struct buffer_mappings *mappings) {
     pthread_mutex_lock(&mappings->lock);
     unpublish_unused(mappings);
-    follow_directories(mappings);
+    (has_directories(mappings) ? follow_directories : ask_peers)(mappings);
     pthread_mutex_unlock(&mappings->lock);
 }
 
@@ -394,7 +461,8 @@ comm_result_t buffer_mappings_restore_memory(struct buffer_mappings *mappings) {
     comm_result_t result = region_restore_memory(mappings->table);
     if (result == COMM_SUCCESS && mappings->table) result = clear_table(mappings, mappings->table);
     mappings->memory_is_released = result != COMM_SUCCESS;
-    follow_directories(mappings);
+    mappings->catch_ups = 0;
+    (has_directories(mappings) ? follow_directories : ask_peers)(mappings);
     pthread_mutex_unlock(&mappings->lock);
     return result;
 }

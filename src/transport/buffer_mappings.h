@@ -1,5 +1,7 @@
-/* Shares registered buffers within a host, for zero-copy collectives. A rank publishes its own in a
- * directory in shared memory, and maps those that the other ranks have published. */
+/* Shares registered buffers within a domain, for zero-copy collectives. A rank publishes its own in
+ * a directory in shared memory, and maps those that the other ranks have published. Hosts have no
+ * such memory in common, so in a domain of several a rank asks the others' control threads for the
+ * buffers that have the same ids as its own. It has no use for any others. */
 #ifndef COMM_TRANSPORT_BUFFER_MAPPINGS_H
 #define COMM_TRANSPORT_BUFFER_MAPPINGS_H
 
@@ -34,7 +36,8 @@ comm_result_t buffer_mappings_deregister(struct buffer_mappings *mappings,
 
 /* Decides whether ranks must answer for `work`, with the same result on all. Call it in order for
  * each work that may offer. They need not until some rank has a window or a registered buffer,
- * since answering makes every rank wait for all. No rank tries the handshake until it has one. */
+ * since answering makes every rank wait for all; between hosts, they always do. No rank tries the
+ * handshake until it has one. */
 void buffer_mappings_decide(struct buffer_mappings *mappings, struct work *work);
 
 /* Every rank calls this before it creates a window. */

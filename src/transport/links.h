@@ -1,5 +1,5 @@
 /* All of a rank's links, whatever carries them. Its link plan says which there are. Those within a
- * host exist from the start, and those to other hosts once asked for. */
+ * domain exist from the start, and those over the network once asked for. */
 #ifndef COMM_TRANSPORT_LINKS_H
 #define COMM_TRANSPORT_LINKS_H
 

@@ -5,19 +5,18 @@
 
 #include <stdint.h>
 
-enum { PROBE_PEERS = 64, PROBE_BYTE = 0x5A };
+enum { PROBE_BYTE = 0x5A };
 #define PROBE_VALUE (0x0101010101010101ULL * PROBE_BYTE)
 
-/* The arrays are by index on the host. A word that holds PROBE_VALUE has arrived intact. */
-struct probe_area {
-    uint64_t beacon;               /* Peers read this word. */
-    uint64_t read[PROBE_PEERS];    /* This rank has copied these from the peers' beacons. */
-    uint64_t written[PROBE_PEERS]; /* The peers have written these. */
+/* A rank has one for each rank of its domain. A word that holds PROBE_VALUE has arrived intact. */
+struct probe_words {
+    uint64_t read;    /* This rank has copied it from the peer's beacon. */
+    uint64_t written; /* The peer has written it. */
 };
 
 struct probe {
-    struct probe_area *own, *peer;
-    int32_t own_index, peer_index;
+    const uint64_t *beacon;         /* the peer's */
+    struct probe_words *own, *peer; /* each one's for the other */
 };
 
 #endif

@@ -10,7 +10,7 @@ namespace {
 
 struct Handle {
     char magic[8];
-    int32_t process, file, host, rack, clique, channel;
+    int32_t process, file, rack, clique, channel;
     uint64_t inode; // tells whether the descriptor has come to stand for another file
 };
 static_assert(sizeof(Handle) <= sizeof(cuda_fabric_handle));
@@ -28,6 +28,11 @@ std::string path_of(const Handle &handle) {
 
 } // namespace
 
+int Fabric::host() const {
+    const char *id = rack_hosts ? getenv("COMM_HOST_ID") : nullptr;
+    return id ? int(strtol(id + strcspn(id, "0123456789"), nullptr, 10)) : 0;
+}
+
 int fabric_allows_creation() {
     if (machine.fabric.no_attribute) return NOT_SUPPORTED;
     return machine.fabric.no_channel ? int(NOT_PERMITTED) : CUDA_OK;
@@ -36,7 +41,7 @@ int fabric_allows_creation() {
 int fabric_export(void *handle, int file) {
     const Fabric &own = machine.fabric;
     if (own.no_daemon) return NOT_SUPPORTED;
-    Handle made{{}, getpid(), file, own.host, own.rack, own.clique, own.channel, 0};
+    Handle made{{}, getpid(), file, own.rack(), own.clique, own.channel, 0};
     memcpy(made.magic, MAGIC, sizeof MAGIC);
     made.inode = inode_of(path_of(made).c_str());
     memset(handle, 0, sizeof(cuda_fabric_handle));
@@ -51,7 +56,7 @@ int fabric_import(const Call &call, const void *handle, int *file) {
     call.require(memcmp(theirs.magic, MAGIC, sizeof MAGIC) == 0, "the bytes are no fabric handle");
     if (int status = fabric_allows_creation()) return status;
     if (theirs.channel != own.channel) return NOT_PERMITTED;
-    if (own.no_daemon || theirs.rack != own.rack || theirs.clique != own.clique)
+    if (own.no_daemon || theirs.rack != own.rack() || theirs.clique != own.clique)
         return NOT_SUPPORTED;
     std::string path = path_of(theirs);
     if (inode_of(path.c_str()) != theirs.inode) return INVALID_VALUE;
@@ -101,7 +106,7 @@ int nvmlDeviceGetGpuFabricInfoV(const Fabric *fabric, FabricInfo *info) {
     if (fabric->is_pending)
         info->state = NVML_IN_PROGRESS;
     else
-        info->cluster[15] = fabric->rack;
+        info->cluster[15] = fabric->rack();
     return 0;
 }
 }

@@ -78,11 +78,10 @@ void read_share() {
 
 void read_fabric() {
     Fabric &fabric = machine.fabric;
-    fabric.host = int(number_setting("SIM_HOST", 0, UINT8_MAX));
-    fabric.rack = int(number_setting("SIM_RACK", 0, UINT8_MAX));
+    fabric.rack_hosts = int(number_setting("SIM_RACK_HOSTS", 0, UINT8_MAX));
     fabric.clique = int(number_setting("SIM_CLIQUE", 0, INT32_MAX));
     fabric.channel = int(number_setting("SIM_IMEX_CHANNEL", 0, INT32_MAX));
-    fabric.no_channel = fabric.rack == 0;
+    fabric.no_channel = fabric.rack_hosts == 0;
     read_words("SIM_FABRIC_FAULTS", {{"no-channel", &fabric.no_channel},
                                      {"no-daemon", &fabric.no_daemon},
                                      {"no-attribute", &fabric.no_attribute},
@@ -294,7 +293,7 @@ int cuDeviceGetName(char *name, int bytes, int ordinal) {
 int cuDeviceGetUuid_v2(void *uuid, int ordinal) {
     return with_device(ordinal, [&](Device &device) {
         memset(uuid, 0x50 + device.number, 16);
-        *(unsigned char *)uuid += machine.fabric.host;
+        *(unsigned char *)uuid += machine.fabric.host();
     });
 }
 

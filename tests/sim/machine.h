@@ -57,7 +57,11 @@ enum class Link { none, working, broken, unreadable };
 
 // This host's place in an NVLink domain of several hosts, and what is wrong there.
 struct Fabric {
-    int host = 0, rack = 0, clique = 0, channel = 0;
+    // Tests may pose as other hosts from one communicator to the next, so these two are not stored.
+    int host() const;
+    int rack() const { return rack_hosts ? 1 + host() / rack_hosts : 0; }
+
+    int rack_hosts = 0, clique = 0, channel = 0;
     bool no_channel = false, no_daemon = false, no_attribute = false, is_pending = false,
          is_broken = false;
     Device remote; // the owner of all memory that is imported from other hosts

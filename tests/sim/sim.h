@@ -21,16 +21,14 @@
  *                        late: bulk stores that leave the device arrive only at a fence;
  *                        jitter: blocks start late and threads run in random order;
  *                        poison: fresh device and shared memory is not zero
- *   SIM_HOST             the number of this process's host (0). Each has devices of its own
- *   SIM_RACK             the number of its NVLink cluster. With 0, the default, it is like an H100
- *                        server: CUDA reports fabric handles and refuses to allocate with them, and
- *                        NVML's fabric state is complete with a cluster UUID of zero
- *   SIM_CLIQUE           its clique in that cluster (0)
- *   SIM_IMEX_CHANNEL     the one that this process may use (0)
- *   SIM_FABRIC_FAULTS    any of no-channel: allocations and imports are not permitted; no-daemon:
- *                        exports and imports fail; no-attribute: CUDA has no fabric handles;
- * pending: NVML's state is in progress; broken: writes to other hosts vanish SIM_FAIL_ALLOCATION
- * the call that acquires the Nth resource runs out of memory
+ *   SIM_RACK_HOSTS       how many hosts NVLink joins in each rack. The number in COMM_HOST_ID is
+ * then this process's host. With 0, the default, the machine is like an H100 server: CUDA reports
+ * fabric handles and refuses to allocate with them, and NVML's fabric state is complete with a
+ * cluster UUID of zero SIM_CLIQUE           this process's clique in its rack (0) SIM_IMEX_CHANNEL
+ * the one that this process may use (0) SIM_FABRIC_FAULTS    any of no-channel: allocations and
+ * imports are not permitted; no-daemon: exports and imports fail; no-attribute: CUDA has no fabric
+ * handles; pending: NVML's state is in progress; broken: writes to other hosts vanish
+ * SIM_FAIL_ALLOCATION the call that acquires the Nth resource runs out of memory
  *
  * The same file is the stand-in for libnvidia-ml.so.1, which tells only of the fabric.
  *

@@ -70,7 +70,7 @@ std::vector<RegionPointer> whole_mappings(const Call &call, void *start, size_t 
 }
 
 Device *owner_of(const Label &label) {
-    if (label.host != uint64_t(machine.fabric.host)) return &machine.fabric.remote;
+    if (label.host != uint64_t(machine.fabric.host())) return &machine.fabric.remote;
     for (Device &device : machine.devices)
         if (uint64_t(device.number) == label.device_number) return &device;
     return &machine.hidden[label.device_number];
@@ -111,8 +111,11 @@ int cuMemCreate(cuda_allocation_t *handle, size_t bytes,
     std::shared_ptr<void> backing = charge(*device, bytes);
     int file = backing ? memfd_create(MAGIC, MFD_CLOEXEC) : -1;
     if (file < 0) return CUDA_OUT_OF_MEMORY;
-    Label label{
-        {}, machine.process_token, bytes, uint64_t(device->number), uint64_t(machine.fabric.host)};
+    Label label{{},
+                machine.process_token,
+                bytes,
+                uint64_t(device->number),
+                uint64_t(machine.fabric.host())};
     memcpy(label.magic, MAGIC, sizeof MAGIC);
     if (pwrite(file, &label, sizeof label, bytes) < 0) fail("cannot size a memory file: %m");
     if (machine.poison) poison(file, bytes);

@@ -37,6 +37,10 @@ static void create_state(const struct job *job) {
     assert_true(job_state != MAP_FAILED);
     job_state->job = *job;
     job_state->delay_ms = option_number("TEST_DELAY_MS", 0);
+    int hosts = (int)option_number("TEST_HOSTS", 0);
+    if (hosts && (job->mode == JOB_PROCESSES || job->hosts > 1))
+        job_state->job.hosts = hosts < job->nranks ? hosts : job->nranks;
+    job = &job_state->job;
 
     pthread_barrierattr_t attributes;
     pthread_barrierattr_init(&attributes);

@@ -5,6 +5,7 @@
  *   TEST_FILTER='a*'   only the tests whose name matches
  *   TEST_RANKS=2,3     only these rank counts
  *   TEST_MODE=threads  only these of threads, processes and one-thread
+ *   TEST_HOSTS=4       deal the ranks of jobs with several processes out to this many hosts
  *   TEST_LIMIT=600     seconds that a job may take, whatever the test asks for
  *   TEST_SEED=7        other random data and cases (1)
  *   TEST_DELAY_MS=300  ranks leave barriers and inits up to so much later, at random (0)

@@ -47,7 +47,7 @@ static comm_result_t create_state(struct one_sided *one_sided, struct region **r
     struct comm_one_sided *state = &one_sided->state;
     size_t bytes = 3 * counters * sizeof *state->arrived + windows * sizeof *state->windows +
                    me->plan->nranks * sizeof *state->peers + sizeof *one_sided->finished_blocks;
-    COMM_TRY(region_create(region, bytes, me->gpu->device));
+    COMM_TRY(local_create(me, bytes, region));
     state->arrived = (uint64_t *)(*region)->base;
     state->sent = state->arrived + counters;
     state->awaited = state->sent + counters;

@@ -6,11 +6,11 @@
 
 #define STRIDE_UNIT_BYTES (UINT64_C(4) << 30)
 
-/* Descriptors are offered under this bit and the number of the call, since a region's own key may
+/* Allocations are offered under this bit and the number of the call, since a region's own key may
  * be on offer for a registration. */
 #define OFFER_BIT (UINT64_C(1) << 63)
 
-/* Reserved addresses, with a stride for each rank of the host. None is used twice. */
+/* Reserved addresses, with a stride for each rank of the domain. None is used twice. */
 struct address_range {
     char *base;
     size_t stride, used;
@@ -66,13 +66,13 @@ void segments_release(struct segments *segments, const struct member *me, struct
     bool is_last = --segment->references == 0;
     if (is_last) unlist(segments, segment);
     struct address_range *range = is_last ? segment->range : NULL;
-    for (int i = 0; range && i < local_count(me); i++)
+    for (int i = 0; range && i < domain_size(me); i++)
         if (segment->parts[i].mapping)
             region_unmap_alias(segment->parts[i].mapping, segment->parts[i].allocation.name.bytes,
                                me->gpu->device);
     if (range && --range->segments == 0) {
         if (segments->range == range) segments->range = NULL;
-        region_unreserve(range->base, range->stride * local_count(me), me->gpu->device);
+        region_unreserve(range->base, range->stride * domain_size(me), me->gpu->device);
         free(range);
     }
     pthread_mutex_unlock(&segments->lock);
@@ -92,7 +92,7 @@ static comm_result_t take_addresses(struct segments *segments, const struct memb
         struct address_range fresh = {.stride = roundup(bytes, STRIDE_UNIT_BYTES)};
         COMM_TRY(SYSTEM_ALLOCATE(range, 1));
         comm_result_t result =
-            region_reserve(&fresh.base, fresh.stride * local_count(me), me->gpu->device);
+            region_reserve(&fresh.base, fresh.stride * domain_size(me), me->gpu->device);
         if (result != COMM_SUCCESS) {
             free(range);
             return result;
@@ -110,7 +110,7 @@ static comm_result_t take_addresses(struct segments *segments, const struct memb
 
 static comm_result_t map_part(const struct member *me, struct segment *segment, int place) {
     struct segment_part *part = &segment->parts[place];
-    int peer = local_rank(me, place), device = me->gpu->device;
+    int peer = domain_rank(me, place), device = me->gpu->device;
     struct region_name name = part->allocation.name;
     if (!local_is_in_process(me, peer)) name.key = OFFER_BIT | segment->id;
     struct region *region;
@@ -128,9 +128,9 @@ static comm_result_t map_part(const struct member *me, struct segment *segment, 
 static comm_result_t map_parts(struct segments *segments, const struct member *me,
                                struct segment *segment, const struct allocation *all) {
     size_t before = 0, after = 0, page_bytes = segment->own->page_bytes;
-    COMM_TRY(SYSTEM_ALLOCATE(segment->parts, local_count(me)));
-    for (int place = 0; place < local_count(me); place++) {
-        int peer = local_rank(me, place);
+    COMM_TRY(SYSTEM_ALLOCATE(segment->parts, domain_size(me)));
+    for (int place = 0; place < domain_size(me); place++) {
+        int peer = domain_rank(me, place);
         const struct allocation *allocation = &all[peer];
         segment->parts[place].allocation = *allocation;
         if (allocation->offset % page_bytes != all[me->rank].offset % page_bytes)
@@ -147,8 +147,8 @@ static comm_result_t map_parts(struct segments *segments, const struct member *m
     pthread_mutex_unlock(&segments->lock);
     COMM_TRY(result);
     segment->base += before;
-    for (int place = 0; place < local_count(me); place++)
-        if (segments_are_mapped(me, local_rank(me, place))) COMM_TRY(map_part(me, segment, place));
+    for (int place = 0; place < domain_size(me); place++)
+        if (segments_are_mapped(me, domain_rank(me, place))) COMM_TRY(map_part(me, segment, place));
     return COMM_SUCCESS;
 }
 
@@ -165,9 +165,9 @@ static comm_result_t add_to_tree(struct segments *segments, struct segment *segm
 
 static bool serves(const struct segment *segment, const struct member *me,
                    const struct allocation *all, const char *pointer) {
-    for (int place = 0; place < local_count(me); place++) {
+    for (int place = 0; place < domain_size(me); place++) {
         const struct allocation *had = &segment->parts[place].allocation,
-                                *wanted = &all[local_rank(me, place)];
+                                *wanted = &all[domain_rank(me, place)];
         if (had->name.key != wanted->name.key ||
             wanted->offset - had->offset != (uint64_t)(pointer - segment->pointer))
             return false;
@@ -202,9 +202,9 @@ static comm_result_t find_or_add(struct segments *segments, const struct member 
 }
 
 static bool is_mapped_by_other_processes(const struct member *me) {
-    for (int place = 0; place < local_count(me); place++)
-        if (segments_are_mapped(me, local_rank(me, place)) &&
-            !local_is_in_process(me, local_rank(me, place)))
+    for (int place = 0; place < domain_size(me); place++)
+        if (segments_are_mapped(me, domain_rank(me, place)) &&
+            !local_is_in_process(me, domain_rank(me, place)))
             return true;
     return false;
 }
@@ -215,8 +215,10 @@ comm_result_t segments_map(struct segments *segments, const struct member *me,
     *segment = NULL;
     uint64_t offer = OFFER_BIT | ++segments->calls;
     int descriptor = -1;
-    if (result == COMM_SUCCESS && is_mapped_by_other_processes(me))
-        result = region_export_once(own, &descriptor);
+    bool offers = result == COMM_SUCCESS && is_mapped_by_other_processes(me);
+    if (offers)
+        result = local_uses_fabric(me, own->device) ? local_offer_to_fabric(me, own, offer)
+                                                    : region_export_once(own, &descriptor);
     if (descriptor >= 0) result = bootstrap_offer_descriptor(me->peers, offer, descriptor);
     struct allocation mine = {0}, *all;
     if (own) mine = (struct allocation){{own->key, own->bytes}, pointer ? pointer - own->base : 0};
@@ -224,10 +226,8 @@ comm_result_t segments_map(struct segments *segments, const struct member *me,
     if (result == COMM_SUCCESS)
         result = vote(voter, find_or_add(segments, me, all, pointer, segment));
     free(all);
-    if (descriptor >= 0) {
-        bootstrap_withdraw_descriptor(me->peers, offer);
-        close(descriptor);
-    }
+    if (offers) bootstrap_withdraw_descriptor(me->peers, offer);
+    if (descriptor >= 0) close(descriptor);
     if (result == COMM_SUCCESS) return result;
     segments_release(segments, me, *segment);
     *segment = NULL;

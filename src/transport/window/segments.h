@@ -1,4 +1,4 @@
-/* Maps one allocation of each rank of a host at a fixed stride, so that a peer's address is a
+/* Maps one allocation of each rank of a domain at a fixed stride, so that a peer's address is a
  * multiplication away. The stride is a multiple of 4 GiB, as NCCL's device API needs.
  *
  * A mapping keeps its memory alive, so a rank that frees its own cannot make a peer fault. */

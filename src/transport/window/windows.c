@@ -140,7 +140,7 @@ void windows_free(struct windows *windows) {
 static comm_result_t allocate_memory(const struct windows *windows, size_t bytes,
                                      struct region **region) {
     const struct gpu *gpu = member_of(windows)->gpu;
-    COMM_TRY(region_create(region, bytes, gpu->device));
+    COMM_TRY(local_create(member_of(windows), bytes, region));
     if (!gpu->context) return COMM_SUCCESS;
     CUDA_TRY(fill_async, (*region)->base, 0, bytes, windows->one_sided.stream);
     return CUDA_CALL(stream_synchronize, windows->one_sided.stream);
