@@ -32,9 +32,10 @@ static void describe_links(const struct plan *plan, char *text, size_t bytes) {
                                         [PATH_ACROSS_SOCKETS] = "PCIe across sockets",
                                         [PATH_HOST_MEMORY] = "shared memory",
                                         [PATH_NETWORK] = "network"};
-    if (plan->largest_host > 1)
-        text_append(text, bytes, "%s%s", paths[plan->host_path], plan->host_count > 1 ? ", " : "");
-    if (plan->host_count == 1) return;
+    if (plan->domains.largest > 1)
+        text_append(text, bytes, "%s%s", paths[plan->host_path],
+                    plan->domains.count > 1 ? ", " : "");
+    if (plan->domains.count == 1) return;
     int fastest = 0; /* One degraded NIC does not make it another machine. */
     for (int rank = 0; rank < plan->nranks; rank++)
         fastest = MAX(fastest, plan->facts[rank].nics.gigabytes_s);
@@ -45,14 +46,14 @@ static void describe_links(const struct plan *plan, char *text, size_t bytes) {
 }
 
 struct tuning_table tuning_describe(const struct plan *plan) {
-    struct tuning_table table = {plan->host_count, plan->largest_host, plan->blocks, ""};
+    struct tuning_table table = {plan->domains.count, plan->domains.largest, plan->blocks, ""};
     describe_links(plan, table.links, sizeof table.links);
     return table;
 }
 
 static bool has_same_levels(const struct tuning_table *table, const struct plan *plan) {
-    return (table->hosts > 1) == (plan->host_count > 1) &&
-           (table->ranks_per_host > 1) == (plan->largest_host > 1);
+    return (table->hosts > 1) == (plan->domains.count > 1) &&
+           (table->ranks_per_host > 1) == (plan->domains.largest > 1);
 }
 
 static float ratio(int a, int b) { return (float)MAX(a, b) / (float)MIN(a, b); }
@@ -82,16 +83,19 @@ const struct tuning_table *tuning_find_other_links(const struct tuning *tuning,
 }
 
 bool tuning_is_exact(const struct tuning_table *table, const struct plan *plan) {
-    return table->hosts == plan->host_count && table->ranks_per_host == plan->largest_host &&
+    return table->hosts == plan->domains.count && table->ranks_per_host == plan->domains.largest &&
            table->blocks == plan->blocks;
 }
 
 /* Between hosts the rails follow from the ranks of a host, so those stay as they are. */
 struct plan tuning_measured_plan(const struct tuning_table *table, const struct plan *plan) {
     struct plan measured = *plan;
-    measured.host_count = table->hosts;
-    if (table->hosts == 1) measured.largest_host = measured.smallest_host = table->ranks_per_host;
-    measured.nranks = measured.host_count * measured.largest_host;
+    struct grouping *domains = &measured.domains;
+    domains->count = table->hosts;
+    if (table->hosts == 1) domains->largest = domains->smallest = table->ranks_per_host;
+    measured.nranks = domains->count * domains->largest;
+    if (plan->nodes.count == plan->domains.count) measured.nodes = *domains;
+    measured.nodes.count = howmany(measured.nranks, measured.nodes.largest);
     measured.blocks = table->blocks;
     measured.waiting_blocks = howmany(plan->waiting_blocks * table->blocks, plan->blocks);
     if (plan->rdma_gigabytes_s) measured.network_channels = 2 * table->blocks;
