@@ -52,4 +52,6 @@ void skip_because(const char *format, ...) {
 void option_apply_filter(void) {
     const char *pattern = getenv("TEST_FILTER");
     if (pattern && *pattern) cmocka_set_test_filter(pattern);
+    pattern = getenv("TEST_EXCEPT");
+    if (pattern && *pattern) cmocka_set_skip_filter(pattern);
 }

@@ -3,6 +3,7 @@
  *   TEST_ENGINE=gpu    buffers on the GPU, real or simulated (host)
  *   TEST_EFFORT=10     percent of the usual work (100)
  *   TEST_FILTER='a*'   only the tests whose name matches
+ *   TEST_EXCEPT='b*'   and of those, not these
  *   TEST_RANKS=2,3     only these rank counts
  *   TEST_MODE=threads  only these of threads, processes and one-thread
  *   TEST_HOSTS=4       deal the ranks of jobs with several processes out to this many hosts
