@@ -314,6 +314,7 @@ static void leave_early(struct rank *rank) {
     if (child) {
         CHECK(waitpid(child, NULL, 0) == child);
         rank_barrier();
+        if (way != BY_FAILED_EXIT) rank_barrier();
         return;
     }
     comm_t comm = join(rank);
@@ -332,6 +333,7 @@ static void leave_early(struct rank *rank) {
         OK(rank->index ? ncclRecv(&value, 1, COMM_INT32, 0, comm, NULL)
                        : ncclSend(&value, 1, COMM_INT32, 1, comm, NULL));
         CHECK(value == 7);
+        rank_barrier();
         int64_t start_ms = system_now_ms();
         EXPECT(way == BY_ABORT ? ncclAllReduce(&value, &value, 1, COMM_INT32, COMM_SUM, comm, NULL)
                                : ncclRecv(&value, 1, COMM_INT32, 2, comm, NULL),
