@@ -29,6 +29,7 @@ typedef unsigned long long cuda_allocation_t;
     X(CUDA_NEWER_PTX, CUDA_ERROR_UNSUPPORTED_PTX_VERSION, 222)                                     \
     X(CUDA_COMPILER_DISABLED, CUDA_ERROR_JIT_COMPILATION_DISABLED, 223)                            \
     X(CUDA_NOT_READY, CUDA_ERROR_NOT_READY, 600)                                                   \
+    X(CUDA_SYSTEM_NOT_READY, CUDA_ERROR_SYSTEM_NOT_READY, 802)                                     \
     X(CUDA_NOT_IN_CAPTURE, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, 900)                             \
     X(CUDA_MULTIPROCESSORS, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, 16)                          \
     X(CUDA_CAPABILITY_MAJOR, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, 75)                     \
@@ -71,6 +72,8 @@ typedef unsigned long long cuda_allocation_t;
 
 /* From CUDA 12.4, as is all that is called "later" here. */
 #define CUDA_LATER_CONSTANTS(X)                                                                    \
+    X(CUDA_MULTICAST, CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED, 132)                                \
+    X(CUDA_MULTICAST_LEAST_GRANULARITY, CU_MULTICAST_GRANULARITY_MINIMUM, 0)                       \
     X(CUDA_RESOURCE_MULTIPROCESSORS, CU_DEV_RESOURCE_TYPE_SM, 1)                                   \
     X(CUDA_FABRIC_MEMORY, CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED, 128)                   \
     X(CUDA_HANDLE_FABRIC, CU_MEM_HANDLE_TYPE_FABRIC, 8)
@@ -107,6 +110,12 @@ struct cuda_fabric_handle { /* CUmemFabricHandle */
 
 struct cuda_access { /* CUmemAccessDesc */
     int location_type, device, flags;
+};
+
+struct cuda_multicast_properties { /* CUmulticastObjectProp */
+    unsigned devices;
+    size_t bytes;
+    unsigned long long handle_types, flags;
 };
 
 struct cuda_host_node { /* CUDA_HOST_NODE_PARAMS */
@@ -227,6 +236,13 @@ struct cuda_launch { /* CUlaunchConfig */
 
 /* NULL where the driver lacks them. */
 #define CUDA_LATER_FUNCTIONS(X)                                                                    \
+    X(multicast_granularity, cuMulticastGetGranularity, size_t *,                                  \
+      const struct cuda_multicast_properties *, int)                                               \
+    X(multicast_create, cuMulticastCreate, cuda_allocation_t *,                                    \
+      const struct cuda_multicast_properties *)                                                    \
+    X(multicast_add_device, cuMulticastAddDevice, cuda_allocation_t, int)                          \
+    X(multicast_bind, cuMulticastBindMem, cuda_allocation_t, size_t, cuda_allocation_t, size_t,    \
+      size_t, unsigned long long)                                                                  \
     X(context_resource, cuCtxGetDevResource, cuda_context_t, struct cuda_resource *, int)
 // clang-format on
 

@@ -11,6 +11,8 @@ Aperture open_aperture(const void *at, const char *action) {
     if (!region)
         fail_in_kernel("%s %p, which is out of bounds, freed, unmapped or unregistered", action,
                        at);
+    if (!region->admits(device) && region->multicast)
+        fail_in_kernel("%s %p, a multicast address, but access was not enabled", action, at);
     if (!region->admits(device) && region->owner)
         fail_in_kernel("%s %p on device %d, but access was not enabled", action, at,
                        region->owner->ordinal);
@@ -28,7 +30,7 @@ Aperture open_aperture(const void *at, const char *action) {
     return {{uintptr_t(region->start), region->bytes}, reach, region};
 }
 
-Aperture::Reach reach_to(const void *at, size_t bytes, size_t alignment, const char *action) {
+const Aperture &aperture_for(const void *at, size_t bytes, size_t alignment, const char *action) {
     std::vector<Aperture> &apertures = block->apertures;
     auto aperture = apertures.begin();
     while (aperture != apertures.end() && !aperture->span.holds(at)) ++aperture;
@@ -40,7 +42,14 @@ Aperture::Reach reach_to(const void *at, size_t bytes, size_t alignment, const c
         fail_in_kernel("%s %zu bytes at %p, which end out of bounds", action, bytes, at);
     if (!aperture->region->admitted.load(std::memory_order_relaxed))
         fail_in_kernel("%s %p, which was freed or unmapped while in use", action, at);
-    return aperture->reach;
+    return *aperture;
+}
+
+Aperture::Reach reach_to(const void *at, size_t bytes, size_t alignment, const char *action) {
+    const Aperture &aperture = aperture_for(at, bytes, alignment, action);
+    if (aperture.region->multicast)
+        fail_in_kernel("%s %p, a multicast address, without a multimem instruction", action, at);
+    return aperture.reach;
 }
 
 // Gives where the data is to be had.
@@ -80,6 +89,12 @@ void check_plain(const void *at, size_t bytes, size_t alignment, bool is_store) 
 }
 
 } // namespace
+
+const Region &multicast_region(const void *at, size_t bytes, const char *action) {
+    const Region &region = *aperture_for(at, bytes, bytes, action).region;
+    if (!region.multicast) fail_in_kernel("%s %p, which is no multicast address", action, at);
+    return region;
+}
 
 uint64_t load_word(const void *at) { return read(source(at, sizeof(uint64_t), true)); }
 

@@ -141,6 +141,7 @@ void run_block(const Launch &launch, uint32_t index) {
     self.launch = &launch;
     self.index = index;
     self.idle_rounds = 0;
+    self.has_fenced_aliases = false;
     if (machine.jitter && self.random() % 4 == 0) usleep(self.random() % 1000);
     if (machine.poison) poison_shared_memory(self);
     memcpy(arguments, launch.arguments.data(), launch.arguments.size());

@@ -48,6 +48,7 @@ struct Block {
     Span stacks, shared, constants;
     std::vector<Aperture> apertures;
     std::vector<std::pair<void *, Words>> late_stores;
+    bool has_fenced_aliases;
     std::minstd_rand random;
 };
 
@@ -55,6 +56,9 @@ struct Block {
 extern thread_local Block *block;
 
 void run_block(const Launch &launch, uint32_t index);
+
+// Checks an access by a multimem instruction, and gives the region that it is in.
+const Region &multicast_region(const void *at, size_t bytes, const char *action);
 
 // Lets the block's other threads run.
 void pause_fibre();

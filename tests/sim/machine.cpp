@@ -1,5 +1,6 @@
 // Settings, devices and contexts.
 #include "machine.h"
+#include "multicast.h"
 #include <algorithm>
 #include <chrono>
 #include <cstdarg>
@@ -276,6 +277,7 @@ int cuDeviceGetAttribute(int *value, int attribute, int ordinal) {
         case CUDA_VIRTUAL_MEMORY:
         case CUDA_SHAREABLE_MEMORY: *value = !machine.no_virtual_memory; break;
         case CUDA_FABRIC_MEMORY: *value = !machine.fabric.no_attribute; break;
+        case CUDA_MULTICAST: *value = reports_multicast(); break;
         case CUDA_CAPABILITY_MINOR:
         case CUDA_PAGEABLE_ACCESS:
         case CUDA_RDMA_MEMORY:

@@ -20,6 +20,7 @@ const int device_key = pkey_alloc(0, PKEY_DISABLE_ACCESS);
 RegionPointer operand(const Call &call, const void *at, size_t bytes) {
     RegionPointer region = find_region(at);
     if (!region) return nullptr;
+    call.require(!region->multicast, "only multimem instructions may use a multicast address");
     call.require(region->holds(at, bytes), "the range is out of bounds");
     call.require(region->kind != Region::mapped || region->admitted, "no device was given access");
     return region;

@@ -6,6 +6,8 @@
 
 namespace sim {
 
+struct Multicast;
+
 struct Region {
     enum Kind { allocated, mapped, registered, allocated_on_host };
 
@@ -22,6 +24,7 @@ struct Region {
     std::atomic<uint32_t> admitted{0}; // a bit for each ordinal; none once the region has gone
     std::shared_ptr<void> backing;
     uint64_t id;
+    std::shared_ptr<Multicast> multicast = nullptr; // if these are multicast addresses
 };
 
 using RegionPointer = std::shared_ptr<Region>;

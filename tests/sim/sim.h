@@ -30,6 +30,16 @@
  * handles; pending: NVML's state is in progress; broken: writes to other hosts vanish
  * SIM_FAIL_ALLOCATION the call that acquires the Nth resource runs out of memory
  *
+ * SIM_MULTICAST is read at every call. Without it there are no multicast objects, as without an
+ * NVSwitch. It is "on", or a list of faults:
+ *
+ * - refused: the attribute is set, but the calls give CUDA_ERROR_NOT_SUPPORTED
+ * - no-add, crash: adding a device runs out of memory, or kills the process
+ * - illegal-bind, illegal-map: CUDA_ERROR_ILLEGAL_STATE, as with a broken Fabric Manager
+ * - not-ready:N: the process's first N binds give CUDA_ERROR_SYSTEM_NOT_READY
+ * - taken:N: others hold N of the 128 multicast slots
+ * - granule:N: the least granularity is N MiB, and not 2
+ *
  * The same file is the stand-in for libnvidia-ml.so.1, which tells only of the fabric.
  *
  * Tests find the functions below with dlsym. */
@@ -42,6 +52,11 @@ long sim_fail_allocation(long nth);
 /* Counts this process's allocations, mappings, registrations, streams, events and graphs, and
  * what the driver has lost by unloading modules. */
 long sim_live_resources(void);
+
+/* The first counts the multicast objects to which this process has bound memory, and the second
+ * the multimem instructions that its kernels have run. */
+long sim_multicast_objects(void);
+long sim_multimem_accesses(void);
 
 /* Counts the thread blocks that hold a place on this process's devices. */
 long sim_running_blocks(void);

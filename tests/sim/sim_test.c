@@ -6,6 +6,7 @@
 #include <dlfcn.h>
 #include <libgen.h>
 #include <limits.h>
+#include <pthread.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -372,6 +373,103 @@ static void barrier_splits_warps(void) { run("toy_misuse_barrier", NULL, 3); }
 
 static void warp_operation_without_a_lane(void) { run("toy_misuse_barrier", NULL, 4); }
 
+/* ---- Multicast objects, of devices 0 and 1 ---- */
+
+enum { INVALID_VALUE = 1, ILLEGAL_STATE = 401, NOT_SUPPORTED = 801 };
+
+static int try_team(cuda_allocation_t *team, size_t bytes) {
+    struct cuda_multicast_properties properties = {2, bytes, CUDA_HANDLE_DESCRIPTOR, 0};
+    return cuda.multicast_create(team, &properties);
+}
+
+static cuda_allocation_t team_of(int added_devices) {
+    cuda_allocation_t team;
+    EXPECT(try_team(&team, GRANULE) == CUDA_OK);
+    for (int device = 0; device < added_devices; device++) DO(multicast_add_device, team, device);
+    return team;
+}
+
+static int bind_to(cuda_allocation_t team, cuda_allocation_t memory) {
+    return cuda.multicast_bind(team, 0, memory, 0, GRANULE, 0);
+}
+
+static void *multicast_address(int bound_devices) {
+    cuda_allocation_t team = team_of(2);
+    for (int device = 0; device < bound_devices; device++)
+        EXPECT(bind_to(team, create(device)) == CUDA_OK);
+    return map(team);
+}
+
+static void multicast_needs_a_switch(void) {
+    int is_supported = 1;
+    DO(device_attribute, &is_supported, CUDA_MULTICAST, 0);
+    EXPECT(!is_supported && try_team(&(cuda_allocation_t){0}, GRANULE) == NOT_SUPPORTED);
+}
+
+static void multimem_reaches_every_device_of_the_team(void) {
+    cuda_allocation_t team = team_of(2);
+    void *copies[2];
+    for (int device = 0; device < 2; device++) {
+        cuda_allocation_t memory = create(device);
+        run("toy_store", copies[device] = map(memory), 20 + device);
+        EXPECT(bind_to(team, memory) == CUDA_OK);
+    }
+    run("toy_sum_and_multicast", map(team), true);
+    EXPECT(download(copies[0]) == 41 && download(copies[1]) == 41);
+}
+
+static void *bind_and_tell(void *team) {
+    EXPECT(bind_to(*(cuda_allocation_t *)team, create(0)) == CUDA_OK);
+    poke(host, 1);
+    return NULL;
+}
+
+static void a_bind_waits_for_the_last_device(void) {
+    cuda_allocation_t team = team_of(1);
+    pthread_t thread;
+    EXPECT(pthread_create(&thread, NULL, bind_and_tell, &team) == 0);
+    usleep(20000);
+    EXPECT(!peek(host));
+    DO(multicast_add_device, team, 1);
+    EXPECT(pthread_join(thread, NULL) == 0 && peek(host));
+}
+
+static void multicast_calls_check_their_arguments(void) {
+    cuda_allocation_t team = team_of(1);
+    EXPECT(try_team(&(cuda_allocation_t){0}, GRANULE / 2) == INVALID_VALUE);
+    EXPECT(cuda.multicast_add_device(team, 0) == INVALID_VALUE);
+    DO(multicast_add_device, team, 1);
+    EXPECT(cuda.multicast_add_device(team, 2) == INVALID_VALUE);
+    EXPECT(bind_to(team, create(2)) == INVALID_VALUE);
+    EXPECT(cuda.multicast_bind(team, 0, create(0), 0, GRANULE / 2, 0) == INVALID_VALUE);
+    EXPECT(cuda.multicast_bind(team, GRANULE, create(0), 0, GRANULE, 0) == INVALID_VALUE);
+    EXPECT(admit(map(team), 2) != CUDA_OK);
+}
+
+static void binds_fail_as_on_real_machines(void) {
+    cuda_allocation_t first = team_of(2), second = team_of(2), memory = create(0);
+    EXPECT(bind_to(first, memory) == CUDA_SYSTEM_NOT_READY);
+    EXPECT(bind_to(first, memory) == CUDA_OK);
+    EXPECT(bind_to(second, memory) == CUDA_OUT_OF_MEMORY);
+    DO(release, first);
+    EXPECT(bind_to(second, memory) == CUDA_OK);
+    setenv("SIM_MULTICAST", "illegal-bind", 1);
+    EXPECT(bind_to(second, create(1)) == ILLEGAL_STATE);
+}
+
+static void plain_store_to_a_multicast_address(void) {
+    run("toy_store_plainly", multicast_address(2), 1);
+}
+
+static void copy_from_a_multicast_address(void) { download(multicast_address(2)); }
+static void multimem_on_plain_memory(void) { run("toy_sum_and_multicast", allocate(8), true); }
+static void multimem_without_a_fence(void) {
+    run("toy_sum_and_multicast", multicast_address(2), false);
+}
+static void multimem_on_unbound_memory(void) {
+    run("toy_sum_and_multicast", multicast_address(1), true);
+}
+
 struct scenario {
     void (*run)(void);
     const char *complaint; /* NULL if the scenario is correct */
@@ -409,7 +507,7 @@ static void run_scenario(void **state) {
         name, run_scenario, NULL, NULL, &(struct scenario) { __VA_ARGS__ }                         \
     }
 #define WORKS(name, setting) SCENARIO(#name, name, NULL, setting)
-#define CAUGHT(name, complaint) SCENARIO("catches_" #name, name, complaint, NULL)
+#define CAUGHT(name, complaint) SCENARIO("catches_" #name, name, complaint, "SIM_MULTICAST=on")
 
 int main(int count, char **arguments) {
     snprintf(library_path, sizeof library_path, "%s/sim/libcuda.so.1", dirname(arguments[0]));
@@ -424,6 +522,16 @@ int main(int count, char **arguments) {
         WORKS(only_a_fence_delivers_bulk_stores, "SIM_STRESS=late"),
         WORKS(fresh_memory_is_poisoned, "SIM_STRESS=poison"),
         WORKS(the_nth_allocation_fails, NULL),
+        WORKS(multicast_needs_a_switch, NULL),
+        WORKS(multimem_reaches_every_device_of_the_team, "SIM_MULTICAST=on"),
+        WORKS(a_bind_waits_for_the_last_device, "SIM_MULTICAST=on"),
+        WORKS(multicast_calls_check_their_arguments, "SIM_MULTICAST=on"),
+        WORKS(binds_fail_as_on_real_machines, "SIM_MULTICAST=not-ready:1,taken:127"),
+        CAUGHT(plain_store_to_a_multicast_address, "without a multimem instruction"),
+        CAUGHT(copy_from_a_multicast_address, "only multimem instructions"),
+        CAUGHT(multimem_on_plain_memory, "no multicast address"),
+        CAUGHT(multimem_without_a_fence, "before any proxy fence"),
+        CAUGHT(multimem_on_unbound_memory, "has bound no memory"),
         CAUGHT(no_context, "no context is current"),
         CAUGHT(released_context, "context was released"),
         CAUGHT(stream_of_another_device, "stream belongs to device 1"),

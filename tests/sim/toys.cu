@@ -1,6 +1,6 @@
 // Small kernels, some of them wrong on purpose, with which the simulator itself is tested.
 #include "toys.h"
-#include <hardware.cuh>
+#include <multimem.cuh>
 
 #define TOY(name) KERNEL(toy_##name, TOY_THREADS, 1, toy_arguments)
 
@@ -62,4 +62,12 @@ TOY(misuse_barrier) {
     default:
         if (me != 5) warp_barrier();
     }
+}
+
+// Sums the words at the multicast address `data` and multicasts that, with a fence if `value` is
+// set.
+TOY(sum_and_multicast) {
+    if (thread_index() != 0) return;
+    if (arguments.value) fence_alias();
+    multimem_store(arguments.data, multimem_sum(arguments.data));
 }

@@ -1,6 +1,7 @@
 // Virtual memory management. An allocation is a memory file, which other processes can map.
+#include "allocation.h"
 #include "fabric.h"
-#include "memory.h"
+#include "multicast.h"
 #include <algorithm>
 #include <cstring>
 #include <fcntl.h>
@@ -12,8 +13,6 @@ using namespace sim;
 
 namespace {
 
-constexpr size_t GRANULE_BYTES = 2 << 20;
-
 // Follows the data in the file.
 struct Label {
     char magic[8];
@@ -22,32 +21,11 @@ struct Label {
 
 constexpr char MAGIC[8] = "sim-gpu";
 
-struct File {
-    explicit File(int opened) : descriptor(opened) {}
-    ~File() { close(descriptor); }
-
-    int descriptor;
-};
-
-struct Allocation {
-    std::shared_ptr<File> file;
-    size_t bytes;
-    Device *owner;
-    int handle_types;
-    std::shared_ptr<void> backing; // null if imported
-};
+constexpr uint64_t NO_DEVICE = UINT64_MAX; // in the label of a multicast object
 
 Handles<Allocation> allocations;
 auto &own_mappings = *new std::map<char *, Allocation>; // of allocations that were not imported
 auto &reservations = *new std::map<char *, size_t>;
-
-Allocation &allocation_of(const Call &call, cuda_allocation_t handle) {
-    return allocations.get(call, reinterpret_cast<Allocation *>(handle));
-}
-
-cuda_allocation_t handle_of(Allocation *allocation) {
-    return reinterpret_cast<cuda_allocation_t>(allocations.add(allocation));
-}
 
 std::vector<RegionPointer> mappings_in(void *start, size_t bytes) {
     std::vector<RegionPointer> found;
@@ -89,6 +67,33 @@ void poison(int file, size_t bytes) {
 
 } // namespace
 
+Allocation &sim::allocation_of(const Call &call, cuda_allocation_t handle) {
+    return allocations.get(call, reinterpret_cast<Allocation *>(handle));
+}
+
+cuda_allocation_t sim::handle_of(Allocation *allocation) {
+    return reinterpret_cast<cuda_allocation_t>(allocations.add(allocation));
+}
+
+int sim::check_handle_types(const Call &call, int handle_types) {
+    call.require(!(handle_types & ~(CUDA_HANDLE_DESCRIPTOR | CUDA_HANDLE_FABRIC)),
+                 "the handle type is not one of Linux");
+    return handle_types & CUDA_HANDLE_FABRIC ? fabric_allows_creation() : CUDA_OK;
+}
+
+std::shared_ptr<File> sim::create_file(size_t bytes, const Device *owner) {
+    int file = memfd_create(MAGIC, MFD_CLOEXEC);
+    if (file < 0) return nullptr;
+    Label label{{},
+                machine.process_token,
+                bytes,
+                owner ? uint64_t(owner->number) : NO_DEVICE,
+                uint64_t(machine.fabric.host())};
+    memcpy(label.magic, MAGIC, sizeof MAGIC);
+    if (pwrite(file, &label, sizeof label, bytes) < 0) fail("cannot size a memory file: %m");
+    return std::make_shared<File>(file);
+}
+
 int cuMemGetAllocationGranularity(size_t *bytes, const cuda_allocation_properties *, int) {
     *bytes = GRANULE_BYTES;
     return machine.no_virtual_memory ? int(NOT_SUPPORTED) : CUDA_OK;
@@ -102,25 +107,14 @@ int cuMemCreate(cuda_allocation_t *handle, size_t bytes,
                      properties->location_type == CUDA_LOCATION_DEVICE,
                  "the properties do not ask for device memory");
     if (machine.no_virtual_memory) return NOT_SUPPORTED;
-    call.require(!(properties->handle_types & ~(CUDA_HANDLE_DESCRIPTOR | CUDA_HANDLE_FABRIC)),
-                 "the handle type is not one of Linux");
-    if (properties->handle_types & CUDA_HANDLE_FABRIC)
-        if (int status = fabric_allows_creation()) return status;
+    if (int status = check_handle_types(call, properties->handle_types)) return status;
     Device *device = device_at(properties->device);
     if (!device) return INVALID_DEVICE;
     std::shared_ptr<void> backing = charge(*device, bytes);
-    int file = backing ? memfd_create(MAGIC, MFD_CLOEXEC) : -1;
-    if (file < 0) return CUDA_OUT_OF_MEMORY;
-    Label label{{},
-                machine.process_token,
-                bytes,
-                uint64_t(device->number),
-                uint64_t(machine.fabric.host())};
-    memcpy(label.magic, MAGIC, sizeof MAGIC);
-    if (pwrite(file, &label, sizeof label, bytes) < 0) fail("cannot size a memory file: %m");
-    if (machine.poison) poison(file, bytes);
-    *handle = handle_of(new Allocation{std::make_shared<File>(file), bytes, device,
-                                       properties->handle_types, backing});
+    std::shared_ptr<File> file = backing ? create_file(bytes, device) : nullptr;
+    if (!file) return CUDA_OUT_OF_MEMORY;
+    if (machine.poison) poison(file->descriptor, bytes);
+    *handle = handle_of(new Allocation{file, bytes, device, properties->handle_types, backing, {}});
     return CUDA_OK;
 }
 
@@ -189,11 +183,13 @@ int cuMemImportFromShareableHandle(cuda_allocation_t *handle, void *exported, in
                  "the descriptor is not an exported allocation");
     call.require(by_fabric || label.process_token != machine.process_token,
                  "the handle is imported in the process that exported it");
-    Device *owner = owner_of(label);
-    call.require(by_fabric || owner != &machine.fabric.remote, "the descriptor is another host's");
-    if (owner->ordinal < 0 && !by_fabric && !machine.hidden_imports) return INVALID_DEVICE;
+    call.require(by_fabric || label.host == uint64_t(machine.fabric.host()),
+                 "the descriptor is another host's");
+    Device *owner = label.device_number == NO_DEVICE ? nullptr : owner_of(label);
+    if (owner && owner->ordinal < 0 && !by_fabric && !machine.hidden_imports) return INVALID_DEVICE;
     if (allocation_fails()) return CUDA_OUT_OF_MEMORY;
-    *handle = handle_of(new Allocation{file, label.bytes, owner, 0, nullptr});
+    *handle = handle_of(new Allocation{file, label.bytes, owner, 0, nullptr,
+                                       owner ? nullptr : open_multicast(opened)});
     return CUDA_OK;
 }
 
@@ -232,6 +228,8 @@ int cuMemMap(void *start, size_t bytes, size_t offset, cuda_allocation_t handle,
                  "the addresses are not reserved granules");
     call.require(mappings_in(start, bytes).empty(), "the addresses are mapped already");
     if (allocation_fails()) return CUDA_OUT_OF_MEMORY;
+    if (std::shared_ptr<Multicast> object = allocation.multicast)
+        return map_multicast(call, object, start, bytes);
     attach_pages(start, bytes, allocation.file->descriptor);
     if (allocation.backing) own_mappings[(char *)start] = allocation;
     add_region(Region::mapped, start, bytes, allocation.owner)->backing = allocation.backing;
@@ -258,7 +256,9 @@ int cuMemSetAccess(void *start, size_t bytes, const cuda_access *accesses, size_
                              access->flags == CUDA_ACCESS_READ_WRITE,
                          "only read and write access for a device is simulated");
             Device *device = device_at(access->device);
-            if (!device || link_between(*device, *region->owner) == Link::none)
+            if (!device ||
+                (region->multicast ? !is_in_team(*region->multicast, *device)
+                                   : link_between(*device, *region->owner) == Link::none))
                 return INVALID_DEVICE;
             region->admitted |= 1U << device->ordinal;
         }
