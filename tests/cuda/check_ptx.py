@@ -20,8 +20,10 @@ class Instruction:
         self.name, *modifiers = re.split(r"\.|::", opcode)
         self.modifiers = set(modifiers)
         self.operands = operands.strip()
-        self.text = f"{opcode} {self.operands}"
-        self.is_fence = self.name in ("fence", "membar")
+        self.text = " ".join([opcode, *operands.split()])
+        self.is_fence = self.name in ("fence", "membar") and "proxy" not in self.modifiers
+        self.is_alias_fence = self.name == "fence" and "alias" in self.modifiers
+        self.is_multimem = self.name == "multimem"
         self.is_atomic = self.name in ("atom", "red") and "shared" not in self.modifiers
         self.is_ordered = self.name in ("ld", "st") and bool(self.modifiers & ORDERED)
         self.has_system_scope = "sys" in self.modifiers
@@ -47,8 +49,8 @@ def loaded_pointers(code):
     return found
 
 
-def unfenced_store_after(code, start):
-    """A store to another rank that control can reach from `start` with no system fence between."""
+def first_unfenced(code, start, is_wanted, is_fence):
+    """A wanted instruction that control can reach from `start` with no such fence between."""
     labels = {instruction.label: index for index, instruction in enumerate(code)}
     pending, seen = [start + 1], set()
     while pending:
@@ -57,16 +59,60 @@ def unfenced_store_after(code, start):
             continue
         seen.add(index)
         instruction = code[index]
-        if instruction.name == "st" and instruction.is_ordered:
+        if is_wanted(instruction):
             return instruction
         if instruction.name == "bra":
             pending.append(labels[instruction.operands])
         elif instruction.name == "brx":
             pending.extend(labels.values())
-        fenced = instruction.is_fence and instruction.has_system_scope
-        if instruction.guarded or not (fenced or instruction.name in ("bra", "ret", "exit")):
+        ends_path = is_fence(instruction) or instruction.name in ("bra", "ret", "exit")
+        if instruction.guarded or not ends_path:
             pending.append(index + 1)
     return None
+
+
+def unfenced_store_after(code, start):
+    """A store to another rank that control can reach from `start` with no system fence between."""
+    return first_unfenced(
+        code,
+        start,
+        lambda at: at.name == "st" and at.is_ordered,
+        lambda at: at.is_fence and at.has_system_scope,
+    )
+
+
+def uses_multimem(instruction, users):
+    called = re.findall(r"[\w$]+", instruction.operands) if instruction.name == "call" else ()
+    return instruction.is_multimem or not users.isdisjoint(called)
+
+
+def multimem_users(functions):
+    """The names of the functions that have a multimem instruction, or call one that does."""
+    users = set()
+    while grown := {
+        name
+        for name, code in functions.items()
+        if name not in users and any(uses_multimem(instruction, users) for instruction in code)
+    }:
+        users |= grown
+    return users
+
+
+def multimem_faults(code, users):
+    """What a peer has written through its own address needs a proxy fence after the acquire."""
+    for index, instruction in enumerate(code):
+        modifiers = instruction.modifiers
+        if instruction.is_multimem and not instruction.has_system_scope:
+            yield "multimem below system scope", instruction
+        is_narrow = modifiers & {"f16", "f16x2", "bf16", "bf16x2"} and "f32" not in modifiers
+        if instruction.is_multimem and "add" in modifiers and is_narrow:
+            yield "narrow accumulation", instruction
+        if "acquire" in modifiers and (
+            access := first_unfenced(
+                code, index, lambda at: uses_multimem(at, users), lambda at: at.is_alias_fence
+            )
+        ):
+            yield "no alias fence", access
 
 
 def faults(code):
@@ -86,18 +132,25 @@ def faults(code):
 
 
 def main(paths):
-    functions = ordered = problems = 0
+    count = ordered = problems = 0
+    has_kernels = False
     for path in paths:
         text = re.sub(r"//.*|^\s*\.loc\s.*", "", Path(path).read_text(), flags=re.MULTILINE)
-        for name, body in FUNCTION.findall(text):
-            code = [Instruction(*parts) for parts in STATEMENT.findall(body)]
-            functions += 1
+        has_kernels |= ".entry" in text or ".target" not in text
+        functions = {
+            name: [Instruction(*parts) for parts in STATEMENT.findall(body)]
+            for name, body in FUNCTION.findall(text)
+        }
+        users = multimem_users(functions) if "multimem." in text else set()
+        count += len(functions)
+        for name, code in functions.items():
             ordered += sum(instruction.is_ordered for instruction in code)
-            for fault, instruction in faults(code):
-                problems += 1
+            found = [*faults(code), *(multimem_faults(code, users) if name in users else ())]
+            problems += len(found)
+            for fault, instruction in found:
                 print(f"{path}: {name}: {fault}: {instruction.text}")
-    print(f"{functions} functions, {ordered} accesses that synchronise, {problems} problems")
-    return 1 if problems or not ordered else 0
+    print(f"{count} functions, {ordered} accesses that synchronise, {problems} problems")
+    return 1 if problems or (has_kernels and not ordered) else 0
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 // Kernels with one mistake each, which check_ptx.py must find. A name opens with its complaint.
 #include <cuda/atomic>
-#include <hardware.cuh>
+#include <multimem.cuh>
 
 struct Link {
     uint64_t *flag;
@@ -50,3 +50,28 @@ extern "C" __global__ void non_coherent_load_by_restrict(const int *__restrict__
 
 PLANTED(remote_atomic_through_a_link) { local_add(link_of(arguments).counter + block_index(), 1); }
 PLANTED(remote_atomic_by_its_scope) { atomicAdd_system(arguments.counter, 1); }
+
+#ifdef HAS_MULTIMEM
+static DEVICE_CALLED uint64_t sum_of(const uint64_t *multicast) { return multimem_sum(multicast); }
+
+PLANTED(no_alias_fence_after_the_poll) {
+    fence_alias();
+    while (!load_acquire(link_of(arguments).flag)) spin_again();
+    multimem_store(arguments.data, uint64_t(1));
+}
+
+PLANTED(no_alias_fence_on_one_path_to_a_call) {
+    if (load_acquire(link_of(arguments).flag) == 1) fence_alias();
+    *arguments.counter = sum_of(arguments.data);
+}
+
+PLANTED(multimem_below_system_scope) {
+    asm volatile("multimem.st.relaxed.gpu.global.b32 [%0], 1;" ::"l"(arguments.data));
+}
+
+PLANTED(narrow_accumulation) {
+    asm volatile("multimem.ld_reduce.relaxed.sys.global.add.bf16x2 %0, [%1];"
+                 : "=r"(*arguments.counter)
+                 : "l"(arguments.data));
+}
+#endif

@@ -14,7 +14,7 @@ done
 python3 tests/cuda/check_ptx.py "$BUILD"/obj/tests/engine/device_header_kernels.*ptx
 
 planted=$BUILD/obj/planted.ptx
-"$nvcc" -std=c++17 -Ikernels -arch=compute_75 -ptx tests/cuda/planted.cu -o "$planted"
+"$nvcc" -std=c++17 -Ikernels -arch=compute_90 -ptx tests/cuda/planted.cu -o "$planted"
 if complaints=$(python3 tests/cuda/check_ptx.py "$planted"); then
     echo "the planted mistakes passed"
     exit 1
