@@ -11,4 +11,12 @@ enum nccl_algo_pin {
 /* Reduce-scatter and reduce have few algorithms anyway, so they count only where they are named. */
 enum nccl_algo_pin nccl_algo_find_pin(const char *text);
 
+enum nccl_algo_nvls {
+    NCCL_ALGO_ALLOWS_NVLS,
+    NCCL_ALGO_FORBIDS_NVLS, /* some collective may not use NVLS or NVLSTree */
+    NCCL_ALGO_DEMANDS_NVLS, /* all-reduce may use nothing else */
+};
+
+enum nccl_algo_nvls nccl_algo_find_nvls(const char *text);
+
 #endif

@@ -158,6 +158,22 @@ TRANSLATOR(lower_cap) {
     return (*value && strtol(value, NULL, 10) <= cap) || PUT("%ld", cap);
 }
 
+/* ---- NVLS ---- */
+
+/* NCCL's 2 leaves the choice to the library. */
+TRANSLATOR(nvls_switch) {
+    long number;
+    return read_number(text, &number) && (number < 0 || number > 1 || PUT("%ld", number));
+}
+
+TRANSLATOR(off_if_nvls_is_forbidden) {
+    return nccl_algo_find_nvls(text) != NCCL_ALGO_FORBIDS_NVLS || PUT("0");
+}
+
+TRANSLATOR(nvls_if_demanded) {
+    return nccl_algo_find_nvls(text) != NCCL_ALGO_DEMANDS_NVLS || PUT("nvls");
+}
+
 /* ---- How long an outage may last ---- */
 
 /* The limit is never lowered: old recipes have values that were meant to lengthen an older default.
@@ -228,6 +244,9 @@ const struct nccl_variable nccl_followed[] = {
      "[One algorithm for a reduction](#fixed-bits) turns it off"},
     {"NCCL_ALGO", "COMM_REPRODUCIBLE", on_for_fixed_bits, NULL,
      "One algorithm and a pinned number of channels turn it on"},
+    {"NCCL_NVLS_ENABLE", "COMM_NVLS", nvls_switch, NULL, "2 is auto"},
+    {"NCCL_ALGO", "COMM_NVLS", off_if_nvls_is_forbidden, NULL, "Leaving NVLS or NVLSTree out for any collective turns it off"},
+    {"NCCL_ALGO", "COMM_ALGO", nvls_if_demanded, NULL, "Only NVLS or NVLSTree for all-reduce is nvls"},
     {"NCCL_NET", .note = "[Chooses the network](networks.md#nccls-network-plug-ins)"},
     {"NCCL_NET_PLUGIN", .note = "The same"},
     {"NCCL_NET_FORCE_FLUSH", .note = "1 [flushes](networks.md#gpudirect-rdma) after every receive into GPU memory"},
@@ -264,7 +283,6 @@ const struct nccl_variable nccl_unfollowed[] = {
     UNFOLLOWED("NCCL_DMABUF_ENABLE", "1", "dma-buf is used where the NIC takes it"),
     UNFOLLOWED("NCCL_PXN_C2C", "1", "set NCCL_PXN_DISABLE"),
     UNFOLLOWED("NCCL_COLLNET_ENABLE", "0", "the network's switches do not reduce"),
-    UNFOLLOWED("NCCL_NVLS_ENABLE", "0 2", "NVSwitches do not reduce"),
     UNFOLLOWED("NCCL_MNNVL_UUID", "", BY_NVML),
     UNFOLLOWED("NCCL_MNNVL_CLIQUE_ID", "", BY_NVML),
     UNFOLLOWED("NCCL_LAUNCH_ORDER_IMPLICIT", "0", "calls of different communicators are not put in order"),

@@ -14,7 +14,7 @@
 
 static const char *const levels[] = {"none", "warn", "info", "calls", NULL};
 static const char *const algorithms[] = {"auto",         "ring",  "tree", "direct",
-                                         "hierarchical", "chain", NULL};
+                                         "hierarchical", "chain", "nvls", NULL};
 static const char *const protocols[] = {"auto", "latency", "bandwidth", NULL};
 static const char *const wire_types[] = {"exact", "bfloat16", "int8", NULL};
 static const char *const p2p_levels[] = {"switch", "nvlink", "socket", "host", NULL};
@@ -44,6 +44,10 @@ const struct setting settings_table[] = {
     {"COMM_TUNING_FILE", FIELD(tuning_file), "", SETTING_TEXT,
      .help = "The file that comm-tune writes and jobs follow, or none. If unset, it is "
              "~/.config/libcomm/tuning.conf. All ranks take rank 0's copy."},
+    {"COMM_NVLS", FIELD(nvls), "auto", SETTING_TRISTATE,
+     .help = "Whether NVSwitches reduce and multicast. With 1 they do wherever that should be "
+             "quicker, and with auto only where COMM_ALGO or the tuning file says so. A rank's 0 "
+             "holds for all."},
     {"COMM_TRANSPORT", FIELD(transports), "all", SETTING_SET, .words = transports,
      .help = "The transports that may be used. Two ranks of a host use what both allow, and hosts "
              "what all ranks allow."},

@@ -12,7 +12,8 @@ enum algorithm_family {
     ALGORITHM_TREE,
     ALGORITHM_DIRECT,
     ALGORITHM_HIERARCHICAL,
-    ALGORITHM_CHAIN
+    ALGORITHM_CHAIN,
+    ALGORITHM_NVLS
 };
 enum protocol { PROTOCOL_AUTO, PROTOCOL_LATENCY, PROTOCOL_BANDWIDTH };
 
@@ -37,6 +38,7 @@ struct settings {
     int debug;                                 /* COMM_DEBUG: an enum log_level */
     int algorithm;                             /* COMM_ALGO */
     int protocol;                              /* COMM_PROTO */
+    enum tristate nvls;                        /* COMM_NVLS */
     int transports;                            /* COMM_TRANSPORT */
     int p2p_level;                             /* COMM_P2P_LEVEL */
     int max_blocks;                            /* COMM_MAX_BLOCKS; 0 for no cap */

@@ -128,8 +128,9 @@ static bool ring_allows_zero_copy(const struct plan *plan, const struct work *wo
     return has_uniform_links(plan) && !plan->forces_ring;
 }
 
-#define RING                                                                                       \
-    RAIL_PATTERN("ring", ring), .kinds = ALL_KINDS, .chunked_kinds = ALL_REDUCE,                   \
+#define RING RING_OF(ALL_KINDS)
+#define RING_OF(served)                                                                            \
+    RAIL_PATTERN("ring", ring), .kinds = (served), .chunked_kinds = ALL_REDUCE,                    \
                                 .rdma_channels = INT_MAX, .tcp_channels = INT_MAX,                 \
                                 .demand = ring_demand
 
@@ -153,8 +154,9 @@ static struct demand tree_demand(const struct plan *plan, const struct cost_grou
                            .is_pipelined = true};
 }
 
-#define TREE                                                                                       \
-    RAIL_PATTERN("tree", tree), .kinds = WHOLE, .two_direction_kinds = ALL_REDUCE,                 \
+#define TREE TREE_OF(WHOLE)
+#define TREE_OF(served)                                                                            \
+    RAIL_PATTERN("tree", tree), .kinds = (served), .two_direction_kinds = ALL_REDUCE,              \
                                 .rdma_channels = 16, .tcp_channels = 8, .demand = tree_demand
 
 /* ---- Exchange ---- */
@@ -319,6 +321,74 @@ static bool ring_takes_wire_type(const struct plan *plan) {
     .stages = STAGES_BY_RAIL, .kernel = "wire", .uneven_kernel = "uneven_wire",                    \
     .has_wire_type = true, .is_candidate = never
 
+/* ---- NVLS ---- */
+
+/* This makes a large all-reduce on eight H100s 1.3 times as quick as a ring, which is what NCCL's
+ * published figures show. */
+static const float MULTICAST_OVERHEAD = 1.2F;
+
+/* The switch also fetches a rank's own part, and sends it its own result. */
+float algorithm_multicast_volume(enum kind kind, float ranks) {
+    return MULTICAST_OVERHEAD * (kind == KIND_ALL_REDUCE ? 1 + 1 / ranks : 1);
+}
+
+/* The switch has no product, and no sum of 8-bit types. PTX does not say what its minimum and
+ * maximum make of a NaN. */
+bool algorithm_takes(const struct algorithm *row, const struct work *work) {
+    if (!row->uses_multicast || !kind_reduces(work->kind)) return true;
+    if (type_bytes(work->type) == 1 || work->op == COMM_PROD) return false;
+    return work->op == COMM_SUM || work->type == COMM_INT32 || work->type == COMM_UINT32 ||
+           work->type == COMM_INT64 || work->type == COMM_UINT64;
+}
+
+static bool has_multicast(const struct plan *plan) {
+    const struct grouping *nodes = &plan->nodes;
+    if (nodes->smallest < 2 || nodes->smallest < nodes->largest) return false;
+    for (int rank = 0; rank < plan->nranks; rank++) {
+        if (!plan->facts[rank].has_multicast) return false;
+        for (const int *peer = grouping_ranks(nodes, nodes->of[rank]); *peer != rank; peer++)
+            if (plan_transport(plan, rank, *peer) != TRANSPORT_P2P) return false;
+    }
+    return true;
+}
+
+static bool has_multicast_in_one_node(const struct plan *plan) {
+    return plan->nodes.count == 1 && plan->nranks <= MAX_PORTS && has_multicast(plan);
+}
+
+static bool has_multicast_and_rails(const struct plan *plan) {
+    return has_rails(plan) && !plan->host_rows && has_multicast(plan);
+}
+
+static struct demand nvls_demand(const struct plan *plan, const struct cost_group *group,
+                                 const struct work *work) {
+    struct demand demand = direct_demand(plan, group, work);
+    demand.volume = algorithm_multicast_volume(work->kind, group->size);
+    return demand;
+}
+
+static uint32_t nvls_piece_limit(const struct algorithm *row, const struct plan *plan, bool latency,
+                                 uint32_t slot_bytes) {
+    (void)row, (void)plan;
+    return latency ? 0 : slot_bytes;
+}
+
+/* The switch moves whole vectors, and must not pass the end of a window's array. */
+static bool nvls_allows_zero_copy(const struct plan *plan, const struct work *work) {
+    (void)plan;
+    return (work->total_bytes | work->chunk_bytes) % MULTICAST_ALIGNMENT == 0;
+}
+
+#define NVLS                                                                                       \
+    .family = "nvls", .kernel = "nvls", .uses_multicast = true, .is_candidate = never,             \
+    .piece_limit = nvls_piece_limit
+#define FLAT_NVLS                                                                                  \
+    NVLS, PATTERN("direct", direct), .route = ROUTE_WORLD, .can_run = has_multicast_in_one_node,   \
+                                     .rdma_channels = 1, .tcp_channels = 1, .demand = nvls_demand, \
+                                     .allows_zero_copy = nvls_allows_zero_copy,                    \
+                                     .sends_first = true
+#define STAGED_NVLS NVLS, .stages = STAGES_BY_RAIL, .can_run = has_multicast_and_rails
+
 /* ---- The table ---- */
 
 #define HIERARCHICAL                                                                               \
@@ -362,6 +432,12 @@ const struct algorithm algorithms[] = {
      .route = ROUTE_RAIL_TREES, .can_run = takes_wire_type},
     {"hierarchical tree with a wire type", EXCHANGE, WIRE, .family = "tree", .route = ROUTE_RAIL,
      .can_run = takes_wire_type},
+
+    {"nvls", FLAT_NVLS, .parameter = DIRECT_TWO_SHOT, .kinds = ALL_REDUCE,
+     .chunked_kinds = ALL_REDUCE},
+    {"nvls", FLAT_NVLS, .parameter = DIRECT_ONE_SHOT, .kinds = CHUNKED},
+    {"nvls ring", RING_OF(ALL_REDUCE | CHUNKED), STAGED_NVLS, .route = ROUTE_RAIL},
+    {"nvls tree", TREE_OF(ALL_REDUCE), STAGED_NVLS, .route = ROUTE_RAIL_TREES},
 };
 // clang-format on
 

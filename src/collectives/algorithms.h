@@ -57,6 +57,10 @@ struct algorithm {
      * COMM_WIRE_TYPE chooses such a row. */
     bool has_wire_type;
 
+    /* Optional: within a node its data goes through the NVSwitch, and not through the links. Such a
+     * row is chosen only on request or by a tuning file, and only for works that it takes. */
+    bool uses_multicast;
+
     /* Its links. Over a network each channel costs connections, so their number is limited. */
     int rdma_channels, tcp_channels;
     int rdma_links; /* Optional: more channels are allowed while a rank sends on no more links. */
@@ -90,7 +94,10 @@ struct algorithm {
     bool sends_first; /* Unless the collective has a root, every rank sends before it receives. */
 };
 
-enum { MAX_ALGORITHMS = 16 };
+/* The NVSwitch loads and stores this many bytes at a time, at their multiples. */
+enum { MULTICAST_ALIGNMENT = 16 };
+
+enum { MAX_ALGORITHMS = 20 };
 extern const struct algorithm algorithms[];
 extern const int algorithm_count;
 
@@ -111,7 +118,7 @@ static inline bool algorithm_is_uneven(const struct algorithm *row, const struct
 }
 
 static inline const char *algorithm_kernel(const struct algorithm *row, const struct plan *plan) {
-    return algorithm_is_uneven(row, plan) ? row->uneven_kernel : row->kernel;
+    return algorithm_is_uneven(row, plan) && row->uneven_kernel ? row->uneven_kernel : row->kernel;
 }
 
 /* The most ranks in one member of the group that the row's pattern runs on. */
@@ -131,6 +138,13 @@ static inline int algorithm_members(const struct algorithm *row, const struct pl
 static inline int algorithm_rails(const struct algorithm *row, const struct plan *plan) {
     return algorithm_is_uneven(row, plan) ? plan->rail_count : algorithm_member_ranks(row, plan);
 }
+
+/* Whether the row can do the work's type and operator. */
+bool algorithm_takes(const struct algorithm *row, const struct work *work);
+
+/* The bytes that cross a GPU's busier direction of NVLink, for each byte of the array, when the
+ * NVSwitch serves `ranks` ranks. */
+float algorithm_multicast_volume(enum kind kind, float ranks);
 
 /* `family` is a value of settings.algorithm. */
 bool algorithm_is_in_family(const struct algorithm *row, int family);

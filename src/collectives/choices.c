@@ -36,7 +36,8 @@ static bool allow_family(variant_set allowed, const struct plan *plan, enum kind
         const struct algorithm *row = &algorithms[index];
         bool is_wanted = family == ALGORITHM_AUTO ? !candidates || candidates[index]
                                                   : algorithm_is_in_family(row, family);
-        if (!is_wanted || row->has_wire_type || !(row->kinds >> kind & 1) || !row->can_run(plan))
+        if (!is_wanted || row->has_wire_type || row->uses_multicast || !(row->kinds >> kind & 1) ||
+            !row->can_run(plan))
             continue;
         bool *own = allowed[index];
         own[true] = protocol != PROTOCOL_BANDWIDTH &&
@@ -187,6 +188,49 @@ static void choose(struct choices *choices, const struct rules *rules, enum kind
     plan_links(choices, kind, rule->variant, bytes, blocks);
 }
 
+/* A row with multicast is taken by a rule that stands before the usual one, by COMM_ALGO, or with
+ * COMM_NVLS=1 where there is no rule and the model finds it quicker. */
+static void choose_multicast(struct choices *choices, const struct rules *usual,
+                             const struct rules *rules, enum kind kind, int size_class,
+                             const struct settings *settings) {
+    const struct plan *plan = choices->plan;
+    uint64_t bytes = class_bytes(size_class);
+    bool is_forced = settings->algorithm == ALGORITHM_NVLS;
+    const struct tuning_rule *rival = is_forced ? NULL : find_rule(choices, usual, kind, bytes),
+                             *rule = find_rule(choices, rules, kind, bytes);
+    if (rival && !(rule && rule < rival)) return;
+    if (!rule && !is_forced && settings->nvls != TRISTATE_ON) return;
+    struct variant best = rule ? rule->variant : choices->variants[kind][size_class];
+    float best_us = is_forced ? INFINITY : time_on(plan, kind, best, bytes);
+    for (int index = 0; index < algorithm_count && !rule; index++) {
+        struct variant variant = {index, false};
+        float time_us =
+            rules->permitted[index][false] ? time_on(plan, kind, variant, bytes) : INFINITY;
+        if (time_us >= best_us) continue;
+        best_us = time_us;
+        best = variant;
+    }
+    if (!algorithms[best.algorithm].uses_multicast) return;
+    int blocks = rule && tuning_is_exact(rules->table, plan) ? rule->blocks : 0;
+    choices->multicast[kind][size_class] = (struct multicast_choice){best.algorithm, blocks};
+    plan_links(choices, kind, best, bytes, blocks);
+}
+
+static void choose_multicast_rows(struct choices *choices, const struct rules *usual,
+                                  enum kind kind, const struct settings *settings) {
+    bool is_free = settings->algorithm == ALGORITHM_AUTO && settings->protocol != PROTOCOL_LATENCY;
+    if (settings->reproducible || !(is_free || settings->algorithm == ALGORITHM_NVLS)) return;
+    struct rules rules = {.tuning = usual->tuning, .table = usual->table};
+    bool has_any = false;
+    for (int index = 0; index < algorithm_count; index++) {
+        const struct algorithm *row = &algorithms[index];
+        has_any |= rules.permitted[index][false] =
+            row->uses_multicast && row->kinds >> kind & 1 && row->can_run(choices->plan);
+    }
+    for (int size_class = 0; has_any && size_class < SIZE_CLASSES; size_class++)
+        choose_multicast(choices, usual, &rules, kind, size_class, settings);
+}
+
 /* Returns false if no row with a wire type can run. */
 static bool choose_for_wire(struct choices *choices, enum kind kind, int size_class, int family) {
     struct work best = {0};
@@ -234,6 +278,7 @@ void choices_make(struct choices *choices, const struct plan *plan,
         struct rules rules = rules_for(choices, kind, settings);
         for (int size_class = 0; size_class < SIZE_CLASSES; size_class++)
             choose(choices, &rules, kind, size_class);
+        choose_multicast_rows(choices, &rules, kind, settings);
     }
     if (settings->wire_type != COMM_WIRE_EXACT) choose_wire_type(choices, settings);
 }
@@ -261,9 +306,15 @@ void choices_partition(const struct choices *choices, struct work *work) {
     if (choices->wire_type != COMM_WIRE_EXACT && partition_for_wire(choices, work)) return;
     int size_class = class_of(work->total_bytes);
     struct variant variant = choices->variants[work->kind][size_class];
-    partition_work(work, choices->plan, variant,
-                   channel_limit(choices->channels[work->kind][variant.algorithm][variant.latency],
-                                 choices->blocks[work->kind][size_class]));
+    int blocks = choices->blocks[work->kind][size_class];
+    struct multicast_choice multicast = choices->multicast[work->kind][size_class];
+    if (multicast.row && algorithm_takes(&algorithms[multicast.row], work)) {
+        variant = (struct variant){multicast.row, false};
+        blocks = multicast.blocks;
+    }
+    partition_work(
+        work, choices->plan, variant,
+        channel_limit(choices->channels[work->kind][variant.algorithm][variant.latency], blocks));
 }
 
 void choices_log(const struct choices *choices, int rank) {
@@ -274,4 +325,10 @@ void choices_log(const struct choices *choices, int rank) {
             log_info(rank, "all-reduce from %llu bytes: %s, %s protocol",
                      i ? class_bytes(i - 1) + 1ULL : 1ULL, algorithms[variants[i].algorithm].name,
                      variants[i].latency ? "latency" : "bandwidth");
+    const struct multicast_choice *multicast = choices->multicast[KIND_ALL_REDUCE];
+    for (int i = 0; i < SIZE_CLASSES; i++)
+        if (multicast[i].row != (i ? multicast[i - 1].row : 0))
+            log_info(rank, "all-reduce from %llu bytes, of the types that the NVSwitch takes: %s",
+                     i ? class_bytes(i - 1) + 1ULL : 1ULL,
+                     multicast[i].row ? algorithms[multicast[i].row].name : "as of the others");
 }

@@ -10,11 +10,19 @@
 /* There are four classes of size to each doubling. The last also takes all larger sizes. */
 enum { SIZE_CLASSES = 4 * 34 };
 
+struct multicast_choice {
+    uint8_t row; /* It is zero if no row with multicast is chosen. */
+    uint16_t blocks;
+};
+
 struct choices {
     const struct plan *plan;
     bool allowed[COLLECTIVE_KINDS][MAX_ALGORITHMS][2]; /* The last index is variant.latency. */
     struct variant variants[COLLECTIVE_KINDS][SIZE_CLASSES];
     uint16_t blocks[COLLECTIVE_KINDS][SIZE_CLASSES]; /* a tuning rule's limit, or zero */
+
+    /* These replace the two above for the works that their rows take. */
+    struct multicast_choice multicast[COLLECTIVE_KINDS][SIZE_CLASSES];
 
     /* It is COMM_WIRE_EXACT if the plan can use no other. The variants are those for sums in it. */
     comm_wire_type_t wire_type;

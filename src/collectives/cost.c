@@ -110,11 +110,13 @@ static struct price price_host_stages(const struct plan *plan, const struct work
     int chunks = work->has_chunks ? plan->nodes.count : 1;
     float steps = (float)(demand->steps_by_chunk ? chunks : howmany(chunks, work->batch));
     float step_us = link.hop_us[work->latency] + (n - 2) * link.peer_us;
+    float volume = algorithm_of(work)->uses_multicast
+                       ? algorithm_multicast_volume(work->kind, n)
+                       : stages * (n - 1) / (float)plan->rail_count * host_crowding(plan);
     bool adds_hop = plan->host_rows && kind_has_chunks(work->kind);
-    return (struct price){0, stages * steps * step_us + (adds_hop ? link.hop_us[work->latency] : 0),
-                          bytes_us(work,
-                                   stages * (n - 1) / (float)plan->rail_count * host_crowding(plan),
-                                   within_reach(plan, work, link.gigabytes_s[work->latency]))};
+    return (struct price){
+        0, stages * steps * step_us + (adds_hop ? link.hop_us[work->latency] : 0),
+        bytes_us(work, volume, within_reach(plan, work, link.gigabytes_s[work->latency]))};
 }
 
 /* The host's links and the NIC work at once, except on the first piece. Within one NVLink domain,

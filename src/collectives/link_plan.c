@@ -2,6 +2,7 @@
 #include "base/error.h"
 #include "base/system.h"
 #include "collectives/cursor.h"
+#include <string.h>
 #include <sys/param.h>
 
 enum {
@@ -73,6 +74,11 @@ static comm_result_t add_port(void *context, const struct link_plan_port *port) 
     struct link_plan *link_plan = context;
     bool latency = port->work->latency;
     uint32_t bytes = link_plan_port_bytes(link_plan->plan, port);
+    bool is_in_node = !port->work->stages || cursor_pattern_port(port->work, port->port) < 0;
+    if (algorithm_of(port->work)->uses_multicast && is_in_node) {
+        bytes = 0; /* The link carries only headers and credits. */
+        link_plan->multicast_channels = MAX(link_plan->multicast_channels, port->link_channel + 1);
+    }
     if (port->peer != link_plan->rank)
         return widen(link_plan, port->peer, port->link_channel, port->sending, latency, bytes);
     link_plan->stash_bytes = MAX(link_plan->stash_bytes, bytes << latency);
@@ -137,6 +143,11 @@ comm_result_t link_plan_use_spare_chain(struct link_plan *link_plan) {
     }
     link_plan->uses_spare_chain = true;
     return COMM_SUCCESS;
+}
+
+void link_plan_drop_multicast(struct link_plan *link_plan) {
+    memset(link_plan->choices.multicast, 0, sizeof link_plan->choices.multicast);
+    link_plan->multicast_channels = 0;
 }
 
 static comm_result_t fill(struct link_plan *link_plan, const struct settings *settings) {

@@ -19,8 +19,9 @@ struct link_plan {
     struct route *routes;
     struct fifo_size *
         *sizes; /* Indexed by peer, then by 2 * channel + sending. A peer without links has NULL. */
-    uint32_t stash_bytes; /* the size of each stash; see stages.h */
-    int stash_channels;   /* This many of the first channels have a stash. */
+    uint32_t stash_bytes;   /* the size of each stash; see stages.h */
+    int stash_channels;     /* This many of the first channels have a stash. */
+    int multicast_channels; /* This many have a multicast FIFO; see kernels/nvls.cu. */
 
     /* comm_all_reduce_norm sums in rank order, so it may need a chain that no other call uses. The
      * network links that only this spare chain has are deferred until its first use. */
@@ -67,6 +68,9 @@ comm_result_t link_plan_visit_spare_chain(const struct link_plan *link_plan,
 
 /* Adds the deferred links, which the engine opens before its next operation. */
 comm_result_t link_plan_use_spare_chain(struct link_plan *link_plan);
+
+/* From now on, all works take the usual choice, whose links exist anyway. */
+void link_plan_drop_multicast(struct link_plan *link_plan);
 
 /* Completes `work`, whose kind, root, scaling and total_bytes are set. */
 static inline void link_plan_prepare(const struct link_plan *link_plan, struct work *work) {

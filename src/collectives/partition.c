@@ -127,6 +127,7 @@ static void choose_zero_copy(struct work *work, const struct plan *plan) {
     /* The handshake pays later where the FIFOs carry less, or make fewer hops. */
     uint64_t handshake_bytes = (uint64_t)MIN_HANDSHAKE_BYTES *
                                (kind_has_chunks(work->kind) ? 2 : 1) * (plan->nranks == 2 ? 3 : 1);
+    if (row->uses_multicast) handshake_bytes = 1; /* It replaces a step, and so costs no hop. */
     bool is_allowed = work->total_bytes >= MIN(least_bytes, handshake_bytes) &&
                       work->scaling == SCALE_NONE && partition_allows_zero_copy(plan) &&
                       row->allows_zero_copy && row->allows_zero_copy(plan, work);

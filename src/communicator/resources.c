@@ -1,4 +1,5 @@
 #include "communicator/resources.h"
+#include "base/log.h"
 #include "base/system.h"
 #include "topology/slow_links.h"
 #include "transport/mnnvl.h"
@@ -27,6 +28,8 @@ static comm_result_t describe_rank(const struct resources_inputs *owner, struct 
     facts->demands_mnnvl = owner->settings->mnnvl == TRISTATE_ON;
     if (!owner->gpu->context) return COMM_SUCCESS;
     facts->multiprocessors = gpu_multiprocessors(owner->gpu);
+    facts->has_multicast =
+        nvls_prepare(owner->settings, owner->gpu, owner->gpu_sharers, owner->view.rank);
     CUDA_TRY(device_uuid, facts->uuid, facts->device);
     return CUDA_CALL(device_bus_id, facts->bus_id, sizeof facts->bus_id, facts->device);
 }
@@ -158,6 +161,20 @@ static comm_result_t plan_and_prove(struct resources *resources,
     }
 }
 
+comm_result_t resources_open_nvls(struct resources *resources, const struct voter *voter,
+                                  bool is_needed) {
+    comm_result_t result = nvls_open(&resources->links.nvls, &resources->links.me, voter);
+    if (result == COMM_SUCCESS || is_needed) return result;
+    COMM_TRY(failure_check(voter->failure));
+    if (voter->rank == 0)
+        log_warn(voter->rank,
+                 "going on without NVLS, as %s. Check the Fabric Manager, or set COMM_NVLS=0.",
+                 error_message());
+    nvls_close(&resources->links.nvls);
+    link_plan_drop_multicast(resources->link_plan);
+    return COMM_SUCCESS;
+}
+
 static comm_result_t start_engine(struct resources *resources, struct rank_view view,
                                   bool zero_copy) {
     COMM_TRY(buffer_mappings_create(&resources->mappings, &resources->links,
@@ -178,6 +195,9 @@ static comm_result_t build(struct resources *resources, struct verbs_port_list *
     COMM_TRY(gather_facts(resources, ports, owner));
     COMM_TRY(mnnvl_check_facts(resources->facts, owner->view.nranks, owner->view.rank));
     COMM_TRY(plan_and_prove(resources, owner));
+    struct voter voter = {owner->peers, owner->view.failure, owner->view.rank, owner->view.nranks,
+                          "set up multicast"};
+    COMM_TRY(resources_open_nvls(resources, &voter, false));
     COMM_TRY(links_open(links, owner->settings, owner->view.failure, owner->view.journal,
                         owner->view.stream));
     COMM_TRY(start_engine(resources, owner->view, owner->settings->zero_copy));

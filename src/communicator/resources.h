@@ -32,6 +32,10 @@ struct resources_inputs {
  */
 comm_result_t resources_build(struct resources *resources, const struct resources_inputs *owner);
 
+/* Called by every rank. If one cannot set multicast up, all go on without unless it `is_needed`. */
+comm_result_t resources_open_nvls(struct resources *resources, const struct voter *voter,
+                                  bool is_needed);
+
 /* The first needs the control plane, and the second must wait until no kernel is running. */
 void resources_disconnect(struct resources *resources);
 void resources_destroy(struct resources *resources);

@@ -7,7 +7,7 @@ struct rank_settings {
     int32_t algorithm, protocol, reproducible, infers_reproducible;
     int32_t transports, p2p_level, max_blocks, like_nccl;
     uint64_t unfollowed; /* the warnings about NCCL's variables that the rank has cause for */
-    int32_t merges_groups, wire_type;
+    int32_t merges_groups, wire_type, nvls;
 };
 
 /* A rank that only infers reproducible mode from NCCL's variables need not agree with any other. */
@@ -28,6 +28,7 @@ static void merge_settings(struct settings *own, const struct rank_settings *oth
     if (reach_of(other->p2p_level) < reach_of(own->p2p_level)) own->p2p_level = other->p2p_level;
     if (other->max_blocks > 0 && (own->max_blocks <= 0 || other->max_blocks < own->max_blocks))
         own->max_blocks = other->max_blocks;
+    if (other->nvls != TRISTATE_AUTO && own->nvls != TRISTATE_OFF) own->nvls = other->nvls;
     own->reproducible |= other->reproducible;
     own->merges_groups &= other->merges_groups != 0;
     own->compares_bytes |= other->like_nccl;
@@ -57,7 +58,7 @@ static comm_result_t compare(struct comm *comm, struct rank_settings *all) {
         own->algorithm,           own->protocol,   own->reproducible,
         own->infers_reproducible, own->transports, own->p2p_level,
         own->max_blocks,          own->like_nccl,  own->like_nccl ? nccl_variables_warnings() : 0,
-        own->merges_groups,       own->wire_type};
+        own->merges_groups,       own->wire_type,  own->nvls};
     COMM_TRY(bootstrap_all_gather(comm->peers, all, sizeof *all));
     own->denied_transports = ~own->transports & (TRANSPORT_P2P | TRANSPORT_SHM);
     for (int rank = 0; rank < comm->nranks; rank++) {

@@ -68,6 +68,15 @@ static comm_result_t restore_memory(comm_t comm) {
     return links_restore_memory(&comm->resources.links, comm->stream);
 }
 
+/* A graph may hold kernels that cannot do without it. */
+static comm_result_t restore_nvls(comm_t comm) {
+    if (comm->resources.link_plan->multicast_channels == 0) return COMM_SUCCESS;
+    struct voter voter = voter_of(comm);
+    int64_t graphs = engine_has_graphs(comm->resources.engine);
+    COMM_TRY(agree_and_add(comm, COMM_SUCCESS, &graphs));
+    return resources_open_nvls(&comm->resources, &voter, graphs > 0);
+}
+
 static comm_result_t restart(struct resources *resources) {
     COMM_TRY(links_restart(&resources->links));
     COMM_TRY(one_sided_restart(&resources->windows.one_sided));
@@ -78,6 +87,7 @@ static comm_result_t resume(comm_t comm) {
     struct links *links = &comm->resources.links;
     comm_result_t result = agree(comm, restore_memory(comm));
     if (result == COMM_SUCCESS) result = agree(comm, links_remap(links));
+    if (result == COMM_SUCCESS) result = restore_nvls(comm);
     if (result == COMM_SUCCESS) return failure_raise(&comm->failure, restart(&comm->resources));
     COMM_TRY(release_memory(comm));
     return result;

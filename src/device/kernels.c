@@ -123,10 +123,23 @@ comm_result_t kernels_load(struct kernels *kernels) {
     *kernels = (struct kernels){.overlap = driver_version >= OVERLAP_DRIVER_VERSION};
     comm_result_t result = COMM_SUCCESS;
     for (int index = 0; index < FILE_COUNT && result == COMM_SUCCESS; index++)
-        result = load_file(kernels, index);
+        if (strcmp(sources[index].name, "nvls") != 0) result = load_file(kernels, index);
     for (int index = 0; index < FILE_COUNT && result != COMM_SUCCESS; index++)
         if (kernels->files[index].module) cuda.module_unload(kernels->files[index].module);
     return result;
+}
+
+/* One kernel serves all types. */
+comm_result_t kernels_load_nvls(struct kernels *kernels) {
+    size_t index = kernels_find(kernels, "nvls") - kernels->files;
+    struct kernel_file *file = &kernels->files[index];
+    if (file->functions[false][0]) return COMM_SUCCESS;
+    if (!file->module) COMM_TRY(load_module(&file->module, sources[index].image));
+    cuda_function_t function;
+    CUDA_TRY(module_function, &function, file->module, "ncclKernel_libcomm_nvls_bandwidth_uint8");
+    CUDA_TRY(function_attribute, &(int){0}, CUDA_FUNCTION_PTX_VERSION, function);
+    for (int type = 0; type < TYPE_COUNT; type++) file->functions[false][type] = function;
+    return COMM_SUCCESS;
 }
 
 comm_result_t kernels_launch(const struct kernels *kernels, cuda_function_t function, int blocks,

@@ -23,9 +23,12 @@ const struct kernel_file *kernels_find(const struct kernels *kernels, const char
 
 bool kernels_are_built(void);
 
-/* Loads every kernel into the current context. Left to its first launch, loading would wait for
- * the device, where a peer's kernel may be waiting for this one. */
+/* Loads every kernel but that of NVLS into the current context. Left to its first launch, loading
+ * would wait for the device, where a peer's kernel may be waiting for this one. */
 comm_result_t kernels_load(struct kernels *kernels);
+
+/* Loads that one too, unless it has been. GPUs before Hopper have none, which is an error. */
+comm_result_t kernels_load_nvls(struct kernels *kernels);
 
 comm_result_t kernels_launch(const struct kernels *kernels, cuda_function_t function, int blocks,
                              int threads, void *arguments, comm_stream_t stream);

@@ -114,11 +114,11 @@ static comm_result_t create_on_host(struct region *region) {
     return map_on_host(region);
 }
 
-static comm_result_t import_allocation(struct region *region, struct region_handle handle) {
+comm_result_t region_import_allocation(cuda_allocation_t *allocation, struct region_handle handle) {
     if (handle.descriptor < 0)
-        return CUDA_CALL(import_handle, &region->allocation, &handle.fabric, CUDA_HANDLE_FABRIC);
-    comm_result_t result = CUDA_CALL(import_handle, &region->allocation,
-                                     (void *)(intptr_t)handle.descriptor, CUDA_HANDLE_DESCRIPTOR);
+        return CUDA_CALL(import_handle, allocation, &handle.fabric, CUDA_HANDLE_FABRIC);
+    comm_result_t result = CUDA_CALL(import_handle, allocation, (void *)(intptr_t)handle.descriptor,
+                                     CUDA_HANDLE_DESCRIPTOR);
     close(handle.descriptor);
     return result;
 }
@@ -143,7 +143,7 @@ comm_result_t region_restore_memory(struct region *region) {
 }
 
 comm_result_t region_restore_from(struct region *region, struct region_handle handle) {
-    COMM_TRY(import_allocation(region, handle));
+    COMM_TRY(region_import_allocation(&region->allocation, handle));
     return map_on_gpu(region);
 }
 
@@ -197,7 +197,7 @@ comm_result_t region_import(struct region **region, struct region_handle handle,
     struct region draft = {.bytes = bytes, .device = device, .descriptor = handle.descriptor};
     if (is_on_host(device)) return make(region, map_on_host, draft);
     draft.descriptor = -1;
-    COMM_TRY(import_allocation(&draft, handle));
+    COMM_TRY(region_import_allocation(&draft.allocation, handle));
     return make(region, map_on_gpu, draft);
 }
 
@@ -275,9 +275,9 @@ void region_open_to_peers(struct region *region) {
     }
 }
 
-static comm_result_t export_from_gpu(const struct region *region, int *descriptor) {
+comm_result_t region_export_allocation(cuda_allocation_t allocation, int *descriptor) {
     int exported;
-    CUDA_TRY(export_handle, &exported, region->allocation, CUDA_HANDLE_DESCRIPTOR, 0);
+    CUDA_TRY(export_handle, &exported, allocation, CUDA_HANDLE_DESCRIPTOR, 0);
     fcntl(exported, F_SETFD, FD_CLOEXEC);
     *descriptor = exported;
     return COMM_SUCCESS;
@@ -285,15 +285,17 @@ static comm_result_t export_from_gpu(const struct region *region, int *descripto
 
 comm_result_t region_export(struct region *region, int *descriptor) {
     pthread_mutex_lock(&lock);
-    comm_result_t result =
-        region->descriptor < 0 ? export_from_gpu(region, &region->descriptor) : COMM_SUCCESS;
+    comm_result_t result = region->descriptor < 0
+                               ? region_export_allocation(region->allocation, &region->descriptor)
+                               : COMM_SUCCESS;
     *descriptor = region->descriptor;
     pthread_mutex_unlock(&lock);
     return result;
 }
 
 comm_result_t region_export_once(struct region *region, int *descriptor) {
-    if (!is_on_host(region->device)) return export_from_gpu(region, descriptor);
+    if (!is_on_host(region->device))
+        return region_export_allocation(region->allocation, descriptor);
     *descriptor = fcntl(region->descriptor, F_DUPFD_CLOEXEC, 0);
     return *descriptor < 0 ? error_from_errno("cannot share memory") : COMM_SUCCESS;
 }

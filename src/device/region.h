@@ -73,6 +73,10 @@ comm_result_t region_export_once(struct region *region, int *descriptor);
 comm_result_t region_export_to_fabric(const struct region *region,
                                       struct cuda_fabric_handle *handle);
 
+/* The same for a bare handle of the driver's, such as that of a multicast object. */
+comm_result_t region_export_allocation(cuda_allocation_t allocation, int *descriptor);
+comm_result_t region_import_allocation(cuda_allocation_t *allocation, struct region_handle handle);
+
 /* Reserves addresses for aliases, for `device` or the host. */
 comm_result_t region_reserve(char **base, size_t bytes, int device);
 void region_unreserve(char *base, size_t bytes, int device);

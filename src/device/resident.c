@@ -26,6 +26,7 @@ struct context {
     /* The kernels are never unloaded, as driver 580 loses about 1.3 MiB of GPU memory each time. */
     struct kernels kernels;
     bool is_loaded;
+    pthread_mutex_t nvls_lock; /* It is held while that kernel loads. */
     struct area *areas;
     size_t spare_bytes;
     int users;
@@ -215,7 +216,8 @@ static void end_change(struct context *context, int users) {
 static comm_result_t add_context(struct context **added, const struct gpu *gpu) {
     struct context *context;
     COMM_TRY(SYSTEM_ALLOCATE(context, 1));
-    *context = (struct context){.next = contexts, .gpu = *gpu};
+    *context =
+        (struct context){.next = contexts, .gpu = *gpu, .nvls_lock = PTHREAD_MUTEX_INITIALIZER};
     *added = contexts = context;
     return COMM_SUCCESS;
 }
@@ -249,6 +251,16 @@ comm_result_t resident_acquire(const struct gpu *gpu, const struct kernels **ker
     if (is_first) COMM_TRY(admit_first_user(context, gpu));
     *kernels = &context->kernels;
     return COMM_SUCCESS;
+}
+
+comm_result_t resident_load_nvls(const struct gpu *gpu) {
+    pthread_mutex_lock(&lock);
+    struct context *context = find_context(gpu);
+    pthread_mutex_unlock(&lock);
+    pthread_mutex_lock(&context->nvls_lock);
+    comm_result_t result = kernels_load_nvls(&context->kernels);
+    pthread_mutex_unlock(&context->nvls_lock);
+    return result;
 }
 
 static void *evict(void *argument) {

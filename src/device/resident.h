@@ -15,6 +15,9 @@
 comm_result_t resident_acquire(const struct gpu *gpu, const struct kernels **kernels);
 void resident_release(const struct gpu *gpu, bool may_wait);
 
+/* As kernels_load_nvls. The first call in a context waits for the device. */
+comm_result_t resident_load_nvls(const struct gpu *gpu);
+
 /* Zeroed host memory, which kernels reach at the same address if there is a GPU. */
 comm_result_t resident_allocate(const struct gpu *gpu, size_t bytes, void **memory);
 

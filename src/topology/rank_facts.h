@@ -56,6 +56,7 @@ struct rank_facts {
     int32_t gpu_sharers;       /* ranks known to be on its GPU, in whatever communicator; or zero */
     int32_t denied_transports; /* as in the settings */
     int32_t demands_mnnvl;     /* COMM_MNNVL is 1. */
+    int32_t has_multicast;     /* The settings and the GPU allow NVLS. */
     uint8_t uuid[16];
     char bus_id[16]; /* as in "0000:3b:00.0" */
 

@@ -100,7 +100,8 @@ comm_result_t links_get(struct links *links, int peer, int channel, bool sending
 }
 
 size_t links_gpu_bytes(const struct links *links) {
-    return p2p_bytes(&links->p2p, &links->me) + links->staging.gpu_bytes;
+    return p2p_bytes(&links->p2p, &links->me) + region_bytes(links->nvls.memory) +
+           links->staging.gpu_bytes;
 }
 
 void links_halt(struct links *links) {
@@ -114,6 +115,7 @@ void links_release_memory(struct links *links) {
         staging_release_memory(&links->staging, links->proxied[peer]);
     p2p_withdraw(&links->p2p, &links->me);
     p2p_release_memory(&links->p2p, &links->me);
+    nvls_release_memory(&links->nvls);
 }
 
 comm_result_t links_restore_memory(struct links *links, comm_stream_t stream) {
@@ -148,5 +150,6 @@ void links_close(struct links *links) {
     staging_close(&links->staging);
     free(links->proxied);
     shm_detach(&links->shm, links->me.gpu);
+    nvls_close(&links->nvls);
     p2p_close(&links->p2p);
 }

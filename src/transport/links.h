@@ -3,6 +3,7 @@
 #ifndef COMM_TRANSPORT_LINKS_H
 #define COMM_TRANSPORT_LINKS_H
 
+#include "transport/nvls.h"
 #include "transport/p2p.h"
 #include "transport/shm.h"
 #include "transport/staging.h"
@@ -12,6 +13,7 @@
 struct links {
     struct member me;
     struct p2p p2p;
+    struct nvls nvls; /* The caller opens this too. */
     struct shm shm;
     struct network *network;      /* It is NULL if the plan needs none. */
     struct network *disconnected; /* A graph's launch may still announce itself to this. */

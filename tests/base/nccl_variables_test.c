@@ -88,13 +88,18 @@ static void variables_stand_for_settings(void **state) {
         {"NCCL_SHM_DISABLE=1 NCCL_IB_DISABLE=1", "as NCCL_SHM_DISABLE rules out shm"},
         {"NCCL_BUFFSIZE=8388608", "NCCL_BUFFSIZE=8388608 is tuning with no meaning here"},
         {"NCCL_NOVELTY=1", "NCCL_NOVELTY=1 is not in NCCL's guide"},
-        {"NCCL_ALGO=Ring", "NCCL_ALGO=Ring stands for COMM_ZERO_COPY=0\n"},
+        {"NCCL_ALGO=Ring", "NCCL_ALGO=Ring stands for COMM_ZERO_COPY=0 and COMM_NVLS=0\n"},
         {"NCCL_ALGO=allreduce:tree NCCL_MIN_NCHANNELS=1 NCCL_MAX_NCHANNELS=1",
          "COMM_REPRODUCIBLE=1"},
         {"NCCL_ALGO=Tree NCCL_MIN_CTAS=8 NCCL_MAX_CTAS=8", "COMM_REPRODUCIBLE=1"},
-        {"NCCL_ALGO=Tree NCCL_MAX_CTAS=8", "stands for COMM_ZERO_COPY=0\n"},
-        {"NCCL_ALGO=Tree NCCL_MAX_CTAS=1 COMM_REPRODUCIBLE=0", "stands for COMM_ZERO_COPY=0\n"},
-        {"NCCL_ALGO=^NVLS NCCL_MAX_CTAS=1", "NCCL_ALGO=^NVLS changes no setting"}};
+        {"NCCL_ALGO=Tree NCCL_MAX_CTAS=8", "stands for COMM_ZERO_COPY=0 and COMM_NVLS=0\n"},
+        {"NCCL_ALGO=Tree NCCL_MAX_CTAS=1 COMM_REPRODUCIBLE=0",
+         "stands for COMM_ZERO_COPY=0 and COMM_NVLS=0\n"},
+        {"NCCL_ALGO=^NVLS NCCL_MAX_CTAS=1", "NCCL_ALGO=^NVLS stands for COMM_NVLS=0\n"},
+        {"NCCL_ALGO=allgather:^nvls", "stands for COMM_NVLS=0\n"},
+        {"NCCL_ALGO=NVLS,NVLSTree", "stands for COMM_ALGO=nvls\n"},
+        {"NCCL_ALGO=^PAT", "NCCL_ALGO=^PAT changes no setting"},
+        {"NCCL_NVLS_ENABLE=2", "NCCL_NVLS_ENABLE=2 changes no setting"}};
     for (int i = 0; i < COUNT_OF(cases); i++) expect_logged(cases[i][0], cases[i][1]);
 }
 

@@ -27,13 +27,14 @@ static const char *fault_of(const struct algorithm *row) {
     if (row->rdma_channels < 1 || row->tcp_channels < 1) return "it has no channels on a network";
     if (!has_known_family(row)) return "COMM_ALGO does not have its family's word";
     if (!row->kernel || !kernels_find(&unloaded, row->kernel)) return "its kernel file is missing";
-    if (row->stages && (!row->uneven_kernel || !kernels_find(&unloaded, row->uneven_kernel)))
+    if (row->stages && !row->uses_multicast &&
+        (!row->uneven_kernel || !kernels_find(&unloaded, row->uneven_kernel)))
         return "its kernel for uneven hosts is missing";
     bool is_on_rail = row->route == ROUTE_RAIL || row->route == ROUTE_RAIL_TREES;
     if (is_on_rail != (row->stages == STAGES_BY_RAIL) ||
         (row->route == ROUTE_RANK_ORDER) != (row->stages == STAGES_IN_RANK_ORDER))
         return "its route does not suit its stages";
-    if (strcmp(row->kernel, "stages") == 0 && row->rail_pattern == RAIL_PATTERN_NONE)
+    if (row->stages == STAGES_BY_RAIL && row->rail_pattern == RAIL_PATTERN_NONE)
         return "the hierarchical kernel lacks its pattern";
     return "";
 }

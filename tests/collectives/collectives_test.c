@@ -3,7 +3,8 @@
  *
  * A CUDA process is slow to start, so one job of eight ranks runs many communicators in turn, and
  * the ranks that a communicator does not need sit it out. TEST_ALGO=ring,tree narrows the
- * algorithms (auto, ring, tree, direct, hierarchical, chain, reproducible).
+ * algorithms (auto, ring, tree, direct, hierarchical, chain, reproducible). NVLS runs only where
+ * TEST_ALGO names it.
  * Runs in the background. */
 #include "base/types.h"
 #include "support/batch.h"
@@ -34,6 +35,7 @@ static const struct variant {
     {"hierarchical", "bandwidth"},
     {"hierarchical", "latency"},
     {"chain", "bandwidth"},
+    {"nvls", "bandwidth"},
 };
 
 /* One communicator of a sweep. */
@@ -140,7 +142,7 @@ static int host_of(const struct round *round, const struct sweep *sweep,
     int rank = round->batch->rank->index, hosts = sweep->hosts;
     if (strcmp(variant->algorithm, "chain") == 0 && (round->nranks % hosts == 0 || sweep->ranks))
         return rank * hosts / round->nranks;
-    if (strcmp(variant->algorithm, "hierarchical") != 0)
+    if (strcmp(variant->algorithm, "hierarchical") != 0 && strcmp(variant->algorithm, "nvls") != 0)
         return (int)(rank ? random_at(round->random + rank) % hosts : 0);
     while (round->nranks % hosts && !sweep->ranks)
         hosts = hosts > 2 && round->nranks % 2 == 0 ? 2 : round->nranks;
@@ -187,7 +189,9 @@ static bool is_wanted(const struct sweep *sweep, int variant, int size) {
         option_on_gpu() && !(sweep->transport && strcmp(sweep->transport, "tcp") == 0);
     bool has_hosts = sweep->hosts || getenv("TEST_NAMESPACES");
     bool has_stages = strcmp(variants[variant].algorithm, "hierarchical") == 0;
-    bool may_have_stages = strcmp(variants[variant].algorithm, "chain") == 0;
+    bool is_nvls = strcmp(variants[variant].algorithm, "nvls") == 0;
+    bool may_have_stages = is_nvls || strcmp(variants[variant].algorithm, "chain") == 0;
+    if (is_nvls && !getenv("TEST_ALGO")) return false;
     if (has_stages ? !has_hosts : sweep->only_hierarchical && !may_have_stages) return false;
     if (strcmp(variants[variant].protocol, "latency") == 0 && !has_protocols) return false;
     if (!option_allows("TEST_ALGO", variants[variant].algorithm)) return false;

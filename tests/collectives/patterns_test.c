@@ -174,7 +174,7 @@ static void stages_are_sound_on_hosts_of_every_size(void **state) {
                             (size + i) % 3 ? EVENLY : HOST_BY_HOST, size % 2 == 0 || i % 2);
     for (int row = 0; row < algorithm_count; row++)
         assert_true(!is_hierarchical(&algorithms[row]) || algorithms[row].has_wire_type ||
-                    (runs_of[row][false] && runs_of[row][true]));
+                    algorithms[row].uses_multicast || (runs_of[row][false] && runs_of[row][true]));
 }
 
 /* A word of the layout is a host, and each of its letters is a rank and its NIC. A capital has the

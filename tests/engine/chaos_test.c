@@ -2,7 +2,7 @@
  * run ends with right results, or with an error that names the victim. Runs on both engines.
  *
  * TEST_RUNS says how many runs, and TEST_SEED the seed of the first. With TEST_ALGO=hierarchical,
- * all run in stages.
+ * all run in stages, and with TEST_ALGO=nvls through the NVSwitch.
  * Runs beside other tests. */
 #include "base/error.h"
 #include "base/system.h"
@@ -181,9 +181,9 @@ static void play(struct rank *rank) {
 }
 
 static void every_run_ends_with_right_results_or_a_named_error(void **state) {
-    static const char *const algorithms[] = {"", "", "COMM_ALGO=ring", "COMM_ALGO=tree",
-                                             "COMM_ALGO=hierarchical"};
-    enum { STAGES = COUNT_OF(algorithms) - 1 };
+    static const char *const algorithms[] = {
+        "", "", "COMM_ALGO=ring", "COMM_ALGO=tree", "COMM_ALGO=hierarchical", "COMM_ALGO=nvls"};
+    enum { NVLS = COUNT_OF(algorithms) - 1, STAGES = NVLS - 1 };
     if (!option_allows("TEST_MODE", "processes")) skip_because("faults need processes");
     long first = option_number("TEST_SEED", 1), failed = 0;
     long runs = option_number("TEST_RUNS", (long)option_scaled(12));
@@ -195,9 +195,11 @@ static void every_run_ends_with_right_results_or_a_named_error(void **state) {
         script.fatal_step = (int)draw(&random, STEPS);
         script.seed = random_next(&random);
         bool dies = script.fate == KILLED || script.fate == EXITS;
-        int algorithm = (int)draw(&random, COUNT_OF(algorithms));
-        if (!option_allows("TEST_ALGO", "auto")) algorithm = STAGES;
-        if (algorithm == STAGES) {
+        int algorithm = (int)draw(&random, STAGES + 1);
+        if (!option_allows("TEST_ALGO", "auto"))
+            algorithm = option_allows("TEST_ALGO", "nvls") ? NVLS : STAGES;
+        if (algorithm == NVLS && hosts < 3) hosts = 1;
+        if (algorithm == STAGES || (algorithm == NVLS && hosts > 1)) {
             hosts = 2 + (int)draw(&random, 2);
             nranks = 2 * hosts;
             script.victim %= nranks;

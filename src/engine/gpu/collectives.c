@@ -75,6 +75,9 @@ static comm_result_t launch_works(struct gpu_engine *engine, const struct task *
     struct offer offer = {0};
     if (work_may_offer(first))
         offer = buffer_mappings_offer(view->mappings, first, !engine->rank.eager);
+    if (offer.yes && algorithm_of(first)->uses_multicast)
+        offer.yes = windows_use_multicast(view->windows, first->input, &offer.input) &&
+                    windows_use_multicast(view->windows, first->output, &offer.output);
     if (count == 1 && !offer.yes && !tasks->place.tag && fits_direct_single(first, view->plan))
         return launch_direct_single(engine, first);
     if (first->gated) COMM_TRY(launch_gate(engine, first));

@@ -64,6 +64,23 @@ static void draft_stashes(const struct draft *draft) {
             .depth = 1};
 }
 
+/* A multicast FIFO takes the entry of the link to the own rank. Its `payload` is this rank's copy,
+ * and its `control` the multicast address of that. */
+static void draft_multicast_fifos(const struct draft *draft) {
+    const struct rank_view *view = &draft->engine->base.view;
+    const struct nvls *nvls = &view->links->nvls;
+    struct gpu_link *links = (struct gpu_link *)(draft->memory + draft->links);
+    for (int channel = 0; channel < view->link_plan->multicast_channels; channel++) {
+        size_t offset = channel * nvls_fifo_bytes(view->plan);
+        links[gpu_link_index(view->nranks, channel, view->rank, true)] =
+            (struct gpu_link){.end = {(struct fifo_control *)(nvls->multicast.base + offset),
+                                      nvls->memory->base + offset},
+                              .peer = view->rank,
+                              .depth = view->plan->local.depth,
+                              .slot_shift = shift_of(view->plan->local.slot_bytes)};
+    }
+}
+
 static void draft_routes(const struct draft *draft) {
     const struct rank_view *view = &draft->engine->base.view;
     const struct plan *plan = view->plan;
@@ -87,6 +104,7 @@ static comm_result_t fill_and_upload(const struct draft *draft) {
             (view->link_plan->sizes[peer] || !links_are_proxied(view->links, peer)))
             COMM_TRY(draft_links(draft, peer));
     draft_stashes(draft);
+    draft_multicast_fifos(draft);
     draft_routes(draft);
     CUDA_TRY(copy_async, draft->engine->memory->base, draft->memory, draft->stashes, view->stream);
     return CUDA_CALL(stream_synchronize, view->stream);

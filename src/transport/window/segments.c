@@ -77,6 +77,7 @@ void segments_release(struct segments *segments, const struct member *me, struct
     }
     pthread_mutex_unlock(&segments->lock);
     if (!is_last) return;
+    multicast_free(&segment->multicast);
     region_release(segment->own);
     free(segment->parts);
     free(segment);

@@ -5,8 +5,7 @@
 #ifndef COMM_TRANSPORT_WINDOW_SEGMENTS_H
 #define COMM_TRANSPORT_WINDOW_SEGMENTS_H
 
-#include "control/vote.h"
-#include "transport/local.h"
+#include "transport/nvls.h"
 #include <pthread.h>
 
 /* Windows in the same allocations share one segment. */
@@ -17,7 +16,9 @@ struct segment {
     char *pointer; /* This address in there is `base` plus this rank's place times `stride`. */
     char *base;
     size_t stride;
-    atomic_bool is_captured; /* A graph may use it. */
+    atomic_bool is_captured;   /* A graph may use it. */
+    atomic_bool has_multicast; /* All ranks have bound their allocations to `multicast`. */
+    struct multicast multicast;
 
     /* The rest is private. */
     int references;
@@ -50,6 +51,11 @@ static inline int segments_place_of(const struct member *me, int peer) {
 comm_result_t segments_map(struct segments *segments, const struct member *me,
                            const struct voter *voter, comm_result_t result, struct region *own,
                            char *pointer, struct segment **segment);
+
+/* Called by every rank. It gives the segment a multicast address if collectives can use one, and
+ * fails only with the communicator. */
+comm_result_t segments_bind_multicast(struct segment *segment, const struct member *me,
+                                      const struct voter *voter);
 
 /* Gives a segment whose own allocation holds these bytes, or NULL. It takes no reference. */
 struct segment *segments_find(struct segments *segments, const void *pointer, size_t bytes);

@@ -40,6 +40,19 @@ bool windows_offer(struct windows *windows, const char *pointer, size_t bytes, b
     return segment != NULL;
 }
 
+bool windows_use_multicast(struct windows *windows, const char *pointer,
+                           struct buffer_place *place) {
+    if (!(place->id & WINDOW_ID_BIT)) return place->id == 0;
+    pthread_mutex_lock(&windows->lock);
+    const struct segment *segment = segments_find(&windows->segments, pointer, 1);
+    bool has_it = segment && (WINDOW_ID_BIT | segment->id) == place->id && segment->has_multicast;
+    if (has_it)
+        *place =
+            (struct buffer_place){place->id, pointer - segment->start, segment->multicast.base, 0};
+    pthread_mutex_unlock(&windows->lock);
+    return has_it && place->offset % MULTICAST_ALIGNMENT == 0;
+}
+
 void windows_end_offers(struct windows *windows) {
     pthread_mutex_lock(&windows->lock);
     windows->ended_offers = windows->offers;
@@ -253,6 +266,7 @@ comm_result_t windows_create(struct windows *windows, const struct voter *voter,
     window->segment = segment;
     if (result == COMM_SUCCESS && !windows->one_sided.is_open)
         result = one_sided_open(&windows->one_sided, &windows->segments, voter);
+    if (result == COMM_SUCCESS) result = segments_bind_multicast(segment, me, voter);
     if (result == COMM_SUCCESS) result = agree_on_id(windows, voter, window, bytes);
     if (result != COMM_SUCCESS) {
         free_window(windows, window);

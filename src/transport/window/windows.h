@@ -81,6 +81,11 @@ bool windows_offer(struct windows *windows, const char *pointer, size_t bytes, b
                    struct buffer_place *place);
 void windows_end_offers(struct windows *windows);
 
+/* Turns the offered place of `pointer` into one at the window's multicast address. The result is
+ * false if it has none that the NVSwitch can use. A place that no peer uses stays as it is. */
+bool windows_use_multicast(struct windows *windows, const char *pointer,
+                           struct buffer_place *place);
+
 /* Gives the start of the peer's part, or NULL if that is not mapped. */
 char *windows_peer_pointer(const struct windows *windows, const struct window *window, int peer);
 
