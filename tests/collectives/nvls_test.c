@@ -149,16 +149,18 @@ static void the_switch_is_the_stage_within_a_host(struct rank *rank) {
 
 /* Runs the three collectives on the batch's buffer, and tells whether they did without the FIFOs.
  * Three calls on those write to the start of the first. */
-static bool runs_without_copies(struct batch *batch, comm_t comm, int offset) {
+static bool runs_without_copies(struct batch *batch, comm_t comm, int victims_offset) {
     enum { COUNT = 24000 };
     const struct rank *rank = batch->rank;
+    int offset = rank->index == VICTIM ? victims_offset : 0;
     char *fifo = inside(comm)->resources.links.nvls.memory->base, zeros[64] = {0}, seen[64];
     device_write(rank, fifo, zeros, sizeof zeros);
     rank_barrier();
     for (int i = 0; i < COUNT_OF(served); i++)
         batch_add(batch, comm,
                   (struct trial){served[i], COMM_FLOAT32, i ? COMM_SUM : COMM_AVG,
-                                 COUNT / (i ? rank->count : 1), .seed = i, .in_place = i != 1,
+                                 COUNT / (i ? rank->count : 1),
+                                 .seed = 100 + 10 * victims_offset + i, .in_place = i != 1,
                                  .send_offset = offset, .recv_offset = offset});
     batch_run(batch);
     device_read(rank, seen, fifo, sizeof seen);
@@ -175,8 +177,8 @@ static void windows_need_no_copy_at_equal_offsets(struct rank *rank) {
     comm_window_t window;
     CHECK_OK(comm_window_create(comm, batch->buffer, WINDOW_BYTES, &window));
     CHECK(runs_without_copies(batch, comm, 0) == has_slot);
-    if (has_slot) CHECK(!runs_without_copies(batch, comm, rank->index == VICTIM ? 4 : 0));
-    if (has_slot) CHECK(!runs_without_copies(batch, comm, rank->index == VICTIM));
+    if (has_slot) CHECK(!runs_without_copies(batch, comm, 4));
+    if (has_slot) CHECK(!runs_without_copies(batch, comm, 1));
     if (has_slot) run_mixed_calls(batch, comm, 200000);
     CHECK_OK(comm_window_destroy(comm, window));
     rank_leave(rank, comm);
