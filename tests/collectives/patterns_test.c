@@ -165,6 +165,22 @@ static void every_rank_count_to_64_is_sound(void **state) {
     }
 }
 
+/* A rack of 72, one that has lost a GPU, and two of 20, each of which is two nodes. */
+static void nvlink_domains_are_sound(void **state) {
+    static const int sizes[][2] = {{72, 72}, {23, 24}, {40, 20}};
+    for (int i = option_scaled(64) < 64; i < COUNT_OF(sizes); i++) {
+        struct rank_facts *facts = calloc(sizes[i][0], sizeof *facts);
+        for (int rank = 0; rank < sizes[i][0]; rank++)
+            facts[rank] = (struct rank_facts){
+                .host = rank / 4, .fabric = {.clique = rank / sizes[i][1], .state = FABRIC_READY}};
+        struct cluster cluster = plan_cluster(facts, sizes[i][0], true);
+        assert_true(cluster.plan->nodes.count > cluster.plan->domains.count);
+        shrink_slots(cluster.plan);
+        check_cluster(&cluster);
+        destroy_cluster(&cluster);
+    }
+}
+
 static void stages_are_sound_on_hosts_of_every_size(void **state) {
     static const int host_counts[] = {2, 3, 4, 5, 7, 8, 13};
     for (int size = 1; size <= PLAN_MAX_RAILS; size++)
@@ -405,6 +421,7 @@ int main(void) {
         cmocka_unit_test(every_rank_count_to_64_is_sound),
         cmocka_unit_test(stages_are_sound_on_hosts_of_every_size),
         cmocka_unit_test(stages_are_sound_on_hosts_that_differ_in_size),
+        cmocka_unit_test(nvlink_domains_are_sound),
         cmocka_unit_test(every_root_is_sound),
         cmocka_unit_test(thousands_of_ranks_are_sound),
     };

@@ -10,7 +10,7 @@
 #include <sys/param.h>
 #include <unistd.h>
 
-enum { MOST_RANKS = 4096, MOST_MESH_RANKS = 32 };
+enum { MOST_RANKS = 4096, MOST_MESH_RANKS = 32, MOST_RACK_MIB = 450 };
 
 static int after(const struct plan *plan, int ring, int position) {
     return plan_ring(plan, ring)[(position + 1) % plan->nranks];
@@ -85,8 +85,8 @@ static const char *check_blocks(const struct plan *plan, const struct settings *
                    (double)plan->rdma_gigabytes_s / plan->nodes.largest;
     /* From 32 blocks, it is enough to match the payload of the NVLinks, or of the host's NICs. */
     double payload = links - 0.2 * (has_nvlinks ? plan->nvlink_gigabytes_s : 0);
-    double by_nics =
-        0.92 * plan->rdma_gigabytes_s * plan->domains.count / MAX(plan->domains.count - 1, 1);
+    double by_nics = 0.92 * plan->ring_spread * plan->rdma_gigabytes_s * plan->domains.count /
+                     MAX(plan->domains.count - 1, 1);
     if (plan->domains.count > 1) payload = MIN(payload, by_nics);
     return is_limited ||
                    plan->blocks * BLOCK_GIGABYTES_S >= (plan->blocks < 32 ? 1.2 * links : payload)
@@ -112,7 +112,7 @@ static const char *check_links_with(const struct link_plan *own, const struct li
     return NULL;
 }
 
-/* Of the links from the other ranks of the first host. */
+/* Of the links from the other ranks of the first domain. */
 static uint64_t count_held_bytes(const struct link_plan *link_plan) {
     const struct plan *plan = link_plan->plan;
     uint64_t held = 0;
@@ -153,6 +153,7 @@ static const char *check_wiring(const struct plan *plan, const struct settings *
         if (peers[i]) rule = check_links_with(link_plans[0], link_plans[i]);
     for (int i = 0; i < 3; i++) link_plan_destroy(link_plans[i]);
     int most_mib = plan->blocks > 40 ? 5 * plan->blocks : 200;
+    if (plan_has_mnnvl(plan)) most_mib = MOST_RACK_MIB;
     uint64_t most_bytes = (uint64_t)(plan->worst_path == PATH_SAME_GPU ? 60 : most_mib) << 20;
     bool is_lavish = plan->on_gpu && held > most_bytes;
     return rule ? rule : is_lavish ? "links take too much memory" : NULL;

@@ -57,6 +57,16 @@ class Reports(unittest.TestCase):
         self.assertEqual([sorted(ring) for ring in plan["rings"]], [list(range(4096))] * 4)
         self.assertEqual([parents.count(None) for parents in plan["tree_parents"]], [1, 1])
 
+    def test_hosts_are_joined_into_domains(self):
+        racks = ("--xml", "tests/topology/rack.xml", "--hosts", "4")
+        plan = json.loads(run(*racks, "--json").stdout)  # Every second host has lost NVLinks.
+        self.assertEqual(plan["domains"], [[0, 1], [2, 3], [4, 5], [6, 7]])
+        text = run(*racks, "--domain-hosts", "4").stdout
+        self.assertIn("NVLink domains: 3.", text)
+        self.assertIn("0: 4 ranks, on hosts 0 2\n", text)
+        self.assertNotIn("domains", run(*racks, "--domain-hosts", "4", COMM_MNNVL="0").stdout)
+        self.assertIn("needs GPUs on NVSwitches", run("--xml", MESH, "--domain-hosts", "2").stderr)
+
     def test_settings_apply(self):
         text = report("--xml", MESH, COMM_TRANSPORT="shm,tcp", COMM_ALGO="tree")
         self.assertIn("NVLink, by shm: COMM_TRANSPORT rules out p2p", text)

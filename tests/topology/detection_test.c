@@ -71,6 +71,9 @@ static void ask_nvml(struct rank *rank) {
     CHECK(detect("0000:93:00.0").has_c2c && !detect("0000:13:00.0").has_c2c);
     CHECK(detect("0000:93:00.0").has_measured_nvlinks &&
           !detect("0000:94:00.0").has_measured_nvlinks);
+    struct fabric_info fabric = detect("0000:93:00.0").fabric;
+    CHECK(fabric.state == FABRIC_READY && fabric.cluster[15] == 0x77 && fabric.clique == 5);
+    CHECK(detect("0000:13:00.0").fabric.state == FABRIC_NONE);
 
     use_export("unrecorded.xml");
     meshed = detect("0000:13:00.0").nvlinks;

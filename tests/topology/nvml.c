@@ -52,3 +52,12 @@ int nvmlDeviceGetFieldValues(const struct gpu *gpu, int count, unsigned (*fields
     }
     return 0;
 }
+
+/* nvmlGpuFabricInfo_v2_t has 9 words: its version, four of the cluster's UUID, a status, the
+ * clique, the state and the health. The GPU on a switch is in a rack. */
+int nvmlDeviceGetGpuFabricInfoV(const struct gpu *gpu, unsigned *info) {
+    if (info[0] != (9 * sizeof *info | 2 << 24)) return INVALID_ARGUMENT;
+    if (gpu->links[0] != 's') return NOT_SUPPORTED;
+    memcpy(info + 1, (unsigned[8]){0, 0, 0, 0x77777777, 0, 5, 3, 0}, 8 * sizeof *info);
+    return 0;
+}

@@ -6,6 +6,7 @@
 #include "support/job.h"
 #include "topology/checks.h"
 #include "topology/explain.h"
+#include "transport/gpu_trial.h"
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -424,11 +425,96 @@ static void blackwell_takes_only_the_blocks_that_its_links_can_use(void **state)
     assert_int_equal(count_blocks(16, 450, 50), 32);
 }
 
+/* ---- NVLink domains ---- */
+
+/* GB200 hosts of four GPUs, with a NIC for each. The ranks are numbered host by host. */
+static void deal_racks(int nranks, int rack_hosts) {
+    deal(nranks, nranks);
+    for (int rank = 0; rank < nranks; rank++) {
+        struct rank_facts *own = &facts[rank];
+        own->host = rank / 4;
+        own->place.address = pci_address(0, 1 + rank % 4, 0, 0);
+        own->multiprocessors = 152;
+        own->nvlinks.switch_gigabytes_s = 900;
+        own->fabric = (struct fabric_info){{1 + own->host / rack_hosts}, 7, FABRIC_READY};
+        own->nics = (struct nearest_nics){.count = 1, PATH_HOST_BRIDGE, 50};
+        snprintf(own->nics.names[0], NIC_NAME_BYTES, "mlx5_%d", rank % 4);
+    }
+}
+
+static float bus_gigabytes_s(uint64_t bytes) {
+    struct choices choices;
+    choices_make(&choices, plan, &settings);
+    struct variant variant = choices_variant(&choices, KIND_ALL_REDUCE, bytes);
+    return 2 * (float)bytes / 1000 / choices_time_us(&choices, KIND_ALL_REDUCE, variant, bytes);
+}
+
+static void a_rack_of_72_is_one_domain_without_a_network(void **state) {
+    deal_racks(72, 18);
+    make_plan(72);
+    assert_true(plan->hosts.count == 18 && plan->domains.count == 1 && !plan->networked);
+    assert_true(plan->nodes.count == 6 && plan->rail_count == 12 && plan->transfer_channels == 8);
+    for (int rank = 1; rank < 72; rank++)
+        assert_int_equal(plan_taken_path(plan, 0, rank), PATH_NVSWITCH);
+    assert_true(variant_at(plan, &settings, KIND_ALL_REDUCE, 16 << 10).latency);
+    assert_true(bus_gigabytes_s(UINT64_C(16) << 30) > 650);
+    settings.wire_type = COMM_WIRE_BFLOAT16;
+    struct choices choices;
+    choices_make(&choices, plan, &settings);
+    assert_int_equal(choices.wire_type, COMM_WIRE_EXACT);
+}
+
+static void eight_racks_cross_the_network_along_rails(void **state) {
+    deal_racks(576, 18);
+    make_plan(576);
+    assert_true(plan->domains.count == 8 && plan->nodes.count == 48 && plan->rail_count == 12);
+    assert_int_equal(plan_transport(plan, 0, 71), TRANSPORT_P2P);
+    assert_int_equal(plan_transport(plan, 71, 72), TRANSPORT_NETWORK);
+    assert_string_equal(name_at(KIND_ALL_REDUCE, 64 << 20), "hierarchical tree");
+    for (int i = 0; i < 576; i++) {
+        const struct rank_facts *own = &facts[plan->rails[i]];
+        assert_string_equal(own->nics.names[0], facts[plan->rails[i % 12]].nics.names[0]);
+        int partner = gpu_trial_partner(plan, i);
+        assert_int_equal(plan_transport(plan, i, partner), TRANSPORT_NETWORK);
+        assert_string_equal(facts[i].nics.names[0], facts[partner].nics.names[0]);
+    }
+    /* The ring is a candidate only if each has a NIC of its own, and keeps to its rail. */
+    assert_true(plan->ring_count == 16 && algorithms[0].is_candidate(plan));
+}
+
+/* Jobs take any part of the racks, and have lost GPUs, hosts and places in their fabric. */
+static void random_parts_of_racks_get_valid_plans(void **state) {
+    for (int round = 0; round < 60; round++) {
+        seed = option_number("TEST_SEED", 1) * 10000 + round;
+        int nranks = 4 * (2 + draw(round % 2 ? 17 : 40));
+        deal_racks(nranks, round % 2 ? 18 : 2 + draw(17));
+        for (int losses = draw(3); losses > 0; losses--) {
+            int lost = draw(nranks--);
+            memmove(&facts[lost], &facts[lost + 1], (nranks - lost) * sizeof *facts);
+        }
+        if (!draw(4)) facts[draw(nranks)].fabric.clique++;
+        settings.reproducible = !draw(4);
+        assert_int_equal(try_plan(nranks), COMM_SUCCESS);
+        if (*broken_rule(plan, &settings))
+            fail_msg("round %d: %s", round, broken_rule(plan, &settings));
+        assert_in_range(plan->nodes.largest, 1, PLAN_MAX_RAILS);
+        for (int rank = 0; rank < nranks; rank++) {
+            int on_host = *grouping_ranks(&plan->hosts, plan->hosts.of[rank]);
+            int in_node = *grouping_ranks(&plan->nodes, plan->nodes.of[rank]);
+            assert_int_equal(plan->nodes.of[on_host], plan->nodes.of[rank]);
+            assert_int_equal(plan->domains.of[in_node], plan->domains.of[rank]);
+        }
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(blackwell_takes_only_the_blocks_that_its_links_can_use),
         cmocka_unit_test(random_machines_get_valid_plans),
         cmocka_unit_test(random_clusters_fill_their_links_and_keep_to_rails),
+        cmocka_unit_test(a_rack_of_72_is_one_domain_without_a_network),
+        cmocka_unit_test(eight_racks_cross_the_network_along_rails),
+        cmocka_unit_test(random_parts_of_racks_get_valid_plans),
         cmocka_unit_test(planted_faults_are_noticed),
         cmocka_unit_test(no_host_forwards_in_both_trees),
         cmocka_unit_test(p2p_needs_peer_access_both_ways),

@@ -103,6 +103,10 @@ void report_json(const struct overview *overview) {
     json_number("hosts", plan->hosts.count);
     json_number("ranks", plan->nranks);
     put_machine(overview);
+    json_begin("domains", '[');
+    for (int i = 0; i < plan->domains.count; i++)
+        put_ranks(grouping_ranks(&plan->domains, i), grouping_size(&plan->domains, i));
+    json_end(']');
     json_begin("rings", '[');
     for (int i = 0; i < plan->ring_count; i++) put_ranks(plan_ring(plan, i), plan->nranks);
     json_end(']');
@@ -112,7 +116,7 @@ void report_json(const struct overview *overview) {
     json_end(']');
     json_text("tree_reason", plan->tree_reason);
     json_begin("hosts_by_rail", '[');
-    for (int host = 0; host < plan->hosts.count && plan->rail_count; host++)
+    for (int host = 0; host < plan->nodes.count && plan->rail_count; host++)
         put_ranks(plan->rails + (size_t)host * plan->rail_count, plan->rail_count);
     json_end(']');
     json_number("link_gigabytes_s", plan->link_gigabytes_s);

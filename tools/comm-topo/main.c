@@ -9,7 +9,7 @@
 enum { EXIT_USAGE = 2 };
 
 static const char usage[] =
-    "usage: comm-topo [--xml FILE] [--hosts N] [--json | --svg]\n"
+    "usage: comm-topo [--xml FILE] [--hosts N] [--domain-hosts N] [--json | --svg]\n"
     "\n"
     "Shows the GPUs and NICs of a machine, and the paths, rings, trees and algorithms that "
     "libcomm\n"
@@ -18,6 +18,8 @@ static const char usage[] =
     "  --xml FILE  read an hwloc export (lstopo --whole-io FILE) or a topology file in NCCL's\n"
     "              XML, in place of this machine\n"
     "  --hosts N   plan a cluster of N such machines (as many as the file records)\n"
+    "  --domain-hosts N\n"
+    "              join every N of them into an NVLink domain\n"
     "  --json      write the plan as JSON\n"
     "  --svg       draw the machine and its rings\n"
     "  --help      show this\n"
@@ -25,7 +27,7 @@ static const char usage[] =
 
 struct request {
     const char *file;
-    long hosts;
+    long hosts, domain_hosts;
     void (*report)(const struct overview *overview);
 };
 
@@ -34,11 +36,13 @@ static comm_result_t take_option(struct request *request, int option) {
     if (option == 'x') {
         request->file = optarg;
         if (!*optarg) return error_set(COMM_ERROR_ARGUMENT, "--xml needs the name of a file");
-    } else if (option == 'n') {
-        request->hosts = strtol(optarg, &end, 10);
-        if (*end || request->hosts < 1 || request->hosts > MAX_RANKS)
-            return error_set(COMM_ERROR_ARGUMENT, "--hosts needs a number from 1 to %d, not \"%s\"",
-                             MAX_RANKS, optarg);
+    } else if (option == 'n' || option == 'd') {
+        long hosts = strtol(optarg, &end, 10);
+        if (*end || hosts < 1 || hosts > MAX_RANKS)
+            return error_set(COMM_ERROR_ARGUMENT,
+                             "--%shosts needs a number from 1 to %d, not \"%s\"",
+                             option == 'd' ? "domain-" : "", MAX_RANKS, optarg);
+        *(option == 'd' ? &request->domain_hosts : &request->hosts) = hosts;
     } else {
         if (request->report != report_text)
             return error_set(COMM_ERROR_ARGUMENT, "give only one of --json and --svg");
@@ -62,6 +66,7 @@ static int complain(int status) {
 int main(int argc, char **argv) {
     static const struct option options[] = {{"xml", required_argument, NULL, 'x'},
                                             {"hosts", required_argument, NULL, 'n'},
+                                            {"domain-hosts", required_argument, NULL, 'd'},
                                             {"json", no_argument, NULL, 'j'},
                                             {"svg", no_argument, NULL, 's'},
                                             {"help", no_argument, NULL, 'h'},
@@ -86,7 +91,9 @@ int main(int argc, char **argv) {
     }
 
     static struct overview overview;
-    comm_result_t result = overview_take(&overview, request.file, request.hosts);
+    overview.domain_hosts = request.domain_hosts;
+    comm_result_t result = overview_take(&overview, request.file,
+                                         request.hosts ? request.hosts : request.domain_hosts);
     if (result == COMM_SUCCESS) {
         request.report(&overview);
         warn_of_slow_links(&overview);

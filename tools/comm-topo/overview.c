@@ -14,6 +14,9 @@
 /* For an export that does not say: enough not to limit the plan. */
 enum { ASSUMED_MULTIPROCESSORS = 64 };
 
+/* NVML does not tell how large a domain is. */
+enum { ASSUMED_DOMAIN_GPUS = 72 };
+
 static void format_uuid(char *text, const uint8_t *uuid) {
     text = stpcpy(text, "GPU");
     for (int i = 0; i < 16; i++)
@@ -123,6 +126,29 @@ static comm_result_t describe_hosts(struct overview *overview, const char *file,
     return COMM_SUCCESS;
 }
 
+/* NCCL records several hosts in one file only if they are in one domain. */
+static comm_result_t join_hosts(struct overview *overview, const char *file, int nranks) {
+    struct rank_facts *facts = overview->facts;
+    int hosts = overview->domain_hosts;
+    overview->fabric = facts->fabric;
+    bool has_fabric = facts->fabric.state == FABRIC_READY;
+    if (hosts > 1 && !has_fabric && !facts->nvlinks.switch_gigabytes_s)
+        return error_set(COMM_ERROR_ARGUMENT,
+                         "--domain-hosts needs GPUs on NVSwitches, and %s has none",
+                         overview->source);
+    if (!hosts)
+        hosts = has_fabric ? MAX(ASSUMED_DOMAIN_GPUS / overview->gpu_count, 1)
+                : file     ? overview->machine->recorded_hosts
+                           : 1;
+    for (struct rank_facts *own = facts; own < facts + nranks; own++) {
+        bool joins = (has_fabric || own->nvlinks.switch_gigabytes_s) &&
+                     overview->settings.mnnvl != TRISTATE_OFF;
+        own->fabric = (struct fabric_info){.clique = own->host / hosts,
+                                           .state = joins ? FABRIC_READY : FABRIC_NONE};
+    }
+    return COMM_SUCCESS;
+}
+
 comm_result_t overview_take(struct overview *overview, const char *file, int hosts) {
     COMM_TRY(settings_load(&overview->settings));
     settings_log(&overview->settings, NO_RANK);
@@ -138,6 +164,7 @@ comm_result_t overview_take(struct overview *overview, const char *file, int hos
 
     int nranks = 0;
     COMM_TRY(describe_hosts(overview, file, hosts, &nranks));
+    COMM_TRY(join_hosts(overview, file, nranks));
     COMM_TRY(plan_create(&overview->plan, overview->facts, nranks, &overview->settings));
     choices_make(&overview->choices, overview->plan, &overview->settings);
     return COMM_SUCCESS;
@@ -170,13 +197,14 @@ static void list_stages(struct prediction *prediction, const struct plan *plan,
     bool has_host_stages = algorithm_member_ranks(algorithm_of(work), plan) > 1;
     bool along_rails = has_host_stages || work->stages == STAGES_BY_RAIL;
     const char *group = along_rails ? "rail" : plan->hosts.count > 1 ? "world" : "host";
+    const char *node = plan_has_mnnvl(plan) ? "node" : "host";
     struct overview_stage *stage = prediction->stages;
     if (has_host_stages && before[work->kind])
-        *stage++ = (struct overview_stage){before[work->kind], "host", "direct"};
+        *stage++ = (struct overview_stage){before[work->kind], node, "direct"};
     *stage++ =
         (struct overview_stage){kind_name(work->kind), group, algorithm_of(work)->pattern.name};
     if (has_host_stages && after[work->kind])
-        *stage++ = (struct overview_stage){after[work->kind], "host", "direct"};
+        *stage++ = (struct overview_stage){after[work->kind], node, "direct"};
     prediction->stage_count = (int)(stage - prediction->stages);
 }
 

@@ -15,6 +15,8 @@ struct gpu_details {
 };
 
 struct overview {
+    int domain_hosts;          /* The caller may set how many hosts NVLink joins into a domain. */
+    struct fabric_info fabric; /* of the first GPU, as NVML reports it */
     struct settings settings;
     struct machine *machine;
     const char *source;

@@ -214,7 +214,7 @@ static void draw_legend(const struct picture *picture, int x) {
 /* The first host's stretch of a ring. Steps on NVLink are green. */
 static void draw_ring(const struct plan *plan, int ring, int top) {
     const int *order = plan_ring(plan, ring);
-    int count = grouping_size(&plan->domains, 0), x = MARGIN + 56;
+    int count = grouping_size(&plan->hosts, 0), x = MARGIN + 56;
     label(MARGIN, top + 15, -12, "Ring %d", ring);
     for (int i = 0; i < count; i++, x += CHIP_PITCH) {
         enum path route = plan_taken_path(plan, order[i], order[(i + 1) % plan->nranks]);
@@ -224,7 +224,9 @@ static void draw_ring(const struct plan *plan, int ring, int top) {
         label(x + 13, top + 15, 12, "%d", order[i]);
     }
     const char *in = plan_nic(plan, order[0], ring), *out = plan_nic(plan, order[count - 1], ring);
-    if (plan->domains.count == 1)
+    if (plan_uses_mnnvl(plan, 0))
+        label(x + 6, top + 15, -12, "on through the NVLink domain");
+    else if (plan->domains.count == 1)
         label(x + 6, top + 15, -12, "back to %d", order[0]);
     else if (in && out)
         label(x + 6, top + 15, -12, "next host (in by %s, out by %s)", in, out);

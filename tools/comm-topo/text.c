@@ -113,7 +113,7 @@ static void print_rings(const struct plan *plan) {
             int rank = order[i], next = order[(i + 1) % plan->nranks];
             const char *nic = plan_nic(plan, rank, ring);
             printf(" %d", rank);
-            if (plan->hosts.of[rank] != plan->hosts.of[next])
+            if (plan->domains.of[rank] != plan->domains.of[next])
                 printf(" [%s]", nic ? nic : "network");
         }
         printf("%s\n", plan->nranks > MOST_RANKS_SHOWN ? " ..." : "");
@@ -152,17 +152,52 @@ static void print_trees(const struct plan *plan) {
     }
 }
 
+static void print_fabric(const struct fabric_info *fabric) {
+    if (fabric->state == FABRIC_NONE) return;
+    printf("\nNVLink between hosts: ");
+    if (fabric->state != FABRIC_READY) {
+        printf("%s\n", fabric->state == FABRIC_PENDING ? "GPU 0 has not joined its fabric"
+                                                       : "unknown without NVML");
+        return;
+    }
+    printf("cluster ");
+    for (size_t i = 0; i < sizeof fabric->cluster; i++) printf("%02x", fabric->cluster[i]);
+    printf(", clique %u. Hosts that have the same are in one domain.\n", fabric->clique);
+}
+
+static void print_domains(const struct plan *plan) {
+    if (!plan_has_mnnvl(plan)) return;
+    const struct grouping *domains = &plan->domains;
+    printf("\nNVLink domains: %d. Their ranks use p2p across hosts, once init's test transfers "
+           "have passed.\n",
+           domains->count);
+    for (int domain = 0; domain < MIN(domains->count, MOST_RANKS_SHOWN); domain++) {
+        const int *ranks = grouping_ranks(domains, domain);
+        int size = grouping_size(domains, domain);
+        printf("  %2d: %d ranks, on hosts", domain, size);
+        for (int i = 0; i < size; i++)
+            if (plan->hosts.index[ranks[i]] == 0) printf(" %d", plan->hosts.of[ranks[i]]);
+        printf("\n");
+    }
+    if (domains->count > MOST_RANKS_SHOWN) printf("  ...\n");
+    if (plan->nodes.count > 1)
+        printf("  Stages run within %d nodes of up to %d ranks.\n", plan->nodes.count,
+               plan->nodes.largest);
+}
+
 static void print_rails(const struct plan *plan) {
-    if (plan->hosts.count == 1) return;
-    printf("\nRails: %s\n", plan->rail_count
-                                ? "one rank of each host; hierarchical collectives keep to them"
-                                : "none, so collectives run over all ranks at once");
+    if (plan->nodes.count == 1) return;
+    if (plan->rail_count)
+        printf("\nRails: one rank of each %s; hierarchical collectives keep to them\n",
+               plan_has_mnnvl(plan) ? "node" : "host");
+    else
+        printf("\nRails: none, so collectives run over all ranks at once\n");
     for (int rail = 0; rail < plan->rail_count; rail++) {
         const char *nic = plan_nic(plan, plan->rails[rail], 0);
-        printf("  %2d [%s]:", rail, nic ? nic : "network");
-        for (int host = 0; host < MIN(plan->hosts.count, MOST_RANKS_SHOWN / 2); host++)
+        printf("  %2d [%s]:", rail, plan->domains.count == 1 ? "NVLink" : nic ? nic : "network");
+        for (int host = 0; host < MIN(plan->nodes.count, MOST_RANKS_SHOWN / 2); host++)
             printf(" %d", plan->rails[host * plan->rail_count + rail]);
-        printf("%s\n", plan->hosts.count > MOST_RANKS_SHOWN / 2 ? " ..." : "");
+        printf("%s\n", plan->nodes.count > MOST_RANKS_SHOWN / 2 ? " ..." : "");
     }
 }
 
@@ -204,10 +239,12 @@ void report_text(const struct overview *overview) {
                    : "An export lists GPUs if made with lstopo --whole-io.");
     if (overview->gpu_count > 1) print_paths(overview);
     print_nics(overview);
+    print_fabric(&overview->fabric);
     if (plan->nranks == 1) {
         printf("\nOne rank only copies. Use --hosts N to see the plan for several.\n");
         return;
     }
+    print_domains(plan);
     print_rails(plan);
     print_rings(plan);
     print_trees(plan);
