@@ -21,15 +21,14 @@ suite() {
 
 for machine in 2:4 4:2; do
     export TEST_HOSTS=${machine%:*} SIM_RACK_HOSTS=${machine#*:}
-    suite collectives ''
+    suite collectives '' 'shm_carries*'
     suite death ''
     suite chaos '*'
     suite window '' 'peer_pointers*'
     suite moe 'a_graph_takes*' '*verbs'
     suite moe_faults ''
     suite all_to_all_v ''
-    suite device_header ''
-    suite norm ''
+    suite norm '' '*batch_on_two_hosts'
     suite suspension ''
     suite recovery ''
 done

@@ -178,14 +178,13 @@ static float part_of(const struct moe_trial *trial, uint64_t id, int rank, int i
 static float result_of(const struct moe_trial *trial, uint64_t id, int index) {
     float sums[MOE_TRIAL_MAX_RANKS] = {0}, result = 0;
     int order[MOE_TRIAL_MAX_RANKS], domains = 0;
-    unsigned seen_ranks = 0, seen_domains = 0;
+    bool seen_ranks[MOE_TRIAL_MAX_RANKS] = {0}, seen_domains[MOE_TRIAL_MAX_RANKS] = {0};
     for (int k = 0; k < trial->config.top_k; k++) {
         int rank = rank_of(trial, expert_of(trial, id, k));
-        if (rank < 0 || seen_ranks >> rank & 1) continue;
+        if (rank < 0 || seen_ranks[rank]) continue;
         int domain = trial->domains[rank];
-        if (!(seen_domains >> domain & 1)) order[domains++] = domain;
-        seen_ranks |= 1U << rank;
-        seen_domains |= 1U << domain;
+        if (!seen_domains[domain]) order[domains++] = domain;
+        seen_ranks[rank] = seen_domains[domain] = true;
         sums[domain] += part_of(trial, id, rank, index);
     }
     for (int i = 0; i < domains; i++) result += rounded(trial, sums[order[i]]);
@@ -212,22 +211,22 @@ static void find_domains(struct moe_trial *trial, comm_window_t window) {
     const struct rank *rank = trial->rank;
     struct {
         char host[32];
-        unsigned mapped;
+        char mapped[MOE_TRIAL_MAX_RANKS + 1]; /* y or n for each rank */
     } *all = (void *)((char *)rank->shared + 4096), *own = &all[rank->index];
     const char *host = getenv("COMM_HOST_ID");
     strncpy(own->host, host ? host : "", sizeof own->host - 1);
-    own->mapped = 0;
     for (int peer = 0; peer < rank->count; peer++) {
         void *pointer;
         CHECK_OK(comm_window_peer_pointer(trial->comm, window, peer, 0, &pointer));
-        own->mapped |= (unsigned)(pointer != NULL) << peer;
+        own->mapped[peer] = pointer ? 'y' : 'n';
     }
     rank_barrier();
     for (int i = 0; i < rank->count; i++) {
         bool is_whole = true;
         for (int j = 0; j < rank->count; j++)
-            is_whole &= strcmp(all[i].host, all[j].host) != 0 || all[i].mapped == all[j].mapped;
-        trial->domains[i] = is_whole ? __builtin_ctz(all[i].mapped) : i;
+            is_whole &=
+                strcmp(all[i].host, all[j].host) != 0 || strcmp(all[i].mapped, all[j].mapped) == 0;
+        trial->domains[i] = is_whole ? (int)strcspn(all[i].mapped, "y") : i;
     }
     rank_barrier();
 }

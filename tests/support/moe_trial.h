@@ -5,7 +5,7 @@
 
 #include "device.h"
 
-enum { MOE_TRIAL_MAX_RANKS = 16 };
+enum { MOE_TRIAL_MAX_RANKS = 72 };
 
 enum moe_pattern { MOE_UNIFORM, MOE_SPARSE, MOE_ONE_EXPERT, MOE_HOT_RANK, MOE_PATTERNS };
 

@@ -16,7 +16,7 @@
 
 static const char cloud_file[] = "tests/topology/cloud.xml";
 
-static struct settings settings = {.transports = ALL_TRANSPORTS};
+static struct settings settings = {.transports = ALL_TRANSPORTS, .mnnvl = TRISTATE_AUTO};
 
 /* The machine is discovered once a process, so each case gets a process. */
 static void in_a_process(void (*run)(struct rank *rank), const char *environment) {

@@ -488,7 +488,7 @@ static void random_parts_of_racks_get_valid_plans(void **state) {
         seed = option_number("TEST_SEED", 1) * 10000 + round;
         int nranks = 4 * (2 + draw(round % 2 ? 17 : 40));
         deal_racks(nranks, round % 2 ? 18 : 2 + draw(17));
-        for (int losses = draw(3); losses > 0; losses--) {
+        for (int losses = draw(3); losses > 0 && nranks > 1; losses--) {
             int lost = draw(nranks--);
             memmove(&facts[lost], &facts[lost + 1], (nranks - lost) * sizeof *facts);
         }

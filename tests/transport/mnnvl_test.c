@@ -4,6 +4,7 @@
 #include "communicator/handle_table.h"
 #include "communicator/state.h"
 #include "support/fault.h"
+#include "support/moe_trial.h"
 #include "support/outcome.h"
 #include "support/window.h"
 #include <signal.h>
@@ -97,6 +98,36 @@ static void a_rack_needs_no_network(void **state) {
 static void two_racks_have_stages_between_them(void **state) {
     run_quietly((struct job){everything_works, &(int){2}, 4, JOB_PROCESSES, 4,
                              .environment = RACKS_OF_TWO " COMM_ALGO=hierarchical"});
+}
+
+static void use_large_domains(struct rank *rank) {
+    int domains = *(const int *)rank->argument;
+    live_resources();
+    struct batch *batch = batch_create(rank, BATCH_BYTES / 2);
+    comm_t comm = rank_connect(rank, rank->count, NULL);
+    check_domains(comm, domains);
+    CHECK(resources_of(comm)->plan->nodes.count > domains);
+    batch_exercise(batch, comm, SMALL / 10, 1);
+    CHECK_OK(outcome_of(batch, comm, CALL_ALL_REDUCE, ZERO_COPY_COUNT, 0));
+    CHECK_OK(outcome_of(batch, comm, CALL_ALL_TO_ALL, SMALL / 10, 0));
+    use_a_window(rank, comm, rank->count / domains);
+    struct moe_trial trial = moe_trial_open(
+        rank, comm,
+        (comm_moe_config_t){.experts = 2 * rank->count, .top_k = 4, .hidden = 128, .max_tokens = 3,
+                            .type = COMM_BFLOAT16, .layout = COMM_MOE_BY_EXPERT});
+    moe_trial_exercise(&trial, 1);
+    moe_trial_close(&trial);
+    rank_leave(rank, comm);
+    batch_destroy(batch);
+}
+
+static void large_domains_are_divided_into_nodes(void **state) {
+    if (option_number("TEST_EFFORT", 0) < 100)
+        skip_because("it takes minutes and 8 GiB, so it needs TEST_EFFORT=100");
+    run_quietly((struct job){use_large_domains, &(int){2}, 40, JOB_THREADS, 10,
+                             "SIM_RACK_HOSTS=5 SIM_MULTIPROCESSORS=1 COMM_STALL_WARNING=off", .limit_s = 1800});
+    run_quietly((struct job){use_large_domains, &(int){1}, 72, JOB_THREADS, 18,
+                             "SIM_RACK_HOSTS=18 SIM_MULTIPROCESSORS=1 COMM_STALL_WARNING=off", .limit_s = 1800});
 }
 
 static uint64_t count_mapped_buffers(const struct rank *rank, comm_t comm) {
@@ -351,6 +382,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_rack_needs_no_network),
         cmocka_unit_test(two_racks_have_stages_between_them),
+        cmocka_unit_test(large_domains_are_divided_into_nodes),
         ON_HOSTS(registered_buffers_are_mapped_and_let_go, 3,
                  .environment = RACKS_OF_FOUR " COMM_ALGO=direct"),
         ON_HOSTS(a_window_in_the_programs_memory_needs_a_fabric_handle, 2,
