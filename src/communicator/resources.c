@@ -166,10 +166,7 @@ comm_result_t resources_open_nvls(struct resources *resources, const struct vote
     comm_result_t result = nvls_open(&resources->links.nvls, &resources->links.me, voter);
     if (result == COMM_SUCCESS || is_needed) return result;
     COMM_TRY(failure_check(voter->failure));
-    if (voter->rank == 0)
-        log_warn(voter->rank,
-                 "going on without NVLS, as %s. Check the Fabric Manager, or set COMM_NVLS=0.",
-                 error_message());
+    if (voter->rank == 0) log_warn(voter->rank, "going on without NVLS, as %s", error_message());
     nvls_close(&resources->links.nvls);
     link_plan_drop_multicast(resources->link_plan);
     return COMM_SUCCESS;

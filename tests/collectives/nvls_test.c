@@ -347,6 +347,9 @@ static void survivors_of_a_death_shrink_and_use_it_again(struct rank *rank) {
     struct batch *batch = batch_create(rank, MIB);
     atomic_int *launched = (atomic_int *)rank->shared + 2;
     comm_t comm = connect_with_nvls(rank), child;
+    bool has_window = rank->argument;
+    if (has_window) CHECK_OK(comm_mem_alloc((void **)&batch->buffer, MIB));
+    if (has_window) CHECK_OK(comm_window_create(comm, batch->buffer, MIB, &(comm_window_t){0}));
     exercise(batch, comm, 1);
     while (rank->index == VICTIM && *launched < rank->count - 1) system_sleep_us(1000);
     if (rank->index == VICTIM) raise(SIGKILL);
@@ -364,6 +367,7 @@ static void survivors_of_a_death_shrink_and_use_it_again(struct rank *rank) {
     CHECK(has_nvls(child));
     CHECK_OK(outcome_of(batch, child, CALL_ALL_REDUCE, 1000, 0));
     CHECK_OK(comm_destroy(child));
+    if (has_window) CHECK_OK(comm_mem_free(batch->buffer));
     batch_destroy(batch);
 }
 
@@ -409,7 +413,8 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         CASE(the_switch_takes_the_types_and_operators_that_it_can, "", 3, FORCED, PROCESSES),
         CASE(long_grouped_and_replayed_calls_are_right, "", 3,
-             FORCED "SIM_STRESS=late,jitter COMM_MERGE_GROUPS=1", .mode = JOB_THREADS),
+             FORCED "SIM_MULTICAST=granule:8 SIM_STRESS=late,jitter COMM_MERGE_GROUPS=1",
+             .mode = JOB_THREADS),
         CASE(the_switch_is_the_stage_within_a_host, "_of_processes", 4, FORCED "SIM_STRESS=late",
              PROCESSES, .hosts = 2),
         CASE(the_switch_is_the_stage_within_a_host, "_of_threads", 6, FORCED, .hosts = 3),
@@ -430,6 +435,8 @@ int main(void) {
         CASE(a_mismatch_is_named_and_poisons_the_output, "", 3, FORCED),
         CASE(survivors_of_a_death_shrink_and_use_it_again, "", 3, FORCED, PROCESSES,
              .doomed = 1 << VICTIM),
+        CASE(survivors_of_a_death_shrink_and_use_it_again, "_after_a_window", 3, FORCED, PROCESSES,
+             .doomed = 1 << VICTIM, .argument = ""),
         CASE(a_resume_binds_again_and_does_without_unless_graphs_need_it, "", 2, FORCED, PROCESSES),
     };
     return RUN_TESTS(tests);
