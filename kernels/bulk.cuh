@@ -63,11 +63,17 @@ struct PlainFold {
     bool finishes;
 };
 
+// Signed integers add to the same bits as unsigned ones, and so use their loops.
+template <class Element>
+using Summand = std::conditional_t<std::is_same_v<Element, Plain<int32_t>> ||
+                                       std::is_same_v<Element, Plain<int64_t>>,
+                                   Plain<Wrapping<typename Element::Stored>>, Element>;
+
 // Does nothing and returns false unless the loop can take the move's sources and targets.
 template <class Element, class Tile, int fewest, int width>
 DEVICE bool try_fold_few(LoopSplitter &splitter, const Ends &ends, PlainFold fold) {
     if (fold.sources < fewest || fold.sources > width || count_bits(ends.to) > width ||
-        (width > 2 && fold.op != COMM_SUM))
+        ((width > 2 || !has_own_kernels<Element>)&&fold.op != COMM_SUM))
         return false;
     splitter.run(Tile::warp_bytes, [&](Share share) {
         fold_few<Element, Tile, fewest, width>(ends, share, fold.op, fold.finishes);
@@ -88,31 +94,55 @@ DEVICE bool try_fold_few_aligned(LoopSplitter &splitter, const Ends &ends, Plain
     return false;
 }
 
-// Moves of up to `fast_sources` sources get loops of their own.
+// Moves of up to `fast_sources` sources get loops of their own. The loops for bytes are the longest
+// by far, so a generic kernel has fewer of them.
 template <class Element, int fast_sources>
-DEVICE void move_bulk(Ends ends, const work &work, const move &move, ThreadGroup group) {
+DEVICE void fold_bulk(const Ends &ends, PlainFold fold, Arithmetic<Element> how,
+                      LoopSplitter splitter) {
     using Stored = typename Element::Stored;
-    bool scales = work.scaling != SCALE_NONE && (ends.from & port_bit(ends.own));
-    int divisor = move.finishes ? work.divisor : 1;
-    PlainFold fold = {scales || divisor > 1 ? 0 : count_bits(ends.from), work.op, move.finishes};
-    if (fold.sources == 1) return copy_bulk<Stored>(ends, move.bytes, group);
-
-    Arithmetic<Element> how = {work.op, divisor, scales, scale_of<Element>(work)};
-    LoopSplitter splitter = {0, move.bytes, group};
+    using Addend = Summand<Element>;
+    using Bits = typename Addend::Stored;
+    constexpr bool has_all_loops = has_own_kernels<Element> || sizeof(Stored) > 1;
     if (is_aligned(ends)) {
         using Many = Tile<Vector, (sizeof(Stored) < 4 ? sizeof(Stored) : 4), true>;
-        if (!try_fold_few_aligned<Element, fast_sources>(splitter, ends, fold))
-            splitter.run(Many::warp_bytes,
-                         [&](Share share) { fold_many<Element, Many, 4>(ends, share, how); });
+        if (!try_fold_few_aligned<Addend, fast_sources>(splitter, ends, fold)) {
+            if constexpr (has_all_loops)
+                splitter.run(Many::warp_bytes,
+                             [&](Share share) { fold_many<Element, Many, 4>(ends, share, how); });
+        }
         splitter.run(sizeof(Vector), [&](Share share) {
             fold_many<Element, Tile<Vector, 1, false>, 4>(ends, share, how);
         });
-    } else if (!try_fold_few<Element, ElementTile<Stored, 128>, 2, 2>(splitter, ends, fold)) {
-        if constexpr (fast_sources > 3)
-            try_fold_few<Element, ElementTile<Stored, 32>, 3, 8>(splitter, ends, fold);
+    } else if constexpr (has_all_loops) {
+        if (!try_fold_few<Addend, ElementTile<Bits, 128>, 2, 2>(splitter, ends, fold)) {
+            if constexpr (fast_sources > 3)
+                try_fold_few<Addend, ElementTile<Bits, 32>, 3, 8>(splitter, ends, fold);
+        }
     }
     splitter.run(
         1, [&](Share share) { fold_many<Element, Tile<Stored, 4, false>, 2>(ends, share, how); });
+}
+
+template <class Element, int fast_sources>
+DEVICE void move_bulk(Ends ends, const work &work, const move &move, ThreadGroup group) {
+    bool scales = work.scaling != SCALE_NONE && (ends.from & port_bit(ends.own));
+    int divisor = move.finishes ? work.divisor : 1;
+    PlainFold fold = {scales || divisor > 1 ? 0 : count_bits(ends.from), work.op, move.finishes};
+    auto fold_as = [&](auto element) {
+        using Typed = decltype(element);
+        fold_bulk<Typed, fast_sources>(
+            ends, fold, {work.op, divisor, scales, scale_of<Typed>(work)}, {0, move.bytes, group});
+    };
+    if constexpr (!is_generic<Element>) {
+        if (fold.sources == 1) return copy_bulk<typename Element::Stored>(ends, move.bytes, group);
+        fold_as(Element());
+    } else if (fold.sources != 1) {
+        with_generic_type(work.type, fold_as);
+    } else if (is_wide_type(work.type)) {
+        copy_bulk<uint32_t>(ends, move.bytes, group);
+    } else {
+        copy_bulk<uint8_t>(ends, move.bytes, group);
+    }
 }
 
 template <class Element, int fast_sources>

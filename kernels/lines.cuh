@@ -129,8 +129,13 @@ struct LineMove {
                 payloads[i] = load_elements<Bits>(input + at + i * stride, end - (at + i * stride));
         }
         if (operation.scaling == SCALE_NONE) return;
-        FOR_UNROLLED (auto &payload : payloads)
-            payload = scaled_payload<Element>(payload, scale_of<Element>(operation));
+        FOR_UNROLLED (auto &payload : payloads) {
+            if constexpr (is_generic<Element>)
+                payload =
+                    scaled_generic(payload, operation.type, operation.scaling, operation.scale);
+            else
+                payload = scaled_payload<Element>(payload, scale_of<Element>(operation));
+        }
     }
 
     template <int count>
@@ -187,8 +192,11 @@ struct LineMove {
     template <int count>
     DEVICE void finish(Sums (&sums)[count], uint64_t (&payloads)[count]) const {
         FOR_UNROLLED (int i = 0; i < count; i++) {
-            payloads[i] =
-                divisor > 1 ? divided_payload<Element>(sums[i], divisor) : sums[i].rounded();
+            if constexpr (is_generic<Element>)
+                payloads[i] = finished_generic(sums[i], operation.type, divisor);
+            else
+                payloads[i] =
+                    divisor > 1 ? divided_payload<Element>(sums[i], divisor) : sums[i].rounded();
         }
     }
 
@@ -251,7 +259,7 @@ struct LineMove {
                 PortRange<width> range(ports);
                 Awaited<count> sources[width];
                 if (!gather(me, slots, at, range, sources)) return false;
-                with_op(operation.op, [&](auto constant) {
+                with_fold<Element>(operation, [&](auto fold_into) {
                     FOR_UNROLLED (int s = 0; s < width; s++)
                         FOR_UNROLLED (int i = 0; i < count; i++) {
                             Sums next = Sums::of(sources[s].wanted ? payload_of(sources[s].lines[i])
@@ -259,7 +267,7 @@ struct LineMove {
                             if (s == 0 && starts)
                                 sums[i] = next;
                             else if (range.has(s))
-                                sums[i].template fold<constant.value>(next);
+                                fold_into(sums[i], next);
                         }
                 });
             }

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "engine/gpu/arguments.h"
-#include "reduce.cuh"
+#include "generic.cuh"
 
 // Profilers take a kernel for communication if its name matches ^nccl.*Kernel.
 #define COMM_KERNEL(name, threads, Arguments)                                                      \

@@ -1,7 +1,8 @@
 // The arithmetic of reductions, on units of any size up to 16 bytes.
 //
-// Kernels are compiled for each element type. The operator is a branch that all threads take alike,
-// once for each batch of loads, which costs nothing beside the memory and keeps the library small.
+// The common element types have kernels of their own, and the others share the generic kernels of
+// generic.cuh. The operator is a branch that all threads take alike, once for each batch of loads,
+// which costs nothing beside the memory and keeps the library small.
 #pragma once
 
 #include "collectives/step.h"
@@ -58,20 +59,26 @@ using BFloat16 = NarrowFloat<uint16_t, uint32_t, widen_bfloat16, narrow_bfloat16
 using Float8E4M3 = NarrowFloat<uint8_t, uint16_t, widen_float8<true>, narrow_float8<true>>;
 using Float8E5M2 = NarrowFloat<uint8_t, uint16_t, widen_float8<false>, narrow_float8<false>>;
 
-// X(the name that type_name gives, element type)
+// Stands for the type that the work names. Its buffers may have any alignment.
+struct Generic {
+    using Stored = uint8_t;
+};
+
+// X(the end of a kernel's name, element type). type_has_own_kernels has the same list.
 #define FOR_EACH_TYPE(X)                                                                           \
-    X(int8, Plain<int8_t>)                                                                         \
     X(uint8, Plain<uint8_t>)                                                                       \
-    X(int32, Plain<int32_t>)                                                                       \
-    X(uint32, Plain<uint32_t>)                                                                     \
-    X(int64, Plain<int64_t>)                                                                       \
-    X(uint64, Plain<uint64_t>)                                                                     \
     X(float16, Float16)                                                                            \
     X(float32, Plain<float>)                                                                       \
-    X(float64, Plain<double>)                                                                      \
     X(bfloat16, BFloat16)                                                                          \
-    X(float8_e4m3, Float8E4M3)                                                                     \
-    X(float8_e5m2, Float8E5M2)
+    X(generic, Generic)
+
+template <class Element>
+constexpr bool is_generic = std::is_same_v<Element, Generic>;
+
+#define IS_ELEMENT(name, Listed) std::is_same_v<Element, Listed> ||
+template <class Element>
+constexpr bool has_own_kernels = FOR_EACH_TYPE(IS_ELEMENT) false;
+#undef IS_ELEMENT
 
 // Integers wrap, so they add and multiply without their sign.
 template <class Value>
@@ -177,10 +184,15 @@ DEVICE Unit fold_two(Unit left, Unit right) {
 }
 
 template <class Element>
-DEVICE typename Element::Value scale_of(const work &work) {
+DEVICE typename Element::Value scale_of(int scaling, const uint64_t &scale) {
     using Stored = typename Element::Stored;
-    if (work.scaling != SCALE_BY_POINTER) return same_bits<typename Element::Value>(work.scale);
-    return Values<Element, Stored>::of(*reinterpret_cast<const Stored *>(work.scale)).at[0];
+    if (scaling != SCALE_BY_POINTER) return same_bits<typename Element::Value>(scale);
+    return Values<Element, Stored>::of(*reinterpret_cast<const Stored *>(scale)).at[0];
+}
+
+template <class Element>
+DEVICE typename Element::Value scale_of(const work &work) {
+    return scale_of<Element>(work.scaling, work.scale);
 }
 
 // The input as a scaled work reads it. It is rounded, so a rank folds the bits that it also sends.

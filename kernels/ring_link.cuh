@@ -12,7 +12,7 @@ template <class Element>
 struct LineRing {
     using Channel = ::Channel<Element, true>;
     using Lines = LineMove<Element>;
-    static constexpr int most_in_flight = sizeof(typename Element::Stored) == 1 ? 2 : 4;
+    static constexpr int most_in_flight = std::is_same_v<Element, Plain<uint8_t>> ? 2 : 4;
 
     const Channel &channel;
     gpu_link from, to;
@@ -41,10 +41,10 @@ struct LineRing {
             }
             if (lines.folds()) {
                 typename Lines::Sums sums[count];
-                with_op(lines.operation.op, [&](auto constant) {
+                with_fold<Element>(lines.operation, [&](auto fold_into) {
                     FOR_UNROLLED (int i = 0; i < count; i++) {
                         sums[i] = Lines::Sums::of(payload_of(awaited.lines[i]));
-                        sums[i].template fold<constant.value>(Lines::Sums::of(payloads[i]));
+                        fold_into(sums[i], Lines::Sums::of(payloads[i]));
                     }
                 });
                 lines.finish(sums, payloads);

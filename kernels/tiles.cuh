@@ -100,9 +100,9 @@ DEVICE_CALLED void copy_tiles(Ends ends, Share share) {
     }
 }
 
-// Folds from `fewest` to `width` sources into at most `width` targets. With more than two sources
-// it can only add. The addresses are found before the loop, since few warps run to hide its
-// instructions.
+// Folds from `fewest` to `width` sources into at most `width` targets. With more than two sources,
+// or in a generic kernel, it can only add. The addresses are found before the loop, since few warps
+// run to hide its instructions.
 template <class Element, class Tile, int fewest, int width>
 DEVICE_CALLED void fold_few(Ends ends, Share share, int op, bool finishes) {
     using Unit = typename Tile::Unit;
@@ -122,7 +122,7 @@ DEVICE_CALLED void fold_few(Ends ends, Share share, int op, bool finishes) {
         FOR_UNROLLED (int s = 0; s < width; s++)
             if (s < fewest || s < source_count) tile.read(units[s], sources[s]);
         if constexpr (width == 2) {
-            with_op(op, [&](auto constant) {
+            with_op(has_own_kernels<Element> ? op : COMM_SUM, [&](auto constant) {
                 FOR_UNROLLED (int i = 0; i < Tile::count; i++)
                     units[0][i] = fold_two<Element, constant.value>(units[0][i], units[1][i]);
             });

@@ -53,10 +53,9 @@ DEVICE bool receive(const gpu_rank &me, const LineMove<Element> &share, const Sl
     uint64_t result[1] = {};
     if (share.folds()) {
         Sums sums[1] = {Sums::of(payload_of(lines[0]))};
-        with_op(share.operation.op, [&](auto constant) {
+        with_fold<Element>(share.operation, [&](auto fold_into) {
             FOR_UNROLLED (int rank = 1; rank < RANKS; rank++)
-                if (rank < me.nranks)
-                    sums->template fold<constant.value>(Sums::of(payload_of(lines[rank])));
+                if (rank < me.nranks) fold_into(*sums, Sums::of(payload_of(lines[rank])));
         });
         share.finish(sums, result);
     } else { // The lines that were not awaited hold the input, or zero if the input is not the

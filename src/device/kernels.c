@@ -33,7 +33,7 @@ enum { FILE_COUNT = sizeof sources / sizeof *sources };
 _Static_assert((int)FILE_COUNT <= (int)MAX_KERNEL_FILES, "raise MAX_KERNEL_FILES");
 
 /* A file defines ncclKernel_libcomm_FILE_PROTOCOL_TYPE for both protocols and every type, unless it
- * is listed here. */
+ * is listed here. TYPE is "generic" for the types that share a kernel. */
 static const struct contents {
     const char *name;
     bool has_bandwidth, has_latency;
@@ -106,7 +106,7 @@ static comm_result_t load_file(struct kernels *kernels, int index) {
             if (!has_kernel(source->name, latency, type)) continue;
             char name[96];
             snprintf(name, sizeof name, "ncclKernel_libcomm_%s_%s_%s", source->name,
-                     latency ? "latency" : "bandwidth", type_name(type));
+                     latency ? "latency" : "bandwidth", type_has_own_kernels(type) ? type_name(type) : "generic");
             cuda_function_t *function = &file->functions[latency][type];
             CUDA_TRY(module_function, function, file->module, name);
             int ptx_version; /* Asking for it also forces the kernel to load. */

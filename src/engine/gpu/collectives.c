@@ -8,8 +8,15 @@
 
 _Static_assert((int)MERGED_CALLS == (int)MAX_BATCH, "a merged batch fills a launch");
 
+/* A copy needs no arithmetic, so it never takes a generic kernel. */
+static int copied_as(int type) {
+    if (type_has_own_kernels(type)) return type;
+    return type_bytes(type) < sizeof(float) ? COMM_UINT8 : COMM_FLOAT32;
+}
+
 static cuda_function_t kernel_for(const struct kernel_file *file, const struct work *work) {
-    return file->functions[work->latency][work->type];
+    int type = kind_reduces(work->kind) ? work->type : copied_as(work->type);
+    return file->functions[work->latency][type];
 }
 
 /* The kernels of direct_single.cuh poll every link's lines, have a warp for each peer, and count
@@ -50,7 +57,7 @@ static comm_result_t launch_gate(struct gpu_engine *engine, const struct work *w
         .phases = {{.to = held},
                    {.from = held & own ? direct_everyone(view->link_plan->routes) : 0}},
         .is_gate = true};
-    return gpu_launch(engine, QUEUE_COLLECTIVES, engine->tiny_direct->functions[true][COMM_INT8], 1,
+    return gpu_launch(engine, QUEUE_COLLECTIVES, engine->tiny_direct->functions[true][COMM_UINT8], 1,
                       2 * WARP_THREADS, &arguments);
 }
 
@@ -65,7 +72,7 @@ static int common_type(const struct task *tasks, int count) {
         if (reduced >= 0 && reduced != work->type) return -1;
         reduced = work->type;
     }
-    if (reduced < 0) return narrowest;
+    if (reduced < 0) return copied_as(narrowest);
     return type_bytes(reduced) == type_bytes(narrowest) ? reduced : -1;
 }
 

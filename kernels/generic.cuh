@@ -1,0 +1,129 @@
+// The arithmetic of the generic kernels, which reduce every type that has no kernels of its own.
+// The type is a branch that all threads take alike, as the operator is. So these types share all
+// code but their arithmetic, which halves the library's size and the time to compile it.
+#pragma once
+
+#include "reduce.cuh"
+
+// Whether the elements have 32 or 64 bits.
+DEVICE bool is_wide_type(int type) {
+    return (type >= COMM_INT32 && type <= COMM_UINT64) || type == COMM_FLOAT32 ||
+           type == COMM_FLOAT64;
+}
+
+// These call `body` with an object of the element type.
+template <class Body>
+DEVICE void with_float8_type(int type, Body body) {
+    if (type == COMM_FLOAT8_E4M3)
+        body(Float8E4M3());
+    else
+        body(Float8E5M2());
+}
+
+template <class Body>
+DEVICE void with_byte_type(int type, Body body) {
+    if (type == COMM_INT8)
+        body(Plain<int8_t>());
+    else
+        with_float8_type(type, body);
+}
+
+template <class Body>
+DEVICE void with_wide_type(int type, Body body) {
+    if (type == COMM_INT64)
+        body(Plain<int64_t>());
+    else if (type == COMM_INT32)
+        body(Plain<int32_t>());
+    else if (type == COMM_FLOAT64)
+        body(Plain<double>());
+    else if (type == COMM_UINT32)
+        body(Plain<uint32_t>());
+    else
+        body(Plain<uint64_t>());
+}
+
+template <class Body>
+DEVICE void with_generic_type(int type, Body body) {
+    if (is_wide_type(type))
+        with_wide_type(type, body);
+    else
+        with_byte_type(type, body);
+}
+
+// The sums of one line's payload in the latency protocol.
+template <>
+struct Values<Generic, uint64_t> {
+    uint64_t bits[4];
+    bool is_widened; // `bits` holds the accumulators, and not a payload in its first word.
+
+    static DEVICE Values of(uint64_t payload) { return {{payload}, false}; }
+
+    template <class Element>
+    DEVICE Values<Element, uint64_t> as() const {
+        using Typed = Values<Element, uint64_t>;
+        return is_widened ? same_bits<Typed>(bits) : Typed::of(bits[0]);
+    }
+};
+
+using GenericSums = Values<Generic, uint64_t>;
+
+// Eight elements take many instructions, so this is not inlined.
+DEVICE_CALLED GenericSums fold_bytes(GenericSums sums, uint64_t payload, int type, int op) {
+    with_byte_type(type, [&](auto element) {
+        auto typed = sums.as<decltype(element)>(), next = typed.of(payload);
+        with_op(op, [&](auto constant) { typed.template fold<constant.value>(next); });
+        memcpy(sums.bits, &typed, sizeof typed);
+    });
+    sums.is_widened = true;
+    return sums;
+}
+
+// Calls body(fold), where fold(sums, next) folds the sums of one payload into `sums`.
+template <class Element, class Body>
+DEVICE void with_fold(const work &work, Body body) {
+    using Sums = Values<Element, uint64_t>;
+    if constexpr (!is_generic<Element>) {
+        with_op(work.op, [&](auto constant) {
+            body([](Sums &sums, const Sums &next) {
+                sums.template fold<decltype(constant)::value>(next);
+            });
+        });
+    } else if (is_wide_type(work.type)) {
+        with_wide_type(work.type, [&](auto element) {
+            with_op(work.op, [&](auto constant) {
+                body([](Sums &sums, const Sums &next) {
+                    sums.bits[0] = fold_two<decltype(element), decltype(constant)::value>(
+                        sums.bits[0], next.bits[0]);
+                });
+            });
+        });
+    } else {
+        body([&](Sums &sums, const Sums &next) {
+            sums = fold_bytes(sums, next.bits[0], work.type, work.op);
+        });
+    }
+}
+
+DEVICE_CALLED uint64_t divided_generic(GenericSums sums, int type, int divisor) {
+    uint64_t payload;
+    with_generic_type(type, [&](auto element) {
+        auto typed = sums.as<decltype(element)>();
+        if (divisor > 1) typed.divide(divisor);
+        payload = typed.rounded();
+    });
+    return payload;
+}
+
+// Wide integers need no rounding, and have no NaN to make canonical.
+DEVICE uint64_t finished_generic(const GenericSums &sums, int type, int divisor) {
+    bool is_ready = is_wide_type(type) && type != COMM_FLOAT64 && divisor <= 1;
+    return is_ready ? sums.bits[0] : divided_generic(sums, type, divisor);
+}
+
+DEVICE_CALLED uint64_t scaled_generic(uint64_t payload, int type, int scaling, uint64_t scale) {
+    with_generic_type(type, [&](auto element) {
+        using Element = decltype(element);
+        payload = scaled<Element>(payload, scale_of<Element>(scaling, scale));
+    });
+    return payload;
+}
