@@ -30,12 +30,20 @@ Aperture open_aperture(const void *at, const char *action) {
     return {{uintptr_t(region->start), region->bytes}, reach, region};
 }
 
+__attribute__((noinline)) size_t find_aperture(const void *at, const char *action) {
+    std::vector<Aperture> &apertures = block->apertures;
+    for (size_t index = 0; index < apertures.size(); index++)
+        if (apertures[index].span.holds(at)) return index;
+    apertures.push_back(open_aperture(at, action));
+    return apertures.size() - 1;
+}
+
 const Aperture &aperture_for(const void *at, size_t bytes, size_t alignment, const char *action) {
     std::vector<Aperture> &apertures = block->apertures;
-    auto aperture = apertures.begin();
-    while (aperture != apertures.end() && !aperture->span.holds(at)) ++aperture;
-    if (aperture == apertures.end())
-        aperture = apertures.insert(aperture, open_aperture(at, action));
+    uint16_t &last = block->last_apertures[(uintptr_t(at) >> 12) * 0x9E3779B97F4A7C15 >> 56];
+    if (last >= apertures.size() || !apertures[last].span.holds(at))
+        last = find_aperture(at, action);
+    const Aperture *aperture = &apertures[last];
     if (uintptr_t(at) & (alignment - 1))
         fail_in_kernel("%s %p, which is misaligned for %zu bytes", action, at, bytes);
     if (!aperture->span.holds((const char *)at + bytes - 1))
@@ -80,12 +88,16 @@ void in_halves(Access access) {
     access(1 - first);
 }
 
-void check_plain(const void *at, size_t bytes, size_t alignment, bool is_store) {
-    const Block &self = *block;
-    if (self.stacks.holds(at) || self.shared.holds(at) || self.constants.holds(at)) return;
+__attribute__((noinline)) void check_global(const void *at, size_t bytes, size_t alignment,
+                                            bool is_store) {
     if (reach_to(at, bytes, alignment, is_store ? "it stores to" : "it loads from") >=
         (is_store ? Aperture::broken_peer : Aperture::unreadable_peer))
         fail_in_kernel("a plain access to %p crosses a link that is broken", at);
+}
+
+inline void check_plain(const void *at, size_t bytes, size_t alignment, bool is_store) {
+    if (!is_on_stack_or_argument(at) && !block->shared.holds(at) && !block->constants.holds(at))
+        check_global(at, bytes, alignment, is_store);
 }
 
 } // namespace

@@ -15,12 +15,11 @@ asm(".pushsection .text; .hidden sim_switch_stacks; .globl sim_switch_stacks; si
 
 namespace sim {
 
-thread_local Block *block;
-
 namespace {
 
 // Not a power of two, which would put the top of every stack in the same cache sets.
 constexpr size_t STACK_BYTES = 32 * 1024 + 320;
+constexpr size_t STACKS_OFFSET = ARGUMENTS_OFFSET + MAX_ARGUMENT_BYTES;
 constexpr int SAVED_REGISTERS = 6;
 // In a long wait. Kernels look for an abort only every few hundred passes, which must stay prompt.
 constexpr unsigned ROUNDS_PER_PAUSE = 16;
@@ -40,9 +39,14 @@ struct Scheduler : Block {
     void *worker_stack_pointer;
 };
 
-alignas(16) thread_local char arguments[MAX_ARGUMENT_BYTES];
+static_assert(sizeof(Scheduler) <= ARGUMENTS_OFFSET &&
+              STACKS_OFFSET + MAX_THREADS * STACK_BYTES <= ARENA_BYTES);
 
-Scheduler &scheduler() { return *static_cast<Scheduler *>(block); }
+thread_local Scheduler *worker_scheduler;
+
+Scheduler &scheduler() { return *reinterpret_cast<Scheduler *>(current_arena()); }
+
+char *in_arena(Scheduler &self, size_t offset) { return reinterpret_cast<char *>(&self) + offset; }
 
 void make_ready(Scheduler &self, Fibre *fibre) { self.queue[self.tail++ % MAX_THREADS] = fibre; }
 
@@ -59,9 +63,10 @@ void run_next(Scheduler &self) {
 }
 
 void fibre_main() {
-    block->launch->kernel->run(arguments);
-    scheduler().running--;
-    run_next(scheduler());
+    Scheduler &self = scheduler();
+    self.launch->kernel->run(in_arena(self, ARGUMENTS_OFFSET));
+    if (--self.running == 0) system_fence();
+    run_next(self);
 }
 
 // The last of `count` threads to arrive calls `conclude`, which gives each its value.
@@ -95,36 +100,34 @@ int find_own_memory(dl_phdr_info *library, size_t, void *) {
         if (part->p_type == PT_TLS) locals.bytes = part->p_memsz;
     }
     if (!image.holds((void *)fibre_main)) return 0;
-    block->constants = image;
-    block->shared = locals;
+    worker_scheduler->constants = image;
+    worker_scheduler->shared = locals;
     return 1;
 }
 
 void create_scheduler() {
-    block = new Scheduler();
-    size_t bytes = MAX_THREADS * STACK_BYTES;
-    void *stacks = mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
-                        MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_STACK, -1, 0);
-    if (stacks == MAP_FAILED) fail("cannot map stacks: %m");
-    madvise(stacks, bytes, MADV_NOHUGEPAGE);
-    block->stacks = {uintptr_t(stacks), bytes};
-    block->random.seed(now_ns());
-    std::fill_n(scheduler().queue, MAX_THREADS, &scheduler().fibres[0]);
+    char *arena = reserve_addresses(ARENA_BYTES, ARENA_BYTES);
+    if (mprotect(arena, ARENA_BYTES, PROT_READ | PROT_WRITE)) fail("cannot map stacks: %m");
+    madvise(arena, ARENA_BYTES, MADV_NOHUGEPAGE);
+    Scheduler &self = *(worker_scheduler = new (arena) Scheduler());
+    self.random.seed(now_ns());
+    std::fill_n(self.queue, MAX_THREADS, &self.fibres[0]);
     dl_iterate_phdr(find_own_memory, nullptr);
 }
 
-// Shared memory is all the thread-local storage. Of the rest, a worker only needs `block` back.
+// Shared memory is all the thread-local storage. Of the rest, a worker only needs its scheduler
+// back.
 void poison_shared_memory(Scheduler &self) {
     memset((void *)self.shared.start, POISON_BYTE, self.shared.bytes);
     asm volatile("" ::: "memory");
-    block = &self;
+    worker_scheduler = &self;
 }
 
 void create_fibres(Scheduler &self) {
     self.head = self.tail = 0;
     self.running = self.launch->threads;
     for (uint32_t i = 0; i < self.running; i++) {
-        void **top = (void **)(self.stacks.start + (i + 1) * STACK_BYTES);
+        void **top = (void **)in_arena(self, STACKS_OFFSET + (i + 1) * STACK_BYTES);
         *--top = nullptr; // where a debugger's backtrace ends
         *--top = (void *)fibre_main;
         self.fibres[i] = {top - SAVED_REGISTERS, 0, i, 0, self.round - 1, 0, false};
@@ -136,19 +139,18 @@ void create_fibres(Scheduler &self) {
 } // namespace
 
 void run_block(const Launch &launch, uint32_t index) {
-    if (!block) create_scheduler();
-    Scheduler &self = scheduler();
+    if (!worker_scheduler) create_scheduler();
+    Scheduler &self = *worker_scheduler;
     self.launch = &launch;
     self.index = index;
     self.idle_rounds = 0;
     self.has_fenced_aliases = false;
     if (machine.jitter && self.random() % 4 == 0) usleep(self.random() % 1000);
     if (machine.poison) poison_shared_memory(self);
-    memcpy(arguments, launch.arguments.data(), launch.arguments.size());
+    memcpy(in_arena(self, ARGUMENTS_OFFSET), launch.arguments.data(), launch.arguments.size());
     create_fibres(self);
     self.fibre = self.queue[self.head++];
     sim_switch_stacks(&self.worker_stack_pointer, self.fibre->stack_pointer);
-    system_fence();
     self.apertures.clear();
 }
 

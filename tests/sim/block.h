@@ -45,15 +45,33 @@ struct Block {
     uint32_t index;
     Fibre *fibre;         // the running one
     unsigned idle_rounds; // since the block last stored something
-    Span stacks, shared, constants;
+    Span shared, constants;
     std::vector<Aperture> apertures;
+    uint16_t last_apertures[256]; // by a hash of the page: the index that served it last
     std::vector<std::pair<void *, Words>> late_stores;
     bool has_fenced_aliases;
     std::minstd_rand random;
 };
 
-// The block of this thread.
-extern thread_local Block *block;
+// A worker has an aligned arena that begins with its Block, and holds the kernel's arguments and
+// the fibres' stacks. Nearly every access of a kernel needs the Block, and the stack pointer leads
+// there much more quickly than a loaded library's thread-local variable.
+constexpr uintptr_t ARENA_BYTES = 64 << 20, ARGUMENTS_OFFSET = 128 << 10;
+
+inline uintptr_t current_arena() {
+    uintptr_t stack_pointer;
+    asm("mov %%rsp, %0" : "=r"(stack_pointer));
+    return stack_pointer & -ARENA_BYTES;
+}
+
+inline bool is_on_stack_or_argument(const void *at) {
+    return Span{current_arena() + ARGUMENTS_OFFSET, ARENA_BYTES - ARGUMENTS_OFFSET}.holds(at);
+}
+
+// The block of the calling fibre.
+inline constexpr struct {
+    Block *operator->() const { return reinterpret_cast<Block *>(current_arena()); }
+} block;
 
 void run_block(const Launch &launch, uint32_t index);
 
