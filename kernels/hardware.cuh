@@ -210,6 +210,9 @@ DEVICE uint64_t clock_ns() {
     return now;
 }
 
+// A spin loop looks for an abort, and notes its wait, once in this many passes.
+constexpr uint32_t PASSES_PER_CHECK = 256;
+
 // Every pass of a spin loop calls this. A GPU needs nothing: its threads progress independently.
 DEVICE void spin_again() {}
 DEVICE void sleep_ns(uint32_t nanoseconds) { __nanosleep(nanoseconds); }

@@ -3,8 +3,6 @@
 
 #include "move.cuh"
 
-constexpr uint32_t PASSES_PER_CHECK = 256;
-
 // The journal is host memory, which a GPU reads at about a word a microsecond. So in each interval
 // one thread reads the abort word, and copies it to GPU memory for all others.
 DEVICE_CALLED bool is_aborted(gpu_status *status, const journal *journal) {

@@ -9,6 +9,9 @@
 
 #define COMM_INLINE static __device__ __forceinline__
 
+/* A spin loop looks for an abort, and notes its wait, once in this many passes. */
+#define COMM_PASSES_PER_CHECK 256
+
 COMM_INLINE uint64_t comm_load_acquire(const uint64_t *at) {
     uint64_t value;
     asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(at) : "memory");

@@ -15,7 +15,7 @@ struct comm_waiter {
  * thread of the GPU reads the abort word from host memory, and copies it for all others. */
 COMM_INLINE bool comm_keep_waiting(const comm_wait_state &wait, comm_waiter &waiter, int peer) {
     comm_spin();
-    if (++waiter.passes % 256) return true;
+    if (++waiter.passes % COMM_PASSES_PER_CHECK) return true;
     uint64_t now_ns = comm_clock_ns(), period = now_ns >> 20;
     if (comm_load_relaxed(wait.checked_at) != period &&
         comm_atomic_exchange(wait.checked_at, period) != period && comm_load_relaxed(wait.abort))

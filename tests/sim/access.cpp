@@ -1,5 +1,6 @@
 // Checks each access that a kernel makes, and carries out those of hardware.cuh.
 #include "block.h"
+#include <utility>
 
 namespace sim {
 namespace {
@@ -90,6 +91,7 @@ void in_halves(Access access) {
 
 __attribute__((noinline)) void check_global(const void *at, size_t bytes, size_t alignment,
                                             bool is_store) {
+    if (is_store) block->idle_rounds = 0;
     if (reach_to(at, bytes, alignment, is_store ? "it stores to" : "it loads from") >=
         (is_store ? Aperture::broken_peer : Aperture::unreadable_peer))
         fail_in_kernel("a plain access to %p crosses a link that is broken", at);
@@ -122,8 +124,11 @@ Words load_bulk(const void *at) {
     return {from[0], from[1]};
 }
 
+// A block that stores to one word again and again is noting how long it has waited, and stays idle.
 void store_word(void *at, uint64_t value) {
-    if (reach_of_store(at, sizeof value) != Aperture::broken_peer) write((uint64_t *)at, value);
+    if (std::exchange(block->last_stored_word, at) != at) block->idle_rounds = 0;
+    if (reach_to(at, sizeof value, sizeof value, "it stores to") != Aperture::broken_peer)
+        write((uint64_t *)at, value);
 }
 
 void store_words(void *at, Words value) {

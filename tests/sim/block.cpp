@@ -21,8 +21,8 @@ namespace {
 constexpr size_t STACK_BYTES = 32 * 1024 + 320;
 constexpr size_t STACKS_OFFSET = ARGUMENTS_OFFSET + MAX_ARGUMENT_BYTES;
 constexpr int SAVED_REGISTERS = 6;
-// In a long wait. Kernels look for an abort only every few hundred passes, which must stay prompt.
-constexpr unsigned ROUNDS_PER_PAUSE = 16;
+// In a long wait. Kernels look for an abort only every few dozen rounds, which must stay prompt.
+constexpr unsigned ROUNDS_PER_PAUSE = 4, EARLY_ROUNDS = 16;
 
 // Threads that wait for each other.
 struct Meeting {
@@ -181,9 +181,11 @@ void spin() {
     fibre.loaded_remote = false;
     if (fibre.remote_polls > 2) fail_in_kernel("it polls another device's memory");
     if (fibre.spun_round == self.round) {
-        if (self.idle_rounds < ROUNDS_PER_PAUSE || self.idle_rounds % ROUNDS_PER_PAUSE == 0)
-            back_off(self.idle_rounds);
-        self.idle_rounds++;
+        unsigned idle = self.idle_rounds++;
+        if (idle < EARLY_ROUNDS)
+            back_off(idle);
+        else if (idle % ROUNDS_PER_PAUSE == 0)
+            back_off(EARLY_ROUNDS + (idle - EARLY_ROUNDS) * ROUNDS_PER_PAUSE);
         self.round++;
     }
     fibre.spun_round = self.round;

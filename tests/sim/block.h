@@ -45,6 +45,7 @@ struct Block {
     uint32_t index;
     Fibre *fibre;         // the running one
     unsigned idle_rounds; // since the block last stored something
+    const void *last_stored_word;
     Span shared, constants;
     std::vector<Aperture> apertures;
     uint16_t last_apertures[256]; // by a hash of the page: the index that served it last

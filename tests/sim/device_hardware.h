@@ -3,6 +3,7 @@
 #define COMM_DEVICE_HARDWARE_H
 
 #define COMM_INLINE inline
+#define COMM_PASSES_PER_CHECK PASSES_PER_CHECK
 
 COMM_INLINE uint64_t comm_load_acquire(const uint64_t *at) { return load_acquire(at); }
 COMM_INLINE uint64_t comm_load_relaxed(const uint64_t *at) { return load_relaxed(at); }

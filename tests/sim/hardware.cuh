@@ -106,6 +106,9 @@ DEVICE void warp_barrier() { sim::warp_operation(sim::WarpOperation::barrier, 0,
 DEVICE int lowest_bit(uint32_t mask) { return __builtin_ffs((int)mask) - 1; }
 DEVICE int count_bits(uint32_t mask) { return __builtin_popcount(mask); }
 
+// A pass takes about a thousand times as long as on a GPU.
+constexpr uint32_t PASSES_PER_CHECK = 16;
+
 DEVICE uint64_t clock_ns() { return sim::now_ns(); }
 DEVICE void spin_again() { sim::spin(); }
 DEVICE void sleep_ns(uint32_t) { sim::spin(); }
