@@ -53,6 +53,15 @@ RegionPointer as_of_now(const RegionPointer &region, const void *at, bool is_in_
     return now;
 }
 
+// Most of a cleared arena is never used, and a hole in its memory file reads as zeros for nothing.
+void fill_bytes(const Region &region, void *to, unsigned char value, size_t bytes) {
+    bool may_punch =
+        value == 0 && region.kind == Region::mapped && region.owner && to == region.start;
+    size_t hole = may_punch ? bytes - bytes % PAGE_BYTES : 0;
+    if (hole && madvise(to, hole, MADV_REMOVE)) fail("cannot clear %zu bytes: %m", hole);
+    memset((char *)to + hole, value, bytes - hole);
+}
+
 int allocate(Device &device, void **pointer, size_t bytes) {
     if (bytes == 0) return INVALID_VALUE;
     std::shared_ptr<void> backing = charge(device, bytes);
@@ -288,7 +297,8 @@ int cuMemsetD8Async(void *to, unsigned char value, size_t bytes, comm_stream_t h
     call.require(target && target->admits(*device), "the device was not given this memory");
     bool is_in_graph = bool(stream.capture);
     auto fill = [=](unsigned) {
-        if (!is_cut_off(*device, as_of_now(target, to, is_in_graph))) memset(to, value, bytes);
+        if (!is_cut_off(*device, as_of_now(target, to, is_in_graph)))
+            fill_bytes(*target, to, value, bytes);
     };
     enqueue(call, stream, {device, 1, fill});
     return CUDA_OK;
