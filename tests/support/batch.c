@@ -1,6 +1,7 @@
 #include "batch.h"
 #include "device.h"
 #include "reference.h"
+#include "tsan.h"
 #include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
@@ -76,11 +77,13 @@ struct trial *batch_draw(struct batch *batch, comm_t comm, enum call call, comm_
 }
 
 void batch_load(struct batch *batch) {
+    tsan_ignore_begin();
     memset(batch->loaded, POISON, batch->used);
     for (struct trial *trial = batch->trials; trial < batch->trials + batch->count; trial++) {
         trial->seed = random_at(trial->seed + 1);
         if (trial->send) trial_fill(trial, batch->loaded + (trial->send - batch->buffer));
     }
+    tsan_ignore_end();
     device_write(batch->rank, batch->buffer, batch->loaded, batch->used);
 }
 
@@ -103,7 +106,10 @@ static void call_trials_in_group(struct rank *rank, void *batch) {
 void batch_issue(struct batch *batch) { rank_issue(batch->rank, call_trials, batch); }
 
 static void check_the_rest(const struct batch *batch) {
-    if (memcmp(batch->loaded, batch->fetched, batch->used) == 0) return;
+    tsan_ignore_begin();
+    bool is_same = memcmp(batch->loaded, batch->fetched, batch->used) == 0;
+    tsan_ignore_end();
+    if (is_same) return;
     size_t at = 0;
     while (batch->loaded[at] == batch->fetched[at]) at++;
     const char *changed = batch->buffer + at;
@@ -128,8 +134,10 @@ void batch_check(struct batch *batch) {
                    comm_get_last_error(trial->comm));
         if (!trial->recv) continue;
         size_t start = trial->recv - batch->buffer;
+        tsan_ignore_begin();
         trial_check(trial, batch->fetched + start);
         memcpy(batch->loaded + start, batch->fetched + start, trial_recv_bytes(trial));
+        tsan_ignore_end();
     }
     check_the_rest(batch);
 }

@@ -1,6 +1,7 @@
 #include "device.h"
 #include "base/error.h"
 #include "options.h"
+#include "tsan.h"
 #include <dlfcn.h>
 #include <stdatomic.h>
 #include <stdlib.h>
@@ -59,7 +60,9 @@ void *device_allocate(size_t bytes) {
 static void copy(const struct rank *rank, void *to, const void *from, size_t bytes) {
     if (bytes == 0) return;
     if (rank->device == COMM_DEVICE_HOST) {
+        tsan_ignore_begin();
         memcpy(to, from, bytes);
+        tsan_ignore_end();
         return;
     }
     /* A copy of pageable memory that has to wait may hold up other threads' launches. */
@@ -69,10 +72,12 @@ static void copy(const struct rank *rank, void *to, const void *from, size_t byt
 }
 
 void device_write(const struct rank *rank, void *buffer, const void *from, size_t bytes) {
+    if (rank->device == COMM_DEVICE_HOST) tsan_check_write(buffer, bytes);
     copy(rank, buffer, from, bytes);
 }
 
 void device_read(const struct rank *rank, void *to, const void *buffer, size_t bytes) {
+    if (rank->device == COMM_DEVICE_HOST) tsan_check_read(buffer, bytes);
     copy(rank, to, buffer, bytes);
 }
 
