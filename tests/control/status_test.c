@@ -174,7 +174,9 @@ static void read_text(struct rank *rank) {
     CHECK_THAT(lines < 30, "%s", output);
     CHECK(ask(scene, "--all") == 1);
     CHECK_THAT(!has("more (--all)") && has("%%s") && !has("\033") && !has("\n%%s"), "%s", output);
-    CHECK(ask(scene, "--json | python3 -m json.tool") == 0);
+    CHECK(ask(scene, "--json") == 1);
+    FILE *parser = popen("python3 -m json.tool >/dev/null", "w");
+    CHECK(fputs(output, parser) >= 0 && pclose(parser) == 0);
 }
 
 static void a_large_job_fits_a_screen_and_names_stay_text(void **state) {
