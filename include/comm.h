@@ -152,7 +152,10 @@ COMM_API comm_result_t comm_split(comm_t comm, int color, int key, comm_t *child
                                   const comm_config_t *config);
 
 /* Waits until this rank's operations are done, and returns the failure that broke `comm`, if any.
- * No operation may follow. */
+ * Unlike a wait for their streams, it ends as soon as `comm` fails or is revoked. */
+COMM_API comm_result_t comm_synchronize(comm_t comm);
+
+/* As comm_synchronize, but no operation may follow. */
 COMM_API comm_result_t comm_finalize(comm_t comm);
 
 /* Waits for this rank's operations, launches of graphs included, but not for other ranks, and frees

@@ -1,9 +1,27 @@
-/* The API's calls that end a communicator. */
+/* The API's calls that wait for a communicator's operations, and end it. */
 #include "api/group.h"
 #include "base/system.h"
 #include "communicator/teardown.h"
 
 enum { ABORT_WAIT_MS = 500 };
+
+/* A GPU also looks idle when its kernels have been released, or when a CUDA error has ended them.
+ */
+static comm_result_t synchronize(comm_t comm) {
+    COMM_TRY(communicator_await_gpu(comm));
+    COMM_TRY(failure_check(&comm->failure));
+    if (!comm->stream) return COMM_SUCCESS;
+    struct gpu_scope scope = gpu_enter(&comm->gpu);
+    int status = cuda.stream_query(comm->stream);
+    gpu_leave(&comm->gpu, scope);
+    return status == CUDA_NOT_READY ? COMM_SUCCESS : cuda_check(status, "stream_query");
+}
+
+comm_result_t comm_synchronize(comm_t comm) {
+    comm_result_t result = communicator_hold_initialised(comm, &comm);
+    if (result != COMM_SUCCESS) return error_report(NO_RANK, result);
+    return communicator_return(comm, synchronize(comm));
+}
 
 comm_result_t comm_finalize(comm_t comm) {
     comm_result_t result = communicator_hold_initialised(comm, &comm);
