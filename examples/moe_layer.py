@@ -1,6 +1,6 @@
 """Trains a mixture-of-experts layer whose experts are spread over the ranks.
 
-    COMM_ID=127.0.0.1:29600 torchrun --nproc-per-node 4 examples/moe_layer.py
+    torchrun --nproc-per-node 4 examples/moe_layer.py
 
 On GPUs from Hopper on, the layer never waits for the host, and can be captured in a CUDA graph.
 """
@@ -50,7 +50,7 @@ def main() -> None:
     dtype = str(torch.get_default_dtype()).removeprefix("torch.")
     shape = {"experts": experts, "top_k": 2, "hidden": hidden, "max_tokens": tokens}
     with (
-        libcomm.Communicator(nranks, libcomm.unique_id(), rank) as comm,
+        libcomm.Communicator.from_environment() as comm,
         libcomm.MoE(comm, **shape, dtype=dtype, layout="expert", alignment=ALIGNMENT) as moe,
     ):
         torch.manual_seed(0)

@@ -31,9 +31,7 @@ if gpus:
 device = "cuda" if gpus else "cpu"
 dist.init_process_group("nccl" if gpus else "gloo")
 rank, size, hidden = dist.get_rank(), dist.get_world_size(), options.hidden
-identity = [libcomm.unique_id() if rank == 0 else b""]
-dist.broadcast_object_list(identity)
-comm = libcomm.Communicator(size, identity[0], rank, memory="gpu" if gpus else "host")
+comm = libcomm.Communicator.from_torch(memory="gpu" if gpus else "host")
 
 
 def matrix(rows: int, columns: int) -> Tensor:

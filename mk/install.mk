@@ -1,5 +1,4 @@
-# make install, uninstall and dist, and the Python package. Nothing installed records PREFIX, so
-# an installation can be moved.
+# make install, uninstall and dist. Nothing installed records PREFIX, so an installation can be moved.
 
 PREFIX ?= /usr/local
 TOOLS := $(COMM_RUN) $(STATUS_TOOL) $(BUILD)/bin/comm-topo
@@ -16,9 +15,9 @@ $(call $(1),lib,link,$(SHARED_LIBRARY) $(SHARED_LIBRARY).$(VERSION_MAJOR))
 $(call $(1),lib/libcomm,644,$(DROP_IN) $(DROP_IN_ALIAS))
 $(call $(1),lib/pkgconfig,644,$(filter %.pc,$(PACKAGE_FILES)))
 $(call $(1),lib/cmake/comm,644,$(filter %.cmake,$(PACKAGE_FILES)))
-$(call $(1),libexec/libcomm,755,$(BENCH_DRIVER) $(BENCH_MODULES))
+$(call $(1),libexec/libcomm,755,$(BENCH_DRIVER) $(BENCH_OTHERS) $(BENCH_MODULES))
 $(call $(1),libexec/libcomm,link,$(BENCH_SIBLINGS:%=$(BUILD)/bench/%))
-$(call $(1),share/doc/libcomm,644,LICENSE README.md CHANGELOG.md)
+$(call $(1),share/doc/libcomm,644,LICENSE README.md CHANGELOG.md CONTRIBUTING.md)
 $(call $(1),share/doc/libcomm/docs,644,$(wildcard docs/*.md docs/*.svg docs/*.png))
 $(call $(1),share/doc/libcomm/docs/performance,644,$(wildcard docs/performance/*))
 endef
@@ -29,7 +28,7 @@ installed = "$(DESTDIR)$(PREFIX)/$(1)"
 copy_files = $(Q)$(if $(filter link,$(2)),cp -Pf,install -D -m $(2)) -t $(call installed,$(1)) $(3)
 remove_files = $(Q)rm -f $(foreach file,$(notdir $(3)),$(call installed,$(1)/$(file)))
 
-.PHONY: install uninstall dist version python-package
+.PHONY: install uninstall dist version
 
 install: all $(PACKAGE_FILES)
 	$(call for_each_folder,copy_files)
@@ -50,20 +49,3 @@ dist:
 
 version:
 	@echo $(VERSION)
-
-# What the wheel holds. PYTHONPATH=$(BUILD)/python imports it without an installation.
-PYTHON_PACKAGE := $(BUILD)/python/libcomm
-PYTHON_SOURCES := $(wildcard python/libcomm/*.py python/libcomm/py.typed)
-TORCH_SOURCES := $(wildcard python/libcomm/torch/*.py)
-
-all: python-package
-python-package: $(PYTHON_PACKAGE)/py.typed
-
-$(PYTHON_PACKAGE)/py.typed: $(PYTHON_SOURCES) $(TORCH_SOURCES) $(SHARED_LIBRARY) $(DROP_IN) $(DROP_IN_ALIAS) $(TOOLS)
-	@printf '  %-5s %s\n' COPY $(@D)
-	$(Q)rm -rf $(@D)
-	$(Q)install -D -t $(@D)/bin $(TOOLS)
-	$(Q)install -D -t $(@D)/lib $(SHARED_LIBRARY)
-	$(Q)install -D -t $(@D)/lib/libcomm $(DROP_IN) $(DROP_IN_ALIAS)
-	$(Q)install -D -m 644 -t $(@D)/torch $(TORCH_SOURCES)
-	$(Q)install -m 644 -t $(@D) $(PYTHON_SOURCES)

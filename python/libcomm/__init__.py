@@ -1,7 +1,7 @@
 """Collective communication on NumPy, CuPy, Numba and PyTorch arrays, without copies."""
 
-from ._communicator import Communicator, group, unique_id
-from ._library import Error
+from ._communicator import Communicator, group
+from ._library import Error, unique_id
 from ._library import version as _version
 from ._moe import MoE
 from ._window import Window

@@ -2,11 +2,13 @@
 
 import ctypes
 import math
+import re
 import sys
 from collections.abc import Sequence
 from ctypes import POINTER, c_char_p, c_int32, c_int64, c_uint64, c_void_p, py_object
 from typing import Any, NamedTuple
 
+from ._library import TYPES
 from ._streams import DEFAULT_STREAM
 
 
@@ -14,10 +16,17 @@ class View(NamedTuple):
     address: int
     length: int
     type: str
+    element_bytes: int  # zero if the elements mean nothing as bytes, as Python objects do
     contiguous: bool
     writable: bool
     stream: int | None  # None for host memory
     owner: object  # keeps the memory alive
+
+    def as_elements(self, count: int) -> tuple[int, int]:
+        """The count and the comm_type_t of `count` elements. A type that C lacks goes as bytes."""
+        if self.type in TYPES:
+            return count, TYPES.index(self.type)
+        return count * self.element_bytes, TYPES.index("uint8")
 
 
 class _Tensor(ctypes.Structure):
@@ -52,11 +61,13 @@ _DLPACK_GPU = (2, 13)  # plain and managed
 _DLPACK_READ_ONLY_OR_COPIED = 0b11
 _DLPACK_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
 _DLPACK_FLOAT8 = {10: "float8_e4m3", 12: "float8_e5m2"}
-_INTERFACE_KINDS = {"i": "int", "u": "uint", "f": "float"}
+_INTERFACE_KINDS = {"i": "int", "u": "uint", "f": "float", "c": "complex", "b": "bool"}
 _BUFFER_KINDS = {
-    letter: kind
-    for letters, kind in (("bhilqn", "int"), ("BHILQN", "uint"), ("efd", "float"))
-    for letter in letters
+    **dict.fromkeys("bhilqn", "int"),
+    **dict.fromkeys("BHILQN", "uint"),
+    **dict.fromkeys("efd", "float"),
+    **dict.fromkeys(("Zf", "Zd"), "complex"),
+    "?": "bool",
 }
 
 
@@ -89,23 +100,31 @@ def _from_buffer(memory: memoryview) -> View:
         _release_buffer(buffer)
     kind = _BUFFER_KINDS.get(memory.format.lstrip("@=<"))
     name = f"{kind}{8 * memory.itemsize}" if kind else f"buffer format {memory.format!r}"
-    length = math.prod(memory.shape or ())
-    return View(address, length, name, memory.c_contiguous, not memory.readonly, None, memory)
+    has_objects = not kind and "O" in re.sub(":[^:]*:", "", memory.format)  # but for fields' names
+    length, size = math.prod(memory.shape or ()), 0 if has_objects else memory.itemsize
+    return View(address, length, name, size, memory.c_contiguous, not memory.readonly, None, memory)
 
 
-def _from_interface(array: Any, interface: dict[str, Any]) -> View:
+def _from_interface(array: Any, interface: dict[str, Any], stream: int | None) -> View:
+    """Takes __cuda_array_interface__, or with no stream NumPy's __array_interface__."""
     if interface.get("mask") is not None:
         raise TypeError("masked arrays are not supported")
-    stream = interface.get("stream") or DEFAULT_STREAM
     text, shape = interface["typestr"], interface["shape"]
     kind = _INTERFACE_KINDS.get(text[1]) if text[0] != ">" else None
-    if not kind and hasattr(array, "__dlpack__"):  # only DLPack has a name for bfloat16
-        return _from_dlpack(array, stream)
-    element_bytes = int(text[2:]) if kind else 0
-    name = f"{kind}{8 * element_bytes}" if kind else repr(text)
+    if stream and text[1:] in ("V1", "V2") and hasattr(array, "__dlpack__"):
+        return _from_dlpack(array, stream)  # only DLPack has names for bfloat16 and float8
+    dtype = getattr(array, "dtype", None)
+    if kind:
+        size = int(text[2:])
+        name = f"{kind}{8 * size}"
+    else:
+        size = getattr(dtype, "itemsize", 0) or int(text[2:] if text[2:].isdecimal() else 0)
+        name = repr(text if dtype is None else str(dtype))
     address, read_only = interface["data"]
-    contiguous = _is_contiguous(shape, interface.get("strides"), element_bytes)
-    return View(address or 0, math.prod(shape), name, contiguous, not read_only, stream, array)
+    contiguous = _is_contiguous(shape, interface.get("strides"), size)
+    size = 0 if text[1] == "O" or getattr(dtype, "hasobject", False) else size
+    length = math.prod(shape)
+    return View(address or 0, length, name, size, contiguous, not read_only, stream, array)
 
 
 def _from_dlpack(array: Any, gpu_stream: int) -> View:
@@ -131,7 +150,9 @@ def _from_dlpack(array: Any, gpu_stream: int) -> View:
     strides = tensor.strides[: tensor.dimensions] if tensor.strides else None
     address = (tensor.data or 0) + tensor.offset
     contiguous = _is_contiguous(shape, strides, 1)
-    return View(address, math.prod(shape), name, contiguous, writable, stream, capsule)
+    bits = tensor.bits * tensor.lanes
+    size = 0 if bits % 8 else bits // 8
+    return View(address, math.prod(shape), name, size, contiguous, writable, stream, capsule)
 
 
 def view_of(array: Any) -> View:
@@ -141,10 +162,14 @@ def view_of(array: Any) -> View:
         stream = torch.cuda.current_stream(array.device).cuda_stream if array.is_cuda else 0
         return _from_dlpack(array.detach(), stream or DEFAULT_STREAM)
     if interface := getattr(array, "__cuda_array_interface__", None):
-        return _from_interface(array, interface)
+        return _from_interface(array, interface, interface.get("stream") or DEFAULT_STREAM)
     try:
         return _from_buffer(memoryview(array))
     except (TypeError, ValueError) as refusal:
+        # NumPy offers no buffer for dates, or for types that other packages add.
+        interface = getattr(array, "__array_interface__", {})
+        if isinstance(interface.get("data"), tuple):
+            return _from_interface(array, interface, None)
         if not hasattr(array, "__dlpack__"):
             raise TypeError(
                 f"{type(array).__name__} is not an array: it has no buffer, "

@@ -10,9 +10,9 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import NamedTuple, ParamSpec
+from typing import Any, NamedTuple, ParamSpec
 
-from . import _norm, _streams
+from . import _launchers, _norm, _streams
 from ._arrays import View, view_of
 from ._library import (
     MEMORIES,
@@ -27,8 +27,10 @@ from ._library import (
     call,
     call_as_group,
     check,
+    create,
     number_of,
     query,
+    wait_for,
 )
 
 _Stream = int | _streams.Stream | None
@@ -48,11 +50,12 @@ class _Operation(NamedTuple):
     views: Sequence[View]
     stream: int | None
 
-    def other_streams(self) -> Iterator[tuple[int, int, int]]:
+    def other_streams(self) -> list[tuple[int, int, int]]:
         """(device, its own stream, another) for each other stream that one of its arrays is on."""
-        for other in {view.stream for view in self.views} - {self.stream}:
-            if self.comm.device is not None and self.stream and other:
-                yield self.comm.device, self.stream, other
+        device, own = self.comm.device, self.stream
+        if device is None or not own:
+            return []
+        return [(device, own, v.stream) for v in self.views if v.stream and v.stream != own]
 
     def bind(self) -> Callable[[], int]:
         return bind(self.name, *self.arguments, self.comm._live_handle(), self.stream)
@@ -71,7 +74,7 @@ def _run(operations: Sequence[_Operation]) -> None:
     pairs = {pair for operation in operations for pair in operation.other_streams()}
     for device, own, other in pairs:
         _streams.order(device, other, own)
-    call_as_group(calls)
+    call_as_group(calls, [operation.comm._handle for operation in operations])
     for device, own, other in pairs:
         _streams.order(device, own, other)
 
@@ -116,16 +119,9 @@ def group() -> Iterator[None]:
     _run(operations)
 
 
-def unique_id() -> bytes:
-    """Makes the id of one new communicator. Send it to every rank by any means."""
-    result = UniqueId()
-    call("get_unique_id", result)
-    return bytes(result)
-
-
 def _destroy(handle: int, creator: int) -> None:
     if os.getpid() == creator:  # a forked child has only a copy
-        call("destroy", handle)
+        wait_for("destroy", handle)
 
 
 def _destroy_unreferenced(handle: int, creator: int) -> None:
@@ -163,8 +159,24 @@ class Communicator:
         label = name.encode(errors="backslashreplace").replace(b"\0", b"\\x00")
         config = Config(ctypes.sizeof(Config), place, 0, max_blocks, reproducible, label)
         handle = ctypes.c_void_p()
-        call("init_rank_config", handle, nranks, UniqueId.from_buffer_copy(id), rank, config)
+        identity = UniqueId.from_buffer_copy(id)
+        create("init_rank_config", [], handle, handle, nranks, identity, rank, config)
         self._adopt(handle.value or 0)
+
+    @classmethod
+    def from_environment(cls, **options: Any) -> Communicator:
+        """Called by every process that torchrun, mpirun or srun has started."""
+        return cls(*_launchers.from_environment(), **options)
+
+    @classmethod
+    def from_torch(cls, group: Any = None, **options: Any) -> Communicator:
+        """Called by every rank of a torch.distributed group, by default of the whole job."""
+        return cls(*_launchers.from_torch(group), **options)
+
+    @classmethod
+    def from_mpi(cls, comm: Any = None, **options: Any) -> Communicator:
+        """Called by every rank of an mpi4py communicator, by default of COMM_WORLD."""
+        return cls(*_launchers.from_mpi(comm), **options)
 
     def _adopt(self, handle: int) -> None:
         self._handle = handle
@@ -182,14 +194,18 @@ class Communicator:
 
     def split(self, color: int | None, key: int = 0) -> Communicator | None:
         """Joins the ranks of one color, ordered by key. The color None takes part and gets None."""
+        child = self._make_child("split", -1 if color is None else color, key)
+        return self._child(child) if child else None
+
+    def _make_child(self, name: str, *arguments: object) -> int:
         handle = ctypes.c_void_p()
-        call("split", self._live_handle(), -1 if color is None else color, key, handle, None)
-        return self._child(handle) if handle.value else None
+        create(name, [self._live_handle()], handle, *arguments, handle, None)
+        return handle.value or 0
 
     @staticmethod
-    def _child(handle: ctypes.c_void_p) -> Communicator:
+    def _child(handle: int) -> Communicator:
         child = Communicator.__new__(Communicator)
-        child._adopt(handle.value or 0)
+        child._adopt(handle)
         return child
 
     def revoke(self) -> None:
@@ -208,10 +224,8 @@ class Communicator:
         for rank in ranks:
             if not 0 <= rank < self.nranks:
                 raise ValueError(f"rank {rank} is not between 0 and {self.nranks - 1}")
-        handle, array = ctypes.c_void_p(), (ctypes.c_int * len(ranks))(*ranks)
-        count = -1 if excluded is None else len(ranks)
-        call("shrink", self._live_handle(), array, count, handle, None)
-        return self._child(handle)
+        array, count = (ctypes.c_int * len(ranks))(*ranks), -1 if excluded is None else len(ranks)
+        return self._child(self._make_child("shrink", array, count))
 
     def finished_count(self) -> int:
         """The collectives that have finished here; after shrink(), on all ranks that stayed."""
@@ -227,17 +241,15 @@ class Communicator:
 
     def grow(self, nranks: int) -> Communicator:
         """A communicator of these ranks, which keep their numbers, and of the newcomers."""
-        handle = ctypes.c_void_p()
-        call("grow", self._live_handle(), nranks, None, handle, None)
-        return self._child(handle)
+        return self._child(self._make_child("grow", nranks, None))
 
     def suspend(self) -> None:
         """Called by every rank: frees the communicator's GPU memory until resume()."""
-        call("suspend", self._live_handle())
+        wait_for("suspend", self._live_handle())
 
     def resume(self) -> None:
         """Called by every rank: takes the memory again. Graphs work as before."""
-        call("resume", self._live_handle())
+        wait_for("resume", self._live_handle())
 
     def mem_stats(self) -> MemStats:
         """The bytes of GPU memory that suspend() frees and leaves."""
@@ -248,6 +260,24 @@ class Communicator:
     def check(self) -> None:
         """Raises the failure that broke the communicator, if one has. Never blocks."""
         check(query("get_async_error", self._live_handle()), self._handle)
+
+    def synchronize(self) -> None:
+        """Waits for this rank's operations, and raises the failure of any."""
+        wait_for("synchronize", self._live_handle())
+
+    @_operation
+    def barrier(self) -> None:
+        """Returns once every rank has called it, and its earlier operations have finished."""
+        if _thread.deferred is not None:
+            raise ValueError("a barrier cannot be in a group, whose operations start at its end")
+        if self.device is None:
+            self.all_reduce(bytearray(1), op="max")
+            return
+        self._live_handle()
+        with _streams.scratch_byte(self.device) as (address, stream):
+            arguments = (address, address, 1, TYPES.index("uint8"), OPS.index("max"))
+            self._submit("all_reduce", arguments, [], stream)
+            self.synchronize()
 
     def close(self) -> None:
         """Waits for this rank's operations and frees the communicator.
@@ -261,7 +291,7 @@ class Communicator:
             return
         # Arrays may still point into its windows, each of which refers to this object.
         weakref.finalize(self, _destroy_unreferenced, self._handle, self._creator)
-        call("finalize", self._handle)
+        wait_for("finalize", self._handle)
 
     def abort(self) -> None:
         """Ends this rank's operations, tells the others, and frees it. Any thread may call it."""
@@ -279,9 +309,11 @@ class Communicator:
     def __reduce__(self) -> str:
         raise TypeError("a communicator cannot be copied or pickled")
 
-    def _view(self, array: object, role: str, written: bool) -> View:
+    def _view(self, array: object, role: str, written: bool, any_type: bool = False) -> View:
         view = view_of(array)
-        if view.type not in TYPES:
+        if any_type and not view.element_bytes:
+            raise TypeError(f"the {role} holds {view.type}, which cannot be sent as bytes")
+        if not any_type and view.type not in TYPES:
             raise TypeError(f"the {role} holds {view.type}, which is none of {', '.join(TYPES)}")
         if not view.contiguous:
             raise ValueError(f"the {role} is not C-contiguous")
@@ -324,7 +356,7 @@ class Communicator:
         views, addresses, counts = [], [0, 0], []
         for i, (array, role) in enumerate(((send, "input"), (recv, "output"))):
             if array is not None:
-                view = self._view(array, role, writes and role == "output")
+                view = self._view(array, role, writes and role == "output", "reduce" not in name)
                 if view.length % chunks[i]:
                     raise ValueError(
                         f"{name}: the {role} has {view.length} elements, "
@@ -343,11 +375,11 @@ class Communicator:
                 f"{name}: an input of {first.length} elements needs an output of "
                 f"{counts[0] * chunks[1]}, not {last.length}"
             )
-        arguments = (*addresses, counts[0], TYPES.index(first.type), *integers)
+        arguments = (*addresses, *first.as_elements(counts[0]), *integers)
         self._submit(name, arguments, views, stream)
 
     def _transfer(self, name: str, view: View, peer: int, stream: _Stream) -> None:
-        arguments = (view.address, view.length, TYPES.index(view.type), peer)
+        arguments = (view.address, *view.as_elements(view.length), peer)
         self._submit(name, arguments, [view], stream)
 
     @_operation
@@ -424,8 +456,9 @@ class Communicator:
     @_operation
     def broadcast(self, array: object, *, root: int, stream: _Stream = None) -> None:
         """Every rank's array = the root's."""
-        view = self._view(array, "input" if root == self.rank else "output", root != self.rank)
-        arguments = (view.address, view.address, view.length, TYPES.index(view.type), root)
+        is_root = root == self.rank
+        view = self._view(array, "input" if is_root else "output", not is_root, any_type=True)
+        arguments = (view.address, view.address, *view.as_elements(view.length), root)
         self._submit("broadcast", arguments, [view], stream)
 
     @_operation
@@ -446,9 +479,9 @@ class Communicator:
     @_operation
     def send(self, array: object, peer: int, *, stream: _Stream = None) -> None:
         """Sends to `peer`. Sends and receives that depend on each other belong in a group()."""
-        self._transfer("send", self._view(array, "input", False), peer, stream)
+        self._transfer("send", self._view(array, "input", False, any_type=True), peer, stream)
 
     @_operation
     def recv(self, array: object, peer: int, *, stream: _Stream = None) -> None:
         """Receives from `peer`, who must send as many bytes."""
-        self._transfer("recv", self._view(array, "output", True), peer, stream)
+        self._transfer("recv", self._view(array, "output", True, any_type=True), peer, stream)

@@ -3,10 +3,12 @@
 import ctypes
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any, Literal
+
+from . import _interrupts
 
 Memory = Literal["auto", "host", "gpu"]
 Op = Literal["sum", "prod", "max", "min", "avg"]
@@ -59,6 +61,7 @@ _NUMBERS = (c_int, c_size_t, c_void_p)
 _PARAMETERS: dict[str, list[type]] = {
     "get_version": [POINTER(c_int)],
     "get_last_error": [c_void_p],
+    "set_default": [c_char_p, c_char_p],
     "get_unique_id": [POINTER(UniqueId)],
     "init_rank_config": [POINTER(c_void_p), c_int, UniqueId, c_int, POINTER(Config)],
     "split": [c_void_p, c_int, c_int, POINTER(c_void_p), POINTER(Config)],
@@ -71,6 +74,7 @@ _PARAMETERS: dict[str, list[type]] = {
     "mem_stats": [c_void_p, POINTER(c_size_t), POINTER(c_size_t), POINTER(c_int)],
     "get_grow_id": [c_void_p, POINTER(UniqueId)],
     "grow": [c_void_p, c_int, POINTER(UniqueId), POINTER(c_void_p), POINTER(Config)],
+    "synchronize": [c_void_p],
     "finalize": [c_void_p],
     "destroy": [c_void_p],
     "abort": [c_void_p],
@@ -111,7 +115,7 @@ _PARAMETERS: dict[str, list[type]] = {
     "moe_combine": [c_void_p] * 4,
 }
 
-_library = ctypes.CDLL(str(Path(__file__).parent / "lib" / "libcomm.so"))
+_library = ctypes.CDLL(str(Path(__file__).parent / "lib" / "libcomm.so.0"))
 _functions = {name: _library[f"comm_{name}"] for name in _PARAMETERS}
 for _name, _function in _functions.items():
     _function.argtypes = _PARAMETERS[_name]
@@ -139,12 +143,44 @@ def call(name: str, *arguments: object) -> None:
     check(bind(name, *arguments)())
 
 
-def call_as_group(calls: Sequence[Callable[[], int]]) -> None:
-    """Starts all of the calls that `bind` gave, or none: the group's end repeats any refusal."""
+def _revoke(handles: Iterable[int]) -> None:
+    for handle in handles:
+        _functions["revoke"](handle)
+
+
+def wait_for(name: str, handle: int, *arguments: object) -> None:
+    """As call, for a call on `handle` that may wait. Ctrl-C revokes the communicator to end it."""
+    check(_interrupts.run(bind(name, handle, *arguments), lambda: _revoke([handle])))
+
+
+def create(name: str, parents: Sequence[int], child: c_void_p, *arguments: object) -> None:
+    """As call, for a call that makes the communicator `child`, which Ctrl-C aborts to end it."""
+
+    def end() -> None:
+        _functions["abort"](child)
+        _revoke(parents)
+
+    try:
+        check(_interrupts.run(bind(name, *parents, *arguments), end))
+    except KeyboardInterrupt:
+        _functions["abort"](child)  # in case the call has succeeded: nobody will get it
+        raise
+
+
+def _run_group(calls: Sequence[Callable[[], int]]) -> int:
     steps = [_functions["group_start"], *calls, _functions["group_end"]]
     # This loop runs in C, so not even a signal handler can raise with the group half made.
     *_, result = map(operator.methodcaller("__call__"), steps)
-    check(result)
+    return int(result)
+
+
+def call_as_group(calls: Sequence[Callable[[], int]], handles: Iterable[int]) -> None:
+    """Starts all of the calls that `bind` gave, or none: the group's end repeats any refusal.
+
+    Ctrl-C revokes the communicators `handles` if the calls wait.
+    """
+    whole = calls[0] if len(calls) == 1 else functools.partial(_run_group, calls)
+    check(_interrupts.run(whole, lambda: _revoke(handles)))
 
 
 def query(name: str, *arguments: object) -> int:
@@ -158,6 +194,13 @@ def number_of(word: str, words: tuple[str, ...], parameter: str) -> int:
     if word not in words:
         raise ValueError(f"{parameter} is {word!r}, but must be one of {', '.join(words)}")
     return words.index(word)
+
+
+def unique_id() -> bytes:
+    """Makes the id of one new communicator. Send it to every rank by any means."""
+    result = UniqueId()
+    call("get_unique_id", result)
+    return bytes(result)
 
 
 def version() -> str:

@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from ._arrays import View
 from ._communicator import Communicator, _operation, _Stream
-from ._library import TYPES, call, number_of
+from ._library import TYPES, call, number_of, wait_for
 
 Layout = Literal["rank", "expert"]
 Phase = Literal["whole", "send", "receive"]
@@ -112,7 +112,7 @@ class MoE:
         """Called by every rank: takes the memory."""
         if not self._handle:
             handle = c_void_p()
-            call("moe_create", self.comm._live_handle(), ctypes.addressof(self._config), handle)
+            wait_for("moe_create", self.comm._live_handle(), ctypes.addressof(self._config), handle)
             self._handle = handle.value or 0
             self._finalizer = weakref.finalize(self, _destroy, self.comm, self._handle, os.getpid())
         return self

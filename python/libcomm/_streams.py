@@ -1,9 +1,10 @@
-"""Orders CUDA streams, for an operation whose arrays are not all on one."""
+"""Orders CUDA streams, for an operation whose arrays are not all on one, and lends one."""
 
 import ctypes
 import functools
-from contextlib import ExitStack
-from ctypes import byref, c_void_p
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from ctypes import byref, c_size_t, c_void_p
 from typing import Protocol
 
 from ._library import Error
@@ -12,6 +13,7 @@ from ._library import Error
 DEFAULT_STREAM = 1
 
 _EVENT_DISABLE_TIMING = 2
+_STREAM_NON_BLOCKING = 1
 _ERROR_CUDA = 1
 
 
@@ -34,19 +36,37 @@ def _driver() -> ctypes.CDLL:
 
 def _call(name: str, *arguments: object) -> None:
     if status := getattr(_driver(), name)(*arguments):
-        raise Error(f"cannot order the arrays' streams: {name} gave error {status}", _ERROR_CUDA)
+        raise Error(f"the CUDA driver's {name} gave error {status}", _ERROR_CUDA)
+
+
+def _enter_device(device: int, cleanup: ExitStack) -> None:
+    context, previous = c_void_p(), c_void_p()
+    _call("cuDevicePrimaryCtxRetain", byref(context), device)
+    cleanup.callback(_call, "cuDevicePrimaryCtxRelease_v2", device)
+    _call("cuCtxGetCurrent", byref(previous))
+    _call("cuCtxSetCurrent", context)
+    cleanup.callback(_call, "cuCtxSetCurrent", previous)
 
 
 def order(device: int, first: int, then: int) -> None:
     """Makes the stream `then` wait for what is now in `first`. The host does not wait."""
-    context, previous, event = c_void_p(), c_void_p(), c_void_p()
+    event = c_void_p()
     with ExitStack() as cleanup:
-        _call("cuDevicePrimaryCtxRetain", byref(context), device)
-        cleanup.callback(_call, "cuDevicePrimaryCtxRelease_v2", device)
-        _call("cuCtxGetCurrent", byref(previous))
-        _call("cuCtxSetCurrent", context)
-        cleanup.callback(_call, "cuCtxSetCurrent", previous)
+        _enter_device(device, cleanup)
         _call("cuEventCreate", byref(event), _EVENT_DISABLE_TIMING)
         cleanup.callback(_call, "cuEventDestroy_v2", event)
         _call("cuEventRecord", event, c_void_p(first))
         _call("cuStreamWaitEvent", c_void_p(then), event, 0)
+
+
+@contextmanager
+def scratch_byte(device: int) -> Iterator[tuple[int, int]]:
+    """Gives a byte of GPU memory and a stream. Neither taking nor freeing them waits for the GPU."""
+    address, stream = c_void_p(), c_void_p()
+    with ExitStack() as cleanup:
+        _enter_device(device, cleanup)
+        _call("cuStreamCreate", byref(stream), _STREAM_NON_BLOCKING)
+        cleanup.callback(_call, "cuStreamDestroy_v2", stream)
+        _call("cuMemAllocAsync", byref(address), c_size_t(1), stream)
+        cleanup.callback(_call, "cuMemFreeAsync", address, stream)
+        yield address.value or 0, stream.value or 0

@@ -5,21 +5,32 @@ import signal
 import sys
 from pathlib import Path
 
+PREFIX = Path(__file__).parent
 
-def _become(name: str) -> None:
+
+def programs() -> dict[str, Path]:
+    """The tools and the benchmarks, by name."""
+    benchmarks = PREFIX / "libexec" / "libcomm"
+    found = {path.name: path for path in (*PREFIX.glob("bin/*"), *benchmarks.glob("*_perf"))}
+    for names in benchmarks.glob("*.names"):  # one program that acts by the name that it is given
+        found.update(dict.fromkeys(names.read_text().split(), names.with_suffix("")))
+    return found
+
+
+def become(name: str, arguments: list[str]) -> None:
     # Python ignores these two, and the program would inherit that.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
-    os.execv(Path(__file__).parent / "bin" / name, [name, *sys.argv[1:]])
+    os.execv(programs()[name], [name, *arguments])
 
 
 def comm_run() -> None:
-    _become("comm-run")
+    become("comm-run", sys.argv[1:])
 
 
 def comm_status() -> None:
-    _become("comm-status")
+    become("comm-status", sys.argv[1:])
 
 
 def comm_topo() -> None:
-    _become("comm-topo")
+    become("comm-topo", sys.argv[1:])

@@ -5,14 +5,15 @@ from __future__ import annotations
 import ctypes
 import operator
 import os
-import re
 import weakref
 from typing import Any
 
 from ._communicator import Communicator, _operation, _Stream
-from ._library import TYPES, call
+from ._library import TYPES, call, wait_for
 
 _NO_SIGNAL = -1
+# The counts of an all-to-all-v may be on the GPU, so its elements cannot be recounted as bytes.
+_TYPES_BY_BYTES = {1: "uint8", 2: "float16", 4: "uint32", 8: "uint64"}
 
 
 def _destroy(handle: int, window: int, creator: int) -> None:
@@ -25,7 +26,7 @@ class _Memory:
 
     def __init__(self, comm: Communicator, nbytes: int) -> None:
         window = ctypes.c_void_p()
-        call("window_create", comm._live_handle(), None, nbytes, window)
+        wait_for("window_create", comm._live_handle(), None, nbytes, window)
         self.comm, self.handle = comm, window.value or 0
         weakref.finalize(self, _destroy, comm._handle, self.handle, os.getpid())
         comm._windows.add(self)
@@ -94,9 +95,9 @@ class Window:
         stream: _Stream = None,
     ) -> None:
         """Copies `array` to `offset` bytes into the peer's part, and then raises its `signal`."""
-        memory, view = self._live_memory(), self._comm._view(array, "input", False)
+        memory, view = self._live_memory(), self._comm._view(array, "input", False, any_type=True)
         arguments = (
-            *(view.address, view.length, TYPES.index(view.type), peer),
+            *(view.address, *view.as_elements(view.length), peer),
             *(memory.handle, _size(offset, "offset"), _NO_SIGNAL if signal is None else signal),
         )
         self._comm._submit("put", arguments, [view._replace(owner=(view.owner, memory))], stream)
@@ -113,7 +114,7 @@ class Window:
         stream: _Stream = None,
     ) -> None:
         """Sends send_counts[i] elements to rank i. What comes lies in rank order from `offset` on."""
-        memory, view = self._live_memory(), self._comm._view(send, "input", False)
+        memory, view = self._live_memory(), self._comm._view(send, "input", False, any_type=True)
         tables = [
             self._comm._view(table, "array of counts or offsets", table is recv_counts)
             for table in (
@@ -124,11 +125,16 @@ class Window:
         ]
         if any(t.type not in ("int64", "uint64") or t.length != self._comm.nranks for t in tables):
             raise ValueError(f"counts and offsets must be {self._comm.nranks} 64-bit integers each")
-        element_bytes = int(re.findall(r"\d+", view.type)[0]) // 8
-        capacity = max(self.nbytes - _size(offset, "offset"), 0) // element_bytes
+        kind = view.type if view.type in TYPES else _TYPES_BY_BYTES.get(view.element_bytes)
+        if kind is None:
+            raise TypeError(
+                f"all_to_all_v moves elements of 1, 2, 4 or 8 bytes, not {view.element_bytes}: "
+                "view the array as bytes, and count those"
+            )
+        capacity = max(self.nbytes - _size(offset, "offset"), 0) // view.element_bytes
         arguments = (
             *(view.address, view.length, tables[0].address, tables[2].address if tables[2:] else 0),
-            *(memory.handle, offset, capacity, tables[1].address, TYPES.index(view.type)),
+            *(memory.handle, offset, capacity, tables[1].address, TYPES.index(kind)),
         )
         views = [*tables, view._replace(owner=(view.owner, memory))]
         self._comm._submit("all_to_all_v", arguments, views, stream)

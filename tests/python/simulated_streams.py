@@ -1,4 +1,4 @@
-"""The module orders an operation with its arrays' streams, on two simulated GPUs."""
+"""The module orders operations with their arrays' streams, and waits for them, on simulated GPUs."""
 
 import array
 import ctypes
@@ -6,6 +6,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import byref, c_size_t, c_void_p
 
+import ctrl_c
 import libcomm
 
 driver = ctypes.CDLL("libcuda.so.1")
@@ -50,10 +51,14 @@ class Array:
         return value[0]
 
 
-def rank_main(rank):
+def use_gpu(device):
     context = c_void_p()
-    cuda("cuDevicePrimaryCtxRetain", byref(context), rank)
+    cuda("cuDevicePrimaryCtxRetain", byref(context), device)
     cuda("cuCtxSetCurrent", context)
+
+
+def rank_main(rank):
+    use_gpu(rank)
     send, recv, third, gate = Array(0), Array(0), Array(0), Array(0)
     with libcomm.Communicator(2, identity, rank) as comm:
         assert comm.device is not None
@@ -66,14 +71,49 @@ def rank_main(rank):
             time.sleep(0.2)
             gate.fill(value)
             assert recv.read() == value * 0x03030303
+        for wait in (comm.synchronize, comm.barrier):
+            time.sleep(0.1 * rank)
+            issued.append(wait.__name__)
+            if wait == comm.synchronize:
+                comm.all_reduce(send)
+            wait()
+            assert issued.count(wait.__name__) == 2
         try:
             comm.all_reduce(bytearray(4))
         except ValueError as error:
             return str(error)
 
 
+def join(identity, rank):
+    use_gpu(rank)
+    return libcomm.Communicator(2, identity, rank)
+
+
+def ctrl_c_ends(wait, calls_before):
+    identity = libcomm.unique_id()
+    joining = pool.submit(join, identity, 1)
+    comm, peer = join(identity, 0), joining.result()
+    values = Array(1)
+    comm.all_reduce(values)  # which the peer never joins
+    with ctrl_c.interrupted(calls_before):
+        wait(comm)
+    assert values.read() == -1  # the stream is free again, and the output is marked as failed
+    try:
+        while True:
+            peer.synchronize()
+            time.sleep(0.01)
+    except libcomm.Error as error:
+        assert "rank 0" in str(error), error
+    comm.close()
+    peer.close()
+
+
 cuda("cuInit", 0)
-identity = libcomm.unique_id()
+identity, issued = libcomm.unique_id(), []
 with ThreadPoolExecutor(2) as pool:
     assert all('create one with memory="host"' in text for text in pool.map(rank_main, range(2)))
-print("operations follow their arrays' streams")
+    print("operations follow their arrays' streams, and can be waited for")
+    ctrl_c_ends(libcomm.Communicator.synchronize, 0)
+    ctrl_c_ends(libcomm.Communicator.barrier, 1)
+    ctrl_c_ends(libcomm.Communicator.close, 0)
+    print("Ctrl-C ends a wait for the GPU")

@@ -105,10 +105,88 @@ def test_pytorch_tensors_are_reduced_in_place():
             tensor = torch.tensor([7.0, 1.0 + comm.rank]).to(dtype).requires_grad_()
             comm.all_reduce(tensor[1:])
             assert tensor.float().tolist() == [7, 3]
+        for dtype in (torch.bool, torch.int16, torch.complex64):
+            gathered = torch.zeros(2, dtype=dtype)
+            comm.all_gather(torch.tensor([1 - comm.rank]).to(dtype), gathered)
+            assert gathered.tolist() == [1, 0]
         with pytest.raises(ValueError, match="not C-contiguous"):
             comm.all_reduce(torch.zeros(2, 3).T)
 
     on_ranks(2, rank_main)
+
+
+RECORD = np.dtype([("Order", "i2"), ("value", "f8")])
+
+
+@pytest.mark.parametrize("dtype", [bool, "i2", "c8", "c16", ">f4", "S3", "U2", "M8[s]", RECORD])
+def test_calls_that_only_move_data_take_any_type(dtype):
+    numbers = np.arange(1, 19).reshape(3, 6)
+    every = (numbers % 3 if dtype is bool else numbers).astype(dtype)
+
+    def rank_main(comm):
+        rank, mine = comm.rank, every[comm.rank]
+
+        def gives(expected, call):
+            guarded = np.zeros(expected.size + 1, dtype)
+            call(guarded[:-1])
+            assert guarded.tobytes() == expected.tobytes() + bytes(guarded.itemsize)
+
+        def shift(recv):
+            with libcomm.group():
+                comm.send(mine, (rank + 1) % 3)
+                comm.recv(recv, (rank - 1) % 3)
+
+        def broadcast(recv):
+            recv[:] = mine
+            comm.broadcast(recv, root=1)
+
+        gives(every, lambda recv: comm.all_gather(mine, recv))
+        gives(every.reshape(3, 3, 2)[:, rank], lambda recv: comm.all_to_all(mine, recv))
+        gives(every if rank == 2 else np.zeros_like(every), lambda r: comm.gather(mine, r, root=2))
+        gives(mine, lambda recv: comm.scatter(every, recv, root=0))
+        gives(every[rank - 1], shift)
+        gives(every[1], broadcast)
+        with pytest.raises(TypeError, match="which is none of"):
+            comm.reduce_scatter(every, mine.copy())
+
+    on_ranks(3, rank_main)
+
+
+def test_other_types_also_move_through_dlpack(alone):
+    for dtype in (bool, "u2", "c16"):
+        sent, received = np.arange(5).astype(dtype), np.zeros(5, dtype)
+        alone.all_gather(OnlyDLPack(sent), received)
+        np.testing.assert_array_equal(received, sent)
+
+
+@pytest.mark.parametrize(
+    "dtype", [object, [("a", "i4"), ("b", object)], [("a", "M8[s]"), ("b", "O")]]
+)
+def test_python_objects_are_not_moved(alone, dtype):
+    with pytest.raises(TypeError, match="cannot be sent as bytes"):
+        alone.broadcast(np.zeros(2, dtype), root=0)
+
+
+def test_moved_arrays_must_still_fit_each_other(alone):
+    with pytest.raises(TypeError, match="int16, but the output uint16"):
+        alone.all_gather(np.zeros(2, "i2"), np.zeros(2, "u2"))
+    with pytest.raises(ValueError, match="not C-contiguous"):
+        alone.broadcast(np.zeros(4, "M8[s]")[::2], root=0)
+
+
+def test_no_rank_leaves_a_barrier_before_all_have_come():
+    come = []
+
+    def rank_main(comm):
+        for late in range(3):
+            time.sleep(0.05 if comm.rank == late else 0)
+            come.append(late)
+            comm.barrier()
+            assert come.count(late) == 3
+        with pytest.raises(ValueError, match="cannot be in a group"), libcomm.group():
+            comm.barrier()
+
+    on_ranks(3, rank_main)
 
 
 def test_a_group_makes_transfers_progress_together_and_keeps_their_arrays():
@@ -308,7 +386,12 @@ def test_a_suspended_communicator_refuses_operations_until_it_resumes(alone):
 
 def test_a_revoked_communicator_refuses_operations(alone):
     alone.revoke()
-    for call in (alone.check, lambda: alone.all_reduce(np.ones(1))):
+    for call in (
+        alone.check,
+        alone.synchronize,
+        alone.barrier,
+        lambda: alone.all_reduce(np.ones(1)),
+    ):
         with pytest.raises(libcomm.Error, match="revoked"):
             call()
 

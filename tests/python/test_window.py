@@ -27,6 +27,21 @@ def test_puts_and_stores_reach_the_next_rank():
         assert part.tolist() == [0, sent, sent, sent, sent, 0, 0, -sent]
 
 
+def test_puts_and_all_to_all_v_take_any_type():
+    def rank_main(comm):
+        with libcomm.Window(comm, 64) as window:
+            window.put(np.full(2, 1j + comm.rank), 1 - comm.rank, 32, signal=0)
+            window.wait_signal(1 - comm.rank)
+            counts, received = np.array([1, 2]), np.zeros(2, "i8")
+            window.all_to_all_v(np.arange(3, dtype="i2") + 10 * comm.rank, counts, received)
+            with pytest.raises(TypeError, match="not 16"):
+                window.all_to_all_v(np.zeros(3, "c16"), counts, received)
+            part = bytes(window.part())
+            return [*np.frombuffer(part, "i2", received.sum()), *np.frombuffer(part[32:], "c16")]
+
+    assert on_ranks(2, rank_main) == [[0, 10, 1 + 1j, 1 + 1j], [1, 2, 11, 12, 1j, 1j]]
+
+
 def test_an_array_outlives_an_abort():
     comm = libcomm.Communicator(1, libcomm.unique_id(), 0, memory="host")
     part = libcomm.Window(comm, 10).part()

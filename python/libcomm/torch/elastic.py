@@ -21,8 +21,8 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from .._communicator import Communicator, unique_id
-from .._library import Error
+from .._communicator import Communicator
+from .._library import Error, unique_id
 from ._newcomers import Admission, await_invitation
 
 __all__ = ["Job"]

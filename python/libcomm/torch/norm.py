@@ -54,7 +54,7 @@ def _view(tensor: Tensor, role: str, device: torch.device) -> View:
     if not name:
         raise TypeError(f"the {role} holds {tensor.dtype}, not bfloat16, float16 or float32")
     tensor = tensor.contiguous()
-    return View(tensor.data_ptr(), tensor.numel(), name, True, True, None, tensor)
+    return View(tensor.data_ptr(), tensor.numel(), name, tensor.itemsize, True, True, None, tensor)
 
 
 def _run(
