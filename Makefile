@@ -1,10 +1,4 @@
-# libcomm. Each part of the tree has its rules in mk/.
-#
-#   BUILD=dir        where outputs go (build)
-#   CUDA=0           host-only build, as without nvcc
-#   ARCHS="80 90"    GPU architectures (this machine's, else the common ones)
-#   SANITIZE=thread  any -fsanitize= list; use a BUILD of its own
-#   WERROR=1         warnings are errors
+# libcomm. Each part of the tree has its rules in mk/, and `make help` lists targets and variables.
 
 BUILD ?= build
 CFLAGS ?= -O2 -g
@@ -28,10 +22,17 @@ objects_of = $(patsubst %.c,$(BUILD)/obj/%.o,$(1))
 say = @printf '  %-5s %s\n' $(1) $@; mkdir -p $(@D)
 Q := $(if $(V),,@)
 
-.PHONY: all clean
+.PHONY: all clean help
 all:
 
-$(BUILD)/obj/%.o: %.c
+# Nothing is compiled before the headers have been found, so that no long job delays the error.
+HEADERS_FOUND := $(BUILD)/obj/headers-found
+$(BUILD)/obj/kernels/choice: | $(HEADERS_FOUND)
+$(HEADERS_FOUND):
+	$(Q)scripts/check-headers $(CC) $(CPPFLAGS) $(CFLAGS)
+	$(Q)mkdir -p $(@D) && touch $@
+
+$(BUILD)/obj/%.o: %.c | $(HEADERS_FOUND)
 	$(call say,CC)
 	$(Q)$(CC) $(PROJECT_CPPFLAGS) $(CPPFLAGS) $(PROJECT_CFLAGS) $(CFLAGS) -MMD -MP -c $< -o $@
 
@@ -41,3 +42,36 @@ include $(FIRST_RULES) $(filter-out $(FIRST_RULES),$(sort $(wildcard mk/*.mk)))
 
 clean:
 	rm -rf $(BUILD) bench/*_perf
+
+define HELP
+Targets
+  all                  Builds the libraries, the drop-in, the tools, the benchmarks and the
+                       Python module. This is the default.
+  run                  Builds, and runs a checked all-reduce benchmark.
+  install, uninstall   Copy the build to PREFIX, and remove it from there.
+  wheel                Builds a manylinux wheel in BUILD/dist.
+  dist                 Packs the latest commit as a source archive.
+  examples             Builds the programs in examples/.
+  hardware-check       Checks this machine's GPUs, links and NICs.
+  test                 Builds and runs every test, or those named in TESTS.
+  sim                  Builds the simulated GPUs of the tests.
+  lint                 Checks the formatting, and runs the static analysers.
+  check-architectures  Compiles the kernels for every GPU architecture.
+  fuzzers              Builds the fuzzers.
+  settings-manual      Regenerates the manual's tables of settings.
+  version              Prints the version.
+  clean                Removes BUILD.
+Of these, run, test, lint and wheel first install any missing packages with apt.
+
+Variables
+  BUILD=dir            Where outputs go (build).
+  PREFIX=dir           Where to install (/usr/local). DESTDIR is put before it.
+  CUDA=0               Builds for host memory only, as without nvcc.
+  ARCHS="80 90"        GPU architectures (this machine's, or else the common ones).
+  SANITIZE=thread      Any -fsanitize= list. Give it a BUILD of its own.
+  WERROR=1             Makes warnings errors.
+  V=1                  Prints each command.
+endef
+
+help:
+	@$(info $(HELP)):
