@@ -3,9 +3,7 @@
 #include "base/system.h"
 #include "collectives/partition.h"
 
-/* Between hosts, a buffer's name is offered under this bit and its id. */
-#define NAME_OFFER_BIT (UINT64_C(1) << 62)
-
+/* Between hosts, a rank offers this for each of its buffers. */
 union offered_name {
     struct region_name name;
     char bytes[BOOTSTRAP_OFFERED_BYTES];
@@ -187,8 +185,8 @@ static void ask_peer(struct buffer_mappings *mappings, int rank) {
         if ((own->users == 0 && !own->captured) || peer->ids[index] == id) continue;
         union offered_name offered;
         bool is_offered = false;
-        if (bootstrap_fetch_bytes(member_of(mappings)->peers, rank, NAME_OFFER_BIT | id, &offered,
-                                  &is_offered) != COMM_SUCCESS)
+        if (bootstrap_fetch_bytes(member_of(mappings)->peers, rank, OFFER_OF_REGISTRATION | id,
+                                  &offered, &is_offered) != COMM_SUCCESS)
             return;
         if (!is_offered) continue;
         peer->ids[index] = id;
@@ -231,7 +229,7 @@ static comm_result_t publish(struct buffer_mappings *mappings, struct region *re
     if (!has_directories(mappings)) {
         mappings->catch_ups = 0;
         if (result != COMM_SUCCESS ||
-            bootstrap_offer_bytes(me->peers, NAME_OFFER_BIT | id, &offered) != COMM_SUCCESS)
+            bootstrap_offer_bytes(me->peers, OFFER_OF_REGISTRATION | id, &offered) != COMM_SUCCESS)
             log_info(me->rank, "will copy to and from a registered buffer: %s", error_message());
         return COMM_SUCCESS;
     }
@@ -251,7 +249,7 @@ static void unpublish(struct buffer_mappings *mappings, int index) {
         directory->entries[index].id = 0;
         directory->version++;
     } else {
-        bootstrap_withdraw_descriptor(me->peers, NAME_OFFER_BIT | mappings->own[index].id);
+        bootstrap_withdraw_descriptor(me->peers, OFFER_OF_REGISTRATION | mappings->own[index].id);
         for (int rank = 0; rank < me->plan->nranks; rank++)
             unmap_buffer(&mappings->peers[rank], index);
     }

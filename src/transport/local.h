@@ -20,6 +20,12 @@ struct member {
     int rank;
 };
 
+/* A region is offered under its own key. Everything else has one of these bits in its key, with the
+ * number of a window's call, the key of a multicast object, or the id of a registration. */
+#define OFFER_OF_WINDOW (UINT64_C(1) << 63)
+#define OFFER_OF_MULTICAST (UINT64_C(1) << 62)
+#define OFFER_OF_REGISTRATION (UINT64_C(1) << 61)
+
 /* What another rank of the domain needs to map a region. */
 struct region_name {
     uint64_t key, bytes;

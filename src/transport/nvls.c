@@ -6,9 +6,6 @@
 #include <sys/param.h>
 #include <unistd.h>
 
-/* Handles are offered under this bit and the object's key, apart from those of regions. */
-#define OFFER_BIT (UINT64_C(1) << 62)
-
 /* A fabric that is starting refuses to bind for some seconds. */
 enum { NOT_READY_MS = 5000, RETRY_US = 100000 };
 
@@ -55,8 +52,9 @@ static comm_result_t create_and_offer(struct multicast *multicast, const struct 
     if (!team.handle_type) return COMM_SUCCESS;
     COMM_TRY(multicast_export(multicast, team, handle));
     return handle->descriptor < 0
-               ? bootstrap_offer_bytes(me->peers, OFFER_BIT | *key, &handle->fabric)
-               : bootstrap_offer_descriptor(me->peers, OFFER_BIT | *key, handle->descriptor);
+               ? bootstrap_offer_bytes(me->peers, OFFER_OF_MULTICAST | *key, &handle->fabric)
+               : bootstrap_offer_descriptor(me->peers, OFFER_OF_MULTICAST | *key,
+                                            handle->descriptor);
 }
 
 static comm_result_t fetch(struct multicast *multicast, const struct member *me, uint64_t key) {
@@ -65,7 +63,8 @@ static comm_result_t fetch(struct multicast *multicast, const struct member *me,
     if (local_is_in_process(me, creator)) return multicast_share(multicast, key);
     struct region_handle handle;
     bool is_offered;
-    COMM_TRY(local_fetch(me, creator, OFFER_BIT | key, me->gpu->device, &handle, &is_offered));
+    COMM_TRY(
+        local_fetch(me, creator, OFFER_OF_MULTICAST | key, me->gpu->device, &handle, &is_offered));
     if (is_offered) return multicast_import(multicast, handle);
     return error_set(COMM_ERROR_REMOTE, "rank %d has freed the multicast object", creator);
 }
@@ -85,7 +84,7 @@ static comm_result_t form_team(struct multicast *multicast, const struct member 
         result = vote(voter, result);
     }
     free(keys);
-    if (key) bootstrap_withdraw_descriptor(me->peers, OFFER_BIT | key);
+    if (key) bootstrap_withdraw_descriptor(me->peers, OFFER_OF_MULTICAST | key);
     if (handle.descriptor >= 0) close(handle.descriptor);
     return result;
 }

@@ -6,10 +6,6 @@
 
 #define STRIDE_UNIT_BYTES (UINT64_C(4) << 30)
 
-/* Allocations are offered under this bit and the number of the call, since a region's own key may
- * be on offer for a registration. */
-#define OFFER_BIT (UINT64_C(1) << 63)
-
 /* Reserved addresses, with a stride for each rank of the domain. None is used twice. */
 struct address_range {
     char *base;
@@ -113,7 +109,7 @@ static comm_result_t map_part(const struct member *me, struct segment *segment, 
     struct segment_part *part = &segment->parts[place];
     int peer = domain_rank(me, place), device = me->gpu->device;
     struct region_name name = part->allocation.name;
-    if (!local_is_in_process(me, peer)) name.key = OFFER_BIT | segment->id;
+    if (!local_is_in_process(me, peer)) name.key = OFFER_OF_WINDOW | segment->id;
     struct region *region;
     COMM_TRY(local_open(me, peer, name, device, &region));
     if (!region) return error_set(COMM_ERROR_REMOTE, "rank %d has freed its memory", peer);
@@ -214,7 +210,7 @@ comm_result_t segments_map(struct segments *segments, const struct member *me,
                            const struct voter *voter, comm_result_t result, struct region *own,
                            char *pointer, struct segment **segment) {
     *segment = NULL;
-    uint64_t offer = OFFER_BIT | ++segments->calls;
+    uint64_t offer = OFFER_OF_WINDOW | ++segments->calls;
     int descriptor = -1;
     bool offers = result == COMM_SUCCESS && is_mapped_by_other_processes(me);
     if (offers)
