@@ -9,6 +9,14 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+/* The headers of Linux before 5.6 lack these. The numbers are the same on x86-64 and Arm. */
+#ifndef SYS_pidfd_open
+#define SYS_pidfd_open 434
+#endif
+#ifndef SYS_pidfd_getfd
+#define SYS_pidfd_getfd 438
+#endif
+
 static nccl_net_logger_t *_Atomic log_line;
 
 void process_set_logger(nccl_net_logger_t *logger) { log_line = logger; }
