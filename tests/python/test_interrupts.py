@@ -11,6 +11,7 @@ import ctrl_c
 import libcomm
 import numpy as np
 import pytest
+from libcomm import _interrupts
 
 LIMIT_S = 60
 
@@ -40,7 +41,7 @@ def pair():
 
 def grouped(comm):
     with libcomm.group():
-        comm.send(np.ones(1 << 20), 1)
+        comm.all_reduce(np.ones(1))
         comm.recv(np.ones(1), 1)
 
 
@@ -67,7 +68,7 @@ def test_ctrl_c_revokes_the_communicator_and_tells_the_peer(pair, name):
     with pytest.raises(libcomm.Error, match="revoked"):
         comm.barrier()
     with pytest.raises(libcomm.Error, match="rank 0"):
-        peer.recv(np.ones(1), 0) if name != "group" else peer.barrier()
+        peer.recv(np.ones(1), 0)
     comm.close()
 
 
@@ -111,14 +112,14 @@ def test_a_handler_of_the_programs_own_lets_the_call_go_on_and_its_event_loop_is
     comm.check()
 
 
-def test_ctrl_c_between_calls_does_not_end_a_later_one(pair):
-    comm, peer = pair
+def test_ctrl_c_in_a_quick_call_does_not_end_a_later_one(pair):
+    watcher, ended = _interrupts._watcher, []
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    watcher.lock.acquire()  # so the watcher gets its turn only during the later call
     with pytest.raises(KeyboardInterrupt):
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        libcomm._interrupts.run(lambda: signal.raise_signal(signal.SIGINT), lambda: None)
-    with ThreadPoolExecutor(1) as pool:
-        pool.submit(finish_barrier, peer)
-        comm.barrier()
+        _interrupts.run(lambda: signal.raise_signal(signal.SIGINT), lambda: ended.append(1))
+    _interrupts.run(lambda: watcher.lock.release() or time.sleep(0.3), lambda: ended.append(2))
+    assert not ended
 
 
 PROGRAM = """
