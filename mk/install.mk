@@ -1,7 +1,7 @@
 # make install, uninstall and dist. Nothing installed records PREFIX, so an installation can be moved.
 
 PREFIX ?= /usr/local
-TOOLS := $(COMM_RUN) $(STATUS_TOOL) $(BUILD)/bin/comm-topo
+TOOLS := $(COMM_RUN) $(STATUS_TOOL) $(BUILD)/bin/comm-topo $(TUNE_TOOL)
 PACKAGE_FILES := $(patsubst %.in,$(BUILD)/%,$(wildcard packaging/*.in))
 
 # Calls $(1) with each folder under PREFIX, its files' mode or "link", and its files. The loader

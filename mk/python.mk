@@ -44,8 +44,7 @@ wheel:
 	$(Q)rm -rf $(WHEEL)/untagged
 	$(Q)env -u MAKEFLAGS LIBCOMM_BUILD=$(WHEEL) LIBCOMM_DEPENDENCIES=$(WHEEL_DEPENDENCIES) \
 		$(WHEEL_TOOLS)/pip wheel --verbose --disable-pip-version-check -w $(WHEEL)/untagged .
-	$(Q)PATH="$(WHEEL_TOOLS):$$PATH" auditwheel repair --exclude 'libmpi*' --exclude 'libopen-*' \
-		-w $(BUILD)/dist $(WHEEL)/untagged/*.whl
+	$(Q)PATH="$(WHEEL_TOOLS):$$PATH" auditwheel repair -w $(BUILD)/dist $(WHEEL)/untagged/*.whl
 
 $(WHEEL_TOOLS)/auditwheel: packaging/requirements.txt
 	@echo "Installing auditwheel into $(dir $(@D))"

@@ -1,4 +1,4 @@
-"""Builds the wheel's contents, and learns its version, by running make.
+"""Builds the wheel's contents, and learns its version and commands, by running make.
 
 LIBCOMM_BUILD names a build folder to keep. LIBCOMM_DEPENDENCIES names the folder in which
 build-dependencies has put hwloc and expat, which are then linked in. `make wheel` sets both.
@@ -36,6 +36,8 @@ class Metadata(MetadataHookInterface):
         label = "" if make_variable(self.root, "CUDA") == "1" else "+nocuda"
         metadata["version"] = make_variable(self.root, "VERSION") + label
         metadata["license"] = "Apache-2.0" + (" AND BSD-3-Clause AND MIT" if DEPENDENCIES else "")
+        tools = make_variable(self.root, "TOOLS").split()
+        metadata["scripts"] = {Path(tool).name: "libcomm._tools:main" for tool in tools}
 
 
 class Build(BuildHookInterface):
@@ -49,6 +51,7 @@ class Build(BuildHookInterface):
         if DEPENDENCIES:
             variables += [
                 "local_archs=",  # such a wheel is for other machines, whatever GPU this one has
+                "MPICC=",  # and may not depend on their MPI
                 f"CPPFLAGS=-I{DEPENDENCIES}/include {os.environ.get('CPPFLAGS', '')}",
                 f"LDFLAGS=-L{DEPENDENCIES}/lib -Wl,--exclude-libs,ALL -Wl,--strip-debug "
                 + os.environ.get("LDFLAGS", ""),

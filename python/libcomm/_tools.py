@@ -24,13 +24,6 @@ def become(name: str, arguments: list[str]) -> None:
     os.execv(programs()[name], [name, *arguments])
 
 
-def comm_run() -> None:
-    become("comm-run", sys.argv[1:])
-
-
-def comm_status() -> None:
-    become("comm-status", sys.argv[1:])
-
-
-def comm_topo() -> None:
-    become("comm-topo", sys.argv[1:])
+def main() -> None:
+    """Every command that pip installs calls this."""
+    become(Path(sys.argv[0]).resolve().name, sys.argv[1:])

@@ -47,6 +47,7 @@ static void check_every_call_refuses(comm_t comm, comm_result_t result, const ch
     REFUSED(comm_op_destroy(op, comm));
     REFUSED(comm_register(comm, data, sizeof data, &registration));
     REFUSED(comm_deregister(comm, (comm_registration_t)data));
+    REFUSED(comm_synchronize(comm));
     REFUSED(comm_finalize(comm));
     REFUSED(comm_destroy(comm));
     REFUSED(comm_abort(comm));
