@@ -42,6 +42,14 @@ class _Watcher:
                 os.write(wait.lender[0], numbers)
         return numbers
 
+    def give_back(self, wait: _Wait) -> None:
+        try:
+            signal.set_wakeup_fd(wait.lender[0])
+        except (OSError, ValueError):  # The program has closed its descriptor.
+            wait.lender[0] = -1
+            signal.set_wakeup_fd(-1)
+        self.read_signals(wait)
+
     def _watch(self) -> None:
         poller = select.poll()
         poller.register(self.reader, select.POLLIN)
@@ -94,14 +102,17 @@ def run(call: Callable[[], int], end: Callable[[], object]) -> int:
     try:
         try:
             watcher.wait = wait
-            # This runs in C, so no KeyboardInterrupt can come between taking and noting it.
-            wait.lender.extend(map(signal.set_wakeup_fd, (watcher.writer,)))
+            try:
+                # This runs in C, so no KeyboardInterrupt can come between taking and noting it.
+                wait.lender.extend(map(signal.set_wakeup_fd, (watcher.writer,)))
+            except ValueError:  # In a program that embeds Python, this thread may get no signals.
+                watcher.main_thread = None
             return call()
         finally:
-            if wait.lender:
-                signal.set_wakeup_fd(wait.lender[0])
-                if wait.lender[0] != -1:
-                    watcher.read_signals(wait)
+            if wait.lender and wait.lender[0] != -1:
+                watcher.give_back(wait)
+            elif wait.lender:
+                signal.set_wakeup_fd(-1)
             watcher.wait = None
     except BaseException:
         watcher.wait = None

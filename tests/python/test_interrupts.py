@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -110,6 +111,23 @@ def test_a_handler_of_the_programs_own_lets_the_call_go_on_and_its_event_loop_is
     assert handled == [True]
     assert os.read(reader, 8) == bytes([signal.SIGINT])
     comm.check()
+
+
+def test_a_wake_up_descriptor_that_the_program_has_closed_does_no_harm(pair):
+    reader, writer = os.pipe2(os.O_NONBLOCK)
+    signal.set_wakeup_fd(writer)
+    os.close(reader)
+    os.close(writer)
+    pair[0].synchronize()
+
+
+def test_calls_work_in_a_main_thread_that_gets_no_signals(pair, monkeypatch):
+    def embedded():
+        monkeypatch.setattr(_interrupts._watcher, "main_thread", threading.get_ident())
+        pair[0].synchronize()
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(embedded).result()
 
 
 def test_ctrl_c_in_a_quick_call_does_not_end_a_later_one(pair):
