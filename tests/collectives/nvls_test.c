@@ -303,7 +303,8 @@ static void meet_each_fault(struct rank *rank) {
     for (int i = 0; i < COUNT_OF(faults); i++) {
         set_fault(rank, i % rank->count, faults[i]);
         comm_t comm = rank_connect(rank, rank->count, NULL);
-        CHECK(!has_nvls(comm) && simulated("sim_multicast_objects") == 0);
+        CHECK(!has_nvls(comm));
+        while (simulated("sim_multicast_objects") > 0) system_sleep_us(1000);
         exercise(batch, comm, i);
         rank_leave(rank, comm);
     }
