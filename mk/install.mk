@@ -20,9 +20,10 @@ $(call $(1),libexec/libcomm,link,$(BENCH_SIBLINGS:%=$(BUILD)/bench/%))
 $(call $(1),share/doc/libcomm,644,LICENSE README.md CHANGELOG.md CONTRIBUTING.md)
 $(call $(1),share/doc/libcomm/docs,644,$(wildcard docs/*.md docs/*.svg docs/*.png))
 $(call $(1),share/doc/libcomm/docs/performance,644,$(wildcard docs/performance/*))
+$(call $(1),share/doc/libcomm/examples,644,$(wildcard examples/*.*))
 endef
 OWN_FOLDERS := include/comm lib/libcomm lib/cmake/comm libexec/libcomm \
-	$(addprefix share/doc/libcomm,/docs/performance /docs /)
+	$(addprefix share/doc/libcomm,/docs/performance /docs /examples /)
 
 installed = "$(DESTDIR)$(PREFIX)/$(1)"
 copy_files = $(Q)$(if $(filter link,$(2)),cp -Pf,install -D -m $(2)) -t $(call installed,$(1)) $(3)
