@@ -31,20 +31,12 @@ Aperture open_aperture(const void *at, const char *action) {
     return {{uintptr_t(region->start), region->bytes}, reach, region};
 }
 
-__attribute__((noinline)) size_t find_aperture(const void *at, const char *action) {
-    std::vector<Aperture> &apertures = block->apertures;
-    for (size_t index = 0; index < apertures.size(); index++)
-        if (apertures[index].span.holds(at)) return index;
-    apertures.push_back(open_aperture(at, action));
-    return apertures.size() - 1;
-}
-
 const Aperture &aperture_for(const void *at, size_t bytes, size_t alignment, const char *action) {
     std::vector<Aperture> &apertures = block->apertures;
-    uint16_t &last = block->last_apertures[(uintptr_t(at) >> 12) * 0x9E3779B97F4A7C15 >> 56];
-    if (last >= apertures.size() || !apertures[last].span.holds(at))
-        last = find_aperture(at, action);
-    const Aperture *aperture = &apertures[last];
+    auto aperture = apertures.begin();
+    while (aperture != apertures.end() && !aperture->span.holds(at)) ++aperture;
+    if (aperture == apertures.end())
+        aperture = apertures.insert(aperture, open_aperture(at, action));
     if (uintptr_t(at) & (alignment - 1))
         fail_in_kernel("%s %p, which is misaligned for %zu bytes", action, at, bytes);
     if (!aperture->span.holds((const char *)at + bytes - 1))
@@ -54,22 +46,38 @@ const Aperture &aperture_for(const void *at, size_t bytes, size_t alignment, con
     return *aperture;
 }
 
-Aperture::Reach reach_to(const void *at, size_t bytes, size_t alignment, const char *action) {
+inline CachedAperture &cache_entry(const void *at) {
+    return block->aperture_cache[(uintptr_t(at) >> 12 ^ uintptr_t(at) >> 18) % CACHED_APERTURES];
+}
+
+__attribute__((noinline)) Aperture::Reach check_and_cache(const void *at, size_t bytes,
+                                                          size_t alignment, const char *action) {
     const Aperture &aperture = aperture_for(at, bytes, alignment, action);
     if (aperture.region->multicast)
         fail_in_kernel("%s %p, a multicast address, without a multimem instruction", action, at);
+    cache_entry(at) = {aperture.span, &aperture.region->admitted, aperture.reach};
     return aperture.reach;
 }
 
+// Only an access that is new to the cache, or wrong, needs the full checks.
+inline Aperture::Reach reach_to(const void *at, size_t bytes, size_t alignment,
+                                const char *action) {
+    const CachedAperture &cached = cache_entry(at);
+    bool is_right = cached.span.holds(at) && cached.span.holds((const char *)at + bytes - 1) &&
+                    !(uintptr_t(at) & (alignment - 1)) &&
+                    cached.admitted->load(std::memory_order_relaxed);
+    return is_right ? cached.reach : check_and_cache(at, bytes, alignment, action);
+}
+
 // Gives where the data is to be had.
-const uint64_t *source(const void *at, size_t bytes, bool synchronises) {
+inline const uint64_t *source(const void *at, size_t bytes, bool synchronises) {
     static const uint64_t ones[2] = {UINT64_MAX, UINT64_MAX};
     Aperture::Reach reach = reach_to(at, bytes, bytes, "it loads from");
     if (synchronises && reach >= Aperture::peer) block->fibre->loaded_remote = true;
     return reach >= Aperture::unreadable_peer ? ones : (const uint64_t *)at;
 }
 
-Aperture::Reach reach_of_store(void *at, size_t bytes) {
+inline Aperture::Reach reach_of_store(void *at, size_t bytes) {
     block->idle_rounds = 0;
     return reach_to(at, bytes, bytes, "it stores to");
 }
@@ -89,17 +97,14 @@ void in_halves(Access access) {
     access(1 - first);
 }
 
-__attribute__((noinline)) void check_global(const void *at, size_t bytes, size_t alignment,
-                                            bool is_store) {
+__attribute__((always_inline)) inline void check_plain(const void *at, size_t bytes,
+                                                       size_t alignment, bool is_store) {
+    if (is_on_stack_or_argument(at) || block->shared.holds(at) || block->constants.holds(at))
+        return;
     if (is_store) block->idle_rounds = 0;
     if (reach_to(at, bytes, alignment, is_store ? "it stores to" : "it loads from") >=
         (is_store ? Aperture::broken_peer : Aperture::unreadable_peer))
         fail_in_kernel("a plain access to %p crosses a link that is broken", at);
-}
-
-inline void check_plain(const void *at, size_t bytes, size_t alignment, bool is_store) {
-    if (!is_on_stack_or_argument(at) && !block->shared.holds(at) && !block->constants.holds(at))
-        check_global(at, bytes, alignment, is_store);
 }
 
 } // namespace

@@ -152,6 +152,7 @@ void run_block(const Launch &launch, uint32_t index) {
     self.fibre = self.queue[self.head++];
     sim_switch_stacks(&self.worker_stack_pointer, self.fibre->stack_pointer);
     self.apertures.clear();
+    std::fill_n(self.aperture_cache, CACHED_APERTURES, CachedAperture());
 }
 
 void fail_in_kernel(const char *format, ...) {

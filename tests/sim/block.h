@@ -40,6 +40,14 @@ struct Aperture {
     RegionPointer region;
 };
 
+struct CachedAperture {
+    Span span;
+    const std::atomic<uint32_t> *admitted; // of its region
+    Aperture::Reach reach;
+};
+
+enum { CACHED_APERTURES = 64 };
+
 struct Block {
     const Launch *launch;
     uint32_t index;
@@ -48,7 +56,7 @@ struct Block {
     const void *last_stored_word;
     Span shared, constants;
     std::vector<Aperture> apertures;
-    uint16_t last_apertures[256]; // by a hash of the page: the index that served it last
+    CachedAperture aperture_cache[CACHED_APERTURES]; // by a hash of the page
     std::vector<std::pair<void *, Words>> late_stores;
     bool has_fenced_aliases;
     std::minstd_rand random;
