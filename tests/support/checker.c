@@ -1,6 +1,7 @@
 #include "checker.h"
 
 #include "reference.h"
+#include "tsan.h"
 #include <limits.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -423,7 +424,9 @@ static bool run_once(const struct checked_operation *operation, bool reversed) {
 
 const char *checker_run(const struct checked_operation *operation) {
     *flaw = '\0';
+    tsan_ignore_begin(); /* No other thread takes part. */
     bool sound =
         run_once(operation, false) && (operation->forwards_only || run_once(operation, true));
+    tsan_ignore_end();
     return sound ? NULL : flaw;
 }
