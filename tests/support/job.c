@@ -73,6 +73,8 @@ static void start_child(int leader) {
     static const int caught[] = {SIGFPE, SIGILL, SIGSEGV, SIGBUS, SIGSYS};
     for (size_t i = 0; i < sizeof caught / sizeof *caught; i++) signal(caught[i], SIG_DFL);
     dup2(child->log_file, STDERR_FILENO);
+    /* Simulated GPUs are on no PCI bus, and in a virtual machine a scan of it takes 25 ms. */
+    if (option_on_simulator()) setenv("HWLOC_COMPONENTS", "-linux:pci", false);
     rank_run_process(leader);
 }
 

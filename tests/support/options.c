@@ -8,6 +8,11 @@ bool option_on_gpu(void) {
     return engine && strcmp(engine, "gpu") == 0;
 }
 
+bool option_on_simulator(void) {
+    const char *libraries = getenv("LD_LIBRARY_PATH");
+    return option_on_gpu() && libraries && strstr(libraries, "tests/sim");
+}
+
 long option_number(const char *name, long fallback) {
     const char *text = getenv(name);
     return text && *text ? strtol(text, NULL, 0) : fallback;

@@ -29,6 +29,7 @@
 enum { MIB = 1 << 20 };
 
 bool option_on_gpu(void);
+bool option_on_simulator(void);
 long option_number(const char *name, long fallback);
 
 /* Tells whether the comma-separated list in the variable `name` is unset or holds `item`. */

@@ -102,8 +102,7 @@ comm_result_t outcome_of(struct batch *batch, comm_t comm, enum call call, size_
 }
 
 int outcome_slowdown(void) {
-    const char *libraries = getenv("LD_LIBRARY_PATH");
-    if (option_on_gpu() && libraries && strstr(libraries, "tests/sim")) return 5;
+    if (option_on_simulator()) return 5;
 #if defined(__SANITIZE_THREAD__) || defined(__SANITIZE_ADDRESS__)
     return 3;
 #else
