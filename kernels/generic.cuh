@@ -1,6 +1,6 @@
 // The arithmetic of the generic kernels, which reduce every type that has no kernels of its own.
 // The type is a branch that all threads take alike, as the operator is. So these types share all
-// code but their arithmetic, which halves the library's size and the time to compile it.
+// code but their arithmetic, which keeps the library small and quick to compile.
 #pragma once
 
 #include "reduce.cuh"
