@@ -112,6 +112,7 @@ size_t suspension_gpu_bytes(const struct comm *comm) {
 }
 
 size_t suspension_kept_gpu_bytes(const struct comm *comm) {
-    const struct one_sided *one_sided = &comm->resources.windows.one_sided;
-    return comm->gpu.context && one_sided->is_open ? one_sided->segment->own->bytes : 0;
+    const struct windows *windows = &comm->resources.windows;
+    if (!comm->gpu.context || !windows->one_sided.is_open) return 0;
+    return windows->one_sided.segment->own->bytes + windows->allocated_bytes;
 }

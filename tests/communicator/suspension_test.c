@@ -112,6 +112,20 @@ static void a_suspended_rank_holds_no_gpu_memory(struct rank *rank) {
     batch_destroy(batch);
 }
 
+static void windows_that_the_library_allocates_count_as_fixed(struct rank *rank) {
+    comm_t comm = rank_connect(rank, 2, NULL);
+    void *memory;
+    comm_window_t callers, librarys;
+    CHECK_OK(comm_mem_alloc(&memory, 32 * MIB));
+    CHECK_OK(comm_window_create(comm, memory, 32 * MIB, &callers));
+    size_t signal_bytes = statistics_of(comm).fixed;
+    CHECK(signal_bytes > 0 && signal_bytes < 32 * MIB);
+    CHECK_OK(comm_window_create(comm, NULL, 8 * MIB, &librarys));
+    CHECK(statistics_of(comm).fixed == signal_bytes + 8 * MIB);
+    rank_leave(rank, comm);
+    CHECK_OK(comm_mem_free(memory));
+}
+
 static void calls_in_the_wrong_state_are_refused(struct rank *rank) {
     struct batch *batch = batch_create(rank, BATCH_BYTES);
     comm_t comm = rank_connect(rank, 2, NULL);
@@ -203,6 +217,7 @@ int main(void) {
         OUTLAST("_on_two_hosts", .nranks = 4, .mode = JOB_PROCESSES, .hosts = 2),
         cmocka_unit_test(graphs_outlast_it_with_gpu_direct),
         GPU_JOB_TEST(a_suspended_rank_holds_no_gpu_memory, .nranks = 4, .mode = JOB_PROCESSES),
+        GPU_JOB_TEST(windows_that_the_library_allocates_count_as_fixed, .nranks = 2),
         JOB_TEST(calls_in_the_wrong_state_are_refused, .nranks = 2),
         GPU_JOB_TEST(a_send_that_is_on_its_way_is_not_lost, .nranks = 2),
         GPU_JOB_TEST(a_resume_without_memory_can_be_tried_again, .nranks = 3,

@@ -64,6 +64,7 @@ void windows_end_offers(struct windows *windows) {
 static void free_window(struct windows *windows, struct window *window) {
     segments_release(&windows->segments, member_of(windows), window->segment);
     windows->taken_signals &= ~window->signals;
+    windows->allocated_bytes -= window->allocated_bytes;
     free(window->moe);
     free(window->bytes);
     free(window);
@@ -273,6 +274,8 @@ comm_result_t windows_create(struct windows *windows, const struct voter *voter,
         return result;
     }
     window->base = segment->base + (pointer ? (char *)pointer - segment->pointer : 0);
+    window->allocated_bytes = pointer ? 0 : segment->own->bytes;
+    windows->allocated_bytes += window->allocated_bytes;
     comm_window_t created = window->handle;
     COMM_TRY(publish(windows, voter, window));
     *handle = created;

@@ -18,6 +18,7 @@ struct window {
     /* The rest is private. */
     atomic_int references; /* one for the handle, and one for each call that is being issued */
     atomic_bool is_exposed;
+    size_t allocated_bytes; /* zero if the memory is the caller's */
     struct window *next_retired;
 };
 
@@ -26,6 +27,7 @@ struct windows {
     struct one_sided one_sided;
     struct segments segments;
     _Atomic uint64_t taken_signals; /* a bit for the pair of each comm_moe_t */
+    atomic_size_t allocated_bytes;  /* of the windows whose memory the library has allocated */
 
     /* The rest is private. */
     pthread_mutex_t lock;
