@@ -2,7 +2,6 @@
 #include "api/windows.h"
 #include "communicator/communicator.h"
 #include "topology/plan_paths.h"
-#include <string.h>
 
 static bool maps_in_runs_of(const struct plan *plan, int count) {
     for (int rank = 0; rank < plan->nranks; rank++)
@@ -48,13 +47,8 @@ static comm_result_t write_part(comm_t comm, const struct window *window, size_t
     if (bytes == 0) return COMM_SUCCESS;
     if (!data) return error_null("data");
     char *to = windows_peer_pointer(&comm->resources.windows, window, comm->rank) + offset;
-    if (!comm->gpu.context) {
-        memcpy(to, data, bytes);
-        return COMM_SUCCESS;
-    }
     struct gpu_scope scope = gpu_enter(&comm->gpu);
-    comm_result_t result = CUDA_CALL(copy_async, to, data, bytes, comm->stream);
-    if (result == COMM_SUCCESS) result = CUDA_CALL(stream_synchronize, comm->stream);
+    comm_result_t result = one_sided_write(&comm->resources.windows.one_sided, to, data, bytes);
     gpu_leave(&comm->gpu, scope);
     return result;
 }

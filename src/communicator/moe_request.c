@@ -1,7 +1,6 @@
 #include "communicator/moe_request.h"
 #include "base/system.h"
 #include "engine/dynamic/moe_layout.h"
-#include <string.h>
 
 /* The ranks may differ in all other fields of the config. */
 static const char *const shared_names[] = {"experts",    "top_k", "hidden",
@@ -43,16 +42,6 @@ static comm_result_t agree(const struct windows *windows, const struct voter *vo
     return result;
 }
 
-static comm_result_t write_start(comm_t comm, struct window *window, const char *start) {
-    char *own = windows_peer_pointer(&comm->resources.windows, window, comm->rank);
-    if (!comm->gpu.context) {
-        memcpy(own, start, window->moe->window.experts);
-        return COMM_SUCCESS;
-    }
-    CUDA_TRY(copy_async, own, start, window->moe->window.experts, comm->stream);
-    return CUDA_CALL(stream_synchronize, comm->stream);
-}
-
 static comm_result_t equip(comm_t comm, struct window *window, const struct moe_layout *layout,
                            const char *start, int pair) {
     COMM_TRY(SYSTEM_ALLOCATE(window->moe, 1));
@@ -65,7 +54,9 @@ static comm_result_t equip(comm_t comm, struct window *window, const struct moe_
     const struct moe_link *links = (const struct moe_link *)(start + layout->window.links);
     for (int end = 0; end < 2 * layout->links; end++)
         COMM_TRY(engine_connect(comm->resources.engine, links[end / 2].peer, end % 2));
-    return write_start(comm, window, start);
+    const struct windows *windows = &comm->resources.windows;
+    return one_sided_write(&windows->one_sided, windows_peer_pointer(windows, window, comm->rank),
+                           start, layout->window.experts);
 }
 
 /* The last vote keeps any rank from sending before all have written their windows. */

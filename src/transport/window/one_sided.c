@@ -4,8 +4,8 @@
 #include <string.h>
 #include <unistd.h>
 
-static comm_result_t write_state(const struct one_sided *one_sided, const void *to,
-                                 const void *from, size_t bytes) {
+comm_result_t one_sided_write(const struct one_sided *one_sided, const void *to, const void *from,
+                              size_t bytes) {
     if (!one_sided_member(one_sided)->gpu->context) {
         memcpy((void *)to, from, bytes);
         return COMM_SUCCESS;
@@ -18,7 +18,7 @@ static comm_result_t write_state(const struct one_sided *one_sided, const void *
 static comm_result_t publish_word(const struct one_sided *one_sided, const uint64_t *to,
                                   uint64_t value) {
     if (one_sided_member(one_sided)->gpu->context)
-        return write_state(one_sided, to, &value, sizeof value);
+        return one_sided_write(one_sided, to, &value, sizeof value);
     __atomic_store_n((uint64_t *)to, value, __ATOMIC_RELEASE);
     return COMM_SUCCESS;
 }
@@ -27,8 +27,8 @@ static comm_result_t publish_fifo(const struct one_sided *one_sided, int peer, b
     const struct comm_peer *entry = &one_sided->state.peers[peer];
     const struct comm_fifo *to = sending ? &entry->outgoing : &entry->incoming,
                            *from = &one_sided->fifos.ends[peer][sending].empty;
-    COMM_TRY(write_state(one_sided, &to->credit, &from->credit,
-                         sizeof *from - offsetof(struct comm_fifo, credit)));
+    COMM_TRY(one_sided_write(one_sided, &to->credit, &from->credit,
+                             sizeof *from - offsetof(struct comm_fifo, credit)));
     return publish_word(one_sided, &to->headers, from->headers);
 }
 
@@ -69,7 +69,7 @@ static comm_result_t write_peers(const struct one_sided *one_sided) {
             (struct comm_peer){segments_place_of(me, peer), one_sided->fifos.ends[peer][true].empty,
                                one_sided->fifos.ends[peer][false].empty};
     comm_result_t result =
-        write_state(one_sided, one_sided->state.peers, peers, me->plan->nranks * sizeof *peers);
+        one_sided_write(one_sided, one_sided->state.peers, peers, me->plan->nranks * sizeof *peers);
     free(peers);
     return result;
 }
@@ -121,7 +121,7 @@ comm_result_t one_sided_set_window(struct one_sided *one_sided, uint64_t id, cha
                                    size_t bytes) {
     if (!one_sided->state.windows) return COMM_SUCCESS;
     const struct comm_window_entry *entry = &one_sided->state.windows[id % COMM_MAX_WINDOWS];
-    if (bytes) COMM_TRY(write_state(one_sided, &entry->base, &base, sizeof base));
+    if (bytes) COMM_TRY(one_sided_write(one_sided, &entry->base, &base, sizeof base));
     return publish_word(one_sided, &entry->extent, bytes ? id / COMM_MAX_WINDOWS << 48 | bytes : 0);
 }
 

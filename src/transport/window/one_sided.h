@@ -37,6 +37,10 @@ static inline bool one_sided_is_connected(const struct one_sided *one_sided, int
  * waits for the peer. Any thread may call this, in the GPU's context. */
 comm_result_t one_sided_connect(struct one_sided *one_sided, int peer, bool sending);
 
+/* Copies host bytes into the engine's memory, and waits for that. Call it in the GPU's context. */
+comm_result_t one_sided_write(const struct one_sided *one_sided, const void *to, const void *from,
+                              size_t bytes);
+
 /* Lets puts through the FIFOs reach a window. Zero bytes end that. */
 comm_result_t one_sided_set_window(struct one_sided *one_sided, uint64_t id, char *base,
                                    size_t bytes);
