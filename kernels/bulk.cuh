@@ -133,16 +133,11 @@ DEVICE void move_bulk(Ends ends, const work &work, const move &move, ThreadGroup
         fold_bulk<Typed, fast_sources>(
             ends, fold, {work.op, divisor, scales, scale_of<Typed>(work)}, {0, move.bytes, group});
     };
-    if constexpr (!is_generic<Element>) {
-        if (fold.sources == 1) return copy_bulk<typename Element::Stored>(ends, move.bytes, group);
+    if (fold.sources == 1) return copy_bulk<typename Element::Stored>(ends, move.bytes, group);
+    if constexpr (is_generic<Element>)
+        with_generic_type<Element>(work.type, fold_as);
+    else
         fold_as(Element());
-    } else if (fold.sources != 1) {
-        with_generic_type(work.type, fold_as);
-    } else if (is_wide_type(work.type)) {
-        copy_bulk<uint32_t>(ends, move.bytes, group);
-    } else {
-        copy_bulk<uint8_t>(ends, move.bytes, group);
-    }
 }
 
 template <class Element, int fast_sources>

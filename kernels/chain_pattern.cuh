@@ -78,16 +78,19 @@ struct CarryingMover {
 
 // Of the generic types, only those of float8 are carried.
 template <>
-struct CarryingMover<Generic> {
+struct CarryingMover<GenericByte> {
     static DEVICE void make(Ends ends, const work &work, const move &move, ThreadGroup group) {
         if (work_reads_wide(&work, move.from) || work_writes_wide(&work, move.to))
             with_float8_type(work.type, [&](auto element) {
                 CarryingMover<decltype(element)>::make(ends, work, move, group);
             });
         else
-            move_bulk<Generic, FAST_DIRECT_RANKS>(ends, work, move, group);
+            move_bulk<GenericByte, FAST_DIRECT_RANKS>(ends, work, move, group);
     }
 };
+
+template <>
+struct CarryingMover<GenericWide> : DefaultMover<GenericWide, FAST_DIRECT_RANKS> {};
 
 struct ChainPattern {
     static constexpr bool in_rank_order = true;

@@ -5,12 +5,6 @@
 
 #include "reduce.cuh"
 
-// Whether the elements have 32 or 64 bits.
-DEVICE bool is_wide_type(int type) {
-    return (type >= COMM_INT32 && type <= COMM_UINT64) || type == COMM_FLOAT32 ||
-           type == COMM_FLOAT64;
-}
-
 // These call `body` with an object of the element type.
 template <class Body>
 DEVICE void with_float8_type(int type, Body body) {
@@ -20,39 +14,41 @@ DEVICE void with_float8_type(int type, Body body) {
         body(Float8E5M2());
 }
 
-template <class Body>
-DEVICE void with_byte_type(int type, Body body) {
-    if (type == COMM_INT8)
-        body(Plain<int8_t>());
-    else
-        with_float8_type(type, body);
-}
-
-template <class Body>
-DEVICE void with_wide_type(int type, Body body) {
-    if (type == COMM_INT64)
-        body(Plain<int64_t>());
-    else if (type == COMM_INT32)
-        body(Plain<int32_t>());
-    else if (type == COMM_FLOAT64)
-        body(Plain<double>());
-    else if (type == COMM_UINT32)
-        body(Plain<uint32_t>());
-    else
-        body(Plain<uint64_t>());
-}
-
-template <class Body>
+template <class Generic, class Body>
 DEVICE void with_generic_type(int type, Body body) {
-    if (is_wide_type(type))
-        with_wide_type(type, body);
-    else
-        with_byte_type(type, body);
+    if constexpr (std::is_same_v<Generic, GenericByte>) {
+        if (type == COMM_INT8)
+            body(Plain<int8_t>());
+        else
+            with_float8_type(type, body);
+    } else if (type == COMM_INT64) {
+        body(Plain<int64_t>());
+    } else if (type == COMM_INT32) {
+        body(Plain<int32_t>());
+    } else if (type == COMM_FLOAT64) {
+        body(Plain<double>());
+    } else if (type == COMM_UINT32) {
+        body(Plain<uint32_t>());
+    } else {
+        body(Plain<uint64_t>());
+    }
 }
 
-// The sums of one line's payload in the latency protocol.
+// The sums of one line's payload in the latency protocol. Wide types accumulate in the payload.
 template <>
-struct Values<Generic, uint64_t> {
+struct Values<GenericWide, uint64_t> {
+    uint64_t bits;
+
+    static DEVICE Values of(uint64_t payload) { return {payload}; }
+
+    template <class Element>
+    DEVICE Values<Element, uint64_t> as() const {
+        return Values<Element, uint64_t>::of(bits);
+    }
+};
+
+template <>
+struct Values<GenericByte, uint64_t> {
     uint64_t bits[4];
     bool is_widened; // `bits` holds the accumulators, and not a payload in its first word.
 
@@ -65,11 +61,11 @@ struct Values<Generic, uint64_t> {
     }
 };
 
-using GenericSums = Values<Generic, uint64_t>;
+using ByteSums = Values<GenericByte, uint64_t>;
 
 // Eight elements take many instructions, so this is not inlined.
-DEVICE_CALLED GenericSums fold_bytes(GenericSums sums, uint64_t payload, int type, int op) {
-    with_byte_type(type, [&](auto element) {
+DEVICE_CALLED ByteSums fold_bytes(ByteSums sums, uint64_t payload, int type, int op) {
+    with_generic_type<GenericByte>(type, [&](auto element) {
         auto typed = sums.as<decltype(element)>(), next = typed.of(payload);
         with_op(op, [&](auto constant) { typed.template fold<constant.value>(next); });
         memcpy(sums.bits, &typed, sizeof typed);
@@ -88,12 +84,12 @@ DEVICE void with_fold(const work &work, Body body) {
                 sums.template fold<decltype(constant)::value>(next);
             });
         });
-    } else if (is_wide_type(work.type)) {
-        with_wide_type(work.type, [&](auto element) {
+    } else if constexpr (std::is_same_v<Element, GenericWide>) {
+        with_generic_type<Element>(work.type, [&](auto element) {
             with_op(work.op, [&](auto constant) {
                 body([](Sums &sums, const Sums &next) {
-                    sums.bits[0] = fold_two<decltype(element), decltype(constant)::value>(
-                        sums.bits[0], next.bits[0]);
+                    sums.bits = fold_two<decltype(element), decltype(constant)::value>(sums.bits,
+                                                                                       next.bits);
                 });
             });
         });
@@ -104,10 +100,11 @@ DEVICE void with_fold(const work &work, Body body) {
     }
 }
 
-DEVICE_CALLED uint64_t divided_generic(GenericSums sums, int type, int divisor) {
+template <class Generic>
+DEVICE_CALLED uint64_t divided_generic(Values<Generic, uint64_t> sums, int type, int divisor) {
     uint64_t payload;
-    with_generic_type(type, [&](auto element) {
-        auto typed = sums.as<decltype(element)>();
+    with_generic_type<Generic>(type, [&](auto element) {
+        auto typed = sums.template as<decltype(element)>();
         if (divisor > 1) typed.divide(divisor);
         payload = typed.rounded();
     });
@@ -115,13 +112,16 @@ DEVICE_CALLED uint64_t divided_generic(GenericSums sums, int type, int divisor) 
 }
 
 // Wide integers need no rounding, and have no NaN to make canonical.
-DEVICE uint64_t finished_generic(const GenericSums &sums, int type, int divisor) {
-    bool is_ready = is_wide_type(type) && type != COMM_FLOAT64 && divisor <= 1;
-    return is_ready ? sums.bits[0] : divided_generic(sums, type, divisor);
+template <class Generic>
+DEVICE uint64_t finished_generic(const Values<Generic, uint64_t> &sums, int type, int divisor) {
+    if constexpr (std::is_same_v<Generic, GenericWide>)
+        if (type != COMM_FLOAT64 && divisor <= 1) return sums.bits;
+    return divided_generic(sums, type, divisor);
 }
 
+template <class Generic>
 DEVICE_CALLED uint64_t scaled_generic(uint64_t payload, int type, int scaling, uint64_t scale) {
-    with_generic_type(type, [&](auto element) {
+    with_generic_type<Generic>(type, [&](auto element) {
         using Element = decltype(element);
         payload = scaled<Element>(payload, scale_of<Element>(scaling, scale));
     });

@@ -131,8 +131,8 @@ struct LineMove {
         if (operation.scaling == SCALE_NONE) return;
         FOR_UNROLLED (auto &payload : payloads) {
             if constexpr (is_generic<Element>)
-                payload =
-                    scaled_generic(payload, operation.type, operation.scaling, operation.scale);
+                payload = scaled_generic<Element>(payload, operation.type, operation.scaling,
+                                                  operation.scale);
             else
                 payload = scaled_payload<Element>(payload, scale_of<Element>(operation));
         }

@@ -59,9 +59,14 @@ using BFloat16 = NarrowFloat<uint16_t, uint32_t, widen_bfloat16, narrow_bfloat16
 using Float8E4M3 = NarrowFloat<uint8_t, uint16_t, widen_float8<true>, narrow_float8<true>>;
 using Float8E5M2 = NarrowFloat<uint8_t, uint16_t, widen_float8<false>, narrow_float8<false>>;
 
-// Stands for the type that the work names. Its buffers may have any alignment.
-struct Generic {
+// These stand for the type that the work names: one of 8 bits, or one of 32 or 64. A single kernel
+// for both would be so large that the assembler took twice as long.
+struct GenericByte {
     using Stored = uint8_t;
+};
+
+struct GenericWide {
+    using Stored = uint32_t;
 };
 
 // X(the end of a kernel's name, element type). type_has_own_kernels has the same list.
@@ -70,10 +75,12 @@ struct Generic {
     X(float16, Float16)                                                                            \
     X(float32, Plain<float>)                                                                       \
     X(bfloat16, BFloat16)                                                                          \
-    X(generic, Generic)
+    X(generic_byte, GenericByte)                                                                   \
+    X(generic_wide, GenericWide)
 
 template <class Element>
-constexpr bool is_generic = std::is_same_v<Element, Generic>;
+constexpr bool is_generic =
+    std::is_same_v<Element, GenericByte> || std::is_same_v<Element, GenericWide>;
 
 #define IS_ELEMENT(name, Listed) std::is_same_v<Element, Listed> ||
 template <class Element>

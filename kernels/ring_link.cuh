@@ -12,7 +12,7 @@ template <class Element>
 struct LineRing {
     using Channel = ::Channel<Element, true>;
     using Lines = LineMove<Element>;
-    static constexpr int most_in_flight = std::is_same_v<Element, Plain<uint8_t>> ? 2 : 4;
+    static constexpr int most_in_flight = sizeof(typename Element::Stored) == 1 ? 2 : 4;
 
     const Channel &channel;
     gpu_link from, to;

@@ -18,7 +18,8 @@ static inline bool type_is_narrow_float(comm_type_t type) {
 
 /* The others share the generic kernels. */
 static inline bool type_has_own_kernels(comm_type_t type) {
-    return type == COMM_UINT8 || type == COMM_FLOAT16 || type == COMM_FLOAT32 || type == COMM_BFLOAT16;
+    return type == COMM_UINT8 || type == COMM_FLOAT16 || type == COMM_FLOAT32 ||
+           type == COMM_BFLOAT16;
 }
 
 /* Those that comm_all_reduce_norm takes. */

@@ -33,7 +33,7 @@ enum { FILE_COUNT = sizeof sources / sizeof *sources };
 _Static_assert((int)FILE_COUNT <= (int)MAX_KERNEL_FILES, "raise MAX_KERNEL_FILES");
 
 /* A file defines ncclKernel_libcomm_FILE_PROTOCOL_TYPE for both protocols and every type, unless it
- * is listed here. TYPE is "generic" for the types that share a kernel. */
+ * is listed here. */
 static const struct contents {
     const char *name;
     bool has_bandwidth, has_latency;
@@ -57,6 +57,11 @@ static bool has_kernel(const char *file, bool latency, int type) {
                    (contents->has_types || type == COMM_UINT8);
     }
     return true;
+}
+
+static const char *kernel_type_name(int type) {
+    if (type_has_own_kernels(type)) return type_name(type);
+    return type_bytes(type) == 1 ? "generic_byte" : "generic_wide";
 }
 
 /* Overlapped launches need Hopper's instructions, and this driver to be captured in graphs. */
@@ -106,7 +111,7 @@ static comm_result_t load_file(struct kernels *kernels, int index) {
             if (!has_kernel(source->name, latency, type)) continue;
             char name[96];
             snprintf(name, sizeof name, "ncclKernel_libcomm_%s_%s_%s", source->name,
-                     latency ? "latency" : "bandwidth", type_has_own_kernels(type) ? type_name(type) : "generic");
+                     latency ? "latency" : "bandwidth", kernel_type_name(type));
             cuda_function_t *function = &file->functions[latency][type];
             CUDA_TRY(module_function, function, file->module, name);
             int ptx_version; /* Asking for it also forces the kernel to load. */

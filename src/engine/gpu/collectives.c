@@ -57,8 +57,8 @@ static comm_result_t launch_gate(struct gpu_engine *engine, const struct work *w
         .phases = {{.to = held},
                    {.from = held & own ? direct_everyone(view->link_plan->routes) : 0}},
         .is_gate = true};
-    return gpu_launch(engine, QUEUE_COLLECTIVES, engine->tiny_direct->functions[true][COMM_UINT8], 1,
-                      2 * WARP_THREADS, &arguments);
+    return gpu_launch(engine, QUEUE_COLLECTIVES, engine->tiny_direct->functions[true][COMM_UINT8],
+                      1, 2 * WARP_THREADS, &arguments);
 }
 
 /* A work that only copies runs in the kernel of any type whose alignment it has. This gives the
