@@ -16,6 +16,10 @@ struct fabric fabric;
 /* For each port, this holds the time at which it is next free. */
 static struct clocks { _Atomic int64_t out_ns, in_ns; } * clocks;
 
+/* WIRE_SLOW_HOST and WIRE_SLOW_NIC plant a fault: those NICs run at half the speed that they
+ * report. Without the second, all of the host's do. */
+static int slow_host, slow_nic;
+
 static int read_setting(int *value, const char *name, int otherwise, int lowest, int highest) {
     const char *text = getenv(name);
     char *end = "";
@@ -32,6 +36,8 @@ static int open_once(void) {
     WIRE_TRY(read_setting(&fabric.nics, "WIRE_NICS", 1, 1, FABRIC_MAX_NICS));
     WIRE_TRY(read_setting(&fabric.gigabits_s, "WIRE_GBITS", 400, 1, 1000 * 1000));
     WIRE_TRY(read_setting(&fabric.latency_us, "WIRE_US", 3, 0, 1000 * 1000));
+    WIRE_TRY(read_setting(&slow_host, "WIRE_SLOW_HOST", -1, -1, FABRIC_MAX_HOSTS - 1));
+    WIRE_TRY(read_setting(&slow_nic, "WIRE_SLOW_NIC", -1, -1, FABRIC_MAX_NICS - 1));
     const char *path = getenv("WIRE_CLOCKS");
     if (!path) return process_fail("WIRE_CLOCKS must name a scratch file, the same for all ranks");
     int file = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
@@ -65,9 +71,16 @@ static int64_t book_port(_Atomic int64_t *free_ns, int64_t now_ns, int64_t lengt
     return end_ns;
 }
 
+static int slowdown(int port) {
+    return port / FABRIC_MAX_NICS == slow_host &&
+                   (slow_nic < 0 || port % FABRIC_MAX_NICS == slow_nic)
+               ? 2
+               : 1;
+}
+
 int64_t fabric_book(int from_port, int to_port, uint64_t bytes) {
     int64_t now_ns = fabric_now_ns(), length_ns = (int64_t)(bytes * 8 / fabric.gigabits_s);
-    int64_t out_ns = book_port(&clocks[from_port].out_ns, now_ns, length_ns);
-    int64_t in_ns = book_port(&clocks[to_port].in_ns, now_ns, length_ns);
+    int64_t out_ns = book_port(&clocks[from_port].out_ns, now_ns, length_ns * slowdown(from_port));
+    int64_t in_ns = book_port(&clocks[to_port].in_ns, now_ns, length_ns * slowdown(to_port));
     return MAX(out_ns, in_ns) + fabric.latency_us * 1000L;
 }
