@@ -49,6 +49,21 @@ $(BENCH_OTHERS): $(BUILD)/%: $(BUILD)/obj/%.o $(filter-out %/main.o,$(BENCH_OBJE
 	$(call say,LINK)
 	$(Q)$(BENCH_LINK)
 
+# comm-tune is in bin, and finds the MPI module with the benchmarks, in a build or an installation.
+TUNE_TOOL := $(BUILD)/bin/comm-tune
+TUNE_OBJECTS := $(call objects_of,$(wildcard bench/tune/*.c)) $(filter-out %/main.o,$(BENCH_OBJECTS))
+all: $(TUNE_TOOL)
+
+$(TUNE_TOOL): $(TUNE_OBJECTS) $(INTERNAL_LIBRARY)
+	$(call say,LINK)
+	$(Q)$(BENCH_LINK) -Wl,-rpath,'$$ORIGIN/../bench:$$ORIGIN/../libexec/libcomm'
+
+# FLAGS are comm-tune's, and LAUNCH starts it on several hosts. Jobs do not read the file in BUILD.
+.PHONY: hardware-check
+hardware-check: all
+	$(LAUNCH) $(abspath $(TUNE_TOOL)) --tuning-file $(abspath $(BUILD))/tuning.conf \
+		--json $(abspath $(BUILD))/hardware-check.json $(if $(SIZE),-e $(SIZE)) $(FLAGS)
+
 $(BENCH_SIBLINGS:%=$(BUILD)/bench/%): | $(BENCH_DRIVER)
 	$(Q)ln -sf $(notdir $(BENCH_DRIVER)) $@
 

@@ -1,4 +1,4 @@
-# comm-topo, the machines that the topology tests describe, and the check of real hardware.
+# comm-topo, and the machines that the topology tests describe.
 
 TOPO_TOOL := $(BUILD)/bin/comm-topo
 TEST_MACHINES := $(BUILD)/tests/machines
@@ -29,7 +29,3 @@ $(BUILD)/tests/detection_test: | $(addprefix $(TEST_MACHINES)/,cube_mesh.xml roo
 
 docs/topology.svg: $(TOPO_TOOL) $(TEST_MACHINES)/cube_mesh.xml
 	$(TOPO_TOOL) --xml $(TEST_MACHINES)/cube_mesh.xml --svg >$@
-
-.PHONY: hardware-check
-hardware-check: all
-	$(Q)BUILD=$(BUILD) scripts/hardware-check

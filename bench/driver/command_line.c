@@ -22,7 +22,7 @@ static const char purpose_help[] =
     "Times and checks a collective, on GPUs if there are any, else on host memory.\n"
     "Sizes are such as 8, 64K, 1.5G or 2GiB. A LIST is separated by commas, or is 'all'.\n";
 static const char ranks_help[] =
-    "Ranks (under mpirun, its processes)\n"
+    "Ranks (under mpirun, srun or torchrun, its processes)\n"
     "      --ranks N          start N processes; needs no MPI\n"
     "  -t, --nthreads N       threads in each process (1)\n"
     "  -g, --ngpus N          ranks driven by each thread (1)\n"
@@ -160,8 +160,8 @@ static const char *short_type_name(int value) { return short_type_names[value]; 
 static const char *launch_name(int value) { return launch_names[value]; }
 static const char *placement_name(int value) { return value == IN_PLACE ? "in" : "out"; }
 
-static unsigned parse_set(const char *flag, char *text, int count, const char *(*name)(int),
-                          const char *(*other_name)(int)) {
+unsigned command_line_parse_set(const char *flag, char *text, int count, const char *(*name)(int),
+                                const char *(*other_name)(int)) {
     if (strcmp(text, "all") == 0) return (1U << count) - 1;
     unsigned set = 0;
     while (text) {
@@ -242,22 +242,25 @@ static void take_flag(struct options *options, struct deferred_flags *deferred, 
         break;
     case COLLECTIVES:
         options->collectives =
-            parse_set("--collectives", text, COLLECTIVE_COUNT, collective_name, NULL);
+            command_line_parse_set("--collectives", text, COLLECTIVE_COUNT, collective_name, NULL);
         if (options->collectives == (1U << COLLECTIVE_COUNT) - 1) options->collectives ^= 1U << PUT;
         break;
-    case 'd': options->types = parse_set("-d", text, TYPE_COUNT, short_type_name, type_name); break;
+    case 'd':
+        options->types = command_line_parse_set("-d", text, TYPE_COUNT, short_type_name, type_name);
+        break;
     case 'o':
         if (strcmp(text, "mulsum") == 0)
             report_unsupported(options, key, text);
         else
-            options->ops = parse_set("-o", text, COMM_AVG + 1, short_op_name, NULL);
+            options->ops = command_line_parse_set("-o", text, COMM_AVG + 1, short_op_name, NULL);
         break;
     case 'r':
         options->root =
             strcmp(text, "all") == 0 ? EVERY_ROOT : (int)number_parse("-r", text, 0, MAX_REPEATS);
         break;
     case PLACEMENT:
-        options->placements = parse_set("--placement", text, PLACEMENT_COUNT, placement_name, NULL);
+        options->placements =
+            command_line_parse_set("--placement", text, PLACEMENT_COUNT, placement_name, NULL);
         break;
     case 'R':
         deferred->common.registered = number_parse("-R", text, 0, 2) > 0;
@@ -277,7 +280,8 @@ static void take_flag(struct options *options, struct deferred_flags *deferred, 
     case 'c': options->checks = number_parse("-c", text, 0, MAX_REPEATS); break;
     case 'G': options->replays = number_parse("-G", text, 0, MAX_REPEATS); break;
     case LAUNCH:
-        options->launches = parse_set("--launch", text, LAUNCH_COUNT, launch_name, NULL);
+        options->launches =
+            command_line_parse_set("--launch", text, LAUNCH_COUNT, launch_name, NULL);
         break;
     case BEHIND: options->behind_ms = number_parse("--behind", text, 1, MAX_BEHIND_MS); break;
     case HOP: options->hop_us = number_parse("--hop-us", text, 1, MAX_REPEATS); break;
@@ -353,6 +357,15 @@ static bool describes_collectives(int key) {
            (key < RANKS && strchr("beifor", key));
 }
 
+static void require_taken(const struct own_command_line *own, int key) {
+    char word[32];
+    for (int i = 0; i < COMMON_FLAGS; i++) {
+        snprintf(word, sizeof word, " %s ", long_options[i].name);
+        if (long_options[i].val == key && strstr(own->common_flags, word)) return;
+    }
+    fatal(STATUS_USAGE, "%ssee --help", key == '?' ? "" : "that flag is only for the benchmarks; ");
+}
+
 static void take_flags(struct options *options, struct deferred_flags *deferred,
                        const struct own_command_line *own, int argc, char **argv) {
     static const char flags[] = "t:g:b:e:i:f:d:o:r:R:n:w:c:G:T:J:u:m:N:z:C:p:y:S:a:x:D:V:I:K:M:h";
@@ -361,13 +374,20 @@ static void take_flags(struct options *options, struct deferred_flags *deferred,
     for (int i = 0; own && i < MAX_OWN_FLAGS; i++)
         all[COMMON_FLAGS + i] = (struct option)VALUE(own->flags[i].name, FIRST_OWN_FLAG + i);
     for (int key; (key = getopt_long(argc, argv, flags, all, NULL)) != -1;) {
+        if (key == 'h' && own && own->common_flags) {
+            printf("Usage: %s [OPTION]...\n%s\n%s", program_invocation_short_name, own->purpose,
+                   own->help);
+            exit(0);
+        }
         if (key == 'h') {
             printf("Usage: %s [OPTION]...\n%s\n%sWork\n%s%s", program_invocation_short_name,
                    own ? own->purpose : purpose_help, ranks_help, own ? own->help : work_help,
                    common_help);
             exit(0);
         }
-        if (own && describes_collectives(key))
+        if (own && own->common_flags && key < FIRST_OWN_FLAG)
+            require_taken(own, key);
+        else if (own && describes_collectives(key))
             fatal(STATUS_USAGE, "sizes, collectives, operators, roots and placements cannot be "
                                 "chosen here; see --help");
         if (own && key >= FIRST_OWN_FLAG)
@@ -394,14 +414,21 @@ void command_line_parse(struct options *options, const struct own_command_line *
                                 .threads = 1,
                                 .ranks_per_thread = 1,
                                 .nccl_path = "libnccl.so.2"};
+    bool chooses_itself = own && own->common_flags;
+    if (chooses_itself) {
+        options->collectives = 0;
+        options->budget_ms = own->budget_ms;
+        deferred.last_bytes = own->last_bytes;
+    }
     take_flags(options, &deferred, own, argc, argv);
+    if (chooses_itself) add_size(options, deferred.last_bytes);
     if (deferred.aggregated)
         options->calls = (int)MIN((long)options->calls * deferred.aggregated, MAX_REPEATS);
     if (options->behind_ms) options->calls = 1;
     if (options->behind_ms && options->replays > 1) options->replays = 1;
     if (!own && options->size_count == 0) list_sizes(options, &deferred);
     list_variants(options, &deferred);
-    if (!options->launches)
+    if (!options->launches && !chooses_itself)
         options->launches = 1U << (options->replays ? LAUNCH_GRAPH : LAUNCH_EAGER);
     if (!options->placements)
         options->placements = 1U << OUT_OF_PLACE | (options_compare(options) ? 0 : 1U << IN_PLACE);

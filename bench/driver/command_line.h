@@ -16,7 +16,19 @@ struct own_command_line {
         const char *name;         /* of a long flag that takes a value */
         void (*take)(char *text); /* It ends the program if the value is bad. */
     } flags[MAX_OWN_FLAGS];
+
+    /* Optional: it takes only these of the common flags, by their long names with a space around
+     * each, and `help` describes them. The only size is then that of -e, and the collectives and
+     * the launches are empty sets unless they are given. */
+    const char *common_flags;
+    size_t last_bytes; /* the default of -e */
+    int budget_ms;
 };
+
+/* Reads a list of the `count` values that `name` or `other_name`, which may be NULL, has words for.
+ * It gives a bit for each. */
+unsigned command_line_parse_set(const char *flag, char *text, int count, const char *(*name)(int),
+                                const char *(*other_name)(int));
 
 /* `own` is NULL for the collectives' benchmarks. Ends the program on bad usage, --help and
  * --version. */

@@ -48,7 +48,8 @@ static void make_first_call(struct contender *contender) {
 void contender_open(struct contender *contender, struct worker *worker,
                     const struct variant *variant) {
     const struct library *library = variant->library;
-    *contender = (struct contender){.variant = variant, .worker = worker};
+    *contender =
+        (struct contender){.variant = variant, .worker = worker, .first_rank = worker->first_rank};
     memcpy(contender->buffers, worker->buffers, sizeof worker->buffers);
     watchdog_activity("opening %s", variant->name);
     if (variant->hosts > worker->member->processes)
@@ -87,7 +88,7 @@ void contender_place(const struct contender *contender, const struct call *call,
     for (int local = 0; local < contender->worker->local_ranks; local++) {
         const struct buffers *buffers = &contender->buffers[local];
         calls[local] = *call;
-        calls[local].rank = contender->worker->first_rank + local;
+        calls[local].rank = contender->first_rank + local;
         workload_place(&calls[local], (char *)buffers->send + offset,
                        (char *)buffers->recv + offset);
     }

@@ -32,15 +32,17 @@ static void create_clocks(void) {
     close(file);
 }
 
-/* The plug-ins lie beside the program. */
+/* The plug-ins lie with the benchmarks, in a build or an installation. comm-tune is in bin. */
 static void select_plugin(bool on_gpu) {
-    char program[PATH_MAX] = "", path[PATH_MAX + 32];
+    static const char *const folders[] = {"", "../bench/", "../libexec/libcomm/"};
+    char program[PATH_MAX] = "", path[PATH_MAX + 64] = "";
     if (readlink("/proc/self/exe", program, sizeof program - 1) < 0)
         fatal(STATUS_FAILED, "cannot find this program: %s", strerror(errno));
-    snprintf(path, sizeof path, "%.*slibnccl-net-model%s.so", (int)(basename(program) - program),
-             program, on_gpu ? "" : "-host");
+    for (size_t i = 0; i < sizeof folders / sizeof *folders && access(path, R_OK) != 0; i++)
+        snprintf(path, sizeof path, "%.*s%slibnccl-net-model%s.so",
+                 (int)(basename(program) - program), program, folders[i], on_gpu ? "" : "-host");
     if (access(path, R_OK) != 0)
-        fatal(STATUS_FAILED, "--model-wire needs %s%s", path,
+        fatal(STATUS_FAILED, "--model-wire needs %s%s", basename(path),
               on_gpu ? ", which a build with nvcc makes" : "");
     setenv("NCCL_NET_PLUGIN", path, 1);
     setenv("NCCL_NET", "model", 1);

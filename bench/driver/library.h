@@ -10,6 +10,7 @@
 struct contender {
     const struct variant *variant;
     struct worker *worker;
+    int first_rank; /* in its communicator, which may have fewer ranks than the run */
     void *handles[MAX_LOCAL_RANKS]; /* the library's own state for each local rank */
     struct buffers buffers[MAX_LOCAL_RANKS], registrations[MAX_LOCAL_RANKS];
     char version[64];

@@ -1,73 +1,20 @@
 /* The program behind allreduce_perf and its siblings. It runs every case that the flags ask for. */
-#include "base/types.h"
+#include "collective.h"
 #include "command_line.h"
-#include "contender.h"
 #include "fatal.h"
 #include "json_report.h"
 #include "launcher.h"
 #include "table.h"
-#include <stdio.h>
 #include <stdlib.h>
 
 struct sweep {
     struct worker *worker;
-    struct contender *contenders;
+    struct contender *contenders[MAX_VARIANTS];
     bool reports; /* only the first worker does */
     struct table table;
     struct json_report json;
     uint64_t wrong;
 };
-
-/* A collective on one contender, with a call for each local rank. */
-struct collective_subject {
-    struct subject base;
-    struct call calls[MAX_LOCAL_RANKS];
-};
-
-static const struct call *calls_of(const struct subject *subject) {
-    return ((const struct collective_subject *)subject)->calls;
-}
-
-static void issue(const struct subject *subject) {
-    subject->contender->variant->library->issue(subject->contender, calls_of(subject));
-}
-
-static void prepare(const struct subject *subject, int local, uint64_t input_set) {
-    workload_prepare(worker_select(subject->contender->worker, local), &calls_of(subject)[local],
-                     input_set);
-}
-
-static uint64_t count_wrong(const struct subject *subject, int local, uint64_t input_set) {
-    return workload_count_wrong(worker_select(subject->contender->worker, local),
-                                &calls_of(subject)[local], input_set);
-}
-
-static void measure_call(struct sweep *sweep, const struct call *call, enum launch launch,
-                         struct result *results) {
-    int count = sweep->worker->options->variant_count;
-    struct collective_subject *all = allocate_or_die(count, sizeof *all);
-    const struct subject *subjects[MAX_VARIANTS] = {0};
-    for (int i = 0; i < count; i++) {
-        struct contender *contender = &sweep->contenders[i];
-        const struct library *library = contender->variant->library;
-        if (library->supports && !library->supports(call)) continue;
-        all[i].base =
-            (struct subject){contender, issue, prepare, library->is_limit ? NULL : count_wrong,
-                             .changes_inputs = call->in_place};
-        snprintf(all[i].base.name, sizeof all[i].base.name, "%s of %zu bytes (%s, %s, %s place)",
-                 collective_traits[call->collective].name, workload_bytes(call),
-                 type_name(call->type), launch_names[launch], call->in_place ? "in" : "out of");
-        contender_place(contender, call, all[i].calls);
-        subjects[i] = &all[i].base;
-    }
-    measurement_run(sweep->worker, subjects, count, launch, results);
-    for (int i = 0; i < count; i++) {
-        const struct library *library = sweep->contenders[i].variant->library;
-        if (subjects[i] && library->predict)
-            results[i].prediction = library->predict(&sweep->contenders[i], all[i].calls);
-    }
-    free(all);
-}
 
 static void sweep_sizes(struct sweep *sweep, struct row row) {
     const struct options *options = sweep->worker->options;
@@ -79,7 +26,8 @@ static void sweep_sizes(struct sweep *sweep, struct row row) {
             row.call.in_place = placement == IN_PLACE;
             if (row.call.in_place && !collective_traits[row.call.collective].can_be_in_place)
                 continue;
-            measure_call(sweep, &row.call, row.launch, row.results[placement]);
+            collective_measure(sweep->worker, sweep->contenders, options->variant_count, &row.call,
+                               row.launch, row.results[placement]);
             for (int j = 0; j < options->variant_count; j++)
                 sweep->wrong += row.results[placement][j].wrong;
         }
@@ -91,11 +39,7 @@ static void sweep_sizes(struct sweep *sweep, struct row row) {
 
 static void sweep_roots(struct sweep *sweep, struct row row) {
     struct worker *worker = sweep->worker;
-    watchdog_activity("making inputs");
-    for (int local = 0; local < worker->local_ranks; local++) {
-        row.call.rank = worker->first_rank + local;
-        workload_load(worker_select(worker, local), &row.call);
-    }
+    collective_load(sweep->contenders[0], &row.call);
     int root = collective_traits[row.call.collective].has_root ? worker->options->root : 0;
     for (row.call.root = 0; row.call.root < worker->nranks; row.call.root++)
         if (root == EVERY_ROOT || root == row.call.root) sweep_sizes(sweep, row);
@@ -120,14 +64,14 @@ static void sweep_collective(struct sweep *sweep, enum collective collective, en
 static uint64_t measure(struct contender *contenders, void **state) {
     struct sweep *sweep = *state = allocate_or_die(1, sizeof *sweep);
     sweep->worker = contenders->worker;
-    sweep->contenders = contenders;
+    const struct options *options = sweep->worker->options;
+    for (int i = 0; i < options->variant_count; i++) sweep->contenders[i] = &contenders[i];
     sweep->reports = sweep->worker->member->index == 0;
     if (sweep->reports) {
         json_report_open(&sweep->json, contenders);
         table_open(&sweep->table, contenders);
     }
     /* Graphs come last: once a communicator has been captured, its eager calls may cost more. */
-    const struct options *options = sweep->worker->options;
     FOR_EACH_IN(launch, options->launches) {
         FOR_EACH_IN(collective, options->collectives) sweep_collective(sweep, collective, launch);
     }

@@ -209,3 +209,11 @@ void measurement_run(struct worker *worker, const struct subject *const *subject
         results[i] = subjects[i] ? summarize(&measurements[i]) : (struct result){0};
     free(measurements);
 }
+
+uint64_t measurement_check(const struct subject *subject, enum launch launch) {
+    struct worker *worker = subject->contender->worker;
+    struct measurement measurement = {subject, worker, launch, .calls_per_step = 1};
+    set_activity(&measurement);
+    check(&measurement, worker->input_sets += worker->options->checks);
+    return (uint64_t)team_sum(worker->member, (double)measurement.wrong);
+}

@@ -31,4 +31,7 @@ struct subject {
 void measurement_run(struct worker *worker, const struct subject *const *subjects, int count,
                      enum launch launch, struct result *results);
 
+/* Makes only the checked calls, and gives the wrong elements of all ranks. */
+uint64_t measurement_check(const struct subject *subject, enum launch launch);
+
 #endif

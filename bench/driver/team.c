@@ -1,6 +1,7 @@
 #include "team.h"
 #include "base/system.h"
 #include "fatal.h"
+#include "tcp_team.h"
 #include <dlfcn.h>
 #include <errno.h>
 #include <limits.h>
@@ -28,7 +29,8 @@ static struct mailbox {
     _Alignas(64) char messages[];
 } * mailbox;
 
-static const struct mpi_module *mpi;
+/* It joins the processes that a launcher has started. */
+static const struct mpi_module *launched;
 
 struct job {
     struct team_member member;
@@ -37,7 +39,15 @@ struct job {
     pthread_t thread;
 };
 
-const struct mpi_module *team_mpi(void) { return mpi; }
+const struct mpi_module *team_mpi(void) { return launched == &tcp_team ? NULL : launched; }
+
+static bool is_under_mpi(void) {
+    return getenv("OMPI_COMM_WORLD_SIZE") || getenv("PMI_SIZE") || getenv("PMIX_RANK");
+}
+
+bool team_has_launcher(void) {
+    return is_under_mpi() || tcp_team_is_under_torchrun() || tcp_team_is_under_srun();
+}
 
 static void local_barrier(void) {
     unsigned round = atomic_load(&mailbox->round);
@@ -57,9 +67,9 @@ static void local_barrier(void) {
 static const void *exchange(const struct team_member *self, const void *mine, size_t bytes) {
     memcpy(mailbox->messages + self->index * bytes, mine, bytes);
     local_barrier();
-    if (mpi && self->thread == 0)
-        mpi->gather_in_place(mailbox->messages, bytes * mailbox->local_workers);
-    if (mpi) local_barrier();
+    if (launched && self->thread == 0)
+        launched->gather_in_place(mailbox->messages, bytes * mailbox->local_workers);
+    if (launched) local_barrier();
     watchdog_progress();
     return mailbox->messages;
 }
@@ -169,7 +179,7 @@ static const struct mpi_module *load_mpi(void) {
     if (!functions)
         fatal(STATUS_FAILED,
               "an MPI launcher started this process, but %s. Build with mpicc on the PATH, or use "
-              "--ranks.",
+              "--ranks or srun --mpi=none.",
               dlerror());
     return functions;
 }
@@ -179,13 +189,14 @@ int team_run(int processes, int threads, int timeout_seconds,
     struct job job = {.member.processes = processes, .work = work, .argument = argument};
     if (processes > 0) return run_forked(job, threads, timeout_seconds);
     job.member.processes = 1;
-    if (getenv("OMPI_COMM_WORLD_SIZE") || getenv("PMI_SIZE") || getenv("PMIX_RANK")) {
-        mpi = load_mpi();
-        mpi->start(&job.member.process, &job.member.processes);
+    if (team_has_launcher()) {
+        /* The innermost launcher counts, and srun or mpirun may have started torchrun. */
+        launched = is_under_mpi() && !tcp_team_is_under_torchrun() ? load_mpi() : &tcp_team;
+        launched->start(&job.member.process, &job.member.processes);
     }
     watchdog_start(job.member.process, timeout_seconds);
     open_mailbox(job.member.processes * threads, threads);
     int status = run_threads(job, threads);
-    if (mpi) mpi->stop();
+    if (launched) launched->stop();
     return status;
 }

@@ -1,5 +1,5 @@
 /* Starts the workers of a run, one for each thread of each process, and gives them a barrier and
- * small collectives. These use shared memory or MPI, never a library under test. */
+ * small collectives. These use shared memory, MPI or TCP, never a collective under test. */
 #ifndef BENCH_TEAM_H
 #define BENCH_TEAM_H
 
@@ -18,9 +18,12 @@ static inline int team_emulated_host(const struct team_member *member, int hosts
 }
 
 /* Runs `work` on `threads` threads in each of `processes` new processes; if that is 0, in this
- * process, which mpirun may have started. Gives the exit status. */
+ * process, which a launcher may have started. Gives the exit status. */
 int team_run(int processes, int threads, int timeout_seconds,
              int (*work)(const struct team_member *, const void *), const void *argument);
+
+/* Whether mpirun, torchrun or srun started this process. */
+bool team_has_launcher(void);
 
 /* Gives NULL unless mpirun started the run. */
 const struct mpi_module *team_mpi(void);
