@@ -103,6 +103,13 @@ $(BUILD)/tests/faulty_perf: $(BUILD)/obj/tests/bench/faults.o $(BENCH_OBJECTS) $
 	$(call say,LINK)
 	$(Q)$(BENCH_LINK) $(patsubst %,-Xlinker --wrap=comm_%,all_reduce all_gather)
 
+test-programs: $(BUILD)/tests/faulty_tune
+$(BUILD)/tests/faulty_tune: $(BUILD)/obj/tests/bench/faults.o $(TUNE_OBJECTS) $(INTERNAL_LIBRARY)
+	$(call say,LINK)
+	$(Q)$(BENCH_LINK) $(patsubst %,-Xlinker --wrap=comm_%,all_reduce all_gather)
+
+$(BUILD)/tests/verdict_test: $(call objects_of,bench/tune/health.c bench/driver/fatal.c)
+
 test-programs: $(BUILD)/tests/faulty_norm_perf
 $(BUILD)/tests/faulty_norm_perf: $(call objects_of,tests/bench/norm_faults.c bench/allreduce_norm_perf.c) \
 		$(filter-out %/main.o,$(BENCH_OBJECTS)) $(INTERNAL_LIBRARY)

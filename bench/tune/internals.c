@@ -6,7 +6,7 @@
 #include "communicator/handle_table.h"
 #include "communicator/tuning_exchange.h"
 #include "topology/explain.h"
-#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
 
@@ -25,8 +25,8 @@ static struct comm *find(comm_t handle) {
 void internals_describe_rank(comm_t comm, int rank, struct health_rank *described) {
     const struct plan *plan = find(comm)->resources.plan;
     const struct nearest_nics *nics = &plan->facts[rank].nics;
-    described->host = plan->host_of[rank];
-    described->local_index = plan->local_index[rank];
+    described->host = plan->hosts.of[rank];
+    described->local_index = plan->hosts.index[rank];
     described->device = plan->facts[rank].device;
     if (!plan->networked) return;
     described->nic_gigabytes_s = nics->gigabytes_s;
@@ -70,7 +70,7 @@ int internals_list_candidates(struct candidate candidates[MAX_CANDIDATES]) {
         bool is_new = !row->has_wire_type;
         for (int i = 0; i < count; i++) is_new &= strcmp(candidates[i].algorithm, row->name) != 0;
         for (int latency = 1; is_new && latency >= 0; latency--)
-            candidates[count++] = (struct candidate){row->name, latency, false};
+            candidates[count++] = (struct candidate){row->name, latency, row->uses_multicast};
     }
     return count;
 }
@@ -107,13 +107,24 @@ comm_result_t internals_split(comm_t parent, int color, const struct tuning *tun
 void internals_limit_blocks(comm_t comm, int blocks) {
     struct choices *choices = &find(comm)->resources.link_plan->choices;
     for (int kind = 0; kind < COLLECTIVE_KINDS; kind++)
-        for (int i = 0; i < SIZE_CLASSES; i++) choices->blocks[kind][i] = blocks;
+        for (int i = 0; i < SIZE_CLASSES; i++)
+            choices->blocks[kind][i] = choices->multicast[kind][i].blocks = blocks;
 }
 
 bool internals_find_file(char path[PATH_TEXT_BYTES]) {
     struct settings settings;
     if (settings_load(&settings) != COMM_SUCCESS) fatal(STATUS_USAGE, "%s", error_message());
     return tuning_file_find(settings.tuning_file, path);
+}
+
+void internals_clear_choices(void) {
+    static const char *const names[] = {"COMM_ALGO", "COMM_PROTO", "COMM_REPRODUCIBLE",
+                                        "COMM_WIRE_TYPE", "COMM_LIKE_NCCL"};
+    struct settings settings;
+    settings_load(&settings);
+    if (settings.nvls == TRISTATE_ON) unsetenv("COMM_NVLS");
+    for (size_t i = 0; i < sizeof names / sizeof *names; i++) unsetenv(names[i]);
+    setenv("COMM_TUNING_FILE", "none", 1);
 }
 
 void internals_write_file(const struct tuning *tuning, const char *path) {

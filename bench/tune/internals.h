@@ -34,6 +34,10 @@ void internals_limit_blocks(comm_t comm, int blocks);
 /* Gives the file that jobs would read, or false if there is none. */
 bool internals_find_file(char path[PATH_TEXT_BYTES]);
 
+/* Unsets the old file and the settings that narrow the choice, which would keep algorithms from
+ * being timed, or bring multicast in before its turn. */
+void internals_clear_choices(void);
+
 /* Ends the run if it fails. */
 void internals_write_file(const struct tuning *tuning, const char *path);
 

@@ -113,14 +113,6 @@ static void choose_ranks(struct options *options) {
         options->processes = MAX(MAX(gpus, 2), options->variants->hosts);
 }
 
-/* The old file, and settings that narrow the choice, would keep algorithms from being timed. */
-static void clear_choices(void) {
-    static const char *const names[] = {"COMM_ALGO", "COMM_PROTO", "COMM_REPRODUCIBLE",
-                                        "COMM_WIRE_TYPE", "COMM_LIKE_NCCL"};
-    for (size_t i = 0; i < sizeof names / sizeof *names; i++) unsetenv(names[i]);
-    setenv("COMM_TUNING_FILE", "none", 1);
-}
-
 /* ---- The steps ---- */
 
 /* Makes the file's folder, and fails now and not after minutes of timing. */
@@ -249,7 +241,7 @@ int main(int argc, char **argv) {
     static struct options options;
     command_line_parse(&options, &own, argc, argv);
     check_usage(&options);
-    clear_choices();
+    internals_clear_choices();
     choose_ranks(&options);
     int status = launcher_run(&options, &(struct benchmark){measure, finish});
     return status == 0 && is_slow ? STATUS_SLOW : status;
