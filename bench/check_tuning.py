@@ -53,7 +53,7 @@ def report(title: str, rows: list[dict[str, float]]) -> float:
         print(f"{row['size']:>10} {best_us:>10.1f} {tuned:>6.2f} {untuned:>8.2f}  {forced}")
     tuned, untuned = (max(column) for column in zip(*ratios))
     print(f"{title}: at worst {tuned:.2f} with the file, and {untuned:.2f} without\n", flush=True)
-    return tuned
+    return float(tuned)
 
 
 def main() -> int:

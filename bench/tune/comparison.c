@@ -55,16 +55,24 @@ static void compare(struct session *session, struct contender *const *contenders
     }
 }
 
+/* The checks have registered buffers, which slows later calls, so both columns start afresh. */
+static struct contender open_afresh(const struct session *session, const struct tuning *tuning) {
+    struct contender contender = *session->contenders;
+    comm_t comm;
+    watchdog_activity("opening libcomm for the comparison");
+    device_require(internals_split(session_world(session), 0, tuning, &comm));
+    contender.handles[0] = comm;
+    return contender;
+}
+
 void comparison_run(struct session *session, const struct tuning *tuning) {
     _Static_assert(MOST_SIZES * TUNED_COLLECTIVES <= MAX_COMPARISONS, "all rows must fit");
-    struct contender *contenders[MAX_VARIANTS + 1] = {0}, tuned = *session->contenders;
+    struct contender *contenders[MAX_VARIANTS + 1] = {0}, untuned = open_afresh(session, NULL),
+                                                tuned;
     int columns = session->worker->options->variant_count;
-    for (int i = 0; i < columns; i++) contenders[i] = &session->contenders[i];
+    for (int i = 0; i < columns; i++) contenders[i] = i ? &session->contenders[i] : &untuned;
     if (tuning) {
-        comm_t comm;
-        watchdog_activity("opening libcomm with the new file");
-        device_require(internals_split(session_world(session), 0, tuning, &comm));
-        tuned.handles[0] = comm;
+        tuned = open_afresh(session, tuning);
         contenders[columns++] = &tuned;
     }
     uint64_t wrong[MAX_VARIANTS + 1] = {0};
@@ -75,4 +83,5 @@ void comparison_run(struct session *session, const struct tuning *tuning) {
     for (int i = 0; i < columns; i++)
         if (wrong[i]) checks_record(session, comparison_column_name(session, i), wrong[i]);
     if (tuning) library_comm.close(&tuned);
+    library_comm.close(&untuned);
 }

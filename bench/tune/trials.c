@@ -15,7 +15,7 @@
 enum {
     FIRST_BYTES = 512,
     /* Bandwidth alone decides from this size, or from one that takes this long. */
-    SETTLED_BYTES = 64 << 20,
+    SETTLED_BYTES = 32 << 20,
     LONG_CALL_US = 10 * 1000,
     LEAST_LONG_BYTES = 4 << 20,
     LEAST_DROPPED_BYTES = 256 << 10,
