@@ -61,10 +61,11 @@ void collective_measure(struct worker *worker, struct contender *const *contende
         subjects[i] = &all[i].base;
     }
     measurement_run(worker, subjects, count, launch, results);
-    for (int i = 0; i < count; i++)
-        if (subjects[i] && contenders[i]->variant->library->predict)
-            results[i].prediction =
-                contenders[i]->variant->library->predict(contenders[i], all[i].calls);
+    for (int i = 0; i < count; i++) {
+        const struct contender *contender = all[i].base.contender;
+        if (contender && contender->variant->library->predict)
+            results[i].prediction = contender->variant->library->predict(contender, all[i].calls);
+    }
     free(subjects);
     free(all);
 }

@@ -5,6 +5,7 @@
 #include "collectives/tuning_file.h"
 #include "communicator/handle_table.h"
 #include "communicator/tuning_exchange.h"
+#include "device/multicast.h"
 #include "topology/explain.h"
 #include <stdlib.h>
 #include <string.h>
@@ -75,15 +76,27 @@ int internals_list_candidates(struct candidate candidates[MAX_CANDIDATES]) {
     return count;
 }
 
-bool internals_can_run(comm_t comm, const struct candidate *candidate) {
-    struct plan wide = tuning_widen(find(comm)->resources.plan);
+/* Only a communicator that is to use multicast asks for it, so this takes the GPU's word. */
+bool internals_can_run(comm_t handle, const struct candidate *candidate) {
+    const struct comm *comm = find(handle);
+    struct plan wide = tuning_widen(comm->resources.plan);
+    struct rank_facts *facts = allocate_or_die(comm->nranks, sizeof *facts);
+    bool has_multicast = wide.on_gpu && comm->settings.nvls != TRISTATE_OFF &&
+                         !shares_its_gpu(&wide, comm->rank) &&
+                         multicast_is_supported(comm->gpu.device);
+    for (int rank = 0; rank < comm->nranks; rank++) {
+        facts[rank] = wide.facts[rank];
+        facts[rank].has_multicast = has_multicast;
+    }
+    wide.facts = facts;
+    bool can_run = false;
     for (int kind = 0; kind < COLLECTIVE_KINDS; kind++) {
         int row = tuning_find_row(candidate->algorithm, kind);
-        if (row >= 0 && algorithms[row].can_run(&wide) &&
-            partition_piece_limit(&wide, (struct variant){row, candidate->latency}))
-            return true;
+        can_run |= row >= 0 && algorithms[row].can_run(&wide) &&
+                   partition_piece_limit(&wide, (struct variant){row, candidate->latency});
     }
-    return false;
+    free(facts);
+    return can_run;
 }
 
 void internals_describe_layout(comm_t comm, struct layout *layout) {

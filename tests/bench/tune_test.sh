@@ -118,7 +118,16 @@ simulated_gpus_are_tuned_and_follow_the_file() {
     chose tree
 }
 
+a_fault_in_multicast_leaves_a_file_without_it() {
+    need_simulator
+    local with=("${simulated[@]}" SIM_MULTICAST=on)
+    expect 3 '^Wrote' "${with[@]}" FAULT=multicast "$BUILD/tests/faulty_tune" -t 2 --steps tune \
+        "${quick[@]}"
+    ! grep -q nvls "$file" || fail "the file names nvls"
+    expect 0 'is followed' "${with[@]}" COMM_DEBUG=info "$perf" -t 2 -n 1 -w 0 --sizes 8
+}
+
 run_cases jobs_follow_what_it_writes_at_the_default_place jobs_follow_version_1_however_it_was_saved \
     settings_win_over_the_file a_bad_file_gets_one_warning_and_is_not_followed \
     a_wrong_result_leaves_the_old_file it_starts_under_torchrun_and_srun \
-    simulated_gpus_are_tuned_and_follow_the_file
+    simulated_gpus_are_tuned_and_follow_the_file a_fault_in_multicast_leaves_a_file_without_it
