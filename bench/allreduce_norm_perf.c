@@ -219,7 +219,7 @@ int main(int argc, char **argv) {
         "      --float8 SCALE     give f8e4m3 with a 'fixed' scale, or one for each 'token' "
         "(none)\n",
         COMM_BFLOAT16,
-        {{"tokens", take_tokens}, {"hidden", take_hidden}, {"float8", take_float8}}};
+        .flags = {{"tokens", take_tokens}, {"hidden", take_hidden}, {"float8", take_float8}}};
     static struct options options;
     command_line_parse(&options, &own, argc, argv);
     const unsigned allowed = 1U << COMM_BFLOAT16 | 1U << COMM_FLOAT16 | 1U << COMM_FLOAT32;

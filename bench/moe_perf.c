@@ -252,13 +252,13 @@ int main(int argc, char **argv) {
         "      --quantise 0|1     dispatch as f8e4m3 (0)\n"
         "  -d, --datatype LIST    bfloat16 half float (bfloat16)\n",
         COMM_BFLOAT16,
-        {{"tokens", take_tokens},
-         {"hidden", take_hidden},
-         {"experts", take_experts},
-         {"top-k", take_top_k},
-         {"hot", take_hot},
-         {"layout", take_layout},
-         {"quantise", take_quantise}}};
+        .flags = {{"tokens", take_tokens},
+                  {"hidden", take_hidden},
+                  {"experts", take_experts},
+                  {"top-k", take_top_k},
+                  {"hot", take_hot},
+                  {"layout", take_layout},
+                  {"quantise", take_quantise}}};
     static struct options options;
     command_line_parse(&options, &own, argc, argv);
     if (model.config.top_k > model.config.experts)
