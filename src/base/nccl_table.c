@@ -160,12 +160,6 @@ TRANSLATOR(lower_cap) {
 
 /* ---- NVLS ---- */
 
-/* NCCL's 2 leaves the choice to the library. */
-TRANSLATOR(nvls_switch) {
-    long number;
-    return read_number(text, &number) && (number < 0 || number > 1 || PUT("%ld", number));
-}
-
 TRANSLATOR(off_if_nvls_is_forbidden) {
     return nccl_algo_find_nvls(text) != NCCL_ALGO_FORBIDS_NVLS || PUT("0");
 }
@@ -244,7 +238,7 @@ const struct nccl_variable nccl_followed[] = {
      "[One algorithm for a reduction](#fixed-bits) turns it off"},
     {"NCCL_ALGO", "COMM_REPRODUCIBLE", on_for_fixed_bits, NULL,
      "One algorithm and a pinned number of channels turn it on"},
-    {"NCCL_NVLS_ENABLE", "COMM_NVLS", nvls_switch, NULL, "2 is auto"},
+    {"NCCL_NVLS_ENABLE", "COMM_NVLS", off_if_off, NULL, "Only 0 counts, since recipes and frameworks set 1 without the user's asking"},
     {"NCCL_ALGO", "COMM_NVLS", off_if_nvls_is_forbidden, NULL, "Leaving NVLS or NVLSTree out for any collective turns it off"},
     {"NCCL_ALGO", "COMM_ALGO", nvls_if_demanded, NULL, "Only NVLS or NVLSTree for all-reduce is nvls"},
     {"NCCL_NET", .note = "[Chooses the network](networks.md#nccls-network-plug-ins)"},

@@ -207,7 +207,8 @@ static void jobs_that_do_not_ask_pay_nothing(struct rank *rank) {
                                              : "COMM_REPRODUCIBLE= COMM_NVLS=1 COMM_DEBUG=warn");
     expect_none(batch, "COMM_NVLS= COMM_TRANSPORT=shm");
     expect_none(batch, "COMM_TRANSPORT= COMM_LIKE_NCCL=1 NCCL_NVLS_ENABLE=0");
-    expect_none(batch, "COMM_ALGO= NCCL_NVLS_ENABLE=1 NCCL_ALGO=^NVLS,NVLSTree");
+    expect_none(batch, "COMM_ALGO= NCCL_NVLS_ENABLE=1");
+    expect_none(batch, "COMM_ALGO=nvls NCCL_ALGO=^NVLS,NVLSTree");
     batch_destroy(batch);
 }
 

@@ -38,7 +38,7 @@ void endpoint_add_address(struct endpoint *endpoint, union address address) {
     const uint8_t *bytes = address_bytes(&address, &length);
     for (size_t step; (step = length_at(endpoint, at)); at += 1 + step)
         if (step == length && memcmp(&endpoint->addresses[at + 1], bytes, length) == 0) return;
-    if (at + length >= sizeof endpoint->addresses) return;
+    if (at >= sizeof endpoint->addresses || length >= sizeof endpoint->addresses - at) return;
     endpoint->addresses[at] = length;
     memcpy(&endpoint->addresses[at + 1], bytes, length);
 }
