@@ -55,6 +55,7 @@ static const char common_help[] =
     "  -G, --cudagraph N      capture the calls in a graph; a batch replays it N times\n"
     "      --launch LIST      eager, graph (eager)\n"
     "      --behind MS        time single calls, each queued behind this much other work\n"
+    "      --sleep            sleep while waiting for a stream, where CUDA would spin\n"
     "      --hop-us N         add libcomm's predicted times to the JSON, for RDMA hops of N us\n"
     "  -T, --timeout SECONDS  give up after this long without progress; 0 for never (60)\n"
     "Comparing (each --with and --compare adds a column)\n"
@@ -82,6 +83,7 @@ enum {
     BUDGET,
     LAUNCH,
     BEHIND,
+    SLEEP,
     HOP,
     WITH,
     COMPARE,
@@ -132,6 +134,7 @@ static const struct option long_options[] = {VALUE("ranks", RANKS),
                                              VALUE("cudagraph", 'G'),
                                              VALUE("launch", LAUNCH),
                                              VALUE("behind", BEHIND),
+                                             {"sleep", no_argument, NULL, SLEEP},
                                              VALUE("hop-us", HOP),
                                              VALUE("timeout", 'T'),
                                              VALUE("with", WITH),
@@ -284,6 +287,7 @@ static void take_flag(struct options *options, struct deferred_flags *deferred, 
             command_line_parse_set("--launch", text, LAUNCH_COUNT, launch_name, NULL);
         break;
     case BEHIND: options->behind_ms = number_parse("--behind", text, 1, MAX_BEHIND_MS); break;
+    case SLEEP: options->waits_asleep = true; break;
     case HOP: options->hop_us = number_parse("--hop-us", text, 1, MAX_REPEATS); break;
     case 'T': options->timeout_seconds = number_parse("-T", text, 0, MAX_REPEATS); break;
     case WITH:

@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
+#include <sys/prctl.h>
 #include <unistd.h>
 
 enum { POISON = 0xA5 };
@@ -97,6 +98,11 @@ size_t device_free_bytes(const struct device *device) {
     size_t free_bytes = 0, total_bytes;
     if (device_is_gpu(device)) DRIVER(memory_info, &free_bytes, &total_bytes);
     return free_bytes;
+}
+
+void device_stop_spinning(struct device *device) {
+    prctl(PR_SET_TIMERSLACK, 10 * 1000L);
+    device->waits_asleep = true;
 }
 
 void device_wait(const struct device *device) {

@@ -28,7 +28,7 @@ struct device {
     void *tiles[TILE_COUNT]; /* on the GPU if it has the kernels, else on the host */
     void *wrong_total;
     int multiprocessors;
-    bool waits_asleep; /* device_wait sleeps, to leave the core to other threads */
+    bool waits_asleep;
 };
 
 void device_require(comm_result_t result);
@@ -37,6 +37,9 @@ static inline bool device_is_gpu(const struct device *device) { return device->o
 
 /* Opening makes the device current; the functions after device_select need it to be. */
 void device_open(struct device *device, int ordinal);
+
+/* Makes device_wait sleep, to leave the core to other threads. Call it on the thread that waits. */
+void device_stop_spinning(struct device *device);
 void device_select(const struct device *device);
 void device_close(struct device *device);
 

@@ -8,7 +8,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
-#include <sys/prctl.h>
 #include <unistd.h>
 
 /* Each library may use this many blocks on the GPU, which leaves room for the emulated NICs' copy
@@ -59,20 +58,10 @@ void emulated_nic_prepare_process(const struct options *options) {
     if (options->emulated_nic_hosts) environment_set_default("CUDA_DEVICE_MAX_CONNECTIONS", 8);
 }
 
-/* Each rank needs a core for its proxy, and CUDA's threads need some too. Real hosts have plenty,
- * so on a machine that has few the workers sleep while they wait for their streams. */
-static void sleep_if_cores_are_few(struct worker *worker) {
-    if (2L * worker->nranks < sysconf(_SC_NPROCESSORS_ONLN)) return;
-    prctl(PR_SET_TIMERSLACK, 10 * 1000L);
-    for (int local = 0; local < worker->local_ranks; local++)
-        worker->devices[local].waits_asleep = true;
-}
-
 void emulated_nic_begin(struct worker *worker) {
     const struct team_member *member = worker->member;
     int hosts = worker->options->emulated_nic_hosts;
     if (!hosts) return;
-    sleep_if_cores_are_few(worker);
     if (worker->hosts > 1)
         worker_usage_error(worker, "--model-wire needs all ranks on one machine");
     if (hosts > member->processes)

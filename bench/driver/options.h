@@ -40,6 +40,7 @@ struct options {
     int processes, threads, ranks_per_thread;
     int behind_ms, hop_us;  /* 0 if not given */
     int emulated_nic_hosts; /* hosts that emulated NICs join; 0 without --model-wire */
+    bool waits_asleep;
     comm_memory_t memory;
     const char *nccl_path, *json_path;
     struct variant variants[MAX_VARIANTS]; /* libcomm's first, then the peers' */

@@ -94,6 +94,7 @@ void worker_open(struct worker *worker, const struct team_member *member,
     for (int local = 0; local < each; local++) {
         struct device *device = &worker->devices[local];
         device_open(device, gpus ? (before * each + local) % gpus : COMM_DEVICE_HOST);
+        if (options->waits_asleep) device_stop_spinning(device);
         worker->buffers[local].send = device_allocate(device, worker->buffer_bytes);
         worker->buffers[local].recv = device_allocate(device, worker->buffer_bytes);
         device_poison(device, worker->buffers[local].send, BUFFER_GRANULE);

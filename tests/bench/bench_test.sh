@@ -122,7 +122,7 @@ simulated_gpus_run_graphs_peers_and_limits() {
         --nccl "$BUILD/lib/compat/libnccl.so.2" --compare empty-kernel --compare zero-copy \
         --compare pcie -J "$json"
     holds 'len(rows) == 18 and column("wrong").count(0) == 8'
-    expect 0 "$right" "${simulated[@]}" "$perf" -g 2 -n 2 -G 3 --sizes 1K -J "$json"
+    expect 0 "$right" "${simulated[@]}" "$perf" -g 2 -n 2 -G 3 --sleep --sizes 1K -J "$json"
     holds 'set(column("launch")) == {"graph"} and set(column("calls")) == {6}'
 }
 
