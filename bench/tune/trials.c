@@ -145,7 +145,8 @@ static bool is_chosen(const struct candidate *candidate, struct prediction predi
 }
 
 /* Times the contenders that are not NULL, each with its limit on blocks, and keeps what is better
- * than before. Those that gain nothing become NULL. */
+ * than before. Those that get slower become NULL. Other work on the machine can only slow a batch,
+ * so the quickest counts. */
 static void time_with(struct field *field, struct contender **contenders, const int *blocks,
                       const struct call *call, struct point *point) {
     struct result results[MAX_CANDIDATES];
@@ -158,7 +159,8 @@ static void time_with(struct field *field, struct contender **contenders, const 
         if (!contenders[i]) continue;
         internals_limit_blocks(contenders[i]->handles[0], 0);
         field->trials[i].wrong += results[i].wrong;
-        struct timing *best = &point->timings[i], timing = {(float)results[i].time_us, blocks[i]};
+        struct timing *best = &point->timings[i],
+                      timing = {(float)results[i].fastest_us, blocks[i]};
         if (best->us == 0 || timing.us * TIMING_NOISE < best->us)
             *best = timing;
         else if (timing.us > best->us * TIMING_NOISE)
