@@ -298,8 +298,8 @@ COMM_API comm_result_t comm_recv(void *recv, size_t count, comm_type_t type, int
 /* Called by every rank, with its own part of the window, which lies in one allocation from
  * comm_mem_alloc or cuMemCreate. If `pointer` is NULL, the window gets zeroed memory of its own.
  * The parts may differ in size, but on one host or NVLink domain they start equally far from a page
- * boundary, as whole allocations do. It succeeds on all ranks or on none. In a group, `*window` is written at
- * its end. */
+ * boundary, as whole allocations do. It succeeds on all ranks or on none. In a group, `*window` is
+ * written at its end. */
 COMM_API comm_result_t comm_window_create(comm_t comm, void *pointer, size_t bytes,
                                           comm_window_t *window);
 

@@ -111,10 +111,13 @@ static void use_large_domains(struct rank *rank) {
     CHECK_OK(outcome_of(batch, comm, CALL_ALL_REDUCE, ZERO_COPY_COUNT, 0));
     CHECK_OK(outcome_of(batch, comm, CALL_ALL_TO_ALL, SMALL / 10, 0));
     use_a_window(rank, comm, rank->count / domains);
-    struct moe_trial trial = moe_trial_open(
-        rank, comm,
-        (comm_moe_config_t){.experts = 2 * rank->count, .top_k = 4, .hidden = 128, .max_tokens = 3,
-                            .type = COMM_BFLOAT16, .layout = COMM_MOE_BY_EXPERT});
+    struct moe_trial trial = moe_trial_open(rank, comm,
+                                            (comm_moe_config_t){.experts = 2 * rank->count,
+                                                                .top_k = 4,
+                                                                .hidden = 128,
+                                                                .max_tokens = 3,
+                                                                .type = COMM_BFLOAT16,
+                                                                .layout = COMM_MOE_BY_EXPERT});
     moe_trial_exercise(&trial, 1);
     moe_trial_close(&trial);
     rank_leave(rank, comm);
@@ -125,9 +128,11 @@ static void large_domains_are_divided_into_nodes(void **state) {
     if (option_number("TEST_EFFORT", 0) < 100)
         skip_because("it takes minutes and 8 GiB, so it needs TEST_EFFORT=100");
     run_quietly((struct job){use_large_domains, &(int){2}, 40, JOB_THREADS, 10,
-                             "SIM_RACK_HOSTS=5 SIM_MULTIPROCESSORS=1 COMM_STALL_WARNING=off", .limit_s = 1800});
+                             "SIM_RACK_HOSTS=5 SIM_MULTIPROCESSORS=1 COMM_STALL_WARNING=off",
+                             .limit_s = 1800});
     run_quietly((struct job){use_large_domains, &(int){1}, 72, JOB_THREADS, 18,
-                             "SIM_RACK_HOSTS=18 SIM_MULTIPROCESSORS=1 COMM_STALL_WARNING=off", .limit_s = 1800});
+                             "SIM_RACK_HOSTS=18 SIM_MULTIPROCESSORS=1 COMM_STALL_WARNING=off",
+                             .limit_s = 1800});
 }
 
 static uint64_t count_mapped_buffers(const struct rank *rank, comm_t comm) {
