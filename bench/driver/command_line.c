@@ -219,8 +219,33 @@ static void report_unsupported(struct options *options, int key, const char *tex
     fatal(STATUS_USAGE, "see --help");
 }
 
+/* Returns false for any other flag. */
+static bool take_timing_flag(struct options *options, int key, char *text) {
+    switch (key) {
+    case 'N': options->cycles = number_parse("-N", text, 0, MAX_REPEATS); break;
+    case 'z': options->blocking = number_parse("-z", text, 0, 3); break;
+    case 'C': options->reports_host_time = number_parse("-C", text, 0, 1); break;
+    case 'n': options->calls = number_parse("-n", text, 1, MAX_REPEATS); break;
+    case BUDGET: options->budget_ms = number_parse("--budget", text, 1, MAX_REPEATS); break;
+    case 'w': options->warmups = number_parse("-w", text, 0, MAX_REPEATS); break;
+    case 'c': options->checks = number_parse("-c", text, 0, MAX_REPEATS); break;
+    case 'G': options->replays = number_parse("-G", text, 0, MAX_REPEATS); break;
+    case LAUNCH:
+        options->launches =
+            command_line_parse_set("--launch", text, LAUNCH_COUNT, launch_name, NULL);
+        break;
+    case BEHIND: options->behind_ms = number_parse("--behind", text, 1, MAX_BEHIND_MS); break;
+    case SLEEP: options->waits_asleep = true; break;
+    case HOP: options->hop_us = number_parse("--hop-us", text, 1, MAX_REPEATS); break;
+    case 'T': options->timeout_seconds = number_parse("-T", text, 0, MAX_REPEATS); break;
+    default: return false;
+    }
+    return true;
+}
+
 static void take_flag(struct options *options, struct deferred_flags *deferred, int key,
                       char *text) {
+    if (take_timing_flag(options, key, text)) return;
     switch (key) {
     case RANKS: options->processes = number_parse("--ranks", text, 1, MAX_WORKERS); break;
     case 't': options->threads = number_parse("-t", text, 1, MAX_WORKERS); break;
@@ -274,22 +299,6 @@ static void take_flag(struct options *options, struct deferred_flags *deferred, 
         deferred->aggregated = number_parse("-m", text, 1, 1 << 16);
         report_unsupported(options, key, text);
         break;
-    case 'N': options->cycles = number_parse("-N", text, 0, MAX_REPEATS); break;
-    case 'z': options->blocking = number_parse("-z", text, 0, 3); break;
-    case 'C': options->reports_host_time = number_parse("-C", text, 0, 1); break;
-    case 'n': options->calls = number_parse("-n", text, 1, MAX_REPEATS); break;
-    case BUDGET: options->budget_ms = number_parse("--budget", text, 1, MAX_REPEATS); break;
-    case 'w': options->warmups = number_parse("-w", text, 0, MAX_REPEATS); break;
-    case 'c': options->checks = number_parse("-c", text, 0, MAX_REPEATS); break;
-    case 'G': options->replays = number_parse("-G", text, 0, MAX_REPEATS); break;
-    case LAUNCH:
-        options->launches =
-            command_line_parse_set("--launch", text, LAUNCH_COUNT, launch_name, NULL);
-        break;
-    case BEHIND: options->behind_ms = number_parse("--behind", text, 1, MAX_BEHIND_MS); break;
-    case SLEEP: options->waits_asleep = true; break;
-    case HOP: options->hop_us = number_parse("--hop-us", text, 1, MAX_REPEATS); break;
-    case 'T': options->timeout_seconds = number_parse("-T", text, 0, MAX_REPEATS); break;
     case WITH:
     case COMPARE:
         if (deferred->column_count == MAX_VARIANTS - 1)

@@ -66,7 +66,7 @@ static void find_address(char *address, size_t bytes) {
 static void start(int *process, int *processes) {
     bool torchrun = tcp_team_is_under_torchrun();
     *processes = number_in(torchrun ? "WORLD_SIZE" : "SLURM_STEP_NUM_TASKS", 1, MAX_RANKS);
-    *process = failure.rank = number_in(torchrun ? "RANK" : "SLURM_PROCID", 0, *processes - 1);
+    failure.rank = *process = number_in(torchrun ? "RANK" : "SLURM_PROCID", 0, *processes - 1);
     device_require(settings_load(&settings));
     if (!*settings.id) find_address(settings.id, sizeof settings.id);
     unsetenv("COMM_ID"); /* The communicators' ids are sent to their ranks. */

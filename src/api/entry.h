@@ -13,9 +13,11 @@
  * error has been reported, and needs no entry_end. */
 static inline comm_result_t entry_begin(comm_t *comm, const char *range) {
     comm_result_t result = communicator_hold_usable(*comm, comm);
-    if (result != COMM_SUCCESS) return group_return(*comm ? (*comm)->rank : NO_RANK, result);
-    ranges_begin(range);
-    return COMM_SUCCESS;
+    if (result == COMM_SUCCESS)
+        ranges_begin(range);
+    else
+        group_return(*comm ? (*comm)->rank : NO_RANK, result);
+    return result;
 }
 
 /* Reports the operation's result, and returns it. */

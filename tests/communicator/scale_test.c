@@ -243,7 +243,7 @@ static void keep_many(struct rank *rank) {
             threads, percent, early_ms, late_ms);
     CHECK(threads <= 8 && percent <= 2 && late_ms <= 2 * early_ms);
     rank_barrier();
-    for (int i = 0; i < COUNT_OF(comms); i++) CHECK_OK(comm_destroy(comms[i]));
+    for (int i = 0; i < MANY + FEW; i++) CHECK_OK(comm_destroy(comms[i]));
     batch_destroy(batch);
 }
 
