@@ -7,6 +7,7 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/resource.h>
+#include <unistd.h>
 
 int count_entries(const char *path) {
     DIR *directory = opendir(path);
@@ -34,8 +35,12 @@ void holdings_check(struct holdings before) {
     for (int64_t end_ms = system_now_ms() + 3000;; system_sleep_us(2000)) {
         struct holdings now = holdings_now();
         if (now.descriptors <= before.descriptors && now.threads <= before.threads) return;
-        CHECK_THAT(system_now_ms() < end_ms, "%d descriptors and %d threads leaked",
-                   now.descriptors - before.descriptors, now.threads - before.threads);
+        if (system_now_ms() < end_ms) continue;
+        char command[64];
+        snprintf(command, sizeof command, "ls -l /proc/%d/fd >&2", getpid());
+        CHECK(system(command) == 0);
+        FAIL("%d descriptors and %d threads leaked", now.descriptors - before.descriptors,
+             now.threads - before.threads);
     }
 }
 
