@@ -4,11 +4,11 @@
 #include "base/system.h"
 #include "device/resident.h"
 
-enum {
-    POLL_US = 50,
-    SETTLE_MS =
-        20, /* how long aborted kernels get to end, so that their memory can be freed at once */
-};
+enum { POLL_US = 50 };
+
+/* Aborted kernels, or the work of a failed init, get this long to end, so that the memory is free
+ * when the call returns. Otherwise each later init and close looks again, more briefly. */
+enum { FIRST_SETTLE_MS = 250, LATER_SETTLE_MS = 20 };
 
 /* Closed communicators whose memory a kernel or a graph may still use. */
 static struct comm *_Atomic deferred_frees;
@@ -69,13 +69,13 @@ static void defer_free(struct comm *comm) {
 
 /* Where the program has destroyed the context first, our handles in it mean nothing or something
  * else, so the communicator's memory is left as it is. */
-static void free_or_defer(struct comm *comm) {
+static void free_or_defer(struct comm *comm, int settle_ms) {
     if (gpu_is_gone(&comm->gpu)) return;
     bool has_graphs = comm->resources.engine && engine_has_graphs(comm->resources.engine);
     pthread_mutex_lock(&aborted_windows_lock);
     bool is_in_use = has_graphs || serves_kernels(comm);
     pthread_mutex_unlock(&aborted_windows_lock);
-    if (is_in_use || !communicator_settles(comm, system_now_ms() + SETTLE_MS))
+    if (is_in_use || !communicator_settles(comm, system_now_ms() + settle_ms))
         defer_free(comm);
     else
         free_resources(comm);
@@ -86,7 +86,7 @@ void communicator_sweep(void) {
     while (next) {
         struct comm *comm = next;
         next = comm->next;
-        if (!handle_table_is_inherited(comm)) free_or_defer(comm);
+        if (!handle_table_is_inherited(comm)) free_or_defer(comm, LATER_SETTLE_MS);
     }
 }
 
@@ -109,7 +109,7 @@ static void release(struct comm *comm) {
     if (comm->settings.like_nccl && serves_kernels(comm))
         user_kernels_watch(&comm->user_kernels, &comm->gpu, communicator_sweep);
     comm->released = true;
-    free_or_defer(comm);
+    free_or_defer(comm, FIRST_SETTLE_MS);
 }
 
 void communicator_drop(comm_t comm) {
