@@ -226,6 +226,10 @@ void bootstrap_withdraw_descriptor(struct bootstrap *peers, uint64_t key) {
     fd_passing_withdraw(peers->fd_passing, key);
 }
 
+comm_result_t bootstrap_explain_withdrawal(struct bootstrap *peers, int peer) {
+    return fd_passing_explain_withdrawal(peers->fd_passing, peer);
+}
+
 comm_result_t bootstrap_fetch_descriptor(struct bootstrap *peers, int peer, uint64_t key,
                                          int *descriptor) {
     return fd_passing_fetch(peers->fd_passing, peer, key, descriptor);

@@ -181,4 +181,8 @@ comm_result_t bootstrap_offer_bytes(struct bootstrap *peers, uint64_t key, const
 comm_result_t bootstrap_fetch_bytes(struct bootstrap *peers, int peer, uint64_t key, void *bytes,
                                     bool *is_offered);
 
+/* Gives the error for an offer that `peer` had to keep and has withdrawn. The peer has then heard
+ * of a failure before this rank, so this waits a moment for its cause. */
+comm_result_t bootstrap_explain_withdrawal(struct bootstrap *peers, int peer);
+
 #endif

@@ -66,7 +66,7 @@ static comm_result_t fetch(struct multicast *multicast, const struct member *me,
     COMM_TRY(
         local_fetch(me, creator, OFFER_OF_MULTICAST | key, me->gpu->device, &handle, &is_offered));
     if (is_offered) return multicast_import(multicast, handle);
-    return error_set(COMM_ERROR_REMOTE, "rank %d has freed the multicast object", creator);
+    return bootstrap_explain_withdrawal(me->peers, creator);
 }
 
 /* A success means that all devices have been added, which cannot be undone. */

@@ -267,8 +267,7 @@ comm_result_t p2p_remap(struct p2p *p2p, const struct member *me) {
         struct region_handle handle;
         bool is_offered;
         COMM_TRY(local_fetch(me, peer, p2p->peers[i].key, me->gpu->device, &handle, &is_offered));
-        if (!is_offered)
-            return error_set(COMM_ERROR_REMOTE, "rank %d failed while sharing memory", peer);
+        if (!is_offered) return bootstrap_explain_withdrawal(me->peers, peer);
         COMM_TRY(region_restore_from(p2p->peers[i].arena, handle));
     }
     return COMM_SUCCESS;

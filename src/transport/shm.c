@@ -47,8 +47,7 @@ static comm_result_t share_segment(struct shm *shm, const struct member *me,
     COMM_TRY(bootstrap_all_gather(me->peers, names, sizeof *names));
     if (me->rank != maker) {
         COMM_TRY(local_open(me, maker, names[maker], REGION_IN_PARTS, &shm->segment));
-        if (!shm->segment)
-            return error_set(COMM_ERROR_REMOTE, "rank %d failed while sharing memory", maker);
+        if (!shm->segment) return bootstrap_explain_withdrawal(me->peers, maker);
     }
     if (shm->segment)
         COMM_TRY(region_map_part(shm->segment, 0, rank_areas_bytes(me), &shm->rank_areas));

@@ -186,6 +186,30 @@ static void descriptors_go_only_to_those_with_the_key(void **state) {
     job_run(&(struct job){pass_descriptors, .nranks = 3, .mode = JOB_PROCESSES});
 }
 
+static void blame_the_cause(struct rank *rank) {
+    struct member member;
+    join(&member, rank);
+    if (rank->index == 0) {
+        CHECK(bootstrap_explain_withdrawal(member.peers, 1) == COMM_ERROR_REMOTE);
+        CHECK(strstr(error_message(), "rank 1 failed while sharing memory"));
+    }
+    rank_barrier();
+    if (rank->index == 2) {
+        usleep(20000);
+        failure_raise(&member.failure, error_set(COMM_ERROR_SYSTEM, "the disk is on fire"));
+    }
+    if (rank->index == 0) {
+        CHECK(bootstrap_explain_withdrawal(member.peers, 1) != COMM_SUCCESS);
+        CHECK_THAT(strstr(error_message(), "on fire"), "%s", error_message());
+    }
+    rank_barrier();
+    bootstrap_leave(member.peers);
+}
+
+static void a_withdrawn_offer_is_put_down_to_the_failure_behind_it(void **state) {
+    job_run(&(struct job){blame_the_cause, .nranks = 3, .mode = JOB_PROCESSES});
+}
+
 enum { FEW_DESCRIPTORS = 36, CROWD = 48 };
 
 static void leave_few_descriptors(int rank, const void *argument) {
@@ -344,6 +368,7 @@ int main(void) {
         cmocka_unit_test(sockets_reach_their_tag_and_no_child),
         cmocka_unit_test(a_later_connection_supersedes_an_earlier),
         cmocka_unit_test(descriptors_go_only_to_those_with_the_key),
+        cmocka_unit_test(a_withdrawn_offer_is_put_down_to_the_failure_behind_it),
         cmocka_unit_test(a_rendezvous_serves_more_ranks_than_it_has_descriptors),
         cmocka_unit_test(a_split_stops_waiting_when_its_parent_fails),
         cmocka_unit_test(both_sides_learn_of_another_wire_version),

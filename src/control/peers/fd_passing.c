@@ -199,3 +199,9 @@ comm_result_t fd_passing_fetch_bytes(struct fd_passing *passing, int peer, uint6
     *is_offered = fetched.reply.is_offered;
     return COMM_SUCCESS;
 }
+
+comm_result_t fd_passing_explain_withdrawal(struct fd_passing *passing, int peer) {
+    await_explanation(passing, peer);
+    COMM_TRY(failure_check(passing->context->failure));
+    return error_set(COMM_ERROR_REMOTE, "rank %d failed while sharing memory", peer);
+}

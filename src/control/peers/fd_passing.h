@@ -16,12 +16,13 @@ void fd_passing_free(struct fd_passing *passing);
 /* Sends what the greeting asks for, and closes `socket`. */
 void fd_passing_accept(struct fd_passing *passing, int socket, const struct greeting *greeting);
 
-/* Any thread calls these four, without the lock. bootstrap.h describes them. */
+/* Any thread calls these five, without the lock. bootstrap.h describes them. */
 comm_result_t fd_passing_offer(struct fd_passing *passing, uint64_t key, int descriptor,
                                const void *bytes);
 void fd_passing_withdraw(struct fd_passing *passing, uint64_t key);
 comm_result_t fd_passing_fetch(struct fd_passing *passing, int peer, uint64_t key, int *descriptor);
 comm_result_t fd_passing_fetch_bytes(struct fd_passing *passing, int peer, uint64_t key,
                                      void *bytes, bool *is_offered);
+comm_result_t fd_passing_explain_withdrawal(struct fd_passing *passing, int peer);
 
 #endif

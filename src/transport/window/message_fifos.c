@@ -52,7 +52,7 @@ static comm_result_t open_local(struct message_fifos *fifos, const struct region
     int receiver = sending ? peer : me->rank, descriptor;
     size_t offset = me->plan->hosts.index[sending ? me->rank : peer] * local_fifo_bytes();
     COMM_TRY(local_open(me, receiver, names[receiver], COMM_DEVICE_HOST, &fifo->shared));
-    if (!fifo->shared) return error_set(COMM_ERROR_REMOTE, "rank %d has failed", peer);
+    if (!fifo->shared) return bootstrap_explain_withdrawal(me->peers, peer);
     COMM_TRY(region_export(fifo->shared, &descriptor));
     COMM_TRY(resident_map(me->gpu, descriptor, offset, local_fifo_bytes(), &fifo->pinned));
     struct fifo_control *control = fifo->pinned;

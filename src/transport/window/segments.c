@@ -112,7 +112,7 @@ static comm_result_t map_part(const struct member *me, struct segment *segment, 
     if (!local_is_in_process(me, peer)) name.key = OFFER_OF_WINDOW | segment->id;
     struct region *region;
     COMM_TRY(local_open(me, peer, name, device, &region));
-    if (!region) return error_set(COMM_ERROR_REMOTE, "rank %d has freed its memory", peer);
+    if (!region) return bootstrap_explain_withdrawal(me->peers, peer);
     char *at = segment->base + place * segment->stride - part->allocation.offset;
     comm_result_t result = region_map_alias(region, at, device);
     if (result == COMM_SUCCESS) part->mapping = at;
