@@ -142,31 +142,36 @@ static void an_idle_communicator_uses_under_one_percent_of_a_core(void **state) 
     for (int rank = 0; rank < 4; rank++) assert_true(percent[rank] < 1);
 }
 
-/* In processor time, since many ranks share few cores; the best of a few tries. */
+/* In processor time, since many ranks share few cores. */
 static int64_t time_all_reduces(struct batch *batch, comm_t comm) {
-    int64_t best_ns = INT64_MAX;
-    for (int i = 0; i < 5; i++) {
-        for (int j = 0; j < 20; j++) outcome_add(batch, comm, CALL_ALL_REDUCE, 100, 0);
-        batch_load(batch);
-        rank_barrier();
-        int64_t before_ns = processor_ns();
-        batch_issue(batch);
-        int64_t used_ns = processor_ns() - before_ns;
-        best_ns = MIN(best_ns, used_ns);
-        batch_check(batch);
-        batch_clear(batch);
-    }
-    return best_ns;
+    for (int i = 0; i < 20; i++) outcome_add(batch, comm, CALL_ALL_REDUCE, 100, 0);
+    batch_load(batch);
+    rank_barrier();
+    int64_t before_ns = processor_ns();
+    batch_issue(batch);
+    int64_t used_ns = processor_ns() - before_ns;
+    batch_check(batch);
+    batch_clear(batch);
+    return used_ns;
 }
 
+/* Two communicators take turns, so that a change in the machine's speed meets both alike. Only the
+ * second has had an all-to-all, and the best of a few tries counts. */
 static void time_around_an_all_to_all(struct rank *rank) {
     _Atomic int64_t *sums_ns = rank->shared;
     struct batch *batch = batch_create(rank, MIB);
-    comm_t comm = rank_connect(rank, rank->count, NULL);
-    sums_ns[0] += time_all_reduces(batch, comm);
-    CHECK_OK(outcome_of(batch, comm, CALL_ALL_TO_ALL, 4, 0));
-    sums_ns[1] += time_all_reduces(batch, comm);
-    rank_leave(rank, comm);
+    comm_t comms[2];
+    for (int i = 0; i < 2; i++) comms[i] = rank_connect(rank, rank->count, NULL);
+    CHECK_OK(outcome_of(batch, comms[1], CALL_ALL_TO_ALL, 4, 0));
+    int64_t best_ns[2] = {INT64_MAX, INT64_MAX};
+    for (int i = 0; i < 10; i++) {
+        int64_t used_ns = time_all_reduces(batch, comms[i % 2]);
+        best_ns[i % 2] = MIN(best_ns[i % 2], used_ns);
+    }
+    for (int i = 0; i < 2; i++) {
+        sums_ns[i] += best_ns[i];
+        rank_leave(rank, comms[i]);
+    }
     batch_destroy(batch);
 }
 
@@ -180,7 +185,8 @@ static void an_all_reduce_is_no_slower_after_an_all_to_all(void **state) {
     skip_under_sanitizers();
     job_run(&(struct job){time_around_an_all_to_all, NULL, 64, JOB_PROCESSES, .hosts = 16});
     const int64_t *sums_ns = job_shared();
-    print_message("%.1f ms before, %.1f after\n", sums_ns[0] / 1e6, sums_ns[1] / 1e6);
+    print_message("%.1f ms without an all-to-all, %.1f after one\n", sums_ns[0] / 1e6,
+                  sums_ns[1] / 1e6);
     assert_true(sums_ns[1] < 1.5 * sums_ns[0]);
 }
 
