@@ -130,6 +130,24 @@ static void only_the_maker_reports_across_communicators_groups_and_graphs(void *
     assert_one_report("NaN at element 5 of its input to all-reduce #6 of 8 float32");
 }
 
+/* The second communicator meets the NaN so late that the first has all but reported it. */
+static void spread_late_and_leave(struct rank *rank) {
+    comm_t comms[] = {rank_connect(rank, RANKS, NULL), rank_connect(rank, RANKS, NULL)};
+    float *value = device_allocate(sizeof *value);
+    device_write(rank, value, &(float){rank->index == MAKER ? NAN : 1}, sizeof *value);
+    for (int i = 0; i < 2; i++) {
+        if (i == 1) system_sleep_us(450000);
+        CHECK_OK(comm_all_reduce(value, value, 1, COMM_FLOAT32, COMM_SUM, comms[i], rank->stream));
+        device_wait(rank->stream);
+    }
+    for (int i = 0; i < 2; i++) rank_leave(rank, comms[i]);
+}
+
+static void destroying_the_first_communicator_makes_no_other_rank_the_maker(void **state) {
+    job_run(&(struct job){spread_late_and_leave, CHECKED});
+    assert_one_report("NaN at element 0 of its input to all-reduce #1");
+}
+
 static void exit_at_once(struct rank *rank) {
     comm_t comm = rank_connect(rank, RANKS, NULL);
     float values[2 * RANKS] = {[5] = rank->index == MAKER ? INFINITY : 1};
@@ -154,6 +172,7 @@ int main(void) {
         cmocka_unit_test(the_first_element_is_named_in_every_type),
         cmocka_unit_test(nothing_is_checked_by_default),
         cmocka_unit_test(only_the_maker_reports_across_communicators_groups_and_graphs),
+        cmocka_unit_test(destroying_the_first_communicator_makes_no_other_rank_the_maker),
         cmocka_unit_test(a_rank_that_exits_at_once_still_reports),
     };
     return RUN_TESTS(tests);

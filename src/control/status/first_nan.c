@@ -124,9 +124,10 @@ void first_nan_tick(struct first_nan *nan, int64_t now_ms) {
     uint64_t sequence = nan->claim.sequence;
     if (sequence && !nan->infected_ns && journal_latest(journal).sequence >= sequence)
         nan->infected_ns = journal_load(&journal->checked_ns[sequence % JOURNAL_DEPTH]);
-    if (!record || now_ms < nan->found_ms + SETTLE_MS) return;
-    if (nan->claim.rank == (uint64_t)context->rank &&
-        !was_infected_elsewhere(nan, record->clock_ns))
+    if (!record) return;
+    bool is_passed_on = was_infected_elsewhere(nan, record->clock_ns);
+    if (!is_passed_on && now_ms < nan->found_ms + SETTLE_MS) return;
+    if (!is_passed_on && nan->claim.rank == (uint64_t)context->rank)
         report(nan, record, &operation);
     nan->is_settled = true;
 }
@@ -140,11 +141,6 @@ static bool is_due(const struct first_nan *nan) {
            earliest_record(nan->context->journal);
 }
 
-void first_nan_flush(struct first_nan *nan) {
-    int64_t end_ms = system_now_ms() + FLUSH_MS;
-    while (is_due(nan) && system_now_ms() < end_ms) system_sleep_us(TICK_MS * 1000L / 4);
-}
-
 static bool is_any_due(void) {
     pthread_mutex_lock(&all_lock);
     const struct first_nan *nan = all;
@@ -153,8 +149,13 @@ static bool is_any_due(void) {
     return nan;
 }
 
-/* Many programs exit as soon as they see a NaN. */
-__attribute__((destructor)) static void flush_at_exit(void) {
+/* Many programs exit as soon as they see a NaN, so this runs then too. */
+__attribute__((destructor)) static void await_all_reports(void) {
     int64_t end_ms = system_now_ms() + FLUSH_MS;
     while (is_any_due() && system_now_ms() < end_ms) system_sleep_us(TICK_MS * 1000L / 4);
+}
+
+/* The other communicators need this one's knowledge, to tell that their NaN came from here. */
+void first_nan_flush(struct first_nan *nan) {
+    if (nan->context->settings->check_nan) await_all_reports();
 }
