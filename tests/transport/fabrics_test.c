@@ -390,7 +390,12 @@ static void lose_a_port(struct rank *rank) {
     rank_barrier();
     if (rank->index == 0) fabric_write(0, 0, "ports/1/state", FABRIC_DOWN);
     rank_barrier();
-    batch_exercise(batch, comm, 20000, 2);
+    /* The work may end before the loss has been noticed and reported, so it goes on until then. */
+    for (bool *is_reported = rank->shared; !*is_reported; rank_barrier()) {
+        batch_exercise(batch, comm, 20000, 2);
+        rank_barrier();
+        if (rank->index == 0) *is_reported = system("grep -q 'goes on by' /proc/self/fd/2") == 0;
+    }
     rank_leave(rank, comm);
     batch_destroy(batch);
 }
