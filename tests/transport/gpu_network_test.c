@@ -163,15 +163,18 @@ static void a_dma_buf_maps_over_pcie_for_a_nic_on_a_c2c_gpus_switch(void **state
 
 static void enter_host(int rank, const void *argument) { fabric_enter(rank / 2); }
 
+/* With an argument, the work goes on until rank 0 has reported the loss. */
 static void lose_a_nic(struct rank *rank) {
     struct batch *batch = batch_create(rank, 8 * MIB);
     struct test_window window = test_window_open(rank, MIB);
     comm_t comm = window.comm;
-    for (int round = 1; round <= 2; round++) {
+    bool *is_reported = rank->shared;
+    for (int round = 1; round <= 2 || (rank->argument && !*is_reported); round++) {
         batch_exercise(batch, comm, 50000, round);
         for (int seed = 0; seed < 4; seed++) CHECK_OK(test_window_rotate(&window, seed, false));
         rank_barrier();
         if (rank->index == 0) fabric_write(0, 0, "ports/1/state", FABRIC_DOWN);
+        if (rank->index == 0) *is_reported = system("grep -q 'goes on by' /proc/self/fd/2") == 0;
         rank_barrier();
     }
     rank_leave(rank, comm);
@@ -189,7 +192,8 @@ static void lay_out_fabric(void) {
 
 static void gpu_direct_by_peermem_turns_to_a_spare_nic(void **state) {
     lay_out_fabric();
-    job_run(&(struct job){lose_a_nic, NULL, 4, JOB_PROCESSES, 2, .prepare = enter_host});
+    job_run(
+        &(struct job){lose_a_nic, "until reported", 4, JOB_PROCESSES, 2, .prepare = enter_host});
     assert_true(fabric_count("host0 gpu mlx5_1") && fabric_count("host0 flush mlx5_1"));
     assert_int_equal(count_occurrences(job_stderr(0), "goes on by mlx5_1"), 1);
 }
