@@ -43,6 +43,10 @@ comm_result_t ncclLLA2ACreateRequirement(int blocks, int slots,
 
 /* ---- Creating a device communicator ---- */
 
+/* NCCL zeroes whole pages of resources, and NCCL EP counts on that: with more than 17 blocks, it
+ * uses more barriers than it has asked for. */
+enum { RESOURCE_PAGE_BYTES = 2 << 20 };
+
 struct creation {
     struct registered start;
     const struct compat_layout *layout;
@@ -141,7 +145,8 @@ static comm_result_t create(comm_t comm, const void *arguments) {
     COMM_TRY(compat_result(comm_get_abort_flag(comm, &abort_flag)));
     struct registered made = call->start;
     struct compat_window window;
-    COMM_TRY(compat_window_create(&made, MAX(call->resource_bytes, 1), &window));
+    size_t bytes = roundup(MAX(call->resource_bytes, 1), RESOURCE_PAGE_BYTES);
+    COMM_TRY(compat_window_create(&made, bytes, &window));
     struct compat_device_comm common = {.rank = made.rank,
                                         .nranks = made.nranks,
                                         .nranks_reciprocal = reciprocal(made.nranks),

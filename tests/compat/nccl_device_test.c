@@ -124,6 +124,19 @@ static void kernels_of_every_release_meet_and_read_their_peers(struct rank *rank
     OK(ncclDevCommDestroy(user.comm, user.arguments.device_comm));
 }
 
+/* NCCL EP asks for 17 barriers and uses one for each of its blocks, of which there may be more. */
+static void the_memory_after_the_last_resource_is_zero_as_in_nccl(struct rank *rank) {
+    struct user user = prepare(rank);
+    join_with_barriers(&user);
+    static char page[2 << 20], zeros[sizeof page];
+    char *resources;
+    memcpy(&resources, (char *)user.arguments.device_comm + user.arguments.layout.resource_base,
+           sizeof resources);
+    device_read(rank, page, resources, sizeof page);
+    CHECK(memcmp(page, zeros, sizeof page) == 0);
+    leave(user.comm);
+}
+
 static void a_destroy_waits_for_the_programs_kernels(struct rank *rank) {
     struct user user = prepare(rank);
     join_with_barriers(&user);
@@ -223,6 +236,8 @@ int main(void) {
                      .mode = JOB_PROCESSES),
         GPU_JOB_TEST_AS(kernels_of_every_release_meet_and_read_their_peers, " on two hosts",
                         .nranks = 4, .hosts = 2),
+        GPU_JOB_TEST(the_memory_after_the_last_resource_is_zero_as_in_nccl, .nranks = 1,
+                     .environment = "SIM_STRESS=poison"),
         GPU_JOB_TEST(a_destroy_waits_for_the_programs_kernels, .nranks = 2, .mode = JOB_PROCESSES),
         GPU_JOB_TEST(an_abort_ends_the_wait_for_a_dead_peer_and_then_frees_all, .nranks = 2,
                      .mode = JOB_PROCESSES, .doomed = 2),
