@@ -107,7 +107,7 @@ DEVICE void run_collectives(const gpu_collectives &arguments) {
     copy_works(works, arguments);
     if (tries_handshake) find_matching_mappings(arguments, state.slots);
 
-    await_previous_kernel();
+    begin_kernel(me, COLLECTIVE_EXITS);
     if (is_control) {
         uint64_t sequence = direction == 0 ? claim(me, index) : 0;
         if (tries_handshake)

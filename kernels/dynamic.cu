@@ -254,7 +254,7 @@ COMM_KERNEL(dynamic_bandwidth_uint8, BLOCK_THREADS, gpu_dynamic) {
     BLOCK_SHARED row_table table;
     dynamic_run run = {
         comm_threads_of(true), block_count(), &arguments.launch, &table, &arguments, 0, 0, false};
-    await_previous_kernel();
+    begin_kernel(arguments.me, TRANSFER_EXITS);
     if (!run_stages(run)) return fail(arguments);
     admit_next_kernel();
     if (thread_index() != 0) return;

@@ -28,13 +28,26 @@ DEVICE bool claim_holds(const gpu_rank &me, uint64_t sequence) {
     return false;
 }
 
+// All threads of a kernel that may wait for other ranks call this, in place of
+// await_previous_kernel. The host does not see a graph being launched, so there the kernel itself
+// tells the proxy to stay awake.
+DEVICE void begin_kernel(const gpu_rank &me, Exits which) {
+    await_previous_kernel();
+    if (me.has_proxy && !me.eager && block_index() == 0 && thread_index() == 0)
+        store_relaxed(&me.journal->kernels[which].begun_in_graphs,
+                      load_relaxed(&me.status->ended[which].in_graphs) + 1);
+}
+
 // One thread of each block that has succeeded calls this. The last one tells the proxy that the
 // kernel has ended, so that it may sleep.
 DEVICE void tell_proxy(const gpu_rank &me, Exits which) {
     auto &ended = me.status->ended[which];
     if (!me.has_proxy || local_add(&ended.blocks, 1) + 1 < block_count()) return;
     ended.blocks = 0;
-    store_relaxed(&me.journal->ended[which], ++ended.kernels);
+    if (me.eager)
+        store_relaxed(&me.journal->kernels[which].ended_outside_graphs, ++ended.outside_graphs);
+    else
+        store_relaxed(&me.journal->kernels[which].ended_in_graphs, ++ended.in_graphs);
 }
 
 DEVICE void count_block_done(const gpu_rank &me) {

@@ -110,7 +110,7 @@ DEVICE void run_one_sided(const gpu_one_sided &launch, const Entry *puts) {
     const int32_t *counts = launch.counts;
     const Entry *signals = puts + counts[ONE_SIDED_PUT],
                 *waits = signals + counts[ONE_SIDED_SIGNAL];
-    await_previous_kernel();
+    begin_kernel(launch.me, TRANSFER_EXITS);
     run_puts(all, puts, counts[ONE_SIDED_PUT]);
     if (block_count() > 1) await_fifos(all, waits, counts[ONE_SIDED_WAIT]);
     if (block_count() == 1 || is_last_block(launch.finished_blocks)) {

@@ -266,7 +266,7 @@ DEVICE Outcome run_own_share(const gpu_transfers &arguments, const gpu_transfer 
     block_any(false);
     TransferLane<plain> control(arguments, state.teams);
 
-    await_previous_kernel();
+    begin_kernel(me, TRANSFER_EXITS);
     uint64_t word = is_control && sending ? claim(me, me.channels + block_index()) : 0;
     if (control.keeps_link) control.link = *control.stored;
     if (is_control && sending && lane_index() == 0) {

@@ -51,16 +51,18 @@ struct journal {
     uint64_t fault, fault_peer;
     struct journal_entry fault_mine, fault_theirs;
 
-    /* Where the communicator spans hosts: kernels of collectives, and of transfers, that have ended
-     * well. */
-    uint64_t ended[2];
-
     uint64_t
         first_failed; /* the number of the first collective whose output is poisoned, or zero */
 
     /* The time in which some part of an operation has waited for another rank, modulo 2^32. A wait
      * of under about 0.1 ms on a GPU, or of a few passes on the host, is not noticed. */
     uint64_t waited_us;
+
+    /* Where the communicator spans hosts, its kernels of collectives and of transfers count
+     * themselves here for the proxy. A kernel that fails is not counted as ended. */
+    struct {
+        uint64_t begun_in_graphs, ended_in_graphs, ended_outside_graphs;
+    } kernels[2];
 
     /* Only the host writes this line. Calls are counted outside graphs. */
     uint64_t collectives_called __attribute__((aligned(64)));

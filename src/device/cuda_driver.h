@@ -118,11 +118,6 @@ struct cuda_multicast_properties { /* CUmulticastObjectProp */
     unsigned long long handle_types, flags;
 };
 
-struct cuda_host_node { /* CUDA_HOST_NODE_PARAMS */
-    void (*function)(void *argument);
-    void *argument;
-};
-
 struct cuda_launch_attribute { /* CUlaunchAttribute */
     int id;
     union {
@@ -217,8 +212,6 @@ struct cuda_launch { /* CUlaunchConfig */
     X(capture_end, cuStreamEndCapture, comm_stream_t, cuda_graph_t *)                              \
     X(graph_add_event_record, cuGraphAddEventRecordNode, cuda_graph_node_t *, cuda_graph_t,        \
       const cuda_graph_node_t *, size_t, cuda_event_t)                                             \
-    X(graph_add_host_node, cuGraphAddHostNode, cuda_graph_node_t *, cuda_graph_t, \
- const cuda_graph_node_t *, size_t, const struct cuda_host_node *) \
     X(graph_add_edges, cuGraphAddDependencies, cuda_graph_t, const cuda_graph_node_t *,            \
       const cuda_graph_node_t *, size_t)                                                           \
     X(graph_remove_edges, cuGraphRemoveDependencies, cuda_graph_t, const cuda_graph_node_t *,      \

@@ -58,9 +58,6 @@ SAME_FIELD(cuda_access, flags, CUmemAccessDesc, flags)
 SAME_STRUCT(cuda_affinity, CUexecAffinityParam)
 SAME_FIELD(cuda_affinity, multiprocessors, CUexecAffinityParam, param.smCount.val)
 
-SAME_STRUCT(cuda_host_node, CUDA_HOST_NODE_PARAMS)
-SAME_FIELD(cuda_host_node, function, CUDA_HOST_NODE_PARAMS, fn)
-
 SAME_STRUCT(cuda_launch_attribute, CUlaunchAttribute)
 SAME_FIELD(cuda_launch_attribute, id, CUlaunchAttribute, id)
 SAME_FIELD(cuda_launch_attribute, value, CUlaunchAttribute, value)

@@ -121,15 +121,6 @@ int cuGraphAddEventRecordNode(cuda_graph_node_t *node, cuda_graph_t graph,
     return CUDA_OK;
 }
 
-int cuGraphAddHostNode(cuda_graph_node_t *node, cuda_graph_t graph, const cuda_graph_node_t *,
-                       size_t count, const cuda_host_node *host) {
-    Call call;
-    call.require(count == 0, "only host nodes that follow nothing are simulated");
-    graphs.get(call, graph).host_nodes.push_back(*host);
-    *node = nullptr;
-    return CUDA_OK;
-}
-
 int cuGraphAddDependencies(cuda_graph_t graph, const cuda_graph_node_t *from,
                            const cuda_graph_node_t *to, size_t count) {
     Call call;
@@ -171,9 +162,6 @@ int cuGraphLaunch(cuda_graph_exec_t executable, comm_stream_t handle) {
         tasks.push_back(submit({&stream.device}, after));
         static_cast<Point &>(events.get(call, recording.event)) = {tasks.back(), nullptr, {}};
     }
-    for (cuda_host_node host : graph.host_nodes)
-        tasks.push_back(submit(
-            {&stream.device, 1, [host](unsigned) { host.function(host.argument); }}, {begin}));
     auto keep_alive = [objects = graph.user_objects](unsigned) {};
     executable->last_launch = enqueue(call, stream, {&stream.device, 0, keep_alive}, tasks);
     return CUDA_OK;

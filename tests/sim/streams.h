@@ -52,7 +52,6 @@ struct CUevent_st : sim::InContext, sim::Point {
 struct CUgraph_st {
     std::vector<sim::Node> nodes;
     std::vector<sim::Recording> recordings;
-    std::vector<cuda_host_node> host_nodes;
     std::vector<std::shared_ptr<void>> user_objects;
     bool allocates = false;
 };

@@ -40,8 +40,8 @@ struct gpu_status {
     /* Collectives and transfers may run side by side, so these two have an entry for each. */
     struct gpu_exits exits[2];
     struct {
-        uint64_t kernels; /* the number that have ended, as in journal.ended */
-        uint32_t blocks;  /* the number that have ended in the running kernel */
+        uint64_t in_graphs, outside_graphs; /* the kernels that have ended, as in the journal */
+        uint32_t blocks;                    /* the number that have ended in the running kernel */
     } ended[2];
     uint64_t fault_claimed, failure_noted; /* Only the thread that sets one writes the journal. */
     uint64_t waited_until_ns;     /* Waits before this time are already counted in waited_us. */

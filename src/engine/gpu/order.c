@@ -9,7 +9,6 @@ struct capture {
     struct capture *next;
     struct order *order;
     uint64_t id;
-    int kernels;
     atomic_bool is_gone; /* Every graph made from it is destroyed, and their launches have ended. */
 
     cuda_event_t tail;           /* This event follows the capture's latest operation. */
@@ -91,14 +90,9 @@ static comm_result_t cover_plain_calls(struct order *order) {
 static void forget_capture(void *argument) {
     struct capture *capture = argument;
     struct order *order = capture->order;
+    if (order->network) network_count_graphs(order->network, -1);
     capture->is_gone = true;
     order->graphs--;
-}
-
-/* CUDA calls this on such a thread too, at each launch of a graph, while its kernels run. */
-static void announce_kernels(void *argument) {
-    const struct capture *capture = argument;
-    network_announce(capture->order->network, capture->kernels);
 }
 
 static comm_result_t watch_graph(struct capture *capture, cuda_graph_t graph) {
@@ -106,6 +100,7 @@ static comm_result_t watch_graph(struct capture *capture, cuda_graph_t graph) {
     CUDA_TRY(user_object_create, &object, capture, forget_capture, 1, CUDA_USER_OBJECT_NO_SYNC);
     capture->is_gone = false;
     capture->order->graphs++;
+    if (capture->order->network) network_count_graphs(capture->order->network, 1);
     comm_result_t result =
         CUDA_CALL(graph_retain_user_object, graph, object, 1, CUDA_USER_OBJECT_MOVE);
     if (result != COMM_SUCCESS) cuda.user_object_release(object, 1);
@@ -130,10 +125,6 @@ static comm_result_t add_capture(struct order *order, comm_stream_t stream, uint
     CUDA_TRY(event_create, &capture->tail, CUDA_EVENT_NO_TIMING);
     COMM_TRY(watch_graph(capture, graph));
     if (order->mixes_graphs) COMM_TRY(add_event_nodes(capture, stream, graph));
-    cuda_graph_node_t node;
-    if (order->network)
-        CUDA_TRY(graph_add_host_node, &node, graph, NULL, 0,
-                 &(struct cuda_host_node){announce_kernels, capture});
     capture->id = id;
     order->capture = capture;
     return COMM_SUCCESS;
@@ -206,10 +197,7 @@ comm_result_t order_end(struct order *order, comm_stream_t stream) {
 }
 
 void order_count_launch(struct order *order, int blocks) {
-    if (order->capture) {
-        order->capture->kernels++;
-        return;
-    }
+    if (order->capture) return;
     order->blocks_launched += blocks;
     if (order->network) network_announce(order->network, 1);
 }

@@ -23,7 +23,7 @@ struct network;
 struct order {
     const struct gpu *gpu;
     comm_stream_t set_up_stream;
-    struct network *network; /* Unless this is NULL, its proxy is told of every launch. */
+    struct network *network; /* Unless this is NULL, its proxy is told of launches and graphs. */
     bool mixes_graphs;
 
     /* These count the thread blocks of plain calls. Kernels raise the second, in GPU memory. */

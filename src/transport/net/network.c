@@ -222,6 +222,10 @@ void network_announce(struct network *network, int kernels) {
     if (network->proxy) proxy_thread_wake(network->proxy, kernels);
 }
 
+void network_count_graphs(struct network *network, int change) {
+    if (network->proxy) proxy_thread_count_graphs(network->proxy, change);
+}
+
 bool network_progress(struct network *network) {
     return proxy_scheduler_run(&network->scheduler, false);
 }

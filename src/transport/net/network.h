@@ -14,7 +14,8 @@ struct network;
 /* Called by every rank: agrees on the transport. */
 comm_result_t network_open(struct network **network, const struct network_owner *owner);
 
-/* Stops the threads and closes the links. Only network_announce may be called afterwards. */
+/* Stops the threads and closes the links. Only network_announce and network_count_graphs may be
+ * called afterwards. */
 void network_disconnect(struct network *network);
 
 /* Disconnects if need be, and frees `network`. Both functions accept NULL. */
@@ -79,9 +80,13 @@ comm_result_t network_flush(struct network *network);
 /* The same, but it gives up at `end_ms` without an error. True if all has been delivered. */
 bool network_flush_until(struct network *network, int64_t end_ms);
 
-/* Tells the proxy thread, if there is one, that kernels have been launched. It stays awake until
- * the journal shows that they have ended. */
+/* Tells the proxy thread, if there is one, that kernels have been launched outside graphs. It stays
+ * awake until the journal shows that they have ended. */
 void network_announce(struct network *network, int kernels);
+
+/* Tells it that there are `change` more graphs with the communicator's kernels. While there are
+ * any, it watches the journal for those kernels. Any thread may call this. */
+void network_count_graphs(struct network *network, int change);
 
 /* The rest is for a network that is not threaded. */
 

@@ -19,7 +19,7 @@ struct network_owner {
     /* A proxy thread moves the slots, as a GPU needs. Otherwise network_progress does. */
     bool threaded;
     const struct gpu *gpu;         /* A plug-in may need this GPU's context. It may be NULL. */
-    const struct journal *journal; /* Kernels record here that they have ended. It may be NULL. */
+    const struct journal *journal; /* Kernels count themselves here. It may be NULL. */
 };
 
 /* The NICs that links may use. With GPUDirect, those that were shown to reach the GPU's memory. */

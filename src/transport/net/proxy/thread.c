@@ -14,7 +14,11 @@ enum {
      * how long a slot may wait which comes while none of the rank's kernels is running. */
     SLEEP_DIVISOR = 32,
     MAX_SLEEP_NS = 1 << 27,
-    MAX_SENDING_SLEEP_NS = 1 << 23,   /* This holds while a slot waits for its receiver. */
+    MAX_SENDING_SLEEP_NS = 1 << 23, /* This holds while a slot waits for its receiver. */
+    /* The journal of an idle client that has graphs is read after a far smaller fraction. That is
+     * how long a graph's first kernel may wait for the thread. */
+    GRAPH_SLEEP_DIVISOR = 4096,
+    MAX_GRAPH_SLEEP_NS = 1 << 21,
     POOL_LIFE_NS = 500 * 1000 * 1000, /* The pool ends this long after the last large slot. */
     /* On few cores, a thread that spins through a long wait slows the program that it waits for. */
     BRIEF_SLEEP_AFTER_NS = 100 * 1000,
@@ -47,10 +51,13 @@ struct proxy_client {
     struct proxy_client *next, *next_busy;
     bool is_attached;
     atomic_bool woken;
-    _Atomic uint64_t kernels; /* This many kernels have been launched. */
-    _Atomic int64_t bulk_ns;  /* A large slot last moved at this time. */
-    int64_t active_ns;        /* It last moved a slot, or was woken, at this time. */
-    int64_t due_ns;           /* While it is idle, it is next polled at this time. */
+    _Atomic uint64_t kernels; /* This many kernels have been launched outside graphs. */
+    atomic_int graphs;
+    uint64_t seen_ended;     /* This many kernels had ended when the journal was last read. */
+    _Atomic int64_t bulk_ns; /* A large slot last moved at this time. */
+    int64_t active_ns;       /* It last moved a slot, or was woken, at this time. */
+    int64_t kernels_ns;      /* The journal last showed kernels at this time. */
+    int64_t due_ns;          /* While it is idle, it is next polled at this time. */
 };
 
 /* It is held to add or remove a thread or a client, and is taken before a thread's own lock. */
@@ -84,26 +91,50 @@ static bool work_in_pool(void *context) {
 
 /* ---- The proxy thread ---- */
 
-/* A graph's kernels may end before they are announced. */
-static bool has_kernels(const struct proxy_client *client) {
+/* Whether a kernel is queued or running, or has ended since the last call. Every kernel is thus
+ * followed by a time of spinning, in which its last slots are found. */
+static bool has_had_kernels(struct proxy_client *client) {
     const struct network_owner *owner = &client->scheduler->context.owner;
     if (!owner->journal || failure_result(owner->failure) != COMM_SUCCESS) return false;
-    uint64_t ended = __atomic_load_n(&owner->journal->ended[0], __ATOMIC_RELAXED) +
-                     __atomic_load_n(&owner->journal->ended[1], __ATOMIC_RELAXED);
-    return client->kernels > ended;
+    uint64_t outside_graphs = 0, in_graphs = 0;
+    bool is_running = false;
+    for (int i = 0; i < 2; i++) {
+        uint64_t ended = journal_load(&owner->journal->kernels[i].ended_in_graphs);
+        is_running |= journal_load(&owner->journal->kernels[i].begun_in_graphs) > ended;
+        in_graphs += ended;
+        outside_graphs += journal_load(&owner->journal->kernels[i].ended_outside_graphs);
+    }
+    bool has_ended = client->seen_ended != in_graphs + outside_graphs;
+    client->seen_ended = in_graphs + outside_graphs;
+    return is_running || has_ended || client->kernels > outside_graphs;
 }
 
-static bool is_busy(const struct proxy_client *client, int64_t now_ns) {
-    return now_ns - MAX(client->active_ns, client->bulk_ns) < SPIN_NS || has_kernels(client);
+static int64_t idle_for_ns(const struct proxy_client *client, int64_t now_ns) {
+    return now_ns - MAX(client->active_ns, client->kernels_ns);
 }
 
-/* The time is a multiple of a power of two, so that many idle communicators share one wake-up. */
+static bool is_busy(struct proxy_client *client, int64_t now_ns) {
+    if (has_had_kernels(client)) client->kernels_ns = now_ns;
+    return idle_for_ns(client, now_ns) < SPIN_NS || now_ns - client->bulk_ns < SPIN_NS;
+}
+
+/* Gives a time at most `sleep_ns` from now. It is a multiple of a power of two, so that many idle
+ * communicators share one wake-up. */
+static int64_t shared_wake_ns(int64_t now_ns, int64_t sleep_ns) {
+    return (now_ns | ((INT64_C(1) << (63 - __builtin_clzll(sleep_ns))) - 1)) + 1;
+}
+
 static int64_t next_poll_ns(const struct proxy_client *client, int64_t now_ns) {
-    int64_t share_ns = MIN((now_ns - client->active_ns) / SLEEP_DIVISOR, MAX_SLEEP_NS);
+    int64_t share_ns = MIN(idle_for_ns(client, now_ns) / SLEEP_DIVISOR, MAX_SLEEP_NS);
     for (const struct proxy_connection *connection = client->scheduler->connections; connection;
          connection = connection->next)
         if (proxy_connection_has_unsent(connection)) share_ns = MIN(share_ns, MAX_SENDING_SLEEP_NS);
-    return (now_ns | ((INT64_C(1) << (63 - __builtin_clzll(share_ns))) - 1)) + 1;
+    return shared_wake_ns(now_ns, share_ns);
+}
+
+static int64_t next_journal_read_ns(const struct proxy_client *client, int64_t now_ns) {
+    int64_t share_ns = MIN(idle_for_ns(client, now_ns) / GRAPH_SLEEP_DIVISOR, MAX_GRAPH_SLEEP_NS);
+    return shared_wake_ns(now_ns, MAX(share_ns, BRIEF_SLEEP_NS));
 }
 
 /* Polls the idle clients that are due, and lists the busy ones. */
@@ -126,6 +157,8 @@ static void scan_clients(struct proxy_thread *thread, int64_t now_ns) {
         }
         if (is_due) client->due_ns = next_poll_ns(client, now_ns);
         thread->scan_ns = MIN(thread->scan_ns, client->due_ns);
+        if (client->graphs > 0)
+            thread->scan_ns = MIN(thread->scan_ns, next_journal_read_ns(client, now_ns));
     }
 }
 
@@ -200,6 +233,12 @@ void proxy_thread_wake(struct proxy_client *client, int kernels) {
     client->kernels += kernels;
     client->woken = true;
     wake(client->thread);
+}
+
+/* A sleep that began without graphs may be long. */
+void proxy_thread_count_graphs(struct proxy_client *client, int change) {
+    client->graphs += change;
+    if (change > 0) proxy_thread_wake(client, 0);
 }
 
 /* ---- Attaching and detaching, under threads_lock ---- */
