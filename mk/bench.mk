@@ -12,7 +12,7 @@ MPICC ?= $(shell command -v mpicc)
 MPICC := $(MPICC)
 BENCH_MPI_MODULE := $(if $(MPICC),$(BUILD)/bench/comm-perf-mpi.so)
 HOST_WIRE := $(BUILD)/bench/libnccl-net-model-host.so
-GPU_WIRE := $(if $(filter 1,$(CUDA)),$(BUILD)/bench/libnccl-net-model.so)
+GPU_WIRE := $(if $(filter 1,$(CUDA)),$(addprefix $(BUILD)/bench/,libnccl-net-model.so model-nic))
 BENCH_MODULES := $(BENCH_MPI_MODULE) $(HOST_WIRE) $(GPU_WIRE)
 BENCH_PROGRAMS := $(BENCH_DRIVER) $(BENCH_SIBLINGS:%=$(BUILD)/bench/%) $(BENCH_OTHERS) $(BENCH_MODULES)
 
@@ -88,13 +88,20 @@ $(BENCH_FATBIN): $(addprefix bench/driver/,kernels.cu kernels.h span.h) kernels/
 	$(call say,NVCC)
 	$(Q)$(NVCC) -fatbin $(KERNEL_FLAGS) $(GENCODE) $< -o $@
 
-# nvcc builds the C file as well, since it knows where cuda.h is.
-$(GPU_WIRE): $(WIRE_OBJECTS) $(addprefix bench/model-wire/,gpu.c engine.cu) \
-		$(wildcard bench/model-wire/*.h) $(BUILD)/obj/kernels/choice
+# nvcc builds the C files as well, since it knows where cuda.h is.
+WIRE_NVCC = $(NVCC) -O2 $(PROJECT_CPPFLAGS) $(GENCODE) $(if $(WERROR),-Werror all-warnings) \
+	$(addprefix -Xcompiler=,-fPIC -fvisibility=hidden -Wall -Wextra $(if $(WERROR),-Werror)) \
+	$(filter %.o %.c %.cu,$^) -lcuda -o $@
+$(GPU_WIRE): $(wildcard bench/model-wire/*.h) $(BUILD)/obj/kernels/choice
+
+$(BUILD)/bench/libnccl-net-model.so: $(WIRE_OBJECTS) bench/model-wire/gpu.c
 	$(call say,NVCC)
-	$(Q)$(NVCC) -shared -O2 $(PROJECT_CPPFLAGS) $(GENCODE) $(if $(WERROR),-Werror all-warnings) \
-		$(addprefix -Xcompiler=,-fPIC -fvisibility=hidden -Wall -Wextra $(if $(WERROR),-Werror)) \
-		$(filter %.o %.c %.cu,$^) -lcuda -o $@
+	$(Q)$(WIRE_NVCC) -shared -cudart none
+
+$(BUILD)/bench/model-nic: $(BUILD)/obj/bench/model-wire/process.o \
+		$(addprefix bench/model-wire/,nic.c engine.cu)
+	$(call say,NVCC)
+	$(Q)$(WIRE_NVCC)
 endif
 
 # The driver over a library with planted faults, to show that it notices them.

@@ -1,24 +1,32 @@
-/* The emulated NIC's DMA engine: two resident thread blocks that copy what the host orders.
- *
- * It retires after 20 ms without work, so that synchronising the device still returns. */
+/* The emulated NIC's DMA engine: two resident thread blocks that copy what a rank orders. */
 #ifndef BENCH_MODEL_WIRE_ENGINE_H
 #define BENCH_MODEL_WIRE_ENGINE_H
 
 #include <stdint.h>
 
+enum { ENGINE_ORDERS = 4096 };
+
+/* Copies, and then stores `value` at `flag`. The addresses are those of the NIC's process. */
+struct engine_order {
+    uint64_t from, to, flag;
+    uint32_t bytes, value;
+};
+
+/* It is in host memory that the rank shares with the NIC's process. */
+struct engine_queue {
+    struct engine_order orders[ENGINE_ORDERS];
+    uint64_t ordered;
+};
+
 #ifdef __cplusplus
 extern "C" {
 #endif
 
-/* Gives NULL, or CUDA's words for what failed. It loads the kernel now, because loading it later
- * would wait for the kernels that wait for it. */
-const char *engine_open(void);
+/* `queue` is pinned. The result is NULL, or CUDA's words for what failed. */
+const char *engine_start(struct engine_queue *queue);
 
-/* Copies, and then stores `value` at `flag`. */
-void engine_order(const void *from, void *to, uint32_t bytes, uint32_t *flag, uint32_t value);
-
-/* Launches the engine if it has retired. */
-void engine_wake(void);
+/* Drops the orders that have not begun, and waits for the others. */
+void engine_stop(struct engine_queue *queue);
 
 #ifdef __cplusplus
 }

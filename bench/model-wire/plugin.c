@@ -27,7 +27,11 @@ enum {
 /* Registered memory. */
 struct region {
     bool on_gpu;
-    struct gpu_export allocation;
+    struct gpu_export allocation; /* For host memory it has only a base and a size. */
+    /* The engine cannot reach this process's private memory, so what is sent from there to a GPU
+     * passes through a shared copy of the region. The first such message makes it. */
+    char *copy;
+    uint64_t copy_on_gpu;
 };
 
 struct message {
@@ -53,12 +57,12 @@ struct request {
     uint64_t number;
     bool busy;
     void *data; /* Only a send has this field and the next. */
-    const struct region *region;
+    struct region *region;
 };
 
 struct end {
     struct wire *wire;
-    uint64_t wire_on_gpu;   /* It is zero until this end has written to a GPU. */
+    uint64_t wire_on_gpu;   /* This is its address for the engine of a sending end. */
     uint64_t sent, written; /* These count the messages of a sending end. */
     int port;
     struct request requests[DEPTH];
@@ -82,7 +86,8 @@ struct address {
 
 static int wire_init(nccl_net_logger_t *logger) {
     process_set_logger(logger);
-    return fabric_open();
+    WIRE_TRY(fabric_open());
+    return gpu_open();
 }
 
 static int wire_count_devices(int *count) {
@@ -120,10 +125,9 @@ static int open_end(struct end **end, int nic, int descriptor) {
     return status;
 }
 
-/* A wire that the GPU has pinned stays, since unpinning waits for every kernel. */
 static int wire_close_sender(void *connection) {
     struct end *end = connection;
-    if (!end->wire_on_gpu) munmap(end->wire, sizeof *end->wire);
+    munmap(end->wire, sizeof *end->wire);
     free(end);
     return NCCL_NET_OK;
 }
@@ -179,7 +183,10 @@ static int wire_connect(int nic, void *handle, void **connection, void **offload
     int status = inode_of(descriptor) == address.inode
                      ? open_end(&end, nic, descriptor)
                      : process_fail("process %d has stopped listening", address.pid);
+    if (status == NCCL_NET_OK && gpu_is_supported)
+        status = gpu_pin(&end->wire_on_gpu, descriptor, sizeof *end->wire);
     close(descriptor);
+    if (status != NCCL_NET_OK && end) wire_close_sender(end);
     WIRE_TRY(status);
     end->wire->connected = true;
     *connection = end;
@@ -203,15 +210,17 @@ static int wire_deregister(void *connection, void *opaque) {
     (void)connection;
     struct region *region = opaque;
     if (region && region->allocation.descriptor >= 0) close(region->allocation.descriptor);
+    if (region && region->copy) munmap(region->copy, region->allocation.bytes);
     free(region);
     return NCCL_NET_OK;
 }
 
 static int wire_register(void *connection, void *data, size_t bytes, int kind, void **registered) {
-    (void)bytes;
     struct region *region;
     WIRE_TRY(ALLOCATE(region));
-    *region = (struct region){.on_gpu = kind != NCCL_NET_HOST, .allocation.descriptor = -1};
+    *region =
+        (struct region){.on_gpu = kind != NCCL_NET_HOST,
+                        .allocation = {.base = (uintptr_t)data, .bytes = bytes, .descriptor = -1}};
     int status = region->on_gpu ? gpu_export(&region->allocation, data) : NCCL_NET_OK;
     if (status == NCCL_NET_OK)
         *registered = region;
@@ -227,18 +236,36 @@ static struct request *start_request(struct end *end, uint64_t number) {
     return &end->requests[number % DEPTH];
 }
 
-static int write_to_gpu(struct end *end, uint64_t number, const void *data) {
+static int make_copy(struct region *region) {
+    int descriptor = memfd_create("wire-copy", MFD_CLOEXEC);
+    int status = process_share((void **)&region->copy, descriptor, region->allocation.bytes);
+    if (status == NCCL_NET_OK)
+        status = gpu_pin(&region->copy_on_gpu, descriptor, region->allocation.bytes);
+    if (descriptor >= 0) close(descriptor);
+    return status;
+}
+
+/* Gives the address at which the engine can read a message. */
+static int find_source(uint64_t *address, struct region *region, const void *data, size_t bytes) {
+    if (!region) return process_fail("it cannot send to a GPU from memory that is not registered");
+    if (region->on_gpu) return gpu_translate(address, &region->allocation, (uintptr_t)data);
+    if (!region->copy_on_gpu) WIRE_TRY(make_copy(region));
+    size_t offset = (uintptr_t)data - region->allocation.base;
+    memcpy(region->copy + offset, data, bytes);
+    *address = region->copy_on_gpu + offset;
+    return NCCL_NET_OK;
+}
+
+static int write_to_gpu(struct end *end, uint64_t number, const void *data, struct region *from) {
     struct wire *wire = end->wire;
     const struct message *message = &wire->messages[number % DEPTH];
-    if (!end->wire_on_gpu) WIRE_TRY(gpu_pin(&end->wire_on_gpu, wire, sizeof *wire));
     size_t flag_offset = (char *)&wire->landed[number % DEPTH] - (char *)wire;
-    return gpu_start_write(&(struct gpu_write){.from = data,
-                                               .pid = wire->receiver_pid,
-                                               .allocation = &message->region.allocation,
-                                               .to = message->address,
-                                               .bytes = message->bytes,
-                                               .flag = end->wire_on_gpu + flag_offset,
-                                               .value = number + 1});
+    struct engine_order order = {
+        .flag = end->wire_on_gpu + flag_offset, .bytes = message->bytes, .value = number + 1};
+    WIRE_TRY(find_source(&order.from, from, data, message->bytes));
+    WIRE_TRY(gpu_translate(&order.to, &message->region.allocation, message->address));
+    gpu_start_write(&order);
+    return NCCL_NET_OK;
 }
 
 static int write_to_host(struct wire *wire, uint64_t number, void *data) {
@@ -251,10 +278,10 @@ static int write_to_host(struct wire *wire, uint64_t number, void *data) {
     return NCCL_NET_OK;
 }
 
-static int write_message(struct end *end, uint64_t number, void *data, const struct region *from) {
+static int write_message(struct end *end, uint64_t number, void *data, struct region *from) {
     const struct message *message = &end->wire->messages[number % DEPTH];
     if (end->wire->receiver_closed) return process_fail("the receiver has closed");
-    if (message->bytes > 0 && message->region.on_gpu) return write_to_gpu(end, number, data);
+    if (message->bytes > 0 && message->region.on_gpu) return write_to_gpu(end, number, data, from);
     if (message->bytes > 0 && from && from->on_gpu)
         return process_fail("it cannot send from GPU memory to host memory");
     return write_to_host(end->wire, number, data);
@@ -331,7 +358,6 @@ static int wire_test(void *opaque, int *done, int *bytes) {
     *done = wire->sent > request->number &&
             wire->landed[request->number % DEPTH] == (uint32_t)request->number + 1 &&
             fabric_now_ns() >= message->due_ns;
-    if (!*done && request->end->wire_on_gpu) gpu_keep_writing();
     if (*done && bytes) *bytes = (int)message->bytes;
     request->busy = !*done;
     return NCCL_NET_OK;
