@@ -252,6 +252,7 @@ static void verbs_flushes_unless_the_gpu_orders_writes(void **state) {
 /* It is odd while the proxy is in a sleep that is longer than its brief ones on few cores. The link
  * makes the library call the wrapper, so that nothing here depends on how busy the machine is. */
 static atomic_int long_sleep_edges;
+static atomic_long latest_long_sleep_ns;
 
 // NOLINTBEGIN(bugprone-reserved-identifier): the linker's names
 __typeof__(ppoll) __real_ppoll, __wrap_ppoll;
@@ -260,7 +261,8 @@ int __wrap_ppoll(struct pollfd *watched, nfds_t count, const struct timespec *ti
                  const sigset_t *signals) {
     char name[16] = "";
     pthread_getname_np(pthread_self(), name, sizeof name);
-    bool is_long = strcmp(name, "comm-proxy") == 0 && timeout->tv_nsec > 100000;
+    bool is_long = strcmp(name, "comm-proxy") == 0 && timeout->tv_nsec > 20000;
+    if (is_long) latest_long_sleep_ns = timeout->tv_nsec;
     long_sleep_edges += is_long;
     int result = __real_ppoll(watched, count, timeout, signals);
     long_sleep_edges += is_long;
@@ -282,20 +284,43 @@ static void the_proxy_is_awake_for_as_long_as_kernels_are_queued(struct rank *ra
     uint32_t *barrier = pinned_page();
     comm_t comm = rank_connect(rank, 2, NULL);
     struct batch *batch = load_all_reduces(rank, &comm, 1);
-    for (int replayed = 0; replayed < 2; replayed++) {
-        if (replayed) device_begin_capture(rank->stream);
-        stream_hold(barrier, rank->stream);
-        issue(batch, 0, rank->stream);
-        cuda_graph_exec_t graph = replayed ? device_end_capture(rank->stream) : NULL;
-        if (graph) await_proxy(false);
-        if (graph) CHECK_CUDA(graph_launch, graph, rank->stream);
-        await_proxy(true);
-        stream_release(barrier);
-        batch_check(batch);
-        await_proxy(false);
-        if (graph) CHECK_CUDA(graph_exec_destroy, graph);
-        batch_load(batch);
+    stream_hold(barrier, rank->stream);
+    issue(batch, 0, rank->stream);
+    await_proxy(true);
+    stream_release(barrier);
+    batch_check(batch);
+    await_proxy(false);
+    leave(batch, comm);
+}
+
+/* Without graphs, the proxy's sleeps would have grown to 8 ms after 0.3 s. */
+static void check_that_sleeps_stay_short(void) {
+    await_proxy(false);
+    for (int looks = 0; looks < 40; looks++) {
+        system_sleep_us(10000);
+        CHECK_THAT(latest_long_sleep_ns <= 1 << 21, "a sleep of %ld ns",
+                   (long)latest_long_sleep_ns);
     }
+}
+
+/* Rank 0's kernel waits for rank 1, which launches its graph only afterwards. */
+static void a_kernel_in_a_graph_keeps_the_proxy_awake_while_it_runs(struct rank *rank) {
+    comm_t comm = rank_connect(rank, 2, NULL);
+    struct batch *batch = load_all_reduces(rank, &comm, 1);
+    device_begin_capture(rank->stream);
+    issue(batch, 0, rank->stream);
+    cuda_graph_exec_t graph = device_end_capture(rank->stream);
+    check_that_sleeps_stay_short();
+    if (rank->index == 1) rank_barrier();
+    CHECK_CUDA(graph_launch, graph, rank->stream);
+    if (rank->index == 0) {
+        await_proxy(true);
+        await_proxy(true);
+        rank_barrier();
+    }
+    batch_check(batch);
+    await_proxy(false);
+    CHECK_CUDA(graph_exec_destroy, graph);
     leave(batch, comm);
 }
 
@@ -315,6 +340,8 @@ int main(void) {
         cmocka_unit_test(grace_hosts_use_gpu_direct_from_the_first_communicator),
         cmocka_unit_test(a_dma_buf_maps_over_pcie_for_a_nic_on_a_c2c_gpus_switch),
         GPU_JOB_TEST(the_proxy_is_awake_for_as_long_as_kernels_are_queued, .nranks = 2, .hosts = 2),
+        GPU_JOB_TEST(a_kernel_in_a_graph_keeps_the_proxy_awake_while_it_runs, .nranks = 2,
+                     .hosts = 2, .mode = JOB_PROCESSES),
     };
     return RUN_TESTS(tests);
 }
