@@ -63,15 +63,13 @@ TURNS = [
         fault("killed-blocking", "kill", BLOCKING),
         fault("mismatch-blocking", "mismatch", BLOCKING),
     ],
-    # Last, since NCCL can hang on the emulated NIC, and killing it faults MPS's other clients.
     race(on_two_hosts("libcomm-2x2", ""), on_two_hosts("nccl-2x2", REAL_NCCL)),
 ]
 MESH = "torch_mesh_job.py 80"  # after about 100 steps it diverges, on either library
 
 
 def mesh_turns(name, environment):
-    """On two hosts it goes by TCP: the emulated NIC launches a kernel, which waits for PyTorch to load
-    one, which waits for the send that needs the wire."""
+    """On two hosts it goes by TCP."""
     turn = race(Job(f"libcomm-{name}", MESH, 8), with_nccl(8, f"nccl-{name}", MESH, blocks=8))
     for job in turn:
         job.environment |= environment
