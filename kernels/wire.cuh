@@ -1,5 +1,5 @@
 // The stages with a wire type: sums leave the host in that type, and are added in float32. A warp
-// takes one group of wire.h at a time, and each of its lanes a block.
+// takes groups of wire.h, and each of its lanes a block of each.
 #pragma once
 
 #include "collectives/wire.h"
@@ -28,8 +28,9 @@ DEVICE void store_wire_block(char *group, bool is_int8, const wire_block &block)
         store_bulk<false>(at + WIRE_ROW_BYTES, same_bits<Vector>(block.vectors[1]));
 }
 
-// A lane's block of a group of the array, of which `present` elements exist.
-template <class Element>
+// A lane's block of a group of the array, of which `present` elements exist. If the group is
+// known to be `whole` and aligned, no access needs a test.
+template <class Element, bool whole>
 struct ArrayBlock {
     using Stored = typename Element::Stored;
     using Row = Values<Element, Vector>;
@@ -37,7 +38,8 @@ struct ArrayBlock {
     uint32_t present;
 
     DEVICE bool takes_vectors(const char *group) const {
-        return present >= WIRE_GROUP && reinterpret_cast<uintptr_t>(group) % sizeof(Vector) == 0;
+        return whole ||
+               (present >= WIRE_GROUP && reinterpret_cast<uintptr_t>(group) % sizeof(Vector) == 0);
     }
 
     static DEVICE uint32_t place_of(int i) {
@@ -85,36 +87,73 @@ struct ArrayBlock {
     }
 };
 
-// The addresses in `ends` of ports to other hosts are those on the wire.
-template <class Element, bool is_int8>
-DEVICE_CALLED void fold_over_wire(Ends ends, ThreadGroup threads, uint32_t count,
-                                  uint32_t group_bytes, int divisor, bool passes_on) {
-    FOR_ROLLED (uint32_t group = threads.thread / WARP_THREADS; group * WIRE_GROUP < count;
-                group += threads.threads / WARP_THREADS) {
-        ArrayBlock<Element> array = {count - group * WIRE_GROUP};
-        uint32_t in_array = group * WIRE_GROUP * sizeof(typename Element::Stored);
-        float sums[WIRE_BLOCK] = {};
-        wire_block block = {};
-        FOR_ROLLED (uint32_t ports = ends.from & ~wire_ports(ends.from); ports;)
-            array.add_to(sums, ends.source_of(take_port(ports)) + in_array);
-        FOR_ROLLED (uint32_t ports = wire_ports(ends.from); ports;) {
-            block =
-                load_wire_block(ends.source_of(take_port(ports)) + group * group_bytes, is_int8);
-            FOR_UNROLLED (int i = 0; i < WIRE_BLOCK; i++)
-                sums[i] += wire_decode(is_int8, &block, i);
-        }
-        if (divisor > 1)
-            FOR_UNROLLED (float &sum : sums) sum /= float(divisor);
-        if (wire_ports(ends.to) && !passes_on) block = wire_encode(is_int8, sums);
-        FOR_ROLLED (uint32_t ports = wire_ports(ends.to); ports;)
-            store_wire_block(ends.target_of(take_port(ports)) + group * group_bytes, is_int8,
-                             block);
-        if (wire_ports(ends.to) == ends.to) continue;
-        if (wire_ports(ends.to) || passes_on)
-            FOR_UNROLLED (int i = 0; i < WIRE_BLOCK; i++) sums[i] = wire_decode(is_int8, &block, i);
-        FOR_ROLLED (uint32_t ports = ends.to & ~wire_ports(ends.to); ports;)
-            array.store(ends.target_of(take_port(ports)) + in_array, sums);
+// What the loops of a move need besides its addresses.
+struct WireFold {
+    uint32_t elements, group_bytes;
+    int divisor;
+    bool passes_on;
+};
+
+// Folds `count` groups from `group` on. Their loads from the first source on the wire and the first
+// in the host are all in flight together. The addresses in `ends` of ports to other hosts are those
+// on the wire.
+template <class Element, bool is_int8, int count, bool whole>
+DEVICE void fold_groups(const Ends &ends, WireFold fold, uint32_t group) {
+    constexpr uint32_t array_bytes = WIRE_GROUP * sizeof(typename Element::Stored);
+    ArrayBlock<Element, whole> array = {fold.elements - group * WIRE_GROUP};
+    uint32_t in_array = group * array_bytes, on_wire = group * fold.group_bytes;
+    uint32_t wire_sources = wire_ports(ends.from), wire_targets = wire_ports(ends.to);
+    float sums[count][WIRE_BLOCK] = {};
+    wire_block blocks[count] = {};
+    auto load_next_blocks = [&] {
+        if (!wire_sources) return false;
+        const char *source = ends.source_of(take_port(wire_sources)) + on_wire;
+        FOR_UNROLLED (int g = 0; g < count; g++)
+            blocks[g] = load_wire_block(source + g * fold.group_bytes, is_int8);
+        return true;
+    };
+
+    bool has_blocks = load_next_blocks() && !fold.passes_on;
+    FOR_ROLLED (uint32_t ports = ends.from & ~wire_ports(ends.from); ports;) {
+        const char *source = ends.source_of(take_port(ports)) + in_array;
+        FOR_UNROLLED (int g = 0; g < count; g++) array.add_to(sums[g], source + g * array_bytes);
     }
+    FOR_ROLLED (; has_blocks; has_blocks = load_next_blocks())
+        FOR_UNROLLED (int g = 0; g < count; g++) {
+            float values[WIRE_BLOCK];
+            wire_decode(is_int8, &blocks[g], values);
+            FOR_UNROLLED (int i = 0; i < WIRE_BLOCK; i++) sums[g][i] += values[i];
+        }
+    if (fold.divisor > 1)
+        FOR_UNROLLED (int g = 0; g < count; g++)
+            FOR_UNROLLED (float &sum : sums[g]) sum /= float(fold.divisor);
+
+    if (wire_targets && !fold.passes_on)
+        FOR_UNROLLED (int g = 0; g < count; g++) blocks[g] = wire_encode(is_int8, sums[g]);
+    FOR_ROLLED (uint32_t ports = wire_targets; ports;) {
+        char *target = ends.target_of(take_port(ports)) + on_wire;
+        FOR_UNROLLED (int g = 0; g < count; g++)
+            store_wire_block(target + g * fold.group_bytes, is_int8, blocks[g]);
+    }
+    if (wire_targets == ends.to) return;
+    if (wire_targets || fold.passes_on)
+        FOR_UNROLLED (int g = 0; g < count; g++) wire_decode(is_int8, &blocks[g], sums[g]);
+    FOR_ROLLED (uint32_t ports = ends.to & ~wire_targets; ports;) {
+        char *target = ends.target_of(take_port(ports)) + in_array;
+        FOR_UNROLLED (int g = 0; g < count; g++) array.store(target + g * array_bytes, sums[g]);
+    }
+}
+
+// One group at a time would leave a warp waiting for memory, so it takes pairs while it can.
+template <class Element, bool is_int8>
+DEVICE_CALLED void fold_over_wire(Ends ends, ThreadGroup threads, WireFold fold) {
+    uint32_t warp = threads.thread / WARP_THREADS, warps = threads.threads / WARP_THREADS;
+    uint32_t pairs = is_aligned(ends) ? fold.elements / (2 * WIRE_GROUP) : 0;
+    FOR_ROLLED (uint32_t pair = warp; pair < pairs; pair += warps)
+        fold_groups<Element, is_int8, 2, true>(ends, fold, 2 * pair);
+    FOR_ROLLED (uint32_t group = 2 * pairs + warp; group * WIRE_GROUP < fold.elements;
+                group += warps)
+        fold_groups<Element, is_int8, 1, false>(ends, fold, group);
 }
 
 // Moves within the host only copy, since every fold sends or receives.
@@ -128,14 +167,12 @@ struct WireMover {
             ends.source -= move.from_offset - wire_bytes(&work, move.from_offset);
             ends.target -= move.to_offset - wire_bytes(&work, move.to_offset);
         }
-        uint32_t count = move.bytes / sizeof(Stored), group_bytes = wire_group_bytes(&work);
-        int divisor = move.finishes ? work.divisor : 1;
+        WireFold fold = {uint32_t(move.bytes / sizeof(Stored)), wire_group_bytes(&work),
+                         move.finishes ? work.divisor : 1, wire_passes_on(move)};
         if (wire_is_int8(&work))
-            fold_over_wire<Element, true>(ends, group, count, group_bytes, divisor,
-                                          wire_passes_on(move));
+            fold_over_wire<Element, true>(ends, group, fold);
         else if constexpr (sizeof(Stored) == sizeof(float))
-            fold_over_wire<Element, false>(ends, group, count, group_bytes, divisor,
-                                           wire_passes_on(move));
+            fold_over_wire<Element, false>(ends, group, fold);
     }
 };
 

@@ -97,24 +97,50 @@ PORTABLE uint32_t wire_to_bfloat16(float value) {
            16;
 }
 
-/* The scale is rounded up, and is large enough to have an inverse. */
-PORTABLE uint16_t wire_scale_of(const float *values) {
+/* The bits of a block's largest magnitude that is under `limit`, or of the least that has a scale
+ * with an inverse. */
+PORTABLE uint32_t wire_largest_under(const float *values, uint32_t limit) {
     uint32_t largest = wire_bits_of(0x1p-119F);
     for (int i = 0; i < WIRE_BLOCK; i++) {
         uint32_t magnitude = wire_bits_of(values[i]) & WIRE_MAGNITUDE_BITS;
-        if (magnitude < WIRE_INFINITY_BITS && magnitude > largest) largest = magnitude;
+        if (magnitude < limit && magnitude > largest) largest = magnitude;
     }
+    return largest;
+}
+
+/* The scale is rounded up. */
+PORTABLE uint16_t wire_scale_for(uint32_t largest) {
     return (uint16_t)((wire_bits_of(wire_float_of(largest) / (float)WIRE_LARGEST_CODE) + 0xffff) >>
                       16);
 }
 
 /* Adding 1.5 * 2^23 rounds a small value to an integer, and leaves that in the low bits. */
+PORTABLE uint32_t wire_finite_to_int8(float value, float inverse_scale) {
+    return wire_bits_of(value * inverse_scale + 0x1.8p23F) & 0xff;
+}
+
 PORTABLE uint32_t wire_to_int8(float value, float inverse_scale) {
     uint32_t magnitude = wire_bits_of(value) & WIRE_MAGNITUDE_BITS;
-    if (magnitude < WIRE_INFINITY_BITS)
-        return wire_bits_of(value * inverse_scale + 0x1.8p23F) & 0xff;
+    if (magnitude < WIRE_INFINITY_BITS) return wire_finite_to_int8(value, inverse_scale);
     if (magnitude > WIRE_INFINITY_BITS) return (uint8_t)WIRE_NAN_CODE;
     return (uint8_t)(value > 0 ? WIRE_INFINITE_CODE : -WIRE_INFINITE_CODE);
+}
+
+/* Whether all codes of an int8 block are finite. It takes four at a time: a byte's top bit ends up
+ * set if its magnitude is beyond WIRE_LARGEST_CODE. */
+PORTABLE bool wire_has_finite_codes(const struct wire_block *block) {
+    uint32_t beyond = 0;
+    for (int i = 0; i < WIRE_BLOCK / 4; i++) {
+        uint32_t codes = block->vectors[0][i], signs = codes >> 7 & 0x01010101;
+        beyond |= (codes ^ signs * 0xff) + signs + 0x01010101;
+    }
+    return !(beyond & 0x80808080);
+}
+
+/* A GPU converts integers slowly, so the code goes into the low bits of 2^23 instead. */
+PORTABLE float wire_finite_from_int8(uint32_t codes, int index, float scale) {
+    uint32_t biased = (codes ^ 0x80808080) >> index * 8 & 0xff;
+    return (wire_float_of(wire_bits_of(0x1p23F) | biased) - (0x1p23F + 0x80)) * scale;
 }
 
 PORTABLE float wire_from_int8(uint32_t byte, float scale) {
@@ -131,18 +157,31 @@ PORTABLE struct wire_block wire_encode(bool is_int8, const float *values) {
             block.vectors[i / 8][i / 2 % 4] |= wire_to_bfloat16(values[i]) << i % 2 * 16;
         return block;
     }
-    block.scale = wire_scale_of(values);
+    uint32_t largest = wire_largest_under(values, UINT32_MAX);
+    bool is_finite = largest < WIRE_INFINITY_BITS;
+    if (!is_finite) largest = wire_largest_under(values, WIRE_INFINITY_BITS);
+    block.scale = wire_scale_for(largest);
     float inverse_scale = 1 / wire_float_of((uint32_t)block.scale << 16);
-    for (int i = 0; i < WIRE_BLOCK; i++)
-        block.vectors[0][i / 4] |= wire_to_int8(values[i], inverse_scale) << i % 4 * 8;
+    if (is_finite)
+        for (int i = 0; i < WIRE_BLOCK; i++)
+            block.vectors[0][i / 4] |= wire_finite_to_int8(values[i], inverse_scale) << i % 4 * 8;
+    else
+        for (int i = 0; i < WIRE_BLOCK; i++)
+            block.vectors[0][i / 4] |= wire_to_int8(values[i], inverse_scale) << i % 4 * 8;
     return block;
 }
 
-/* Gives element `i` of a block. */
-PORTABLE float wire_decode(bool is_int8, const struct wire_block *block, int i) {
-    if (!is_int8) return wire_float_of(block->vectors[i / 8][i / 2 % 4] >> i % 2 * 16 << 16);
-    return wire_from_int8(block->vectors[0][i / 4] >> i % 4 * 8,
-                          wire_float_of((uint32_t)block->scale << 16));
+PORTABLE void wire_decode(bool is_int8, const struct wire_block *block, float *values) {
+    float scale = wire_float_of((uint32_t)block->scale << 16);
+    if (!is_int8)
+        for (int i = 0; i < WIRE_BLOCK; i++)
+            values[i] = wire_float_of(block->vectors[i / 8][i / 2 % 4] >> i % 2 * 16 << 16);
+    else if (wire_has_finite_codes(block))
+        for (int i = 0; i < WIRE_BLOCK; i++)
+            values[i] = wire_finite_from_int8(block->vectors[0][i / 4], i % 4, scale);
+    else
+        for (int i = 0; i < WIRE_BLOCK; i++)
+            values[i] = wire_from_int8(block->vectors[0][i / 4] >> i % 4 * 8, scale);
 }
 
 #endif

@@ -46,10 +46,11 @@ static void decode_group(float *sums, const struct work *work, const char *group
         else
             memcpy(block.vectors[1], group + WIRE_ROW_BYTES + lane * WIRE_VECTOR_BYTES,
                    WIRE_VECTOR_BYTES);
+        float values[WIRE_BLOCK];
+        wire_decode(is_int8, &block, values);
         for (int i = 0; i < WIRE_BLOCK; i++) {
             float *sum = &sums[wire_element_at(wire_element_bytes(work), lane, i)];
-            float value = wire_decode(is_int8, &block, i);
-            *sum = adds ? *sum + value : value;
+            *sum = adds ? *sum + values[i] : values[i];
         }
     }
 }
