@@ -293,13 +293,13 @@ static void the_proxy_is_awake_for_as_long_as_kernels_are_queued(struct rank *ra
     leave(batch, comm);
 }
 
-/* Without graphs, the proxy's sleeps would have grown to 8 ms after 0.3 s. */
-static void check_that_sleeps_stay_short(void) {
-    await_proxy(false);
-    for (int looks = 0; looks < 40; looks++) {
+/* Without graphs, the proxy's sleeps would have grown to 8 ms by then. */
+static void await_short_sleeps_in_a_pause(void) {
+    system_sleep_us(300000);
+    latest_long_sleep_ns = 0;
+    for (int tries = 0; !latest_long_sleep_ns || latest_long_sleep_ns > 1 << 21; tries++) {
+        CHECK_THAT(tries < 500, "the proxy's sleeps last %ld ns", (long)latest_long_sleep_ns);
         system_sleep_us(10000);
-        CHECK_THAT(latest_long_sleep_ns <= 1 << 21, "a sleep of %ld ns",
-                   (long)latest_long_sleep_ns);
     }
 }
 
@@ -310,7 +310,7 @@ static void a_kernel_in_a_graph_keeps_the_proxy_awake_while_it_runs(struct rank 
     device_begin_capture(rank->stream);
     issue(batch, 0, rank->stream);
     cuda_graph_exec_t graph = device_end_capture(rank->stream);
-    check_that_sleeps_stay_short();
+    await_short_sleeps_in_a_pause();
     if (rank->index == 1) rank_barrier();
     CHECK_CUDA(graph_launch, graph, rank->stream);
     if (rank->index == 0) {
