@@ -75,7 +75,7 @@ static int run(int pid, int queue_descriptor) {
     CUDA_TRY(cuDevicePrimaryCtxRetain, &context, 0);
     CUDA_TRY(cuCtxSetCurrent, context);
     CUdeviceptr queue_on_gpu;
-    void *queue;
+    void *queue = NULL;
     WIRE_TRY(map(&queue_on_gpu, &queue,
                  &(struct gpu_export){.pid = pid,
                                       .descriptor = queue_descriptor,
