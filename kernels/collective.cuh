@@ -2,7 +2,7 @@
 // algorithm on them for each work of the launch.
 #pragma once
 
-#include "handshake.cuh"
+#include "symmetric.cuh"
 
 // A kernel file derives a struct from this one, and adds two functions. `peer` gives the rank
 // behind a port, or -1. `run` takes all steps of a work on one channel, and returns false after an
@@ -92,12 +92,26 @@ DEVICE void copy_works(work *works, const gpu_collectives &arguments) {
     static_assert(sizeof arguments.works <= BLOCK_THREADS / 2 * sizeof *from, "a word a thread");
 }
 
+// All threads of an aborted block call this.
+DEVICE void fail_works(const gpu_rank &me, const work *works, int count) {
+    leave_failed(me, COLLECTIVE_EXITS, [&] {
+        note_failure_elsewhere(me, count);
+        for (int i = 0; i < count; i++) poison_output(me, works[i]);
+    });
+}
+
 // Each team runs a channel of its own, or the two teams of a block run the two directions of one.
 template <class Algorithm, class Element, bool latency>
 DEVICE void run_collectives(const gpu_collectives &arguments) {
     BLOCK_SHARED ChannelState states[2];
     BLOCK_SHARED work works[MAX_BATCH];
     const gpu_rank &me = arguments.me;
+    if constexpr (Algorithm::has_handshake && has_symmetric_path<Element>)
+        if (arguments.offer.is_symmetric) {
+            Agreement agreed = try_symmetric<Element>(arguments);
+            if (agreed == ABORTED) fail_works(me, arguments.works, 1);
+            if (agreed != USE_FIFOS) return;
+        }
     ChannelState &state = states[Team::index()];
     bool paired = Algorithm::has_two_directions(arguments.works[0]);
     int direction = paired ? Team::index() : 0, port = lane_index();
@@ -147,10 +161,7 @@ DEVICE void run_collectives(const gpu_collectives &arguments) {
     if (block_any(!going)) {
         if (block_index() == 0 && thread_index() == 0)
             note_failure(me.status, me.journal, states[0].sequence, 0);
-        return leave_failed(me, COLLECTIVE_EXITS, [&] {
-            note_failure_elsewhere(me, arguments.count);
-            for (int i = 0; i < arguments.count; i++) poison_output(me, works[i]);
-        });
+        return fail_works(me, works, arguments.count);
     }
     admit_next_kernel();
     if (is_control) {

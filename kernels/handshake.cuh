@@ -28,22 +28,29 @@ DEVICE void find_matching_mappings(const gpu_collectives &arguments, Slots &slot
 struct Handshake {
     // A done flag holds the operation's sequence number, with this bit if the rank has given up.
     static constexpr uint64_t WITHDRAWN = 1ULL << 63;
+    // The id of the input travels with this bit if the offer `is_symmetric`.
+    static constexpr uint64_t SYMMETRIC = 1ULL << 62;
 
     const gpu_rank &me;
-    ChannelState &state;
+    const gpu_link &from;
     int peer;
     bool has_peer;
     uint64_t sequence;
+    fifo_header stamp;
     fifo_control *inbox, *outbox;
 
-    DEVICE Handshake(const gpu_rank &rank, ChannelState &channel)
-        : me(rank), state(channel), peer(lane_index()),
-          has_peer(peer < me.nranks && peer != me.rank), sequence(state.sequence + 1),
-          inbox(state.from[peer].end.control), outbox(state.to[peer].end.control) {}
+    // Each lane passes its own two links. The channel has `finished` so many collectives.
+    DEVICE Handshake(const gpu_rank &rank, const gpu_link &from_peer, const gpu_link &to_peer,
+                     uint64_t finished, fifo_header of_work)
+        : me(rank), from(from_peer), peer(lane_index()),
+          has_peer(peer < me.nranks && peer != me.rank), sequence(finished + 1), stamp(of_work),
+          inbox(from.end.control), outbox(to_peer.end.control) {}
+
+    DEVICE Handshake(const gpu_rank &rank, const ChannelState &state)
+        : Handshake(rank, state.from[lane_index()], state.to[lane_index()], state.sequence,
+                    state.stamp) {}
 
     DEVICE uint32_t flag() const { return uint32_t(sequence) | FLAG_BIT; }
-
-    DEVICE uint64_t signature() const { return offer_signature(state.stamp); }
 
     // Loads that follow an acquire wait for it, so it comes last.
     DEVICE bool has_offer(uint64_t (&words)[FIFO_OFFER_LINES]) const {
@@ -59,44 +66,68 @@ struct Handshake {
         return wrong == 0;
     }
 
-    // Sends the offer, and waits for every peer's. A different offer, or a slot on the FIFO, means
-    // that all use the FIFOs. If the ranks agree, the slots then point at the other ranks' buffers.
-    DEVICE Agreement agree(const offer &mine, bool must_answer) const {
-        Slot &input = state.slots.from[peer], &output = state.slots.to[peer];
-        bool is_empty = warp_ballot(!mine.yes || (has_peer && ((mine.input.id && !input.at) ||
-                                                               (mine.output.id && !output.at))));
-        if (is_empty && !must_answer) return USE_FIFOS;
-        uint64_t words[] = {is_empty ? 0 : signature(), mine.input.id, mine.output.id,
+    static DEVICE uint64_t input_word(const offer &mine) {
+        return mine.input.id | (mine.is_symmetric ? SYMMETRIC : 0);
+    }
+
+    DEVICE void send(const offer &mine, bool is_empty) const {
+        uint64_t words[] = {is_empty ? 0 : offer_signature(stamp), input_word(mine), mine.output.id,
                             mine.input.offset, mine.output.offset};
         FOR_UNROLLED (int i = 0; i < FIFO_OFFER_LINES; i++)
             store_words_relaxed_if(has_peer, &outbox->offer[i], line_of(words[i], flag()));
-        if (is_empty) return USE_FIFOS;
+    }
 
+    // Waits for every peer's offer, and leaves it in `words`. A different offer, or a slot on the
+    // FIFO, means that all use the FIFOs. Offsets may differ unless the match must be `exact`.
+    template <bool exact>
+    DEVICE Agreement receive(const offer &mine, uint64_t (&words)[FIFO_OFFER_LINES]) const {
         bool declined = false;
         bool going = warp_wait(me, WAIT_COLLECTIVE, [&] {
             bool received = true, differs = false;
             if (has_peer) {
-                const gpu_link &link = state.from[peer];
-                Words header = load_words_relaxed(fifo_header_at(inbox, link.slot));
+                Words header = load_words_relaxed(fifo_header_at(inbox, from.slot));
                 uint64_t done_flag = load_relaxed(&inbox->done_flag);
                 received = has_offer(words);
-                differs = received && (words[OFFER_SIGNATURE] != signature() ||
-                                       words[OFFER_INPUT_ID] != mine.input.id ||
-                                       words[OFFER_OUTPUT_ID] != mine.output.id);
-                if (fifo_has_arrived({header.low, header.high}, link.slot))
-                    differs |= has_arrived<true>(me, link, state.stamp);
+                uint64_t bits =
+                    (words[OFFER_SIGNATURE] ^ offer_signature(stamp)) |
+                    (words[OFFER_OUTPUT_ID] ^ mine.output.id) |
+                    ((words[OFFER_INPUT_ID] ^ input_word(mine)) & (exact ? ~0ULL : ~SYMMETRIC));
+                if (exact)
+                    bits |= (words[OFFER_INPUT] ^ mine.input.offset) |
+                            (words[OFFER_OUTPUT] ^ mine.output.offset);
+                differs = received && bits;
+                if (fifo_has_arrived({header.low, header.high}, from.slot))
+                    differs |= has_arrived<true>(me, from, stamp);
                 received &= done_flag != (sequence | WITHDRAWN);
             }
             declined = warp_ballot(differs);
             return received || declined ? -1 : peer;
         });
-        if (!going) return ABORTED;
-        if (declined) return USE_FIFOS;
-        if (has_peer) {
+        return !going ? ABORTED : declined ? USE_FIFOS : USE_BUFFERS;
+    }
+
+    // If the ranks agree, `slots` then point at the other ranks' buffers.
+    DEVICE Agreement agree(const offer &mine, bool must_answer, Slots &slots) const {
+        Slot &input = slots.from[peer], &output = slots.to[peer];
+        bool is_empty = warp_ballot(!mine.yes || (has_peer && ((mine.input.id && !input.at) ||
+                                                               (mine.output.id && !output.at))));
+        if (is_empty && !must_answer) return USE_FIFOS;
+        send(mine, is_empty);
+        uint64_t words[FIFO_OFFER_LINES];
+        Agreement agreed = is_empty ? USE_FIFOS : receive<false>(mine, words);
+        if (agreed == USE_BUFFERS && has_peer) {
             input.at += words[OFFER_INPUT];
             output.at += words[OFFER_OUTPUT];
         }
-        return USE_BUFFERS;
+        return agreed;
+    }
+
+    // Like `agree`, for windows that all ranks must pass with the same offsets. All see all offers,
+    // and so come to the same answer.
+    DEVICE Agreement agree_on_offsets(const offer &mine) const {
+        send(mine, false);
+        uint64_t words[FIFO_OFFER_LINES];
+        return receive<true>(mine, words);
     }
 
     // A peer that has declined may have gone on to later handshakes.
@@ -155,7 +186,8 @@ DEVICE Agreement try_handshake(const gpu_collectives &arguments, const work &wor
     const gpu_rank &me = arguments.me;
     bool is_control = Team::is_control_warp();
     Agreement agreed =
-        is_control ? Handshake(me, state).agree(arguments.offer, work.must_answer) : USE_FIFOS;
+        is_control ? Handshake(me, state).agree(arguments.offer, work.must_answer, state.slots)
+                   : USE_FIFOS;
     if (Team::any(agreed == USE_BUFFERS)) {
         // The peers' blocks are running now, so the next kernel cannot take their multiprocessors.
         admit_next_kernel();

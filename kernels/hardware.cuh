@@ -129,6 +129,21 @@ DEVICE void store_bulk(void *at, Vector value) {
                  : "memory");
 }
 
+DEVICE void load_bulk_if(bool wanted, const void *at, Vector &value) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0;"
+                 "  @p ld.global.cg.v4.u32 {%0, %1, %2, %3}, [%4]; }"
+                 : "+r"(value.x), "+r"(value.y), "+r"(value.z), "+r"(value.w)
+                 : "l"(at), "r"((uint32_t)wanted)
+                 : "memory");
+}
+
+DEVICE void store_bulk_if(bool wanted, void *at, Vector value) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0;"
+                 "  @p st.global.v4.u32 [%4], {%0, %1, %2, %3}; }" ::"r"(value.x),
+                 "r"(value.y), "r"(value.z), "r"(value.w), "l"(at), "r"((uint32_t)wanted)
+                 : "memory");
+}
+
 // The same for single elements.
 template <bool streaming, class Stored>
 DEVICE Stored load_element(const void *at) {
@@ -169,6 +184,9 @@ DEVICE bool local_replace(uint64_t *at, uint64_t expected, uint64_t value) {
 }
 DEVICE uint64_t local_exchange(uint64_t *at, uint64_t value) {
     return atomicExch(reinterpret_cast<unsigned long long *>(at), value);
+}
+DEVICE void local_maximum(uint64_t *at, uint64_t value) {
+    atomicMax(reinterpret_cast<unsigned long long *>(at), value);
 }
 // Counts from 0 to `last`, then starts again.
 DEVICE void local_count_round(uint32_t *at, uint32_t last) {

@@ -51,6 +51,14 @@ DEVICE_CALLED uint64_t divided_payload(Values<Element, uint64_t> sums, int divis
     return sums.rounded();
 }
 
+template <class Element>
+DEVICE uint64_t finished(const work &work, const Values<Element, uint64_t> &sums, int divisor) {
+    if constexpr (is_generic<Element>)
+        return finished_generic(sums, work.type, divisor);
+    else
+        return divisor > 1 ? divided_payload<Element>(sums, divisor) : sums.rounded();
+}
+
 // Takes the lowest port out of a set, and with it those that are less than `width` above it.
 template <int width>
 struct PortRange {
@@ -191,13 +199,8 @@ struct LineMove {
 
     template <int count>
     DEVICE void finish(Sums (&sums)[count], uint64_t (&payloads)[count]) const {
-        FOR_UNROLLED (int i = 0; i < count; i++) {
-            if constexpr (is_generic<Element>)
-                payloads[i] = finished_generic(sums[i], operation.type, divisor);
-            else
-                payloads[i] =
-                    divisor > 1 ? divided_payload<Element>(sums[i], divisor) : sums[i].rounded();
-        }
+        FOR_UNROLLED (int i = 0; i < count; i++)
+            payloads[i] = finished<Element>(operation, sums[i], divisor);
     }
 
     // ---- Any number of slots ----

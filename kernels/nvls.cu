@@ -139,20 +139,6 @@ struct Nvls : Stages<RailPattern> {
 
 // ---- Windows ----
 
-// The control warp calls this. An offer's bases are multicast addresses, so the ranks must also
-// have passed the same offsets. All see all offers, and so come to the same answer.
-DEVICE Agreement agree_on_windows(const Handshake &handshake, const offer &mine) {
-    Slot &input = handshake.state.slots.from[lane_index()];
-    Slot &output = handshake.state.slots.to[lane_index()];
-    input.at = mine.input.base;
-    output.at = mine.output.base;
-    Agreement agreed = handshake.agree(mine, false);
-    fence_alias();
-    bool differs = handshake.has_peer && (input.at != mine.input.base + mine.input.offset ||
-                                          output.at != mine.output.base + mine.output.offset);
-    return agreed == USE_BUFFERS && warp_ballot(differs) ? USE_FIFOS : agreed;
-}
-
 // The switch serves the buffers that were offered: all but an all-gather's input and a
 // reduce-scatter's output.
 DEVICE void move_between_windows(const ByteChannel &channel, const work &work, const offer &mine) {
@@ -179,7 +165,11 @@ DEVICE void move_between_windows(const ByteChannel &channel, const work &work, c
 DEVICE Agreement try_windows(const ByteChannel &channel, const work &work, const offer &mine) {
     auto handshake = [&] { return Handshake(channel.me, channel.state); };
     bool is_control = Team::is_control_warp();
-    Agreement agreed = is_control ? agree_on_windows(handshake(), mine) : USE_FIFOS;
+    Agreement agreed = USE_FIFOS;
+    if (is_control) { // An offer's bases are multicast addresses, so the offsets must be equal.
+        agreed = handshake().agree_on_offsets(mine);
+        fence_alias();
+    }
     if (Team::any(agreed == USE_BUFFERS)) {
         admit_next_kernel();
         move_between_windows(channel, work, mine);

@@ -1,8 +1,6 @@
 // A single one-shot among few ranks, in which each thread has at most one line to send and one to
 // receive. Its code runs straight through, with no loop but the wait. See direct_single.cuh.
-#include "direct_single.cuh"
-
-constexpr int RANKS = FAST_DIRECT_RANKS;
+#include "tiny.cuh"
 
 template <class Element>
 DEVICE uint64_t read_input(const LineMove<Element> &share) {
@@ -19,12 +17,7 @@ DEVICE void write_output(const LineMove<Element> &share, uint64_t payload) {
 
 template <class Element>
 DEVICE void send(const LineMove<Element> &share, const Slots &slots, uint64_t payload) {
-    Slot targets[RANKS];
-    FOR_UNROLLED (int rank = 0; rank < RANKS; rank++) targets[rank] = load_slot(slots.to[rank]);
-    FOR_UNROLLED (int rank = 0; rank < RANKS; rank++)
-        store_words_relaxed_if(share.to & ~share.own & port_bit(rank),
-                               targets[rank].at + 2 * share.first,
-                               line_of(payload, targets[rank].flag));
+    send_lines(slots, share.to & ~share.own, share.first, [&](int) { return payload; });
     write_output(share, payload);
 }
 
@@ -33,30 +26,11 @@ template <class Element>
 DEVICE bool receive(const gpu_rank &me, const LineMove<Element> &share, const Slots &slots,
                     uint64_t input) {
     using Sums = typename LineMove<Element>::Sums;
-    Slot sources[RANKS];
-    Words lines[RANKS];
-    FOR_UNROLLED (int rank = 0; rank < RANKS; rank++) {
-        sources[rank] = load_slot(slots.from[rank]);
-        sources[rank].at += 2 * share.first;
-        lines[rank] = line_of(input, sources[rank].flag);
-    }
-    for (uint32_t passes = 0;;) {
-        uint32_t wrong = 0;
-        FOR_UNROLLED (int rank = 0; rank < RANKS; rank++)
-            load_words_relaxed_if(share.from & ~share.own & port_bit(rank), sources[rank].at,
-                                  lines[rank]);
-        FOR_UNROLLED (int rank = 0; rank < RANKS; rank++)
-            wrong |= wrong_flags(lines[rank], sources[rank].flag);
-        if (!wrong) break;
-        if (!keep_waiting(me, passes)) return false;
-    }
+    Words lines[FAST_DIRECT_RANKS];
+    if (!await_lines(me, slots, share.from & ~share.own, share.first, input, lines)) return false;
     uint64_t result[1] = {};
     if (share.folds()) {
-        Sums sums[1] = {Sums::of(payload_of(lines[0]))};
-        with_fold<Element>(share.operation, [&](auto fold_into) {
-            FOR_UNROLLED (int rank = 1; rank < RANKS; rank++)
-                if (rank < me.nranks) fold_into(*sums, Sums::of(payload_of(lines[rank])));
-        });
+        Sums sums[1] = {fold_lines<Element>(share.operation, me.nranks, lines)};
         share.finish(sums, result);
     } else { // The lines that were not awaited hold the input, or zero if the input is not the
              // source.

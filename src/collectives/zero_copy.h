@@ -39,6 +39,7 @@ struct buffer_place {
 struct offer {
     struct buffer_place input, output;
     bool yes;
+    bool is_symmetric; /* This rank could take the short path of kernels/symmetric.cuh. */
 };
 
 /* The words of an offer, as they travel. An empty offer has the signature zero. */

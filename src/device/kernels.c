@@ -39,11 +39,12 @@ static const struct contents {
     bool has_bandwidth, has_latency;
     bool has_types; /* Otherwise it has only uint8. */
 } partial_files[] = {
-    {"chain", true, false, true},        {"small_direct", false, true, true},
-    {"tiny_direct", false, true, true},  {"send_recv", true, true, false},
-    {"probe", true, false, false},       {"trace_marker", true, false, false},
-    {"uneven_chain", true, false, true}, {"one_sided", true, true, false},
-    {"dynamic", true, false, false},     {"nan_check", true, false, false},
+    {"chain", true, false, true},         {"small_direct", false, true, true},
+    {"tiny_direct", false, true, true},   {"send_recv", true, true, false},
+    {"probe", true, false, false},        {"trace_marker", true, false, false},
+    {"uneven_chain", true, false, true},  {"one_sided", true, true, false},
+    {"dynamic", true, false, false},      {"nan_check", true, false, false},
+    {"tiny_two_shot", false, true, true},
 };
 
 static bool has_kernel(const char *file, bool latency, int type) {

@@ -380,6 +380,10 @@ void buffer_mappings_note_window(struct buffer_mappings *mappings) {
     if (has_directories(mappings)) directory_of(mappings, 0)->skipped_works |= 1;
 }
 
+bool buffer_mappings_have_windows(const struct buffer_mappings *mappings) {
+    return mappings && mappings->has_windows;
+}
+
 void buffer_mappings_catch_up(struct buffer_mappings *mappings) {
     pthread_mutex_lock(&mappings->lock);
     unpublish_unused(mappings);

@@ -42,6 +42,7 @@ void buffer_mappings_decide(struct buffer_mappings *mappings, struct work *work)
 
 /* Every rank calls this before it creates a window. */
 void buffer_mappings_note_window(struct buffer_mappings *mappings);
+bool buffer_mappings_have_windows(const struct buffer_mappings *mappings);
 
 /* Maps and unmaps what the other ranks have published and withdrawn. That may wait for the device,
  * so it comes before the first launch of a group. */

@@ -91,6 +91,17 @@ static void add_awkward(struct round *round, int number) {
                number / TYPE_COUNT % OP_COUNT, count, random_next(&round->random));
 }
 
+/* A middling all-reduce of whole, aligned words has a kernel of its own, tiny_two_shot.cu. */
+static void add_aligned(struct round *round) {
+    uint64_t draw = random_next(&round->random) >> 8;
+    comm_type_t type = draw % TYPE_COUNT;
+    size_t bytes = (8 + (draw >> 16) % 12000) * sizeof(uint64_t);
+    batch_add(round->batch, round->comm,
+              (struct trial){CALL_ALL_REDUCE, type, (draw >> 8) % OP_COUNT,
+                             bytes / reference_bytes(type), .seed = draw,
+                             .in_place = (draw >> 40) % 2});
+}
+
 /* Each round has every type with every operator; five rounds give each pair every collective. */
 static void every_type_and_operator(struct round *round) {
     int total = TYPE_COUNT * OP_COUNT, trials = (int)option_scaled(total);
@@ -100,6 +111,7 @@ static void every_type_and_operator(struct round *round) {
         round->batch->delays = i / TRIALS_PER_BATCH % 2;
         if ((i + 1) % TRIALS_PER_BATCH == 0) batch_run(round->batch);
     }
+    for (size_t i = 0; i < option_scaled(8); i++) add_aligned(round);
     add_large(round, round->turn % CALL_COLLECTIVES, option_share(1200000));
     batch_run(round->batch);
 }

@@ -47,6 +47,14 @@ DEVICE void store_bulk(void *at, Vector value) {
     sim::store_bulk(at, __builtin_bit_cast(Words, value));
 }
 
+DEVICE void load_bulk_if(bool wanted, const void *at, Vector &value) {
+    if (wanted) value = load_bulk<false>(at);
+}
+
+DEVICE void store_bulk_if(bool wanted, void *at, Vector value) {
+    if (wanted) store_bulk<false>(at, value);
+}
+
 template <bool streaming, class Stored>
 DEVICE Stored load_element(const void *at) {
     return *static_cast<const Stored *>(at);
@@ -61,6 +69,12 @@ DEVICE void store_element(void *at, Stored value) {
 DEVICE void await_previous_kernel() {}
 DEVICE void admit_next_kernel() {}
 
+DEVICE void local_maximum(uint64_t *at, uint64_t value) {
+    uint64_t old = 0;
+    while (old < value && !__atomic_compare_exchange_n(sim::atomic_target(at), &old, value, false,
+                                                       __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST))
+        continue;
+}
 DEVICE uint32_t local_add(uint32_t *at, uint32_t value) {
     return __atomic_fetch_add(sim::atomic_target(at), value, __ATOMIC_SEQ_CST);
 }

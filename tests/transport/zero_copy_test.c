@@ -1,6 +1,7 @@
 /* Windows and registered buffers keep to the paths that are proven and allowed, and stay mapped for
  * as long as a peer may use them. Runs on both engines. Runs beside other tests. */
 #include "base/system.h"
+#include "base/types.h"
 #include "communicator/handle_table.h"
 #include "communicator/state.h"
 #include "engine/gpu/state.h"
@@ -14,6 +15,7 @@
 /* Enough floats to go without copies on both engines. */
 enum { LARGE = 600000, BATCH_BYTES = 8 << 20 };
 enum { MEDIUM = 400001 }; /* enough only where a rank without an offer need not answer */
+enum { SYMMETRIC_BYTES = 2 << 20 };
 
 /* There a ring gives way to zero-copy, as it does not over PCIe. */
 #define ONE_GPU "SIM_DEVICES=1 CUDA_VISIBLE_DEVICES=0"
@@ -155,6 +157,38 @@ static void collectives_on_windows_take_no_slot(struct rank *rank) {
     batch_destroy(batch);
 }
 
+/* Rank 1 differs from the others in three of four calls, so that all leave the short path of
+ * symmetric.cuh: it works in place, or one of its buffers is not aligned. */
+static void windows_are_right_with_equal_and_unequal_offsets(struct rank *rank) {
+    static const comm_type_t types[] = {COMM_FLOAT32, COMM_BFLOAT16, COMM_FLOAT16};
+    struct batch *batch = create_shareable_batch(rank);
+    batch->in_rank_order = true;
+    for (int nranks = 2; nranks <= rank->count; nranks += nranks - 1) {
+        comm_t comm = rank_connect(rank, nranks, NULL);
+        comm_window_t window;
+        if (comm) CHECK_OK(comm_window_create(comm, batch->buffer, BATCH_BYTES, &window));
+        uint64_t slots = comm ? count_used_slots(rank, comm) : 0;
+        for (int i = 0; i < 3 + (int)option_share(33); i++) {
+            int oddity = i < 3 || rank->index != 1 ? 0 : i % 4;
+            struct trial trial = {HANDSHAKE_CALLS[i % 3],
+                                  types[(i / 3 + i + nranks) % 3],
+                                  COMM_SUM,
+                                  .seed = 100 * nranks + i,
+                                  .in_place = i % 2 != (oddity == 1),
+                                  .send_offset = oddity == 2,
+                                  .recv_offset = oddity == 3};
+            size_t vectors = SYMMETRIC_BYTES / 16 / (i % 3 ? nranks : 1) + 1 + i;
+            trial.count = vectors * 16 / type_bytes(trial.type);
+            batch_add(batch, comm, trial);
+            batch_run(batch);
+        }
+        CHECK(!comm || count_used_slots(rank, comm) == slots);
+        rank_leave(rank, comm);
+    }
+    CHECK_OK(comm_mem_free(batch->buffer));
+    batch_destroy(batch);
+}
+
 static void one_rank_outside_the_window_makes_all_copy(struct rank *rank) {
     struct batch *batch = create_shareable_batch(rank);
     comm_t comm = rank_connect(rank, rank->count, NULL);
@@ -162,6 +196,8 @@ static void one_rank_outside_the_window_makes_all_copy(struct rank *rank) {
     CHECK_OK(
         comm_window_create(comm, rank->index == 1 ? NULL : batch->buffer, BATCH_BYTES, &window));
     for (int call = 0; call < CALL_COLLECTIVES; call++) run_large(batch, comm, call, rank->count);
+    outcome_add(batch, comm, CALL_ALL_REDUCE, LARGE, 0);
+    batch_run(batch);
     rank_leave(rank, comm);
     CHECK_OK(comm_mem_free(batch->buffer));
     batch_destroy(batch);
@@ -249,10 +285,14 @@ static void deregistering_leaves_queued_work_whole(struct rank *rank) {
 
 /* Rank 1 starts only when rank 0 has given up, with rank 0's offer of its buffers waiting for it.
  */
-static void a_late_peer_leaves_the_poison_alone(struct rank *rank, enum call call) {
+static void a_late_peer_leaves_the_poison_alone(struct rank *rank, enum call call, bool on_window) {
     struct batch *batch = create_shareable_batch(rank);
     comm_t comm = rank_connect(rank, 2, NULL);
-    register_everywhere(batch, comm);
+    comm_window_t window;
+    if (on_window)
+        CHECK_OK(comm_window_create(comm, batch->buffer, BATCH_BYTES, &window));
+    else
+        register_everywhere(batch, comm);
     run_large(batch, comm, CALL_ALL_REDUCE, 2);
     const struct trial *trial = outcome_add(batch, comm, call, LARGE, 0);
     batch_load(batch);
@@ -282,12 +322,16 @@ static void a_late_peer_leaves_the_poison_alone(struct rank *rank, enum call cal
 }
 
 static void a_late_peer_leaves_an_all_reduce_poisoned(struct rank *rank) {
-    a_late_peer_leaves_the_poison_alone(rank, CALL_ALL_REDUCE);
+    a_late_peer_leaves_the_poison_alone(rank, CALL_ALL_REDUCE, false);
+}
+
+static void a_late_peer_leaves_a_window_poisoned(struct rank *rank) {
+    a_late_peer_leaves_the_poison_alone(rank, CALL_ALL_REDUCE, true);
 }
 
 /* In a reduce, every rank must answer. */
 static void a_late_peer_leaves_a_reduce_poisoned(struct rank *rank) {
-    a_late_peer_leaves_the_poison_alone(rank, CALL_REDUCE);
+    a_late_peer_leaves_the_poison_alone(rank, CALL_REDUCE, false);
 }
 
 int main(void) {
@@ -303,6 +347,8 @@ int main(void) {
                      .mode = JOB_PROCESSES, .environment = DIRECT),
         JOB_TEST(collectives_on_windows_take_no_slot, .nranks = 3, .mode = JOB_PROCESSES,
                  .environment = DIRECT),
+        GPU_JOB_TEST(windows_are_right_with_equal_and_unequal_offsets, .nranks = 5, .limit_s = 200,
+                     .environment = DIRECT),
         JOB_TEST(one_rank_outside_the_window_makes_all_copy, .nranks = 3, .environment = DIRECT),
         JOB_TEST(windows_with_unequal_roots_are_a_mismatch, .nranks = 2, .environment = DIRECT),
         JOB_TEST(any_mix_of_registrations_is_right, .nranks = 3, .mode = JOB_PROCESSES,
@@ -313,6 +359,8 @@ int main(void) {
                  .mode = JOB_PROCESSES),
         JOB_TEST(a_late_peer_leaves_an_all_reduce_poisoned, .nranks = 2, .mode = JOB_PROCESSES,
                  .environment = "COMM_RELEASE_DELAY=0"),
+        GPU_JOB_TEST(a_late_peer_leaves_a_window_poisoned, .nranks = 2, .mode = JOB_PROCESSES,
+                     .environment = "COMM_RELEASE_DELAY=0"),
         JOB_TEST(a_late_peer_leaves_a_reduce_poisoned, .nranks = 2, .mode = JOB_PROCESSES,
                  .environment = "COMM_RELEASE_DELAY=0"),
     };

@@ -48,6 +48,7 @@ struct gpu_status {
     uint32_t waited_us;           /* as in the journal */
     uint32_t traced;              /* the number of trace records so far */
     uint64_t aborted, checked_at; /* a copy of the journal's abort word, and when it was made */
+    uint64_t nan_complement;      /* of the least nan_find that the ring has seen, or zero */
 };
 
 struct gpu_rank {
@@ -69,6 +70,15 @@ PORTABLE uint32_t gpu_link_index(int nranks, int channel, int peer, bool sending
     return (uint32_t)((channel * nranks + peer) * 2 + sending);
 }
 
+/* This rank's part of a work on the short path of symmetric.cuh. */
+struct gpu_symmetric {
+    uint32_t from, to; /* These have a bit for each rank. */
+    uint32_t bytes;
+    const char *input; /* Rank r's buffer has the part at this address plus r strides. */
+    char *output;
+    uint64_t input_stride, output_stride;
+};
+
 /* A launch of works that have the same kernel and links. A work that may use zero-copy, or that has
  * a gate, gets a launch to itself. */
 struct gpu_collectives {
@@ -80,6 +90,7 @@ struct gpu_collectives {
     uint16_t tags[MAX_BATCH];
     const struct mapped_buffer *mappings;
     struct offer offer;
+    struct gpu_symmetric symmetric;
     struct work works[MAX_BATCH];
 };
 

@@ -3,6 +3,7 @@
 #include "engine/gpu/launch.h"
 #include "engine/gpu/nan_check.h"
 #include "engine/gpu/norm.h"
+#include "engine/gpu/symmetric.h"
 #include "engine/task_buffers.h"
 #include <sys/param.h>
 
@@ -35,10 +36,16 @@ static comm_result_t launch_direct_single(struct gpu_engine *engine, const struc
     int moves = work->has_chunks ? MAX(route->size - 1, 1) : 1;
     /* Each line gets a thread of its own, if the block has enough. */
     int warps = MAX((int)howmany(work->piece_bytes, WARP_THREADS * LINE_PAYLOAD_BYTES), 1);
-    int most_warps = sharing_block_threads(&engine->sharing, work->channels) / WARP_THREADS / moves;
-    bool tiny = !direct_is_two_shot(work) && work->pieces == work->channels &&
-                route->size <= FAST_DIRECT_RANKS && work->scaling == SCALE_NONE &&
-                warps <= most_warps;
+    int block_warps = sharing_block_threads(&engine->sharing, work->channels) / WARP_THREADS;
+    bool is_plain = work->pieces == work->channels && route->size <= FAST_DIRECT_RANKS &&
+                    work->scaling == SCALE_NONE;
+    uint64_t bits = (uintptr_t)work->input | (uintptr_t)work->output | work->total_bytes;
+    if (is_plain && direct_is_two_shot(work) && work->kind == KIND_ALL_REDUCE &&
+        warps <= block_warps && bits % LINE_PAYLOAD_BYTES == 0)
+        return gpu_launch(engine, QUEUE_COLLECTIVES, kernel_for(engine->tiny_two_shot, work),
+                          work->channels, (warps + 1) * WARP_THREADS, &arguments);
+    int most_warps = block_warps / moves;
+    bool tiny = is_plain && !direct_is_two_shot(work) && warps <= most_warps;
     warps = MIN(warps, most_warps);
     arguments.spread_threads = warps * WARP_THREADS;
     arguments.spread_reciprocal = howmany(1 << 16, warps);
@@ -80,8 +87,13 @@ static comm_result_t launch_works(struct gpu_engine *engine, const struct task *
     const struct work *first = &tasks->work;
     const struct rank_view *view = &engine->base.view;
     struct offer offer = {0};
-    if (work_may_offer(first))
+    bool only_if_symmetric = count == 1 && !tasks->place.tag && !tasks->norm.hidden &&
+                             !work_may_offer(first) && gpu_prefers_symmetric(view->mappings, first);
+    if (work_may_offer(first) || only_if_symmetric)
         offer = buffer_mappings_offer(view->mappings, first, !engine->rank.eager);
+    struct gpu_symmetric symmetric = gpu_symmetric_part(&engine->rank, first, &offer);
+    offer.is_symmetric = symmetric.from != 0;
+    offer.yes &= offer.is_symmetric || !only_if_symmetric;
     if (offer.yes && algorithm_of(first)->uses_multicast)
         offer.yes = windows_use_multicast(view->windows, first->input, &offer.input) &&
                     windows_use_multicast(view->windows, first->output, &offer.output);
@@ -92,7 +104,8 @@ static comm_result_t launch_works(struct gpu_engine *engine, const struct task *
                                         .count = count,
                                         .tries_handshake = first->must_answer || offer.yes,
                                         .mappings = buffer_mappings_table(view->mappings),
-                                        .offer = offer};
+                                        .offer = offer,
+                                        .symmetric = symmetric};
     for (int i = 0; i < count; i++) {
         arguments.works[i] = tasks[i].work;
         arguments.first_channels[i] = tasks[i].place.first_channel;
@@ -161,8 +174,10 @@ comm_result_t gpu_launch_collectives(struct gpu_engine *engine, const struct tas
         int count = 1;
         while (batch + count < end && joins_batch(engine, batch, count)) count++;
         journal_note_launch(engine->rank.journal, count);
-        if (engine->rank.journal->checks_nan) COMM_TRY(gpu_launch_nan_checks(engine, batch, count));
-        COMM_TRY((engine->base.view.trace ? launch_traced : launch_batch)(engine, batch, count));
+        gpu_launch_batch *launch = engine->base.view.trace ? launch_traced : launch_batch;
+        COMM_TRY(engine->rank.journal->checks_nan
+                     ? gpu_launch_with_nan_checks(engine, batch, count, launch)
+                     : launch(engine, batch, count));
         batch += count;
     }
     return COMM_SUCCESS;

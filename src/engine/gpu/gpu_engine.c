@@ -8,6 +8,7 @@ static void find_kernels(struct gpu_engine *engine, const struct kernels *kernel
         engine->kernels[index] =
             kernels_find(kernels, algorithm_kernel(&algorithms[index], engine->base.view.plan));
     engine->small_direct = kernels_find(kernels, "small_direct");
+    engine->tiny_two_shot = kernels_find(kernels, "tiny_two_shot");
     engine->tiny_direct = kernels_find(kernels, "tiny_direct");
     engine->norm = kernels_find(kernels, "norm");
     engine->trace_marker = kernels_find(kernels, "trace_marker");

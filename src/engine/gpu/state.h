@@ -21,8 +21,8 @@ struct gpu_engine {
     bool reaches_pageable;
     struct sharing sharing;
 
-    const struct kernel_file *kernels[MAX_ALGORITHMS], *small_direct, *tiny_direct, *send_recv,
-        *norm, *one_sided, *dynamic, *trace_marker;
+    const struct kernel_file *kernels[MAX_ALGORITHMS], *small_direct, *tiny_direct, *tiny_two_shot,
+        *send_recv, *norm, *one_sided, *dynamic, *trace_marker;
 
     struct order order;
     cuda_event_t join_event;            /* This makes one stream wait for another. */
