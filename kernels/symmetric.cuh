@@ -75,7 +75,7 @@ DEVICE Agreement try_symmetric(const gpu_collectives &arguments) {
         return Handshake(me, from, to, first_finished,
                          fifo_stamp(work.signature, work.root, first_finished + 1));
     };
-    await_previous_kernel();
+    begin_kernel(me, COLLECTIVE_EXITS);
     if (is_control) {
         if (claims) finished = local_exchange(&me.sequences[channel], CLAIMED);
         if (lane < me.nranks && lane != me.rank) from = stored[0], to = stored[1];
