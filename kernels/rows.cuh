@@ -7,77 +7,95 @@
 #include "comm_device.h"
 #include "engine/dynamic/job.h"
 
-constexpr uint32_t ROW_VECTORS = 4; // of each thread
 constexpr uint32_t ROW_STRIDE_BYTES = WARP_THREADS * sizeof(Vector);
-constexpr uint32_t ROW_PART_BYTES = ROW_VECTORS * ROW_STRIDE_BYTES;
 
 // The part of a row that a warp works on, as one of its threads sees it.
+template <uint32_t vectors_each>
 struct RowPart {
+    static constexpr uint32_t bytes = vectors_each * ROW_STRIDE_BYTES;
     uint32_t row, offset, row_bytes;
     uint32_t first_link, links; // The second has a bit for each link that is not NULL.
 
     DEVICE uint32_t at(uint32_t i) const { return offset + i * ROW_STRIDE_BYTES; }
     DEVICE bool has(uint32_t i) const { return at(i) < row_bytes; }
-    DEVICE uint32_t take_link() { return first_link + take_port(links); }
+    // After the last link it gives any index in the table.
+    DEVICE uint32_t take_link() { return (first_link + take_port(links)) % TABLE_LINKS; }
 
-    DEVICE void load(const char *start, Vector (&vectors)[ROW_VECTORS]) const {
-        FOR_UNROLLED (uint32_t i = 0; i < ROW_VECTORS; i++)
-            vectors[i] = start && has(i) ? load_bulk<true>(start + at(i)) : Vector{};
+    DEVICE void load(const char *start, Vector (&vectors)[vectors_each],
+                     bool is_wanted = true) const {
+        uintptr_t own = reinterpret_cast<uintptr_t>(start) + offset;
+        FOR_UNROLLED (uint32_t i = 0; i < vectors_each; i++)
+            vectors[i] =
+                is_wanted && has(i)
+                    ? load_bulk<true>(reinterpret_cast<const char *>(own) + i * ROW_STRIDE_BYTES)
+                    : Vector{};
     }
 };
 
-template <class Move>
+template <uint32_t vectors_each, class Move>
 DEVICE void for_each_part(const row_table &table, const dynamic_job &job, Move move) {
-    uint32_t parts = (job.row_bytes + ROW_PART_BYTES - 1) / ROW_PART_BYTES, lane = lane_index();
+    using Part = RowPart<vectors_each>;
+    uint32_t parts = (job.row_bytes + Part::bytes - 1) / Part::bytes, lane = lane_index();
     FOR_ROLLED (uint32_t part = thread_index() / WARP_THREADS; part < job.rows * parts;
                 part += thread_count() / WARP_THREADS) {
         uint32_t row = part / parts, first_link = row * job.width;
         if (!table.rows[row]) continue;
-        move(RowPart{row, part % parts * ROW_PART_BYTES + lane * uint32_t(sizeof(Vector)),
-                     job.row_bytes, first_link,
-                     warp_ballot(lane < job.width && table.links[first_link + lane])});
+        move(Part{row, part % parts * Part::bytes + lane * uint32_t(sizeof(Vector)), job.row_bytes,
+                  first_link, warp_ballot(lane < job.width && table.links[first_link + lane])});
     }
 }
 
+template <uint32_t vectors_each>
 DEVICE void copy_rows(const row_table &table, const dynamic_job &job) {
-    for_each_part(table, job, [&](RowPart part) {
-        Vector vectors[ROW_VECTORS];
+    for_each_part<vectors_each>(table, job, [&](RowPart<vectors_each> part) {
+        Vector vectors[vectors_each];
         part.load(table.rows[part.row], vectors);
-        while (part.links) {
-            char *to = table.links[part.take_link()];
-            FOR_UNROLLED (uint32_t i = 0; i < ROW_VECTORS; i++)
-                if (part.has(i)) store_bulk<false>(to + part.at(i), vectors[i]);
+        FOR_ROLLED (; part.links;) {
+            char *to = table.links[part.take_link()] + part.offset;
+            FOR_UNROLLED (uint32_t i = 0; i < vectors_each; i++)
+                if (part.has(i)) store_bulk<false>(to + i * ROW_STRIDE_BYTES, vectors[i]);
         }
     });
 }
 
-template <class Element>
+// Without `weighted`, all factors must be one.
+template <class Element, uint32_t vectors_each, int links_in_flight, bool weighted>
 DEVICE void sum_rows(const row_table &table, const dynamic_job &job) {
-    constexpr int LINKS_IN_FLIGHT = 3;
     using Sum = Values<Element, Vector>;
-    for_each_part(table, job, [&](RowPart part) {
-        Sum sums[ROW_VECTORS] = {};
-        while (part.links) {
-            Vector terms[LINKS_IN_FLIGHT][ROW_VECTORS];
-            float factors[LINKS_IN_FLIGHT];
-            // A sum starts from +0 and so is never -0. Adding zeros then changes none of its bits.
-            FOR_UNROLLED (int j = 0; j < LINKS_IN_FLIGHT; j++) {
-                bool is_used = part.links;
-                uint32_t link = is_used ? part.take_link() : 0;
-                factors[j] = is_used ? table.factors[link] : 0;
-                part.load(is_used ? table.links[link] : nullptr, terms[j]);
+    for_each_part<vectors_each>(table, job, [&](RowPart<vectors_each> part) {
+        Sum sums[vectors_each] = {};
+        FOR_ROLLED (; part.links;) {
+            Vector terms[links_in_flight][vectors_each];
+            float factors[links_in_flight];
+            int loaded = count_bits(part.links);
+            FOR_UNROLLED (int j = 0; j < links_in_flight; j++) {
+                uint32_t link = part.take_link();
+                factors[j] = weighted ? table.factors[link] : 1;
+                part.load(table.links[link], terms[j], j < loaded);
             }
-            FOR_UNROLLED (int j = 0; j < LINKS_IN_FLIGHT; j++)
-                FOR_UNROLLED (uint32_t i = 0; i < ROW_VECTORS; i++) {
+            FOR_UNROLLED (int j = 0; j < links_in_flight; j++) {
+                if (j >= loaded) break;
+                FOR_UNROLLED (uint32_t i = 0; i < vectors_each; i++) {
                     Sum term = Sum::of(terms[j][i]);
                     FOR_UNROLLED (int e = 0; e < Sum::count; e++)
                         sums[i].at[e] += factors[j] * term.at[e];
                 }
+            }
         }
-        FOR_UNROLLED (uint32_t i = 0; i < ROW_VECTORS; i++)
-            if (part.has(i))
-                store_bulk<false>(table.rows[part.row] + part.at(i), sums[i].rounded());
+        char *to = table.rows[part.row] + part.offset;
+        FOR_UNROLLED (uint32_t i = 0; i < vectors_each; i++)
+            if (part.has(i)) store_bulk<false>(to + i * ROW_STRIDE_BYTES, sums[i].rounded());
     });
+}
+
+template <uint32_t vectors_each, int links_in_flight, bool weighted>
+DEVICE void sum_rows(const row_table &table, const dynamic_job &job, int type) {
+    if (type == COMM_BFLOAT16)
+        sum_rows<BFloat16, vectors_each, links_in_flight, weighted>(table, job);
+    else if (type == COMM_FLOAT16)
+        sum_rows<Float16, vectors_each, links_in_flight, weighted>(table, job);
+    else
+        sum_rows<Plain<float>, vectors_each, links_in_flight, weighted>(table, job);
 }
 
 // Half a warp holds the elements that share a scale. A NaN does not count as the largest.
@@ -98,8 +116,9 @@ DEVICE float largest_in_group(const Wide &values) {
 
 template <class Element>
 DEVICE void quantise_rows(const row_table &table, const dynamic_job &job, int float8) {
+    constexpr uint32_t ROW_VECTORS = 4;
     constexpr uint32_t GROUP_BYTES = MOE_SCALE_GROUP * sizeof(typename Element::Stored);
-    for_each_part(table, job, [&](RowPart part) {
+    for_each_part<ROW_VECTORS>(table, job, [&](RowPart<ROW_VECTORS> part) {
         Vector vectors[ROW_VECTORS];
         uint64_t narrow[ROW_VECTORS];
         float scales[ROW_VECTORS];
@@ -128,17 +147,13 @@ DEVICE void quantise_rows(const row_table &table, const dynamic_job &job, int fl
     });
 }
 
-DEVICE void move_rows(const row_table &table, const dynamic_job &job, int type, int float8) {
+// Makes any move but a sum.
+template <uint32_t vectors_each>
+DEVICE void spread_rows(const row_table &table, const dynamic_job &job, int type, int float8) {
     if (job.move == MOVE_COPY)
-        copy_rows(table, job);
+        copy_rows<vectors_each>(table, job);
     else if (job.move == MOVE_QUANTISE && type == COMM_BFLOAT16)
         quantise_rows<BFloat16>(table, job, float8);
     else if (job.move == MOVE_QUANTISE)
         quantise_rows<Float16>(table, job, float8);
-    else if (type == COMM_BFLOAT16)
-        sum_rows<BFloat16>(table, job);
-    else if (type == COMM_FLOAT16)
-        sum_rows<Float16>(table, job);
-    else
-        sum_rows<Plain<float>>(table, job);
 }

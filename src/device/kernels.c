@@ -44,7 +44,8 @@ static const struct contents {
     {"probe", true, false, false},        {"trace_marker", true, false, false},
     {"uneven_chain", true, false, true},  {"one_sided", true, true, false},
     {"dynamic", true, false, false},      {"nan_check", true, false, false},
-    {"tiny_two_shot", false, true, true},
+    {"tiny_two_shot", false, true, true}, {"dispatch", true, false, false},
+    {"combine", true, false, false},
 };
 
 static bool has_kernel(const char *file, bool latency, int type) {

@@ -9,6 +9,9 @@
 
 enum { MOE_MAX_TOP_K = 32, MOE_SCALE_GROUP = 128, MOE_MAX_OBJECTS = 64 };
 
+/* One block describes about this many of the rows' experts and weights at a time. */
+enum { CHOICES_PER_ITEM = 8192 };
+
 /* The library's signals, and its other uses of the words that count them. */
 enum {
     SIGNAL_COUNT = COMM_SIGNALS, /* These three are the rounds of an all-to-all-v. */

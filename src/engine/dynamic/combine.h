@@ -37,7 +37,8 @@ COMM_INLINE void parts_item(const struct dynamic_run *run, const struct dynamic_
         uint32_t k = i % TOP_K;
         int64_t row =
             received_row(run, stage, IN_HANDLE(int32_t, received_counts), span.first + i / TOP_K);
-        int64_t target = row < 0 ? -1 : IN_HANDLE(int32_t, targets)[row * TOP_K + k];
+        int64_t target = row < 0 ? -1 : row * TOP_K + k;
+        if (row >= 0 && LAYOUT->by_expert) target = IN_HANDLE(int32_t, targets)[target];
         if (target >= 0 && CALL->has_gradients)
             IN_WINDOW(float, weights)[row * TOP_K + k] = CALL->row_weights[target];
         char *part = row < 0 ? NULL : part_at(run, LAYOUT->own_place, row);
@@ -56,16 +57,22 @@ COMM_INLINE void parts_item(const struct dynamic_run *run, const struct dynamic_
         set_move(job, MOVE_COPY, span.count, 1, LAYOUT->row_bytes);
 }
 
-/* Makes a member's part link `index` of the table, and gives the gradient of the choice's weight.
- */
-COMM_INLINE float link_to_part(const struct dynamic_run *run, uint32_t index, uint32_t source,
-                               struct moe_route route) {
-    int place = place_of_expert(run, route.expert);
-    uint64_t row = place < 0 ? 0 : window_row(run, source, slot_number(route.slot));
-    run->table->links[index] = place < 0 || route.slot < 0 ? NULL : part_at(run, place, row);
+/* Makes a member's part link `index` of the table. */
+COMM_INLINE void link_to_part(const struct dynamic_run *run, uint32_t index, uint32_t source,
+                              struct moe_route route) {
+    int place = route.slot < 0 ? -1 : place_of_expert(run, route.expert);
+    run->table->links[index] =
+        place < 0 ? NULL : part_at(run, place, window_row(run, source, route.slot));
     run->table->factors[index] = 1;
-    if (place < 0 || !CALL->has_gradients) return 0;
-    return IN_WINDOW_AT(place, float, weights)[row * TOP_K + index % TOP_K];
+}
+
+/* Gives the gradient of a choice's weight, or zero unless a member has the expert. */
+COMM_INLINE float part_gradient(const struct dynamic_run *run, uint32_t choice, uint32_t source,
+                                struct moe_route route) {
+    int place = CALL->has_gradients ? place_of_expert(run, route.expert) : -1;
+    if (place < 0) return 0;
+    uint64_t row = window_row(run, source, slot_number(route.slot));
+    return IN_WINDOW_AT(place, float, weights)[row * TOP_K + choice % TOP_K];
 }
 
 /* Sums tokens of `source` into the box of a link. `tokens` is NULL if the routes are in its order.
@@ -76,8 +83,10 @@ COMM_INLINE void sum_into_box(const struct dynamic_run *run, uint32_t link, stru
     FOR_EACH_THREAD (run, i, span.count * TOP_K) {
         uint32_t row = span.first + i / TOP_K, token = tokens ? (uint32_t)tokens[row] : row;
         char *record = record_at(run, link, combine_record_bytes(run), row);
-        float gradient = link_to_part(run, i, source, routes[token * TOP_K + i % TOP_K]);
-        if (CALL->has_gradients) record_gradients(run, record)[i % TOP_K] = gradient;
+        struct moe_route route = routes[token * TOP_K + i % TOP_K];
+        link_to_part(run, i, source, route);
+        if (CALL->has_gradients)
+            record_gradients(run, record)[i % TOP_K] = part_gradient(run, i, source, route);
         if (i % TOP_K == 0) run->table->rows[i / TOP_K] = record;
     }
     set_move(job, MOVE_SUM, span.count, TOP_K, LAYOUT->row_bytes);
@@ -130,10 +139,12 @@ COMM_INLINE bool result_item(struct dynamic_run *run, const struct dynamic_stage
         struct moe_route route = {-1, 0, 0, 0};
         if (is_used) route = IN_HANDLE(struct moe_route, routes)[choice];
         float gradient = 0;
-        if (LAYOUT->domains == 1)
-            gradient = link_to_part(run, i, run->launch->window.rank, route);
-        else if (!link_to_sum(run, i, route, &gradient))
+        if (LAYOUT->domains == 1) {
+            link_to_part(run, i, run->launch->window.rank, route);
+            gradient = part_gradient(run, i, run->launch->window.rank, route);
+        } else if (!link_to_sum(run, i, route, &gradient)) {
             return false;
+        }
         if (is_used && CALL->has_gradients) CALL->token_weights[choice] = gradient;
         if (is_used && i % TOP_K == 0)
             run->table->rows[i / TOP_K] =

@@ -14,8 +14,6 @@ enum {
     DISPATCH_COLLECT,  /* from the window to the caller's rows */
     DISPATCH_DESCRIBE, /* the counts, and whatever else the rows do not cover */
     DISPATCH_STAGES,
-
-    CHOICES_PER_ITEM = 8192,
 };
 
 /* A record in a box is a row, its scales, and its routes unless the handle has those. */
@@ -179,8 +177,7 @@ COMM_INLINE bool forward_item(struct dynamic_run *run, const struct dynamic_stag
 
 /* ---- To the caller's rows ---- */
 
-/* A choice's target is the index of its weight among the caller's, or -1 if the expert is another
- * rank's. */
+/* A choice's target is its row among the caller's, or -1 if the expert is another rank's. */
 COMM_INLINE int32_t settle_expert_target(const struct dynamic_run *run, uint64_t choice) {
     int32_t *target = IN_HANDLE(int32_t, targets) + choice;
     if (!CALL->routes) return *target;
@@ -234,31 +231,63 @@ COMM_INLINE uint32_t padding_items(const struct dynamic_run *run) {
     return LAYOUT->alignment > 1 ? LAYOUT->local_experts : 0;
 }
 
+COMM_INLINE void describe_counts(const struct dynamic_run *run) {
+    FOR_EACH_THREAD (run, source, NRANKS) {
+        int32_t count = IN_WINDOW(int32_t, counts)[source];
+        IN_HANDLE(int32_t, received_counts)[source] = count;
+        if (CALL->row_counts && !LAYOUT->by_expert) CALL->row_counts[source] = count;
+    }
+}
+
+/* Describes the same span of each source's choices. No load depends on another. */
+COMM_INLINE void describe_by_rank(const struct dynamic_run *run, struct span span) {
+    enum { IN_FLIGHT = 8 };
+    uint32_t teams = smaller(NRANKS, run->threads.count), stride = run->threads.count / teams;
+    uint32_t team = run->threads.index / stride, end = span.first + span.count;
+    for (uint32_t source = team; team < teams && source < NRANKS; source += teams) {
+        uint32_t used = IN_WINDOW(int32_t, counts)[source] * TOP_K;
+        uint32_t start = source * LAYOUT->max_tokens * TOP_K;
+        for (uint32_t first = span.first + run->threads.index % stride; first < end;
+             first += IN_FLIGHT * stride) {
+            int32_t experts[IN_FLIGHT];
+            float weights[IN_FLIGHT];
+            for (uint32_t i = 0; i < IN_FLIGHT; i++) {
+                uint32_t choice = start + smaller(first + i * stride, end - 1);
+                experts[i] = IN_WINDOW(int32_t, experts)[choice];
+                weights[i] = IN_WINDOW(float, weights)[choice];
+            }
+            for (uint32_t i = 0, choice = first; i < IN_FLIGHT && choice < end;
+                 i++, choice += stride)
+                describe_choice(run, start + choice, choice < used ? experts[i] : -1,
+                                choice < used ? weights[i] : 0);
+        }
+    }
+}
+
+/* By rank, an item takes this many choices from each source. */
+COMM_INLINE uint32_t described_per_item(const struct dynamic_run *run) {
+    return divide_up(CHOICES_PER_ITEM, LAYOUT->by_expert ? 1 : NRANKS);
+}
+
+COMM_INLINE uint32_t described_in_all(const struct dynamic_run *run) {
+    return LAYOUT->by_expert ? LAYOUT->max_rows : LAYOUT->max_tokens * TOP_K;
+}
+
 COMM_INLINE void describe_item(const struct dynamic_run *run, uint32_t item) {
     if (item < padding_items(run)) {
         pad_expert(run, item);
         return;
     }
-    const int32_t *counts = IN_WINDOW(int32_t, counts);
-    struct span span = span_at(item - padding_items(run), CHOICES_PER_ITEM,
-                               LAYOUT->max_rows * moe_row_width(LAYOUT));
-    FOR_EACH_THREAD (run, source, span.first == 0 ? NRANKS : 0) {
-        IN_HANDLE(int32_t, received_counts)[source] = counts[source];
-        if (CALL->row_counts && !LAYOUT->by_expert) CALL->row_counts[source] = counts[source];
+    struct span span =
+        span_at(item - padding_items(run), described_per_item(run), described_in_all(run));
+    if (span.first == 0) describe_counts(run);
+    if (!LAYOUT->by_expert) {
+        describe_by_rank(run, span);
+        return;
     }
-    FOR_EACH_THREAD (run, i, span.count) {
-        uint32_t index = span.first + i, row = index / TOP_K;
-        if (LAYOUT->by_expert) {
-            if ((int32_t)index >= IN_HANDLE(int32_t, expert_starts)[LAYOUT->local_experts])
-                describe_choice(run, index, -1, 0);
-        } else if ((int32_t)(row % LAYOUT->max_tokens) >= counts[row / LAYOUT->max_tokens]) {
-            describe_choice(run, index, -1, 0);
-        } else {
-            int expert = IN_WINDOW(int32_t, experts)[index];
-            describe_choice(run, index, expert, IN_WINDOW(float, weights)[index]);
-            IN_HANDLE(int32_t, targets)[index] = expert < 0 ? -1 : (int32_t)index;
-        }
-    }
+    uint32_t used = IN_HANDLE(int32_t, expert_starts)[LAYOUT->local_experts];
+    FOR_EACH_THREAD (run, i, span.count)
+        if (span.first + i >= used) describe_choice(run, span.first + i, -1, 0);
 }
 
 /* ---- The stages ---- */
@@ -267,11 +296,9 @@ COMM_INLINE bool dispatch_open_sending(struct dynamic_run *run, int index,
                                        struct dynamic_stage *stage) {
     if (index == DISPATCH_ROUTE) {
         stage->items = CALL->routes ? items_for_keys(run, destination_count(run), CALL->count) : 0;
-        stage->is_repeated = repeats_routing(run);
-        stage->closes = !stage->is_repeated;
+        stage->closes = true;
     } else if (index == DISPATCH_SEND) {
-        if (!await_barrier(run) ||
-            (CALL->routes && !repeats_routing(run) && !await_stage(run, DISPATCH_ROUTE)))
+        if (!await_barrier(run) || (CALL->routes && !await_stage(run, DISPATCH_ROUTE)))
             return false;
         divide_messages(run, stage, dispatch_record_bytes(run));
     } else {
@@ -298,8 +325,7 @@ COMM_INLINE bool dispatch_open_receiving(struct dynamic_run *run, int index,
             divide_received_rows(run, stage, IN_WINDOW(int32_t, counts));
     } else {
         stage->items = padding_items(run);
-        if (CALL->routes)
-            stage->items += divide_up(LAYOUT->max_rows * moe_row_width(LAYOUT), CHOICES_PER_ITEM);
+        if (CALL->routes) stage->items += divide_up(described_in_all(run), described_per_item(run));
     }
     return true;
 }

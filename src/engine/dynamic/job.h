@@ -44,7 +44,6 @@ struct dynamic_stage {
     uint32_t items;                 /* With none, the stage is left out. */
     uint32_t extent, rows_per_item; /* The stage keeps these for its items. */
     bool closes; /* The block that ends the last item closes it, and others may wait for that. */
-    bool is_repeated;  /* Every block does all items, to the same effect, and so waits for none. */
     bool uses_network; /* Some blocks skip it, so that later stages run beside it. */
 };
 
@@ -56,7 +55,7 @@ struct dynamic_run {
     const void *engine;
 
     /* The rest is for a dispatch or a combine. */
-    uint64_t step;
+    uint64_t step, earlier_calls;
     uint32_t signature;
     bool needs_barrier;
 };

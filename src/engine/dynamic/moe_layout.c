@@ -191,7 +191,7 @@ static void lay_out_handle(struct moe_layout *layout, uint64_t nranks) {
     layout->handle.expert_starts = take(&end, (layout->local_experts + 1) * sizeof(int32_t));
     layout->handle.routes = take(&end, choices * sizeof(struct moe_route));
     layout->handle.link_tokens = take(&end, layout->domains * tokens * sizeof(int32_t));
-    layout->handle.targets = take(&end, nranks * choices * sizeof(int32_t));
+    layout->handle.targets = take(&end, layout->by_expert ? nranks * choices * sizeof(int32_t) : 0);
     layout->handle.forwarded =
         take(&end, (layout->links - layout->domains) * choices * sizeof(struct moe_route));
     layout->handle.end = end;

@@ -161,7 +161,7 @@ COMM_INLINE bool is_mismatch(const struct dynamic_run *run, int peer, uint64_t m
     if (mine == theirs) return false;
     bool is_barrier = moe_signature_kind(mine) == DYNAMIC_NONE;
     dynamic_fault(run, DYNAMIC_MISMATCH, peer, is_barrier ? run->signature : mine, theirs,
-                  state_of(run)->calls + 1);
+                  run->earlier_calls + 1);
     return true;
 }
 
@@ -324,26 +324,36 @@ COMM_INLINE bool moe_refuse(const struct dynamic_run *run, enum dynamic_fault wh
 }
 
 COMM_INLINE bool moe_begin(struct dynamic_run *run) {
-    const struct moe_state *state = state_of(run);
-    const struct moe_handle *handle = (const struct moe_handle *)CALL->handle;
     int kind = run->launch->call.kind;
     bool is_dispatch = kind == DYNAMIC_DISPATCH, fills_handle = CALL->routes && CALL->sends;
-    run->needs_barrier = state->steps % 2 == is_dispatch;
-    run->step = state->steps + 1 + run->needs_barrier;
+    const struct moe_state state = *state_of(run);
+    struct moe_handle handle = {LAYOUT->owner, 0, CALL->count};
+    if (!fills_handle) handle = *(const struct moe_handle *)CALL->handle;
+    run->needs_barrier = state.steps % 2 == is_dispatch;
+    run->step = state.steps + 1 + run->needs_barrier;
+    run->earlier_calls = state.calls;
     run->signature =
         moe_signature(kind, CALL->float8, is_dispatch ? !CALL->routes : CALL->has_gradients,
-                      CALL->routes ? 0 : handle->step);
-    if (!fills_handle && handle->owner != LAYOUT->owner)
-        return moe_refuse(run, DYNAMIC_BAD_HANDLE, 0, 0);
-    if (state->sent != (CALL->sends ? 0 : run->signature) ||
-        (CALL->routes && !CALL->sends && handle->step != run->step))
-        return moe_refuse(run, DYNAMIC_BAD_PHASE, state->sent != 0, 0);
-    if (!fills_handle && handle->tokens != CALL->count)
-        return moe_refuse(run, DYNAMIC_OTHER_TOKENS, CALL->count, handle->tokens);
-    return true;
+                      CALL->routes ? 0 : handle.step);
+    if (handle.owner != LAYOUT->owner) return moe_refuse(run, DYNAMIC_BAD_HANDLE, 0, 0);
+    if (state.sent != (CALL->sends ? 0 : run->signature) ||
+        (CALL->routes && !CALL->sends && handle.step != run->step))
+        return moe_refuse(run, DYNAMIC_BAD_PHASE, state.sent != 0, 0);
+    return handle.tokens == CALL->count ||
+           moe_refuse(run, DYNAMIC_OTHER_TOKENS, CALL->count, handle.tokens);
 }
 
-/* The last block calls this. It also prepares the header of a barrier that may follow. */
+/* One thread calls this once all blocks have begun. It also prepares the header of a barrier that
+ * may follow. */
+COMM_INLINE void advance_state(const struct dynamic_run *run) {
+    struct moe_state *state = state_of(run);
+    state->steps = run->step - !CALL->receives;
+    state->calls = run->earlier_calls + CALL->receives;
+    state->sent = CALL->receives ? 0 : run->signature;
+    state->barrier.tag = tag_of(run->step + 1, 0);
+}
+
+/* The last block calls this. */
 COMM_INLINE void moe_end(const struct dynamic_run *run, uint32_t record_bytes) {
     FOR_EACH_THREAD (run, i, sending_links(run, run->step))
         link_at(run, sending_link(run, run->step, i))->turn = 0;
@@ -352,12 +362,7 @@ COMM_INLINE void moe_end(const struct dynamic_run *run, uint32_t record_bytes) {
         *awaited_word(run, link_at(run, link)->peer, signal_of(run, run->step)) +=
             message_count(run, IN_HANDLE(int32_t, link_counts)[link], record_bytes);
     }
-    if (run->threads.index != 0) return;
-    struct moe_state *state = state_of(run);
-    state->steps = run->step - !CALL->receives;
-    state->calls += CALL->receives;
-    state->sent = CALL->receives ? 0 : run->signature;
-    state->barrier.tag = tag_of(run->step + 1, 0);
+    if (run->threads.index == 0) advance_state(run);
 }
 
 #endif

@@ -28,12 +28,6 @@ COMM_INLINE uint32_t destination_count(const struct dynamic_run *run) {
     return NRANKS + (LAYOUT->domains > 1 ? LAYOUT->domains : 0);
 }
 
-/* For few tokens it is quicker for every block to route all than to share the work and wait. */
-COMM_INLINE bool repeats_routing(const struct dynamic_run *run) {
-    const uint32_t most_tokens = 128, most_destinations = 16;
-    return (uint32_t)CALL->count <= most_tokens && destination_count(run) <= most_destinations;
-}
-
 COMM_INLINE bool is_expert(const struct dynamic_run *run, int expert) {
     return (uint32_t)expert < (uint32_t)LAYOUT->experts;
 }
@@ -74,6 +68,17 @@ COMM_INLINE void number_tokens(const struct dynamic_run *run, struct comm_thread
     if (key >= NRANKS) IN_HANDLE(int32_t, link_counts)[key - NRANKS] = (int32_t)before;
 }
 
+COMM_INLINE bool is_bad_choice(const struct dynamic_run *run, uint32_t token, int expert) {
+    if (expert == -1 || is_expert(run, expert)) return false;
+    dynamic_fault(run, DYNAMIC_BAD_EXPERT, 0, token, (uint64_t)(int64_t)expert, LAYOUT->experts);
+    return true;
+}
+
+COMM_INLINE void stamp_handle(const struct dynamic_run *run) {
+    struct moe_handle handle = {LAYOUT->owner, run->step, CALL->count};
+    *(struct moe_handle *)CALL->handle = handle;
+}
+
 /* Each item also checks a share of the choices, and copies it to the handle. */
 COMM_INLINE bool route_item(const struct dynamic_run *run, const struct dynamic_stage *stage,
                             uint32_t item) {
@@ -86,18 +91,12 @@ COMM_INLINE bool route_item(const struct dynamic_run *run, const struct dynamic_
         int expert = CALL->token_experts[choice];
         route->weight = CALL->token_weights ? CALL->token_weights[choice] : 1;
         route->expert = expert;
-        if (expert == -1 || is_expert(run, expert)) continue;
-        dynamic_fault(run, DYNAMIC_BAD_EXPERT, 0, choice / TOP_K, (uint64_t)(int64_t)expert,
-                      LAYOUT->experts);
-        is_bad = true;
+        is_bad |= is_bad_choice(run, choice / TOP_K, expert);
     }
     struct comm_threads team = team_for(run, CALL->count);
     uint32_t key = key_of(run, team, item);
     if (key < destination_count(run)) number_tokens(run, team, key);
-    if (item == 0 && run->threads.index == 0) {
-        struct moe_handle handle = {LAYOUT->owner, run->step, CALL->count};
-        *(struct moe_handle *)CALL->handle = handle;
-    }
+    if (item == 0 && run->threads.index == 0) stamp_handle(run);
     return !comm_sync(run->threads, is_bad);
 }
 

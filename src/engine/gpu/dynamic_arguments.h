@@ -1,4 +1,4 @@
-/* What the GPU engine hands the kernel of dynamic.cu. Shared with kernels. */
+/* What the GPU engine hands the kernels of dynamic operations. Shared with kernels. */
 #ifndef COMM_ENGINE_GPU_DYNAMIC_ARGUMENTS_H
 #define COMM_ENGINE_GPU_DYNAMIC_ARGUMENTS_H
 
@@ -7,6 +7,8 @@
 
 struct gpu_dynamic {
     struct gpu_rank me;
+    uint32_t waiting_blocks; /* Only this many blocks take part in a call that needs a barrier. */
+    bool awaits_flags;       /* dispatch.cu and combine.cu can do so even if they do not receive. */
     struct dynamic_launch launch;
 };
 

@@ -14,6 +14,8 @@ static void find_kernels(struct gpu_engine *engine, const struct kernels *kernel
     engine->trace_marker = kernels_find(kernels, "trace_marker");
     engine->one_sided = kernels_find(kernels, "one_sided");
     engine->dynamic = kernels_find(kernels, "dynamic");
+    engine->dispatch = kernels_find(kernels, "dispatch");
+    engine->combine = kernels_find(kernels, "combine");
     engine->send_recv = kernels_find(kernels, "send_recv");
 }
 

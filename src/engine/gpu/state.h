@@ -22,7 +22,7 @@ struct gpu_engine {
     struct sharing sharing;
 
     const struct kernel_file *kernels[MAX_ALGORITHMS], *small_direct, *tiny_direct, *tiny_two_shot,
-        *send_recv, *norm, *one_sided, *dynamic, *trace_marker;
+        *send_recv, *norm, *one_sided, *dynamic, *dispatch, *combine, *trace_marker;
 
     struct order order;
     cuda_event_t join_event;            /* This makes one stream wait for another. */
