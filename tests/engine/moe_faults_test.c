@@ -175,11 +175,14 @@ static void bad_arguments_are_refused_and_break_nothing(struct rank *rank) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         JOB_TEST(an_expert_out_of_range_is_named_on_all_ranks, .nranks = 3, .hosts = 2),
+        GPU_JOB_TEST_AS(an_expert_out_of_range_is_named_on_all_ranks, " of one host", .nranks = 2),
         JOB_TEST(too_many_rows_are_counted_and_none_is_written_past_the_end, .nranks = 2),
         JOB_TEST(misuse_is_explained, .nranks = 2),
         JOB_TEST_AS(misuse_is_explained, " between hosts", .nranks = 2, .hosts = 2),
         JOB_TEST(survivors_name_a_rank_killed_in_mid_dispatch, .nranks = 4, .mode = JOB_PROCESSES,
                  .hosts = 2, .doomed = 1 << 2),
+        GPU_JOB_TEST_AS(survivors_name_a_rank_killed_in_mid_dispatch, " on one host", .nranks = 4,
+                        .mode = JOB_PROCESSES, .doomed = 1 << 2),
         JOB_TEST(bad_arguments_are_refused_and_break_nothing, .nranks = 2),
     };
     return RUN_TESTS(tests);

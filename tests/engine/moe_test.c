@@ -73,6 +73,31 @@ static void a_large_batch_arrives(struct rank *rank) {
     rank_leave(rank, comm);
 }
 
+/* The first batch takes one block and the second several. A repeated dispatch needs a barrier. */
+static void rows_may_stay_in_the_window(struct rank *rank) {
+    comm_moe_config_t config = {
+        .experts = 14, .top_k = 5, .hidden = 1160, .max_tokens = 70, .type = COMM_BFLOAT16};
+    struct moe_trial trial = moe_trial_open(rank, rank_connect(rank, rank->count, NULL), config);
+    CHECK_OK(comm_moe_get_buffers(trial.comm, trial.moe, &trial.dispatch.rows,
+                                  (void **)&trial.combine.rows));
+    trial.combine.row_gradients = trial.combine.gradients = NULL;
+    for (int round = 0; round < 2; round++) {
+        trial.routing.seed = round;
+        fill_counts(&trial, round);
+        trial.routing.counts[1] = round ? config.max_tokens : 1;
+        for (int salt = 0; salt <= round; salt++) {
+            moe_trial_load_dispatch(&trial, salt);
+            moe_trial_dispatch(&trial, false);
+            CHECK(moe_trial_wrong_rows(&trial, salt) == 0);
+            rank_barrier();
+        }
+        moe_trial_load_combine(&trial);
+        moe_trial_combine(&trial, false);
+        CHECK(moe_trial_wrong_tokens(&trial) == 0);
+    }
+    rank_leave(rank, trial.comm);
+}
+
 static void the_checks_notice_another_routing(struct rank *rank) {
     struct moe_trial trial = moe_trial_open(rank, rank_connect(rank, rank->count, NULL), usual);
     fill_counts(&trial, usual.max_tokens);
@@ -219,11 +244,20 @@ int main(void) {
         JOB_TEST(a_large_batch_arrives, .nranks = 3, .hosts = 2, .environment = "SIM_STRESS=all"),
         JOB_TEST_AS(a_large_batch_arrives, " by expert with one resident block", .argument = "",
                     .nranks = 3, .hosts = 2, .environment = ONE_RESIDENT_BLOCK),
+        GPU_JOB_TEST_AS(a_large_batch_arrives, " on one host with one resident block", .nranks = 2,
+                        .environment = ONE_RESIDENT_BLOCK),
+        JOB_TEST(rows_may_stay_in_the_window, .nranks = 5,
+                 .environment = "SIM_DEVICES=5 SIM_STRESS=all"),
+        GPU_JOB_TEST_AS(rows_may_stay_in_the_window, " of a shared GPU", .nranks = 4,
+                        .environment = "SIM_DEVICES=1 SIM_MULTIPROCESSORS=16"),
         JOB_TEST(the_checks_notice_another_routing, .nranks = 3),
         JOB_TEST(a_token_has_the_same_bits_in_any_batch_and_on_any_rank, .nranks = 4, .hosts = 2),
         JOB_TEST(a_graph_takes_new_routings_and_outlasts_a_suspend, .nranks = 3, .hosts = 2),
+        GPU_JOB_TEST_AS(a_graph_takes_new_routings_and_outlasts_a_suspend, " on one host",
+                        .nranks = 2),
         JOB_TEST(two_batches_overlap_in_a_group, .nranks = 3, .hosts = 2),
         JOB_TEST(a_send_ends_before_its_peers_come, .nranks = 3, .hosts = 2),
+        GPU_JOB_TEST_AS(a_send_ends_before_its_peers_come, " on one host", .nranks = 2),
     };
     return RUN_TESTS(tests);
 }
