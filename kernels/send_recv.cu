@@ -2,7 +2,7 @@
 // every transfer. A team never waits for one link while another is ready, so the transfers of a
 // launch progress together in whatever order the peers come.
 #include "bulk.cuh"
-#include "fifo.cuh"
+#include "pull.cuh"
 #include "team.cuh"
 #include "work_stealing.cuh"
 
@@ -51,9 +51,11 @@ DEVICE_CALLED void note_passed(uint64_t *passed, const transfer &own, uint64_t s
 
 // A lane of the control warp, which handles one transfer. In a `plain` launch no link leaves the
 // host and no transfer waits for another. Leaving out those cases saves a twentieth of the time.
-template <bool plain>
+// Without `may_pull`, every transfer is copied in slots.
+template <bool plain, bool may_pull>
 struct TransferLane {
     const gpu_rank &me;
+    const gpu_pulls *pulls;
     const gpu_transfer &entry;
     gpu_link &link;
     bool sending, listed;
@@ -62,12 +64,14 @@ struct TransferLane {
 
     // These describe the share that the lane is working on.
     uint64_t start; // of the next piece
+    Phase phase;
     bool unfinished, keeps_link;
     gpu_link *stored;
 
     // The team's entries must already be in shared memory.
-    DEVICE TransferLane(const gpu_transfers &arguments, TransferState *teams)
-        : me(arguments.me), entry(teams[Team::index()].entries[lane_index()]),
+    DEVICE TransferLane(const gpu_transfers &arguments, const gpu_pulls *all_pulls,
+                        TransferState *teams)
+        : me(arguments.me), pulls(all_pulls), entry(teams[Team::index()].entries[lane_index()]),
           link(teams[Team::index()].links[entry.first_to_peer]), sending(Team::index() == 0),
           listed(Team::is_control_warp() && lane_index() < arguments.counts[sending]),
           passed(arguments.passed), opposites(teams[1 - Team::index()].entries) {
@@ -79,6 +83,7 @@ struct TransferLane {
         int channel = wrap(share - entry.first_block, block_count());
         start = plain ? uint64_t(channel) * entry.transfer.piece_bytes
                       : transfer_first_start(&entry.transfer, channel);
+        phase = may_pull ? first_phase(*pulls, sending) : Phase::copying;
         unfinished = listed && channel < entry.transfer.channels;
         keeps_link = listed && entry.first_to_peer == lane_index() && !is_local() &&
                      channel < entry.most_channels;
@@ -88,6 +93,8 @@ struct TransferLane {
 
     DEVICE wait_kind kind_of_wait() const { return sending ? WAIT_SEND : WAIT_RECEIVE; }
     DEVICE bool is_local() const { return entry.transfer.peer == me.rank; }
+    DEVICE bool uses_slots() const { return !may_pull || phase == Phase::copying; }
+    DEVICE bool is_pulling() const { return may_pull && phase == Phase::pulling; }
     DEVICE fifo_header stamp() const {
         return fifo_stamp(transfer_signature(&entry.transfer), 0, 0);
     }
@@ -98,7 +105,12 @@ struct TransferLane {
         Ends ends = {transfer.input + start, transfer.output + start, 1, 1, 0, 1};
         if (!is_local() && sending) ends = {ends.source, payload_of<!plain>(link), 1, 2, 0, 1};
         if (!sending) ends = {payload_of<!plain>(link), ends.target, 2, 1, 0, 1};
-        return {ends, piece_length(start, transfer.bytes, transfer.piece_bytes)};
+        uint32_t piece_bytes = uses_slots() ? transfer.piece_bytes : 0;
+        if (is_pulling()) {
+            ends.source = pull_source(*pulls, link) + start;
+            piece_bytes = pull_piece_bytes(transfer);
+        }
+        return {ends, piece_length(start, transfer.bytes, piece_bytes)};
     }
 
     DEVICE bool may_use_buffer() const {
@@ -114,16 +126,21 @@ struct TransferLane {
         return unfinished && !(unfinished_lanes & earlier_on_link);
     }
 
-    DEVICE uint32_t ready_lanes(bool next_on_link) const {
-        return warp_ballot(
+    // A pull's pieces are so long that each gets the whole team, when nothing else can move.
+    DEVICE uint32_t ready_lanes(bool next_on_link) {
+        uint32_t ready = warp_ballot(
             next_on_link && may_use_buffer() &&
-            (is_local() ||
-             (sending ? has_room(link) : has_arrived<false, !plain>(me, link, stamp()))));
+            (!uses_slots()
+                 ? can_step(me, link, stamp(), phase)
+                 : is_local() ||
+                       (sending ? has_room(link) : has_arrived<false, !plain>(me, link, stamp()))));
+        uint32_t pulling = may_pull ? warp_ballot(is_pulling()) : 0;
+        return ready & ~pulling ? ready & ~pulling : ready & -ready;
     }
 
     // Waits until some lanes can move a piece, and puts them in `ready`, which is empty if all have
     // finished. It returns false after an abort, and when it is time to steal work.
-    DEVICE bool await_some(uint32_t &ready, WorkStealing &stealing) const {
+    DEVICE bool await_some(uint32_t &ready, WorkStealing &stealing) {
         uint32_t unfinished_lanes = warp_ballot(unfinished);
         bool next_on_link = is_next_on_link(unfinished_lanes);
         warp_wait(
@@ -138,6 +155,10 @@ struct TransferLane {
 
     DEVICE void finish_step() {
         const transfer &transfer = entry.transfer;
+        if (!uses_slots()) {
+            unfinished = finish_pull_step(*pulls, transfer, link, stamp(), phase, start);
+            return;
+        }
         if (!is_local() && sending)
             publish(link, stamp(), piece_length(start, transfer.bytes, transfer.piece_bytes));
         if (!is_local() && !sending) link.slot++;
@@ -150,8 +171,8 @@ struct TransferLane {
 
 // Moves pieces until all transfers have finished, or `await_some` returns false. That function
 // works like TransferLane::await_some.
-template <bool plain, class AwaitSome>
-DEVICE bool run_transfers(TransferLane<plain> &control, TransferState &state,
+template <bool plain, bool may_pull, class AwaitSome>
+DEVICE bool run_transfers(TransferLane<plain, may_pull> &control, TransferState &state,
                           AwaitSome await_some) {
     for (;;) {
         uint32_t ready = 0, lane = port_bit(lane_index());
@@ -184,26 +205,31 @@ DEVICE bool run_transfers(TransferLane<plain> &control, TransferState &state,
 
 // ---- Running stolen shares. The block works on one at a time, and parks the others. ----
 
-constexpr uint64_t FINISHED = ~0ULL;
+// A parked transfer is one word: its start and its phase, or FINISHED.
+constexpr uint64_t FINISHED = ~0ULL, PARKED_PHASES = 8;
 
-template <bool plain>
-DEVICE void park(const TransferLane<plain> &control, gpu_parked_share &parked) {
-    parked.starts[control.sending][lane_index()] = control.unfinished ? control.start : FINISHED;
+template <class Lane>
+DEVICE void park(const Lane &control, gpu_parked_share &parked) {
+    parked.starts[control.sending][lane_index()] =
+        control.unfinished ? control.start * PARKED_PHASES + uint32_t(control.phase) : FINISHED;
     if (control.keeps_link) *control.stored = control.link;
 }
 
 // The whole warp calls this, after it has parked its current share.
-DEVICE void resume(TransferLane<false> &control, const gpu_parked_share *parked, int share) {
+template <class Lane>
+DEVICE void resume(Lane &control, const gpu_parked_share *parked, int share) {
     control.turn_to(share);
-    control.start = parked[share].starts[control.sending][lane_index()];
-    control.unfinished = control.start != FINISHED;
+    uint64_t word = parked[share].starts[control.sending][lane_index()];
+    control.start = word / PARKED_PHASES;
+    control.phase = Phase(word % PARKED_PHASES);
+    control.unfinished = word != FINISHED;
     if (control.keeps_link) control.link = *control.stored;
     warp_barrier();
 }
 
 // Like TransferLane::await_some, but goes round the block's shares until one can move.
-DEVICE bool await_any_share(TransferLane<false> &control, gpu_parked_share *parked, int &share,
-                            uint32_t &ready) {
+template <class Lane>
+DEVICE bool await_any_share(Lane &control, gpu_parked_share *parked, int &share, uint32_t &ready) {
     return warp_wait(control.me, control.kind_of_wait(), [&] {
         int peer = -1, first = share;
         do {
@@ -220,7 +246,9 @@ DEVICE bool await_any_share(TransferLane<false> &control, gpu_parked_share *park
 }
 
 // The whole block calls this, with its own share parked. It returns false after an abort.
-DEVICE bool run_with_stolen(const gpu_transfers &arguments, BlockState &state) {
+template <bool may_pull>
+DEVICE bool run_with_stolen(const gpu_transfers &arguments, const gpu_pulls *pulls,
+                            BlockState &state) {
     gpu_parked_share *parked = arguments.parked;
     int own = int(block_index()), share = own;
     if (thread_index() == 0) {
@@ -233,7 +261,7 @@ DEVICE bool run_with_stolen(const gpu_transfers &arguments, BlockState &state) {
         parked[own].next = newest;
     }
     block_any(false);
-    TransferLane<false> control(arguments, state.teams);
+    TransferLane<false, may_pull> control(arguments, pulls, state.teams);
     if (Team::is_control_warp()) {
         while ((share = parked[share].next) != own) {
             control.turn_to(share);
@@ -252,9 +280,9 @@ DEVICE bool run_with_stolen(const gpu_transfers &arguments, BlockState &state) {
 
 enum class Outcome { finished, parked, stolen, failed };
 
-template <bool plain>
-DEVICE Outcome run_own_share(const gpu_transfers &arguments, const gpu_transfer *entries,
-                             BlockState &state) {
+template <bool plain, bool may_pull>
+DEVICE Outcome run_own_share(const gpu_transfers &arguments, const gpu_pulls *pulls,
+                             const gpu_transfer *entries, BlockState &state) {
     const gpu_rank &me = arguments.me;
     bool sending = Team::index() == 0, is_control = Team::is_control_warp();
     TransferState &team = state.teams[Team::index()];
@@ -264,7 +292,7 @@ DEVICE Outcome run_own_share(const gpu_transfers &arguments, const gpu_transfer 
         team.entries[lane_index()] =
             entries[listed ? (sending ? arguments.counts[0] : 0) + lane_index() : 0];
     block_any(false);
-    TransferLane<plain> control(arguments, state.teams);
+    TransferLane<plain, may_pull> control(arguments, pulls, state.teams);
 
     begin_kernel(me, TRANSFER_EXITS);
     uint64_t word = is_control && sending ? claim(me, me.channels + block_index()) : 0;
@@ -305,18 +333,20 @@ DEVICE void fail(const gpu_transfers &arguments, const gpu_transfer *entries,
     });
 }
 
-DEVICE void run_block(const gpu_transfers &arguments, const gpu_transfer *entries) {
+template <bool may_pull>
+DEVICE void run_block(const gpu_transfers &arguments, const gpu_pulls *pulls,
+                      const gpu_transfer *entries) {
     BLOCK_SHARED BlockState state;
     const gpu_rank &me = arguments.me;
     Outcome outcome = !me.has_proxy && !arguments.passed
-                          ? run_own_share<true>(arguments, entries, state)
-                          : run_own_share<false>(arguments, entries, state);
+                          ? run_own_share<true, may_pull>(arguments, pulls, entries, state)
+                          : run_own_share<false, may_pull>(arguments, pulls, entries, state);
     if (__builtin_expect(outcome != Outcome::finished, false)) {
         if (outcome == Outcome::stolen) {
             if (thread_index() == 0) leave_stolen(me, state.stealing);
             return;
         }
-        if (outcome == Outcome::failed || !run_with_stolen(arguments, state))
+        if (outcome == Outcome::failed || !run_with_stolen<may_pull>(arguments, pulls, state))
             return fail(arguments, entries, state.stealing);
     }
     admit_next_kernel();
@@ -332,11 +362,15 @@ struct Launch {
     gpu_transfer entries[room];
 };
 
+struct LongLaunch : Launch<2 * MAX_TRANSFERS> {
+    gpu_pulls pulls;
+};
+
 // Both kernels use the bandwidth protocol. The second has shorter arguments, and so starts sooner.
-COMM_KERNEL(send_recv_bandwidth_uint8, BLOCK_THREADS, Launch<2 * MAX_TRANSFERS>) {
-    run_block(arguments.head, arguments.entries);
+COMM_KERNEL(send_recv_bandwidth_uint8, BLOCK_THREADS, LongLaunch) {
+    run_block<true>(arguments.head, &arguments.pulls, arguments.entries);
 }
 
 COMM_KERNEL(send_recv_latency_uint8, BLOCK_THREADS, Launch<FEW_TRANSFERS>) {
-    run_block(arguments.head, arguments.entries);
+    run_block<false>(arguments.head, nullptr, arguments.entries);
 }

@@ -346,10 +346,16 @@ comm_result_t buffer_mappings_deregister(struct buffer_mappings *mappings,
                              (void *)registration);
 }
 
-static bool locate(struct buffer_mappings *mappings, const char *pointer, size_t bytes,
-                   bool captured, struct buffer_place *place) {
+bool buffer_mappings_offer_window(struct buffer_mappings *mappings, const char *pointer,
+                                  size_t bytes, bool captured, struct buffer_place *place) {
     if (mappings->has_windows && windows_offer(mappings->windows, pointer, bytes, captured, place))
         return mappings->has_offered = true;
+    return false;
+}
+
+static bool locate(struct buffer_mappings *mappings, const char *pointer, size_t bytes,
+                   bool captured, struct buffer_place *place) {
+    if (buffer_mappings_offer_window(mappings, pointer, bytes, captured, place)) return true;
     for (int index = 0; index < mappings->own_end; index++) {
         struct comm_registration *own = &mappings->own[index];
         if (own->users == 0) continue;

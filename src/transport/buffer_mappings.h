@@ -53,6 +53,10 @@ void buffer_mappings_catch_up(struct buffer_mappings *mappings);
 struct offer buffer_mappings_offer(struct buffer_mappings *mappings, const struct work *work,
                                    bool captured);
 
+/* Offers these bytes likewise if they lie in a window, and else returns false. */
+bool buffer_mappings_offer_window(struct buffer_mappings *mappings, const char *pointer,
+                                  size_t bytes, bool captured, struct buffer_place *place);
+
 /* Says that the offers made so far end when the kernels' count of finished work reaches `count`. On
  * the host they end at once.
  */

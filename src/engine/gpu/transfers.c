@@ -1,5 +1,6 @@
 #include "engine/gpu/transfers.h"
 #include "engine/gpu/launch.h"
+#include "engine/gpu/pull_arguments.h"
 #include <limits.h>
 #include <string.h>
 #include <sys/param.h>
@@ -50,6 +51,43 @@ static int assign_blocks(struct batch *batch, int limit) {
     return blocks;
 }
 
+/* Both ends work this out alike. Such a send outgrows its slots, and so waits for its receive
+ * anyway. Over PCIe, loads from a peer are slower than the two copies. */
+static bool may_be_pulled(const struct rank_view *view, const struct transfer *transfer) {
+    const struct plan *plan = view->plan;
+    uint64_t in_slots =
+        (uint64_t)plan->transfer_channels * plan->local.depth * plan->transfer_slot_bytes;
+    return transfer->bytes > in_slots && transfer->peer != view->rank && view->mappings &&
+           plan->host_path <= PATH_NVLINK;
+}
+
+/* The ranks of an all-to-all send from the same window. A rank that sends from none may have the
+ * sender's window as that of its own output. Transfers that wait for each other use slots. */
+static struct gpu_pulls plan_pulls(const struct gpu_engine *engine, const struct batch *batch) {
+    const struct rank_view *view = &engine->base.view;
+    struct gpu_pulls pulls = {0};
+    for (int sending = 1; sending >= 0; sending--)
+        for (int i = 0; i < batch->arguments.counts[sending]; i++) {
+            const struct transfer *transfer = &batch->lists[sending][i].transfer;
+            if (!may_be_pulled(view, transfer)) continue;
+            const char *buffer = sending ? transfer->input : transfer->output;
+            struct buffer_place place;
+            bool is_in_window =
+                !batch->arguments.passed && (sending || !pulls.id) &&
+                buffer_mappings_offer_window(view->mappings, buffer, transfer->bytes,
+                                             !engine->rank.eager, &place);
+            if (is_in_window && !pulls.id)
+                pulls = (struct gpu_pulls){{pulls.transfers[0]},
+                                           place.id,
+                                           place.stride,
+                                           place.base,
+                                           buffer - place.offset};
+            if (!sending || (is_in_window && place.id == pulls.id))
+                pulls.transfers[sending] |= 1U << i;
+        }
+    return pulls;
+}
+
 static comm_result_t launch_batch(struct gpu_engine *engine, struct batch *batch) {
     const struct rank_view *view = &engine->base.view;
     struct gpu_transfers *arguments = &batch->arguments;
@@ -58,11 +96,14 @@ static comm_result_t launch_batch(struct gpu_engine *engine, struct batch *batch
     struct {
         struct gpu_transfers head;
         struct gpu_transfer entries[2 * MAX_TRANSFERS];
+        struct gpu_pulls pulls;
     } packed;
+    packed.pulls = plan_pulls(engine, batch);
     packed.head = *arguments;
     memcpy(packed.entries, batch->lists[0], counts[0] * sizeof *packed.entries);
     memcpy(packed.entries + counts[0], batch->lists[1], counts[1] * sizeof *packed.entries);
-    bool are_few = counts[0] + counts[1] <= FEW_TRANSFERS;
+    bool are_few = counts[0] + counts[1] <= FEW_TRANSFERS && !packed.pulls.transfers[0] &&
+                   !packed.pulls.transfers[1];
     COMM_TRY(gpu_launch(engine, QUEUE_TRANSFERS, engine->send_recv->functions[are_few][COMM_UINT8],
                         blocks, sharing_block_threads(&engine->sharing, blocks), &packed));
     arguments->counts[0] = arguments->counts[1] = 0;
