@@ -21,6 +21,9 @@ static comm_result_t read_sized(void *own, size_t own_bytes, const void *given, 
 }
 
 static comm_result_t check_moe(const struct window *window) {
+    if (window->moe && moe_record_of(window->moe)->is_released)
+        return error_set(COMM_ERROR_USAGE, "the comm_moe_t has no memory: the communicator is "
+                                           "suspended, or another rank has destroyed it meanwhile");
     if (window->moe) return COMM_SUCCESS;
     return error_set(COMM_ERROR_ARGUMENT, "%p is a window, but no comm_moe_t",
                      (void *)window->handle);

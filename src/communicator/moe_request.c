@@ -44,7 +44,9 @@ static comm_result_t agree(const struct windows *windows, const struct voter *vo
 
 static comm_result_t equip(comm_t comm, struct window *window, const struct moe_layout *layout,
                            const char *start, int pair) {
-    COMM_TRY(SYSTEM_ALLOCATE(window->moe, 1));
+    char *record;
+    COMM_TRY(SYSTEM_ALLOCATE(record, sizeof(struct moe_record) + layout->window.experts));
+    window->moe = &((struct moe_record *)record)->layout;
     *window->moe = *layout;
     window->moe->first_signal = SIGNAL_FIRST_MOE + 2 * pair;
     window->moe->owner =
@@ -70,7 +72,7 @@ static comm_result_t create(comm_t comm, const struct voter *voter, const struct
     comm_result_t result = vote(voter, equip(comm, window, layout, start, pair));
     windows_drop(window);
     if (result == COMM_SUCCESS)
-        *handle = created;
+        comm->resources.moes.handles[pair] = *handle = created;
     else
         windows_retire(windows, created);
     return result;

@@ -3,6 +3,7 @@
 #ifndef COMM_COMMUNICATOR_RESOURCES_H
 #define COMM_COMMUNICATOR_RESOURCES_H
 
+#include "communicator/moe_suspension.h"
 #include "engine/async_progress.h"
 #include "engine/engine.h"
 
@@ -14,6 +15,7 @@ struct resources {
     struct links links;
     struct buffer_mappings *mappings;
     struct windows windows;
+    struct moe_list moes;
     struct engine *engine;
     struct async_progress *progress;
 };

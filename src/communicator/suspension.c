@@ -39,6 +39,7 @@ static comm_result_t deliver_puts(comm_t comm) {
 
 static comm_result_t release_memory(comm_t comm) {
     struct resources *resources = &comm->resources;
+    moe_list_release_memory(&resources->moes, &resources->windows);
     links_release_memory(&resources->links);
     message_fifos_release_memory(&resources->windows.one_sided.fifos);
     buffer_mappings_release_memory(resources->mappings);
@@ -55,6 +56,8 @@ static comm_result_t suspend(comm_t comm) {
     if (surplus_slots != 0)
         return error_set(COMM_ERROR_USAGE,
                          "a send has not been received, and a suspend would lose it");
+    struct voter voter = voter_of(comm);
+    COMM_TRY(moe_list_save(&comm->resources.moes, &comm->resources.windows, &voter));
     async_progress_stop(&comm->resources.progress);
     links_halt(&comm->resources.links);
     COMM_TRY(bootstrap_all_gather(comm->peers, NULL, 0));
@@ -87,6 +90,9 @@ static comm_result_t resume(comm_t comm) {
     struct links *links = &comm->resources.links;
     comm_result_t result = agree(comm, restore_memory(comm));
     if (result == COMM_SUCCESS) result = agree(comm, links_remap(links));
+    struct voter voter = voter_of(comm);
+    if (result == COMM_SUCCESS)
+        result = moe_list_restore_memory(&comm->resources.moes, &comm->resources.windows, &voter);
     if (result == COMM_SUCCESS) result = restore_nvls(comm);
     if (result == COMM_SUCCESS) return failure_raise(&comm->failure, restart(&comm->resources));
     COMM_TRY(release_memory(comm));
@@ -103,16 +109,18 @@ comm_result_t suspension_set(comm_t comm, bool is_suspended) {
     return result;
 }
 
-size_t suspension_gpu_bytes(const struct comm *comm) {
-    const struct resources *resources = &comm->resources;
+size_t suspension_gpu_bytes(struct comm *comm) {
+    struct resources *resources = &comm->resources;
     if (!comm->gpu.context) return 0;
     return gpu_engine_bytes(resources->engine) + buffer_mappings_bytes(resources->mappings) +
            links_gpu_bytes(&resources->links) +
+           moe_list_bytes(&resources->moes, &resources->windows) +
            resources->windows.one_sided.fifos.staging.gpu_bytes;
 }
 
-size_t suspension_kept_gpu_bytes(const struct comm *comm) {
-    const struct windows *windows = &comm->resources.windows;
+size_t suspension_kept_gpu_bytes(struct comm *comm) {
+    struct windows *windows = &comm->resources.windows;
     if (!comm->gpu.context || !windows->one_sided.is_open) return 0;
-    return windows->one_sided.segment->own->bytes + windows->allocated_bytes;
+    return windows->one_sided.segment->own->bytes + windows->allocated_bytes -
+           moe_list_bytes(&comm->resources.moes, windows);
 }

@@ -9,9 +9,9 @@
 /* Called by every rank, and blocks. An error that has not broken `comm` leaves it as it was. */
 comm_result_t suspension_set(comm_t comm, bool is_suspended);
 
-size_t suspension_gpu_bytes(const struct comm *comm);
+size_t suspension_gpu_bytes(struct comm *comm);
 
 /* The signals keep their memory, since peers have mapped it. */
-size_t suspension_kept_gpu_bytes(const struct comm *comm);
+size_t suspension_kept_gpu_bytes(struct comm *comm);
 
 #endif

@@ -1,4 +1,6 @@
 /* Dispatch and combine, on every path. Runs on both engines. Runs beside other tests. */
+#include "communicator/handle_table.h"
+#include "communicator/state.h"
 #include "support/job.h"
 #include "support/moe_trial.h"
 #include "support/reference.h"
@@ -161,6 +163,55 @@ static void a_graph_takes_new_routings_and_outlasts_a_suspend(struct rank *rank)
     rank_leave(rank, trial.comm);
 }
 
+static size_t releasable_bytes(comm_t comm) {
+    size_t bytes;
+    CHECK_OK(comm_mem_stats(comm, &bytes, NULL, NULL));
+    return bytes;
+}
+
+static bool is_mapped(const void *at) {
+    void *start;
+    return cuda.address_range(&start, &(size_t){0}, (void *)at) == CUDA_OK;
+}
+
+static const char *start_of(const struct moe_trial *trial) {
+    comm_t comm;
+    struct window *window;
+    CHECK_OK(handle_table_find(trial->comm, &comm));
+    CHECK_OK(windows_hold(&comm->resources.windows, (comm_window_t)trial->moe, &window));
+    windows_drop(window);
+    return window->base;
+}
+
+/* Of three, the second has a receive due. Rank 0 destroys the third during the suspend. */
+static void a_suspend_frees_the_memory_that_holds_no_tokens(struct rank *rank) {
+    comm_t comm = rank_connect(rank, rank->count, NULL);
+    comm_moe_config_t config = usual;
+    config.layout = COMM_MOE_BY_EXPERT;
+    struct moe_trial idle = moe_trial_open(rank, comm, config),
+                     busy = moe_trial_open(rank, comm, usual);
+    size_t before = releasable_bytes(comm);
+    struct moe_trial lost = moe_trial_open(rank, comm, usual);
+    CHECK(releasable_bytes(comm) >= before + lost.sizes.bytes);
+    moe_trial_exercise(&idle, 1);
+    fill_counts(&busy, usual.max_tokens);
+    moe_trial_load_dispatch(&busy, 0);
+    busy.dispatch.phase = COMM_MOE_SEND;
+    CHECK_OK(comm_moe_dispatch(&busy.dispatch, busy.moe, comm, rank->stream));
+    CHECK_OK(comm_suspend(comm));
+    CHECK(!is_mapped(start_of(&idle)) && is_mapped(start_of(&busy)));
+    if (rank->index == 0) moe_trial_close(&lost);
+    CHECK_OK(comm_resume(comm));
+    busy.dispatch.phase = COMM_MOE_RECEIVE;
+    CHECK_OK(comm_moe_dispatch(&busy.dispatch, busy.moe, comm, rank->stream));
+    CHECK(moe_trial_wrong_rows(&busy, 0) == 0);
+    moe_trial_exercise(&idle, 2);
+    if (rank->index > 0)
+        CHECK_RESULT(comm_moe_dispatch(&lost.dispatch, lost.moe, comm, rank->stream),
+                     COMM_ERROR_USAGE, "another rank has destroyed it");
+    rank_leave(rank, comm);
+}
+
 /* The second batch is received first, and an all-reduce shares the group. */
 static void two_batches_overlap_in_a_group(struct rank *rank) {
     comm_t comm = rank_connect(rank, rank->count, NULL);
@@ -255,6 +306,8 @@ int main(void) {
         JOB_TEST(a_graph_takes_new_routings_and_outlasts_a_suspend, .nranks = 3, .hosts = 2),
         GPU_JOB_TEST_AS(a_graph_takes_new_routings_and_outlasts_a_suspend, " on one host",
                         .nranks = 2),
+        GPU_JOB_TEST(a_suspend_frees_the_memory_that_holds_no_tokens, .nranks = 2,
+                     .mode = JOB_PROCESSES),
         JOB_TEST(two_batches_overlap_in_a_group, .nranks = 3, .hosts = 2),
         JOB_TEST(a_send_ends_before_its_peers_come, .nranks = 3, .hosts = 2),
         GPU_JOB_TEST_AS(a_send_ends_before_its_peers_come, " on one host", .nranks = 2),

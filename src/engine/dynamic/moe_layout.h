@@ -10,4 +10,16 @@
 comm_result_t moe_layout_plan(struct moe_layout *layout, char **start,
                               const comm_moe_config_t *config, const struct plan *plan, int rank);
 
+/* What a window's `moe` points into. */
+struct moe_record {
+    struct moe_layout layout;
+    bool is_released; /* A suspend has freed the window's memory. */
+    struct moe_state
+        start[]; /* The window's bytes up to `window.experts` are saved here meanwhile. */
+};
+
+static inline struct moe_record *moe_record_of(struct moe_layout *layout) {
+    return (struct moe_record *)layout;
+}
+
 #endif

@@ -56,16 +56,29 @@ static void unlist(struct segments *segments, struct segment *segment) {
     if (place && *place) *place = segment->next_with_own;
 }
 
+static void unmap_parts(const struct member *me, struct segment *segment) {
+    for (struct segment_part *part = segment->parts; part < segment->parts + domain_size(me);
+         part++) {
+        if (part->mapping)
+            region_unmap_alias(part->mapping, part->allocation.name.bytes, me->gpu->device);
+        part->mapping = NULL;
+    }
+}
+
+void segments_release_memory(const struct member *me, struct segment *segment) {
+    segment->has_multicast = false;
+    multicast_free(&segment->multicast);
+    unmap_parts(me, segment);
+    region_release_memory(segment->own);
+}
+
 void segments_release(struct segments *segments, const struct member *me, struct segment *segment) {
     if (!segment) return;
     pthread_mutex_lock(&segments->lock);
     bool is_last = --segment->references == 0;
     if (is_last) unlist(segments, segment);
     struct address_range *range = is_last ? segment->range : NULL;
-    for (int i = 0; range && i < domain_size(me); i++)
-        if (segment->parts[i].mapping)
-            region_unmap_alias(segment->parts[i].mapping, segment->parts[i].allocation.name.bytes,
-                               me->gpu->device);
+    if (range) unmap_parts(me, segment);
     if (range && --range->segments == 0) {
         if (segments->range == range) segments->range = NULL;
         region_unreserve(range->base, range->stride * domain_size(me), me->gpu->device);
@@ -120,6 +133,12 @@ static comm_result_t map_part(const struct member *me, struct segment *segment, 
     return result;
 }
 
+static comm_result_t map_all_parts(const struct member *me, struct segment *segment) {
+    for (int place = 0; place < domain_size(me); place++)
+        if (segments_are_mapped(me, domain_rank(me, place))) COMM_TRY(map_part(me, segment, place));
+    return COMM_SUCCESS;
+}
+
 /* An allocation can only be mapped whole and at a page boundary, so each is shifted until all
  * pointers lie at the same place in their strides. */
 static comm_result_t map_parts(struct segments *segments, const struct member *me,
@@ -144,9 +163,7 @@ static comm_result_t map_parts(struct segments *segments, const struct member *m
     pthread_mutex_unlock(&segments->lock);
     COMM_TRY(result);
     segment->base += before;
-    for (int place = 0; place < domain_size(me); place++)
-        if (segments_are_mapped(me, domain_rank(me, place))) COMM_TRY(map_part(me, segment, place));
-    return COMM_SUCCESS;
+    return map_all_parts(me, segment);
 }
 
 static comm_result_t add_to_tree(struct segments *segments, struct segment *segment) {
@@ -206,25 +223,47 @@ static bool is_mapped_by_other_processes(const struct member *me) {
     return false;
 }
 
+/* Lets other processes map `own`, until withdraw_offer. */
+static comm_result_t make_offer(const struct member *me, struct region *own, uint64_t id,
+                                int *descriptor) {
+    if (!is_mapped_by_other_processes(me)) return COMM_SUCCESS;
+    if (local_uses_fabric(me, own->device))
+        return local_offer_to_fabric(me, own, OFFER_OF_WINDOW | id);
+    COMM_TRY(region_export_once(own, descriptor));
+    return bootstrap_offer_descriptor(me->peers, OFFER_OF_WINDOW | id, *descriptor);
+}
+
+static void withdraw_offer(const struct member *me, uint64_t id, int descriptor) {
+    if (is_mapped_by_other_processes(me))
+        bootstrap_withdraw_descriptor(me->peers, OFFER_OF_WINDOW | id);
+    if (descriptor >= 0) close(descriptor);
+}
+
+comm_result_t segments_restore_memory(const struct member *me, const struct voter *voter,
+                                      struct segment *segment) {
+    int descriptor = -1;
+    comm_result_t result = region_restore_memory(segment->own);
+    if (result == COMM_SUCCESS) result = make_offer(me, segment->own, segment->id, &descriptor);
+    result = vote(voter, result);
+    if (result == COMM_SUCCESS) result = vote(voter, map_all_parts(me, segment));
+    withdraw_offer(me, segment->id, descriptor);
+    return result;
+}
+
 comm_result_t segments_map(struct segments *segments, const struct member *me,
                            const struct voter *voter, comm_result_t result, struct region *own,
                            char *pointer, struct segment **segment) {
     *segment = NULL;
-    uint64_t offer = OFFER_OF_WINDOW | ++segments->calls;
+    uint64_t id = ++segments->calls;
     int descriptor = -1;
-    bool offers = result == COMM_SUCCESS && is_mapped_by_other_processes(me);
-    if (offers)
-        result = local_uses_fabric(me, own->device) ? local_offer_to_fabric(me, own, offer)
-                                                    : region_export_once(own, &descriptor);
-    if (descriptor >= 0) result = bootstrap_offer_descriptor(me->peers, offer, descriptor);
+    if (result == COMM_SUCCESS) result = make_offer(me, own, id, &descriptor);
     struct allocation mine = {0}, *all;
     if (own) mine = (struct allocation){{own->key, own->bytes}, pointer ? pointer - own->base : 0};
     result = vote_and_gather(voter, result, &mine, sizeof mine, &all);
     if (result == COMM_SUCCESS)
         result = vote(voter, find_or_add(segments, me, all, pointer, segment));
     free(all);
-    if (offers) bootstrap_withdraw_descriptor(me->peers, offer);
-    if (descriptor >= 0) close(descriptor);
+    withdraw_offer(me, id, descriptor);
     if (result == COMM_SUCCESS) return result;
     segments_release(segments, me, *segment);
     *segment = NULL;

@@ -60,6 +60,13 @@ comm_result_t segments_bind_multicast(struct segment *segment, const struct memb
 /* Gives a segment whose own allocation holds these bytes, or NULL. It takes no reference. */
 struct segment *segments_find(struct segments *segments, const void *pointer, size_t bytes);
 
+/* All ranks call these for a segment whose GPU memory the library has allocated. The first frees
+ * that memory but keeps its addresses. The second maps new memory there, and succeeds on all or on
+ * none. */
+void segments_release_memory(const struct member *me, struct segment *segment);
+comm_result_t segments_restore_memory(const struct member *me, const struct voter *voter,
+                                      struct segment *segment);
+
 /* `segment` may be NULL. No kernel may be using the last reference. */
 void segments_release(struct segments *segments, const struct member *me, struct segment *segment);
 
