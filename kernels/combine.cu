@@ -4,66 +4,79 @@
 
 #include "engine/dynamic/combine.h"
 
-// Fills the table for the first tokens of the share, and gives their number. It reads only the
-// handle, which need not be valid yet.
-DEVICE uint32_t link_tokens(const dynamic_run *run, span share) {
-    uint32_t rows = smaller(share.count, table_rows(run));
-    // The first warp is at its fence meanwhile.
-    FOR_ROLLED (uint32_t i = thread_index() ^ thread_count() / 2; i < rows * TOP_K;
-                i += thread_count()) {
-        link_to_part(run, i, LAYOUT->own_place,
-                     IN_HANDLE(moe_route, routes)[share.first * TOP_K + i]);
-        if (i < rows)
-            run->table->rows[i] = CALL->tokens + uint64_t(share.first + i) * LAYOUT->row_bytes;
-    }
-    return rows;
-}
+constexpr int LINKS_IN_FLIGHT = 8;
 
-DEVICE void sum_tokens(const dynamic_run *run, span share, uint32_t rows) {
-    FOR_ROLLED (uint32_t i = thread_index(); CALL->has_gradients && i < share.count * TOP_K;
-                i += thread_count()) {
-        uint32_t choice = share.first * TOP_K + i;
-        CALL->token_weights[choice] =
-            part_gradient(run, choice, LAYOUT->own_place, IN_HANDLE(moe_route, routes)[choice]);
-    }
-    while (rows) {
-        dynamic_job job = {};
-        set_move(&job, MOVE_SUM, rows, TOP_K, LAYOUT->row_bytes);
-        if (smaller(TOP_K, NRANKS) > 4)
-            sum_rows<2, 8, false>(*run->table, job, LAYOUT->type);
-        else
-            sum_rows<4, 4, false>(*run->table, job, LAYOUT->type);
-        share = {share.first + rows, share.count - rows};
-        block_any(false);
-        if (share.count == 0) return;
-        rows = link_tokens(run, share);
-        block_any(false);
-    }
-}
+// Lane k holds the token's choice k. Reading it needs no valid handle.
+template <uint32_t vectors_each>
+struct TokenPart {
+    using Part = RowPart<vectors_each>;
+    uint32_t token, number;
+    moe_route route = {-1, 0, 0, 0};
 
-DEVICE bool run_combine(dynamic_run *run, const gpu_dynamic &arguments) {
-    span share = share_of(CALL->receives ? CALL->count : 0, run->blocks);
+    DEVICE TokenPart(const dynamic_run *run, uint32_t index)
+        : token(index / Part::count(LAYOUT->row_bytes)),
+          number(index % Part::count(LAYOUT->row_bytes)) {}
+
+    DEVICE uint32_t choice(const dynamic_run *run) const { return token * TOP_K + lane_index(); }
+
+    DEVICE void load_route(const dynamic_run *run) {
+        if (token < uint32_t(CALL->count) && lane_index() < int(TOP_K))
+            route = IN_HANDLE(moe_route, routes)[choice(run)];
+    }
+
+    DEVICE Part part(const dynamic_run *run) const {
+        uint32_t rank = uint32_t(route.expert) / uint32_t(LAYOUT->local_experts);
+        char *link = (route.expert | route.slot) < 0
+                         ? nullptr
+                         : part_at(run, rank, window_row(run, LAYOUT->own_place, route.slot));
+        return {CALL->tokens + uint64_t(token) * LAYOUT->row_bytes,
+                Part::offset_of(number),
+                LAYOUT->row_bytes,
+                link,
+                nullptr,
+                1};
+    }
+
+    DEVICE void return_gradient(const dynamic_run *run) const {
+        if (number == 0 && lane_index() < int(TOP_K))
+            CALL->token_weights[choice(run)] =
+                part_gradient(run, lane_index(), LAYOUT->own_place, route);
+    }
+};
+
+template <uint32_t vectors_each>
+DEVICE void run_combine(const gpu_dynamic &arguments) {
+    dynamic_run own = run_of(arguments, nullptr), *run = &own;
+    uint32_t tokens = CALL->receives ? CALL->count : 0;
+    PartNumbers numbers(run, tokens * RowPart<vectors_each>::count(LAYOUT->row_bytes), run->blocks);
+    TokenPart<vectors_each> current(run, numbers.current), next(run, numbers.next);
+    work_out_now(current.token, next.token);
     await_previous_kernel();
-    Beginning beginning;
-    beginning.read(run, arguments.me);
-    if (keeps_flags() && CALL->sends) fence_release();
-    uint32_t rows = link_tokens(run, share);
-    if (block_any(beginning.has_failed)) return false;
-    beginning.share(run);
-    if (run->needs_barrier && !pass_barrier(run, arguments.me)) return false;
-    if (keeps_flags() && CALL->sends) raise_flags(run, run->step, run->signature);
-    if (keeps_state() && arrives_last(run)) advance_state(run);
-    if (block_any(keeps_flags() && arguments.awaits_flags &&
-                  !poll_flags(run, arguments.me, run->step, run->signature)))
-        return false;
+    current.load_route(run);
+    bool has_failed =
+        keeps_flags() && !(begin(run, arguments.me) && pass_barrier(run, arguments.me) &&
+                           exchange_flags(run, arguments.me, run->step, run->signature, CALL->sends,
+                                          CALL->receives));
+    RowPart<vectors_each> part = current.part(run);
+    if (block_any(has_failed)) return fail(arguments);
     admit_next_kernel();
-    sum_tokens(run, share, rows);
-    return true;
-}
-
-COMM_KERNEL(combine_bandwidth_uint8, BLOCK_THREADS, gpu_dynamic) {
-    BLOCK_SHARED row_table table;
-    dynamic_run run = run_of(arguments, &table);
-    if (!run_combine(&run, arguments)) return fail(arguments);
+    if (keeps_flags() && lane_index() == 0) arrive(run);
+    while (numbers.has_current()) {
+        numbers.draw();
+        next.load_route(run);
+        sum_part<LINKS_IN_FLIGHT, false>(part, LAYOUT->type);
+        if (CALL->has_gradients) current.return_gradient(run);
+        numbers.advance();
+        if (!numbers.has_current()) break;
+        current = next;
+        next = {run, numbers.next};
+        part = current.part(run);
+    }
+    block_any(false);
     succeed(arguments);
 }
+
+COMM_KERNEL(combine_bandwidth_uint8, BLOCK_THREADS, gpu_dynamic) { run_combine<2>(arguments); }
+
+// For few tokens, which its shorter parts spread over more warps.
+COMM_KERNEL(combine_latency_uint8, BLOCK_THREADS, gpu_dynamic) { run_combine<1>(arguments); }

@@ -1,195 +1,322 @@
-// Sends the tokens of a dispatch within one domain; see one_domain.cuh. Each block counts the
-// tokens before its own for itself. Only the last block to finish waits for the other ranks.
+// Sends the tokens of a dispatch within one domain; see one_domain.cuh. Each block routes all
+// tokens for itself, and raises its own words of the flags. Only the block that starts last waits
+// for the other ranks.
 #include "one_domain.cuh"
 
 #include "engine/dynamic/dispatch.h"
 
 constexpr uint32_t WARPS = BLOCK_THREADS / WARP_THREADS;
-static_assert(WARPS * WARP_THREADS <= TABLE_LINKS, "a link for each warp and rank");
 
-// Gives -1 for a choice of no expert, or of a bad one.
-DEVICE int rank_of_choice(const dynamic_run *run, int expert) {
-    return is_expert(run, expert) ? int(uint32_t(expert) / uint32_t(LAYOUT->local_experts)) : -1;
-}
+using Part = RowPart<SPREAD_VECTORS>;
 
+// What a rank gets of 32 consecutive tokens.
+struct alignas(8) TokenGroup {
+    uint32_t tokens; // a bit for each
+    uint32_t first_slot;
+};
+
+struct BlockState {
+    TokenGroup groups[MOE_TOKEN_GROUPS]; // by group, then by rank
+    uint64_t step, earlier_calls;
+    uint32_t signature;
+    bool needs_barrier, is_last;
+};
+
+// ---- Routing ----
+
+// A handle that is reused has the experts of the dispatch that filled it, which give the same
+// slots.
 DEVICE int load_expert(const dynamic_run *run, uint32_t choice) {
     return *(CALL->routes ? &CALL->token_experts[choice]
                           : &IN_HANDLE(moe_route, routes)[choice].expert);
 }
 
-// A whole warp calls this. Lane r gets a bit for each lane whose `ranks` has bit r.
-DEVICE uint32_t lanes_by_rank(const dynamic_run *run, uint32_t ranks) {
-    uint32_t own = 0;
-    FOR_ROLLED (uint32_t rank = 0; rank < NRANKS; rank++) {
-        uint32_t lanes = warp_ballot(ranks >> rank & 1);
-        if (int(rank) == lane_index()) own = lanes;
-    }
-    return own;
+DEVICE uint32_t rank_of(const dynamic_run *run, int expert) {
+    return uint32_t(expert) / uint32_t(LAYOUT->local_experts);
 }
 
-// The warps share the tokens before `end`. Lane r gets the number of its warp's that go to rank r.
-DEVICE uint32_t count_tokens(const dynamic_run *run, uint32_t end) {
+// Gives a bit for each rank that has one of the token's experts.
+DEVICE uint32_t ranks_of_token(const dynamic_run *run, uint32_t token, bool &is_bad) {
     constexpr uint32_t IN_FLIGHT = 8;
-    uint32_t count = 0;
-    FOR_ROLLED (uint32_t token = thread_index(); token - lane_index() < end;
-                token += BLOCK_THREADS) {
-        uint32_t ranks = 0;
-        FOR_ROLLED (uint32_t k = 0; token < end && k < TOP_K; k += IN_FLIGHT) {
-            int experts[IN_FLIGHT];
-            FOR_UNROLLED (uint32_t i = 0; i < IN_FLIGHT; i++)
-                experts[i] = load_expert(run, token * TOP_K + smaller(k + i, TOP_K - 1));
-            FOR_UNROLLED (int expert : experts)
-                if (is_expert(run, expert)) ranks |= port_bit(rank_of_choice(run, expert));
+    uint32_t ranks = 0, highest = 0;
+    FOR_ROLLED (uint32_t k = 0; k < TOP_K; k += IN_FLIGHT) {
+        int experts[IN_FLIGHT];
+        FOR_UNROLLED (uint32_t i = 0; i < IN_FLIGHT; i++)
+            experts[i] = load_expert(run, token * TOP_K + smaller(k + i, TOP_K - 1));
+        FOR_UNROLLED (int expert : experts) {
+            ranks |= uint32_t(expert >= 0) << rank_of(run, expert) % WARP_THREADS;
+            highest = larger(highest, uint32_t(expert) + 1);
         }
-        count += count_bits(lanes_by_rank(run, ranks));
     }
-    return count;
+    FOR_ROLLED (uint32_t k = 0; highest > uint32_t(LAYOUT->experts) && CALL->routes && k < TOP_K;
+                k++)
+        is_bad |= is_bad_choice(run, token, load_expert(run, token * TOP_K + k));
+    return ranks;
 }
 
-// A block sends a batch of tokens at a time, and each warp routes one of them. Its lane k holds the
-// token's choice k, and its lane r what concerns rank r.
-struct Router {
-    struct Tallies {
-        uint32_t counted[WARPS][WARP_THREADS]; // by each warp, of the tokens before the batch
-        bool is_taken[WARPS][WARP_THREADS];    // each token of the batch, by each rank
-    } & tallies;
-    span share;                                 // The batch is at its start.
-    uint32_t uncounted = share.first, sent = 0; // of the tokens before the batch
-    int expert = -1, rank = -1;
-    float weight = 1;
-    uint32_t choices = 0, slot = 0;
-
-    // The last warps route, while the first count tokens and move the first row.
-    static DEVICE uint32_t row() { return WARPS - 1 - thread_index() / WARP_THREADS; }
-    DEVICE uint32_t rows() const { return smaller(share.count, WARPS); }
-    DEVICE uint32_t token() const { return share.first + row(); }
-    DEVICE bool has_token() const { return row() < share.count; }
-
-    DEVICE void load(const dynamic_run *run) {
-        expert = -1;
-        if (!has_token() || lane_index() >= int(TOP_K)) return;
-        expert = load_expert(run, token() * TOP_K + lane_index());
-        if (CALL->token_weights) weight = CALL->token_weights[token() * TOP_K + lane_index()];
-    }
-
-    DEVICE void tally(const dynamic_run *run) {
-        tallies.counted[thread_index() / WARP_THREADS][lane_index()] = count_tokens(run, uncounted);
-        if (!has_token()) return;
-        rank = rank_of_choice(run, expert);
-        choices = lanes_by_rank(run, rank < 0 ? 0 : port_bit(rank));
-        tallies.is_taken[row()][lane_index()] = choices;
-    }
-
-    DEVICE bool has_bad_choice(const dynamic_run *run) const {
-        return CALL->routes && is_bad_choice(run, token(), expert);
-    }
-
-    // A barrier lies between `tally` and this.
-    DEVICE void link(const dynamic_run *run) {
-        if (!has_token() || lane_index() >= int(NRANKS)) return;
-        FOR_ROLLED (uint32_t warp = 0; warp < smaller(divide_up(uncounted, WARP_THREADS), WARPS);
-                    warp++)
-            sent += tallies.counted[warp][lane_index()];
-        FOR_ROLLED (uint32_t other = 0; other < rows(); other++) {
-            if (other == row()) slot = sent;
-            sent += tallies.is_taken[other][lane_index()];
+// Returns false after a bad choice. The middle warps begin, since few tokens leave them idle.
+DEVICE bool mark_tokens(const dynamic_run *run, TokenGroup *groups) {
+    bool is_bad = false;
+    FOR_ROLLED (uint32_t group = (warp_index() + WARPS / 2) % WARPS;
+                group * WARP_THREADS < uint32_t(CALL->count); group += WARPS) {
+        uint32_t token = group * WARP_THREADS + lane_index(), own = 0;
+        uint32_t ranks = token < uint32_t(CALL->count) ? ranks_of_token(run, token, is_bad) : 0;
+        FOR_ROLLED (uint32_t rank = 0; rank < NRANKS; rank++) {
+            uint32_t tokens = warp_ballot(ranks >> rank & 1);
+            if (int(rank) == lane_index()) own = tokens;
         }
-        uint64_t at = window_row(run, LAYOUT->own_place, slot);
-        uint32_t link = row() * NRANKS + lane_index();
-        run->table->links[link] = choices ? delivered_row(run, lane_index(), at) : nullptr;
-        if (CALL->float8) run->table->link_scales[link] = delivered_scales(run, lane_index(), at);
-        if (lane_index() == 0) take_token(run, row(), token());
+        if (lane_index() < int(NRANKS)) groups[group * NRANKS + lane_index()] = {own, 0};
+    }
+    return !is_bad;
+}
+
+DEVICE uint32_t group_count(const dynamic_run *run) { return divide_up(CALL->count, WARP_THREADS); }
+
+DEVICE void number_groups(const dynamic_run *run, TokenGroup *groups) {
+    uint32_t slot = 0;
+    for (uint32_t i = thread_index(); thread_index() < NRANKS && i < group_count(run) * NRANKS;
+         i += NRANKS) {
+        groups[i].first_slot = slot;
+        slot += count_bits(groups[i].tokens);
+    }
+}
+
+// Gives the token's slot at the rank, or -1 if it does not go there.
+DEVICE int32_t slot_at(const dynamic_run *run, const TokenGroup *groups, uint32_t token,
+                       uint32_t rank) {
+    TokenGroup group = groups[token / WARP_THREADS * NRANKS + rank];
+    uint32_t bit = 1U << token % WARP_THREADS;
+    return group.tokens & bit ? int32_t(group.first_slot + count_bits(group.tokens & (bit - 1)))
+                              : -1;
+}
+
+// ---- Sending ----
+
+// Tells the ranks and the handle of the tokens' choices. For each token and rank, a power of two of
+// lanes takes a choice each. The last warps begin, since the first have the first parts.
+DEVICE void record_choices(const dynamic_run *run, const TokenGroup *groups, uint32_t senders) {
+    uint32_t shift = 0;
+    while (1U << shift < TOP_K) shift++;
+    uint32_t k = lane_index() & ((1U << shift) - 1), earlier = ((1U << k) - 1)
+                                                               << (lane_index() - k);
+    uint32_t warp = (WARPS - 1 - warp_index()) * senders + block_index();
+    FOR_ROLLED (uint32_t first = warp * WARP_THREADS; first >> shift < CALL->count * NRANKS;
+                first += senders * BLOCK_THREADS) {
+        uint32_t pair = (first + lane_index()) >> shift, token = pair / NRANKS,
+                 rank = pair % NRANKS;
+        bool is_used = token < uint32_t(CALL->count) && k < TOP_K;
+        uint32_t choice = token * TOP_K + k;
+        int expert = is_used ? CALL->token_experts[choice] : -1;
+        float weight = is_used && CALL->token_weights ? CALL->token_weights[choice] : 1;
+        int32_t slot = is_used ? slot_at(run, groups, token, rank) : -1;
+        uint32_t local = uint32_t(expert) - rank * LAYOUT->local_experts;
+        bool is_there = local < uint32_t(LAYOUT->local_experts);
+        bool is_repeated = warp_ballot(is_there) & earlier;
+        if (is_there || (is_used && expert < 0 && rank == 0))
+            IN_HANDLE(moe_route, routes)[choice] = {expert, is_repeated ? ~slot : slot, 0, weight};
+        if (slot < 0) continue;
+        uint64_t at = window_row(run, LAYOUT->own_place, slot) * TOP_K + k;
+        IN_WINDOW_AT(rank, int32_t, experts)[at] = is_there ? int32_t(local) : -1;
+        IN_WINDOW_AT(rank, float, weights)[at] = is_there ? weight : 0;
+    }
+}
+
+// One thread for each rank calls this.
+DEVICE void send_count(const dynamic_run *run, const TokenGroup *groups, uint32_t rank) {
+    TokenGroup last = CALL->count ? groups[(group_count(run) - 1) * NRANKS + rank] : TokenGroup{};
+    IN_WINDOW_AT(rank, int32_t, counts)
+    [LAYOUT->own_place] = int32_t(last.first_slot + count_bits(last.tokens));
+}
+
+DEVICE uint32_t token_bytes(const dynamic_run *run) {
+    return CALL->token_scales ? uint32_t(LAYOUT->hidden) : LAYOUT->row_bytes;
+}
+
+// Lane r holds the link to rank r.
+struct TokenPart {
+    uint32_t token;
+    Part part;
+    Vector vectors[SPREAD_VECTORS] = {};
+
+    DEVICE void turn_to(const dynamic_run *run, uint32_t index) {
+        uint32_t bytes = token_bytes(run);
+        token = index / Part::count(bytes);
+        part = {CALL->tokens + uint64_t(token) * bytes,
+                Part::offset_of(index % Part::count(bytes)),
+                bytes,
+                nullptr,
+                nullptr,
+                1};
     }
 
-    // Tells the token's ranks and the handle of its choices.
-    DEVICE void record(const dynamic_run *run) const {
-        bool is_choice = lane_index() < int(TOP_K);
-        int32_t own_slot = 0;
-        FOR_ROLLED (uint32_t ranks = warp_ballot(choices); ranks;) {
-            int to = take_port(ranks);
-            uint64_t theirs = warp_read(uint64_t(choices) << 32 | slot, to);
-            uint64_t at =
-                window_row(run, LAYOUT->own_place, uint32_t(theirs)) * TOP_K + lane_index();
-            if (rank == to)
-                own_slot = int32_t(lowest_bit(theirs >> 32) == lane_index() ? theirs : ~theirs);
-            if (!is_choice) continue;
-            IN_WINDOW_AT(to, int32_t, experts)
-            [at] = rank == to ? expert - to * LAYOUT->local_experts : -1;
-            IN_WINDOW_AT(to, float, weights)[at] = rank == to ? weight : 0;
+    DEVICE void load(const PartNumbers &numbers) {
+        part.load(part.row + part.offset, vectors, numbers.has_current());
+    }
+
+    DEVICE void send_scales(const dynamic_run *run) const {
+        uint32_t count = moe_scale_count(LAYOUT, CALL);
+        FOR_ROLLED (uint32_t links = warp_ballot(part.link); links;) {
+            float *to = warp_read_pointer(part.link_scales, take_port(links), 0);
+            FOR_ROLLED (uint32_t i = lane_index(); i < count; i += WARP_THREADS)
+                to[i] = CALL->token_scales[uint64_t(token) * count + i];
         }
-        if (is_choice)
-            IN_HANDLE(moe_route, routes)
-            [token() * TOP_K + lane_index()] = {expert, own_slot, 0, weight};
+    }
+
+    DEVICE void send(const dynamic_run *run, const TokenGroup *groups) {
+        int32_t slot = lane_index() < int(NRANKS) ? slot_at(run, groups, token, lane_index()) : -1;
+        uint64_t row = window_row(run, LAYOUT->own_place, slot);
+        if (slot >= 0) part.link = delivered_row(run, lane_index(), row);
+        if (!quantises(run)) copy_part(part, vectors);
+        if (!CALL->float8) return;
+        if (slot >= 0) part.link_scales = delivered_scales(run, lane_index(), row);
+        if (quantises(run))
+            quantise_part(part, vectors, LAYOUT->type, CALL->float8);
+        else if (part.offset < Part::bytes)
+            send_scales(run);
     }
 };
 
-DEVICE bool send_tokens(dynamic_run *run, const gpu_dynamic &arguments) {
-    BLOCK_SHARED Router::Tallies tallies;
-    uint32_t senders = run->blocks;
-    Router router = {tallies, share_of(CALL->count, senders)};
+// Gives the number of blocks that send, or zero after a failure.
+DEVICE uint32_t send_tokens(dynamic_run *run, const gpu_dynamic &arguments, BlockState &state) {
+    uint32_t senders = run->blocks, parts = CALL->count * Part::count(token_bytes(run));
+    PartNumbers numbers(run, parts, senders);
+    TokenPart own;
+    own.turn_to(run, numbers.current);
+    work_out_now(own.token, own.part.offset);
     await_previous_kernel();
-    Beginning beginning;
-    FOR_ROLLED (uint32_t pass = 0;; pass++) {
-        router.load(run);
-        if (pass == 0) beginning.read(run, arguments.me);
-        router.tally(run);
-        if (block_any(beginning.has_failed || router.has_bad_choice(run))) return false;
-        beginning.share(run);
-        if (pass == 0 && run->needs_barrier) {
-            senders = smaller(senders, arguments.waiting_blocks);
-            if (block_index() >= senders) return true;
-            if (!pass_barrier(run, arguments.me)) return false;
-            router.share = share_of(CALL->count, senders);
-            router.uncounted = router.share.first;
-            continue;
-        }
-        router.link(run);
-        block_any(false);
-        if (CALL->routes && router.has_token()) router.record(run);
-        dynamic_job job = {};
-        set_token_move(run, &job, router.rows(), NRANKS);
-        spread_rows<4>(*run->table, job, LAYOUT->type, CALL->float8);
-        copy_scales(run, &job);
-        router.share = {router.share.first + job.rows, router.share.count - job.rows};
-        router.uncounted = 0;
-        if (router.share.count == 0) break;
+    if (numbers.has_current()) own.load(numbers);
+    bool has_failed = false;
+    if (keeps_flags()) {
+        has_failed = !begin(run, arguments.me) ||
+                     (block_index() < arguments.waiting_blocks && !pass_barrier(run, arguments.me));
+        state.step = run->step;
+        state.earlier_calls = run->earlier_calls;
+        state.signature = run->signature;
+        state.needs_barrier = run->needs_barrier;
     }
-    if (block_index() == senders - 1 && router.row() == 0 && lane_index() < int(NRANKS))
-        IN_WINDOW_AT(lane_index(), int32_t, counts)[LAYOUT->own_place] = int32_t(router.sent);
+    if (block_any(!mark_tokens(run, state.groups) || has_failed)) return 0;
+    if (group_count(run) > 1) {
+        number_groups(run, state.groups);
+        block_any(false);
+    }
+    if (keeps_flags() && lane_index() == 0) state.is_last = arrive(run);
+    if (state.needs_barrier) {
+        senders = smaller(senders, arguments.waiting_blocks);
+        if (block_index() >= senders) return senders;
+        numbers = {run, parts, senders};
+        own.turn_to(run, numbers.current);
+        own.load(numbers);
+    }
+    if (CALL->routes) record_choices(run, state.groups, senders);
+    while (numbers.has_current()) {
+        numbers.draw();
+        own.send(run, state.groups);
+        numbers.advance();
+        if (!numbers.has_current()) break;
+        own.turn_to(run, numbers.current);
+        own.load(numbers);
+    }
+    if (block_index() == 0 && warp_index() == WARPS / 2 && lane_index() < int(NRANKS))
+        send_count(run, state.groups, lane_index());
+    return senders;
+}
+
+// A whole warp calls this. Of n blocks that send, each raises every nth word.
+DEVICE void raise_words(const dynamic_run *run, uint32_t senders) {
+    uint64_t *word = flag_at(run, 0, LAYOUT->own_place, run->step) + lane_index();
+    bool is_own = lane_index() % senders == block_index();
+    uint64_t tag = tag_of(run->step, run->signature),
+             stride = run->launch->window.stride / sizeof *word;
+    fence_release();
+    FOR_ROLLED (uint32_t rank = 0; is_own && rank < NRANKS; rank++)
+        store_relaxed(word + rank * stride, tag);
+}
+
+// ---- Receiving ----
+
+DEVICE bool await_words(const dynamic_run *run, const gpu_rank &me) {
+    FOR_ROLLED (uint32_t peer = warp_index(); peer < NRANKS; peer += WARPS)
+        if (!poll_flags(run, me, flag_at(run, LAYOUT->own_place, peer, run->step) + lane_index(),
+                        peer, run->step, run->signature))
+            return false;
     return true;
 }
 
+// Does what describe_by_rank does, where four choices can be moved at a time.
+struct Describer {
+    static constexpr uint32_t CHOICES = sizeof(Vector) / sizeof(float), IN_FLIGHT = 4;
+    uint32_t each, stride, source, own; // A source has `each` choices, and `stride` threads.
+
+    DEVICE explicit Describer(const dynamic_run *run)
+        : each(LAYOUT->max_tokens * TOP_K), stride(BLOCK_THREADS / NRANKS),
+          source(thread_index() / stride), own(thread_index() % stride) {}
+
+    DEVICE bool applies(const dynamic_run *run) const {
+        uintptr_t addresses = reinterpret_cast<uintptr_t>(CALL->row_experts) |
+                              reinterpret_cast<uintptr_t>(CALL->row_weights);
+        return each % CHOICES == 0 && addresses % sizeof(Vector) == 0;
+    }
+
+    static DEVICE Vector blank(Vector all, int32_t kept, uint32_t none) {
+        return {kept > 0 ? all.x : none, kept > 1 ? all.y : none, kept > 2 ? all.z : none,
+                kept > 3 ? all.w : none};
+    }
+
+    DEVICE void describe(const dynamic_run *run) const {
+        if (source >= NRANKS) return;
+        int32_t count = IN_WINDOW(int32_t, counts)[source];
+        FOR_ROLLED (uint32_t first = own * CHOICES; first < each;
+                    first += IN_FLIGHT * stride * CHOICES) {
+            Vector experts[IN_FLIGHT], weights[IN_FLIGHT];
+            FOR_UNROLLED (uint32_t i = 0; i < IN_FLIGHT; i++) {
+                uint32_t at = source * each + smaller(first + i * stride * CHOICES, each - CHOICES);
+                experts[i] = load_bulk<true>(IN_WINDOW(int32_t, experts) + at);
+                weights[i] = load_bulk<true>(IN_WINDOW(float, weights) + at);
+            }
+            FOR_UNROLLED (uint32_t i = 0; i < IN_FLIGHT; i++) {
+                uint32_t choice = first + i * stride * CHOICES, at = source * each + choice;
+                if (choice >= each) break;
+                int32_t kept = int32_t(count * TOP_K - choice);
+                if (CALL->row_experts)
+                    store_bulk<false>(CALL->row_experts + at, blank(experts[i], kept, ~0U));
+                if (CALL->row_weights)
+                    store_bulk<false>(CALL->row_weights + at, blank(weights[i], kept, 0));
+            }
+        }
+        if (own == 0) describe_count(run, source, count);
+    }
+};
+
 DEVICE bool run_dispatch(dynamic_run *run, const gpu_dynamic &arguments) {
-    if (!send_tokens(run, arguments)) return false;
+    BLOCK_SHARED BlockState state;
+    uint32_t senders = send_tokens(run, arguments, state);
+    if (!senders) return false;
     block_any(false);
-    bool is_last = false, has_failed = false;
-    if (keeps_flags()) {
-        fence_release();
-        is_last = warp_ballot(lane_index() == 0 && arrives_last(run));
-    }
-    if (is_last) {
-        warp_barrier();
-        if (run->blocks > 1) fence_release();
-        raise_flags(run, run->step, run->signature);
-        if (lane_index() == 0) advance_state(run);
-        if (lane_index() == 0 && CALL->routes) stamp_handle(run);
-        has_failed =
-            arguments.awaits_flags && !poll_flags(run, arguments.me, run->step, run->signature);
-    }
-    if (!block_any(is_last)) return true;
-    if (block_any(has_failed)) return false;
+    if (keeps_flags()) raise_words(run, senders);
+    if (!state.is_last) return true;
+    run->step = state.step;
+    run->earlier_calls = state.earlier_calls;
+    run->signature = state.signature;
+    if (CALL->routes && thread_index() == 0) stamp_handle(run);
+    if (!arguments.awaits_flags) return true;
+    Describer describer(run);
+    work_out_now(describer.source, describer.own);
+    if (block_any(!await_words(run, arguments.me))) return false;
     if (!CALL->receives || !CALL->routes) return true;
     admit_next_kernel();
-    describe_by_rank(run, {0, LAYOUT->max_tokens * TOP_K});
-    describe_counts(run);
-    block_any(false);
+    if (describer.applies(run)) {
+        describer.describe(run);
+    } else {
+        describe_by_rank(run, {0, describer.each});
+        describe_counts(run);
+    }
     return true;
 }
 
 // It receives only rows that stay in the window, and that have no scales.
 COMM_KERNEL(dispatch_bandwidth_uint8, BLOCK_THREADS, gpu_dynamic) {
-    BLOCK_SHARED row_table table;
-    dynamic_run run = run_of(arguments, &table);
+    dynamic_run run = run_of(arguments, nullptr);
     if (!run_dispatch(&run, arguments)) return fail(arguments);
+    block_any(false);
     succeed(arguments);
 }

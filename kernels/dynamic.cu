@@ -42,15 +42,39 @@ DEVICE bool run_put(dynamic_run &run, const dynamic_job &job) {
     return true;
 }
 
+template <uint32_t vectors_each, class Move>
+DEVICE void for_each_part(const row_table &table, uint32_t rows, uint32_t width, uint32_t row_bytes,
+                          Move move) {
+    using Part = RowPart<vectors_each>;
+    uint32_t parts = Part::count(row_bytes), lane = lane_index();
+    FOR_ROLLED (uint32_t part = warp_index(); part < rows * parts; part += warp_count()) {
+        uint32_t row = part / parts, link = row * width + smaller(lane, width - 1);
+        if (table.rows[row])
+            move(Part{table.rows[row], Part::offset_of(part % parts), row_bytes,
+                      lane < width ? table.links[link] : nullptr, table.link_scales[link],
+                      table.factors[link]});
+    }
+}
+
 // A call gives these loops all the registers, and saves the stages' only once.
 DEVICE_CALLED void move_rows(const row_table *table, row_move move, uint32_t rows, uint32_t width,
                              uint32_t row_bytes, int type, int float8) {
-    dynamic_job job = {};
-    set_move(&job, move, rows, width, row_bytes);
+    constexpr uint32_t COPIED_VECTORS = 8;
     if (move == MOVE_SUM)
-        sum_rows<4, 3, true>(*table, job, type);
-    else
-        spread_rows<8>(*table, job, type, float8);
+        for_each_part<4>(*table, rows, width, row_bytes,
+                         [&](const auto &part) { sum_part<3, true>(part, type); });
+    if (move == MOVE_COPY)
+        for_each_part<COPIED_VECTORS>(*table, rows, width, row_bytes, [&](const auto &part) {
+            Vector vectors[COPIED_VECTORS];
+            part.load(part.row + part.offset, vectors);
+            copy_part(part, vectors);
+        });
+    if (move == MOVE_QUANTISE)
+        for_each_part<SPREAD_VECTORS>(*table, rows, width, row_bytes, [&](const auto &part) {
+            Vector vectors[SPREAD_VECTORS];
+            part.load(part.row + part.offset, vectors);
+            quantise_part(part, vectors, type, float8);
+        });
 }
 
 DEVICE bool run_item(dynamic_run &run, int index, const dynamic_stage &stage, uint32_t item) {

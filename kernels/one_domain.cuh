@@ -1,81 +1,95 @@
 // What dispatch.cu and combine.cu share. They serve up to 32 ranks that all map each other's
 // memory, with a lane for each. They write the same memory and flags as the stages of dynamic.cu,
-// but each block works on a fixed share of the tokens, and none ever waits for another.
+// but have no stages: a warp takes one part of a token after another, and no block waits for one
+// that may not have started.
 #pragma once
 
 #include "dynamic.cuh"
 
 #include "engine/dynamic/moe_steps.h"
 
-// Gives the block's share of the tokens. The last block's ends at the last token.
-DEVICE span share_of(uint32_t tokens, uint32_t blocks) {
-    uint32_t each = tokens / blocks, longer = tokens % blocks, block = block_index();
-    return {block * each + smaller(block, longer), block < blocks ? each + (block < longer) : 0};
-}
+// The numbers of the parts that a warp takes. The first two are fixed, and go round the blocks. The
+// rest come from a counter, two parts ahead, because multiprocessors differ in speed.
+struct PartNumbers {
+    uint32_t *counter;
+    uint32_t total, warps, current, next, drawn = 0;
 
-// The first warp sets the flags and waits for them, and the last thread reads the state.
-DEVICE bool keeps_flags() { return thread_index() < WARP_THREADS; }
-DEVICE bool keeps_state() { return thread_index() == thread_count() - 1; }
+    DEVICE PartNumbers(const dynamic_run *run, uint32_t parts, uint32_t blocks)
+        : counter(progress_of(run)->taken), total(parts), warps(blocks * warp_count()),
+          current(warp_index() * blocks + block_index()), next(current + warps) {}
 
-// All threads call `read`, and then pass `has_failed` to a barrier, and then call `share`.
-struct Beginning {
-    bool has_failed = false;
+    DEVICE bool has_current() const { return current < total; }
 
-    static DEVICE dynamic_run &begun() {
-        BLOCK_SHARED dynamic_run run;
-        return run;
+    // The warp calls this before it works on each part, and `advance` afterwards.
+    DEVICE void draw() {
+        if (total > 2 * warps && lane_index() == 0) drawn = local_add(counter, 1);
     }
 
-    static DEVICE void copy_step(dynamic_run &to, const dynamic_run &from) {
-        to.step = from.step;
-        to.earlier_calls = from.earlier_calls;
-        to.signature = from.signature;
-        to.needs_barrier = from.needs_barrier;
+    DEVICE void advance() {
+        current = next;
+        next = total;
+        if (total <= 2 * warps) return;
+        if (lane_index() == 0 && drawn == total - 1) *counter = 0;
+        next = 2 * warps + uint32_t(warp_read(drawn, 0));
     }
-
-    DEVICE void read(const dynamic_run *run, const gpu_rank &me) {
-        if (!keeps_state()) return;
-        uint64_t aborted = load_relaxed(&me.status->aborted);
-        dynamic_run alone = *run;
-        alone.threads.index = 0;
-        has_failed = !moe_begin(&alone) || aborted;
-        copy_step(begun(), alone);
-    }
-
-    DEVICE void share(dynamic_run *run) const { copy_step(*run, begun()); }
 };
 
-// One thread of each block calls this, and that of the last block to do so gets true.
-DEVICE bool arrives_last(const dynamic_run *run) {
+// The compiler would put off the work on these values until after the wait that follows.
+DEVICE void work_out_now(uint32_t &first, uint32_t &second) {
+    uint64_t both = warp_read(uint64_t(first) << 32 | second, lane_index());
+    first = uint32_t(both >> 32);
+    second = uint32_t(both);
+}
+
+// The last warp reads the state and raises the flags, since few tokens leave it idle.
+DEVICE bool keeps_flags() { return warp_index() == warp_count() - 1; }
+
+// That warp calls this.
+DEVICE bool begin(dynamic_run *run, const gpu_rank &me) {
+    uint64_t aborted = load_relaxed(&me.status->aborted);
+    run->threads.index = lane_index();
+    bool has_begun = moe_begin(run);
+    run->threads.index = thread_index();
+    return !warp_ballot(!has_begun || aborted);
+}
+
+// One thread of each block calls this after `begin`. That of the last block to do so advances the
+// state, and gets true.
+DEVICE bool arrive(const dynamic_run *run) {
     uint32_t *arrivals = &progress_of(run)->exits;
-    if (run->blocks == 1) return true;
-    if (local_add(arrivals, 1) + 1 < run->blocks) return false;
+    if (run->blocks > 1 && local_add(arrivals, 1) + 1 < run->blocks) return false;
     *arrivals = 0;
+    advance_state(run);
     return true;
 }
 
-// A whole warp calls each of these two, the first after a fence.
-DEVICE void raise_flags(const dynamic_run *run, uint64_t step, uint32_t signature) {
-    if (lane_index() < int(NRANKS))
-        store_relaxed(flag_at(run, lane_index(), LAYOUT->own_place, step), tag_of(step, signature));
-}
-
-DEVICE bool poll_flags(const dynamic_run *run, const gpu_rank &me, uint64_t step,
-                       uint32_t signature) {
-    int peer = lane_index();
+// A whole warp calls this. Each lane waits for a word that its peer writes, unless that is NULL. A
+// block that starts late may find the peer two steps past a barrier.
+DEVICE bool poll_flags(const dynamic_run *run, const gpu_rank &me, const uint64_t *word, int peer,
+                       uint64_t step, uint32_t signature) {
     uint64_t mine = tag_of(step, signature), theirs = mine;
     bool arrived = warp_wait(me, WAIT_SIGNAL, [&] {
-        if (peer < int(NRANKS)) theirs = load_acquire(flag_at(run, LAYOUT->own_place, peer, step));
+        if (word) theirs = load_acquire(word);
         return theirs < tag_of(step, 0) ? peer : -1;
     });
-    return arrived && !is_mismatch(run, peer, mine, theirs);
+    return !warp_ballot(!arrived ||
+                        (theirs < tag_of(step + 1, 0) && is_mismatch(run, peer, mine, theirs)));
 }
 
-// Any block may be the only one that runs, so each raises the flags.
+// A whole warp calls this for a combine or a barrier. Any block may be the only one that runs, so
+// each raises the flags. They need no fence, since they tell only of what earlier kernels have done
+// in this rank's own memory, or have read.
+DEVICE bool exchange_flags(const dynamic_run *run, const gpu_rank &me, uint64_t step,
+                           uint32_t signature, bool raises, bool awaits) {
+    int peer = lane_index();
+    bool has_peer = peer < int(NRANKS);
+    if (raises && has_peer)
+        store_relaxed(flag_at(run, peer, LAYOUT->own_place, step), tag_of(step, signature));
+    return !awaits ||
+           poll_flags(run, me, has_peer ? flag_at(run, LAYOUT->own_place, peer, step) : nullptr,
+                      peer, step, signature);
+}
+
 DEVICE bool pass_barrier(const dynamic_run *run, const gpu_rank &me) {
-    if (keeps_flags()) {
-        fence_release();
-        raise_flags(run, run->step - 1, 0);
-    }
-    return !block_any(keeps_flags() && !poll_flags(run, me, run->step - 1, 0));
+    return !run->needs_barrier || exchange_flags(run, me, run->step - 1, 0, true, true);
 }

@@ -9,93 +9,99 @@
 
 constexpr uint32_t ROW_STRIDE_BYTES = WARP_THREADS * sizeof(Vector);
 
-// The part of a row that a warp works on, as one of its threads sees it.
+constexpr uint32_t SPREAD_VECTORS = 4; // of each thread, in a copy or a quantisation
+
+DEVICE uint32_t warp_index() { return thread_index() / WARP_THREADS; }
+DEVICE uint32_t warp_count() { return thread_count() / WARP_THREADS; }
+
+template <class Pointee>
+DEVICE Pointee *warp_read_pointer(Pointee *own, int lane, uint32_t offset) {
+    return reinterpret_cast<Pointee *>(warp_read(reinterpret_cast<uintptr_t>(own), lane) + offset);
+}
+
+// The part of a row that a warp works on, as one of its threads sees it. Each lane holds one of the
+// row's links, or NULL.
 template <uint32_t vectors_each>
 struct RowPart {
     static constexpr uint32_t bytes = vectors_each * ROW_STRIDE_BYTES;
-    uint32_t row, offset, row_bytes;
-    uint32_t first_link, links; // The second has a bit for each link that is not NULL.
+    char *row;
+    uint32_t offset, row_bytes;
+    char *link;
+    float *link_scales;
+    float factor;
+
+    static DEVICE uint32_t count(uint32_t row_bytes) { return (row_bytes + bytes - 1) / bytes; }
+    static DEVICE uint32_t offset_of(uint32_t part) {
+        return part * bytes + lane_index() * uint32_t(sizeof(Vector));
+    }
 
     DEVICE uint32_t at(uint32_t i) const { return offset + i * ROW_STRIDE_BYTES; }
     DEVICE bool has(uint32_t i) const { return at(i) < row_bytes; }
-    // After the last link it gives any index in the table.
-    DEVICE uint32_t take_link() { return (first_link + take_port(links)) % TABLE_LINKS; }
 
-    DEVICE void load(const char *start, Vector (&vectors)[vectors_each],
+    // These two take the address of the thread's first vector.
+    DEVICE void load(const char *first, Vector (&vectors)[vectors_each],
                      bool is_wanted = true) const {
-        uintptr_t own = reinterpret_cast<uintptr_t>(start) + offset;
         FOR_UNROLLED (uint32_t i = 0; i < vectors_each; i++)
             vectors[i] =
-                is_wanted && has(i)
-                    ? load_bulk<true>(reinterpret_cast<const char *>(own) + i * ROW_STRIDE_BYTES)
-                    : Vector{};
+                is_wanted && has(i) ? load_bulk<true>(first + i * ROW_STRIDE_BYTES) : Vector{};
+    }
+
+    DEVICE void store(char *first, const Vector (&vectors)[vectors_each]) const {
+        FOR_UNROLLED (uint32_t i = 0; i < vectors_each; i++)
+            if (has(i)) store_bulk<true>(first + i * ROW_STRIDE_BYTES, vectors[i]);
     }
 };
 
-template <uint32_t vectors_each, class Move>
-DEVICE void for_each_part(const row_table &table, const dynamic_job &job, Move move) {
-    using Part = RowPart<vectors_each>;
-    uint32_t parts = (job.row_bytes + Part::bytes - 1) / Part::bytes, lane = lane_index();
-    FOR_ROLLED (uint32_t part = thread_index() / WARP_THREADS; part < job.rows * parts;
-                part += thread_count() / WARP_THREADS) {
-        uint32_t row = part / parts, first_link = row * job.width;
-        if (!table.rows[row]) continue;
-        move(Part{row, part % parts * Part::bytes + lane * uint32_t(sizeof(Vector)), job.row_bytes,
-                  first_link, warp_ballot(lane < job.width && table.links[first_link + lane])});
+// ---- Sums ----
+
+// Without `weighted`, all factors count as one.
+template <class Element, int links_in_flight, bool weighted, uint32_t vectors_each>
+DEVICE void sum_part(const RowPart<vectors_each> &part) {
+    using Sum = Values<Element, Vector>;
+    Sum sums[vectors_each] = {};
+    FOR_ROLLED (uint32_t links = warp_ballot(part.link); links;) {
+        Vector terms[links_in_flight][vectors_each];
+        float factors[links_in_flight];
+        int loaded = count_bits(links);
+        FOR_UNROLLED (int j = 0; j < links_in_flight; j++) {
+            int lane = take_port(links) & (WARP_THREADS - 1);
+            factors[j] =
+                weighted
+                    ? same_bits<float>(uint32_t(warp_read(same_bits<uint32_t>(part.factor), lane)))
+                    : 1;
+            part.load(warp_read_pointer(part.link, lane, part.offset), terms[j], j < loaded);
+        }
+        warp_barrier(); // Without this, the assembler delays some loads until others have arrived.
+        FOR_UNROLLED (int j = 0; j < links_in_flight; j++) {
+            if (j >= loaded) break;
+            FOR_UNROLLED (uint32_t i = 0; i < vectors_each; i++) {
+                Sum term = Sum::of(terms[j][i]);
+                FOR_UNROLLED (int e = 0; e < Sum::count; e++)
+                    sums[i].at[e] += factors[j] * term.at[e];
+            }
+        }
     }
+    Vector rounded[vectors_each];
+    FOR_UNROLLED (uint32_t i = 0; i < vectors_each; i++) rounded[i] = sums[i].rounded();
+    part.store(part.row + part.offset, rounded);
 }
+
+template <int links_in_flight, bool weighted, uint32_t vectors_each>
+DEVICE void sum_part(const RowPart<vectors_each> &part, int type) {
+    if (type == COMM_BFLOAT16)
+        sum_part<BFloat16, links_in_flight, weighted>(part);
+    else if (type == COMM_FLOAT16)
+        sum_part<Float16, links_in_flight, weighted>(part);
+    else
+        sum_part<Plain<float>, links_in_flight, weighted>(part);
+}
+
+// ---- Copies and quantisations, of a part that has been loaded ----
 
 template <uint32_t vectors_each>
-DEVICE void copy_rows(const row_table &table, const dynamic_job &job) {
-    for_each_part<vectors_each>(table, job, [&](RowPart<vectors_each> part) {
-        Vector vectors[vectors_each];
-        part.load(table.rows[part.row], vectors);
-        FOR_ROLLED (; part.links;) {
-            char *to = table.links[part.take_link()] + part.offset;
-            FOR_UNROLLED (uint32_t i = 0; i < vectors_each; i++)
-                if (part.has(i)) store_bulk<false>(to + i * ROW_STRIDE_BYTES, vectors[i]);
-        }
-    });
-}
-
-// Without `weighted`, all factors must be one.
-template <class Element, uint32_t vectors_each, int links_in_flight, bool weighted>
-DEVICE void sum_rows(const row_table &table, const dynamic_job &job) {
-    using Sum = Values<Element, Vector>;
-    for_each_part<vectors_each>(table, job, [&](RowPart<vectors_each> part) {
-        Sum sums[vectors_each] = {};
-        FOR_ROLLED (; part.links;) {
-            Vector terms[links_in_flight][vectors_each];
-            float factors[links_in_flight];
-            int loaded = count_bits(part.links);
-            FOR_UNROLLED (int j = 0; j < links_in_flight; j++) {
-                uint32_t link = part.take_link();
-                factors[j] = weighted ? table.factors[link] : 1;
-                part.load(table.links[link], terms[j], j < loaded);
-            }
-            FOR_UNROLLED (int j = 0; j < links_in_flight; j++) {
-                if (j >= loaded) break;
-                FOR_UNROLLED (uint32_t i = 0; i < vectors_each; i++) {
-                    Sum term = Sum::of(terms[j][i]);
-                    FOR_UNROLLED (int e = 0; e < Sum::count; e++)
-                        sums[i].at[e] += factors[j] * term.at[e];
-                }
-            }
-        }
-        char *to = table.rows[part.row] + part.offset;
-        FOR_UNROLLED (uint32_t i = 0; i < vectors_each; i++)
-            if (part.has(i)) store_bulk<false>(to + i * ROW_STRIDE_BYTES, sums[i].rounded());
-    });
-}
-
-template <uint32_t vectors_each, int links_in_flight, bool weighted>
-DEVICE void sum_rows(const row_table &table, const dynamic_job &job, int type) {
-    if (type == COMM_BFLOAT16)
-        sum_rows<BFloat16, vectors_each, links_in_flight, weighted>(table, job);
-    else if (type == COMM_FLOAT16)
-        sum_rows<Float16, vectors_each, links_in_flight, weighted>(table, job);
-    else
-        sum_rows<Plain<float>, vectors_each, links_in_flight, weighted>(table, job);
+DEVICE void copy_part(const RowPart<vectors_each> &part, const Vector (&vectors)[vectors_each]) {
+    FOR_ROLLED (uint32_t links = warp_ballot(part.link); links;)
+        part.store(warp_read_pointer(part.link, take_port(links), part.offset), vectors);
 }
 
 // Half a warp holds the elements that share a scale. A NaN does not count as the largest.
@@ -115,45 +121,39 @@ DEVICE float largest_in_group(const Wide &values) {
 }
 
 template <class Element>
-DEVICE void quantise_rows(const row_table &table, const dynamic_job &job, int float8) {
-    constexpr uint32_t ROW_VECTORS = 4;
+DEVICE void quantise_part(const RowPart<SPREAD_VECTORS> &part,
+                          const Vector (&vectors)[SPREAD_VECTORS], int float8) {
     constexpr uint32_t GROUP_BYTES = MOE_SCALE_GROUP * sizeof(typename Element::Stored);
-    for_each_part<ROW_VECTORS>(table, job, [&](RowPart<ROW_VECTORS> part) {
-        Vector vectors[ROW_VECTORS];
-        uint64_t narrow[ROW_VECTORS];
-        float scales[ROW_VECTORS];
-        part.load(table.rows[part.row], vectors);
-        FOR_UNROLLED (uint32_t i = 0; i < ROW_VECTORS; i++) {
-            auto values = Values<Element, Vector>::of(vectors[i]);
-            quantisation by = quantisation_of(largest_in_group(values), float8);
-            scales[i] = by.scale;
-            narrow[i] = 0;
-            FOR_UNROLLED (int e = 0; e < values.count; e += 2) {
-                FloatPair pair = {values.at[e] * by.multiplier, values.at[e + 1] * by.multiplier};
-                narrow[i] |= uint64_t(float8 == COMM_FLOAT8_E4M3 ? narrow_float8<true>(pair)
-                                                                 : narrow_float8<false>(pair))
-                             << 8 * e;
-            }
+    uint64_t narrow[SPREAD_VECTORS];
+    float scales[SPREAD_VECTORS];
+    FOR_UNROLLED (uint32_t i = 0; i < SPREAD_VECTORS; i++) {
+        auto values = Values<Element, Vector>::of(vectors[i]);
+        quantisation by = quantisation_of(largest_in_group(values), float8);
+        scales[i] = by.scale;
+        narrow[i] = 0;
+        FOR_UNROLLED (int e = 0; e < values.count; e += 2) {
+            FloatPair pair = {values.at[e] * by.multiplier, values.at[e + 1] * by.multiplier};
+            narrow[i] |= uint64_t(float8 == COMM_FLOAT8_E4M3 ? narrow_float8<true>(pair)
+                                                             : narrow_float8<false>(pair))
+                         << 8 * e;
         }
-        while (part.links) {
-            uint32_t link = part.take_link();
-            FOR_UNROLLED (uint32_t i = 0; i < ROW_VECTORS; i++) {
-                if (!part.has(i)) continue;
-                store_element<false>(table.links[link] + part.at(i) / 2, narrow[i]);
-                if (part.at(i) % GROUP_BYTES == 0)
-                    table.link_scales[link][part.at(i) / GROUP_BYTES] = scales[i];
-            }
+    }
+    FOR_ROLLED (uint32_t links = warp_ballot(part.link); links;) {
+        int lane = take_port(links);
+        char *to = warp_read_pointer(part.link, lane, 0);
+        float *to_scales = warp_read_pointer(part.link_scales, lane, 0);
+        FOR_UNROLLED (uint32_t i = 0; i < SPREAD_VECTORS; i++) {
+            if (!part.has(i)) continue;
+            store_element<true>(to + part.at(i) / 2, narrow[i]);
+            if (part.at(i) % GROUP_BYTES == 0) to_scales[part.at(i) / GROUP_BYTES] = scales[i];
         }
-    });
+    }
 }
 
-// Makes any move but a sum.
-template <uint32_t vectors_each>
-DEVICE void spread_rows(const row_table &table, const dynamic_job &job, int type, int float8) {
-    if (job.move == MOVE_COPY)
-        copy_rows<vectors_each>(table, job);
-    else if (job.move == MOVE_QUANTISE && type == COMM_BFLOAT16)
-        quantise_rows<BFloat16>(table, job, float8);
-    else if (job.move == MOVE_QUANTISE)
-        quantise_rows<Float16>(table, job, float8);
+DEVICE void quantise_part(const RowPart<SPREAD_VECTORS> &part,
+                          const Vector (&vectors)[SPREAD_VECTORS], int type, int float8) {
+    if (type == COMM_BFLOAT16)
+        quantise_part<BFloat16>(part, vectors, float8);
+    else
+        quantise_part<Float16>(part, vectors, float8);
 }

@@ -45,7 +45,7 @@ static const struct contents {
     {"uneven_chain", true, false, true},  {"one_sided", true, true, false},
     {"dynamic", true, false, false},      {"nan_check", true, false, false},
     {"tiny_two_shot", false, true, true}, {"dispatch", true, false, false},
-    {"combine", true, false, false},
+    {"combine", true, true, false},
 };
 
 static bool has_kernel(const char *file, bool latency, int type) {

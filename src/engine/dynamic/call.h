@@ -9,6 +9,13 @@
 
 enum { MOE_MAX_TOP_K = 32, MOE_SCALE_GROUP = 128, MOE_MAX_OBJECTS = 64 };
 
+/* The limits of the kernels in one_domain.cuh. */
+enum {
+    MOE_LANES = 32,          /* one for each rank */
+    MOE_FLAG_WORDS = 32,     /* at least one for each block of a dispatch */
+    MOE_TOKEN_GROUPS = 2048, /* one for each rank and 32 tokens */
+};
+
 /* One block describes about this many of the rows' experts and weights at a time. */
 enum { CHOICES_PER_ITEM = 8192 };
 
@@ -34,6 +41,8 @@ struct moe_layout {
     uint32_t row_bytes, max_rows;
     int32_t domains, own_domain, members, links, own_place, largest_domain, first_signal;
     uint64_t owner; /* Handles carry this. */
+    /* It is MOE_FLAG_WORDS where the kernels of one_domain.cuh apply, and else one. */
+    uint32_t flag_words;
     uint32_t header_bytes;
     uint64_t box_bytes;
 

@@ -231,12 +231,14 @@ COMM_INLINE uint32_t padding_items(const struct dynamic_run *run) {
     return LAYOUT->alignment > 1 ? LAYOUT->local_experts : 0;
 }
 
+COMM_INLINE void describe_count(const struct dynamic_run *run, uint32_t source, int32_t count) {
+    IN_HANDLE(int32_t, received_counts)[source] = count;
+    if (CALL->row_counts && !LAYOUT->by_expert) CALL->row_counts[source] = count;
+}
+
 COMM_INLINE void describe_counts(const struct dynamic_run *run) {
-    FOR_EACH_THREAD (run, source, NRANKS) {
-        int32_t count = IN_WINDOW(int32_t, counts)[source];
-        IN_HANDLE(int32_t, received_counts)[source] = count;
-        if (CALL->row_counts && !LAYOUT->by_expert) CALL->row_counts[source] = count;
-    }
+    FOR_EACH_THREAD (run, source, NRANKS)
+        describe_count(run, source, IN_WINDOW(int32_t, counts)[source]);
 }
 
 /* Describes the same span of each source's choices. No load depends on another. */

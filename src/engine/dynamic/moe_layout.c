@@ -167,7 +167,8 @@ static void lay_out_window(struct moe_layout *layout, uint64_t nranks) {
                         roundup((uint64_t)layout->max_tokens *
                                     (layout->row_bytes + layout->top_k * sizeof(struct moe_route)),
                                 ARRAY_ALIGNMENT);
-    layout->window.flags = take(&end, 2 * sizeof(uint64_t) * layout->largest_domain);
+    layout->window.flags =
+        take(&end, 2 * sizeof(uint64_t) * layout->largest_domain * layout->flag_words);
     layout->window.counts = take(&end, nranks * sizeof(int32_t));
     layout->window.peers = take(&end, nranks * sizeof(struct moe_peer));
     layout->window.members = take(&end, layout->largest_domain * sizeof(int32_t));
@@ -207,6 +208,8 @@ static comm_result_t lay_out(struct moe_layout *layout, char **start, struct dom
     layout->links = domains->count + count_sources(domains, rank, plan->nranks);
     layout->own_place = plan->domains.index[rank];
     layout->largest_domain = plan->domains.largest;
+    layout->flag_words =
+        plan->on_gpu && domains->count == 1 && plan->nranks <= MOE_LANES ? MOE_FLAG_WORDS : 1;
     lay_out_window(layout, plan->nranks);
     lay_out_handle(layout, plan->nranks);
     if (!start) return COMM_SUCCESS;

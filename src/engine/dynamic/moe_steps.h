@@ -145,14 +145,22 @@ COMM_INLINE uint64_t tag_of(uint64_t step, uint32_t signature) {
 }
 
 COMM_INLINE uint64_t *flag_at(const struct dynamic_run *run, int owner, int writer, uint64_t step) {
-    return IN_WINDOW_AT(owner, uint64_t, flags) + step % 2 * LAYOUT->largest_domain + writer;
+    uint32_t index = (uint32_t)step % 2 * LAYOUT->largest_domain + writer;
+    return IN_WINDOW_AT(owner, uint64_t, flags) + (uint64_t)index * LAYOUT->flag_words;
+}
+
+/* Only a dispatch uses more than a flag's first word. */
+COMM_INLINE uint32_t flag_words_of(const struct dynamic_run *run, uint32_t signature) {
+    return moe_signature_kind(signature) == DYNAMIC_DISPATCH ? LAYOUT->flag_words : 1;
 }
 
 COMM_INLINE void set_flags(const struct dynamic_run *run, uint64_t step, uint32_t signature) {
-    FOR_EACH_THREAD (run, member, LAYOUT->members) {
-        int place = peer_at(run, member_at(run, member)).place;
+    uint32_t words = flag_words_of(run, signature);
+    FOR_EACH_THREAD (run, i, LAYOUT->members * words) {
+        int place = peer_at(run, member_at(run, i / words)).place;
         comm_fence();
-        comm_store_relaxed(flag_at(run, place, LAYOUT->own_place, step), tag_of(step, signature));
+        comm_store_relaxed(flag_at(run, place, LAYOUT->own_place, step) + i % words,
+                           tag_of(step, signature));
     }
 }
 
@@ -166,11 +174,13 @@ COMM_INLINE bool is_mismatch(const struct dynamic_run *run, int peer, uint64_t m
 }
 
 COMM_INLINE bool await_flags(struct dynamic_run *run, uint64_t step, uint32_t signature) {
-    FOR_EACH_PASS (run->threads, member, LAYOUT->members) {
-        int peer = member < (uint32_t)LAYOUT->members ? member_at(run, member) : NO_PEER;
+    uint32_t words = flag_words_of(run, signature);
+    FOR_EACH_PASS (run->threads, i, LAYOUT->members * words) {
+        int peer = i / words < (uint32_t)LAYOUT->members ? member_at(run, i / words) : NO_PEER;
         const uint64_t *flag =
-            peer == NO_PEER ? NULL
-                            : flag_at(run, LAYOUT->own_place, peer_at(run, peer).place, step);
+            peer == NO_PEER
+                ? NULL
+                : flag_at(run, LAYOUT->own_place, peer_at(run, peer).place, step) + i % words;
         if (!dynamic_await(run, flag, tag_of(step, 0),
                            peer == run->launch->window.rank ? NO_PEER : peer) ||
             comm_sync(run->threads, flag && is_mismatch(run, peer, tag_of(step, signature),

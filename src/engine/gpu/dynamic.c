@@ -7,6 +7,9 @@
 /* A single block needs no atomic operations to share its work, so small calls keep to one. */
 enum { BYTES_PER_BLOCK = 128 << 10 };
 
+/* The blocks of dispatch.cu and combine.cu work apart, so more of them cost next to nothing. */
+enum { SENT_BYTES_PER_BLOCK = 32 << 10, SUMMED_BYTES_PER_BLOCK = 2 << 10, VECTOR_BYTES = 16 };
+
 static uint64_t copied_bytes(const struct dynamic_launch *launch, uint64_t tokens) {
     return tokens * MIN(launch->layout.top_k, launch->window.nranks) * launch->layout.row_bytes;
 }
@@ -27,17 +30,24 @@ static uint64_t expected_bytes(const struct dynamic_launch *launch) {
            (call->routes ? (uint64_t)layout->max_rows * moe_row_width(layout) * 8 : 0);
 }
 
-static int blocks_for(uint64_t bytes, int limit) {
-    return (int)MAX(MIN(howmany(bytes, BYTES_PER_BLOCK), (uint64_t)limit), 1);
+static int blocks_for(uint64_t bytes, uint64_t bytes_each, int limit) {
+    return (int)MAX(MIN(howmany(bytes, bytes_each), (uint64_t)limit), 1);
 }
 
-/* Blocks that may wait for a late rank are kept to what a shared GPU allows. */
-static comm_result_t launch_kernel(struct gpu_engine *engine, const struct kernel_file *kernel,
-                                   int blocks, bool waits, struct gpu_dynamic *arguments) {
+/* A kernel whose blocks may all wait for a late rank keeps to what a shared GPU allows. */
+static comm_result_t launch_kernel(struct gpu_engine *engine, cuda_function_t function, int blocks,
+                                   bool waits, struct gpu_dynamic *arguments) {
     if (waits) blocks = MIN(blocks, (int)arguments->waiting_blocks);
-    return gpu_launch(engine, QUEUE_TRANSFERS, kernel->functions[false][COMM_UINT8], blocks,
+    return gpu_launch(engine, QUEUE_TRANSFERS, function, blocks,
                       waits ? sharing_block_threads(&engine->sharing, blocks) : BLOCK_THREADS,
                       arguments);
+}
+
+static comm_result_t launch_stages(struct gpu_engine *engine, int limit, bool waits,
+                                   struct gpu_dynamic *arguments) {
+    return launch_kernel(engine, engine->dynamic->functions[false][COMM_UINT8],
+                         blocks_for(expected_bytes(&arguments->launch), BYTES_PER_BLOCK, limit),
+                         waits, arguments);
 }
 
 /* ---- Within one domain, a call takes the kernels of one_domain.cuh as far as they go ---- */
@@ -48,46 +58,37 @@ static struct gpu_dynamic *in_phases(struct gpu_dynamic *arguments, bool sends, 
     return arguments;
 }
 
-static int blocks_for_tokens(const struct dynamic_launch *launch, int limit) {
-    int count = launch->call.moe.count;
-    return blocks_for(copied_bytes(launch, count), MIN(limit, count));
-}
-
-static comm_result_t launch_dispatch(struct gpu_engine *engine, struct gpu_dynamic *arguments,
-                                     int limit) {
+static comm_result_t launch_dispatch(struct gpu_engine *engine, int limit,
+                                     struct gpu_dynamic *arguments) {
     const struct dynamic_launch *launch = &arguments->launch;
     const struct moe_call call = launch->call.moe;
+    if (!call.sends || howmany(call.count, WARP_THREADS) * launch->window.nranks > MOE_TOKEN_GROUPS)
+        return launch_stages(engine, limit, true, arguments);
     bool needs_stages =
-        call.receives && (!call.sends || !call.rows_are_in_window || call.float8 ||
+        call.receives && (!call.rows_are_in_window || call.float8 ||
                           launch->layout.max_rows * launch->layout.top_k > CHOICES_PER_ITEM);
+    int blocks = blocks_for(copied_bytes(launch, call.count), SENT_BYTES_PER_BLOCK,
+                            MIN(limit, MOE_FLAG_WORDS));
     arguments->awaits_flags = call.receives;
-    if (call.sends)
-        COMM_TRY(launch_kernel(engine, engine->dispatch, blocks_for_tokens(launch, limit), false,
-                               in_phases(arguments, true, call.receives && !needs_stages)));
-    if (!needs_stages) return COMM_SUCCESS;
-    return launch_kernel(engine, engine->dynamic, blocks_for(expected_bytes(launch), limit),
-                         !call.sends, in_phases(arguments, false, true));
+    COMM_TRY(launch_kernel(engine, engine->dispatch->functions[false][COMM_UINT8], blocks, false,
+                           in_phases(arguments, true, call.receives && !needs_stages)));
+    return needs_stages ? launch_stages(engine, limit, false, in_phases(arguments, false, true))
+                        : COMM_SUCCESS;
 }
 
-/* If there are more blocks than may wait, a gate of one block does the waiting. */
-static comm_result_t launch_combine(struct gpu_engine *engine, struct gpu_dynamic *arguments,
-                                    int limit) {
-    const struct dynamic_launch *launch = &arguments->launch;
-    const struct moe_call call = launch->call.moe;
-    int blocks = call.receives ? blocks_for_tokens(launch, limit) : 1;
+static comm_result_t launch_combine(struct gpu_engine *engine, int limit,
+                                    struct gpu_dynamic *arguments) {
+    const struct moe_call call = arguments->launch.call.moe;
     bool needs_stages = call.sends && (!call.rows_are_in_window || call.has_gradients);
-    bool sends = call.sends && !needs_stages, has_gate = blocks > (int)arguments->waiting_blocks;
     if (needs_stages)
-        COMM_TRY(launch_kernel(engine, engine->dynamic, blocks_for(expected_bytes(launch), limit),
-                               false, in_phases(arguments, true, false)));
-    if (!sends && !call.receives) return COMM_SUCCESS;
-    arguments->awaits_flags = call.receives;
-    if (!has_gate)
-        return launch_kernel(engine, engine->combine, blocks, true,
-                             in_phases(arguments, sends, call.receives));
-    COMM_TRY(launch_kernel(engine, engine->combine, 1, true, in_phases(arguments, sends, false)));
-    arguments->awaits_flags = false;
-    return launch_kernel(engine, engine->combine, blocks, false, in_phases(arguments, false, true));
+        COMM_TRY(launch_stages(engine, limit, false, in_phases(arguments, true, false)));
+    if (needs_stages && !call.receives) return COMM_SUCCESS;
+    uint64_t bytes = call.receives ? (uint64_t)call.count * arguments->launch.layout.row_bytes : 0;
+    int blocks =
+        blocks_for(bytes, SUMMED_BYTES_PER_BLOCK, MIN(limit, (int)arguments->waiting_blocks));
+    bool are_few = bytes <= (uint64_t)blocks * BLOCK_THREADS * VECTOR_BYTES;
+    return launch_kernel(engine, engine->combine->functions[are_few][COMM_UINT8], blocks, true,
+                         in_phases(arguments, call.sends && !needs_stages, call.receives));
 }
 
 /* ---- Any call ---- */
@@ -96,11 +97,10 @@ static comm_result_t launch_kernels(struct gpu_engine *engine, struct gpu_dynami
     const struct dynamic_launch *launch = &arguments->launch;
     int limit = engine->base.view.plan->blocks;
     if (launch->layout.max_blocks) limit = MIN(limit, launch->layout.max_blocks);
-    if (launch->layout.domains != 1 || launch->window.nranks > WARP_THREADS)
-        return launch_kernel(engine, engine->dynamic, blocks_for(expected_bytes(launch), limit),
-                             true, arguments);
-    return launch->call.kind == DYNAMIC_DISPATCH ? launch_dispatch(engine, arguments, limit)
-                                                 : launch_combine(engine, arguments, limit);
+    if (launch->layout.flag_words != MOE_FLAG_WORDS)
+        return launch_stages(engine, limit, true, arguments);
+    return launch->call.kind == DYNAMIC_DISPATCH ? launch_dispatch(engine, limit, arguments)
+                                                 : launch_combine(engine, limit, arguments);
 }
 
 static comm_result_t launch_call(struct gpu_engine *engine, const struct one_sided_call *call,
