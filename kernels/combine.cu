@@ -51,7 +51,7 @@ DEVICE void run_combine(const gpu_dynamic &arguments) {
     PartNumbers numbers(run, tokens * RowPart<vectors_each>::count(LAYOUT->row_bytes), run->blocks);
     TokenPart<vectors_each> current(run, numbers.current), next(run, numbers.next);
     work_out_now(current.token, next.token);
-    await_previous_kernel();
+    begin_kernel(arguments.me, TRANSFER_EXITS);
     current.load_route(run);
     bool has_failed =
         keeps_flags() && !(begin(run, arguments.me) && pass_barrier(run, arguments.me) &&

@@ -183,7 +183,7 @@ DEVICE uint32_t send_tokens(dynamic_run *run, const gpu_dynamic &arguments, Bloc
     TokenPart own;
     own.turn_to(run, numbers.current);
     work_out_now(own.token, own.part.offset);
-    await_previous_kernel();
+    begin_kernel(arguments.me, TRANSFER_EXITS);
     if (numbers.has_current()) own.load(numbers);
     bool has_failed = false;
     if (keeps_flags()) {

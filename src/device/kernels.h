@@ -11,7 +11,7 @@ struct kernel_file {
     cuda_function_t functions[2][TYPE_COUNT]; /* by work.latency and type */
 };
 
-enum { MAX_KERNEL_FILES = 24 };
+enum { MAX_KERNEL_FILES = 32 };
 
 struct kernels {
     struct kernel_file files[MAX_KERNEL_FILES];
