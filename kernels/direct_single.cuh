@@ -50,6 +50,13 @@ struct PeerLinks {
     }
 
     DEVICE bool is_two_shot() const { return !tiny && direct_is_two_shot(&arguments.work); }
+
+    // In a two-shot all-reduce, the data serves as credits. A peer's first lines show that it has
+    // finished with all earlier slots, and its results show that it has read this rank's first.
+    DEVICE bool has_implied_credits() const {
+        return is_two_shot() && arguments.work.kind == KIND_ALL_REDUCE;
+    }
+
     DEVICE bool sends() const { return sends_first || sends_second; }
     DEVICE bool receives() const { return receives_first || receives_second; }
 
@@ -66,7 +73,7 @@ struct PeerLinks {
             slots[1].to[peer] = slot_of<true>(link_after(to, sends_first));
             slots[2].from[peer] = slot_of<true>(link_after(from, receives_first));
         }
-        gpu_link last = link_after(to, sends_first && sends_second);
+        gpu_link last = link_after(to, sends_first && sends_second && !has_implied_credits());
         if (!warp_ballot(sequence == CLAIMED || (sends() && !knows_of_room(last)))) return true;
         if (!claim_holds(me, sequence)) return false;
         begin();
@@ -98,7 +105,7 @@ struct PeerLinks {
         sequence = claim(me, channel);
         if (receives()) from = stored[0];
         if (sends()) to = stored[1];
-        // In a two-shot the peer needs both slots, and the previous kernel may still owe it a
+        // In a two-shot the peer may need both slots, and the previous kernel may still owe it a
         // credit.
         if (is_two_shot() && !warp_ballot(sequence == CLAIMED) && receives()) give_credit(from);
         FOR_ROLLED (uint32_t left = arguments.work.pieces - channel;;
@@ -108,6 +115,8 @@ struct PeerLinks {
             // The peers' blocks are running now, so the next kernel cannot take their
             // multiprocessors.
             if (is_last) admit_next_kernel();
+            if (has_implied_credits() && !is_wiped(to.slot - 2) && to.credit < to.slot - 1)
+                to.credit = to.slot - 1;
             if (sends()) store_counters(stored[1], to);
             if (block_any(!going)) return false;
             if (receives_first) release(from);

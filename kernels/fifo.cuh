@@ -113,10 +113,14 @@ DEVICE_CALLED void wipe_lines(char *lines, uint32_t bytes) {
     fence_release();
 }
 
+// Whether the receiver wipes this slot's lines before it returns the credit.
+DEVICE bool is_wiped(uint64_t slot) {
+    return uint32_t(slot + FIFO_HEADERS) % WIPE_PERIOD < FIFO_HEADERS;
+}
+
 // Moves on to the next slot. The receiver then owes the sender a credit.
 DEVICE void finish_slot(gpu_link &link) {
-    if (uint32_t(link.slot + FIFO_HEADERS) % WIPE_PERIOD < FIFO_HEADERS && link.lines_shift)
-        wipe_lines(lines_of(link), 1U << link.lines_shift);
+    if (is_wiped(link.slot) && link.lines_shift) wipe_lines(lines_of(link), 1U << link.lines_shift);
     link.slot++;
 }
 

@@ -129,11 +129,12 @@ DEVICE void store_bulk(void *at, Vector value) {
                  : "memory");
 }
 
+template <bool streaming>
 DEVICE void load_bulk_if(bool wanted, const void *at, Vector &value) {
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0;"
-                 "  @p ld.global.cg.v4.u32 {%0, %1, %2, %3}, [%4]; }"
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %6, 0; @p ld.global.cg" CACHE_HINT
+                 ".v4.u32 {%0, %1, %2, %3}, [%4]" CACHE_POLICY "; }"
                  : "+r"(value.x), "+r"(value.y), "+r"(value.z), "+r"(value.w)
-                 : "l"(at), "r"((uint32_t)wanted)
+                 : "l"(at), "l"(cache_policy(streaming)), "r"((uint32_t)wanted)
                  : "memory");
 }
 

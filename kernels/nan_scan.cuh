@@ -21,8 +21,8 @@ DEVICE uint64_t scan(const char *vectors, uint64_t count, const nan_masks &masks
         int left = int(count - start < WARP_THREADS * loads ? count - start : WARP_THREADS * loads);
         Vector loaded[loads] = {};
         FOR_UNROLLED (int i = 0; i < loads; i++)
-            load_bulk_if(i * WARP_THREADS < left, at + i * WARP_THREADS * sizeof(Vector),
-                         loaded[i]);
+            load_bulk_if<true>(i * WARP_THREADS < left, at + i * WARP_THREADS * sizeof(Vector),
+                               loaded[i]);
         uint64_t flags = 0;
         FOR_UNROLLED (Vector vector : loaded) flags |= nan_flags(vector, masks);
         FOR_ROLLED (int i = 0; flags && i < left; i += WARP_THREADS)

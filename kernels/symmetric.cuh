@@ -43,8 +43,9 @@ struct SymmetricMove {
             Vector vectors[count][width] = {};
             FOR_UNROLLED (uint32_t i = 0, at = first; i < count; i++, at += stride)
                 FOR_UNROLLED (int rank = 0; rank < width; rank++)
-                    load_bulk_if(at < part.bytes && part.from & port_bit(rank),
-                                 part.input + at + rank * part.input_stride, vectors[i][rank]);
+                    load_bulk_if<false>(at < part.bytes && part.from & port_bit(rank),
+                                        part.input + at + rank * part.input_stride,
+                                        vectors[i][rank]);
             FOR_UNROLLED (uint32_t i = 0, at = first; i < count; i++, at += stride) {
                 if (at >= part.bytes) break;
                 Vector result = combine(vectors[i]);

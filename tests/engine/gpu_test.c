@@ -294,8 +294,12 @@ static void counters_and_flags_may_wrap(struct rank *rank) {
         if (rank->index == 0) links_first_slot = ((uint64_t)1 << 34) - 2 * FIFO_HEADERS;
         rank_set_environment(rank, batch->context = variants[variant]);
         comm_t comm = rank_connect(rank, rank->count, NULL);
-        for (int i = 0; i < 2 * FIFO_HEADERS; i++)
+        for (int i = 0; i < 2 * FIFO_HEADERS; i++) {
+            /* These are two-shots, whose data stands for credits. */
+            for (int j = 0; j < 2 && i < 4; j++)
+                batch_draw(batch, comm, CALL_ALL_REDUCE, COMM_INT32, COMM_SUM, 50000, 2 * i + j);
             batch_exercise(batch, comm, i % 3 ? 10 : 5000, 100 * variant + i);
+        }
         rank_barrier();
         CHECK_OK(comm_destroy(comm));
     }

@@ -47,6 +47,7 @@ DEVICE void store_bulk(void *at, Vector value) {
     sim::store_bulk(at, __builtin_bit_cast(Words, value));
 }
 
+template <bool streaming>
 DEVICE void load_bulk_if(bool wanted, const void *at, Vector &value) {
     if (wanted) value = load_bulk<false>(at);
 }
