@@ -69,6 +69,12 @@ int connect_to_loopback(int port) {
     return connection;
 }
 
+bool has_logged(const char *text) {
+    char log[1 << 16] = "";
+    system_read_text("/proc/self/fd/2", log, sizeof log);
+    return strstr(log, text);
+}
+
 int count_occurrences(const char *text, const char *word) {
     int count = 0;
     for (; (text = strstr(text, word)); text++) count++;

@@ -3,6 +3,8 @@
 #ifndef TESTS_SUPPORT_FAULT_H
 #define TESTS_SUPPORT_FAULT_H
 
+#include <stdbool.h>
+
 struct holdings {
     int descriptors, threads;
 };
@@ -35,6 +37,9 @@ int count_threads(const char *file, const char *text);
 
 /* Counts the times that the process's proxy threads have gone to sleep. */
 long count_proxy_sleeps(void);
+
+/* Tells whether this rank's process has written `text` to its standard error so far. */
+bool has_logged(const char *text);
 
 int count_occurrences(const char *text, const char *word);
 

@@ -394,7 +394,7 @@ static void lose_a_port(struct rank *rank) {
     for (bool *is_reported = rank->shared; !*is_reported; rank_barrier()) {
         batch_exercise(batch, comm, 20000, 2);
         rank_barrier();
-        if (rank->index == 0) *is_reported = system("grep -q 'goes on by' /proc/self/fd/2") == 0;
+        if (rank->index == 0) *is_reported = has_logged("goes on by");
     }
     rank_leave(rank, comm);
     batch_destroy(batch);

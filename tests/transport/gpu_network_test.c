@@ -174,7 +174,7 @@ static void lose_a_nic(struct rank *rank) {
         for (int seed = 0; seed < 4; seed++) CHECK_OK(test_window_rotate(&window, seed, false));
         rank_barrier();
         if (rank->index == 0) fabric_write(0, 0, "ports/1/state", FABRIC_DOWN);
-        if (rank->index == 0) *is_reported = system("grep -q 'goes on by' /proc/self/fd/2") == 0;
+        if (rank->index == 0) *is_reported = has_logged("goes on by");
         rank_barrier();
     }
     rank_leave(rank, comm);

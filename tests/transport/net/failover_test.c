@@ -195,8 +195,8 @@ static void work_without_a_nic(struct rank *rank) {
             back_ms = now_ms;
         }
         /* Long enough for a second warning to show. */
-        board->is_over = now_ms >= back_ms + (is_verbs ? 11000 : 9000) &&
-                         system("grep -q 'has returned to' /proc/self/fd/2") == 0;
+        board->is_over =
+            now_ms >= back_ms + (is_verbs ? 11000 : 9000) && has_logged("has returned to");
     }
     rank_leave(rank, comm);
     batch_destroy(batch);
