@@ -29,7 +29,9 @@ constexpr uint64_t NEED_MET = ~0ULL, NEED_ABORTED = ~1ULL;
 // events above, or a slot that it has taken and that slot's peer.
 DEVICE uint64_t poll(const comm_one_sided &state, uint32_t nranks, Need need, comm_waiter &waiter) {
     uint32_t lane = lane_index();
-    for (uint32_t first = block_index() + waiter.passes;; first += WARP_THREADS) {
+    // Only the first lane counts its passes, and all lanes must start from the same peer.
+    uint32_t passes = uint32_t(warp_read(waiter.passes, 0));
+    for (uint32_t first = block_index() + passes;; first += WARP_THREADS) {
         uint64_t event = 0, slot = 0;
         if (lane == 0 && !need.is_unmet()) event = NEED_MET;
         if (lane == 0 && !event && !need.may_wait(state.wait, waiter)) event = NEED_ABORTED;

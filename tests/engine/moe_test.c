@@ -75,6 +75,26 @@ static void a_large_batch_arrives(struct rank *rank) {
     rank_leave(rank, comm);
 }
 
+/* A block that waits must go on looking at every peer's FIFO, however many slots it has delivered.
+ */
+static void a_waiting_block_delivers_many_messages(struct rank *rank) {
+    comm_moe_config_t config = {.experts = 2,
+                                .top_k = 1,
+                                .hidden = 8192,
+                                .max_tokens = 24,
+                                .type = COMM_FLOAT32,
+                                .max_blocks = 1};
+    struct moe_trial trial = moe_trial_open(rank, rank_connect(rank, rank->count, NULL), config);
+    fill_counts(&trial, config.max_tokens);
+    run_and_check(&trial);
+    for (int round = 0; round < 4; round++) {
+        moe_trial_dispatch(&trial, false);
+        moe_trial_combine(&trial, false);
+    }
+    CHECK(moe_trial_wrong_tokens(&trial) == 0);
+    rank_leave(rank, trial.comm);
+}
+
 /* The first batch takes one block and the second several. A repeated dispatch needs a barrier. */
 static void rows_may_stay_in_the_window(struct rank *rank) {
     comm_moe_config_t config = {
@@ -297,6 +317,7 @@ int main(void) {
                     .nranks = 3, .hosts = 2, .environment = ONE_RESIDENT_BLOCK),
         GPU_JOB_TEST_AS(a_large_batch_arrives, " on one host with one resident block", .nranks = 2,
                         .environment = ONE_RESIDENT_BLOCK),
+        GPU_JOB_TEST(a_waiting_block_delivers_many_messages, .nranks = 2, .hosts = 2),
         JOB_TEST(rows_may_stay_in_the_window, .nranks = 5,
                  .environment = "SIM_DEVICES=5 SIM_STRESS=all"),
         GPU_JOB_TEST_AS(rows_may_stay_in_the_window, " of a shared GPU", .nranks = 4,
