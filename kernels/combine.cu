@@ -4,8 +4,6 @@
 
 #include "engine/dynamic/combine.h"
 
-constexpr int LINKS_IN_FLIGHT = 8;
-
 // Lane k holds the token's choice k. Reading it needs no valid handle.
 template <uint32_t vectors_each>
 struct TokenPart {
@@ -25,7 +23,7 @@ struct TokenPart {
     }
 
     DEVICE Part part(const dynamic_run *run) const {
-        uint32_t rank = uint32_t(route.expert) / uint32_t(LAYOUT->local_experts);
+        uint32_t rank = moe_rank_of(LAYOUT, route.expert);
         char *link = (route.expert | route.slot) < 0
                          ? nullptr
                          : part_at(run, rank, window_row(run, LAYOUT->own_place, route.slot));
@@ -44,7 +42,7 @@ struct TokenPart {
     }
 };
 
-template <uint32_t vectors_each>
+template <uint32_t vectors_each, int links_in_flight>
 DEVICE void run_combine(const gpu_dynamic &arguments) {
     dynamic_run own = run_of(arguments, nullptr), *run = &own;
     uint32_t tokens = CALL->receives ? CALL->count : 0;
@@ -56,7 +54,7 @@ DEVICE void run_combine(const gpu_dynamic &arguments) {
     bool has_failed =
         keeps_flags() && !(begin(run, arguments.me) && pass_barrier(run, arguments.me) &&
                            exchange_flags(run, arguments.me, run->step, run->signature, CALL->sends,
-                                          CALL->receives));
+                                          arguments.awaits_flags));
     RowPart<vectors_each> part = current.part(run);
     if (block_any(has_failed)) return fail(arguments);
     admit_next_kernel();
@@ -64,7 +62,7 @@ DEVICE void run_combine(const gpu_dynamic &arguments) {
     while (numbers.has_current()) {
         numbers.draw();
         next.load_route(run);
-        sum_part<LINKS_IN_FLIGHT, false>(part, LAYOUT->type);
+        sum_part<links_in_flight, false>(part, LAYOUT->type);
         if (CALL->has_gradients) current.return_gradient(run);
         numbers.advance();
         if (!numbers.has_current()) break;
@@ -76,7 +74,7 @@ DEVICE void run_combine(const gpu_dynamic &arguments) {
     succeed(arguments);
 }
 
-COMM_KERNEL(combine_bandwidth_uint8, BLOCK_THREADS, gpu_dynamic) { run_combine<2>(arguments); }
+COMM_KERNEL(combine_bandwidth_uint8, BLOCK_THREADS, gpu_dynamic) { run_combine<4, 4>(arguments); }
 
 // For few tokens, which its shorter parts spread over more warps.
-COMM_KERNEL(combine_latency_uint8, BLOCK_THREADS, gpu_dynamic) { run_combine<1>(arguments); }
+COMM_KERNEL(combine_latency_uint8, BLOCK_THREADS, gpu_dynamic) { run_combine<1, 8>(arguments); }

@@ -31,10 +31,6 @@ DEVICE int load_expert(const dynamic_run *run, uint32_t choice) {
                           : &IN_HANDLE(moe_route, routes)[choice].expert);
 }
 
-DEVICE uint32_t rank_of(const dynamic_run *run, int expert) {
-    return uint32_t(expert) / uint32_t(LAYOUT->local_experts);
-}
-
 // Gives a bit for each rank that has one of the token's experts.
 DEVICE uint32_t ranks_of_token(const dynamic_run *run, uint32_t token, bool &is_bad) {
     constexpr uint32_t IN_FLIGHT = 8;
@@ -44,7 +40,7 @@ DEVICE uint32_t ranks_of_token(const dynamic_run *run, uint32_t token, bool &is_
         FOR_UNROLLED (uint32_t i = 0; i < IN_FLIGHT; i++)
             experts[i] = load_expert(run, token * TOP_K + smaller(k + i, TOP_K - 1));
         FOR_UNROLLED (int expert : experts) {
-            ranks |= uint32_t(expert >= 0) << rank_of(run, expert) % WARP_THREADS;
+            ranks |= uint32_t(expert >= 0) << moe_rank_of(LAYOUT, expert) % WARP_THREADS;
             highest = larger(highest, uint32_t(expert) + 1);
         }
     }
@@ -93,39 +89,65 @@ DEVICE int32_t slot_at(const dynamic_run *run, const TokenGroup *groups, uint32_
 // ---- Sending ----
 
 // Tells the ranks and the handle of the tokens' choices. For each token and rank, a power of two of
-// lanes takes a choice each. The last warps begin, since the first have the first parts.
-DEVICE void record_choices(const dynamic_run *run, const TokenGroup *groups, uint32_t senders) {
-    uint32_t shift = 0;
-    while (1U << shift < TOP_K) shift++;
-    uint32_t k = lane_index() & ((1U << shift) - 1), earlier = ((1U << k) - 1)
-                                                               << (lane_index() - k);
-    uint32_t warp = (WARPS - 1 - warp_index()) * senders + block_index();
-    FOR_ROLLED (uint32_t first = warp * WARP_THREADS; first >> shift < CALL->count * NRANKS;
-                first += senders * BLOCK_THREADS) {
-        uint32_t pair = (first + lane_index()) >> shift, token = pair / NRANKS,
-                 rank = pair % NRANKS;
-        bool is_used = token < uint32_t(CALL->count) && k < TOP_K;
-        uint32_t choice = token * TOP_K + k;
-        int expert = is_used ? CALL->token_experts[choice] : -1;
-        float weight = is_used && CALL->token_weights ? CALL->token_weights[choice] : 1;
-        int32_t slot = is_used ? slot_at(run, groups, token, rank) : -1;
+// lanes takes a choice each. The last warps that have no other duty begin.
+struct Recorder {
+    uint32_t shift = 0, k, thread, stride, token, rank;
+    int expert = -1;
+    float weight = 1;
+
+    DEVICE Recorder(const dynamic_run *run, uint32_t senders) : stride(senders * BLOCK_THREADS) {
+        while (1U << shift < TOP_K) shift++;
+        k = lane_index() & ((1U << shift) - 1);
+        uint32_t warp = (2 * WARPS - 2 - warp_index()) % WARPS * senders + block_index();
+        turn_to(run, warp * WARP_THREADS + lane_index());
+    }
+
+    DEVICE void turn_to(const dynamic_run *run, uint32_t number) {
+        thread = number;
+        token = (thread >> shift) / NRANKS;
+        rank = (thread >> shift) % NRANKS;
+    }
+
+    DEVICE bool is_used(const dynamic_run *run) const {
+        return CALL->routes && token < uint32_t(CALL->count) && k < TOP_K;
+    }
+
+    DEVICE void load(const dynamic_run *run) {
+        expert = -1;
+        if (!is_used(run)) return;
+        expert = CALL->token_experts[token * TOP_K + k];
+        if (CALL->token_weights) weight = CALL->token_weights[token * TOP_K + k];
+    }
+
+    DEVICE void record(const dynamic_run *run, const TokenGroup *groups) const {
         uint32_t local = uint32_t(expert) - rank * LAYOUT->local_experts;
-        bool is_there = local < uint32_t(LAYOUT->local_experts);
-        bool is_repeated = warp_ballot(is_there) & earlier;
-        if (is_there || (is_used && expert < 0 && rank == 0))
-            IN_HANDLE(moe_route, routes)[choice] = {expert, is_repeated ? ~slot : slot, 0, weight};
-        if (slot < 0) continue;
+        bool is_there = is_used(run) && local < uint32_t(LAYOUT->local_experts);
+        bool is_repeated = warp_ballot(is_there) & ((1U << k) - 1) << (lane_index() - k);
+        if (!is_used(run)) return;
+        int32_t slot = slot_at(run, groups, token, rank);
+        if (is_there || (expert < 0 && rank == 0)) IN_HANDLE(moe_route, routes)
+        [token * TOP_K + k] = {expert, is_repeated ? ~slot : slot, 0, weight};
+        if (slot < 0) return;
         uint64_t at = window_row(run, LAYOUT->own_place, slot) * TOP_K + k;
         IN_WINDOW_AT(rank, int32_t, experts)[at] = is_there ? int32_t(local) : -1;
         IN_WINDOW_AT(rank, float, weights)[at] = is_there ? weight : 0;
     }
-}
+
+    // The first choices have been loaded.
+    DEVICE void record_all(const dynamic_run *run, const TokenGroup *groups) {
+        FOR_ROLLED (; warp_ballot(is_used(run)); load(run)) {
+            record(run, groups);
+            if ((thread - lane_index() + stride) >> shift >= CALL->count * NRANKS) return;
+            turn_to(run, thread + stride);
+        }
+    }
+};
 
 // One thread for each rank calls this.
 DEVICE void send_count(const dynamic_run *run, const TokenGroup *groups, uint32_t rank) {
     TokenGroup last = CALL->count ? groups[(group_count(run) - 1) * NRANKS + rank] : TokenGroup{};
-    IN_WINDOW_AT(rank, int32_t, counts)
-    [LAYOUT->own_place] = int32_t(last.first_slot + count_bits(last.tokens));
+    int32_t *counts = IN_WINDOW_AT(rank, int32_t, counts);
+    counts[LAYOUT->own_place] = int32_t(last.first_slot + count_bits(last.tokens));
 }
 
 DEVICE uint32_t token_bytes(const dynamic_run *run) {
@@ -182,9 +204,12 @@ DEVICE uint32_t send_tokens(dynamic_run *run, const gpu_dynamic &arguments, Bloc
     PartNumbers numbers(run, parts, senders);
     TokenPart own;
     own.turn_to(run, numbers.current);
+    Recorder recorder(run, senders);
     work_out_now(own.token, own.part.offset);
+    work_out_now(recorder.token, recorder.rank);
     begin_kernel(arguments.me, TRANSFER_EXITS);
     if (numbers.has_current()) own.load(numbers);
+    recorder.load(run);
     bool has_failed = false;
     if (keeps_flags()) {
         has_failed = !begin(run, arguments.me) ||
@@ -206,8 +231,10 @@ DEVICE uint32_t send_tokens(dynamic_run *run, const gpu_dynamic &arguments, Bloc
         numbers = {run, parts, senders};
         own.turn_to(run, numbers.current);
         own.load(numbers);
+        recorder = {run, senders};
+        recorder.load(run);
     }
-    if (CALL->routes) record_choices(run, state.groups, senders);
+    recorder.record_all(run, state.groups);
     while (numbers.has_current()) {
         numbers.draw();
         own.send(run, state.groups);
@@ -242,16 +269,16 @@ DEVICE bool await_words(const dynamic_run *run, const gpu_rank &me) {
     return true;
 }
 
-// Does what describe_by_rank does, where four choices can be moved at a time.
+// Gives the caller what goes with the rows. Each source has as many threads.
 struct Describer {
-    static constexpr uint32_t CHOICES = sizeof(Vector) / sizeof(float), IN_FLIGHT = 4;
+    static constexpr uint32_t CHOICES = sizeof(Vector) / sizeof(float);
     uint32_t each, stride, source, own; // A source has `each` choices, and `stride` threads.
 
     DEVICE explicit Describer(const dynamic_run *run)
         : each(LAYOUT->max_tokens * TOP_K), stride(BLOCK_THREADS / NRANKS),
           source(thread_index() / stride), own(thread_index() % stride) {}
 
-    DEVICE bool applies(const dynamic_run *run) const {
+    DEVICE bool is_aligned(const dynamic_run *run) const {
         uintptr_t addresses = reinterpret_cast<uintptr_t>(CALL->row_experts) |
                               reinterpret_cast<uintptr_t>(CALL->row_weights);
         return each % CHOICES == 0 && addresses % sizeof(Vector) == 0;
@@ -262,18 +289,18 @@ struct Describer {
                 kept > 3 ? all.w : none};
     }
 
-    DEVICE void describe(const dynamic_run *run) const {
-        if (source >= NRANKS) return;
-        int32_t count = IN_WINDOW(int32_t, counts)[source];
+    // Does what describe_by_rank does, but with vectors.
+    template <uint32_t in_flight>
+    DEVICE void describe_aligned(const dynamic_run *run, int32_t count) const {
         FOR_ROLLED (uint32_t first = own * CHOICES; first < each;
-                    first += IN_FLIGHT * stride * CHOICES) {
-            Vector experts[IN_FLIGHT], weights[IN_FLIGHT];
-            FOR_UNROLLED (uint32_t i = 0; i < IN_FLIGHT; i++) {
+                    first += in_flight * stride * CHOICES) {
+            Vector experts[in_flight], weights[in_flight];
+            FOR_UNROLLED (uint32_t i = 0; i < in_flight; i++) {
                 uint32_t at = source * each + smaller(first + i * stride * CHOICES, each - CHOICES);
                 experts[i] = load_bulk<true>(IN_WINDOW(int32_t, experts) + at);
                 weights[i] = load_bulk<true>(IN_WINDOW(float, weights) + at);
             }
-            FOR_UNROLLED (uint32_t i = 0; i < IN_FLIGHT; i++) {
+            FOR_UNROLLED (uint32_t i = 0; i < in_flight; i++) {
                 uint32_t choice = first + i * stride * CHOICES, at = source * each + choice;
                 if (choice >= each) break;
                 int32_t kept = int32_t(count * TOP_K - choice);
@@ -283,7 +310,28 @@ struct Describer {
                     store_bulk<false>(CALL->row_weights + at, blank(weights[i], kept, 0));
             }
         }
-        if (own == 0) describe_count(run, source, count);
+    }
+
+    DEVICE void copy_scales(const dynamic_run *run, int32_t count) const {
+        uint64_t row = window_row(run, source, 0), scales = moe_scale_count(LAYOUT, CALL);
+        comm_copy({own, stride, false}, reinterpret_cast<char *>(CALL->row_scales + row * scales),
+                  reinterpret_cast<char *>(delivered_scales(run, LAYOUT->own_place, row)),
+                  count * scales * sizeof(float));
+    }
+
+    DEVICE void describe(const dynamic_run *run) const {
+        if (source >= NRANKS) return;
+        int32_t count = IN_WINDOW(int32_t, counts)[source];
+        if (CALL->routes) {
+            if (!is_aligned(run))
+                describe_by_rank(run, {0, each});
+            else if (each <= stride * CHOICES)
+                describe_aligned<1>(run, count);
+            else
+                describe_aligned<4>(run, count);
+            if (own == 0) describe_count(run, source, count);
+        }
+        if (CALL->float8) copy_scales(run, count);
     }
 };
 
@@ -302,18 +350,12 @@ DEVICE bool run_dispatch(dynamic_run *run, const gpu_dynamic &arguments) {
     Describer describer(run);
     work_out_now(describer.source, describer.own);
     if (block_any(!await_words(run, arguments.me))) return false;
-    if (!CALL->receives || !CALL->routes) return true;
     admit_next_kernel();
-    if (describer.applies(run)) {
-        describer.describe(run);
-    } else {
-        describe_by_rank(run, {0, describer.each});
-        describe_counts(run);
-    }
+    if (CALL->receives) describer.describe(run);
     return true;
 }
 
-// It receives only rows that stay in the window, and that have no scales.
+// It receives only rows that stay in the window.
 COMM_KERNEL(dispatch_bandwidth_uint8, BLOCK_THREADS, gpu_dynamic) {
     dynamic_run run = run_of(arguments, nullptr);
     if (!run_dispatch(&run, arguments)) return fail(arguments);

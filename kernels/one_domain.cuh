@@ -8,9 +8,10 @@
 
 #include "engine/dynamic/moe_steps.h"
 
-// The numbers of the parts that a warp takes. The first two are fixed, and go round the blocks. The
-// rest come from a counter, two parts ahead, because multiprocessors differ in speed.
+// The numbers of the parts that a warp takes, which go round the blocks. Multiprocessors differ in
+// speed, so in a long call all but the first two come from a counter, two parts ahead.
 struct PartNumbers {
+    static constexpr uint32_t MOST_FIXED = 32;
     uint32_t *counter;
     uint32_t total, warps, current, next, drawn = 0;
 
@@ -19,16 +20,17 @@ struct PartNumbers {
           current(warp_index() * blocks + block_index()), next(current + warps) {}
 
     DEVICE bool has_current() const { return current < total; }
+    DEVICE bool are_fixed() const { return total <= MOST_FIXED * warps; }
 
     // The warp calls this before it works on each part, and `advance` afterwards.
     DEVICE void draw() {
-        if (total > 2 * warps && lane_index() == 0) drawn = local_add(counter, 1);
+        if (!are_fixed() && lane_index() == 0) drawn = local_add(counter, 1);
     }
 
     DEVICE void advance() {
         current = next;
-        next = total;
-        if (total <= 2 * warps) return;
+        next += warps;
+        if (are_fixed()) return;
         if (lane_index() == 0 && drawn == total - 1) *counter = 0;
         next = 2 * warps + uint32_t(warp_read(drawn, 0));
     }

@@ -95,10 +95,20 @@ static void a_waiting_block_delivers_many_messages(struct rank *rank) {
     rank_leave(rank, trial.comm);
 }
 
+/* The second shape is long enough for a gate, and the third for a counter of its parts. */
+static const comm_moe_config_t window_shapes[] = {
+    {.experts = 14, .top_k = 5, .hidden = 1160, .max_tokens = 70, .type = COMM_BFLOAT16},
+    {.experts = 14, .top_k = 4, .hidden = 1160, .max_tokens = 132, .type = COMM_FLOAT16},
+    {.experts = 5,
+     .top_k = 2,
+     .hidden = 8,
+     .max_tokens = 1100,
+     .type = COMM_FLOAT32,
+     .max_blocks = 2}};
+
 /* The first batch takes one block and the second several. A repeated dispatch needs a barrier. */
 static void rows_may_stay_in_the_window(struct rank *rank) {
-    comm_moe_config_t config = {
-        .experts = 14, .top_k = 5, .hidden = 1160, .max_tokens = 70, .type = COMM_BFLOAT16};
+    comm_moe_config_t config = *(const comm_moe_config_t *)rank->argument;
     struct moe_trial trial = moe_trial_open(rank, rank_connect(rank, rank->count, NULL), config);
     CHECK_OK(comm_moe_get_buffers(trial.comm, trial.moe, &trial.dispatch.rows,
                                   (void **)&trial.combine.rows));
@@ -318,10 +328,13 @@ int main(void) {
         GPU_JOB_TEST_AS(a_large_batch_arrives, " on one host with one resident block", .nranks = 2,
                         .environment = ONE_RESIDENT_BLOCK),
         GPU_JOB_TEST(a_waiting_block_delivers_many_messages, .nranks = 2, .hosts = 2),
-        JOB_TEST(rows_may_stay_in_the_window, .nranks = 5,
+        JOB_TEST(rows_may_stay_in_the_window, .argument = window_shapes, .nranks = 5,
                  .environment = "SIM_DEVICES=5 SIM_STRESS=all"),
-        GPU_JOB_TEST_AS(rows_may_stay_in_the_window, " of a shared GPU", .nranks = 4,
+        GPU_JOB_TEST_AS(rows_may_stay_in_the_window, " of a shared GPU",
+                        .argument = window_shapes + 1, .nranks = 4,
                         .environment = "SIM_DEVICES=1 SIM_MULTIPROCESSORS=16"),
+        GPU_JOB_TEST_AS(rows_may_stay_in_the_window, " in a long batch",
+                        .argument = window_shapes + 2, .nranks = 2),
         JOB_TEST(the_checks_notice_another_routing, .nranks = 3),
         JOB_TEST(a_token_has_the_same_bits_in_any_batch_and_on_any_rank, .nranks = 4, .hosts = 2),
         JOB_TEST(a_graph_takes_new_routings_and_outlasts_a_suspend, .nranks = 3, .hosts = 2),

@@ -9,6 +9,9 @@
 
 enum { MOE_MAX_TOP_K = 32, MOE_SCALE_GROUP = 128, MOE_MAX_OBJECTS = 64 };
 
+/* It is twice the bits of an expert's number, which makes moe_rank_of exact. */
+enum { MOE_RECIPROCAL_BITS = 40 };
+
 /* The limits of the kernels in one_domain.cuh. */
 enum {
     MOE_LANES = 32,          /* one for each rank */
@@ -45,6 +48,7 @@ struct moe_layout {
     uint32_t flag_words;
     uint32_t header_bytes;
     uint64_t box_bytes;
+    uint64_t expert_reciprocal; /* 2^MOE_RECIPROCAL_BITS / local_experts, rounded up */
 
     /* Offsets in the window, which starts with a struct moe_state. All ranks have the same. The
      * arrays from `experts` to `parts` have a row for each token that each rank may send. */
@@ -132,6 +136,10 @@ struct dynamic_launch {
     struct dynamic_call call;
     struct moe_layout layout;
 };
+
+PORTABLE uint32_t moe_rank_of(const struct moe_layout *layout, int expert) {
+    return (uint32_t)((uint32_t)expert * layout->expert_reciprocal >> MOE_RECIPROCAL_BITS);
+}
 
 /* The bytes of a row, and of its scales, as a dispatch delivers it. */
 PORTABLE uint32_t moe_sent_row_bytes(const struct moe_layout *layout, const struct moe_call *call) {

@@ -50,6 +50,7 @@ static comm_result_t take_config(struct moe_layout *layout, const comm_moe_confi
                                   .by_expert = config->layout == COMM_MOE_BY_EXPERT,
                                   .max_blocks = config->max_blocks,
                                   .row_bytes = config->hidden * type_bytes(config->type)};
+    layout->expert_reciprocal = howmany(1ULL << MOE_RECIPROCAL_BITS, layout->local_experts);
     uint64_t tokens = (uint64_t)nranks * config->max_tokens, alignment = layout->alignment;
     uint64_t most_rows = roundup(
         tokens * config->top_k + (uint64_t)layout->local_experts * (alignment - 1), alignment);

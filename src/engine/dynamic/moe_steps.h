@@ -74,7 +74,7 @@ COMM_INLINE int member_at(const struct dynamic_run *run, uint32_t member) {
 }
 
 COMM_INLINE int rank_of_expert(const struct dynamic_run *run, int expert) {
-    return expert / LAYOUT->local_experts;
+    return (int)moe_rank_of(LAYOUT, expert);
 }
 
 /* Gives the place of the rank that has the expert, or -1 unless that is in this rank's domain. */

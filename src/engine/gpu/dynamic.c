@@ -8,7 +8,12 @@
 enum { BYTES_PER_BLOCK = 128 << 10 };
 
 /* The blocks of dispatch.cu and combine.cu work apart, so more of them cost next to nothing. */
-enum { SENT_BYTES_PER_BLOCK = 32 << 10, SUMMED_BYTES_PER_BLOCK = 2 << 10, VECTOR_BYTES = 16 };
+enum {
+    SENT_BYTES_PER_BLOCK = 32 << 10,
+    SUMMED_BYTES_PER_BLOCK = 2 << 10,
+    FEW_BYTES_PER_THREAD = 32,
+    GATED_BYTES_PER_BLOCK = 512 << 10, /* From here on, more blocks make up for a gate. */
+};
 
 static uint64_t copied_bytes(const struct dynamic_launch *launch, uint64_t tokens) {
     return tokens * MIN(launch->layout.top_k, launch->window.nranks) * launch->layout.row_bytes;
@@ -65,7 +70,7 @@ static comm_result_t launch_dispatch(struct gpu_engine *engine, int limit,
     if (!call.sends || howmany(call.count, WARP_THREADS) * launch->window.nranks > MOE_TOKEN_GROUPS)
         return launch_stages(engine, limit, true, arguments);
     bool needs_stages =
-        call.receives && (!call.rows_are_in_window || call.float8 ||
+        call.receives && (!call.rows_are_in_window ||
                           launch->layout.max_rows * launch->layout.top_k > CHOICES_PER_ITEM);
     int blocks = blocks_for(copied_bytes(launch, call.count), SENT_BYTES_PER_BLOCK,
                             MIN(limit, MOE_FLAG_WORDS));
@@ -76,19 +81,31 @@ static comm_result_t launch_dispatch(struct gpu_engine *engine, int limit,
                         : COMM_SUCCESS;
 }
 
+/* On a shared GPU, a long combine takes all blocks after a gate of one, which does the waiting. */
 static comm_result_t launch_combine(struct gpu_engine *engine, int limit,
                                     struct gpu_dynamic *arguments) {
-    const struct moe_call call = arguments->launch.call.moe;
+    const struct dynamic_launch *launch = &arguments->launch;
+    const struct moe_call call = launch->call.moe;
+    const struct kernel_file *kernels = engine->combine;
     bool needs_stages = call.sends && (!call.rows_are_in_window || call.has_gradients);
     if (needs_stages)
         COMM_TRY(launch_stages(engine, limit, false, in_phases(arguments, true, false)));
     if (needs_stages && !call.receives) return COMM_SUCCESS;
-    uint64_t bytes = call.receives ? (uint64_t)call.count * arguments->launch.layout.row_bytes : 0;
-    int blocks =
-        blocks_for(bytes, SUMMED_BYTES_PER_BLOCK, MIN(limit, (int)arguments->waiting_blocks));
-    bool are_few = bytes <= (uint64_t)blocks * BLOCK_THREADS * VECTOR_BYTES;
-    return launch_kernel(engine, engine->combine->functions[are_few][COMM_UINT8], blocks, true,
-                         in_phases(arguments, call.sends && !needs_stages, call.receives));
+    uint64_t tokens = call.receives ? call.count : 0, bytes = tokens * launch->layout.row_bytes;
+    int waiting = MIN(limit, (int)arguments->waiting_blocks);
+    bool sends = call.sends && !needs_stages;
+    bool has_gate =
+        waiting < limit && copied_bytes(launch, tokens) > (uint64_t)waiting * GATED_BYTES_PER_BLOCK;
+    arguments->awaits_flags = call.receives;
+    if (has_gate) {
+        COMM_TRY(launch_kernel(engine, kernels->functions[true][COMM_UINT8], 1, true,
+                               in_phases(arguments, sends, false)));
+        arguments->awaits_flags = sends = false;
+    }
+    int blocks = blocks_for(bytes, SUMMED_BYTES_PER_BLOCK, has_gate ? limit : waiting);
+    bool are_few = bytes <= (uint64_t)blocks * BLOCK_THREADS * FEW_BYTES_PER_THREAD;
+    return launch_kernel(engine, kernels->functions[are_few][COMM_UINT8], blocks, !has_gate,
+                         in_phases(arguments, sends, call.receives));
 }
 
 /* ---- Any call ---- */

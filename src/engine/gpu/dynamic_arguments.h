@@ -8,7 +8,8 @@
 struct gpu_dynamic {
     struct gpu_rank me;
     uint32_t waiting_blocks; /* Only this many blocks take part in a call that needs a barrier. */
-    bool awaits_flags;       /* dispatch.cu can do so even if it does not receive. */
+    bool
+        awaits_flags; /* dispatch.cu and combine.cu may do so for a later kernel, which receives. */
     struct dynamic_launch launch;
 };
 
