@@ -48,12 +48,13 @@ DEVICE void run_combine(const gpu_dynamic &arguments) {
     uint32_t tokens = CALL->receives ? CALL->count : 0;
     PartNumbers numbers(run, tokens * RowPart<vectors_each>::count(LAYOUT->row_bytes), run->blocks);
     TokenPart<vectors_each> current(run, numbers.current), next(run, numbers.next);
-    work_out_now(current.token, next.token);
+    Flags flags(run, 0); // A combine is an even step.
+    work_out_now(current.token, current.number, next.token, flags.raised, flags.awaited);
     begin_kernel(arguments.me, TRANSFER_EXITS);
     current.load_route(run);
     bool has_failed =
         keeps_flags() && !(begin(run, arguments.me) && pass_barrier(run, arguments.me) &&
-                           exchange_flags(run, arguments.me, run->step, run->signature, CALL->sends,
+                           flags.exchange(run, arguments.me, run->step, run->signature, CALL->sends,
                                           arguments.awaits_flags));
     RowPart<vectors_each> part = current.part(run);
     if (block_any(has_failed)) return fail(arguments);

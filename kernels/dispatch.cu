@@ -24,29 +24,35 @@ struct BlockState {
 
 // ---- Routing ----
 
-// A handle that is reused has the experts of the dispatch that filled it, which give the same
-// slots.
-DEVICE int load_expert(const dynamic_run *run, uint32_t choice) {
-    return *(CALL->routes ? &CALL->token_experts[choice]
-                          : &IN_HANDLE(moe_route, routes)[choice].expert);
-}
-
-// Gives a bit for each rank that has one of the token's experts.
-DEVICE uint32_t ranks_of_token(const dynamic_run *run, uint32_t token, bool &is_bad) {
+// Gives a bit for each rank that has one of the token's experts, and the highest of them plus one.
+template <class Choice, class ExpertOf>
+DEVICE uint32_t ranks_of(const dynamic_run *run, const Choice *choices, uint32_t &highest,
+                         ExpertOf expert_of) {
     constexpr uint32_t IN_FLIGHT = 8;
-    uint32_t ranks = 0, highest = 0;
-    FOR_ROLLED (uint32_t k = 0; k < TOP_K; k += IN_FLIGHT) {
+    uint32_t ranks = 0;
+    FOR_ROLLED (uint32_t k = 0; k < TOP_K; k += IN_FLIGHT, choices += IN_FLIGHT) {
         int experts[IN_FLIGHT];
         FOR_UNROLLED (uint32_t i = 0; i < IN_FLIGHT; i++)
-            experts[i] = load_expert(run, token * TOP_K + smaller(k + i, TOP_K - 1));
+            experts[i] = k + i < TOP_K ? expert_of(choices[i]) : -1;
         FOR_UNROLLED (int expert : experts) {
             ranks |= uint32_t(expert >= 0) << moe_rank_of(LAYOUT, expert) % WARP_THREADS;
             highest = larger(highest, uint32_t(expert) + 1);
         }
     }
-    FOR_ROLLED (uint32_t k = 0; highest > uint32_t(LAYOUT->experts) && CALL->routes && k < TOP_K;
-                k++)
-        is_bad |= is_bad_choice(run, token, load_expert(run, token * TOP_K + k));
+    return ranks;
+}
+
+// A handle that is reused has the experts of the dispatch that filled it, which give the same
+// slots.
+DEVICE uint32_t ranks_of_token(const dynamic_run *run, uint32_t token, bool &is_bad) {
+    uint32_t highest = 0;
+    if (!CALL->routes)
+        return ranks_of(run, IN_HANDLE(moe_route, routes) + token * TOP_K, highest,
+                        [](const moe_route &route) { return route.expert; });
+    const int *experts = CALL->token_experts + token * TOP_K;
+    uint32_t ranks = ranks_of(run, experts, highest, [](int expert) { return expert; });
+    FOR_ROLLED (uint32_t k = 0; highest > uint32_t(LAYOUT->experts) && k < TOP_K; k++)
+        is_bad |= is_bad_choice(run, token, experts[k]);
     return ranks;
 }
 
@@ -205,8 +211,7 @@ DEVICE uint32_t send_tokens(dynamic_run *run, const gpu_dynamic &arguments, Bloc
     TokenPart own;
     own.turn_to(run, numbers.current);
     Recorder recorder(run, senders);
-    work_out_now(own.token, own.part.offset);
-    work_out_now(recorder.token, recorder.rank);
+    work_out_now(own.part.row, own.part.offset, recorder.token, recorder.rank, numbers.warps);
     begin_kernel(arguments.me, TRANSFER_EXITS);
     if (numbers.has_current()) own.load(numbers);
     recorder.load(run);
@@ -348,7 +353,6 @@ DEVICE bool run_dispatch(dynamic_run *run, const gpu_dynamic &arguments) {
     if (CALL->routes && thread_index() == 0) stamp_handle(run);
     if (!arguments.awaits_flags) return true;
     Describer describer(run);
-    work_out_now(describer.source, describer.own);
     if (block_any(!await_words(run, arguments.me))) return false;
     admit_next_kernel();
     if (CALL->receives) describer.describe(run);

@@ -24,7 +24,10 @@ struct PartNumbers {
 
     // The warp calls this before it works on each part, and `advance` afterwards.
     DEVICE void draw() {
-        if (!are_fixed() && lane_index() == 0) drawn = local_add(counter, 1);
+        // At an address that it knows to be uniform, the compiler would wait for the result at
+        // once.
+        if (warp_ballot(!are_fixed()) & 1 & port_bit(lane_index()))
+            drawn = local_add(counter + lane_index(), 1);
     }
 
     DEVICE void advance() {
@@ -36,11 +39,11 @@ struct PartNumbers {
     }
 };
 
-// The compiler would put off the work on these values until after the wait that follows.
-DEVICE void work_out_now(uint32_t &first, uint32_t &second) {
-    uint64_t both = warp_read(uint64_t(first) << 32 | second, lane_index());
-    first = uint32_t(both >> 32);
-    second = uint32_t(both);
+// The assembler would put off the work on these values until after the wait that follows. It cannot
+// if a barrier's vote depends on them.
+template <class... Values>
+DEVICE void work_out_now(Values... values) {
+    block_any(((uint64_t)values ^ ...) == 1);
 }
 
 // The last warp reads the state and raises the flags, since few tokens leave it idle.
@@ -78,20 +81,27 @@ DEVICE bool poll_flags(const dynamic_run *run, const gpu_rank &me, const uint64_
                         (theirs < tag_of(step + 1, 0) && is_mismatch(run, peer, mine, theirs)));
 }
 
-// A whole warp calls this for a combine or a barrier. Any block may be the only one that runs, so
-// each raises the flags. They need no fence, since they tell only of what earlier kernels have done
-// in this rank's own memory, or have read.
-DEVICE bool exchange_flags(const dynamic_run *run, const gpu_rank &me, uint64_t step,
-                           uint32_t signature, bool raises, bool awaits) {
-    int peer = lane_index();
-    bool has_peer = peer < int(NRANKS);
-    if (raises && has_peer)
-        store_relaxed(flag_at(run, peer, LAYOUT->own_place, step), tag_of(step, signature));
-    return !awaits ||
-           poll_flags(run, me, has_peer ? flag_at(run, LAYOUT->own_place, peer, step) : nullptr,
-                      peer, step, signature);
-}
+// The flags of a combine or a barrier, of which a whole warp has those of one peer in each lane.
+// Any block may be the only one that runs, so each raises them. They need no fence, since they tell
+// only of what earlier kernels have written to this rank's own memory, or have read.
+struct Flags {
+    uint64_t *raised = nullptr;
+    const uint64_t *awaited = nullptr;
+
+    DEVICE Flags(const dynamic_run *run, uint64_t parity) {
+        if (lane_index() >= int(NRANKS)) return;
+        raised = flag_at(run, lane_index(), LAYOUT->own_place, parity);
+        awaited = flag_at(run, LAYOUT->own_place, lane_index(), parity);
+    }
+
+    DEVICE bool exchange(const dynamic_run *run, const gpu_rank &me, uint64_t step,
+                         uint32_t signature, bool raises, bool awaits) const {
+        if (raises && raised) store_relaxed(raised, tag_of(step, signature));
+        return !awaits || poll_flags(run, me, awaited, lane_index(), step, signature);
+    }
+};
 
 DEVICE bool pass_barrier(const dynamic_run *run, const gpu_rank &me) {
-    return !run->needs_barrier || exchange_flags(run, me, run->step - 1, 0, true, true);
+    return __builtin_expect(!run->needs_barrier, true) ||
+           Flags(run, run->step - 1).exchange(run, me, run->step - 1, 0, true, true);
 }

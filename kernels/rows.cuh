@@ -41,9 +41,10 @@ struct RowPart {
     // These two take the address of the thread's first vector.
     DEVICE void load(const char *first, Vector (&vectors)[vectors_each],
                      bool is_wanted = true) const {
-        FOR_UNROLLED (uint32_t i = 0; i < vectors_each; i++)
-            vectors[i] =
-                is_wanted && has(i) ? load_bulk<true>(first + i * ROW_STRIDE_BYTES) : Vector{};
+        FOR_UNROLLED (uint32_t i = 0; i < vectors_each; i++) {
+            vectors[i] = {};
+            load_bulk_if<true>(is_wanted && has(i), first + i * ROW_STRIDE_BYTES, vectors[i]);
+        }
     }
 
     DEVICE void store(char *first, const Vector (&vectors)[vectors_each]) const {
@@ -54,33 +55,37 @@ struct RowPart {
 
 // ---- Sums ----
 
-// Without `weighted`, all factors count as one.
+// Adds the next `count` links, or as many as are left. No load has a condition, as the assembler
+// would then wait for each before the next. Without `weighted`, all factors count as one.
+template <int count, bool weighted, class Sum, uint32_t vectors_each>
+DEVICE void add_links(const RowPart<vectors_each> &part, uint32_t &links,
+                      Sum (&sums)[vectors_each]) {
+    if constexpr (count > 1)
+        if (count_bits(links) < count) return add_links<count - 1, weighted>(part, links, sums);
+    Vector terms[count][vectors_each];
+    float factors[count];
+    FOR_UNROLLED (int j = 0; j < count; j++) {
+        int lane = take_port(links);
+        const char *link = warp_read_pointer(part.link, lane, 0);
+        factors[j] =
+            weighted ? same_bits<float>(uint32_t(warp_read(same_bits<uint32_t>(part.factor), lane)))
+                     : 1;
+        FOR_UNROLLED (uint32_t i = 0; i < vectors_each; i++)
+            terms[j][i] = load_bulk<true>(link + (part.has(i) ? part.at(i) : 0));
+    }
+    warp_barrier(); // Without this, the assembler saves registers by delaying some of the loads.
+    FOR_UNROLLED (int j = 0; j < count; j++)
+        FOR_UNROLLED (uint32_t i = 0; i < vectors_each; i++) {
+            Sum term = Sum::of(terms[j][i]);
+            FOR_UNROLLED (int e = 0; e < Sum::count; e++) sums[i].at[e] += factors[j] * term.at[e];
+        }
+}
+
 template <class Element, int links_in_flight, bool weighted, uint32_t vectors_each>
 DEVICE void sum_part(const RowPart<vectors_each> &part) {
-    using Sum = Values<Element, Vector>;
-    Sum sums[vectors_each] = {};
-    FOR_ROLLED (uint32_t links = warp_ballot(part.link); links;) {
-        Vector terms[links_in_flight][vectors_each];
-        float factors[links_in_flight];
-        int loaded = count_bits(links);
-        FOR_UNROLLED (int j = 0; j < links_in_flight; j++) {
-            int lane = take_port(links) & (WARP_THREADS - 1);
-            factors[j] =
-                weighted
-                    ? same_bits<float>(uint32_t(warp_read(same_bits<uint32_t>(part.factor), lane)))
-                    : 1;
-            part.load(warp_read_pointer(part.link, lane, part.offset), terms[j], j < loaded);
-        }
-        warp_barrier(); // Without this, the assembler delays some loads until others have arrived.
-        FOR_UNROLLED (int j = 0; j < links_in_flight; j++) {
-            if (j >= loaded) break;
-            FOR_UNROLLED (uint32_t i = 0; i < vectors_each; i++) {
-                Sum term = Sum::of(terms[j][i]);
-                FOR_UNROLLED (int e = 0; e < Sum::count; e++)
-                    sums[i].at[e] += factors[j] * term.at[e];
-            }
-        }
-    }
+    Values<Element, Vector> sums[vectors_each] = {};
+    FOR_ROLLED (uint32_t links = warp_ballot(part.link); links;)
+        add_links<links_in_flight, weighted>(part, links, sums);
     Vector rounded[vectors_each];
     FOR_UNROLLED (uint32_t i = 0; i < vectors_each; i++) rounded[i] = sums[i].rounded();
     part.store(part.row + part.offset, rounded);
