@@ -226,11 +226,11 @@ def measure(options: argparse.Namespace) -> Iterator[Row]:
             yield from time_graphs(able, type_name, size)
 
 
-def run_rank(rank: int, options: argparse.Namespace, store: str) -> None:
-    """Measure, and report if this is the first rank."""
+def join(rank: int, options: argparse.Namespace, store: str, shared_blocks: int) -> None:
+    """Take a GPU and meet the other ranks. Those that share a GPU share so many of NCCL's blocks."""
     gpus = torch.cuda.device_count()
     if gpus < options.ranks:
-        blocks = str(SHARED_GPU_BLOCKS // count_sharers(options.ranks))
+        blocks = str(shared_blocks // count_sharers(options.ranks))
         settings = {"NCCL_MIN_CTAS": blocks, "NCCL_MAX_CTAS": blocks, "NCCL_RAS_ENABLE": "0"}
         settings |= {
             "NCCL_MULTI_RANK_GPU_ENABLE": "1",
@@ -240,6 +240,11 @@ def run_rank(rank: int, options: argparse.Namespace, store: str) -> None:
     torch.cuda.set_device(rank % gpus)
     torch.cuda.set_stream(torch.cuda.Stream())
     dist.init_process_group("gloo", f"file://{store}", world_size=options.ranks, rank=rank)
+
+
+def run_rank(rank: int, options: argparse.Namespace, store: str) -> None:
+    """Measure, and report if this is the first rank."""
+    join(rank, options, store, SHARED_GPU_BLOCKS)
     rows = []
     for row in measure(options):
         rows.append(row)
@@ -256,21 +261,26 @@ def run_rank(rank: int, options: argparse.Namespace, store: str) -> None:
     os._exit(any(row["wrong"] for row in rows))
 
 
-def main() -> None:
-    """Fork the ranks, since importing PyTorch takes longer than measuring."""
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sizes", type=int, nargs="+", metavar="BYTES")
+def fork_ranks(
+    parser: argparse.ArgumentParser, run: Callable[[int, argparse.Namespace, str], None]
+) -> None:
+    """Add the common flags, and fork, since importing PyTorch takes longer than measuring."""
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--nccl", default="libnccl.so.2", help="a path; 2.32 if ranks share a GPU")
     parser.add_argument("--build", type=Path, default=Path(__file__).parent.parent / "build")
-    parser.add_argument("--json", type=Path, default=Path(os.devnull))
     options = parser.parse_args()
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
     with tempfile.TemporaryDirectory() as folder:
         arguments = options, f"{folder}/store"
-        torch.multiprocessing.start_processes(
-            run_rank, arguments, options.ranks, start_method="fork"
-        )
+        torch.multiprocessing.start_processes(run, arguments, options.ranks, start_method="fork")
+
+
+def main() -> None:
+    """Read the command line, and run the ranks."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sizes", type=int, nargs="+", metavar="BYTES")
+    parser.add_argument("--json", type=Path, default=Path(os.devnull))
+    fork_ranks(parser, run_rank)
 
 
 if __name__ == "__main__":
