@@ -1,4 +1,6 @@
 #include "collectives/merging.h"
+#include "collectives/cost.h"
+#include <math.h>
 #include <sys/param.h>
 
 enum {
@@ -16,31 +18,6 @@ static int channels_for(const struct link_plan *link_plan, const struct work *wo
                MIN(teams, MERGED_CHANNELS));
 }
 
-/* Between hosts, the latency protocol saves much less time than a round trip takes, and may have
- * links on only a few channels. */
-static struct variant choose_protocol(const struct merged_batch *batch,
-                                      const struct link_plan *link_plan, const struct work *work) {
-    struct variant own = {work->algorithm, work->latency}, fenced = {work->algorithm, false};
-    int channels = channels_for(link_plan, work, own);
-    bool is_narrow = 2 * channels <= MIN(batch->size, channels_for(link_plan, work, fenced));
-    return link_plan->plan->networked && is_narrow ? fenced : own;
-}
-
-/* A small copy between large calls takes their variant, and so shares their launch. A reduction
- * keeps its algorithm, on which its rounding depends. */
-static struct variant choose_variant(struct merged_batch *batch, const struct link_plan *link_plan,
-                                     const struct work *work) {
-    struct variant own = choose_protocol(batch, link_plan, work);
-    if (work->total_bytes > RIDING_BYTES) {
-        batch->has_carrier = true;
-        batch->carrier = own;
-    } else if (batch->has_carrier && !kind_reduces(work->kind) &&
-               channels_for(link_plan, work, batch->carrier) > 0) {
-        return batch->carrier;
-    }
-    return own;
-}
-
 /* A call gets its share of the channels, or more if it would otherwise need several rounds. */
 static void narrow(struct work *work, const struct link_plan *link_plan, struct variant variant,
                    int channels, int calls) {
@@ -49,6 +26,56 @@ static void narrow(struct work *work, const struct link_plan *link_plan, struct 
         partition_work(work, link_plan->plan, variant, (int)MIN(work->pieces, (uint64_t)channels));
     work->must_answer = work->tries_handshake = false;
     routes_point_to_root(link_plan->routes, link_plan->plan, work);
+}
+
+/* The time of a batch of such calls, which take turns if the variant has too few channels. A call
+ * that leaves the carrier's variant also waits for that launch to end. */
+static float batch_us(const struct merged_batch *batch, const struct link_plan *link_plan,
+                      struct work work, struct variant variant) {
+    int channels = channels_for(link_plan, &work, variant);
+    if (channels == 0) return INFINITY;
+    narrow(&work, link_plan, variant, channels, batch->size);
+    int turns = howmany(batch->size, channels / work.channels);
+    turns += batch->has_carrier && (variant.algorithm != batch->carrier.algorithm ||
+                                    variant.latency != batch->carrier.latency);
+    return cost_time_us(link_plan->plan, &work) * (float)turns;
+}
+
+/* Between hosts, a variant that only small calls take has links on few channels, and a slower one
+ * with more may finish the batch sooner. */
+static struct variant quickest_for_batch(const struct merged_batch *batch,
+                                         const struct link_plan *link_plan,
+                                         const struct work *work) {
+    struct variant best = {work->algorithm, work->latency};
+    if (!link_plan->plan->networked || work->pieces > work->channels ||
+        batch->size * work->channels <= channels_for(link_plan, work, best))
+        return best;
+    float best_us = batch_us(batch, link_plan, *work, best);
+    for (int index = 0; index < algorithm_count; index++) {
+        struct variant fenced = {index, false};
+        if (!link_plan->choices.allowed[work->kind][index][false] ||
+            algorithms[index].stages == STAGES_IN_RANK_ORDER)
+            continue;
+        float time_us = batch_us(batch, link_plan, *work, fenced);
+        if (time_us >= best_us) continue;
+        best_us = time_us;
+        best = fenced;
+    }
+    return best;
+}
+
+/* A small copy between large calls takes their variant, and so shares their launch. */
+static struct variant choose_variant(struct merged_batch *batch, const struct link_plan *link_plan,
+                                     const struct work *work) {
+    struct variant own = quickest_for_batch(batch, link_plan, work);
+    if (work->total_bytes > RIDING_BYTES) {
+        batch->has_carrier = true;
+        batch->carrier = own;
+    } else if (batch->has_carrier && !kind_reduces(work->kind) &&
+               channels_for(link_plan, work, batch->carrier) > 0) {
+        return batch->carrier;
+    }
+    return own;
 }
 
 /* Gives the first of the neighbouring channels that will be free soonest. */

@@ -26,8 +26,8 @@ struct merged_batch {
     struct variant carrier; /* of the latest call that was too large to ride along with another */
 };
 
-/* Partitions call number `position` of the batch again. It has been prepared as a single call, and
- * cannot use zero-copy. */
+/* Partitions call number `position` of the batch again, and may change its variant. It has been
+ * prepared as a single call, and cannot use zero-copy. */
 struct merged_place merging_place(struct merged_batch *batch, const struct link_plan *link_plan,
                                   struct work *work, int position);
 

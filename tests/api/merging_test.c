@@ -257,6 +257,10 @@ int main(void) {
         GPU_JOB_TEST_AS(merged_groups_cost_less, "_on_two_hosts", .nranks = 4, .hosts = 2,
                         .mode = JOB_PROCESSES, .limit_s = 300, .argument = "",
                         .environment = "SIM_MULTIPROCESSORS=16"),
+        /* On a shared GPU, small all-gathers take an algorithm that has links on one channel. */
+        GPU_JOB_TEST_AS(merged_groups_cost_less, "_on_two_hosts_of_one_gpu", .nranks = 4,
+                        .hosts = 2, .mode = JOB_PROCESSES, .limit_s = 300, .argument = "",
+                        .environment = "SIM_DEVICES=1 SIM_MULTIPROCESSORS=64"),
         cmocka_unit_test(a_failure_in_a_merged_group_names_the_call),
     };
     return RUN_TESTS(tests);
