@@ -104,12 +104,17 @@ static struct demand ring_demand(const struct plan *plan, const struct cost_grou
     bool is_rooted = work->kind == KIND_REDUCE || work->kind == KIND_BROADCAST;
     float volume = is_rooted ? 1 : passes * (n - 1) / n;
     if (is_rooted && group->any_path == PATH_SAME_GPU) passes = SHARED_GPU_ROOTED_HOPS;
+    /* A ring that starts inside a host comes back to it, so the last piece crosses the network once
+     * more than along a rail. Nor can the next call start on another ring meanwhile. */
+    bool comes_back = is_rooted && plan->rdma_gigabytes_s && group->largest_host > 1;
     return (struct demand){.local_hops = passes * (n - 1 - far),
                            .far_hops = passes * far,
                            .volume = volume,
                            .path = group->ring_path,
                            .spread = work->stages ? 1 : plan->ring_spread,
                            .is_pipelined = is_rooted,
+                           .fill_share =
+                               comes_back ? (float)work->channels / (float)work->pieces : 0,
                            .has_few_slots = true,
                            .steps_by_chunk = true};
 }
