@@ -38,6 +38,7 @@ struct PeerLinks {
     bool sends_first, sends_second, receives_first, receives_second;
     gpu_link from, to;
     uint64_t sequence;
+    uint32_t tag = 0; // see merging.h
 
     DEVICE explicit PeerLinks(const gpu_direct_single &launch)
         : arguments(launch), me(launch.me), peer(lane_index()), channel(block_index()), from(),
@@ -61,8 +62,9 @@ struct PeerLinks {
     DEVICE bool receives() const { return receives_first || receives_second; }
 
     DEVICE fifo_header begin() const {
-        return begin_collective(me, arguments.work, warp_read(sequence, 0) + 1,
-                                channel == 0 && peer == 0);
+        return fifo_add_tag(begin_collective(me, arguments.work, warp_read(sequence, 0) + 1,
+                                             channel == 0 && peer == 0),
+                            tag);
     }
 
     // Points the block at its slots, and waits until all that it will write are free.

@@ -2,7 +2,7 @@
 // the order of the arithmetic.
 #pragma once
 
-#include "collectives/norm.h"
+#include "engine/gpu/norm_arguments.h"
 #include "launch.cuh"
 #include "lines.cuh"
 
@@ -38,14 +38,25 @@ DEVICE float largest_of(WarpQuartet values) {
     return fmaxf(fmaxf(values.at[0], values.at[1]), fmaxf(values.at[2], values.at[3]));
 }
 
+// Adds the totals of a warp's lanes. Every lane gets the same result.
+DEVICE RowTotals total_of_lanes(RowTotals totals) {
+    FOR_UNROLLED (int distance = WARP_THREADS / 2; distance > 0; distance /= 2) {
+        auto other =
+            same_bits<RowTotals>(warp_read(same_bits<uint64_t>(totals), lane_index() ^ distance));
+        totals = {totals.squares + other.squares, fmaxf(totals.largest, other.largest)};
+    }
+    return totals;
+}
+
 // The 4, 8 or 16 warps that share a row.
 struct RowTeam {
     PartialTotals &partials;
     uint32_t first_warp, warps, turn;
 
-    // `barrier` waits for the team, and returns true to give up.
+    // Adds the totals of this lane in all warps. `barrier` waits for the team, and returns true to
+    // give up.
     template <class Barrier>
-    DEVICE bool total(RowTotals &totals, bool per_token, Barrier barrier) {
+    DEVICE bool add_warps(RowTotals &totals, bool per_token, Barrier barrier) {
         WarpQuartet *squares = partials.squares[turn][lane_index()],
                     *largest = partials.largest[turn][lane_index()];
         uint32_t warp = thread_index() / WARP_THREADS, first = first_warp / NORM_LEAST_WARPS;
@@ -62,14 +73,17 @@ struct RowTeam {
         if (warps == BLOCK_WARPS) totals.squares += add_quartet(2) + add_quartet(3);
         FOR_ROLLED (uint32_t i = 0; per_token && i < warps / NORM_LEAST_WARPS; i++)
             totals.largest = fmaxf(totals.largest, largest_of(largest[first + i]));
-        FOR_UNROLLED (int distance = WARP_THREADS / 2; distance > 0; distance /= 2) {
-            auto other = same_bits<RowTotals>(
-                warp_read(same_bits<uint64_t>(totals), lane_index() ^ distance));
-            totals = {totals.squares + other.squares, fmaxf(totals.largest, other.largest)};
-        }
         return true;
     }
 };
+
+// The barriers' numbers must be constants; see Team::any.
+DEVICE bool norm_team_any(uint32_t team_index, uint32_t warps, bool vote) {
+    uint32_t threads = warps * WARP_THREADS;
+    if (team_index < 2)
+        return team_index ? barrier_any(2, threads, vote) : barrier_any(1, threads, vote);
+    return team_index > 2 ? barrier_any(4, threads, vote) : barrier_any(3, threads, vote);
+}
 
 // One line from each of `count` neighbouring tiles. Lines beyond the row's end count as zeros.
 // Unless `aligned`, the buffers are accessed one element at a time.
@@ -80,35 +94,49 @@ struct RowShare {
     using Lines = uint64_t[count];
 
     const norm_call &call;
+    bool streams;
     uint32_t offset; // of the first line, within a row
     int left;        // the bytes of the row from there on
 
-    DEVICE RowShare(const norm_call &of_call, uint32_t first_tile)
-        : call(of_call), offset(first_tile * NORM_TILE_BYTES + lane_index() * NORM_LINE_BYTES),
-          left(int(of_call.row_bytes - offset)) {}
+    DEVICE RowShare(const gpu_norm &arguments, uint32_t first_tile)
+        : call(arguments.call), streams(arguments.streams),
+          offset(first_tile * NORM_TILE_BYTES + lane_index() * NORM_LINE_BYTES),
+          left(int(call.row_bytes - offset)) {}
 
     DEVICE bool has(int k) const { return k * NORM_TILE_BYTES < left; }
 
+    // The rows are not needed again, so they should leave the cache to the slots.
+    template <bool streaming = true>
     DEVICE void load(const char *rows, uint64_t row, Lines &lines) const {
         const char *at = rows + row * call.row_bytes + offset;
         FOR_UNROLLED (int k = 0; k < count; k++) {
             const char *line = at + k * NORM_TILE_BYTES;
             if constexpr (aligned)
-                lines[k] = has(k) ? *reinterpret_cast<const uint64_t *>(line) : 0;
+                lines[k] = has(k) ? load_element<streaming, uint64_t>(line) : 0;
             else
                 lines[k] = load_elements<Bits>(line, left - k * NORM_TILE_BYTES);
         }
     }
 
-    DEVICE void store(char *rows, uint64_t row, const Lines &lines) const {
-        char *at = rows + row * call.row_bytes + offset;
+    DEVICE void load_weights(Lines &lines) const { load<false>(call.weight, 0, lines); }
+
+    template <bool streaming>
+    DEVICE void store_at(char *at, const Lines &lines) const {
         FOR_UNROLLED (int k = 0; k < count; k++) {
             char *line = at + k * NORM_TILE_BYTES;
             if constexpr (!aligned)
                 store_elements<Bits>(line, left - k * NORM_TILE_BYTES, lines[k]);
             else if (has(k))
-                *reinterpret_cast<uint64_t *>(line) = lines[k];
+                store_element<streaming>(line, lines[k]);
         }
+    }
+
+    DEVICE void store(char *rows, uint64_t row, const Lines &lines) const {
+        char *at = rows + row * call.row_bytes + offset;
+        if (aligned && count > 1 && streams)
+            store_at<true>(at, lines);
+        else
+            store_at<false>(at, lines);
     }
 
     // Without a residual this gives negative zeros, which leave even a sum's sign alone.
@@ -188,8 +216,19 @@ struct RowShare {
     }
 };
 
+// The number of rows in the piece that starts at `first_row`.
+DEVICE uint32_t rows_from(const gpu_norm &arguments, uint32_t first_row) {
+    return piece_length(first_row, arguments.call.tokens, arguments.piece_rows);
+}
+
 DEVICE float fixed_scale_of(const norm_call &call) {
     return call.scales && !call.per_token ? *call.scales : 1;
+}
+
+// `totals` are those of this lane in all of the row's tiles.
+DEVICE norm_factors factors_of(const norm_call &call, RowTotals totals, float fixed_scale) {
+    totals = total_of_lanes(totals);
+    return norm_factors_of(&call, totals.squares, totals.largest, fixed_scale);
 }
 
 DEVICE void poison_rows(const norm_call &call, uint64_t first, uint64_t rows) {
@@ -198,3 +237,9 @@ DEVICE void poison_rows(const norm_call &call, uint64_t first, uint64_t rows) {
         poison(output.at + first * output.row_bytes, rows * output.row_bytes);
     }
 }
+
+// X(the end of a kernel's name, element type). type_has_norm has the same list.
+#define FOR_EACH_NORM_TYPE(X)                                                                      \
+    X(float16, Float16)                                                                            \
+    X(bfloat16, BFloat16)                                                                          \
+    X(float32, Plain<float>)

@@ -44,9 +44,10 @@ struct prediction introspect_norm(comm_t handle, size_t tokens, size_t hidden, c
     device_require(handle_table_find(handle, &comm));
     device_require(norm_plan_prepare(comm->resources.link_plan, &work, &norm));
     return (struct prediction){.algorithm = algorithm_of(&work)->name,
-                               .protocol = norm.is_fused  ? "fused"
-                                           : work.latency ? "latency"
-                                                          : "bandwidth"};
+                               .protocol = norm.form == NORM_SLICED     ? "fused in slices"
+                                           : norm.form != NORM_SEPARATE ? "fused"
+                                           : work.latency               ? "latency"
+                                                                        : "bandwidth"};
 }
 
 comm_result_t introspect_detect_topology(comm_t handle) {

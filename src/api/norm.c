@@ -73,7 +73,8 @@ static comm_result_t check_buffers(const struct task *task) {
 
 /* Where the sums wait for a norm that is not fused. NULL asks for memory of the library's own. */
 static char *place_of_sums(const struct norm_call *norm) {
-    if (norm->is_fused || norm->new_residual != norm->residual) return norm->new_residual;
+    if (norm->form != NORM_SEPARATE || norm->new_residual != norm->residual)
+        return norm->new_residual;
     return norm->scales ? NULL : norm->normed;
 }
 

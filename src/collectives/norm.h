@@ -18,10 +18,16 @@ enum {
     NORM_LINE_BYTES = 8,
     NORM_TILE_LINES = 32,
     NORM_TILE_BYTES = NORM_TILE_LINES * NORM_LINE_BYTES,
-    /* The fused kernel has registers for rows of up to this size, from this many ranks. */
+    /* The fused kernels have registers for rows of up to this size, from this many ranks. */
     NORM_FUSED_ROW_BYTES = 16384,
     NORM_FUSED_RANKS = 8,
+    NORM_SLICE_BYTES = 2048, /* With few rows, each block takes this much of one. */
+    NORM_TWO_SHOT_TILES = 8, /* In a two-shot each warp takes this many, which the ranks share. */
 };
+
+/* The kernel that computes the norm. All but the first are fused: they also make the sum, which
+ * then needs no place in memory. */
+enum norm_form { NORM_SEPARATE, NORM_SLICED, NORM_ONE_SHOT, NORM_TWO_SHOT };
 
 /* The summands, and the place for their sum, are the input and the output of a work. */
 struct norm_call {
@@ -35,7 +41,7 @@ struct norm_call {
     float epsilon;
     uint8_t type, normed_type;
     uint8_t per_token; /* It writes a scale for each token, and does not read a fixed one. */
-    uint8_t is_fused;  /* One kernel does it all, so the sum needs no place. */
+    uint8_t form;      /* enum norm_form */
 };
 
 /* Whether every row of every buffer consists of whole, aligned lines. */
@@ -44,6 +50,12 @@ PORTABLE bool norm_is_aligned(const struct norm_call *norm, const void *sum) {
             (uintptr_t)norm->new_residual | (uintptr_t)norm->normed | norm->row_bytes) %
                NORM_LINE_BYTES ==
            0;
+}
+
+/* The room that a row takes in the slots of all its owners together, in a fused two-shot. */
+PORTABLE uint32_t norm_two_shot_row_bytes(uint32_t row_bytes) {
+    uint32_t warp_bytes = NORM_TWO_SHOT_TILES * NORM_TILE_BYTES;
+    return (row_bytes + warp_bytes - 1) / warp_bytes * warp_bytes;
 }
 
 /* What a row's elements are multiplied by after their weights, and the scale that 8-bit floats are

@@ -1,14 +1,19 @@
 #include "collectives/norm_plan.h"
 #include <sys/param.h>
 
-/* These are estimates from the kernels' instructions and round trips to memory. A block of the
- * fused kernel takes a fixed time for each row, and more for its bytes. It takes two short
- * rows at once. */
-static const float FUSED_ROW_US = 0.3F, FUSED_ROW_GIGABYTES_S = 30;
+/* These were measured with ranks that share an H100 or an H200. A fused kernel takes a fixed time
+ * beyond its hops, and any block in the latency protocol a time for the bytes that it sends. */
+static const float FUSED_US[] = {[NORM_SLICED] = 0.6F, [NORM_TWO_SHOT] = 1.6F};
+static const float LINES_BLOCK_GIGABYTES_S = 14.5F;
 /* The separate kernel starts, and then reads two arrays and writes two. */
-static const float SEPARATE_START_US = 2, SEPARATE_GIGABYTES_S = 500;
+static const float SEPARATE_START_US = 3, SEPARATE_GIGABYTES_S = 500;
 
-enum { PIECE_ALIGNMENT = 16 };
+enum {
+    PIECE_ALIGNMENT = 16,
+    /* With more rows than this in the two-shots of all blocks, their slots outgrow a GPU's cache.
+     */
+    SHARED_GPU_ROWS_BYTES = 4 << 20,
+};
 
 /* One-shot and two-shot use the same links, for all kinds. */
 static int direct_channels(const struct choices *choices, bool latency) {
@@ -33,38 +38,64 @@ static int channels_of(const struct link_plan *link_plan, struct variant variant
     return MIN(channels, plan->waiting_blocks * (variant.latency ? 1 : 2));
 }
 
-static bool can_fuse(const struct plan *plan, struct variant variant,
-                     const struct norm_call *norm) {
-    return algorithms[variant.algorithm].has_direct_single_kernels && variant.latency &&
-           !plan->networked && plan->nranks <= NORM_FUSED_RANKS && norm->tokens > 0 &&
-           norm->tokens <= INT32_MAX && norm->row_bytes % PIECE_ALIGNMENT == 0 &&
-           norm->row_bytes <= MIN(NORM_FUSED_ROW_BYTES, partition_piece_limit(plan, variant));
+/* Gives each row's slices a channel of their own. */
+static bool partition_by_slices(struct work *work, const struct norm_call *norm, int channels) {
+    uint64_t pieces = norm->tokens * howmany(norm->row_bytes, NORM_SLICE_BYTES);
+    if (pieces > (uint64_t)channels) return false;
+    work->piece_bytes = NORM_SLICE_BYTES;
+    work->pieces = work->channels = pieces;
+    return true;
 }
 
-/* Makes chunks and pieces of whole rows, and gives the time. The fullest chunk sets the pace. */
-static float partition_by_rows(struct work *work, const struct plan *plan,
-                               const struct norm_call *norm, int channels) {
-    uint64_t chunks = work->has_chunks ? plan->nranks : 1, rows = howmany(norm->tokens, chunks);
+/* Makes pieces of whole rows, each of which takes `row_bytes` of a slot. */
+static bool partition_by_rows(struct work *work, const struct plan *plan, uint64_t rows,
+                              uint32_t row_bytes, int channels) {
     uint64_t room =
-        partition_piece_limit(plan, (struct variant){work->algorithm, true}) / norm->row_bytes;
+        partition_piece_limit(plan, (struct variant){work->algorithm, true}) / row_bytes;
+    if (work->has_chunks && plan->worst_path == PATH_SAME_GPU)
+        room = MIN(room, howmany(SHARED_GPU_ROWS_BYTES / plan->nranks / channels,
+                                 plan->nranks * row_bytes));
+    if (room == 0) return false;
     uint64_t rounds = howmany(rows, channels * room), piece_rows = howmany(rows, channels * rounds);
-    work->chunk_bytes = work->input_stride = work->output_stride = rows * norm->row_bytes;
-    work->piece_bytes = piece_rows * norm->row_bytes;
+    work->piece_bytes = piece_rows * row_bytes;
     work->pieces = howmany(rows, piece_rows);
     work->channels = MIN(work->pieces, (uint64_t)channels);
-
-    struct work padded = *work;
-    padded.total_bytes = chunks * work->chunk_bytes;
-    float row_us = FUSED_ROW_US + (float)norm->row_bytes / (1000 * FUSED_ROW_GIGABYTES_S);
-    uint64_t teams = 2 * norm->row_bytes <= NORM_FUSED_ROW_BYTES ? 2 : 1;
-    return cost_time_us(plan, &padded) +
-           (float)(rounds * howmany(piece_rows * chunks, teams)) * row_us;
+    return true;
 }
 
-static float separate_us(const struct work *work, const struct plan *plan) {
+/* Partitions a work again for a fused kernel, and returns false if that cannot take it. */
+static bool partition_for(enum norm_form form, struct work *work, const struct plan *plan,
+                          const struct norm_call *norm, int channels) {
+    if (!algorithm_of(work)->has_direct_single_kernels || !work->latency || plan->networked ||
+        plan->nranks > NORM_FUSED_RANKS || norm->tokens == 0 || norm->tokens > INT32_MAX ||
+        norm->row_bytes > NORM_FUSED_ROW_BYTES || work->has_chunks != (form == NORM_TWO_SHOT))
+        return false;
+    if (form == NORM_SLICED) return partition_by_slices(work, norm, channels);
+    if (form == NORM_ONE_SHOT)
+        return norm->row_bytes % PIECE_ALIGNMENT == 0 &&
+               partition_by_rows(work, plan, norm->tokens, norm->row_bytes, channels);
+    return NORM_TWO_SHOT_TILES % plan->nranks == 0 && plan->nranks > 2 &&
+           partition_by_rows(work, plan, norm->tokens,
+                             norm_two_shot_row_bytes(norm->row_bytes) / plan->nranks, channels);
+}
+
+/* In the latency protocol a work may have so few blocks that they, and not the links, set its pace.
+ */
+static float sum_us(enum norm_form form, const struct work *work, const struct plan *plan) {
+    if (!work->latency) return cost_time_us(plan, work);
+    struct work hops = *work;
+    hops.total_bytes = 0;
+    uint64_t block_bytes =
+        howmany(work->pieces, work->channels) * work->piece_bytes * (plan->nranks - 1);
+    float block_us = FUSED_US[form] + (float)block_bytes / (1000 * LINES_BLOCK_GIGABYTES_S);
+    return fmaxf(cost_time_us(plan, work), cost_time_us(plan, &hops) + block_us);
+}
+
+static float time_us(enum norm_form form, const struct work *work, const struct plan *plan) {
     float sharers = plan->worst_path == PATH_SAME_GPU ? (float)plan->nranks : 1;
-    return cost_time_us(plan, work) + SEPARATE_START_US +
-           sharers * (float)work->total_bytes / (1000 * SEPARATE_GIGABYTES_S);
+    float separate_us =
+        SEPARATE_START_US + sharers * (float)work->total_bytes / (1000 * SEPARATE_GIGABYTES_S);
+    return sum_us(form, work, plan) + (form == NORM_SEPARATE ? separate_us : 0);
 }
 
 comm_result_t norm_plan_prepare(struct link_plan *link_plan, struct work *work,
@@ -76,16 +107,22 @@ comm_result_t norm_plan_prepare(struct link_plan *link_plan, struct work *work,
         struct variant variant = {i / 2, i % 2 == 0};
         int channels = channels_of(link_plan, variant);
         if (channels == 0) continue;
-        struct work candidate = call;
-        partition_work(&candidate, plan, variant, channels);
-        candidate.must_answer = candidate.tries_handshake = candidate.gated = false;
-        bool by_rows = can_fuse(plan, variant, norm);
-        float time_us = by_rows ? partition_by_rows(&candidate, plan, norm, channels)
-                                : separate_us(&candidate, plan);
-        if (time_us >= best_us) continue;
-        best_us = time_us;
-        *work = candidate;
-        norm->is_fused = by_rows && norm_is_aligned(norm, work->input);
+        struct work sum = call;
+        partition_work(&sum, plan, variant, channels);
+        sum.must_answer = sum.tries_handshake = sum.gated = false;
+        for (enum norm_form form = NORM_SEPARATE; form <= NORM_TWO_SHOT; form++) {
+            struct work candidate = sum;
+            if (form != NORM_SEPARATE && !partition_for(form, &candidate, plan, norm, channels))
+                continue;
+            float candidate_us = time_us(form, &candidate, plan);
+            if (candidate_us >= best_us) continue;
+            best_us = candidate_us;
+            *work = candidate;
+            norm->form = form;
+        }
     }
+    /* The other fused kernels take misaligned buffers themselves. */
+    if (norm->form == NORM_ONE_SHOT && !norm_is_aligned(norm, work->input))
+        norm->form = NORM_SEPARATE;
     return work->stages ? link_plan_use_spare_chain(link_plan) : COMM_SUCCESS;
 }

@@ -7,7 +7,7 @@
 #include "collectives/norm.h"
 
 /* Completes `work`, an all-reduce whose type, total_bytes and input are set, and sets
- * norm->is_fused. The ranks agree on the work, but each decides for itself whether to fuse. */
+ * norm->form. The ranks agree on the work, and their forms send the same messages. */
 comm_result_t norm_plan_prepare(struct link_plan *link_plan, struct work *work,
                                 struct norm_call *norm);
 

@@ -44,14 +44,15 @@ static const struct contents {
     {"probe", true, false, false},        {"trace_marker", true, false, false},
     {"uneven_chain", true, false, true},  {"one_sided", true, true, false},
     {"dynamic", true, false, false},      {"nan_check", true, false, false},
-    {"tiny_two_shot", false, true, true}, {"dispatch", true, false, false},
-    {"combine", true, true, false},
+    {"tiny_two_shot", false, true, true}, {"merged_direct", false, true, true},
+    {"dispatch", true, false, false},     {"combine", true, true, false},
 };
 
 static bool has_kernel(const char *file, bool latency, int type) {
     if (strcmp(file, "wire") == 0 || strcmp(file, "uneven_wire") == 0)
         return !latency && type_takes_wire(type);
     if (strcmp(file, "norm") == 0) return type_has_norm(type);
+    if (strncmp(file, "norm_", strlen("norm_")) == 0) return latency && type_has_norm(type);
     for (size_t i = 0; i < sizeof partial_files / sizeof *partial_files; i++) {
         const struct contents *contents = &partial_files[i];
         if (strcmp(contents->name, file) == 0)

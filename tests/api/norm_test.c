@@ -13,8 +13,12 @@
 #include <math.h>
 #include <signal.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
+
+/* The latency protocol is fused wherever it can be, and has its longest slots within one GPU. */
+#define FUSED "COMM_PROTO=latency SIM_DEVICES=1 "
 
 enum { MEMORY_BYTES = 8 << 20 };
 
@@ -31,11 +35,41 @@ static struct setup set_up(struct rank *rank, size_t bytes) {
     return (struct setup){rank, rank_connect(rank, rank->count, NULL), memory};
 }
 
-static void run(const struct setup *setup, struct norm_trial trial) {
+enum {
+    SEPARATE = 1 << NORM_SEPARATE,
+    SLICED = 1 << NORM_SLICED,
+    ONE_SHOT = 1 << NORM_ONE_SHOT,
+    TWO_SHOT = 1 << NORM_TWO_SHOT,
+    SEVERAL_ROUNDS = 2 * TWO_SHOT,
+};
+
+static int path_of(comm_t handle, size_t tokens, const struct norm_trial *trial) {
+    comm_t comm;
+    CHECK_OK(communicator_hold_usable(handle, &comm));
+    struct norm_call norm = {.tokens = tokens,
+                             .hidden = trial->hidden,
+                             .row_bytes = reference_bytes(trial->type) * trial->hidden};
+    struct work work = {.type = trial->type, .total_bytes = tokens * norm.row_bytes};
+    CHECK_OK(norm_plan_prepare(comm->resources.link_plan, &work, &norm));
+    communicator_drop(comm);
+    return 1 << norm.form |
+           (norm.form != NORM_SEPARATE && work.pieces > work.channels) * SEVERAL_ROUNDS;
+}
+
+/* A job's argument names the paths that it is meant to take on the simulated GPUs. */
+static void check_paths(const struct rank *rank, int paths) {
+    if (!rank->argument || !device_simulator_function("sim_live_resources")) return;
+    int expected = *(const int *)rank->argument;
+    CHECK_THAT((paths & expected) == expected, "took paths %d, not %d", paths, expected);
+}
+
+/* Gives the path that the call took. */
+static int run(const struct setup *setup, struct norm_trial trial) {
     CHECK(norm_trial_load(&trial, setup->rank, setup->memory) <= MEMORY_BYTES);
     CHECK_OK(norm_trial_call(&trial, 0, trial.tokens, setup->comm));
     norm_trial_check(&trial);
     norm_trial_free(&trial);
+    return path_of(setup->comm, trial.tokens, &trial);
 }
 
 /* ---- Results ---- */
@@ -45,38 +79,28 @@ static void every_shape_gives_the_right_bits(struct rank *rank) {
     static const size_t sizes[] = {1, 8, 37, 520, 2880, 4096, 7168, 8192, 16383, 16384};
     struct setup setup = set_up(rank, MEMORY_BYTES);
     uint64_t random = option_number("TEST_SEED", 1) * 100 + rank->count;
+    int paths = 0;
     for (size_t i = 0; i < COUNT_OF(sizes) * option_scaled(1); i++) {
         uint64_t draw = random_next(&random), own = random_at(draw + rank->index);
         size_t hidden = sizes[i % COUNT_OF(sizes)], quantized = (i + draw / 64) % 3;
-        run(&setup, (struct norm_trial){.tokens = hidden > 1000 ? 1 + draw % 3 : draw % 20,
-                                        .hidden = hidden,
-                                        .type = types[draw / 1024 % 3],
-                                        .float8 = quantized ? COMM_FLOAT8_E4M3 + draw / 32 % 2 : 0,
-                                        .per_token = quantized == 2,
-                                        .lacks_residual = draw / 4096 % 5 == 0,
-                                        .seed = draw,
-                                        .placement = own % NORM_PLACEMENTS,
-                                        .offset = own / 8 % 4 == 0});
+        paths |= run(&setup,
+                     (struct norm_trial){.tokens = hidden > 1000 ? 1 + draw % 3 : draw % 20,
+                                         .hidden = hidden,
+                                         .type = types[draw / 1024 % 3],
+                                         .float8 = quantized ? COMM_FLOAT8_E4M3 + draw / 32 % 2 : 0,
+                                         .per_token = quantized == 2,
+                                         .lacks_residual = draw / 4096 % 5 == 0,
+                                         .seed = draw,
+                                         .placement = own % NORM_PLACEMENTS,
+                                         .offset = own / 8 % 4 == 0});
     }
     for (int i = 0; i < 2 * COUNT_OF(types); i++)
         run(&setup,
             (struct norm_trial){6, 40, types[i / 2], i % 2 ? COMM_FLOAT8_E4M3 + i / 2 % 2 : 0,
                                 .per_token = i % 2, .has_odd_rows = true,
                                 .placement = NORM_IN_PLACE, .offset = rank->index == 1});
+    if (!getenv("TEST_SEED")) check_paths(rank, paths);
     rank_leave(rank, setup.comm);
-}
-
-enum { ONE_SHOT = 1, TWO_SHOT = 2, SEVERAL_ROUNDS = 4, SEPARATE = 8 };
-
-static int path_of(comm_t handle, size_t tokens, size_t hidden) {
-    comm_t comm;
-    CHECK_OK(communicator_hold_usable(handle, &comm));
-    struct norm_call norm = {.tokens = tokens, .hidden = hidden, .row_bytes = 2 * hidden};
-    struct work work = {.type = COMM_BFLOAT16, .total_bytes = tokens * norm.row_bytes};
-    CHECK_OK(norm_plan_prepare(comm->resources.link_plan, &work, &norm));
-    communicator_drop(comm);
-    if (!norm.is_fused) return SEPARATE;
-    return (work.has_chunks ? TWO_SHOT : ONE_SHOT) | (work.pieces > work.channels) * SEVERAL_ROUNDS;
 }
 
 /* The tokens are there twice. A short batch comes first, so that they take other places in the
@@ -99,12 +123,9 @@ static void tokens_keep_their_bits_in_any_batch(struct rank *rank) {
         }
         norm_trial_check(&trial);
         norm_trial_reload(&trial);
-        paths |= path_of(setup.comm, size, trial.hidden);
+        paths |= path_of(setup.comm, size, &trial);
     }
-    int expected = rank->argument && device_simulator_function("sim_live_resources")
-                       ? *(const int *)rank->argument
-                       : 0;
-    CHECK_THAT(is_full || (paths & expected) == expected, "took paths %d, not %d", paths, expected);
+    if (!is_full) check_paths(rank, paths);
     norm_trial_free(&trial);
     rank_leave(rank, setup.comm);
 }
@@ -211,29 +232,49 @@ static void norms_mix_with_graphs_groups_and_a_suspend(struct rank *rank) {
 
 enum mishap { OTHER_SHAPE, PLAIN_ALL_REDUCE, DEATH };
 
-/* Rank 1 is at fault. Rank 2's buffers are misaligned, so its norm is a separate kernel. */
+struct failure_case {
+    enum mishap mishap;
+    size_t tokens, hidden;
+    int path;
+};
+
+/* Rank 1 is at fault. Rank 2's buffers are misaligned, so in place of a fused one-shot it runs two
+ * kernels. */
 static void fail_in_a_norm(struct rank *rank) {
-    static const char *const messages[] = {"rank 1 passed 512 bfloat16 with hidden size 64",
-                                           "called all-reduce-norm on 512 bfloat16", "rank 1"};
-    enum mishap mishap = *(const enum mishap *)rank->argument;
+    const struct failure_case *failure = rank->argument;
+    enum mishap mishap = failure->mishap;
+    size_t tokens = failure->tokens, hidden = failure->hidden;
+    char message[80] = "rank 1";
+    if (mishap == OTHER_SHAPE)
+        snprintf(message, sizeof message, "rank 1 passed %zu bfloat16 with hidden size %zu",
+                 tokens * hidden, hidden / 2);
+    if (mishap == PLAIN_ALL_REDUCE)
+        snprintf(message, sizeof message, "called all-reduce-norm on %zu bfloat16",
+                 tokens * hidden);
     bool is_odd = rank->index == 1;
     struct setup setup = set_up(rank, MEMORY_BYTES);
     run(&setup, (struct norm_trial){2, 64, COMM_BFLOAT16, .seed = 1});
-    struct norm_trial trial = {is_odd ? 8 : 4,   is_odd ? 64 : 128, COMM_BFLOAT16,
-                               COMM_FLOAT8_E4M3, .per_token = true, .offset = rank->index == 2};
+    struct norm_trial trial = {is_odd ? 2 * tokens : tokens,
+                               is_odd ? hidden / 2 : hidden,
+                               COMM_BFLOAT16,
+                               COMM_FLOAT8_E4M3,
+                               .per_token = true,
+                               .offset = rank->index == 2};
     norm_trial_load(&trial, rank, setup.memory);
+    if (!is_odd && device_simulator_function("sim_live_resources"))
+        CHECK(path_of(setup.comm, tokens, &trial) & failure->path);
     blocked_await_others(rank, setup.comm, 1);
     if (is_odd) outcome_mark_fault(rank);
     if (is_odd && mishap == DEATH) raise(SIGKILL);
     if (is_odd && mishap == PLAIN_ALL_REDUCE) {
-        comm_all_reduce(trial.arrays[SEND], trial.arrays[NEW_RESIDUAL], 512, COMM_BFLOAT16,
-                        COMM_SUM, setup.comm, rank->stream);
+        comm_all_reduce(trial.arrays[SEND], trial.arrays[NEW_RESIDUAL], tokens * hidden,
+                        COMM_BFLOAT16, COMM_SUM, setup.comm, rank->stream);
     } else {
         norm_trial_call(&trial, 0, trial.tokens, setup.comm);
         norm_trial_check_poisoned(&trial);
     }
     outcome_await(rank, setup.comm, mishap == DEATH ? COMM_ERROR_REMOTE : COMM_ERROR_USAGE,
-                  messages[mishap]);
+                  message);
     size_t finished;
     CHECK_OK(comm_finished_count(setup.comm, &finished));
     CHECK(finished == 1);
@@ -243,11 +284,18 @@ static void fail_in_a_norm(struct rank *rank) {
 }
 
 static void failures_are_named_and_poison_every_output(void **state) {
-    for (enum mishap mishap = 0; mishap <= DEATH; mishap++)
-        for (int hosts = 1; hosts <= (mishap == PLAIN_ALL_REDUCE ? 1 : 2); hosts++)
-            job_test(&(void *){&(struct job){fail_in_a_norm, &mishap, .nranks = 2 + hosts,
-                                             .mode = JOB_PROCESSES, .hosts = hosts,
-                                             .doomed = mishap == DEATH ? 1 << 1 : 0}});
+    static const struct failure_case cases[] = {
+        {OTHER_SHAPE, 4, 128, ONE_SHOT}, {PLAIN_ALL_REDUCE, 4, 128, ONE_SHOT},
+        {DEATH, 4, 128, ONE_SHOT},       {OTHER_SHAPE, 1, 4096, SLICED},
+        {DEATH, 1, 4096, SLICED},        {OTHER_SHAPE, 12, 4096, TWO_SHOT},
+        {DEATH, 12, 4096, TWO_SHOT},     {OTHER_SHAPE, 4, 128, SEPARATE},
+        {DEATH, 4, 128, SEPARATE}};
+    for (const struct failure_case *failure = cases; failure < cases + COUNT_OF(cases); failure++)
+        job_test(
+            &(void *){&(struct job){fail_in_a_norm, failure, .nranks = 4, .mode = JOB_PROCESSES,
+                                    .hosts = failure->path == SEPARATE ? 2 : 1,
+                                    .environment = FUSED "SIM_MULTIPROCESSORS=32",
+                                    .doomed = failure->mishap == DEATH ? 1 << 1 : 0}});
 }
 
 static void bad_arguments_are_refused(struct rank *rank) {
@@ -291,8 +339,6 @@ static void bad_arguments_are_refused(struct rank *rank) {
     rank_leave(rank, setup.comm);
 }
 
-/* The latency protocol is fused wherever it can be, and has its longest slots within one GPU. */
-#define FUSED "COMM_PROTO=latency SIM_DEVICES=1 "
 #define SHAPES(suffix, ...) JOB_TEST_AS(every_shape_gives_the_right_bits, suffix, __VA_ARGS__)
 #define BATCHES(suffix, ...)                                                                       \
     JOB_TEST_AS(tokens_keep_their_bits_in_any_batch, suffix, .limit_s = 600, __VA_ARGS__)
@@ -301,8 +347,13 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         SHAPES("_on_one_rank", .nranks = 1),
         SHAPES("_on_2_ranks", .nranks = 2, .environment = FUSED "SIM_STRESS=all"),
-        SHAPES("_on_3_ranks", .nranks = 3, .environment = FUSED "SIM_MULTIPROCESSORS=32"),
+        SHAPES("_on_3_ranks", .nranks = 3, .environment = FUSED "SIM_MULTIPROCESSORS=64",
+               .argument = &(int){SLICED | ONE_SHOT | SEPARATE}),
+        SHAPES("_on_4_ranks", .nranks = 4, .environment = FUSED "SIM_STRESS=all COMM_MAX_BLOCKS=1",
+               .argument = &(int){TWO_SHOT}),
         SHAPES("_on_6_ranks", .nranks = 6, .environment = FUSED "SIM_MULTIPROCESSORS=8"),
+        SHAPES("_on_8_ranks", .nranks = 8, .environment = FUSED "SIM_MULTIPROCESSORS=16",
+               .argument = &(int){TWO_SHOT}),
         SHAPES("_where_the_ring_is_forced", .nranks = 3, .environment = "COMM_ALGO=ring"),
         SHAPES("_on_unequal_hosts", .nranks = 4, .hosts = 3),
         BATCHES("_on_2_ranks", .nranks = 2, .argument = &(int){ONE_SHOT}),

@@ -5,7 +5,6 @@
 
 #include "base/fifo.h"
 #include "base/trace.h"
-#include "collectives/norm.h"
 #include "collectives/transfer.h"
 #include "collectives/zero_copy.h"
 
@@ -102,21 +101,6 @@ struct gpu_direct_single {
     uint32_t spread_threads; /* the threads for each move, in a phase that has one for each peer */
     uint32_t spread_reciprocal; /* 2^16 divided by the warps for each move, rounded up */
     bool is_gate; /* This is only the gate, and the collective runs in the next kernel. */
-};
-
-/* A launch of either kernel of norm.cu. */
-struct gpu_norm {
-    struct gpu_direct_single
-        direct; /* The separate kernel needs only `me` and the work's output. */
-    struct norm_call call;
-    uint32_t chunk_rows, piece_rows;
-    uint32_t teams, team_warps; /* A team takes one row at a time. */
-    uint32_t tiles_each;        /* of a row, for each warp of the team; a power of two */
-};
-
-enum {
-    NORM_LEAST_WARPS = 4, /* of a team, which has a power of two */
-    NORM_BATCH_TILES = 4, /* The separate kernel has this many in flight in each warp. */
 };
 
 /* Records that `count` operations begin or, if `count` is zero, that those before have ended. */

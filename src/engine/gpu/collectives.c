@@ -1,6 +1,7 @@
 #include "engine/gpu/collectives.h"
 #include "base/types.h"
 #include "engine/gpu/launch.h"
+#include "engine/gpu/merged_arguments.h"
 #include "engine/gpu/nan_check.h"
 #include "engine/gpu/norm.h"
 #include "engine/gpu/symmetric.h"
@@ -28,11 +29,15 @@ static bool fits_direct_single(const struct work *work, const struct plan *plan)
            (!work->has_chunks || plan->nranks - 1 <= BLOCK_THREADS / 2 / WARP_THREADS);
 }
 
+/* Each move of a phase that has one for each peer gets `warps`. */
+static void spread_moves(struct gpu_direct_single *arguments, int warps) {
+    arguments->spread_threads = warps * WARP_THREADS;
+    arguments->spread_reciprocal = howmany(1 << 16, warps);
+}
+
 static comm_result_t launch_direct_single(struct gpu_engine *engine, const struct work *work) {
     const struct route *route = engine->base.view.link_plan->routes;
-    struct gpu_direct_single arguments = {.me = engine->rank, .work = *work};
-    for (int index = 0; index < direct_phases(work); index++)
-        arguments.phases[index] = direct_phase(work, route, index);
+    struct gpu_direct_single arguments = gpu_direct_arguments(engine, work);
     int moves = work->has_chunks ? MAX(route->size - 1, 1) : 1;
     /* Each line gets a thread of its own, if the block has enough. */
     int warps = MAX((int)howmany(work->piece_bytes, WARP_THREADS * LINE_PAYLOAD_BYTES), 1);
@@ -47,8 +52,7 @@ static comm_result_t launch_direct_single(struct gpu_engine *engine, const struc
     int most_warps = block_warps / moves;
     bool tiny = is_plain && !direct_is_two_shot(work) && warps <= most_warps;
     warps = MIN(warps, most_warps);
-    arguments.spread_threads = warps * WARP_THREADS;
-    arguments.spread_reciprocal = howmany(1 << 16, warps);
+    spread_moves(&arguments, warps);
     return gpu_launch(engine, QUEUE_COLLECTIVES,
                       kernel_for(tiny ? engine->tiny_direct : engine->small_direct, work),
                       work->channels, (moves * warps + 1) * WARP_THREADS, &arguments);
@@ -83,6 +87,35 @@ static int common_type(const struct task *tasks, int count) {
     return type_bytes(reduced) == type_bytes(narrowest) ? reduced : -1;
 }
 
+static int channels_of(const struct task *tasks, int count) {
+    int channels = 0;
+    for (const struct task *task = tasks; task < tasks + count; task++)
+        channels = MAX(channels, task->place.first_channel + task->work.channels);
+    return channels;
+}
+
+static bool fits_merged_direct(const struct task *tasks, int count, const struct plan *plan) {
+    for (const struct task *task = tasks; task < tasks + count; task++)
+        if (!task->place.tag || !fits_direct_single(&task->work, plan)) return false;
+    return plan->nranks <= FAST_DIRECT_RANKS && channels_of(tasks, count) <= plan->waiting_blocks;
+}
+
+static comm_result_t launch_merged_direct(struct gpu_engine *engine, const struct task *tasks,
+                                          int count) {
+    int blocks = channels_of(tasks, count), moves = MAX(engine->rank.nranks - 1, 1);
+    int warps = sharing_block_threads(&engine->sharing, blocks) / WARP_THREADS / moves;
+    struct gpu_merged_direct arguments = {.count = count};
+    for (int i = 0; i < count; i++) {
+        arguments.places[i] = (struct gpu_merged_place){tasks[i].place.first_channel,
+                                                        tasks[i].work.channels, tasks[i].place.tag};
+        arguments.calls[i] = gpu_direct_arguments(engine, &tasks[i].work);
+        spread_moves(&arguments.calls[i], warps);
+    }
+    return gpu_launch(engine, QUEUE_COLLECTIVES,
+                      engine->merged_direct->functions[true][common_type(tasks, count)], blocks,
+                      (moves * warps + 1) * WARP_THREADS, &arguments);
+}
+
 static comm_result_t launch_works(struct gpu_engine *engine, const struct task *tasks, int count) {
     const struct work *first = &tasks->work;
     const struct rank_view *view = &engine->base.view;
@@ -99,9 +132,12 @@ static comm_result_t launch_works(struct gpu_engine *engine, const struct task *
                     windows_use_multicast(view->windows, first->output, &offer.output);
     if (count == 1 && !offer.yes && !tasks->place.tag && fits_direct_single(first, view->plan))
         return launch_direct_single(engine, first);
+    if (fits_merged_direct(tasks, count, view->plan))
+        return launch_merged_direct(engine, tasks, count);
     if (first->gated) COMM_TRY(launch_gate(engine, first));
     struct gpu_collectives arguments = {.me = engine->rank,
                                         .count = count,
+                                        .channels = channels_of(tasks, count),
                                         .tries_handshake = first->must_answer || offer.yes,
                                         .mappings = buffer_mappings_table(view->mappings),
                                         .offer = offer,
@@ -111,8 +147,6 @@ static comm_result_t launch_works(struct gpu_engine *engine, const struct task *
         arguments.first_channels[i] = tasks[i].place.first_channel;
         arguments.tags[i] = tasks[i].place.tag;
         arguments.is_merged |= tasks[i].place.tag != 0;
-        arguments.channels =
-            MAX(arguments.channels, tasks[i].place.first_channel + tasks[i].work.channels);
     }
     int blocks = MIN(arguments.channels, partition_blocks(first, view->plan));
     return gpu_launch(
@@ -123,7 +157,7 @@ static comm_result_t launch_works(struct gpu_engine *engine, const struct task *
 
 static comm_result_t launch_batch(struct gpu_engine *engine, const struct task *tasks, int count) {
     if (!tasks->norm.hidden) return launch_works(engine, tasks, count);
-    if (!tasks->norm.is_fused) COMM_TRY(launch_works(engine, tasks, 1));
+    if (tasks->norm.form == NORM_SEPARATE) COMM_TRY(launch_works(engine, tasks, 1));
     return gpu_launch_norm(engine, tasks);
 }
 

@@ -15,6 +15,14 @@ comm_result_t gpu_launch(struct gpu_engine *engine, enum queue queue, cuda_funct
     return gpu_launch_local(engine, queue, function, blocks, threads, arguments);
 }
 
+struct gpu_direct_single gpu_direct_arguments(const struct gpu_engine *engine,
+                                              const struct work *work) {
+    struct gpu_direct_single arguments = {.me = engine->rank, .work = *work};
+    for (int index = 0; index < direct_phases(work); index++)
+        arguments.phases[index] = direct_phase(work, engine->base.view.link_plan->routes, index);
+    return arguments;
+}
+
 comm_result_t gpu_launch_trace_marker(struct gpu_engine *engine, enum queue queue,
                                       const struct trace_subject *subjects, int count) {
     struct gpu_trace_marker marker = {.me = engine->rank,

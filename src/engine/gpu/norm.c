@@ -1,8 +1,14 @@
 #include "engine/gpu/norm.h"
 #include "engine/gpu/launch.h"
+#include "engine/gpu/norm_arguments.h"
 #include <sys/param.h>
 
-enum { FUSED_LEAST_TILES = 2, FUSED_QUICK_TILES = 4 };
+enum {
+    ONE_SHOT_LEAST_TILES = 2,
+    ONE_SHOT_QUICK_TILES = 4,
+    /* From this size, a call's buffers would push its slots out of the cache. */
+    STREAMING_BYTES = 1 << 20,
+};
 
 /* Gives each warp the fewest tiles with which `warps` cover a row. */
 static void share_row(struct gpu_norm *arguments, uint32_t least_tiles, uint32_t warps) {
@@ -14,25 +20,47 @@ static void share_row(struct gpu_norm *arguments, uint32_t least_tiles, uint32_t
         arguments->team_warps *= 2;
 }
 
+static void shape_slices(struct gpu_norm *arguments) {
+    arguments->slices = howmany(arguments->call.row_bytes, NORM_SLICE_BYTES);
+    arguments->teams = 1;
+    arguments->team_warps = NORM_SLICE_BYTES / NORM_TILE_BYTES;
+}
+
 /* A second team works while the first waits for memory. But with more tiles to a warp, fewer peers'
  * lines are in flight together. */
-static comm_result_t launch_fused(struct gpu_engine *engine, struct gpu_norm *arguments) {
-    const struct work *work = &arguments->direct.work;
+static void shape_one_shot(struct gpu_norm *arguments, uint32_t warps) {
     uint32_t row_bytes = arguments->call.row_bytes;
-    for (int index = 0; index < direct_phases(work); index++)
-        arguments->direct.phases[index] =
-            direct_phase(work, engine->base.view.link_plan->routes, index);
-    arguments->chunk_rows = work->chunk_bytes / row_bytes;
-    arguments->piece_rows = work->piece_bytes / row_bytes;
-    uint32_t warps = sharing_block_threads(&engine->sharing, work->channels) / WARP_THREADS;
-    bool has_several_rows = direct_is_two_shot(work) || arguments->piece_rows > 1;
-    uint32_t most_tiles = FUSED_QUICK_TILES * (engine->rank.nranks == 2 ? 2 : 1);
+    uint32_t most_tiles = ONE_SHOT_QUICK_TILES * (arguments->direct.me.nranks == 2 ? 2 : 1);
+    arguments->piece_rows = arguments->direct.work.piece_bytes / row_bytes;
     arguments->teams =
-        has_several_rows && row_bytes <= warps / 2 * most_tiles * NORM_TILE_BYTES ? 2 : 1;
-    share_row(arguments, FUSED_LEAST_TILES, warps / arguments->teams);
-    return gpu_launch(
-        engine, QUEUE_COLLECTIVES, engine->norm->functions[true][work->type], work->channels,
-        (int)(arguments->teams * arguments->team_warps + 1) * WARP_THREADS, arguments);
+        arguments->piece_rows > 1 && row_bytes <= warps / 2 * most_tiles * NORM_TILE_BYTES ? 2 : 1;
+    share_row(arguments, ONE_SHOT_LEAST_TILES, warps / arguments->teams);
+}
+
+static void shape_two_shot(struct gpu_norm *arguments, uint32_t warps) {
+    arguments->piece_rows = arguments->direct.work.piece_bytes * arguments->direct.me.nranks /
+                            norm_two_shot_row_bytes(arguments->call.row_bytes);
+    share_row(arguments, NORM_TWO_SHOT_TILES, warps);
+    arguments->teams = MIN(warps / arguments->team_warps, arguments->piece_rows);
+}
+
+static comm_result_t launch_fused(struct gpu_engine *engine, struct gpu_norm *arguments) {
+    arguments->direct = gpu_direct_arguments(engine, &arguments->direct.work);
+    const struct work *work = &arguments->direct.work;
+    uint32_t warps = sharing_block_threads(&engine->sharing, work->channels) / WARP_THREADS;
+    const struct kernel_file *file = engine->norm;
+    if (arguments->call.form == NORM_SLICED) {
+        file = engine->norm_sliced;
+        shape_slices(arguments);
+    } else if (arguments->call.form == NORM_TWO_SHOT) {
+        file = engine->norm_two_shot;
+        shape_two_shot(arguments, warps);
+    } else {
+        shape_one_shot(arguments, warps);
+    }
+    return gpu_launch(engine, QUEUE_COLLECTIVES, file->functions[true][work->type], work->channels,
+                      (int)(arguments->teams * arguments->team_warps + 1) * WARP_THREADS,
+                      arguments);
 }
 
 /* This kernel waits for no other rank, so it may take the whole GPU. */
@@ -48,6 +76,8 @@ static comm_result_t launch_separate(struct gpu_engine *engine, struct gpu_norm 
 comm_result_t gpu_launch_norm(struct gpu_engine *engine, const struct task *task) {
     if (task->norm.tokens == 0) return COMM_SUCCESS;
     struct gpu_norm arguments = {.direct = {.me = engine->rank, .work = task->work},
-                                 .call = task->norm};
-    return (task->norm.is_fused ? launch_fused : launch_separate)(engine, &arguments);
+                                 .call = task->norm,
+                                 .streams = task->work.total_bytes >= STREAMING_BYTES,
+                                 .slice_totals = engine->slice_totals};
+    return (task->norm.form == NORM_SEPARATE ? launch_separate : launch_fused)(engine, &arguments);
 }

@@ -1,5 +1,6 @@
 #include "engine/gpu/state.h"
 #include "base/system.h"
+#include "engine/gpu/norm_arguments.h"
 #include <string.h>
 #include <sys/param.h>
 
@@ -8,13 +9,14 @@ struct draft {
     struct gpu_engine *engine;
     char *memory;
     /* These are offsets, after the status at zero. The stashes come last, and are not drafted. */
-    size_t links, sequences, passed, parked, routes, rings, rails, stashes;
+    size_t slice_totals, links, sequences, passed, parked, routes, rings, rails, stashes;
 };
 
 static void lay_out(struct draft *draft, const struct plan *plan) {
     size_t channels = plan->channels + plan->transfer_channels,
            table_bytes = plan->nranks * sizeof(int32_t);
-    draft->links = roundup(sizeof(struct gpu_status), FIFO_LINE_BYTES);
+    draft->slice_totals = roundup(sizeof(struct gpu_status), FIFO_LINE_BYTES);
+    draft->links = draft->slice_totals + plan->waiting_blocks * sizeof(struct gpu_slice_totals);
     draft->sequences = draft->links + channels * plan->nranks * 2 * sizeof(struct gpu_link);
     draft->passed = draft->sequences + (plan->channels + plan->blocks) * sizeof(uint64_t);
     draft->parked = draft->passed + gpu_passed_bytes(plan->transfer_channels);
@@ -121,6 +123,7 @@ comm_result_t gpu_state_create(struct gpu_engine *engine) {
     engine->state_bytes = draft.stashes;
     engine->passed = (uint64_t *)(base + draft.passed);
     engine->parked = (struct gpu_parked_share *)(base + draft.parked);
+    engine->slice_totals = (struct gpu_slice_totals *)(base + draft.slice_totals);
     engine->rank = (struct gpu_rank){.links = (struct gpu_link *)(base + draft.links),
                                      .sequences = (uint64_t *)(base + draft.sequences),
                                      .routes = (struct route *)(base + draft.routes),

@@ -16,13 +16,15 @@ struct gpu_engine {
     struct gpu_rank rank;
     uint64_t *passed; /* These two are passed in gpu_transfers. */
     struct gpu_parked_share *parked;
+    struct gpu_slice_totals *slice_totals; /* This is passed in gpu_norm. */
     uint16_t *opened_channels; /* Counts the network links for transfers, at 2 * peer + sending. */
     int opened_deferred;       /* Counts those of link_plan.deferred. */
     bool reaches_pageable;
     struct sharing sharing;
 
     const struct kernel_file *kernels[MAX_ALGORITHMS], *small_direct, *tiny_direct, *tiny_two_shot,
-        *send_recv, *norm, *one_sided, *dynamic, *dispatch, *combine, *trace_marker;
+        *merged_direct, *send_recv, *norm, *norm_sliced, *norm_two_shot, *one_sided, *dynamic,
+        *dispatch, *combine, *trace_marker;
 
     struct order order;
     cuda_event_t join_event;            /* This makes one stream wait for another. */
