@@ -234,8 +234,7 @@ enum mishap { OTHER_SHAPE, PLAIN_ALL_REDUCE, DEATH };
 
 struct failure_case {
     enum mishap mishap;
-    size_t tokens, hidden;
-    int path;
+    int tokens, hidden, path;
 };
 
 /* Rank 1 is at fault. Rank 2's buffers are misaligned, so in place of a fused one-shot it runs two
