@@ -30,7 +30,7 @@ struct Channel {
     DEVICE const route *own_route() const { return &state.rank_route; }
 
     DEVICE cursor start(const work &work) const {
-        return {&work, own_route(), index, direction, first_piece, 0, 0, 0};
+        return {&work, own_route(), index, direction, first_piece, 0, 0, 0, false};
     }
 
     // ---- For the control warp, in which lane p handles the links of port p ----

@@ -94,9 +94,9 @@ struct Stages : DefaultAlgorithm {
     template <class Channel>
     static DEVICE bool run(const Channel &channel, const work &work) {
         cursor at = channel.start(work);
-        FOR_ROLLED (; at.piece < work.pieces; at.piece += work.channels)
-            FOR_ROLLED (at.index = 0; at.index < Pattern::steps(at); at.index++)
-                if (!take_rail_step(channel, at)) return false;
+        if (Pattern::steps(at) == 0) return true;
+        FOR_ROLLED (; at.piece < work.pieces; stages_next_step(&at, Pattern::steps(at)))
+            if (!take_rail_step(channel, at)) return false;
         return true;
     }
 };

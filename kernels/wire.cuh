@@ -10,8 +10,8 @@ static_assert(int{WIRE_LANES} == WARP_THREADS, "a lane for each block");
 
 DEVICE wire_block load_wire_block(const char *group, bool is_int8) {
     const char *at = group + lane_index() * WIRE_VECTOR_BYTES;
-    Vector vectors[2] = {load_bulk<false>(at),
-                         is_int8 ? Vector() : load_bulk<false>(at + WIRE_ROW_BYTES)};
+    Vector vectors[2] = {load_bulk<true>(at),
+                         is_int8 ? Vector() : load_bulk<true>(at + WIRE_ROW_BYTES)};
     wire_block block = {};
     memcpy(block.vectors, vectors, sizeof vectors);
     if (is_int8)
@@ -50,8 +50,7 @@ struct ArrayBlock {
         Vector vectors[rows];
         if (takes_vectors(group)) {
             FOR_UNROLLED (int row = 0; row < rows; row++)
-                vectors[row] =
-                    load_bulk<false>(group + place_of(row * Row::count) * sizeof(Stored));
+                vectors[row] = load_bulk<true>(group + place_of(row * Row::count) * sizeof(Stored));
         } else {
             Stored elements[WIRE_BLOCK];
             FOR_UNROLLED (int i = 0; i < WIRE_BLOCK; i++)
@@ -75,7 +74,7 @@ struct ArrayBlock {
             Vector vector = values.rounded();
             uint32_t first = place_of(row * Row::count);
             if (takes_vectors(group)) {
-                store_bulk<false>(group + first * sizeof(Stored), vector);
+                store_bulk<true>(group + first * sizeof(Stored), vector);
                 continue;
             }
             Stored elements[Row::count];

@@ -108,9 +108,7 @@ static inline void cursor_advance(struct cursor *at) {
         if ((uint32_t)at->first_move < moves) return;
         at->first_move = 0;
     }
-    if (++at->index < cursor_pattern(at->work)->steps(at)) return;
-    at->index = 0;
-    at->piece += at->work->channels;
+    stages_next_step(at, cursor_pattern(at->work)->steps(at));
 }
 
 #endif

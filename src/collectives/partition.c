@@ -1,4 +1,5 @@
 #include "collectives/partition.h"
+#include "collectives/rail_patterns.h"
 #include "collectives/routes.h"
 #include "collectives/zero_copy.h"
 #include <math.h>
@@ -155,6 +156,24 @@ static void divide_into_chunks(struct work *work, const struct plan *plan,
     work->output_stride = work->kind == KIND_REDUCE_SCATTER ? 0 : work->chunk_bytes;
 }
 
+/* Whether the work goes round a ring whose every hop is a network link between GPUs. */
+static bool circles_the_network(const struct work *work, const struct plan *plan) {
+    return work->stages == STAGES_BY_RAIL && work->rail_pattern == RAIL_PATTERN_ring &&
+           !work_has_root(work) && !work->latency && plan->on_gpu && plan->networked &&
+           plan->nodes.count == plan->domains.count;
+}
+
+/* With a pair of pieces for every team, such a ring waits for its NICs and not for its hops. More
+ * blocks would then only take multiprocessors from the kernels that run beside it. */
+int partition_blocks(const struct work *work, const struct plan *plan) {
+    int most = work->gated ? plan->blocks : plan->waiting_blocks;
+    if (!circles_the_network(work, plan) || !plan->rdma_gigabytes_s) return most;
+    int enough =
+        algorithm_of(work)->has_wire_type ? plan->wire_ring_blocks : plan->rail_ring_blocks;
+    uint64_t pairs_bytes = 4 * (uint64_t)enough * plan->local.slot_bytes * plan->nranks;
+    return work->total_bytes >= pairs_bytes ? MIN(most, enough) : most;
+}
+
 static int most_channels(const struct work *work, const struct plan *plan) {
     const struct algorithm *row = algorithm_of(work);
     /* A channel usually gets one team, which is half of a thread block. */
@@ -231,6 +250,7 @@ void partition_work(struct work *work, const struct plan *plan, struct variant v
     work->pieces = partition.pieces;
     work->piece_bytes = partition.piece_bytes;
     work->channels = partition.channels;
+    work->pairs_pieces = circles_the_network(work, plan);
     choose_zero_copy(work, plan);
     fit_to_stages(work, plan);
 }

@@ -15,9 +15,7 @@ void partition_work(struct work *work, const struct plan *plan, struct variant v
                     int channel_limit);
 
 /* The most thread blocks that may run a work that has been partitioned. */
-static inline int partition_blocks(const struct work *work, const struct plan *plan) {
-    return work->gated ? plan->blocks : plan->waiting_blocks;
-}
+int partition_blocks(const struct work *work, const struct plan *plan);
 
 /* Whether every rank can map the buffers of every other. */
 bool partition_allows_zero_copy(const struct plan *plan);

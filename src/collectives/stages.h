@@ -103,6 +103,22 @@ PORTABLE uint32_t stages_targets(const struct cursor *at, int local, bool in_ran
     return stages_host_ports(at->route, in_rank_order) & ~(came_from_root ? root : 0);
 }
 
+/* Goes on to the next of the pattern's `steps`, or to the channel's next piece. In a ring, each
+ * step waits for the one before it to cross the network. So a channel may take its pieces in pairs,
+ * and make each step for both before the next: one piece then travels while it works on the other.
+ * That needs three slots between neighbours, and a network link has at least two at each end. */
+PORTABLE void stages_next_step(struct cursor *at, int steps) {
+    const struct work *work = at->work;
+    bool was_second = at->is_second;
+    at->is_second = work->pairs_pieces && !was_second && at->piece + work->channels < work->pieces;
+    if (!at->is_second && ++at->index < steps) {
+        if (was_second) at->piece -= work->channels;
+        return;
+    }
+    if (!at->is_second) at->index = 0;
+    at->piece += work->channels;
+}
+
 /* A batch is as many moves of one step of the pattern as a slot within the host has room for. */
 struct stage_batch {
     struct step rail;  /* the pattern's step, with its ports renumbered */

@@ -70,6 +70,7 @@ struct cursor {
     int index;      /* the number of the pattern's step within the piece */
     int first_move; /* With stages, the current batch begins at this move of that step. */
     int stage;      /* enum stage */
+    bool is_second; /* The piece is the second of a pair; see stages_next_step. */
 };
 
 /* The sets of ports in a step never include the own port. */

@@ -56,6 +56,9 @@ struct plan {
     int channels;          /* twice `blocks` */
     int transfer_channels; /* the channels for sends and receives to one peer */
     int link_gigabytes_s;  /* A rank's links have this speed together. */
+    /* Over RDMA, this many blocks fill the NICs in a hierarchical ring, and in one with a wire
+     * type. */
+    int rail_ring_blocks, wire_ring_blocks;
 
     /* The largest link between two ranks of a domain. Its line_bytes is zero where the latency
      * protocol is of no use: in host memory, and where all links are network links. */

@@ -210,7 +210,27 @@ static void fit_to_memory(struct plan *plan) {
         limit_blocks(plan, plan->blocks - 1, "every ring gets the same number of channels");
 }
 
-static void size_network(struct plan *plan) {
+/* GPUDirect is decided only later, so this goes by where the NICs are. */
+static bool may_stage_in_host_memory(const struct plan *plan) {
+    for (const struct rank_facts *facts = plan->facts; facts < plan->facts + plan->nranks; facts++)
+        if (facts->nics.path > PATH_PCIE_SWITCH && facts->nics.path <= PATH_ACROSS_SOCKETS)
+            return true;
+    return false;
+}
+
+/* Among h hosts of n ranks, a rank's NIC carries (h - 1) / (h n - 1) of what that rank sends, and a
+ * wire type divides that by `shortening`. A larger host has fewer rails than ranks. */
+static int count_ring_blocks(const struct plan *plan, int shortening) {
+    int hosts = plan->nodes.count, nic = howmany(plan->rdma_gigabytes_s, plan->nodes.smallest);
+    int sent = howmany(nic * (hosts * plan->nodes.largest - 1), MAX(hosts - 1, 1)) * shortening;
+    int blocks = MAX(blocks_for(sent, BLOCK_GIGABYTES_S), wanted[PATH_NETWORK].blocks);
+    return may_stage_in_host_memory(plan) ? MAX(blocks, blocks_for(nic, PCIE_BLOCK_GIGABYTES_S))
+                                          : blocks;
+}
+
+static void size_network(struct plan *plan, const struct settings *settings) {
+    plan->rail_ring_blocks = count_ring_blocks(plan, 1);
+    plan->wire_ring_blocks = count_ring_blocks(plan, settings->wire_type == COMM_WIRE_INT8 ? 4 : 2);
     plan->rdma_hop_us = RDMA_HOP_US;
     plan->network_channels =
         plan->rdma_gigabytes_s ? plan->channels : MIN(plan->channels, TCP_CHANNELS);
@@ -242,7 +262,7 @@ comm_result_t sizing_choose(struct plan *plan, const struct settings *settings) 
     plan->channels = 2 * plan->blocks;
     plan->waiting_blocks = MIN(plan->waiting_blocks, plan->blocks);
     plan->transfer_channels = MIN(plan->waiting_blocks, most_transfer_channels(plan));
-    if (plan->networked) size_network(plan);
+    if (plan->networked) size_network(plan, settings);
     plan->transfer_slot_bytes = transfer_slot_bytes(plan, fewer);
     if (plan->ring_count > plan->channels) drop_rings_without_a_channel(plan);
     return COMM_SUCCESS;

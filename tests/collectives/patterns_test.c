@@ -119,7 +119,9 @@ static bool is_hierarchical(const struct algorithm *row) { return row->stages ==
 /* Enough to send every link round more than once, with a ragged end. */
 static uint64_t wrapping_bytes(const struct plan *plan, enum kind kind, struct variant variant) {
     const struct algorithm *row = &algorithms[variant.algorithm];
-    uint64_t rounds = has_pattern(row, "ring") && kind < KIND_REDUCE ? 1 : 3;
+    uint64_t rounds = has_pattern(row, "ring") && kind < KIND_REDUCE
+                          ? 1 + (is_hierarchical(row) && plan->nranks <= 8)
+                          : 3;
     if (has_pattern(row, "chain"))
         rounds = kind == KIND_REDUCE_SCATTER ? 1 : 12 * algorithm_rails(row, plan);
     uint64_t bytes = rounds * partition_piece_limit(plan, variant) * plan->channels + 37;

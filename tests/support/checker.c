@@ -24,12 +24,14 @@ struct slot {
     struct symbol *pieces;
 };
 
-enum { DEPTH = 2 }; /* the least that a plan gives a link */
+/* A plan gives a link at least two slots. A network link between GPUs has them at each end, on
+ * which only pairs of pieces may rely. */
+enum { LEAST_DEPTH = 2, DEPTH = 2 * LEAST_DEPTH };
 
 struct link {
     uint64_t sent, awaited, released;
     int peer, channel;
-    uint32_t room;
+    uint32_t room, depth;
     const struct pipeline *sender, *receiver;
     struct slot slots[DEPTH];
 };
@@ -225,7 +227,8 @@ static bool is_ready(struct run *run, const struct step *step) {
     }
     EACH_PORT(port, step->fill) {
         REQUIRE(pipeline->out[port], "sends on a port that has no link");
-        if (!fifo_has_room(pipeline->out[port]->released, pipeline->out[port]->sent, DEPTH))
+        if (!fifo_has_room(pipeline->out[port]->released, pipeline->out[port]->sent,
+                           pipeline->out[port]->depth))
             return false;
     }
     return true;
@@ -321,11 +324,15 @@ static comm_result_t add_sending_port(void *context, const struct link_plan_port
     if (port->peer == member->rank || !port->sending) return COMM_SUCCESS;
     struct link *link = find_link(member, port->peer, port->link_channel);
     if (!link) {
+        const struct plan *plan = run->operation->plan;
+        bool has_two_ends = port->work->pairs_pieces && plan->on_gpu &&
+                            plan_transport(plan, member->rank, port->peer) == TRANSPORT_NETWORK;
         member->link_count++;
         link = run->unused_links++;
         *link = (struct link){.peer = port->peer,
                               .channel = port->link_channel,
-                              .room = link_plan_port_bytes(run->operation->plan, port)};
+                              .room = link_plan_port_bytes(plan, port),
+                              .depth = has_two_ends ? DEPTH : LEAST_DEPTH};
     }
     pipeline_of(run, port)->out[port->port] = link;
     return COMM_SUCCESS;

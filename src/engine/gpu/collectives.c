@@ -142,13 +142,15 @@ static comm_result_t launch_works(struct gpu_engine *engine, const struct task *
                                         .mappings = buffer_mappings_table(view->mappings),
                                         .offer = offer,
                                         .symmetric = symmetric};
+    int blocks = 0;
     for (int i = 0; i < count; i++) {
+        blocks = MAX(blocks, partition_blocks(&tasks[i].work, view->plan));
         arguments.works[i] = tasks[i].work;
         arguments.first_channels[i] = tasks[i].place.first_channel;
         arguments.tags[i] = tasks[i].place.tag;
         arguments.is_merged |= tasks[i].place.tag != 0;
     }
-    int blocks = MIN(arguments.channels, partition_blocks(first, view->plan));
+    blocks = MIN(arguments.channels, MAX(blocks, howmany(arguments.channels, 2)));
     return gpu_launch(
         engine, QUEUE_COLLECTIVES,
         engine->kernels[first->algorithm]->functions[first->latency][common_type(tasks, count)],
