@@ -3,8 +3,8 @@
 
 #include "bulk.cuh"
 #include "collectives/stages.h"
-#include "fifo.cuh"
 #include "lines.cuh"
+#include "network_lines.cuh"
 #include "team.cuh"
 
 // This lives in shared memory, which leaves the registers for data.
@@ -35,8 +35,8 @@ struct Channel {
 
     // ---- For the control warp, in which lane p handles the links of port p ----
 
-    // Whether a link's data is valid only once its header has arrived. That holds in the bandwidth
-    // protocol, and on a network link, which has no memory for lines.
+    // Whether a link's header must follow its data. That holds in the bandwidth protocol, and on a
+    // network link, whose proxy sends the slot once it sees the header.
     static DEVICE bool is_fenced(const gpu_link &link) { return !latency || !link.lines_shift; }
 
     // The subset of `ports` whose links are fenced.
@@ -72,30 +72,43 @@ struct Channel {
         if (step.await & port_bit(port)) state.slots.from[port] = slot_for(state.from[port], step);
     }
 
+    DEVICE uint32_t sent_bytes(const step &step) const {
+        uint32_t lines = (step.sent_bytes + LINE_PAYLOAD_BYTES - 1) / LINE_PAYLOAD_BYTES;
+        return latency ? lines * uint32_t(sizeof(Words)) : step.sent_bytes;
+    }
+
     DEVICE void publish_slots(const step &step, uint32_t ports) const {
         gpu_link &link = state.to[lane_index()];
         if (!(ports & port_bit(lane_index()))) return;
-        uint32_t lines = (step.sent_bytes + LINE_PAYLOAD_BYTES - 1) / LINE_PAYLOAD_BYTES;
-        publish(link, state.stamp, latency ? lines * uint32_t(sizeof(Words)) : step.sent_bytes);
+        publish(link, state.stamp, sent_bytes(step));
         link.used = true;
+    }
+
+    DEVICE void publish_fenced_slots(const step &step, uint32_t ports, int line_class) const {
+        gpu_link &link = state.to[lane_index()];
+        bool sends = ports & port_bit(lane_index());
+        if (sends) write_label(link, state.stamp);
+        fence_release();
+        if (!sends) return;
+        uint32_t bytes =
+            latency && link.is_wiped ? wiped_bytes(link, line_class) : sent_bytes(step);
+        publish(link, state.stamp, bytes);
+        link.used = true;
+        count_clean_slot(link, line_class);
     }
 
     // Sends and releases the step's slots. A step that sends nothing would need a fence only for
     // its credits, so it leaves them to the next step or the next kernel. The end of a kernel
     // orders memory as a fence does.
-    DEVICE void finish_step(const step &step, uint32_t fenced_sends) const {
+    DEVICE void finish_step(const step &step, uint32_t fenced_sends, int line_class = 0) const {
         bool defers = !latency && !step.send;
-        if (fenced_sends) {
-            if (fenced_sends & port_bit(lane_index()))
-                write_label(state.to[lane_index()], state.stamp);
-            fence_release();
-            publish_slots(step, fenced_sends);
-        }
+        if (fenced_sends) publish_fenced_slots(step, fenced_sends, line_class);
         gpu_link &link = state.from[lane_index()];
         if (step.release & port_bit(lane_index())) {
             finish_slot(link);
-            link.used = true;
             if (!defers) give_credit(link);
+            link.used = true;
+            count_clean_slot(link, line_class);
         }
         if (defers) state.owed[lane_index()] = step.release;
     }
@@ -116,15 +129,20 @@ struct Channel {
     template <int fast_sources, class Mover = DefaultMover<Element, fast_sources>, class MoveAt>
     DEVICE bool take(const work &work, int own_port, const step &step, MoveAt move_at) const {
         bool going = true;
+        int line_class = latency ? work.line_class : 0;
+        uint32_t polled = 0;
         if (Team::is_control_warp()) {
             give_owed_credits();
             point_at_slots(step);
-            uint32_t early = fenced(state.from, step.await);
+            if (line_class) polled = polled_ports(state.from, step.await, line_class);
+            uint32_t early = fenced(state.from, step.await) & ~polled;
             going = latency && !early ? await<true>(step.fill, 0) : await<false>(step.fill, early);
+            if (line_class && going) prepare_slots(state.to, step.fill, line_class);
         }
         if (Team::any(!going)) return false;
         if (latency && Team::is_control_warp()) {
             going = await<true>(0, step.await & ~fenced(state.from, step.await));
+            if (polled && going) going = await_labels(me, state.from, polled, state.stamp);
             uint32_t flagged = step.send & ~fenced(state.to, step.send);
             if (going) publish_slots(step, flagged);
         }
@@ -144,7 +162,7 @@ struct Channel {
             }
         });
         if (Team::any(!going)) return false;
-        if (Team::is_control_warp()) finish_step(step, fenced(state.to, step.send));
+        if (Team::is_control_warp()) finish_step(step, fenced(state.to, step.send), line_class);
         return true;
     }
 

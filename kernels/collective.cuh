@@ -63,8 +63,8 @@ template <class Algorithm>
 DEVICE void store_links(const gpu_rank &me, const ChannelState &state, int channel, int direction) {
     const gpu_link &from = state.from[lane_index()], &to = state.to[lane_index()];
     if (from.used)
-        store_counters(stored_link<Algorithm>(me, channel, direction, from.peer, false), from);
-    if (to.used) store_counters(stored_link<Algorithm>(me, channel, direction, to.peer, true), to);
+        store_link(stored_link<Algorithm>(me, channel, direction, from.peer, false), from);
+    if (to.used) store_link(stored_link<Algorithm>(me, channel, direction, to.peer, true), to);
 }
 
 // Runs a work on the FIFOs, unless the ranks agree on zero-copy. Returns false after an abort.

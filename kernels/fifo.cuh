@@ -4,8 +4,8 @@
 // fences before it writes the header. In the latency protocol (like NCCL's LL), every 8 bytes carry
 // their own flag, and the header only serves to check that both ranks run the same operation. The
 // protocols share one slot counter but have separate memory, so old payload is never mistaken for a
-// flag. A NIC guarantees nothing until it has written a whole slot, so the reader of a network link
-// always waits for the header, whatever the slot holds.
+// flag. A network link has no such memory, so its reader waits for the header, except as
+// network_lines.cuh describes.
 #pragma once
 
 #include "move.cuh"
@@ -68,29 +68,39 @@ DEVICE void store_counters(gpu_link &stored, const gpu_link &link) {
     stored.credit = link.credit;
 }
 
+// A label's lap changes with every slot, so that it differs from that of the label before it.
+DEVICE uint64_t label_lap_slot(const gpu_link &link) { return link.slot * FIFO_HEADERS; }
+
 // A slot that belongs to another operation is recorded as a mismatch, and never counts as arrived.
-template <bool latency, bool knows_labels = !latency>
-DEVICE bool has_arrived(const gpu_rank &me, const gpu_link &link, fifo_header stamp,
-                        uint32_t *bytes = nullptr) {
-    const fifo_header *at = fifo_header_at(link.end.control, link.slot);
-    Words words = latency ? load_words_relaxed(at) : load_words_acquire(at);
-    fifo_header header = {words.low, words.high};
-    if (!fifo_has_arrived(header, link.slot)) return false;
-    if (knows_labels && link.labelled) {
-        words = load_words_relaxed(payload_of(link) - FIFO_LINE_BYTES);
-        header = {words.low, words.high};
-        if (!fifo_has_arrived(header, link.slot)) return false;
-    }
-    if (bytes) *bytes = fifo_payload_bytes(header);
+DEVICE bool check_match(const gpu_rank &me, const gpu_link &link, fifo_header header,
+                        fifo_header stamp) {
     if (fifo_matches(header, stamp)) return true;
     record_fault(me.status, me.journal, FAULT_MISMATCH, link.peer, stamp, fifo_unseal(header));
     return false;
 }
 
+DEVICE bool has_label_arrived(const gpu_rank &me, const gpu_link &link, fifo_header stamp) {
+    Words words = load_words_relaxed(payload_of(link) - FIFO_LINE_BYTES);
+    fifo_header label = {words.low, words.high};
+    return fifo_has_arrived(label, label_lap_slot(link)) && check_match(me, link, label, stamp);
+}
+
+// The header of a labelled link may carry only the lap.
+template <bool latency, bool knows_labels = !latency>
+DEVICE bool has_arrived(const gpu_rank &me, const gpu_link &link, fifo_header stamp) {
+    const fifo_header *at = fifo_header_at(link.end.control, link.slot);
+    Words words = latency ? load_words_relaxed(at) : load_words_acquire(at);
+    fifo_header header = {words.low, words.high};
+    if (!fifo_has_arrived(header, link.slot)) return false;
+    if (knows_labels && link.labelled && !fifo_unseal(header).signature)
+        return has_label_arrived(me, link, stamp);
+    return check_match(me, link, header, stamp);
+}
+
 // The sender calls this, then fences, and then calls `publish`.
 DEVICE void write_label(const gpu_link &link, fifo_header stamp) {
     if (!link.labelled) return;
-    fifo_header label = fifo_seal(stamp, link.slot, 0);
+    fifo_header label = fifo_seal(stamp, label_lap_slot(link), 0);
     store_words_relaxed(payload_of(link) - FIFO_LINE_BYTES, {label.signature, label.envelope});
 }
 

@@ -54,12 +54,16 @@ struct fifo_end {
     uint64_t *credit;             /* how many slots the receiver is done with */
 };
 
-/* The distance between slots. Where a network would need a second message for the header, slots are
- * labelled: a copy of the header lies FIFO_LINE_BYTES before the payload and travels with it. The
- * header in fifo_control then carries only the lap. */
+/* The distance between slots. Between GPUs on an RDMA network, slots are labelled: a copy of the
+ * header lies FIFO_LINE_BYTES before the payload and travels with it. Where the header itself would
+ * need a second message, the one in fifo_control then carries only the lap. */
 PORTABLE uint32_t fifo_stride(uint32_t slot_bytes, bool labelled) {
     return slot_bytes + (labelled ? FIFO_LINE_BYTES : 0);
 }
+
+/* Short messages of the latency protocol have a class from 1 up; see kernels/network_lines.cuh. */
+enum { FIFO_LINE_CLASSES = 3 };
+PORTABLE uint32_t fifo_line_class_bytes(int line_class) { return 512U << 2 * line_class; }
 
 PORTABLE uint64_t fifo_lap(uint64_t slot) { return (slot / FIFO_HEADERS + 1) << 60; }
 

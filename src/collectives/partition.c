@@ -215,6 +215,16 @@ static struct piece_limits limits_of(const struct work *work, const struct plan 
         .chunks_in_series = 1};
 }
 
+/* The lowest class that holds any of the work's messages over the network, or zero. */
+static int line_class_of(const struct work *work, const struct plan *plan) {
+    const struct algorithm *row = algorithm_of(work);
+    if (!work->latency || !plan->on_gpu || !plan->networked) return 0;
+    uint64_t pieces = row->pieces_per_slot ? algorithm_members(row, plan) / 2 : 1;
+    for (int line_class = 1; line_class <= FIFO_LINE_CLASSES; line_class++)
+        if (2 * pieces * work->piece_bytes <= fifo_line_class_bytes(line_class)) return line_class;
+    return 0;
+}
+
 /* Finds the root in the pattern's group, and sets the batch that stages take. */
 static void fit_to_stages(struct work *work, const struct plan *plan) {
     work->root_index = work->root;
@@ -251,6 +261,7 @@ void partition_work(struct work *work, const struct plan *plan, struct variant v
     work->piece_bytes = partition.piece_bytes;
     work->channels = partition.channels;
     work->pairs_pieces = circles_the_network(work, plan);
+    work->line_class = line_class_of(work, plan);
     choose_zero_copy(work, plan);
     fit_to_stages(work, plan);
 }

@@ -46,6 +46,7 @@ struct work {
     uint8_t has_two_directions : 1; /* Each channel runs two series of steps side by side. */
     uint8_t has_stash : 1;          /* See stages.h. */
     uint8_t pairs_pieces : 1;       /* See stages_next_step. */
+    uint8_t line_class : 2; /* Unless zero, its network messages fit fifo_line_class_bytes. */
 
     uint8_t toward_root[2]; /* For each tree, the bit of the port that leads to `root`, or zero. */
     uint8_t tries_handshake : 1; /* Only a rank with an offer takes part in that handshake. */

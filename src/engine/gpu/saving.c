@@ -27,8 +27,9 @@ comm_result_t gpu_engine_save(struct engine *base, int64_t *surplus_slots) {
             if (peer == view->rank) continue;
             if (channel >= view->plan->channels)
                 *surplus_slots += sending ? (int64_t)link->slot : -(int64_t)link->slot;
-            if (links_are_renewed(view->links, peer))
-                link->slot = link->credit = gpu_first_slot(view, peer, channel);
+            if (!links_are_renewed(view->links, peer)) continue;
+            link->slot = link->credit = gpu_first_slot(view, peer, channel);
+            link->clean_class = 0;
         }
     return COMM_SUCCESS;
 }

@@ -39,6 +39,8 @@ static comm_result_t describe_link(const struct rank_view *view, int peer, int c
     link->slot = link->credit = gpu_first_slot(view, peer, channel);
     COMM_TRY(links_get(view->links, peer, channel, sending, &link->end));
     link->labelled = links_are_labelled(view->links, peer);
+    link->polls_lines = link->labelled && view->links->staging.gpu_direct &&
+                        network_writes_whole_words(view->links->network);
     return COMM_SUCCESS;
 }
 

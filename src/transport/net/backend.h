@@ -32,6 +32,10 @@ struct backend_ops {
      * very kernel that waits for the link. */
     bool registers_once;
 
+    /* Whether a kernel may poll a slot in GPU memory while it arrives. Each aligned 8 bytes must
+     * then be written at once, and with nothing but the slot's own data. */
+    bool (*writes_whole_words)(void);
+
     /* Opens the transport on this rank. It may set COMM_TRANSPORT_ABSENT along with an error. */
     comm_result_t (*open)(struct backend *backend);
 

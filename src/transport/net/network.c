@@ -41,7 +41,8 @@ static struct network *exit_list;
 static _Atomic pid_t exit_list_process;
 
 static bool is_undelivered(struct proxy_connection *connection) {
-    if (proxy_connection_has_unsent(connection)) return true;
+    if (proxy_connection_has_unsent(connection) || proxy_connection_is_overtaken(connection))
+        return true;
     if (!connection->link.sending || !connection->context->failover_ops) return false;
     proxy_connection_lock(connection);
     bool is_unacknowledged = proxy_connection_has_unacknowledged(connection);
@@ -190,7 +191,13 @@ const char *network_name(const struct network *network) {
 }
 
 bool network_prefers_labels(const struct network *network) {
-    return network->scheduler.context.backend.traits & COMM_TRANSPORT_PAYLOAD_ONLY;
+    const struct backend *backend = &network->scheduler.context.backend;
+    return backend->traits & COMM_TRANSPORT_PAYLOAD_ONLY || backend->ops->writes_whole_words;
+}
+
+bool network_writes_whole_words(const struct network *network) {
+    const struct backend_ops *ops = network->scheduler.context.backend.ops;
+    return ops->writes_whole_words && ops->writes_whole_words();
 }
 
 bool network_takes_user_buffers(const struct network *network) {

@@ -53,8 +53,12 @@ bool network_share_rail(const struct network *network, int a, int b, int channel
 
 const char *network_name(const struct network *network);
 
-/* Whether the transport is quicker on `labelled` links. */
+/* Whether links between GPUs are quicker if they are `labelled`. */
 bool network_prefers_labels(const struct network *network);
+
+/* Whether kernels may poll the slots of such links in GPU memory; see backend.h. A kernel may then
+ * return a slot before the network has published its header. */
+bool network_writes_whole_words(const struct network *network);
 
 /* Whether links can send from, and receive into, the caller's own memory. */
 bool network_takes_user_buffers(const struct network *network);
@@ -73,8 +77,8 @@ comm_result_t network_add_link(struct network *network, const struct network_lin
 /* Blocks until every link added so far is connected. */
 comm_result_t network_await_links(struct network *network);
 
-/* Blocks until every published slot is safely with its receiver's host, or the communicator has
- * failed. */
+/* Blocks until every published slot is safely with its receiver's host, and every returned slot has
+ * been acknowledged, or the communicator has failed. */
 comm_result_t network_flush(struct network *network);
 
 /* The same, but it gives up at `end_ms` without an error. True if all has been delivered. */

@@ -1,6 +1,7 @@
 #include "transport/net/nccl_plugin/transport.h"
 
 #include "base/log.h"
+#include "base/nccl_table.h"
 #include "base/system.h"
 #include "control/socket/socket.h"
 #include "transport/net/flush.h"
@@ -341,9 +342,14 @@ static bool has_device(const struct backend *backend, const char *name) {
     return find_device(context->owner.plugin, name) != NULL;
 }
 
+/* NCCL's LL protocol needs the same. A plug-in that cannot promise it sets NCCL_PROTO, as
+ * aws-ofi-nccl does on some instances. */
+static bool writes_whole_words(void) { return !*nccl_variable("NCCL_PROTO"); }
+
 const struct backend_ops nccl_transport_backend = {
     .kind = TRANSPORT_PLUGIN,
     .registers_once = true,
+    .writes_whole_words = writes_whole_words,
     .open = open_backend,
     .takes_traffic_class = takes_traffic_class,
     .has_device = has_device,

@@ -8,6 +8,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/epoll.h>
+#include <sys/param.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -37,7 +38,7 @@ void proxy_connection_open(struct proxy_connection *connection, struct proxy_con
         .payload = link->end.payload,
         .payload_dma_buf = link->payload_dma_buf,
         .payload_on_gpu = link->payload_on_gpu || link->payload_dma_buf >= 0,
-        .payload_only = link->labelled,
+        .payload_only = link->labelled && backend->traits & COMM_TRANSPORT_PAYLOAD_ONLY,
     };
 }
 
@@ -197,9 +198,10 @@ static uint64_t load_credit(const struct proxy_connection *connection) {
 static comm_result_t publish(struct proxy_connection *connection, uint64_t number) {
     const comm_transport_slot_t *slot = &connection->slots[number % connection->ring.depth];
     struct fifo_header header = {slot->label[0], slot->label[1]};
-    if (connection->link.labelled)
+    if (connection->ring.payload_only)
         header = fifo_seal(fifo_stamp(0, 0, 0), number, 0);
-    else if (!fifo_has_arrived(header, number) || slot->bytes != fifo_payload_bytes(header) ||
+    else if (!fifo_has_arrived(header, number) ||
+             slot->bytes != fifo_stride(fifo_payload_bytes(header), connection->link.labelled) ||
              slot->bytes > connection->ring.slot_bytes)
         return error_set(COMM_ERROR_REMOTE, "a slot arrived damaged or out of order");
     note_size(connection, fifo_payload_bytes(header));
@@ -207,11 +209,14 @@ static comm_result_t publish(struct proxy_connection *connection, uint64_t numbe
     return COMM_SUCCESS;
 }
 
+/* A kernel that polls a slot may return it while the transport is still at work on it. Its memory
+ * is offered again only after both, so that a second copy, after a failover, cannot land on newer
+ * data. */
 static comm_result_t receive_slots(struct proxy_connection *connection, bool *moved) {
-    uint64_t done = connection->done;
+    uint64_t done = connection->done, credit = load_credit(connection);
     connection->offered = connection->link.user_buffers
                               ? connection->link.user_buffers->asked
-                              : load_credit(connection) + connection->ring.depth;
+                              : MIN(credit, done) + connection->ring.depth;
     if (done == connection->offered) return COMM_SUCCESS;
     connection->wants_data = false; /* Clearing it first misses no later arrival. */
     if (connection->meter &&
@@ -305,6 +310,11 @@ bool proxy_connection_has_unsent(const struct proxy_connection *connection) {
             return true;
         if (load_credit(connection) == next) return false;
     }
+}
+
+bool proxy_connection_is_overtaken(const struct proxy_connection *connection) {
+    return !connection->link.sending && connection->link.labelled &&
+           load_credit(connection) > connection->done;
 }
 
 /* ---- For failover ---- */

@@ -75,6 +75,10 @@ static inline bool proxy_connection_is_set_up(const struct proxy_connection *con
 /* Whether this is a sending end with a published slot that the transport has not finished. */
 bool proxy_connection_has_unsent(const struct proxy_connection *connection);
 
+/* Whether this is a receiving end whose kernel has returned a slot that the transport has not
+ * finished. If it closed now, the sender might take that slot for lost. */
+bool proxy_connection_is_overtaken(const struct proxy_connection *connection);
+
 /* Gives the error of a failed connection, and makes its message the pending one. */
 comm_result_t proxy_connection_error(const struct proxy_connection *connection);
 

@@ -92,6 +92,8 @@ static bool usual_device_is_up(const struct backend *backend, const struct netwo
     return verbs_port_is_up(&find_port(backend, usual, link->channel)->port);
 }
 
+static bool writes_whole_words(void) { return true; }
+
 static const struct failover_ops failover = {
     .errors_blame_path = true,
     .halt = verbs_setup_halt,
@@ -106,6 +108,7 @@ static const struct failover_ops failover = {
 const struct backend_ops verbs_backend = {
     .kind = TRANSPORT_VERBS,
     .failover = &failover,
+    .writes_whole_words = writes_whole_words,
     .open = open_backend,
     .test_fabric = test_fabric,
     .takes_traffic_class = takes_traffic_class,
