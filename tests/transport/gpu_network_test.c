@@ -170,7 +170,10 @@ static void lose_a_nic(struct rank *rank) {
     comm_t comm = window.comm;
     bool *is_reported = rank->shared;
     for (int round = 1; round <= 2 || (rank->argument && !*is_reported); round++) {
+        /* The port goes down while kernels poll for short messages. */
+        batch_exercise(batch, comm, 50, round);
         batch_exercise(batch, comm, 50000, round);
+        for (int seed = 0; seed < 3; seed++) batch_exercise(batch, comm, 50, seed);
         for (int seed = 0; seed < 4; seed++) CHECK_OK(test_window_rotate(&window, seed, false));
         rank_barrier();
         if (rank->index == 0) fabric_write(0, 0, "ports/1/state", FABRIC_DOWN);
