@@ -191,10 +191,10 @@ static uint32_t exchange_piece_limit(const struct algorithm *row, const struct p
 /* One message carries many pieces, so short pieces do not mean short messages. */
 static void exchange_adjust_partition(struct work *work, const struct plan *plan,
                                       struct piece_limits *limits) {
-    (void)work;
     if (plan->networked)
         limits->min_bytes = MAX(limits->min_bytes / plan->nodes.count, MIN_EXCHANGE_PIECE_BYTES);
-    limits->message_bytes = 0;
+    limits->message_bytes =
+        work->latency ? limits->message_bytes / MAX(plan->nodes.count / 2, 1) : 0;
 }
 
 #define EXCHANGE                                                                                   \

@@ -15,6 +15,9 @@ static const float HOST_MEMORY_UNEVENNESS = 1.07F;
  * port. Each further host adds this much. */
 static const float CROWDING_A_HOST = 0.1F;
 
+/* A hop over RDMA takes this share of its time if the receiver polls the message's flags. */
+static const float POLLED_HOP_SHARE = 0.75F;
+
 /* ---- The groups ---- */
 
 static bool runs_along_rails(const struct plan *plan, const struct work *work) {
@@ -85,6 +88,8 @@ static struct price price_pattern(const struct plan *plan, const struct work *wo
     int protocol = work->latency;
     struct link_speed local = speeds_of(plan, plan->local_path, demand.spread);
     struct link_speed far = speeds_of(plan, demand.path, demand.spread);
+    if (work->line_class && demand.path == PATH_NETWORK && plan->rdma_gigabytes_s)
+        far.hop_us[protocol] *= POLLED_HOP_SHARE;
     float gigabytes_s = far.gigabytes_s[protocol];
     bool along_rails = runs_along_rails(plan, work);
     if (along_rails && demand.path != PATH_NETWORK) gigabytes_s *= (float)plan->rail_count;
@@ -113,6 +118,7 @@ static struct price price_host_stages(const struct plan *plan, const struct work
     float volume = algorithm_of(work)->uses_multicast
                        ? algorithm_multicast_volume(work->kind, n)
                        : stages * (n - 1) / (float)plan->rail_count * host_crowding(plan);
+    if (work->has_stash && !work->latency) volume += 1 / (float)plan->rail_count;
     bool adds_hop = plan->host_rows && kind_has_chunks(work->kind);
     return (struct price){
         0, stages * steps * step_us + (adds_hop ? link.hop_us[work->latency] : 0),
@@ -132,6 +138,22 @@ static void add_host_stages(const struct plan *plan, const struct work *work,
         fmaxf(price->bytes_us, host.bytes_us) + fminf(price->bytes_us, host.bytes_us) / pieces;
 }
 
+/* The time for which teams stand still between hosts, beyond that of the hops. A flat ring with a
+ * root passes its first piece through one rank after another, each at a team's speed. And in
+ * stages, a team waits for each round's network hops, of which its block's other team hides half,
+ * unless it has a second piece to work on. */
+static float idle_us(const struct plan *plan, const struct work *work,
+                     const struct demand *demand) {
+    if (!plan->on_gpu || !plan->rdma_gigabytes_s || demand->path != PATH_NETWORK ||
+        plan->domains.largest == 1 || work->latency)
+        return 0;
+    if (demand->is_pipelined && !work->stages)
+        return (demand->local_hops + demand->far_hops) * (float)work->piece_bytes /
+               (1000 * BLOCK_GIGABYTES_S / 2.0F);
+    if (demand->is_pipelined || work->pairs_pieces || work->stages != STAGES_BY_RAIL) return 0;
+    return (rounds_of(work) - 1) * demand->far_hops * plan->rdma_hop_us / 2;
+}
+
 float cost_time_us(const struct plan *plan, const struct work *work) {
     struct cost_group group = group_of(plan, runs_along_rails(plan, work));
     struct demand demand = algorithm_of(work)->demand(plan, &group, work);
@@ -147,7 +169,8 @@ float cost_time_us(const struct plan *plan, const struct work *work) {
     float again_us = demand.restarts ? first_us : price.round_us / (demand.is_pipelined ? hops : 1);
     float later_us = (rounds_of(work) - 1) * again_us;
     bool waits_add_up = work->latency && !demand.is_pipelined;
-    return first_us + (waits_add_up ? later_us + price.bytes_us : fmaxf(later_us, price.bytes_us));
+    return first_us + idle_us(plan, work, &demand) +
+           (waits_add_up ? later_us + price.bytes_us : fmaxf(later_us, price.bytes_us));
 }
 
 void cost_add_transfer(const struct plan *plan, int rank, const struct transfer *transfer,

@@ -61,7 +61,7 @@ struct plan {
     int rail_ring_blocks, wire_ring_blocks;
 
     /* The largest link between two ranks of a domain. Its line_bytes is zero where the latency
-     * protocol is of no use: in host memory, and where all links are network links. */
+     * protocol is of no use: in host memory, and where all links are TCP links. */
     struct fifo_size local;
     uint32_t ring_slot_bytes;     /* the slots between neighbours in a ring */
     uint32_t transfer_slot_bytes; /* the slots for sends and receives within a domain */

@@ -40,7 +40,7 @@ static const struct {
     [PATH_HOST_BRIDGE] = {8, 128 * KIB, 128 * KIB, 8 * KIB},
     [PATH_ACROSS_SOCKETS] = {2, 256 * KIB, 256 * KIB, 8 * KIB},
     [PATH_HOST_MEMORY] = {1, 64 * KIB, 64 * KIB, 0},
-    [PATH_NETWORK] = {4, 512 * KIB, 512 * KIB, 0},
+    [PATH_NETWORK] = {4, 512 * KIB, 512 * KIB, 16 * KIB},
 };
 
 /* The class of link that a host's rings run on, or the network where they have none. */
@@ -219,11 +219,12 @@ static bool may_stage_in_host_memory(const struct plan *plan) {
 }
 
 /* Among h hosts of n ranks, a rank's NIC carries (h - 1) / (h n - 1) of what that rank sends, and a
- * wire type divides that by `shortening`. A larger host has fewer rails than ranks. */
+ * wire type divides that by `shortening`. A larger host has fewer rails than ranks. Pairs of pieces
+ * make a block about a third quicker, which is the margin. */
 static int count_ring_blocks(const struct plan *plan, int shortening) {
     int hosts = plan->nodes.count, nic = howmany(plan->rdma_gigabytes_s, plan->nodes.smallest);
     int sent = howmany(nic * (hosts * plan->nodes.largest - 1), MAX(hosts - 1, 1)) * shortening;
-    int blocks = MAX(blocks_for(sent, BLOCK_GIGABYTES_S), wanted[PATH_NETWORK].blocks);
+    int blocks = MAX(howmany(sent, BLOCK_GIGABYTES_S), wanted[PATH_NETWORK].blocks);
     return may_stage_in_host_memory(plan) ? MAX(blocks, blocks_for(nic, PCIE_BLOCK_GIGABYTES_S))
                                           : blocks;
 }
@@ -249,6 +250,8 @@ comm_result_t sizing_choose(struct plan *plan, const struct settings *settings) 
     plan->local =
         (struct fifo_size){plan->on_gpu ? 2 : 4, wanted[path].slot_bytes, wanted[path].line_bytes};
     plan->ring_slot_bytes = wanted[path].ring_slot_bytes;
+    if (path == PATH_NETWORK && !(plan->on_gpu && plan->rdma_gigabytes_s))
+        plan->local.line_bytes = 0;
     if (plan->on_gpu && plan->rdma_gigabytes_s) {
         plan->local.slot_bytes = MAX(plan->local.slot_bytes, RDMA_SLOT_BYTES);
         plan->ring_slot_bytes = MAX(plan->ring_slot_bytes, RDMA_SLOT_BYTES);

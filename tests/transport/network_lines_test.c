@@ -45,8 +45,11 @@ static void receive_with_the_proxy_halted(struct rank *rank) {
     struct network *network;
     comm_t comm = join(rank, &network);
     struct batch *batch = batch_create(rank, MIB);
-    for (int seed = 0; seed < LAP; seed++) broadcast_from_rank_0(batch, comm, 500, seed);
-    CHECK_OK(network_flush(network));
+    /* A proxy that keeps up has posted the receive for the next message. */
+    for (int seed = 0; seed < LAP; seed++) {
+        broadcast_from_rank_0(batch, comm, 500, seed);
+        CHECK_OK(network_flush(network));
+    }
     if (rank->index == 1) network_halt(network);
     rank_barrier();
     broadcast_from_rank_0(batch, comm, 300, LAP);
