@@ -87,13 +87,15 @@ DEVICE bool has_label_arrived(const gpu_rank &me, const gpu_link &link, fifo_hea
 
 // The header of a labelled link may carry only the lap.
 template <bool latency, bool knows_labels = !latency>
-DEVICE bool has_arrived(const gpu_rank &me, const gpu_link &link, fifo_header stamp) {
+DEVICE bool has_arrived(const gpu_rank &me, const gpu_link &link, fifo_header stamp,
+                        uint32_t *bytes = nullptr) {
     const fifo_header *at = fifo_header_at(link.end.control, link.slot);
     Words words = latency ? load_words_relaxed(at) : load_words_acquire(at);
     fifo_header header = {words.low, words.high};
     if (!fifo_has_arrived(header, link.slot)) return false;
     if (knows_labels && link.labelled && !fifo_unseal(header).signature)
         return has_label_arrived(me, link, stamp);
+    if (bytes) *bytes = fifo_payload_bytes(header);
     return check_match(me, link, header, stamp);
 }
 
