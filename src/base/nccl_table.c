@@ -244,6 +244,7 @@ const struct nccl_variable nccl_followed[] = {
     {"NCCL_NET", .note = "[Chooses the network](networks.md#nccls-network-plug-ins)"},
     {"NCCL_NET_PLUGIN", .note = "The same"},
     {"NCCL_NET_FORCE_FLUSH", .note = "1 [flushes](networks.md#gpudirect-rdma) after every receive into GPU memory"},
+    {"NCCL_PROTO", .note = "Any value keeps kernels from [polling](networks.md#short-messages) what a plug-in writes"},
     {"NCCL_TOPO_FILE", .note = "[Describes the machine](topology.md#topology-files)"},
     {"NCCL_COMM_BLOCKING", .note = "Overrides the config's `blocking`"},
     {"NCCL_GRAPH_MIXING_SUPPORT", .note = "Overrides the config's `graphUsageMode`"},
@@ -299,7 +300,7 @@ const char *const nccl_tuning[] = {
     "LAUNCH_RACE_FATAL", "LEGACY_CUDA_REGISTER", "LL_THRESHOLD", "MEM_SYNC_DOMAIN", "MIN_CTAS",
     "MIN_NCHANNELS", "MIN_NRINGS", "MULTI_RANK_GPU_ENABLE", "NET_SHARED_BUFFERS",
     "NET_SHARED_COMMS", "NSOCKS_PERTHREAD", "NTHREADS", "NVB_DISABLE", "P2P_LL_THRESHOLD",
-    "P2P_NET_CHUNKSIZE", "PROTO", "RAS_ADDR", "RAS_ENABLE", "RAS_TIMEOUT_FACTOR", "RUNTIME_CONNECT",
+    "P2P_NET_CHUNKSIZE", "RAS_ADDR", "RAS_ENABLE", "RAS_TIMEOUT_FACTOR", "RUNTIME_CONNECT",
     "SET_STACK_SIZE", "SET_THREAD_NAME", "SINGLE_RING_THRESHOLD", "SOCKET_MAGIC", "SOCKET_NTHREADS",
     "SOCKET_POLL_TIMEOUT_MSEC", "SYM_GIN_KERNELS_ENABLE", "TREE_THRESHOLD", "TUNER_PLUGIN",
     "UID_STAGGER_RATE", "UID_STAGGER_THRESHOLD", NULL};
