@@ -42,8 +42,7 @@ DEVICE uint32_t ranks_of(const dynamic_run *run, const Choice *choices, uint32_t
     return ranks;
 }
 
-// A handle that is reused has the experts of the dispatch that filled it, which give the same
-// slots.
+// A reused handle has the experts of the dispatch that filled it, which give the same slots.
 DEVICE uint32_t ranks_of_token(const dynamic_run *run, uint32_t token, bool &is_bad) {
     uint32_t highest = 0;
     if (!CALL->routes)
@@ -131,8 +130,8 @@ struct Recorder {
         bool is_repeated = warp_ballot(is_there) & ((1U << k) - 1) << (lane_index() - k);
         if (!is_used(run)) return;
         int32_t slot = slot_at(run, groups, token, rank);
-        if (is_there || (expert < 0 && rank == 0)) IN_HANDLE(moe_route, routes)
-        [token * TOP_K + k] = {expert, is_repeated ? ~slot : slot, 0, weight};
+        moe_route *route = IN_HANDLE(moe_route, routes) + (token * TOP_K + k);
+        if (is_there || (expert < 0 && rank == 0)) *route = {expert, is_repeated ? ~slot : slot, 0, weight};
         if (slot < 0) return;
         uint64_t at = window_row(run, LAYOUT->own_place, slot) * TOP_K + k;
         IN_WINDOW_AT(rank, int32_t, experts)[at] = is_there ? int32_t(local) : -1;

@@ -24,8 +24,7 @@ struct PartNumbers {
 
     // The warp calls this before it works on each part, and `advance` afterwards.
     DEVICE void draw() {
-        // At an address that it knows to be uniform, the compiler would wait for the result at
-        // once.
+        // If the compiler knew the address to be uniform, it would wait for the result here.
         if (warp_ballot(!are_fixed()) & 1 & port_bit(lane_index()))
             drawn = local_add(counter + lane_index(), 1);
     }

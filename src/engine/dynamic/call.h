@@ -19,9 +19,6 @@ enum {
     MOE_TOKEN_GROUPS = 2048, /* one for each rank and 32 tokens */
 };
 
-/* One block describes about this many of the rows' experts and weights at a time. */
-enum { CHOICES_PER_ITEM = 8192 };
-
 /* The library's signals, and its other uses of the words that count them. */
 enum {
     SIGNAL_COUNT = COMM_SIGNALS, /* These three are the rounds of an all-to-all-v. */

@@ -14,6 +14,8 @@ enum {
     DISPATCH_COLLECT,  /* from the window to the caller's rows */
     DISPATCH_DESCRIBE, /* the counts, and whatever else the rows do not cover */
     DISPATCH_STAGES,
+
+    CHOICES_PER_ITEM = 8192,
 };
 
 /* A record in a box is a row, its scales, and its routes unless the handle has those. */

@@ -13,6 +13,7 @@ enum {
     SUMMED_BYTES_PER_BLOCK = 2 << 10,
     FEW_BYTES_PER_THREAD = 32,
     GATED_BYTES_PER_BLOCK = 512 << 10, /* From here on, more blocks make up for a gate. */
+    MOST_DESCRIBED_CHOICES = 32 << 10, /* One block does this many sooner than the stages start. */
 };
 
 static uint64_t copied_bytes(const struct dynamic_launch *launch, uint64_t tokens) {
@@ -71,7 +72,7 @@ static comm_result_t launch_dispatch(struct gpu_engine *engine, int limit,
         return launch_stages(engine, limit, true, arguments);
     bool needs_stages =
         call.receives && (!call.rows_are_in_window ||
-                          launch->layout.max_rows * launch->layout.top_k > CHOICES_PER_ITEM);
+                          launch->layout.max_rows * launch->layout.top_k > MOST_DESCRIBED_CHOICES);
     int blocks = blocks_for(copied_bytes(launch, call.count), SENT_BYTES_PER_BLOCK,
                             MIN(limit, MOE_FLAG_WORDS));
     arguments->awaits_flags = call.receives;
