@@ -23,32 +23,47 @@ struct Need {
     }
 };
 
-constexpr uint64_t NEED_MET = ~0ULL, NEED_ABORTED = ~1ULL;
+constexpr uint64_t NEED_MET = ~0ULL, NEED_ABORTED = ~1ULL, NO_EVENT = ~2ULL;
 
-// One warp polls the need, and the FIFOs with a lane for each. Its first lane gets one of the two
-// events above, or a slot that it has taken and that slot's peer.
-DEVICE uint64_t poll(const comm_one_sided &state, uint32_t nranks, Need need, comm_waiter &waiter) {
-    uint32_t lane = lane_index();
+// A whole warp looks at the FIFOs of the 32 peers from `first` on, and tries to take a slot. It
+// gets the slot and its peer, or NO_EVENT.
+DEVICE uint64_t take_slot(const comm_one_sided &state, uint32_t nranks, uint32_t first) {
+    uint32_t lane = lane_index(), peer = (first + lane) % nranks;
+    uint64_t slot = 0;
+    comm_fifo *fifo = &state.peers[peer].incoming;
+    uint32_t arrivals = warp_ballot(lane < nranks && comm_fifo_peek(fifo, &slot));
+    if (!arrivals) return NO_EVENT;
+    int taker = lowest_bit(arrivals);
+    bool has_taken = int(lane) == taker && comm_atomic_replace(&fifo->next, slot, slot + 1);
+    return warp_read(has_taken ? slot << COMM_RANK_BITS | peer : NO_EVENT, taker);
+}
+
+// One warp polls the need, and gets one of the two events above or a slot to deliver. The FIFOs'
+// headers are in host memory, where each further reader slows all others. So only the block that
+// holds `lock` polls them, and it lets go as soon as it has a slot.
+DEVICE uint64_t poll(const comm_one_sided &state, uint32_t nranks, uint64_t *lock, Need need,
+                     comm_waiter &waiter) {
+    bool leads = lane_index() == 0, holds_lock = false;
+    uint64_t event = NO_EVENT;
     // Only the first lane counts its passes, and all lanes must start from the same peer.
-    uint32_t passes = uint32_t(warp_read(waiter.passes, 0));
-    for (uint32_t first = block_index() + passes;; first += WARP_THREADS) {
-        uint64_t event = 0, slot = 0;
-        if (lane == 0 && !need.is_unmet()) event = NEED_MET;
-        if (lane == 0 && !event && !need.may_wait(state.wait, waiter)) event = NEED_ABORTED;
-        if (warp_ballot(event)) return event;
-        if (lane != 0) spin_again();
-        uint32_t peer = (first + lane) % nranks;
-        uint32_t arrivals =
-            warp_ballot(lane < nranks && comm_fifo_peek(&state.peers[peer].incoming, &slot));
-        if (!arrivals) continue;
-        peer = (first + lowest_bit(arrivals)) % nranks;
-        if (warp_ballot(lane == 0 && comm_fifo_take(&state.peers[peer].incoming, &slot)))
-            return lane == 0 ? slot << COMM_RANK_BITS | peer : 0;
+    for (uint32_t first = block_index() + uint32_t(warp_read(waiter.passes, 0)); event == NO_EVENT;
+         first += WARP_THREADS) {
+        if (leads && !need.is_unmet()) event = NEED_MET;
+        if (leads && event == NO_EVENT && !need.may_wait(state.wait, waiter)) event = NEED_ABORTED;
+        event = warp_read(event, 0);
+        if (event != NO_EVENT) break;
+        if (!leads) spin_again();
+        holds_lock = holds_lock ||
+                     warp_ballot(leads && !comm_load_relaxed(lock) && local_replace(lock, 0, 1));
+        if (holds_lock) event = take_slot(state, nranks, first);
     }
+    if (holds_lock && leads) local_exchange(lock, 0);
+    return event;
 }
 
 // The block waits for one thread's need at a time, and delivers what arrives meanwhile.
-DEVICE_CALLED bool await_delivering(comm_one_sided state, uint32_t nranks, Need own) {
+DEVICE_CALLED bool await_delivering(comm_one_sided state, uint32_t nranks, uint64_t *lock,
+                                    Need own) {
     BLOCK_SHARED uint32_t chosen;
     BLOCK_SHARED Need need;
     comm_threads threads = comm_threads_of(true);
@@ -60,7 +75,7 @@ DEVICE_CALLED bool await_delivering(comm_one_sided state, uint32_t nranks, Need 
         if (chosen == threads.index) need = own;
         block_any(false);
         uint64_t event = comm_share(
-            threads, threads.index < WARP_THREADS ? poll(state, nranks, need, waiter) : 0);
+            threads, threads.index < WARP_THREADS ? poll(state, nranks, lock, need, waiter) : 0);
         if (event == NEED_ABORTED) return false;
         if (event != NEED_MET)
             comm_fifo_deliver(threads, &state, int(event % MAX_RANKS), event >> COMM_RANK_BITS);
@@ -80,7 +95,8 @@ DEVICE_CALLED bool await_alone(comm_wait_state wait, Need need) {
 COMM_INLINE bool dynamic_await(dynamic_run *run, const uint64_t *word, uint64_t target, int peer) {
     Need need = {word, target, peer};
     const comm_device_window_t &window = run->launch->window;
-    if (window.state.windows) return await_delivering(window.state, window.nranks, need);
+    if (window.state.windows)
+        return await_delivering(window.state, window.nranks, &progress_of(run)->polling, need);
     return !block_any(need.is_unmet() && !await_alone(window.state.wait, need));
 }
 

@@ -98,7 +98,7 @@ static void a_waiting_block_delivers_many_messages(struct rank *rank) {
 /* The second shape is long enough for a gate, and the third for a counter of its parts. */
 static const comm_moe_config_t window_shapes[] = {
     {.experts = 14, .top_k = 5, .hidden = 1160, .max_tokens = 70, .type = COMM_BFLOAT16},
-    {.experts = 14, .top_k = 4, .hidden = 1160, .max_tokens = 132, .type = COMM_FLOAT16},
+    {.experts = 14, .top_k = 4, .hidden = 2008, .max_tokens = 132, .type = COMM_FLOAT16},
     {.experts = 5,
      .top_k = 2,
      .hidden = 8,
@@ -332,7 +332,7 @@ int main(void) {
                  .environment = "SIM_DEVICES=5 SIM_STRESS=all"),
         GPU_JOB_TEST_AS(rows_may_stay_in_the_window, " of a shared GPU",
                         .argument = window_shapes + 1, .nranks = 4,
-                        .environment = "SIM_DEVICES=1 SIM_MULTIPROCESSORS=16"),
+                        .environment = "SIM_DEVICES=1 SIM_MULTIPROCESSORS=8"),
         GPU_JOB_TEST_AS(rows_may_stay_in_the_window, " in a long batch",
                         .argument = window_shapes + 2, .nranks = 2),
         JOB_TEST(the_checks_notice_another_routing, .nranks = 3),

@@ -9,6 +9,7 @@ enum { MAX_STAGES = 12, TABLE_ROWS = 64, TABLE_LINKS = 512, NO_PEER = -1 };
 /* How the blocks of a kernel share its work. It is zero between kernels. */
 struct dynamic_progress {
     uint64_t closed[MAX_STAGES];
+    uint64_t polling; /* It is one while a block polls the FIFOs. */
     uint32_t taken[MAX_STAGES], done[MAX_STAGES], entered[MAX_STAGES];
     uint32_t exits;
 };

@@ -16,7 +16,7 @@ enum {
 
     SHORTEST_MESSAGE_BYTES = 32 << 10,
     LONGEST_MESSAGE_BYTES = 252 << 10, /* With its header, it fills one of the longest slots. */
-    PIPELINED_MESSAGES = 16,
+    PIPELINED_MESSAGES = 8,
 };
 
 /* These need `run`. */

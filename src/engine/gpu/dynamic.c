@@ -12,7 +12,7 @@ enum {
     SENT_BYTES_PER_BLOCK = 32 << 10,
     SUMMED_BYTES_PER_BLOCK = 2 << 10,
     FEW_BYTES_PER_THREAD = 32,
-    GATED_BYTES_PER_BLOCK = 512 << 10, /* From here on, more blocks make up for a gate. */
+    GATED_BYTES_PER_BLOCK = 2 << 20,   /* From here on, more blocks make up for a gate. */
     MOST_DESCRIBED_CHOICES = 32 << 10, /* One block does this many sooner than the stages start. */
 };
 
