@@ -7,6 +7,7 @@
 #include "support/options.h"
 #include "support/reference.h"
 #include <ctype.h>
+#include <limits.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -230,6 +231,44 @@ static void stages_are_sound_on_hosts_that_differ_in_size(void **state) {
     }
 }
 
+static struct plan *plan_pairs_of_gpus(struct rank_facts facts[4], int nic_gigabytes_s,
+                                       enum path nic_path) {
+    for (int rank = 0; rank < 4; rank++)
+        facts[rank] =
+            (struct rank_facts){.host = rank / 2,
+                                .process = rank,
+                                .peer_access = UINT64_MAX,
+                                .multiprocessors = 128,
+                                .nics = {1, nic_path, nic_gigabytes_s, {{(char)('a' + rank % 2)}}}};
+    struct plan *plan;
+    assert_int_equal(plan_create(&plan, facts, 4, &(struct settings){.transports = ~0}),
+                     COMM_SUCCESS);
+    return plan;
+}
+
+static void a_large_ring_takes_only_the_blocks_that_fill_its_nics(void **state) {
+    static const struct {
+        int nic_gigabytes_s;
+        enum path nic_path;
+        int blocks;
+    } cases[] = {
+        {50, PATH_PCIE_SWITCH, 8}, {12, PATH_PCIE_SWITCH, 4}, {50, PATH_ACROSS_SOCKETS, 12}};
+    struct variant ring = {0};
+    while (strcmp(algorithms[ring.algorithm].name, "hierarchical ring") != 0) ring.algorithm++;
+    for (int i = 0; i < COUNT_OF(cases); i++) {
+        struct rank_facts facts[4];
+        struct plan *plan = plan_pairs_of_gpus(facts, cases[i].nic_gigabytes_s, cases[i].nic_path);
+        struct work large = {.kind = KIND_ALL_REDUCE, .total_bytes = 256 << 20},
+                    small = {.kind = KIND_ALL_REDUCE, .total_bytes = 4 << 20};
+        partition_work(&large, plan, ring, INT_MAX);
+        partition_work(&small, plan, ring, INT_MAX);
+        assert_int_equal(partition_blocks(&large, plan), cases[i].blocks);
+        assert_true(large.pairs_pieces && large.channels == 2 * cases[i].blocks);
+        assert_int_equal(partition_blocks(&small, plan), plan->waiting_blocks);
+        plan_destroy(plan);
+    }
+}
+
 static void check_every_root(struct cluster cluster) {
     int nranks = cluster.plan->nranks;
     shrink_slots(cluster.plan);
@@ -423,6 +462,7 @@ int main(void) {
         cmocka_unit_test(every_rank_count_to_64_is_sound),
         cmocka_unit_test(stages_are_sound_on_hosts_of_every_size),
         cmocka_unit_test(stages_are_sound_on_hosts_that_differ_in_size),
+        cmocka_unit_test(a_large_ring_takes_only_the_blocks_that_fill_its_nics),
         cmocka_unit_test(nvlink_domains_are_sound),
         cmocka_unit_test(every_root_is_sound),
         cmocka_unit_test(thousands_of_ranks_are_sound),
