@@ -16,7 +16,7 @@ static const float HOST_MEMORY_UNEVENNESS = 1.07F;
 static const float CROWDING_A_HOST = 0.1F;
 
 /* A hop over RDMA takes this share of its time if the receiver polls the message's flags. */
-static const float POLLED_HOP_SHARE = 0.75F;
+static const float POLLED_HOP_SHARE = 0.8F;
 
 /* ---- The groups ---- */
 
@@ -118,7 +118,7 @@ static struct price price_host_stages(const struct plan *plan, const struct work
     float volume = algorithm_of(work)->uses_multicast
                        ? algorithm_multicast_volume(work->kind, n)
                        : stages * (n - 1) / (float)plan->rail_count * host_crowding(plan);
-    if (work->has_stash && !work->latency) volume += 1 / (float)plan->rail_count;
+    if (work->has_stash) volume += 1 / (float)plan->rail_count;
     bool adds_hop = plan->host_rows && kind_has_chunks(work->kind);
     return (struct price){
         0, stages * steps * step_us + (adds_hop ? link.hop_us[work->latency] : 0),

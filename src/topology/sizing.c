@@ -220,11 +220,13 @@ static bool may_stage_in_host_memory(const struct plan *plan) {
 
 /* Among h hosts of n ranks, a rank's NIC carries (h - 1) / (h n - 1) of what that rank sends, and a
  * wire type divides that by `shortening`. A larger host has fewer rails than ranks. Pairs of pieces
- * make a block about a third quicker, which is the margin. */
+ * make a block about a third quicker, which is the margin, unless it also converts. */
 static int count_ring_blocks(const struct plan *plan, int shortening) {
     int hosts = plan->nodes.count, nic = howmany(plan->rdma_gigabytes_s, plan->nodes.smallest);
     int sent = howmany(nic * (hosts * plan->nodes.largest - 1), MAX(hosts - 1, 1)) * shortening;
-    int blocks = MAX(howmany(sent, BLOCK_GIGABYTES_S), wanted[PATH_NETWORK].blocks);
+    int blocks =
+        shortening > 1 ? blocks_for(sent, BLOCK_GIGABYTES_S) : howmany(sent, BLOCK_GIGABYTES_S);
+    blocks = MAX(blocks, wanted[PATH_NETWORK].blocks);
     return may_stage_in_host_memory(plan) ? MAX(blocks, blocks_for(nic, PCIE_BLOCK_GIGABYTES_S))
                                           : blocks;
 }
