@@ -89,14 +89,19 @@ struct PeerLinks {
         });
     }
 
-    // A second header goes out only after the first ones have matched.
-    DEVICE bool exchange_headers() {
+    // A second header goes out only after the first ones have matched. The next kernel may start
+    // once the peers' blocks are known to run, since it cannot take their multiprocessors then.
+    DEVICE bool exchange_headers(bool is_last) {
         fifo_header stamp = begin();
         if (sends_first) publish(to, stamp, 0);
-        if (!await_header(receives_first, from, stamp)) return false;
-        if (!is_two_shot()) return true;
-        if (sends_second) publish(to, stamp, 0);
-        return await_header(receives_second, link_after(from, receives_first), stamp);
+        bool going = await_header(receives_first, from, stamp);
+        if (going && is_two_shot()) {
+            if (is_last && arguments.work.kind == KIND_ALL_REDUCE) admit_next_kernel();
+            if (sends_second) publish(to, stamp, 0);
+            going = await_header(receives_second, link_after(from, receives_first), stamp);
+        }
+        if (is_last) admit_next_kernel();
+        return going;
     }
 
     DEVICE bool run(Slots *slots) {
@@ -113,10 +118,8 @@ struct PeerLinks {
         FOR_ROLLED (uint32_t left = arguments.work.pieces - channel;;
                     left -= arguments.work.channels) {
             if (block_any(!prepare(slots))) return false;
-            bool going = exchange_headers(), is_last = tiny || left <= arguments.work.channels;
-            // The peers' blocks are running now, so the next kernel cannot take their
-            // multiprocessors.
-            if (is_last) admit_next_kernel();
+            bool is_last = tiny || left <= arguments.work.channels;
+            bool going = exchange_headers(is_last);
             if (has_implied_credits() && !is_wiped(to.slot - 2) && to.credit < to.slot - 1)
                 to.credit = to.slot - 1;
             if (sends()) store_counters(stored[1], to);

@@ -186,9 +186,6 @@ DEVICE bool local_replace(uint64_t *at, uint64_t expected, uint64_t value) {
 DEVICE uint64_t local_exchange(uint64_t *at, uint64_t value) {
     return atomicExch(reinterpret_cast<unsigned long long *>(at), value);
 }
-DEVICE void local_maximum(uint64_t *at, uint64_t value) {
-    atomicMax(reinterpret_cast<unsigned long long *>(at), value);
-}
 // Counts from 0 to `last`, then starts again.
 DEVICE void local_count_round(uint32_t *at, uint32_t last) {
     asm volatile("red.relaxed.gpu.global.inc.u32 [%0], %1;" ::"l"(at), "r"(last) : "memory");

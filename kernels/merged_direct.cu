@@ -50,8 +50,7 @@ DEVICE bool run_links(const gpu_merged_direct &arguments, Slots *slots, uint64_t
         links.sequence = sequence + count_bits(counted & (port_bit(index) - 1));
         links.tag = arguments.places[index].tag;
         if (block_any(!links.prepare(slots))) return false;
-        bool going = links.exchange_headers();
-        if (is_last) admit_next_kernel();
+        bool going = links.exchange_headers(is_last);
         if (block_any(!going)) return false;
         if (links.receives_first) release(links.from);
         if (links.receives_second) release(links.from);

@@ -1,8 +1,33 @@
 // Looks for a NaN or an infinity in a reduction's input. With COMM_CHECK_NAN this kernel runs
-// before each reduction, or after a ring that has scanned its input itself. Each block records its
-// own first finding in the journal, and the host takes the earliest.
+// before each reduction, so the other kernels contain no code for it. Each block records its own
+// first finding in the journal, and the host takes the earliest.
+#include "engine/gpu/nan_check.h"
 #include "launch.cuh"
-#include "nan_scan.cuh"
+
+constexpr uint64_t NOWHERE = ~0ULL;
+
+DEVICE bool has_nan(Vector vector, const nan_masks &masks) {
+    return nan_flags(vector.x | uint64_t(vector.y) << 32, &masks) |
+           nan_flags(vector.z | uint64_t(vector.w) << 32, &masks);
+}
+
+// Gives the first of this thread's vectors that has one.
+DEVICE uint64_t scan(const char *vectors, uint64_t count, const nan_masks &masks) {
+    uint64_t tile = uint64_t(thread_count()) * NAN_LOADS_A_THREAD;
+    FOR_ROLLED (uint64_t start = block_index() * tile + thread_index(); start < count;
+                start += block_count() * tile) {
+        Vector loaded[NAN_LOADS_A_THREAD] = {};
+        FOR_UNROLLED (int i = 0; i < NAN_LOADS_A_THREAD; i++) {
+            uint64_t index = start + i * thread_count();
+            if (index < count) loaded[i] = load_bulk<false>(vectors + index * sizeof(Vector));
+        }
+        uint32_t found = 0;
+        FOR_UNROLLED (int i = 0; i < NAN_LOADS_A_THREAD; i++)
+            found |= uint32_t(has_nan(loaded[i], masks)) << i;
+        if (found) return start + lowest_bit(found) * thread_count();
+    }
+    return NOWHERE;
+}
 
 // All threads call this, and thread 0 gets the result.
 DEVICE uint64_t least_in_block(uint64_t value) {
@@ -31,9 +56,7 @@ COMM_KERNEL(nan_check_bandwidth_uint8, BLOCK_THREADS, gpu_nan_check) {
     uint64_t head = -reinterpret_cast<uintptr_t>(input) % sizeof(Vector);
     if (head > arguments.bytes) head = arguments.bytes;
     uint64_t count = (arguments.bytes - head) / sizeof(Vector);
-    uint64_t first = least_in_block(scan<NAN_LOADS_A_THREAD>(
-        input + head, count, *masks,
-        {block_index() * thread_count() + thread_index(), block_count() * thread_count()}));
+    uint64_t first = least_in_block(scan(input + head, count, *masks));
     if (thread_index() != 0) return;
 
     uint64_t start = head + (first == NOWHERE ? count : first) * sizeof(Vector);
@@ -41,8 +64,6 @@ COMM_KERNEL(nan_check_bandwidth_uint8, BLOCK_THREADS, gpu_nan_check) {
     if (!place && (first != NOWHERE || block_index() == 0))
         place = nan_find(input, start, first == NOWHERE ? arguments.bytes : start + sizeof(Vector),
                          masks);
-    if (arguments.earlier < 0)
-        if (uint64_t found = local_exchange(&me.status->nan_complement, 0)) place = ~found;
     uint64_t finished = load_relaxed(me.sequences), sequence = finished + arguments.earlier + 1;
     if (finished != CLAIMED && !load_relaxed(&me.status->aborted)) {
         if (block_index() == 0)

@@ -2,7 +2,6 @@
 // round again, and each rank stores it. pattern_ring.h says which chunk a hop carries, and which
 // hops each collective makes.
 #include "collective.cuh"
-#include "nan_scan.cuh"
 #include "ring_link.cuh"
 
 struct Ring : DefaultAlgorithm {
@@ -17,14 +16,8 @@ struct Ring : DefaultAlgorithm {
         RingLink<Channel> link(channel);
         cursor at = channel.start(work);
         FOR_ROLLED (; at.piece < work.pieces; at.piece += work.channels)
-            FOR_ROLLED (at.index = 0; at.index < ring_steps(&at); at.index++) {
-                move move = ring_move(&at, 0);
-                if (!Channel::latency && work.scans_input && move.from & RING_OWN &&
-                    !Team::is_control_warp())
-                    scan_piece(channel.me.status, work.input, move.input_offset, move.bytes,
-                               work.type, {Team::thread(), Team::threads() - WARP_THREADS});
-                if (!link.template pass<2>(work, RING_OWN_PORT, move)) return false;
-            }
+            FOR_ROLLED (at.index = 0; at.index < ring_steps(&at); at.index++)
+                if (!link.template pass<2>(work, RING_OWN_PORT, ring_move(&at, 0))) return false;
         return true;
     }
 };

@@ -24,11 +24,7 @@ PORTABLE struct nan_masks nan_masks_of(int type) {
                     : type == COMM_FLOAT8_E5M2 ? 0x7C
                     : type == COMM_FLOAT8_E4M3 ? 0x7F
                                                : 0;
-    uint64_t each = bytes == 8   ? 1
-                    : bytes == 4 ? ~0ULL / UINT32_MAX
-                    : bytes == 2 ? ~0ULL / UINT16_MAX
-                                 : ~0ULL / UINT8_MAX;
-    uint64_t lowest = ones & -ones;
+    uint64_t each = ~0ULL / (~0ULL >> (64 - 8 * bytes)), lowest = ones & -ones;
     struct nan_masks masks = {ones * each, lowest * each, (ones + lowest) * each, bytes};
     return masks;
 }

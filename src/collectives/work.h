@@ -48,11 +48,10 @@ struct work {
     uint8_t pairs_pieces : 1;       /* See stages_next_step. */
     uint8_t line_class : 2; /* Unless zero, its network messages fit fifo_line_class_bytes. */
 
-    uint8_t toward_root[2]; /* For each tree, the bit of the port that leads to `root`, or zero. */
-    uint8_t tries_handshake : 1; /* Only a rank with an offer takes part in that handshake. */
-    uint8_t scans_input : 1;     /* The ring looks for a NaN; see nan_scan.cuh. */
-    uint8_t scaling; /* Unless SCALE_NONE, the input is multiplied by `scale` when read. */
-    uint64_t scale;  /* the bits of an accumulator, or the address of an element */
+    uint8_t toward_root[2];  /* For each tree, the bit of the port that leads to `root`, or zero. */
+    uint8_t tries_handshake; /* Only a rank with an offer takes part in that handshake. */
+    uint8_t scaling;         /* Unless SCALE_NONE, the input is multiplied by `scale` when read. */
+    uint64_t scale;          /* the bits of an accumulator, or the address of an element */
     const char *input;
     char *output;
 };

@@ -10,7 +10,7 @@
 #include <stdio.h>
 #include <string.h>
 
-enum { RANKS = 4, MAKER = 2, COUNT = 70001, RING_COUNT = 200000, RING_ELEMENT = 41234 };
+enum { RANKS = 4, MAKER = 2, COUNT = 70001 };
 
 #define CHECKED .nranks = RANKS, .mode = JOB_PROCESSES, .environment = "COMM_CHECK_NAN=1 RANK="
 
@@ -77,28 +77,6 @@ static void the_first_element_is_named_in_every_type(void **state) {
 static void nothing_is_checked_by_default(void **state) {
     job_run(&(struct job){reduce_planted, plants, RANKS, .mode = JOB_PROCESSES});
     assert_one_report(NULL);
-}
-
-/* The ring scans piece by piece, in place, and meets the later NaNs first. */
-static void reduce_by_ring(struct rank *rank) {
-    static float values[RING_COUNT];
-    float *buffer = device_allocate(sizeof values);
-    comm_t comm = rank_connect(rank, RANKS, NULL);
-    for (int step = 1; step <= 3; step++) {
-        for (size_t i = RING_ELEMENT; step == 2 && rank->index == MAKER && i < RING_COUNT; i += 999)
-            values[i] = NAN;
-        device_write(rank, buffer, values, sizeof values);
-        CHECK_OK(comm_all_reduce(buffer, buffer, RING_COUNT, COMM_FLOAT32, COMM_SUM, comm,
-                                 rank->stream));
-    }
-    rank_leave(rank, comm);
-}
-
-static void the_ring_names_the_first_element(void **state) {
-    job_run(
-        &(struct job){reduce_by_ring, .nranks = RANKS, .mode = JOB_PROCESSES,
-                      .environment = "COMM_CHECK_NAN=1 RANK= COMM_ALGO=ring COMM_PROTO=bandwidth"});
-    assert_one_report("NaN at element 41234 of its input to all-reduce #2");
 }
 
 /* ---- A NaN that spreads ---- */
@@ -193,7 +171,6 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(the_first_element_is_named_in_every_type),
         cmocka_unit_test(nothing_is_checked_by_default),
-        cmocka_unit_test(the_ring_names_the_first_element),
         cmocka_unit_test(only_the_maker_reports_across_communicators_groups_and_graphs),
         cmocka_unit_test(destroying_the_first_communicator_makes_no_other_rank_the_maker),
         cmocka_unit_test(a_rank_that_exits_at_once_still_reports),

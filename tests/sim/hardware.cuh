@@ -70,12 +70,6 @@ DEVICE void store_element(void *at, Stored value) {
 DEVICE void await_previous_kernel() {}
 DEVICE void admit_next_kernel() {}
 
-DEVICE void local_maximum(uint64_t *at, uint64_t value) {
-    uint64_t old = 0;
-    while (old < value && !__atomic_compare_exchange_n(sim::atomic_target(at), &old, value, false,
-                                                       __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST))
-        continue;
-}
 DEVICE uint32_t local_add(uint32_t *at, uint32_t value) {
     return __atomic_fetch_add(sim::atomic_target(at), value, __ATOMIC_SEQ_CST);
 }

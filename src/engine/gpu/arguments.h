@@ -50,7 +50,6 @@ struct gpu_status {
     uint32_t waited_us;           /* as in the journal */
     uint32_t traced;              /* the number of trace records so far */
     uint64_t aborted, checked_at; /* a copy of the journal's abort word, and when it was made */
-    uint64_t nan_complement;      /* of the least nan_find that the ring has seen, or zero */
 };
 
 struct gpu_rank {

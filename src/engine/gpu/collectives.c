@@ -210,10 +210,8 @@ comm_result_t gpu_launch_collectives(struct gpu_engine *engine, const struct tas
         int count = 1;
         while (batch + count < end && joins_batch(engine, batch, count)) count++;
         journal_note_launch(engine->rank.journal, count);
-        gpu_launch_batch *launch = engine->base.view.trace ? launch_traced : launch_batch;
-        COMM_TRY(engine->rank.journal->checks_nan
-                     ? gpu_launch_with_nan_checks(engine, batch, count, launch)
-                     : launch(engine, batch, count));
+        if (engine->rank.journal->checks_nan) COMM_TRY(gpu_launch_nan_checks(engine, batch, count));
+        COMM_TRY((engine->base.view.trace ? launch_traced : launch_batch)(engine, batch, count));
         batch += count;
     }
     return COMM_SUCCESS;

@@ -13,20 +13,14 @@ struct gpu_nan_check {
     const char *input;
     uint64_t bytes, signature;
     int32_t root;
-    /* This many collectives of the coming launch run before this one. It is -1 if the collective
-     * has just run, and has scanned its input itself. */
-    int32_t earlier;
+    int32_t earlier; /* This many collectives of the coming launch run before this one. */
 };
 
 #ifndef __cplusplus
 #include "engine/gpu/state.h"
 
-typedef comm_result_t gpu_launch_batch(struct gpu_engine *engine, const struct task *tasks,
-                                       int count);
-
-/* Calls `launch` for the `count` collectives, and has their inputs checked. */
-comm_result_t gpu_launch_with_nan_checks(struct gpu_engine *engine, const struct task *tasks,
-                                         int count, gpu_launch_batch *launch);
+/* This comes just before the launch of the `count` collectives. */
+comm_result_t gpu_launch_nan_checks(struct gpu_engine *engine, const struct task *tasks, int count);
 #endif
 
 #endif
