@@ -18,7 +18,7 @@ enum {
     /* The journal of an idle client that has graphs is read after a far smaller fraction. That is
      * how long a graph's first kernel may wait for the thread. */
     GRAPH_SLEEP_DIVISOR = 4096,
-    MAX_GRAPH_SLEEP_NS = 1 << 21,
+    MAX_GRAPH_SLEEP_NS = 1 << 22,
     POOL_LIFE_NS = 500 * 1000 * 1000, /* The pool ends this long after the last large slot. */
     /* On few cores, a thread that spins through a long wait slows the program that it waits for. */
     BRIEF_SLEEP_AFTER_NS = 100 * 1000,
