@@ -92,6 +92,13 @@ DEVICE void copy_works(work *works, const gpu_collectives &arguments) {
     static_assert(sizeof arguments.works <= BLOCK_THREADS / 2 * sizeof *from, "a word a thread");
 }
 
+// All threads of a block that has succeeded call this, after a barrier.
+DEVICE void end_works(const gpu_rank &me) {
+    if (thread_index() != 0) return;
+    tell_proxy(me, COLLECTIVE_EXITS);
+    leave(me, COLLECTIVE_EXITS);
+}
+
 // All threads of an aborted block call this.
 DEVICE void fail_works(const gpu_rank &me, const work *works, int count) {
     leave_failed(me, COLLECTIVE_EXITS, [&] {
@@ -109,8 +116,8 @@ DEVICE void run_collectives(const gpu_collectives &arguments) {
     if constexpr (Algorithm::has_handshake && has_symmetric_path<Element>)
         if (arguments.offer.is_symmetric) {
             Agreement agreed = try_symmetric<Element>(arguments);
-            if (agreed == ABORTED) fail_works(me, arguments.works, 1);
-            if (agreed != USE_FIFOS) return;
+            if (agreed == USE_BUFFERS) return end_works(me);
+            if (agreed == ABORTED) return fail_works(me, arguments.works, 1);
         }
     ChannelState &state = states[Team::index()];
     bool paired = Algorithm::has_two_directions(arguments.works[0]);
@@ -169,9 +176,7 @@ DEVICE void run_collectives(const gpu_collectives &arguments) {
         if (port == 0 && direction == 0) me.sequences[index] = state.sequence + done;
     }
     block_any(false);
-    if (thread_index() != 0) return;
-    tell_proxy(me, COLLECTIVE_EXITS);
-    leave(me, COLLECTIVE_EXITS);
+    end_works(me);
 }
 
 // A kernel has one block on a multiprocessor. The bandwidth protocol needs all those registers for

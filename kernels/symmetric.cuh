@@ -58,7 +58,7 @@ struct SymmetricMove {
 };
 
 // A whole block calls this. Its last warp has a lane for each peer, and lanes 0 and 1 also claim
-// the block's two channels. If the result is USE_BUFFERS, the block has left.
+// the block's two channels.
 template <class Element>
 DEVICE Agreement try_symmetric(const gpu_collectives &arguments) {
     const gpu_rank &me = arguments.me;
@@ -107,10 +107,6 @@ DEVICE Agreement try_symmetric(const gpu_collectives &arguments) {
         if (is_control && channel == 0) note_failure(me.status, me.journal, finished, 0);
         block_any(false);
         return ABORTED;
-    }
-    if (moves && thread_index() == 0) {
-        tell_proxy(me, COLLECTIVE_EXITS);
-        leave(me, COLLECTIVE_EXITS);
     }
     return moves ? USE_BUFFERS : USE_FIFOS;
 }
