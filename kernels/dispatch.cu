@@ -131,7 +131,8 @@ struct Recorder {
         if (!is_used(run)) return;
         int32_t slot = slot_at(run, groups, token, rank);
         moe_route *route = IN_HANDLE(moe_route, routes) + (token * TOP_K + k);
-        if (is_there || (expert < 0 && rank == 0)) *route = {expert, is_repeated ? ~slot : slot, 0, weight};
+        if (is_there || (expert < 0 && rank == 0))
+            *route = {expert, is_repeated ? ~slot : slot, 0, weight};
         if (slot < 0) return;
         uint64_t at = window_row(run, LAYOUT->own_place, slot) * TOP_K + k;
         IN_WINDOW_AT(rank, int32_t, experts)[at] = is_there ? int32_t(local) : -1;
