@@ -205,6 +205,8 @@ static void check_time(struct consensus *consensus, int64_t now_ms) {
                      missing, call_name(consensus), limit_ms / 1e3,
                      paxos->change->grow_id ? " by a shrink" : "");
     proposal_give_up(consensus, COMM_ERROR_TIMEOUT);
+    if (paxos->stage == STAGE_CHOOSING && !paxos->change->grow_id)
+        paxos->proposal->absent_rank = missing;
     if (hearsay < 2)
         ask_all(consensus, REQUEST_LEARN);
     else
@@ -316,6 +318,13 @@ static void handle_vote(struct consensus *consensus, int peer, const struct paxo
         take_proposal(consensus, proposal, reply->accepted);
 }
 
+/* A rank that was stopped may read the requests of such an attempt only after its call has begun.
+ */
+static bool has_missed(const struct consensus *consensus, const struct proposal *proposal) {
+    return proposal->result == COMM_ERROR_TIMEOUT && proposal->absent_rank == consensus->rank &&
+           consensus->paxos->stage == STAGE_CHOOSING;
+}
+
 /* `reason` is NULL unless the peer's call has failed. An attempt that it had given up before this
  * rank came is no failure of this rank's call, which joins the peer's next. */
 static void handle_giving_up(struct consensus *consensus, int peer, uint64_t peers_instance,
@@ -323,7 +332,7 @@ static void handle_giving_up(struct consensus *consensus, int peer, uint64_t pee
     struct paxos *paxos = consensus->paxos;
     bool has_taken_part =
         paxos->voters[peer].has_come || paxos->stage == STAGE_CONFIRMING || paxos->change->grow_id;
-    if (reason && has_taken_part) {
+    if (reason && has_taken_part && !has_missed(consensus, reason)) {
         learn(consensus, reason);
     } else if (paxos->stage == STAGE_CHOOSING && peers_instance > paxos->series->instance) {
         int64_t voted_ms = paxos->voted_ms;
@@ -423,7 +432,7 @@ const struct proposal *paxos_handle_request(struct consensus *consensus, int pee
     /* A leader that is announcing its decision keeps that decision. */
     if (paxos->request == REQUEST_LEARN) return NULL;
     if (request->type == REQUEST_LEARN && proposal) {
-        learn(consensus, proposal);
+        if (!has_missed(consensus, proposal)) learn(consensus, proposal);
         return NULL;
     }
     if (!paxos->voted_ms) return NULL;

@@ -14,6 +14,7 @@ void proposal_explain(const struct consensus *consensus) {
 static void draft_failure(struct paxos *paxos, comm_result_t result, enum proposal_scope scope) {
     paxos->proposal->result = result;
     paxos->proposal->scope = scope;
+    paxos->proposal->absent_rank = NO_RANK;
     snprintf(paxos->proposal->text, sizeof paxos->proposal->text, "%s", error_message());
 }
 

@@ -44,6 +44,7 @@ enum proposal_scope {
 struct proposal {
     int32_t result;
     enum proposal_scope scope;
+    int32_t absent_rank; /* A failed shrink has waited in vain for this rank, or for NO_RANK. */
     comm_unique_id_t id;
     char text[ERROR_MESSAGE_BYTES / 2];
     uint8_t stays[]; /* There is an entry for each rank. */
