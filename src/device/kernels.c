@@ -32,32 +32,43 @@ static const struct source { const char *name, *image; } sources[] = {FOR_EACH_K
 enum { FILE_COUNT = sizeof sources / sizeof *sources };
 _Static_assert((int)FILE_COUNT <= (int)MAX_KERNEL_FILES, "raise MAX_KERNEL_FILES");
 
+static bool is_any_type(comm_type_t type) { return (int)type < TYPE_COUNT; }
+static bool is_uint8(comm_type_t type) { return type == COMM_UINT8; }
+
 /* A file defines ncclKernel_libcomm_FILE_PROTOCOL_TYPE for both protocols and every type, unless it
  * is listed here. */
 static const struct contents {
     const char *name;
-    bool has_bandwidth, has_latency;
-    bool has_types; /* Otherwise it has only uint8. */
+    enum { BANDWIDTH = 1, LATENCY = 2, BOTH_PROTOCOLS = BANDWIDTH | LATENCY } protocols;
+    bool (*has_type)(comm_type_t type);
 } partial_files[] = {
-    {"chain", true, false, true},         {"small_direct", false, true, true},
-    {"tiny_direct", false, true, true},   {"send_recv", true, true, false},
-    {"probe", true, false, false},        {"trace_marker", true, false, false},
-    {"uneven_chain", true, false, true},  {"one_sided", true, true, false},
-    {"dynamic", true, false, false},      {"nan_check", true, false, false},
-    {"tiny_two_shot", false, true, true}, {"merged_direct", false, true, true},
-    {"dispatch", true, false, false},     {"combine", true, true, false},
+    {"chain", BANDWIDTH, is_any_type},
+    {"combine", BOTH_PROTOCOLS, is_uint8},
+    {"dispatch", BANDWIDTH, is_uint8},
+    {"dynamic", BANDWIDTH, is_uint8},
+    {"merged_direct", LATENCY, is_any_type},
+    {"nan_check", BANDWIDTH, is_uint8},
+    {"norm", BOTH_PROTOCOLS, type_has_norm},
+    {"norm_sliced", LATENCY, type_has_norm},
+    {"norm_two_shot", LATENCY, type_has_norm},
+    {"one_sided", BOTH_PROTOCOLS, is_uint8},
+    {"probe", BANDWIDTH, is_uint8},
+    {"send_recv", BOTH_PROTOCOLS, is_uint8},
+    {"small_direct", LATENCY, is_any_type},
+    {"tiny_direct", LATENCY, is_any_type},
+    {"tiny_two_shot", LATENCY, is_any_type},
+    {"trace_marker", BANDWIDTH, is_uint8},
+    {"uneven_chain", BANDWIDTH, is_any_type},
+    {"uneven_wire", BANDWIDTH, type_takes_wire},
+    {"wire", BANDWIDTH, type_takes_wire},
 };
 
 static bool has_kernel(const char *file, bool latency, int type) {
-    if (strcmp(file, "wire") == 0 || strcmp(file, "uneven_wire") == 0)
-        return !latency && type_takes_wire(type);
-    if (strcmp(file, "norm") == 0) return type_has_norm(type);
-    if (strncmp(file, "norm_", strlen("norm_")) == 0) return latency && type_has_norm(type);
     for (size_t i = 0; i < sizeof partial_files / sizeof *partial_files; i++) {
         const struct contents *contents = &partial_files[i];
         if (strcmp(contents->name, file) == 0)
-            return (latency ? contents->has_latency : contents->has_bandwidth) &&
-                   (contents->has_types || type == COMM_UINT8);
+            return contents->protocols & (latency ? LATENCY : BANDWIDTH) &&
+                   contents->has_type(type);
     }
     return true;
 }
