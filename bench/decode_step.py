@@ -4,6 +4,9 @@
 libcomm's fused all-reduce and norm runs against NCCL's all-reduce followed by one kernel for the add
 and the norm, in the same processes and on the same random weights. NCCL runs on ordinary memory and
 on a symmetric window. The layers leave out only the rotary embedding.
+
+The JSON is allreduce_perf's, with a "batch" in each result. "size" is that of one all-reduce, and
+"wrong" is 1 if the contender's result is not as it should be.
 """
 
 from __future__ import annotations
@@ -12,7 +15,7 @@ import argparse
 import os
 import statistics
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -26,11 +29,14 @@ from torch.nn.functional import linear, scaled_dot_product_attention
 from torch_driver import (
     SHARED_GPU_BLOCKS,
     Library,
+    Row,
     fork_ranks,
     join,
+    make_row,
     over_ranks,
     slowest_us,
     watched,
+    write_json,
 )
 
 HIDDEN, INNER, HEAD, QUERY_HEADS, KEY_HEADS, EPSILON = 4096, 14336, 128, 32, 8, 1e-5
@@ -158,8 +164,10 @@ def decode(layers: list[Layer], tokens: Tensor, contender: Contender) -> Tensor:
     return x
 
 
-def compare(contenders: dict[str, Contender], batch: int, options: argparse.Namespace) -> bool:
-    """Print the times for one batch size, and say whether the results agree."""
+def compare(
+    contenders: dict[str, Contender], batch: int, options: argparse.Namespace
+) -> Iterator[Row]:
+    """Time the contenders on one batch size, compare their results, and print both."""
     torch.manual_seed(0)  # All ranks have the same tokens and the same norms.
     tokens, norms = random(batch, HIDDEN), 1 + random(options.layers, 2, HIDDEN, scale=0.1)
     torch.manual_seed(1 + dist.get_rank())
@@ -177,16 +185,18 @@ def compare(contenders: dict[str, Contender], batch: int, options: argparse.Name
             return slowest_us(graphs[name].replay, graphs[name].replay)
 
     batches = [{name: time_us(name) for name in graphs} for _ in range(BATCHES)]
-    times_us = {name: statistics.median(one[name] for one in batches) for name in graphs}
-    ours, agree = results[OURS].float(), True
+    our_us, ours = statistics.median(one[OURS] for one in batches), results[OURS].float()
+    case = {"collective": "decode step", "type": "bfloat16", "launch": "graph"}
+    case_of_batch = case | {"size": tokens.nbytes, "batch": batch}
     for name, result in results.items():
         difference = float(((result - ours).norm() / ours.norm()).nan_to_num(1))
         difference = over_ranks(difference, dist.ReduceOp.MAX)
-        agree &= (difference < MOST_DIFFERENCE) == (name != ALONE or options.ranks == 1)
+        wrong = (difference < MOST_DIFFERENCE) != (name != ALONE or options.ranks == 1)
+        row = make_row(name, case_of_batch, [one[name] for one in batches], int(wrong))
         if dist.get_rank() == 0:
-            figures = f"{times_us[name]:9.1f} {times_us[name] / times_us[OURS]:6.3f}"
+            figures = f"{row['time_us']:9.1f} {row['time_us'] / our_us:6.3f}"
             print(f"{batch:7} {name:>13} {figures} {difference:11.4f}", flush=True)
-    return agree
+        yield row
 
 
 def run_rank(rank: int, options: argparse.Namespace, store: str) -> None:
@@ -200,11 +210,13 @@ def run_rank(rank: int, options: argparse.Namespace, store: str) -> None:
         print(f"# {shape}, {torch.cuda.get_device_name()}. x: the time over libcomm's.")
         print("# batch     contender        us      x  difference")
     with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
-        verdicts = [compare(contenders, batch, options) for batch in options.batches]
+        rows = [row for batch in options.batches for row in compare(contenders, batch, options)]
+    differ = any(row["wrong"] for row in rows)
     if rank == 0:
-        print("# The results", "agree." if all(verdicts) else "DIFFER.", flush=True)
+        print("# The results", "DIFFER." if differ else "agree.", flush=True)
+        write_json(rows, {}, options)
     dist.barrier()
-    os._exit(not all(verdicts))
+    os._exit(differ)
 
 
 def main() -> None:

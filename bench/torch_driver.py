@@ -242,6 +242,14 @@ def join(rank: int, options: argparse.Namespace, store: str, shared_blocks: int)
     dist.init_process_group("gloo", f"file://{store}", world_size=options.ranks, rank=rank)
 
 
+def write_json(rows: list[Row], versions: dict[str, str], options: argparse.Namespace) -> None:
+    """Write the results as allreduce_perf would, with the contenders' versions that are known."""
+    versions = {row["contender"]: "" for row in rows} | versions
+    document = {"device": torch.cuda.get_device_name(), "ranks": options.ranks, "results": rows}
+    document["contenders"] = [{"name": name, "version": v} for name, v in versions.items()]
+    options.json.write_text(json.dumps(document))
+
+
 def run_rank(rank: int, options: argparse.Namespace, store: str) -> None:
     """Measure, and report if this is the first rank."""
     join(rank, options, store, SHARED_GPU_BLOCKS)
@@ -252,11 +260,7 @@ def run_rank(rank: int, options: argparse.Namespace, store: str) -> None:
             line = "{collective} {type} {size} {contender}: {time_us:.2f} us, {wrong} wrong"
             print(line.format(**row), flush=True)
     if rank == 0:
-        versions = {row["contender"]: "" for row in rows}
-        versions["torch,two-shot"] = str(torch.__version__)
-        document = {"device": torch.cuda.get_device_name(), "ranks": options.ranks, "results": rows}
-        document["contenders"] = [{"name": name, "version": v} for name, v in versions.items()]
-        options.json.write_text(json.dumps(document))
+        write_json(rows, {"torch,two-shot": str(torch.__version__)}, options)
     dist.barrier()
     os._exit(any(row["wrong"] for row in rows))
 
@@ -268,6 +272,7 @@ def fork_ranks(
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--nccl", default="libnccl.so.2", help="a path; 2.32 if ranks share a GPU")
     parser.add_argument("--build", type=Path, default=Path(__file__).parent.parent / "build")
+    parser.add_argument("--json", type=Path, default=Path(os.devnull))
     options = parser.parse_args()
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
     with tempfile.TemporaryDirectory() as folder:
@@ -279,7 +284,6 @@ def main() -> None:
     """Read the command line, and run the ranks."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sizes", type=int, nargs="+", metavar="BYTES")
-    parser.add_argument("--json", type=Path, default=Path(os.devnull))
     fork_ranks(parser, run_rank)
 
 
