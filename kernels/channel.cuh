@@ -91,7 +91,7 @@ struct Channel {
         fence_release();
         if (!sends) return;
         uint32_t bytes =
-            latency && link.is_wiped ? wiped_bytes(link, line_class) : sent_bytes(step);
+            latency && link.sends_zeros ? wiped_bytes(link, line_class) : sent_bytes(step);
         publish(link, state.stamp, bytes);
         link.used = true;
         count_clean_slot(link, line_class);
@@ -130,19 +130,23 @@ struct Channel {
     DEVICE bool take(const work &work, int own_port, const step &step, MoveAt move_at) const {
         bool going = true;
         int line_class = latency ? work.line_class : 0;
+        int port = lane_index();
         uint32_t polled = 0;
         if (Team::is_control_warp()) {
             give_owed_credits();
             point_at_slots(step);
-            if (line_class) polled = polled_ports(state.from, step.await, line_class);
+            if (line_class)
+                polled = step.await & warp_ballot(is_polled(state.from[port], line_class));
             uint32_t early = fenced(state.from, step.await) & ~polled;
             going = latency && !early ? await<true>(step.fill, 0) : await<false>(step.fill, early);
-            if (line_class && going) prepare_slots(state.to, step.fill, line_class);
+            if (line_class && going)
+                prepare_slot(state.to[port], step.fill & port_bit(port), line_class);
         }
         if (Team::any(!going)) return false;
         if (latency && Team::is_control_warp()) {
             going = await<true>(0, step.await & ~fenced(state.from, step.await));
-            if (polled && going) going = await_labels(me, state.from, polled, state.stamp);
+            if (polled && going)
+                going = await_label(me, state.from[port], polled & port_bit(port), state.stamp);
             uint32_t flagged = step.send & ~fenced(state.to, step.send);
             if (going) publish_slots(step, flagged);
         }

@@ -42,7 +42,8 @@ DEVICE void begin_kernel(const gpu_rank &me, Exits which) {
 // kernel has ended, so that it may sleep.
 DEVICE void tell_proxy(const gpu_rank &me, Exits which) {
     auto &ended = me.status->ended[which];
-    if (!me.has_proxy || local_add(&ended.blocks, 1) + 1 < block_count()) return;
+    if (!me.has_proxy) return;
+    if (block_count() > 1 && local_add(&ended.blocks, 1) + 1 < block_count()) return;
     ended.blocks = 0;
     if (me.eager)
         store_relaxed(&me.journal->kernels[which].ended_outside_graphs, ++ended.outside_graphs);

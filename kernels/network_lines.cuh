@@ -19,7 +19,8 @@ DEVICE void store_link(gpu_link &stored, gpu_link link) {
         store_counters(stored, link);
 }
 
-// The control warp calls the rest. `line_class` is that of the work.
+// The control warp calls the rest, each lane with a link of its own. `line_class` is that of the
+// work.
 
 DEVICE bool is_clean(const gpu_link &link, int line_class) {
     return line_class && link.clean_class >= line_class && link.clean_slots + 1 == link.depth;
@@ -35,7 +36,7 @@ DEVICE uint32_t wiped_bytes(const gpu_link &link, int line_class) {
 // Each end calls this after it has moved on to the next slot. A line that stays in a slot must be
 // wiped before its flag comes round again.
 DEVICE void count_clean_slot(gpu_link &link, int line_class) {
-    link.is_wiped = false;
+    link.sends_zeros = false;
     if (!line_class || uint32_t(link.slot) % WIPE_PERIOD == 0) {
         link.clean_class = 0;
     } else if (line_class > link.clean_class) {
@@ -46,41 +47,36 @@ DEVICE void count_clean_slot(gpu_link &link, int line_class) {
     }
 }
 
-// Wipes the slot of each link in `ports`, which has room.
-DEVICE_CALLED void wipe_slots(gpu_link *links, uint32_t ports, int line_class) {
-    FOR_ROLLED (uint32_t left = ports; left;) {
-        const gpu_link &link = links[take_port(left)];
-        char *slot = payload_of(link);
-        FOR_ROLLED (uint32_t at = lane_index() * sizeof(Words), end = wiped_bytes(link, line_class);
+// The whole warp wipes the slot that each of `lanes` names.
+DEVICE_CALLED void wipe_slots(uint32_t lanes, char *slot, uint32_t bytes) {
+    FOR_ROLLED (; lanes;) {
+        int lane = take_port(lanes);
+        char *start = reinterpret_cast<char *>(warp_read(reinterpret_cast<uintptr_t>(slot), lane));
+        FOR_ROLLED (uint32_t at = lane_index() * sizeof(Words), end = warp_read(bytes, lane);
                     at < end; at += WARP_THREADS * sizeof(Words))
-            store_words_relaxed(slot + at, {0, 0});
+            store_words_relaxed(start + at, {0, 0});
     }
+}
+
+// A slot may be filled over several steps, and is wiped before the first. The link has room.
+DEVICE void prepare_slot(gpu_link &link, bool fills, int line_class) {
+    bool wipes = fills && link.labelled && !link.sends_zeros && !is_clean(link, line_class);
+    uint32_t lanes = warp_ballot(wipes);
+    if (!lanes) return;
     warp_barrier();
-    if (ports & port_bit(lane_index())) links[lane_index()].is_wiped = true;
+    wipe_slots(lanes, payload_of(link), wiped_bytes(link, line_class));
+    if (wipes) link.sends_zeros = true;
 }
 
-// A slot may be filled over several steps, and is wiped before the first.
-DEVICE void prepare_slots(gpu_link *links, uint32_t fill, int line_class) {
-    const gpu_link &link = links[lane_index()];
-    uint32_t ports =
-        fill & warp_ballot(link.labelled && !link.is_wiped && !is_clean(link, line_class));
-    if (!ports) return;
-    warp_barrier();
-    wipe_slots(links, ports, line_class);
+// Whether the link's next slot may be polled.
+DEVICE bool is_polled(const gpu_link &link, int line_class) {
+    return link.polls_lines && is_clean(link, line_class);
 }
 
-// The subset of `ports` whose next slot may be polled.
-DEVICE uint32_t polled_ports(const gpu_link *links, uint32_t ports, int line_class) {
-    const gpu_link &link = links[lane_index()];
-    return ports & warp_ballot(link.polls_lines && is_clean(link, line_class));
-}
-
-// Waits for the labels on those ports, which show that the ranks agree. It returns false after an
+// Waits for a polled slot's label, which shows that the ranks agree. It returns false after an
 // abort.
-DEVICE bool await_labels(const gpu_rank &me, const gpu_link *links, uint32_t ports,
-                         const fifo_header &stamp) {
-    const gpu_link &link = links[lane_index()];
-    bool needs_label = ports & port_bit(lane_index());
+DEVICE bool await_label(const gpu_rank &me, const gpu_link &link, bool needs_label,
+                        const fifo_header &stamp) {
     return warp_wait(me, WAIT_COLLECTIVE, [&] {
         if (needs_label) needs_label = !has_label_arrived(me, link, stamp);
         return needs_label ? link.peer : -1;

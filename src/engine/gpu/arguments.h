@@ -23,8 +23,9 @@ struct __attribute__((aligned(16))) gpu_link {
     uint8_t used : 1;     /* The running kernel sets this in its copy when it uses the link. */
     uint8_t labelled : 1; /* see fifo_stride */
     /* These four serve network_lines.cuh. The latest clean_slots + 1 slots held nothing but lines
-     * in the bytes of clean_class, unless that is zero. */
-    uint8_t polls_lines : 1, is_wiped : 1, clean_class : 2, clean_slots : 2;
+     * in the bytes of clean_class, unless that is zero. With sends_zeros, the sender has wiped
+     * those bytes of the slot that it is filling, and must send them all. */
+    uint8_t polls_lines : 1, sends_zeros : 1, clean_class : 2, clean_slots : 2;
     uint8_t depth;
     /* The base-2 logarithms of a slot's size in the bandwidth and in the latency protocol. The
      * second is zero if the link has no memory for the latency protocol. */
