@@ -69,14 +69,15 @@ using Summand = std::conditional_t<std::is_same_v<Element, Plain<int32_t>> ||
                                        std::is_same_v<Element, Plain<int64_t>>,
                                    Plain<Wrapping<typename Element::Stored>>, Element>;
 
-// Does nothing and returns false unless the loop can take the move's sources and targets.
-template <class Element, class Tile, int fewest, int width>
+// Does nothing and returns false unless the loop can take the move's sources, targets and operator.
+template <class Element, class Tile, int fewest, int width, bool only_adds = true>
 DEVICE bool try_fold_few(LoopSplitter &splitter, const Ends &ends, PlainFold fold) {
     if (fold.sources < fewest || fold.sources > width || count_bits(ends.to) > width ||
-        ((width > 2 || !has_own_kernels<Element>)&&fold.op != COMM_SUM))
+        (only_adds && fold.op != COMM_SUM))
         return false;
+    using Folded = std::conditional_t<only_adds, Summand<Element>, Element>;
     splitter.run(Tile::warp_bytes, [&](Share share) {
-        fold_few<Element, Tile, fewest, width>(ends, share, fold.op, fold.finishes);
+        fold_few<Folded, Tile, fewest, width, only_adds>(ends, share, fold.op, fold.finishes);
     });
     return true;
 }
@@ -85,7 +86,8 @@ DEVICE bool try_fold_few(LoopSplitter &splitter, const Ends &ends, PlainFold fol
 template <class Element, int fast_sources>
 DEVICE bool try_fold_few_aligned(LoopSplitter &splitter, const Ends &ends, PlainFold fold) {
     constexpr int widest = sizeof(typename Element::Stored) > 1 ? fast_sources : 2;
-    if (try_fold_few<Element, Tile<Vector, 8, true>, 2, 2>(splitter, ends, fold)) return true;
+    if (try_fold_few<Element, Tile<Vector, 8, true>, 2, 2, false>(splitter, ends, fold))
+        return true;
     if constexpr (widest == 3)
         return try_fold_few<Element, Tile<Vector, 8, true>, 3, 3>(splitter, ends, fold);
     if constexpr (widest > 3)
@@ -100,12 +102,11 @@ template <class Element, int fast_sources>
 DEVICE void fold_bulk(const Ends &ends, PlainFold fold, Arithmetic<Element> how,
                       LoopSplitter splitter) {
     using Stored = typename Element::Stored;
-    using Addend = Summand<Element>;
-    using Bits = typename Addend::Stored;
+    using Bits = typename Summand<Element>::Stored;
     constexpr bool has_all_loops = has_own_kernels<Element> || sizeof(Stored) > 1;
     if (is_aligned(ends)) {
         using Many = Tile<Vector, (sizeof(Stored) < 4 ? sizeof(Stored) : 4), true>;
-        if (!try_fold_few_aligned<Addend, fast_sources>(splitter, ends, fold)) {
+        if (!try_fold_few_aligned<Element, fast_sources>(splitter, ends, fold)) {
             if constexpr (has_all_loops)
                 splitter.run(Many::warp_bytes,
                              [&](Share share) { fold_many<Element, Many, 4>(ends, share, how); });
@@ -114,9 +115,10 @@ DEVICE void fold_bulk(const Ends &ends, PlainFold fold, Arithmetic<Element> how,
             fold_many<Element, Tile<Vector, 1, false>, 4>(ends, share, how);
         });
     } else if constexpr (has_all_loops) {
-        if (!try_fold_few<Addend, ElementTile<Bits, 128>, 2, 2>(splitter, ends, fold)) {
+        if (!try_fold_few<Element, ElementTile<Bits, 128>, 2, 2, !has_own_kernels<Element>>(
+                splitter, ends, fold)) {
             if constexpr (fast_sources > 3)
-                try_fold_few<Addend, ElementTile<Bits, 32>, 3, 8>(splitter, ends, fold);
+                try_fold_few<Element, ElementTile<Bits, 32>, 3, 8>(splitter, ends, fold);
         }
     }
     splitter.run(
@@ -128,16 +130,12 @@ DEVICE void move_bulk(Ends ends, const work &work, const move &move, ThreadGroup
     bool scales = work.scaling != SCALE_NONE && (ends.from & port_bit(ends.own));
     int divisor = move.finishes ? work.divisor : 1;
     PlainFold fold = {scales || divisor > 1 ? 0 : count_bits(ends.from), work.op, move.finishes};
-    auto fold_as = [&](auto element) {
+    if (fold.sources == 1) return copy_bulk<typename Element::Stored>(ends, move.bytes, group);
+    with_type<Element>(work.type, [&](auto element) {
         using Typed = decltype(element);
         fold_bulk<Typed, fast_sources>(
             ends, fold, {work.op, divisor, scales, scale_of<Typed>(work)}, {0, move.bytes, group});
-    };
-    if (fold.sources == 1) return copy_bulk<typename Element::Stored>(ends, move.bytes, group);
-    if constexpr (is_generic<Element>)
-        with_generic_type<Element>(work.type, fold_as);
-    else
-        fold_as(Element());
+    });
 }
 
 template <class Element, int fast_sources>

@@ -14,9 +14,11 @@ DEVICE void with_float8_type(int type, Body body) {
         body(Float8E5M2());
 }
 
-template <class Generic, class Body>
-DEVICE void with_generic_type(int type, Body body) {
-    if constexpr (std::is_same_v<Generic, GenericByte>) {
+template <class Element, class Body>
+DEVICE void with_type(int type, Body body) {
+    if constexpr (!is_generic<Element>) {
+        body(Element());
+    } else if constexpr (std::is_same_v<Element, GenericByte>) {
         if (type == COMM_INT8)
             body(Plain<int8_t>());
         else
@@ -65,7 +67,7 @@ using ByteSums = Values<GenericByte, uint64_t>;
 
 // Eight elements take many instructions, so this is not inlined.
 DEVICE_CALLED ByteSums fold_bytes(ByteSums sums, uint64_t payload, int type, int op) {
-    with_generic_type<GenericByte>(type, [&](auto element) {
+    with_type<GenericByte>(type, [&](auto element) {
         auto typed = sums.as<decltype(element)>(), next = typed.of(payload);
         with_op(op, [&](auto constant) { typed.template fold<constant.value>(next); });
         memcpy(sums.bits, &typed, sizeof typed);
@@ -85,7 +87,7 @@ DEVICE void with_fold(const work &work, Body body) {
             });
         });
     } else if constexpr (std::is_same_v<Element, GenericWide>) {
-        with_generic_type<Element>(work.type, [&](auto element) {
+        with_type<Element>(work.type, [&](auto element) {
             with_op(work.op, [&](auto constant) {
                 body([](Sums &sums, const Sums &next) {
                     sums.bits = fold_two<decltype(element), decltype(constant)::value>(sums.bits,
@@ -103,7 +105,7 @@ DEVICE void with_fold(const work &work, Body body) {
 template <class Generic>
 DEVICE_CALLED uint64_t divided_generic(Values<Generic, uint64_t> sums, int type, int divisor) {
     uint64_t payload;
-    with_generic_type<Generic>(type, [&](auto element) {
+    with_type<Generic>(type, [&](auto element) {
         auto typed = sums.template as<decltype(element)>();
         if (divisor > 1) typed.divide(divisor);
         payload = typed.rounded();
@@ -111,17 +113,18 @@ DEVICE_CALLED uint64_t divided_generic(Values<Generic, uint64_t> sums, int type,
     return payload;
 }
 
-// Wide integers need no rounding, and have no NaN to make canonical.
+// Wide types need no rounding, so only their averages take a call.
 template <class Generic>
 DEVICE uint64_t finished_generic(const Values<Generic, uint64_t> &sums, int type, int divisor) {
     if constexpr (std::is_same_v<Generic, GenericWide>)
-        if (type != COMM_FLOAT64 && divisor <= 1) return sums.bits;
+        if (divisor <= 1)
+            return type == COMM_FLOAT64 ? sums.template as<Plain<double>>().rounded() : sums.bits;
     return divided_generic(sums, type, divisor);
 }
 
 template <class Generic>
 DEVICE_CALLED uint64_t scaled_generic(uint64_t payload, int type, int scaling, uint64_t scale) {
-    with_generic_type<Generic>(type, [&](auto element) {
+    with_type<Generic>(type, [&](auto element) {
         using Element = decltype(element);
         payload = scaled<Element>(payload, scale_of<Element>(scaling, scale));
     });

@@ -100,11 +100,11 @@ DEVICE_CALLED void copy_tiles(Ends ends, Share share) {
     }
 }
 
-// Folds from `fewest` to `width` sources into at most `width` targets. With more than two sources,
-// or in a generic kernel, it can only add. The addresses are found before the loop, since few warps
-// run to hide its instructions.
-template <class Element, class Tile, int fewest, int width>
+// Folds from `fewest` to `width` sources into at most `width` targets. The addresses are found
+// before the loop, since few warps run to hide its instructions.
+template <class Element, class Tile, int fewest, int width, bool only_adds>
 DEVICE_CALLED void fold_few(Ends ends, Share share, int op, bool finishes) {
+    static_assert(only_adds || width == 2, "the wider loops have no other operator");
     using Unit = typename Tile::Unit;
     using Sums = Values<Element, Unit>;
     int source_count = count_bits(ends.from), target_count = count_bits(ends.to);
@@ -122,7 +122,7 @@ DEVICE_CALLED void fold_few(Ends ends, Share share, int op, bool finishes) {
         FOR_UNROLLED (int s = 0; s < width; s++)
             if (s < fewest || s < source_count) tile.read(units[s], sources[s]);
         if constexpr (width == 2) {
-            with_op(has_own_kernels<Element> ? op : COMM_SUM, [&](auto constant) {
+            with_op(only_adds ? COMM_SUM : op, [&](auto constant) {
                 FOR_UNROLLED (int i = 0; i < Tile::count; i++)
                     units[0][i] = fold_two<Element, constant.value>(units[0][i], units[1][i]);
             });

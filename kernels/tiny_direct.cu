@@ -56,7 +56,9 @@ DEVICE bool move_line(const gpu_direct_single &arguments, const Slots *slots, ui
 #define TINY_DIRECT_KERNEL(type, Element)                                                          \
     COMM_KERNEL(tiny_direct_latency_##type, BLOCK_THREADS + WARP_THREADS, gpu_direct_single) {     \
         run_direct_single<true>(arguments, [&](const Slots *slots, uint32_t piece) {               \
-            return move_line<Element>(arguments, slots, piece);                                    \
+            return for_own_type<Element>(arguments.work, [&](auto element) {                       \
+                return move_line<decltype(element)>(arguments, slots, piece);                      \
+            });                                                                                    \
         });                                                                                        \
     }
 FOR_EACH_TYPE(TINY_DIRECT_KERNEL)

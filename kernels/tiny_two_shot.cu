@@ -42,7 +42,12 @@ DEVICE bool move_lines(const gpu_direct_single &arguments, const Slots *slots) {
 #define TINY_TWO_SHOT_KERNEL(type, Element)                                                        \
     COMM_KERNEL(tiny_two_shot_latency_##type, BLOCK_THREADS + WARP_THREADS, gpu_direct_single) {   \
         run_direct_single<false>(                                                                  \
-            arguments, [&](const Slots *slots) { return move_lines<Element>(arguments, slots); },  \
+            arguments,                                                                             \
+            [&](const Slots *slots) {                                                              \
+                return for_own_type<Element>(arguments.work, [&](auto element) {                   \
+                    return move_lines<decltype(element)>(arguments, slots);                        \
+                });                                                                                \
+            },                                                                                     \
             [&] { poison_output(arguments.me, arguments.work); });                                 \
     }
 FOR_EACH_TYPE(TINY_TWO_SHOT_KERNEL)
