@@ -1,11 +1,13 @@
-# Compiles each file in kernels/ to a fat binary, which src/device/kernels.c embeds.
+# Compiles each file in kernels/ to a fat binary, which src/device/kernel_images.c embeds.
 
 NVCC ?= $(shell command -v nvcc || ls $${CUDA_HOME:-/usr/local/cuda}/bin/nvcc 2>/dev/null)
 NVCC := $(NVCC)
 CUDA ?= $(if $(NVCC),1,0)
 
 KERNEL_SOURCES := $(wildcard kernels/*.cu)
-KERNEL_EMBEDDER := $(call objects_of,src/device/kernels.c)
+# With SHARED_KERNELS=1, as for a wheel, the binaries share one copy of the kernels; see python.mk.
+KERNEL_LIBRARY := $(if $(SHARED_KERNELS),$(BUILD)/lib/libcomm-kernels-$(VERSION).so)
+KERNEL_EMBEDDER := $(call objects_of,src/device/kernels.c src/device/kernel_images.c) $(KERNEL_LIBRARY)
 NVTX_USER := $(call objects_of,src/device/ranges.c)
 
 ifeq ($(CUDA),1)
@@ -60,5 +62,5 @@ endif
 
 # The library embeds every file in kernels/. The folder changes when a file is added or removed.
 $(KERNEL_EMBEDDER): kernels/.
-$(KERNEL_EMBEDDER) $(BUILD)/lint/src/device/kernels.c.tidy: private PROJECT_CPPFLAGS += \
+$(KERNEL_EMBEDDER) $(BUILD)/lint/src/device/kernel_images.c.tidy: private PROJECT_CPPFLAGS += \
 	'-DFOR_EACH_KERNEL_FILE(X)=$(patsubst kernels/%.cu,X(%),$(sort $(KERNEL_SOURCES)))'

@@ -1,6 +1,7 @@
 # libcomm.so and libcomm.a.
 
-LIBRARY_SOURCES := $(filter-out src/compat/%,$(sort $(shell find src -name '*.c')))
+LIBRARY_SOURCES := $(filter-out src/compat/% $(if $(KERNEL_LIBRARY),%/kernel_images.c), \
+	$(sort $(shell find src -name '*.c')))
 LIBRARY_OBJECTS := $(call objects_of,$(LIBRARY_SOURCES))
 LIBRARY_LIBS := -lhwloc -lexpat -ldl -lm
 STATIC_LIBRARY := $(BUILD)/lib/libcomm.a

@@ -23,6 +23,7 @@ $(PYTHON_PACKAGE)/py.typed: $(PYTHON_SOURCES) $(TORCH_SOURCES) $(wildcard includ
 	$(Q)install -D -m 644 -t $(@D)/include $(wildcard include/*.h)
 	$(Q)install -D -m 644 -t $(@D)/include/comm $(wildcard include/comm/*.h)
 	$(Q)install -D $(SHARED_LIBRARY) $(@D)/lib/$(SONAME)
+	$(if $(KERNEL_LIBRARY),$(Q)install -t $(@D)/lib $(KERNEL_LIBRARY))
 	$(Q)echo 'INPUT($(SONAME))' >$(@D)/lib/libcomm.so
 	$(Q)install -D -t $(@D)/lib/libcomm $(DROP_IN) $(DROP_IN_ALIAS)
 	$(Q)install -D -m 644 -t $(@D)/lib/pkgconfig $(BUILD)/packaging/comm.pc
@@ -30,6 +31,25 @@ $(PYTHON_PACKAGE)/py.typed: $(PYTHON_SOURCES) $(TORCH_SOURCES) $(wildcard includ
 	$(Q)printf '%s\n' $(BENCH_SIBLINGS) >$(@D)/libexec/libcomm/$(notdir $(BENCH_DRIVER)).names
 	$(Q)install -D -m 644 -t $(@D)/torch $(TORCH_SOURCES)
 	$(Q)install -m 644 -t $(@D) $(PYTHON_SOURCES)
+
+# The kernels are most of a binary, and six copies would take a wheel past PyPI's limit of 100 MB.
+# The symbols carry the release as their version, so two releases can be loaded in one process.
+ifdef SHARED_KERNELS
+$(KERNEL_LIBRARY): src/device/kernel_images.c src/device/kernel_images.h
+	$(call say,LINK)
+	$(Q)$(LINK) $(PROJECT_CPPFLAGS) $(CPPFLAGS) $(PROJECT_CFLAGS) $(CFLAGS) -fvisibility=default \
+		-shared -Wl,-soname,$(@F),--default-symver $< -o $@
+
+# The arguments are some binaries, and the path from their folder in the package to its lib/.
+define share_kernels
+$(1): $(KERNEL_LIBRARY)
+$(1): private LINK += -Wl,-rpath,'$$$$ORIGIN/$(2)'
+endef
+$(eval $(call share_kernels,$(SHARED_LIBRARY).$(VERSION),.))
+$(eval $(call share_kernels,$(DROP_IN),..))
+$(eval $(call share_kernels,$(TUNE_TOOL),../lib))
+$(eval $(call share_kernels,$(BENCH_DRIVER) $(BENCH_OTHERS),../../lib))
+endif
 
 WHEEL := $(BUILD)/wheel
 WHEEL_TOOLS := $(abspath $(WHEEL))/tools/bin

@@ -47,7 +47,7 @@ class Build(BuildHookInterface):
                 terminal.write(NO_NVCC)
         self.temporary = tempfile.TemporaryDirectory()  # lives until the wheel is written
         build = os.environ.get("LIBCOMM_BUILD", self.temporary.name)
-        variables = [f"BUILD={build}", f"COMMON_ARCHS={COMMON_ARCHS}"]
+        variables = [f"BUILD={build}", f"COMMON_ARCHS={COMMON_ARCHS}", "SHARED_KERNELS=1"]
         if DEPENDENCIES:
             variables += [
                 "local_archs=",  # such a wheel is for other machines, whatever GPU this one has

@@ -4,33 +4,10 @@
 #include <stdio.h>
 #include <string.h>
 
-/* This stands for the images in a build without them. Only a simulated driver accepts one. */
-#ifndef KERNEL_PLACEHOLDER
-#define KERNEL_PLACEHOLDER ""
-#endif
-
 /* The major version of the toolkit that compiled them. */
 #ifndef KERNEL_TOOLKIT
 #define KERNEL_TOOLKIT 13
 #endif
-
-#ifdef KERNEL_IMAGES
-#define EMBED(name)                                                                                \
-    __asm__(".pushsection .rodata\n.balign 64\n.hidden " #name "_image\n" #name "_image:\n"        \
-            ".incbin \"" KERNEL_IMAGES "/" #name ".fatbin\"\n.popsection");                        \
-    extern const char name##_image[] __attribute__((visibility("hidden")));
-#else
-#define EMBED(name) static const char name##_image[] = KERNEL_PLACEHOLDER;
-#endif
-
-/* The build defines this list from the names of the files in kernels/. */
-FOR_EACH_KERNEL_FILE(EMBED)
-
-#define SOURCE(name) {#name, name##_image},
-static const struct source { const char *name, *image; } sources[] = {FOR_EACH_KERNEL_FILE(SOURCE)};
-
-enum { FILE_COUNT = sizeof sources / sizeof *sources };
-_Static_assert((int)FILE_COUNT <= (int)MAX_KERNEL_FILES, "raise MAX_KERNEL_FILES");
 
 static bool is_any_type(comm_type_t type) { return (int)type < TYPE_COUNT; }
 static bool is_uint8(comm_type_t type) { return type == COMM_UINT8; }
@@ -81,11 +58,11 @@ static const char *kernel_type_name(int type) {
 /* Overlapped launches need Hopper's instructions, and this driver to be captured in graphs. */
 enum { OVERLAP_PTX_VERSION = 90, OVERLAP_DRIVER_VERSION = 12030 };
 
-bool kernels_are_built(void) { return sources->image[0] != 0; }
+bool kernels_are_built(void) { return kernel_images->bytes[0] != 0; }
 
 const struct kernel_file *kernels_find(const struct kernels *kernels, const char *name) {
-    for (int index = 0; index < FILE_COUNT; index++)
-        if (strcmp(sources[index].name, name) == 0) return &kernels->files[index];
+    for (int index = 0; index < kernel_image_count; index++)
+        if (strcmp(kernel_images[index].name, name) == 0) return &kernels->files[index];
     return NULL;
 }
 
@@ -117,14 +94,14 @@ static comm_result_t load_module(cuda_module_t *module, const char *image) {
 }
 
 static comm_result_t load_file(struct kernels *kernels, int index) {
-    const struct source *source = &sources[index];
+    const struct kernel_image *image = &kernel_images[index];
     struct kernel_file *file = &kernels->files[index];
-    COMM_TRY(load_module(&file->module, source->image));
+    COMM_TRY(load_module(&file->module, image->bytes));
     for (int latency = 0; latency < 2; latency++)
         for (int type = 0; type < TYPE_COUNT; type++) {
-            if (!has_kernel(source->name, latency, type)) continue;
+            if (!has_kernel(image->name, latency, type)) continue;
             char name[96];
-            snprintf(name, sizeof name, "ncclKernel_libcomm_%s_%s_%s", source->name,
+            snprintf(name, sizeof name, "ncclKernel_libcomm_%s_%s_%s", image->name,
                      latency ? "latency" : "bandwidth", kernel_type_name(type));
             cuda_function_t *function = &file->functions[latency][type];
             CUDA_TRY(module_function, function, file->module, name);
@@ -141,9 +118,9 @@ comm_result_t kernels_load(struct kernels *kernels) {
     COMM_TRY(check_driver(driver_version));
     *kernels = (struct kernels){.overlap = driver_version >= OVERLAP_DRIVER_VERSION};
     comm_result_t result = COMM_SUCCESS;
-    for (int index = 0; index < FILE_COUNT && result == COMM_SUCCESS; index++)
-        if (strcmp(sources[index].name, "nvls") != 0) result = load_file(kernels, index);
-    for (int index = 0; index < FILE_COUNT && result != COMM_SUCCESS; index++)
+    for (int index = 0; index < kernel_image_count && result == COMM_SUCCESS; index++)
+        if (strcmp(kernel_images[index].name, "nvls") != 0) result = load_file(kernels, index);
+    for (int index = 0; index < kernel_image_count && result != COMM_SUCCESS; index++)
         if (kernels->files[index].module) cuda.module_unload(kernels->files[index].module);
     return result;
 }
@@ -153,7 +130,7 @@ comm_result_t kernels_load_nvls(struct kernels *kernels) {
     size_t index = kernels_find(kernels, "nvls") - kernels->files;
     struct kernel_file *file = &kernels->files[index];
     if (file->functions[false][0]) return COMM_SUCCESS;
-    if (!file->module) COMM_TRY(load_module(&file->module, sources[index].image));
+    if (!file->module) COMM_TRY(load_module(&file->module, kernel_images[index].bytes));
     cuda_function_t function;
     CUDA_TRY(module_function, &function, file->module, "ncclKernel_libcomm_nvls_bandwidth_uint8");
     CUDA_TRY(function_attribute, &(int){0}, CUDA_FUNCTION_PTX_VERSION, function);

@@ -4,14 +4,13 @@
 
 #include "base/signature.h"
 #include "device/cuda_driver.h"
+#include "device/kernel_images.h"
 
 /* What one file in kernels/ defines. */
 struct kernel_file {
     cuda_module_t module;
     cuda_function_t functions[2][TYPE_COUNT]; /* by work.latency and type */
 };
-
-enum { MAX_KERNEL_FILES = 32 };
 
 struct kernels {
     struct kernel_file files[MAX_KERNEL_FILES];

@@ -78,7 +78,7 @@ python3 -m venv venv
 venv/bin/pip install -q --no-compile --retries 1 numpy pytest mpi4py ||
     { echo "skipped the wheel: pip cannot reach a package index"; exit 77; }
 # pip's clone would be newer than the objects that the installation was made from.
-rm -r out-of-reach/python
+rm -r out-of-reach/{python,bin,lib,bench,obj/libcomm_internal.a}
 find out-of-reach -exec touch -h -d tomorrow {} +
 LIBCOMM_BUILD=$work/out-of-reach script -qec "venv/bin/pip install --no-compile git+file://$work/repository" terminal >/dev/null ||
     { cat terminal && false; }
@@ -92,6 +92,10 @@ for name in "${benchmarks[@]}"; do [[ $(venv/bin/python -m libcomm "$name" --ver
 venv/bin/python -m libcomm allreduce_perf --ranks 2 --memory host --sizes 8 -n 1 >/dev/null
 package=$(venv/bin/python -m libcomm --prefix)
 diff -r repository/include "$package/include"
+# The programs and libraries share one copy of the kernels.
+for binary in lib/libcomm.so."${version%%.*}" lib/libcomm/libnccl.so.2 bin/comm-tune libexec/libcomm/moe_perf; do
+    [[ $(ldd "$package/$binary") == *"libcomm-kernels-$version.so => $package/"* ]]
+done
 read -ra flags <<<"$(PKG_CONFIG_PATH=$package/lib/pkgconfig pkg-config --cflags --libs comm)"
 cc "$checkout/tests/install/all_reduce.c" "${flags[@]}" -Wl,-rpath,"$package/lib" -o from-wheel
 sums_up ./from-wheel
