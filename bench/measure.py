@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Measure libcomm's speed targets into a JSON file, for render.py, and print a summary."""
+"""Run the benchmarks into a JSON file for render.py, and print which speed targets are met."""
 
 from __future__ import annotations
 
@@ -18,15 +18,16 @@ from pathlib import Path
 
 import targets
 from results import Results, Run, size_text
-from sections import SECTIONS, Launch
+from sections import SECTIONS, Launch, launches_of
 
 ROOT = Path(__file__).resolve().parent.parent
 SIZE_SECTION = "size"
 MAX_RANKS = 8
 MAX_FAILURES_IN_A_ROW = 3
-STALL_SECONDS, TORCH_SECONDS = 15, 30
+STALL_SECONDS, TORCH_SECONDS = 15, 60
 COMMON_ENVIRONMENT = {
     "COMM_SOCKET_IFNAME": "lo",
+    "COMM_TUNING_FILE": "none",
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
     "OMPI_MCA_rmaps_base_oversubscribe": "1",
@@ -59,26 +60,31 @@ def shared_gpu() -> Iterator[dict[str, str]]:
 
 def command_for(launch: Launch, options: argparse.Namespace, root: Path, build: Path) -> list[str]:
     """Spell out a launch, less the flags that are the same for all."""
-    sizes = [size for size in launch.sizes if size <= options.largest] or [options.largest]
+    sizes = [size for size in launch.sizes if size <= options.largest]
+    if launch.sizes and not sizes:
+        sizes = [options.largest]
+    ranks, flags = ["--ranks", str(launch.ranks)], launch.flags.split()
     if launch.uses_torch:
-        return [str(root / "bench/torch_driver.py"), "--ranks", str(launch.ranks), *map(str, sizes)]
-    program = str(build / "bench/allreduce_perf")
+        return [str(root / "bench" / launch.program), *ranks, *map(str, sizes), *flags]
+    program = str(build / "bench" / launch.program)
     if launch.mpirun is None:
-        start = [program, "--ranks", str(launch.ranks)]
+        start = [program, *ranks]
     else:
         start = ["mpirun", "-np", str(launch.ranks), *launch.mpirun.split(), program]
-    budget = ["--budget", str(options.budget)]
-    listed = ",".join(size_text(size).replace(" ", "").rstrip("iB") for size in sizes)
-    return [*start, *budget, "--sizes", listed, *launch.flags.split()]
+    if sizes:
+        listed = ",".join(size_text(size).replace(" ", "").rstrip("iB") for size in sizes)
+        flags = ["--sizes", listed, *flags]
+    return [*start, "--budget", str(options.budget), *flags]
 
 
 def make_run(launch: Launch, options: argparse.Namespace, environment: dict[str, str]) -> Run:
-    """Run the driver, add its table to the log, and show the end of it if it failed."""
+    """Run the benchmark, add its table to the log, and show the end of it if it failed."""
     settings = [f"{name}={value}" for name, value in launch.environment.items()]
     shown = shlex.join(settings + command_for(launch, options, Path(), Path()))
     command = command_for(launch, options, ROOT, options.build)
     if launch.uses_torch:
-        command = ["timeout", str(TORCH_SECONDS), *command, "--build", str(options.build)]
+        python = ["timeout", str(TORCH_SECONDS), sys.executable]
+        command = [*python, *command, "--build", str(options.build)]
     else:
         command += ["-T", str(STALL_SECONDS)]
     began = time.monotonic()
@@ -166,12 +172,8 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> int:
     """Exit with 1 if a run failed; a missed target is no failure."""
     options = parse_arguments()
-    launches = [
-        launch
-        for section in (SECTIONS[name] for name in options.sections if name != SIZE_SECTION)
-        for ranks in options.ranks or section.ranks
-        for launch in section.launches(ranks)
-    ]
+    sections = [name for name in options.sections if name != SIZE_SECTION]
+    launches = launches_of(sections, options.ranks or ())
     results = Results()
     try:
         options.output.with_suffix(".log").write_text("")

@@ -1,4 +1,4 @@
-"""The file that measure.py writes and render.py reads: named runs of the benchmark driver."""
+"""The file that measure.py writes and render.py reads: named runs of the benchmarks."""
 
 from __future__ import annotations
 
@@ -11,30 +11,58 @@ from typing import Any, NamedTuple
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 MAIN_COLLECTIVES = ("allreduce", "allgather", "reducescatter", "broadcast", "reduce")
 OURS = "libcomm"
-LIMITS = ("empty-kernel", "zero-copy", "pcie")
+LIMITS = ("empty-kernel", "zero-copy", "pcie", "no all-reduce")
 BESIDE_MATMUL = "allreduce beside matmul"
+DISPATCH, NORM = "moe", "allreduce_norm"
+
+# NCCL lacks these calls, so their benchmarks time the least that it would have to do in their place.
+# For the collective in such a result, this gives the call, and what to add to the contender's name.
+SUBSTITUTES = {
+    "two_alltoalls": (DISPATCH, "two all-to-alls"),
+    "allreduce": (NORM, "all-reduce alone"),
+}
 
 
 class Case(NamedTuple):
-    """What was timed."""
+    """What was timed. `size` is in bytes, unless there is a `label`, such as "128 tokens"."""
 
     collective: str
     type: str
     launch: str
     size: int
+    label: str = ""
+
+    def size_text(self) -> str:
+        """Give the size as the manual writes it."""
+        return self.label or size_text(self.size)
 
     def __str__(self) -> str:
-        return f"{self.collective} {self.type} {size_text(self.size)} {self.launch}"
+        return f"{self.collective} {self.type} {self.size_text()} {self.launch}"
+
+
+def identify(row: dict[str, Any]) -> tuple[str, Case]:
+    """Give the contender and the case of one result in a benchmark's JSON."""
+    contender, collective = row["contender"], row["collective"]
+    size, label = row.get("size", 0), ""
+    if "batch" in row:
+        size, label = row["batch"], f"batch {row['batch']}"
+    if "tokens" in row:
+        size = row["tokens"]
+        label = f"{size} token" if size == 1 else f"{size} tokens"
+        if collective in SUBSTITUTES:
+            collective, substitute = SUBSTITUTES[collective]
+            contender += f",{substitute}"
+        if collective == NORM:
+            label += f" of {row['hidden']}"
+    return contender, Case(collective, row["type"], row["launch"], size, label)
 
 
 class Figure(NamedTuple):
-    """What a contender achieved on a case; `busbw` is in GB/s."""
+    """What a contender achieved on a case."""
 
     time_us: float
     host_us: float
-    busbw: float
     wrong: int | None
-    predicted_us: float | None = None
     algorithm: str | None = None
 
 
@@ -61,15 +89,15 @@ class Run:
         return self.name.split("-")[1]
 
     def take_driver_output(self, output: dict[str, Any]) -> None:
-        """Fill in the results from the driver's JSON."""
+        """Fill in the results from a benchmark's JSON."""
         self.device, self.ranks = output["device"], output["ranks"]
         self.contenders = {contender["name"]: contender for contender in output["contenders"]}
         for row in output["results"]:
-            if row["busbw"] == 0:  # the size rounded down to a count of zero
+            if row.get("busbw") == 0:  # the size rounded down to a count of zero
                 continue
-            case = Case(*(row[name] for name in Case._fields))
+            contender, case = identify(row)
             figure = Figure(*(row.get(name) for name in Figure._fields))
-            self.figures.setdefault(row["contender"], {})[case] = figure
+            self.figures.setdefault(contender, {})[case] = figure
 
     def of(self, contender: str) -> dict[Case, Figure]:
         """Give the figures of a contender, which has none if the run lacked it."""
@@ -112,6 +140,15 @@ def comparisons(
                 if case in run.of(ours) and (not held or theirs.time_us < held.theirs.time_us):
                     best[run.shape, case] = Comparison(run, case, run.of(ours)[case], peer, theirs)
     return list(best.values())
+
+
+def layer_comparisons(runs: Iterable[Run]) -> list[Comparison]:
+    """Compare expert layers. NCCL's cannot be captured, so its eager time also meets our graph's."""
+    return [
+        Comparison(run, case, figure, "nccl", run.of("nccl")[case._replace(launch="eager")])
+        for run in runs
+        for case, figure in run.of(OURS).items()
+    ]
 
 
 @dataclass

@@ -1,8 +1,8 @@
-"""Which launches of the benchmark driver the targets need, by section."""
+"""The launches of the benchmarks behind the manual and the targets, by section."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from results import GIB, KIB, MAIN_COLLECTIVES, MIB
@@ -18,11 +18,11 @@ MIDDLE_PROTOCOLS = {"ll": ",NCCL_PROTO=LL", "ll128": ",NCCL_PROTO=LL128"}
 NCCL_PEER_CHANNELS = 2  # NCCL's channels to each peer, where ranks share a GPU
 WIRE_HOSTS = {8: [2, 4, 8]}  # by rank count; others are on two hosts
 WIRE_SIZES = [KIB, 32 * KIB, MIB, 16 * MIB, 256 * MIB]
-WIRE_HOP_US = 15  # a 1 KiB exchange between two ranks, less its launch
 FORCED = ("COMM_ALGO=ring", "COMM_ALGO=tree", "COMM_ALGO=direct")
 MISALIGNED = "offset=1"
 REPRODUCIBLE = "COMM_REPRODUCIBLE=1"
 REDUCTIONS = ("allreduce", "reducescatter", "reduce")
+OTHER_TYPES = "half,double,int8,int32,int64,f8e4m3"
 ODD_BASES = (4 * KIB, MIB, 16 * MIB)
 
 MAIN_COLLECTIVES_FLAG = f"--collectives {','.join(MAIN_COLLECTIVES)}"
@@ -32,15 +32,20 @@ BOTH_TYPES = "-d float,bfloat16"
 
 @dataclass
 class Launch:
-    """A run to be made."""
+    """A run to be made. A program that ends in .py is in the source tree, and needs PyTorch."""
 
     name: str
     ranks: int
-    sizes: list[int]
+    sizes: list[int]  # in bytes; empty if the program has another measure
     flags: str
     environment: dict[str, str] = field(default_factory=dict)
     mpirun: str | None = None  # its flags, if it starts the ranks
-    uses_torch: bool = False  # torch_driver.py runs it, and takes no flags
+    program: str = "allreduce_perf"
+
+    @property
+    def uses_torch(self) -> bool:
+        """Tell a Python program from a compiled one."""
+        return self.program.endswith(".py")
 
 
 def steps(first: int, last: int, factor: int) -> list[int]:
@@ -56,6 +61,31 @@ def odd_size(base: int, ranks: int) -> int:
 COARSE = sorted([8, 32 * KIB, *steps(KIB, 256 * MIB, 4)])
 TORCH_SIZES = steps(64 * KIB, 16 * MIB, 2)
 HOST_SIZES = [8, KIB, 8 * KIB, *steps(32 * KIB, MIB, 2), 4 * MIB, 16 * MIB, 128 * MIB]
+
+
+def layer(ranks: int) -> Iterator[Launch]:
+    """A layer of experts in PyTorch, beside the same layer on NCCL's sends and receives."""
+    yield Launch(f"layer-{ranks}", ranks, [], "128 4096", program="moe_layer.py")
+
+
+def decode(ranks: int) -> Iterator[Launch]:
+    """A tensor-parallel decode step in PyTorch, beside NCCL and a separate norm."""
+    yield Launch(f"decode-{ranks}", ranks, [], "1 64", program="decode_step.py")
+
+
+def dispatch(ranks: int) -> Iterator[Launch]:
+    """Dispatch and combine beside two of NCCL's all-to-alls, on one host and on several."""
+    flags = "--tokens 1,128,4096 --launch graph --compare nccl"
+    yield Launch(f"dispatch-{ranks}", ranks, [], flags, program="moe_perf")
+    for hosts in WIRE_HOSTS.get(ranks, [2])[:2]:
+        name = f"dispatch-{hosts}x{ranks // hosts}"
+        yield Launch(name, ranks, [], f"{flags} --model-wire {hosts}", program="moe_perf")
+
+
+def norm(ranks: int) -> Iterator[Launch]:
+    """All-reduce with RMSNorm, beside NCCL's all-reduce with no norm."""
+    flags = "--hidden 4096,8192 --launch graph --compare nccl --compare nccl,registered"
+    yield Launch(f"norm-{ranks}", ranks, [], flags, program="allreduce_norm_perf")
 
 
 def sweep(ranks: int) -> Iterator[Launch]:
@@ -76,6 +106,12 @@ def sweep(ranks: int) -> Iterator[Launch]:
         yield Launch(f"tuned-{ranks}-{name}", ranks, middle[:-1], flags + tuning)
 
 
+def types(ranks: int) -> Iterator[Launch]:
+    """All-reduce of the types that the sweep leaves out, most of which share their kernels."""
+    flags = f"-d {OTHER_TYPES} --launch graph --compare nccl"
+    yield Launch(f"types-{ranks}", ranks, [KIB, MIB, 64 * MIB], flags)
+
+
 def transfers(ranks: int) -> Iterator[Launch]:
     """Sends and receives, with no more blocks than NCCL takes."""
     for collective, peers in (("sendrecv", 1), ("alltoall", ranks)):
@@ -84,25 +120,22 @@ def transfers(ranks: int) -> Iterator[Launch]:
         yield Launch(f"transfers-{ranks}-{collective}", ranks, WIRE_SIZES, flags, limit)
 
 
+def put(ranks: int) -> Iterator[Launch]:
+    """A round trip of put and wait, beside NCCL's."""
+    flags = "--launch graph --compare nccl"
+    yield Launch(f"put-{ranks}", ranks, [KIB, MIB], flags, program="put_perf")
+
+
 def torch(ranks: int) -> Iterator[Launch]:
-    """Registered all-reduce beside PyTorch's kernels; an all-reduce beside a matrix product."""
-    yield Launch(f"torch-{ranks}", ranks, TORCH_SIZES, "", uses_torch=True)
+    """All-reduce on windows beside PyTorch's kernels; an all-reduce beside a matrix product."""
+    yield Launch(f"torch-{ranks}", ranks, TORCH_SIZES, "", program="torch_driver.py")
 
 
-def registered(ranks: int) -> Iterator[Launch]:
-    """All-reduce beside NCCL's symmetric windows and the bare limits."""
+def windows(ranks: int) -> Iterator[Launch]:
+    """All-reduce on windows, beside NCCL's symmetric windows and the bare limits."""
     peers = "--compare nccl,registered --compare empty-kernel --compare zero-copy"
-    flags = f"{BOTH_TYPES} {BOTH_LAUNCHES} --with registered {peers}"
-    yield Launch(f"registered-{ranks}", ranks, sorted({*COARSE, *TORCH_SIZES, GIB}), flags)
-
-
-def algorithms(ranks: int) -> Iterator[Launch]:
-    """Ring against ring, and tree against tree, which NCCL has for all-reduce only."""
-    for name, collectives in (("ring", MAIN_COLLECTIVES_FLAG), ("tree", "")):
-        flags = (
-            f"{collectives} {BOTH_TYPES} {BOTH_LAUNCHES} --compare nccl,NCCL_ALGO={name.title()}"
-        )
-        yield Launch(f"{name}-{ranks}", ranks, COARSE, flags, {"COMM_ALGO": name})
+    flags = f"{BOTH_TYPES} {BOTH_LAUNCHES} --with windows {peers}"
+    yield Launch(f"windows-{ranks}", ranks, sorted({*COARSE, *TORCH_SIZES, GIB}), flags)
 
 
 def capped(ranks: int) -> Iterator[Launch]:
@@ -137,7 +170,7 @@ def tcp(ranks: int) -> Iterator[Launch]:
 
 def wire(ranks: int) -> Iterator[Launch]:
     """Emulated hosts and NICs, beside each of NCCL's protocols."""
-    work = f"{MAIN_COLLECTIVES_FLAG},alltoall {BOTH_TYPES} {BOTH_LAUNCHES} --hop-us {WIRE_HOP_US}"
+    work = f"{MAIN_COLLECTIVES_FLAG},alltoall {BOTH_TYPES} {BOTH_LAUNCHES}"
     for hosts in WIRE_HOSTS.get(ranks, [2]):
         shape, flags = f"{hosts}x{ranks // hosts}", f"--model-wire {hosts} --compare nccl"
         for name, tuning in PROTOCOLS.items():
@@ -178,21 +211,37 @@ class Section:
     needs_gpu: bool = True
 
 
+# They run in this order, so that a deadline cuts off the least important.
 SECTIONS = {
     section.launches.__name__: section
     for section in (
+        Section(layer, (8,)),
+        Section(decode, (4,)),
         Section(sweep, (2, 4, 8)),
-        Section(registered, (2, 4, 8)),
-        Section(wire, (2, 4, 8)),
-        Section(capped, (2, 8)),
-        Section(torch, (2, 4, 8)),
+        Section(wire, (4, 8)),
+        Section(dispatch, (8,)),
+        Section(norm, (2, 4, 8)),
+        Section(windows, (2, 4, 8)),
+        Section(torch, (4, 8)),
+        Section(types, (8,)),
+        Section(put, (2, 8)),
         Section(transfers, (2, 8)),
-        Section(choice, (8, 2, 3, 4, 5, 6, 7)),
-        Section(reproducible, (2, 4, 8)),
-        Section(algorithms, (8,)),
+        Section(capped, (2, 8)),
+        Section(reproducible, (8,)),
+        Section(choice, (8, 7, 4, 3)),
         Section(shm, (2,)),
         Section(tcp, (2,)),
         Section(host, (2,), needs_gpu=False),
         Section(startup, (8, 64, 256), needs_gpu=False),
     )
 }
+
+
+def launches_of(names: Iterable[str], rank_counts: Sequence[int] = ()) -> list[Launch]:
+    """List the launches of some sections, with their own rank counts unless others are given."""
+    return [
+        launch
+        for name in names
+        for ranks in rank_counts or SECTIONS[name].ranks
+        for launch in SECTIONS[name].launches(ranks)
+    ]

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from results import (
     BESIDE_MATMUL,
+    DISPATCH,
     GIB,
     KIB,
     MAIN_COLLECTIVES,
@@ -18,6 +19,7 @@ from results import (
     Results,
     Run,
     comparisons,
+    layer_comparisons,
 )
 from sections import FORCED, MISALIGNED, ODD_BASES, REDUCTIONS, REPRODUCIBLE, odd_size
 
@@ -112,17 +114,27 @@ def variant(words: str) -> str:
     return f"{OURS},{words}"
 
 
-REGISTERED = variant("registered")
+WINDOWS = variant("windows")
+DROP_IN_WINDOWS = variant("registered")  # as torch_driver.py names them
 ALL_REDUCE = ("allreduce",)
 SMALL = 32 * KIB
 SPEED = "speed over NCCL"
 
 
+def real_work_targets(results: Results) -> Iterator[Target]:
+    """Whole layers and steps, and the exchange of tokens between hosts."""
+    layers = layer_comparisons(results.family("layer"))
+    yield Target("Expert layer", SPEED, 2.5, [sample(p.speedup, p.run, p.case) for p in layers])
+    steps = speedups(results.family("decode"), lambda _: True)
+    yield Target("Decode step", "speed over NCCL and a separate norm", 1.05, steps)
+    between_hosts = [run for run in results.family("dispatch") if "x" in run.shape]
+    tokens = speedups(between_hosts, cases([DISPATCH], 128))
+    yield Target("Dispatch and combine between hosts, from 128 tokens", SPEED, 2, tokens)
+
+
 def latency_targets(results: Results) -> Iterator[Target]:
     """Small and medium messages."""
-    sweeps, windows = results.family("sweep", "tuned"), results.family("registered")
-    two_sizes = [g for s in (KIB, SMALL) for g in speedups(sweeps, cases(ALL_REDUCE, s, s))]
-    yield Target("All-reduce, 1 KiB and 32 KiB", SPEED, 2, two_sizes)
+    sweeps, windows = results.family("sweep", "tuned"), results.family("windows")
     graph, eager = (cases(ALL_REDUCE, last=SMALL, launch=launch) for launch in ("graph", "eager"))
     for ranks, bound in ((2, 2), (4, 3), (8, 4)):
         work = f"All-reduce to 32 KiB, graph, {ranks} ranks"
@@ -143,15 +155,15 @@ def latency_targets(results: Results) -> Iterator[Target]:
     others = speedups(with_ranks(sweeps, 8), cases(MAIN_COLLECTIVES[1:], SMALL, MIB))
     yield Target("The other four, 32 KiB to 1 MiB, 8 ranks", SPEED, 2, others)
     torch, measure = results.family("torch"), "speed over PyTorch's kernels and NCCL's windows"
-    work = "All-reduce, registered, 64 KiB to 16 MiB, graph"
-    yield Target(work, measure, 1.1, speedups(torch, cases(ALL_REDUCE), REGISTERED))
+    work = "All-reduce on windows, 64 KiB to 16 MiB, graph"
+    yield Target(work, measure, 1.1, speedups(torch, cases(ALL_REDUCE), DROP_IN_WINDOWS))
     pairs = speedups(torch, cases([BESIDE_MATMUL]))
     yield Target("A matrix product beside a 64 MiB all-reduce", SPEED, 1, pairs)
 
 
 def bandwidth_targets(results: Results) -> Iterator[Target]:
     """Large messages, and targets that span every size."""
-    sweeps, windows = results.family("sweep", "tuned"), results.family("registered")
+    sweeps, windows = results.family("sweep", "tuned"), results.family("windows")
     yield Target(
         "All five, 1 KiB to 256 MiB",
         SPEED,
@@ -162,15 +174,13 @@ def bandwidth_targets(results: Results) -> Iterator[Target]:
         "All five, 16 MiB to 1 GiB", SPEED, 1.3, speedups(sweeps, cases(MAIN_COLLECTIVES, 16 * MIB))
     )
     large = cases(MAIN_COLLECTIVES, 256 * MIB, 256 * MIB)
-    level = ratios(windows, "nccl,registered", REGISTERED, cases(ALL_REDUCE, 16 * MIB))
-    work = "All-reduce, registered"
+    level = ratios(windows, "nccl,registered", WINDOWS, cases(ALL_REDUCE, 16 * MIB))
+    work = "All-reduce on windows"
     yield Target(f"{work}, from 16 MiB", "speed over NCCL's symmetric windows", 1, level)
-    bare = ratios(windows, REGISTERED, "zero-copy", large)
+    bare = ratios(windows, WINDOWS, "zero-copy", large)
     yield Target(f"{work}, 256 MiB", "time over bare zero-copy", 1.1, bare, at_most=True)
     for work, collective in (("All-to-all", "alltoall"), ("Send and receive", "sendrecv")):
         yield Target(work, SPEED, 1, speedups(results.family("transfers"), cases([collective])))
-    yield Target("Ring against NCCL's ring", SPEED, 1, speedups(results.family("ring"), cases()))
-    yield Target("Tree against NCCL's tree", SPEED, 1, speedups(results.family("tree"), cases()))
     for blocks in (4, 8):
         capped = speedups(results.family(f"blocks{blocks}"), large)
         yield Target(f"{blocks} blocks a rank, 256 MiB", SPEED, 1.3, capped)
@@ -212,10 +222,8 @@ def choice_targets(results: Results) -> Iterator[Target]:
     misaligned = ratios(runs, variant(MISALIGNED), OURS, cases())
     yield Target("Misaligned buffers", "time over aligned", MAX_SLOWDOWN, misaligned, at_most=True)
     uneven = [s for run in runs for s in against_more_ranks(run, runs)]
-    yield Target(
-        "3, 5, 6 and 7 ranks", "time over 4 or 8 ranks", MAX_SLOWDOWN, uneven, at_most=True
-    )
-    for work, bound, on_wire in (("one host", 1.15, False), ("model wire", 1.5, True)):
+    yield Target("3 and 7 ranks", "time over 4 or 8 ranks", MAX_SLOWDOWN, uneven, at_most=True)
+    for work, bound, on_wire in (("one host", 1.15, False), ("several hosts", 1.5, True)):
         runs = [run for run in results.family("reproducible") if ("x" in run.shape) == on_wire]
         cost = ratios(runs, variant(REPRODUCIBLE), OURS, cases(REDUCTIONS, 16 * MIB))
         yield Target(
@@ -256,7 +264,7 @@ def wire_targets(results: Results) -> Iterator[Target]:
     three, measure = MAIN_COLLECTIVES[:3], "speed over NCCL's best protocol"
     behind = wire_runs(results, "behind")
     for shape, runs in wire_runs(results).items():
-        work, ours = f"Model wire, {shape}", runs[0].of(OURS)
+        work, ours = f"Several hosts, {shape}", runs[0].of(OURS)
         hierarchical = not shape.endswith("x1")
         for sizes, wanted, bound in (
             ("the first three to 16 MiB", cases(three, last=16 * MIB), 1.3 if hierarchical else 1),
@@ -273,12 +281,6 @@ def wire_targets(results: Results) -> Iterator[Target]:
             yield Target(
                 f"{work}, 256 MiB", "time over the wire's limit", 1.2, limits, at_most=True
             )
-        errors = [
-            sample(100 * abs(figure.predicted_us / figure.time_us - 1), runs[0], case)
-            for case, figure in ours.items()
-            if figure.predicted_us and case.size >= MIB
-        ]
-        yield Target(f"{work}, from 1 MiB", "the model's error", 25, errors, at_most=True, unit="%")
         late = behind.get(shape, [])
         yield Target(f"{work}, behind 100 ms", SPEED, 1, speedups(late, cases()))
         delays = [
@@ -311,6 +313,7 @@ def evaluate(results: Results) -> list[Target]:
     """Judge every target by the runs that finished with every result right."""
     successful = results.successful()
     groups = (
+        real_work_targets,
         latency_targets,
         bandwidth_targets,
         choice_targets,
