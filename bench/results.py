@@ -15,7 +15,7 @@ LIMITS = ("empty-kernel", "zero-copy", "pcie", "no all-reduce")
 BESIDE_MATMUL = "allreduce beside matmul"
 DISPATCH, NORM = "moe", "allreduce_norm"
 
-# NCCL lacks these calls, so their benchmarks time the least that it would have to do in their place.
+# NCCL lacks these calls, so their benchmarks time only its communication in their place.
 # For the collective in such a result, this gives the call, and what to add to the contender's name.
 SUBSTITUTES = {
     "two_alltoalls": (DISPATCH, "two all-to-alls"),
@@ -144,11 +144,13 @@ def comparisons(
 
 def layer_comparisons(runs: Iterable[Run]) -> list[Comparison]:
     """Compare expert layers. NCCL's cannot be captured, so its eager time also meets our graph's."""
-    return [
-        Comparison(run, case, figure, "nccl", run.of("nccl")[case._replace(launch="eager")])
-        for run in runs
-        for case, figure in run.of(OURS).items()
-    ]
+    found = []
+    for run in runs:
+        for case, ours in run.of(OURS).items():
+            eager = case._replace(launch="eager")
+            peer = "nccl" if case == eager else "nccl,eager"
+            found.append(Comparison(run, case, ours, peer, run.of("nccl")[eager]))
+    return found
 
 
 @dataclass
@@ -159,9 +161,9 @@ class Results:
     library_bytes: int | None = None
 
     def family(self, *names: str) -> list[Run]:
-        """Give the runs of some families, fewest ranks first."""
+        """Give the runs of some families, fewest ranks first, and one host before several."""
         runs = (run for name, run in self.runs.items() if name.split("-")[0] in names)
-        return sorted(runs, key=lambda run: (run.ranks, run.name))
+        return sorted(runs, key=lambda run: (run.ranks, "x" in run.shape, run.name))
 
     def successful(self) -> Results:
         """Keep only the runs that finished with every result right."""

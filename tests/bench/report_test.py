@@ -167,7 +167,7 @@ class Page(unittest.TestCase):
         text = self.render("headline", results_of(LAYER, DECODE, sweep))
         for row in (
             "| Expert layer | 128 tokens | 8 | 1.50 ms | NCCL | 1.20 ms | 0.80x |",
-            "| Expert layer, in a graph | 128 tokens | 8 | 400 us | NCCL | 1.20 ms | 3.00x |",
+            "| Expert layer, in a graph | 128 tokens | 8 | 400 us | NCCL, eager | 1.20 ms | 3.00x |",
             "| batch 1 | 4 | 1.00 ms | NCCL, windows | 1.04 ms | 1.04x |",
             "| All-reduce, in a graph | 1 KiB | 8 | 4.0 us | NCCL | 20.0 us | 5.00x |",
             "took 5 ms and 4 MiB of GPU memory a rank, where NCCL took 21 ms and 20 MiB",
