@@ -215,6 +215,19 @@ static const float DIRECT_SINGLE_SAVES_US = 1.75F;
  * processor more than a second hop does, even between two ranks, where the traffic is the same. */
 static const uint64_t HOST_ONE_SHOT_BYTES = 128 << 10;
 
+/* Each slot within a host must hold a piece for every other host. */
+bool algorithm_is_short_one_shot(const struct work *work, const struct plan *plan) {
+    const struct grouping *hosts = &plan->domains;
+    if (work->rail_pattern != RAIL_PATTERN_direct || direct_is_two_shot(work) || !work->latency ||
+        work->pieces > work->channels || hosts->count == 1 || hosts->count != plan->nodes.count ||
+        hosts->count > SHORT_ONE_SHOT_WIDTH)
+        return false;
+    return work->stages ? !plan->host_rows && hosts->largest <= SHORT_ONE_SHOT_WIDTH &&
+                              (hosts->largest == 1 || plan->host_path != PATH_NETWORK) &&
+                              (!work->has_chunks || work->batch >= hosts->count - 1)
+                        : hosts->largest == 1;
+}
+
 static struct demand direct_demand(const struct plan *plan, const struct cost_group *group,
                                    const struct work *work) {
     bool is_one_shot = !direct_is_two_shot(work);

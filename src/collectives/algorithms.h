@@ -139,6 +139,11 @@ static inline int algorithm_rails(const struct algorithm *row, const struct plan
     return algorithm_is_uneven(row, plan) ? plan->rail_count : algorithm_member_ranks(row, plan);
 }
 
+/* Whether a work that has been partitioned is a one-shot between up to this many hosts, of up to as
+ * many ranks, that is short enough for kernels/small_stages.cu. */
+enum { SHORT_ONE_SHOT_WIDTH = 8 };
+bool algorithm_is_short_one_shot(const struct work *work, const struct plan *plan);
+
 /* Whether the row can do the work's type and operator. */
 bool algorithm_takes(const struct algorithm *row, const struct work *work);
 

@@ -32,6 +32,7 @@ static const struct contents {
     {"probe", BANDWIDTH, is_uint8},
     {"send_recv", BOTH_PROTOCOLS, is_uint8},
     {"small_direct", LATENCY, is_any_type},
+    {"small_stages", LATENCY, is_any_type},
     {"tiny_direct", LATENCY, is_any_type},
     {"tiny_two_shot", LATENCY, is_any_type},
     {"trace_marker", BANDWIDTH, is_uint8},

@@ -4,6 +4,7 @@
 #include "engine/gpu/merged_arguments.h"
 #include "engine/gpu/nan_check.h"
 #include "engine/gpu/norm.h"
+#include "engine/gpu/small_stages.h"
 #include "engine/gpu/symmetric.h"
 #include "engine/task_buffers.h"
 #include <sys/param.h>
@@ -132,6 +133,8 @@ static comm_result_t launch_works(struct gpu_engine *engine, const struct task *
                     windows_use_multicast(view->windows, first->output, &offer.output);
     if (count == 1 && !offer.yes && !tasks->place.tag && fits_direct_single(first, view->plan))
         return launch_direct_single(engine, first);
+    if (count == 1 && !tasks->place.tag && gpu_fits_small_stages(first, view->plan))
+        return gpu_launch_small_stages(engine, first, kernel_for(engine->small_stages, first));
     if (fits_merged_direct(tasks, count, view->plan))
         return launch_merged_direct(engine, tasks, count);
     if (first->gated) COMM_TRY(launch_gate(engine, first));
