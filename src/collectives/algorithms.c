@@ -211,6 +211,9 @@ enum { MIN_DIRECT_SLOT_BYTES = 64 << 10, DIRECT_RDMA_LINKS = 96 };
  * an H200. */
 static const float DIRECT_SINGLE_SAVES_US = 1.75F;
 
+/* The same for the kernel of small_stages.cu. */
+static const float SHORT_ONE_SHOT_SAVES_US = 3.5F;
+
 /* In a one-shot all-reduce every rank folds the whole array. Beyond this size that costs a
  * processor more than a second hop does, even between two ranks, where the traffic is the same. */
 static const uint64_t HOST_ONE_SHOT_BYTES = 128 << 10;
@@ -239,7 +242,9 @@ static struct demand direct_demand(const struct plan *plan, const struct cost_gr
         .volume = volume * group->crowding,
         .path = group->any_path,
         .spread = 1,
-        .saved_start_us = work->latency && !plan->networked ? DIRECT_SINGLE_SAVES_US : 0,
+        .saved_start_us = work->latency && !plan->networked         ? DIRECT_SINGLE_SAVES_US
+                          : algorithm_is_short_one_shot(work, plan) ? SHORT_ONE_SHOT_SAVES_US
+                                                                    : 0,
         .starts_twice = is_one_shot && !plan->on_gpu && work->kind == KIND_ALL_REDUCE &&
                         work->total_bytes > HOST_ONE_SHOT_BYTES,
         .restarts = work->latency};
