@@ -338,7 +338,7 @@ static void add_variant(struct options *options, const struct deferred_flags *de
         fatal(STATUS_USAGE, "--model-wire gives every column the same hosts");
     if (variant->library != &library_nccl) return;
     for (const struct variant *other = options->variants; other < variant; other++)
-        if (other->library == &library_nccl && !variant_same_settings(variant, other))
+        if (other->library == &library_nccl && !variant_can_share_nccl(variant, other))
             fatal(STATUS_USAGE, "NCCL reads its settings once: '%s' and '%s' need separate runs",
                   other->name, variant->name);
 }

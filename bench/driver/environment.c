@@ -10,10 +10,13 @@ void environment_override(struct overrides *overrides, const char *name, const c
     setenv(name, value, 1);
 }
 
+bool environment_is_read_again(const char *name) { return strcmp(name, "NCCL_PROTO") == 0; }
+
 void environment_end_overrides(struct overrides *overrides, bool keep) {
     for (int i = overrides->count - 1; i >= 0; i--) {
-        if (!keep && overrides->values[i]) setenv(overrides->names[i], overrides->values[i], 1);
-        if (!keep && !overrides->values[i]) unsetenv(overrides->names[i]);
+        bool restores = !keep || environment_is_read_again(overrides->names[i]);
+        if (restores && overrides->values[i]) setenv(overrides->names[i], overrides->values[i], 1);
+        if (restores && !overrides->values[i]) unsetenv(overrides->names[i]);
         free(overrides->values[i]);
     }
 }

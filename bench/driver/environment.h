@@ -14,7 +14,12 @@ struct overrides {
 
 void environment_override(struct overrides *overrides, const char *name, const char *value);
 
-/* Puts the earlier values back, unless `keep` is set, and frees their copies. */
+/* Whether NCCL reads the variable at every init. It reads most only once, when it first needs them.
+ */
+bool environment_is_read_again(const char *name);
+
+/* Puts the earlier values back, and frees their copies. With `keep`, those that NCCL may read later
+ * stay. */
 void environment_end_overrides(struct overrides *overrides, bool keep);
 
 /* Sets a variable unless the user has set it. */

@@ -1,4 +1,5 @@
 #include "variant.h"
+#include "environment.h"
 #include "fatal.h"
 #include "library.h"
 #include "number.h"
@@ -62,10 +63,20 @@ void variant_parse(struct variant *variant, const char *text) {
     while (rest) parse_word(variant, strsep(&rest, ","));
 }
 
-bool variant_same_settings(const struct variant *left, const struct variant *right) {
-    bool same = left->setting_count == right->setting_count && left->hosts == right->hosts;
-    for (int i = 0; same && i < left->setting_count; i++)
-        same = strcmp(left->settings[i].name, right->settings[i].name) == 0 &&
-               strcmp(left->settings[i].value, right->settings[i].value) == 0;
-    return same;
+/* Gives the index of the first setting from `index` on that NCCL reads only once. */
+static int next_read_once(const struct variant *variant, int index) {
+    while (index < variant->setting_count &&
+           environment_is_read_again(variant->settings[index].name))
+        index++;
+    return index;
+}
+
+bool variant_can_share_nccl(const struct variant *left, const struct variant *right) {
+    int i = next_read_once(left, 0), j = next_read_once(right, 0);
+    for (; i < left->setting_count && j < right->setting_count;
+         i = next_read_once(left, i + 1), j = next_read_once(right, j + 1))
+        if (strcmp(left->settings[i].name, right->settings[j].name) != 0 ||
+            strcmp(left->settings[i].value, right->settings[j].value) != 0)
+            return false;
+    return i == left->setting_count && j == right->setting_count && left->hosts == right->hosts;
 }

@@ -7,6 +7,7 @@
 /* Reads a text such as "nccl,NCCL_ALGO=Ring,registered" over the values that `variant` has. */
 void variant_parse(struct variant *variant, const char *text);
 
-bool variant_same_settings(const struct variant *left, const struct variant *right);
+/* Whether the two agree in all settings that NCCL reads only once in a process. */
+bool variant_can_share_nccl(const struct variant *left, const struct variant *right);
 
 #endif
