@@ -1,6 +1,7 @@
 """Finds an array's memory through the protocol that it offers, without a copy."""
 
 import ctypes
+import functools
 import math
 import re
 import sys
@@ -155,12 +156,31 @@ def _from_dlpack(array: Any, gpu_stream: int) -> View:
     return View(address, math.prod(shape), name, size, contiguous, writable, stream, capsule)
 
 
+@functools.cache
+def _torch_types(torch: Any) -> dict[object, str]:
+    names = {name.replace("e4m3", "e4m3fn"): name for name in TYPES}
+    return {
+        getattr(torch, theirs): name for theirs, name in names.items() if hasattr(torch, theirs)
+    }
+
+
+def _from_torch(torch: Any, tensor: Any) -> View:
+    """DLPack takes ten times as long as a plain tensor's own methods, and tells no stream."""
+    stream = None
+    if tensor.is_cuda:
+        stream = torch._C._cuda_getCurrentRawStream(tensor.get_device()) or DEFAULT_STREAM
+    name = _torch_types(torch).get(tensor.dtype)
+    is_plain = type(tensor) is torch.Tensor and tensor.layout is torch.strided
+    if not (name and is_plain and (stream or tensor.is_cpu)):
+        return _from_dlpack(tensor.detach(), stream or DEFAULT_STREAM)
+    address, length, size = tensor.data_ptr(), tensor.numel(), tensor.element_size()
+    return View(address, length, name, size, tensor.is_contiguous(), True, stream, tensor)
+
+
 def view_of(array: Any) -> View:
     torch = sys.modules.get("torch")
     if torch and isinstance(array, torch.Tensor):
-        # Neither protocol tells which stream PyTorch is working on.
-        stream = torch.cuda.current_stream(array.device).cuda_stream if array.is_cuda else 0
-        return _from_dlpack(array.detach(), stream or DEFAULT_STREAM)
+        return _from_torch(torch, array)
     if interface := getattr(array, "__cuda_array_interface__", None):
         return _from_interface(array, interface, interface.get("stream") or DEFAULT_STREAM)
     try:

@@ -22,6 +22,36 @@ class Dispatched(NamedTuple):
     tokens: int
 
 
+def _needs_gradient(*tensors: Tensor | None) -> bool:
+    """Without one, a call saves the time that autograd's function takes on the host."""
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+
+
+def _dispatch(moe: MoE, tokens: Tensor, experts: Tensor, weights: Tensor) -> tuple[Tensor, ...]:
+    shape = (moe.rows,) if moe.layout == "expert" else (moe.rows, moe.width)
+    rows = tokens.new_empty(moe.rows, moe.hidden)
+    row_weights, row_experts = weights.new_empty(shape), experts.new_empty(shape)
+    counts = experts.new_empty(moe.counts)
+    handle = tokens.new_empty(moe.handle_bytes, dtype=torch.uint8)
+    moe.dispatch(
+        tokens,
+        rows,
+        handle,
+        experts=experts,
+        weights=weights,
+        row_experts=row_experts,
+        row_weights=row_weights,
+        row_counts=counts,
+    )
+    return rows, row_weights, row_experts, counts, handle
+
+
+def _combine(moe: MoE, rows: Tensor, weights: Tensor | None, dispatched: Dispatched) -> Tensor:
+    tokens = rows.new_empty(dispatched.tokens, moe.hidden)
+    moe.combine(rows, tokens, dispatched.handle, row_weights=weights)
+    return tokens
+
+
 class _Dispatch(torch.autograd.Function):
     """Its backward pass is a combine without weights."""
 
@@ -29,21 +59,7 @@ class _Dispatch(torch.autograd.Function):
     def forward(
         ctx: Any, moe: MoE, tokens: Tensor, experts: Tensor, weights: Tensor
     ) -> tuple[Tensor, ...]:
-        shape = (moe.rows,) if moe.layout == "expert" else (moe.rows, moe.width)
-        rows = tokens.new_empty(moe.rows, moe.hidden)
-        row_weights, row_experts = weights.new_empty(shape), experts.new_empty(shape)
-        counts = experts.new_empty(moe.counts)
-        handle = tokens.new_empty(moe.handle_bytes, dtype=torch.uint8)
-        moe.dispatch(
-            tokens,
-            rows,
-            handle,
-            experts=experts,
-            weights=weights,
-            row_experts=row_experts,
-            row_weights=row_weights,
-            row_counts=counts,
-        )
+        rows, row_weights, row_experts, counts, handle = _dispatch(moe, tokens, experts, weights)
         ctx.moe, ctx.shapes = moe, (tokens.shape, weights.shape)
         ctx.save_for_backward(handle)
         ctx.mark_non_differentiable(row_experts, counts, handle)
@@ -70,12 +86,10 @@ class _Combine(torch.autograd.Function):
     def forward(
         ctx: Any, moe: MoE, rows: Tensor, weights: Tensor | None, dispatched: Dispatched
     ) -> Tensor:
-        tokens = rows.new_empty(dispatched.tokens, moe.hidden)
-        moe.combine(rows, tokens, dispatched.handle, row_weights=weights)
         ctx.moe = moe
         kept_rows = None if weights is None else rows
         ctx.save_for_backward(dispatched.handle, dispatched.experts, kept_rows, weights)
-        return tokens
+        return _combine(moe, rows, weights, dispatched)
 
     @staticmethod
     @once_differentiable
@@ -96,7 +110,8 @@ def dispatch(moe: MoE, tokens: Tensor, experts: Tensor, weights: Tensor) -> Disp
     """
     if experts.dtype == torch.int64:  # A number past 32 bits must stay an error.
         experts = experts.clamp(-(2**31), 2**31 - 1).int()
-    rows, row_weights, row_experts, counts, handle = _Dispatch.apply(
+    run = _Dispatch.apply if _needs_gradient(tokens, weights) else _dispatch
+    rows, row_weights, row_experts, counts, handle = run(
         moe, tokens.contiguous(), experts.contiguous(), weights.float().contiguous()
     )
     return Dispatched(rows, row_weights, row_experts, counts, handle, tokens.numel() // moe.hidden)
@@ -108,5 +123,6 @@ def combine(moe: MoE, rows: Tensor, dispatched: Dispatched, *, weighted: bool = 
     By rank, or with `weighted` false, the caller has applied `dispatched.weights`.
     """
     weights = dispatched.weights if weighted and moe.layout == "expert" else None
-    tokens: Tensor = _Combine.apply(moe, rows.contiguous(), weights, dispatched)
+    run = _Combine.apply if _needs_gradient(rows, weights) else _combine
+    tokens: Tensor = run(moe, rows.contiguous(), weights, dispatched)
     return tokens
