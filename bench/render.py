@@ -16,7 +16,7 @@ from sections import SECTIONS, launches_of
 
 ROOT = Path(__file__).resolve().parent.parent
 PAGES = [ROOT / "docs/performance.md", ROOT / "README.md"]
-REAL_WORK = ("layer", "decode")
+REAL_WORK = ("layer", "decode", "training")
 WITHOUT_PEER = ("choice", "reproducible", "shm", "startup")
 WITH_PEER = tuple(name for name in SECTIONS if name not in WITHOUT_PEER)
 

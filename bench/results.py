@@ -46,6 +46,9 @@ def identify(row: dict[str, Any]) -> tuple[str, Case]:
     size, label = row.get("size", 0), ""
     if "batch" in row:
         size, label = row["batch"], f"batch {row['batch']}"
+    if "blocks" in row:  # a training step, whose size is that of its float32 gradients
+        collective = collective.partition(" on ")[0]
+        label = f"{size / 4e9:.1f} G parameters, {row['blocks']} blocks"
     if "tokens" in row:
         size = row["tokens"]
         label = f"{size} token" if size == 1 else f"{size} tokens"

@@ -21,6 +21,8 @@ WIRE_SIZES = [KIB, 32 * KIB, MIB, 16 * MIB, 256 * MIB]
 FORCED = ("COMM_ALGO=ring", "COMM_ALGO=tree", "COMM_ALGO=direct")
 MISALIGNED = "offset=1"
 REPRODUCIBLE = "COMM_REPRODUCIBLE=1"
+WIRE_TYPE = "COMM_WIRE_TYPE=bfloat16"
+SLOW_NIC_GBITS = 100
 REDUCTIONS = ("allreduce", "reducescatter", "reduce")
 OTHER_TYPES = "half,double,int8,int32,int64,f8e4m3"
 ODD_BASES = (4 * KIB, MIB, 16 * MIB)
@@ -71,6 +73,17 @@ def layer(ranks: int) -> Iterator[Launch]:
 def decode(ranks: int) -> Iterator[Launch]:
     """A tensor-parallel decode step in PyTorch, beside NCCL and a separate norm."""
     yield Launch(f"decode-{ranks}", ranks, [], "1 64", program="decode_step.py")
+
+
+def training(ranks: int) -> Iterator[Launch]:
+    """A DDP and an FSDP2 step on two hosts; also on slow NICs, with and without a wire type."""
+    shape, program = f"2x{ranks // 2}", "train_step.py"
+    yield Launch(f"training-{shape}", ranks, [], "--model-wire 2 --blocks 12 4", program=program)
+    flags, slow = (
+        f"--model-wire 2 --blocks 12 --with {WIRE_TYPE}",
+        {"WIRE_GBITS": str(SLOW_NIC_GBITS)},
+    )
+    yield Launch(f"slownic-{shape}", ranks, [], flags, slow, program=program)
 
 
 def dispatch(ranks: int) -> Iterator[Launch]:
@@ -170,12 +183,13 @@ def tcp(ranks: int) -> Iterator[Launch]:
 
 def wire(ranks: int) -> Iterator[Launch]:
     """Emulated hosts and NICs, beside each of NCCL's protocols."""
-    work = f"{MAIN_COLLECTIVES_FLAG},alltoall {BOTH_TYPES} {BOTH_LAUNCHES}"
+    work = f"{MAIN_COLLECTIVES_FLAG},alltoall {BOTH_LAUNCHES}"
     for hosts in WIRE_HOSTS.get(ranks, [2]):
         shape, flags = f"{hosts}x{ranks // hosts}", f"--model-wire {hosts} --compare nccl"
         for name, tuning in PROTOCOLS.items():
             yield Launch(f"wire-{shape}-{name}", ranks, WIRE_SIZES, f"{flags}{tuning} {work}")
-        yield Launch(f"behind-{shape}-default", ranks, [KIB], f"{flags} --behind 100")
+        if hosts < ranks:
+            yield Launch(f"behind-{shape}-default", ranks, [KIB], f"{flags} --behind 100")
 
 
 def reproducible(ranks: int) -> Iterator[Launch]:
@@ -217,6 +231,7 @@ SECTIONS = {
     for section in (
         Section(layer, (8,)),
         Section(decode, (4,)),
+        Section(training, (4,)),
         Section(sweep, (2, 4, 8)),
         Section(wire, (4, 8)),
         Section(dispatch, (8,)),

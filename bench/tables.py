@@ -20,7 +20,7 @@ from results import (
     layer_comparisons,
     size_text,
 )
-from sections import REDUCTIONS, REPRODUCIBLE, WIRE_SIZES
+from sections import REDUCTIONS, REPRODUCIBLE, SLOW_NIC_GBITS, WIRE_SIZES, WIRE_TYPE
 from targets import ALL_REDUCE, DROP_IN_WINDOWS, WINDOWS
 
 PICTURES = "performance"
@@ -39,6 +39,7 @@ NAMES = {
     "moe layer, hot rank": "Expert layer with a hot rank",
     BESIDE_MATMUL: "All-reduce beside a matrix product",
 }
+HEADLINE_WORK = ("moe layer", "decode step", "DDP step", "FSDP2 step")
 LIBRARIES = {"nccl": "NCCL", "torch": "PyTorch", "mpi": "Open MPI"}
 
 Row = list[str]
@@ -163,6 +164,11 @@ def window_comparisons(results: Results) -> list[Comparison]:
 def work_comparisons(results: Results) -> list[Comparison]:
     """Compare whole layers and steps."""
     steps = comparisons(results.family("decode")) + comparisons(results.family("training"))
+    slow = f"at {SLOW_NIC_GBITS} Gbit/s"
+    for ours, condition in (OURS, slow), (targets.variant(WIRE_TYPE), f"{slow} with `{WIRE_TYPE}`"):
+        for pair in comparisons(results.family("slownic"), ours):
+            work = f"{pair.case.collective} {condition}"
+            steps.append(pair._replace(case=pair.case._replace(collective=work)))
     return layer_comparisons(results.family("layer")) + steps
 
 
@@ -296,7 +302,7 @@ def headline(results: Results, _: Path) -> Iterator[str]:
     """Tabulate the first case of each kind of real work, and sum up the rest, for the README."""
     first: dict[tuple[str, str], Comparison] = {}
     for pair in work_comparisons(results):
-        if "hot" not in pair.case.collective:
+        if pair.case.collective in HEADLINE_WORK:
             first.setdefault((pair.case.collective, pair.case.launch), pair)
     sweeps = targets.with_ranks(results.family("sweep"), 8)
     small = pick(comparisons(sweeps), ["8"], ALL_REDUCE, [KIB], "graph")

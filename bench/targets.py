@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,7 +10,6 @@ from typing import NamedTuple
 from results import (
     BESIDE_MATMUL,
     DISPATCH,
-    GIB,
     KIB,
     MAIN_COLLECTIVES,
     MIB,
@@ -21,7 +21,7 @@ from results import (
     comparisons,
     layer_comparisons,
 )
-from sections import FORCED, MISALIGNED, ODD_BASES, REDUCTIONS, REPRODUCIBLE, odd_size
+from sections import FORCED, MISALIGNED, ODD_BASES, REDUCTIONS, REPRODUCIBLE, WIRE_TYPE, odd_size
 
 WIRE_BYTES_US = 50_000  # the speed of an emulated NIC
 MAX_SLOWDOWN = 1.25  # of an odd size, alignment or rank count, against the nearest round one
@@ -73,7 +73,7 @@ class Target:
 def cases(
     collectives: Iterable[str] = MAIN_COLLECTIVES,
     first: int = 0,
-    last: int = GIB,
+    last: int = sys.maxsize,
     launch: str | None = None,
 ) -> Filter:
     """Select cases."""
@@ -125,8 +125,14 @@ def real_work_targets(results: Results) -> Iterator[Target]:
     """Whole layers and steps, and the exchange of tokens between hosts."""
     layers = layer_comparisons(results.family("layer"))
     yield Target("Expert layer", SPEED, 2.5, [sample(p.speedup, p.run, p.case) for p in layers])
-    steps = speedups(results.family("decode"), lambda _: True)
+    steps = speedups(results.family("decode"), cases(["decode step"]))
     yield Target("Decode step", "speed over NCCL and a separate norm", 1.05, steps)
+    for method, exact, narrow in (("DDP", 1, 1.25), ("FSDP2", 1.05, 1.35)):
+        work = f"{method} step"
+        step = cases([work])
+        yield Target(work, SPEED, exact, speedups(results.family("training"), step))
+        slow = speedups(results.family("slownic"), step, variant(WIRE_TYPE))
+        yield Target(f"{work}, slow NICs, bfloat16 on the wire", SPEED, narrow, slow)
     between_hosts = [run for run in results.family("dispatch") if "x" in run.shape]
     tokens = speedups(between_hosts, cases([DISPATCH], 128))
     yield Target("Dispatch and combine between hosts, from 128 tokens", SPEED, 2, tokens)
@@ -281,6 +287,8 @@ def wire_targets(results: Results) -> Iterator[Target]:
             yield Target(
                 f"{work}, 256 MiB", "time over the wire's limit", 1.2, limits, at_most=True
             )
+        if not hierarchical:
+            continue
         late = behind.get(shape, [])
         yield Target(f"{work}, behind 100 ms", SPEED, 1, speedups(late, cases()))
         delays = [

@@ -8,6 +8,7 @@ import unittest
 from pathlib import Path
 
 import render
+import sections
 import targets
 from results import BESIDE_MATMUL, KIB, MIB, Case, Figure, Results, Run, comparisons, load
 
@@ -60,6 +61,14 @@ class Verdicts(unittest.TestCase):
 
     def test_a_decode_step_meets_nccls_best_and_not_the_limit(self):
         self.assertEqual(judged("Decode step", DECODE), [("missed 1 of 1", "1.04x")])
+
+    def test_only_slow_nics_are_judged_with_a_wire_type(self):
+        step = {"collective": "FSDP2 step on 4 blocks", "launch": "eager", "size": 2e9, "blocks": 4}
+        times = {"libcomm": 100, targets.variant(sections.WIRE_TYPE): 80, "nccl": 104}
+        rows = [(who, us, step) for who, us in times.items()]
+        runs = from_json("training-2x2", 4, *rows), from_json("slownic-2x2", 4, *rows)
+        expected = [("missed 1 of 1", "1.04x"), ("missed 1 of 1", "1.30x")]
+        self.assertEqual(judged("FSDP2 step", *runs), expected)
 
     def test_a_dispatch_meets_nccls_all_to_alls_and_not_our_own(self):
         case = {"launch": "graph", "tokens": 128, "hidden": 7168}
@@ -200,6 +209,11 @@ class Page(unittest.TestCase):
 
 
 class RealOutput(unittest.TestCase):
+    def test_every_python_program_that_is_launched_exists(self):
+        for launch in sections.launches_of(sections.SECTIONS):
+            if launch.uses_torch:
+                self.assertTrue((render.ROOT / "bench" / launch.program).is_file(), launch.name)
+
     def test_the_benchmarks_of_the_new_operations_give_comparable_results(self):
         """The drop-in stands for NCCL. Only the names are judged, and not the times."""
         build = Path(os.environ.get("BUILD", "build"))
