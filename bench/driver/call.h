@@ -25,6 +25,7 @@ struct call {
     size_t count; /* as in comm.h: the elements of one chunk, if each rank has a chunk */
     bool in_place;
     char *send, *recv;
+    float wire_error; /* the relative RMS error that its wire type allows, or zero if it has none */
 };
 
 static inline int call_next(const struct call *call) { return (call->rank + 1) % call->nranks; }

@@ -26,8 +26,11 @@ static void prepare(const struct subject *subject, int local, uint64_t input_set
 }
 
 static uint64_t count_wrong(const struct subject *subject, int local, uint64_t input_set) {
-    return workload_count_wrong(worker_select(subject->contender->worker, local),
-                                &calls_of(subject)[local], input_set);
+    const struct contender *contender = subject->contender;
+    const struct library *library = contender->variant->library;
+    struct call call = calls_of(subject)[local];
+    if (library->predict) call.wire_error = library->predict(contender, &call).wire_error;
+    return workload_count_wrong(worker_select(contender->worker, local), &call, input_set);
 }
 
 static void describe(struct collective_subject *subject, struct contender *contender,

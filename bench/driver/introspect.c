@@ -17,6 +17,13 @@ enum kind introspect_kind(enum collective collective) {
     return kinds[collective];
 }
 
+/* These are the errors that docs/networks.md states. */
+static float wire_error(const struct work *work, const struct plan *plan) {
+    if (!algorithm_of(work)->has_wire_type) return 0;
+    return (work->parameter == COMM_WIRE_INT8 ? 0.015F : 0.004F) *
+           (plan->nodes.count > 8 ? 2.0F : 1.0F);
+}
+
 struct prediction introspect_predict(comm_t handle, const struct call *call, bool registered,
                                      double hop_us) {
     comm_t comm;
@@ -32,9 +39,12 @@ struct prediction introspect_predict(comm_t handle, const struct call *call, boo
     const struct algorithm *row = &algorithms[work.algorithm];
     struct plan plan = *comm->resources.plan;
     plan.rdma_hop_us = (float)hop_us;
-    return (struct prediction){row->name, work.latency ? "latency" : "bandwidth",
-                               hop_us ? cost_time_us(&plan, &work) : 0, work.channels,
-                               MIN(work.channels, partition_blocks(&work, &plan))};
+    return (struct prediction){row->name,
+                               work.latency ? "latency" : "bandwidth",
+                               hop_us ? cost_time_us(&plan, &work) : 0,
+                               work.channels,
+                               MIN(work.channels, partition_blocks(&work, &plan)),
+                               wire_error(&work, &plan)};
 }
 
 struct prediction introspect_norm(comm_t handle, size_t tokens, size_t hidden, comm_type_t type) {

@@ -10,6 +10,7 @@ struct prediction {
     const char *algorithm, *protocol; /* NULL where they do not apply */
     double time_us;                   /* by the cost model, or zero */
     int channels, blocks;
+    float wire_error; /* as in struct call */
 };
 
 /* The library's number for a collective, up to REDUCE. */

@@ -4,6 +4,7 @@
 #define BENCH_SPAN_H
 
 #include <stdint.h>
+#include <string.h>
 
 #ifdef __CUDACC__
 #define SPAN_FUNCTION static inline __device__
@@ -21,6 +22,10 @@ struct span {
     uint64_t count, phase;
     uint32_t element_bytes;
     uint32_t tolerance; /* in units of the last place */
+    /* Unless `margin` is zero, the elements are floats, and may instead differ by that share of the
+     * sum of their own magnitude and `typical`. */
+    float margin, typical;
+    uint32_t is_float16;
 };
 
 SPAN_FUNCTION uint64_t element_load(const void *array, uint64_t index, uint32_t bytes) {
@@ -45,9 +50,25 @@ SPAN_FUNCTION uint64_t span_expected(const struct span *span, uint64_t index) {
     return element_load(span->tile, (span->phase + index) % TILE_ELEMENTS, span->element_bytes);
 }
 
+/* Takes float32, bfloat16 or float16. An infinity or a NaN of the last becomes a huge number. */
+SPAN_FUNCTION float span_float_of(const struct span *span, uint64_t element) {
+    uint32_t bits = (uint32_t)element << (32 - 8 * span->element_bytes);
+    if (span->is_float16) bits = (bits & 0x80000000) | (bits & 0x7fffffff) >> 3;
+    float value;
+    memcpy(&value, &bits, sizeof value);
+    return span->is_float16 ? value * 0x1p112F : value;
+}
+
+SPAN_FUNCTION int span_is_near(const struct span *span, float found, float expected) {
+    float limit = span->margin * (span->typical + (expected < 0 ? -expected : expected));
+    return found - expected <= limit && expected - found <= limit;
+}
+
 SPAN_FUNCTION int span_is_wrong(const struct span *span, uint64_t index) {
     uint64_t found = element_load(span->data, index, span->element_bytes);
     uint64_t expected = span_expected(span, index);
+    if (span->margin > 0)
+        return !span_is_near(span, span_float_of(span, found), span_float_of(span, expected));
     return (found > expected ? found - expected : expected - found) > span->tolerance;
 }
 

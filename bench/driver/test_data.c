@@ -114,6 +114,12 @@ uint32_t test_data_tolerance(const struct call *call) {
     return call->op == COMM_AVG && is_float && !power_of_two ? call->nranks : 0;
 }
 
+float test_data_typical_result(const struct call *call) {
+    double squares = 0;
+    for (int i = 0; i < TILE_ELEMENTS; i++) squares += pow((double)fold_terms(call, i), 2);
+    return (float)(sqrt(squares / TILE_ELEMENTS) / (call->op == COMM_AVG ? call->nranks : 1));
+}
+
 void test_data_for_copy(void *tile) {
     for (int i = 0; i < TILE_ELEMENTS; i++) element_store(tile, i, 8, test_data_random(0, i));
 }

@@ -13,6 +13,9 @@ void test_data_for_reduction(const struct call *call, void *input, void *result)
  * division rounds, since libraries divide at different steps. */
 uint32_t test_data_tolerance(const struct call *call);
 
+/* Gives the root mean square of a reduction's results. */
+float test_data_typical_result(const struct call *call);
+
 /* Writes a tile of random bits, the same on every rank. */
 void test_data_for_copy(void *tile);
 

@@ -9,6 +9,9 @@
  * only copy, from one rank to the next. */
 enum { INPUT_SET_SHIFT = 4099, RANK_SHIFT = 1237 };
 
+/* A single element may be this many times further off than the RMS error of a wire type. */
+static const float WIRE_MARGIN = 8;
+
 const struct collective_traits collective_traits[COLLECTIVE_COUNT] = {
     [ALL_REDUCE] = {"allreduce", .reduces = true, .can_be_in_place = true},
     [ALL_GATHER] = {"allgather", .can_be_in_place = true, .receives_chunks = true},
@@ -103,7 +106,10 @@ uint64_t workload_count_wrong(const struct device *device, const struct call *ca
                             .phase =
                                 input_phase(call, source_of_chunk(call, chunk), input_set) + start,
                             .element_bytes = type_bytes(call->type),
-                            .tolerance = test_data_tolerance(call)};
+                            .tolerance = test_data_tolerance(call),
+                            .margin = WIRE_MARGIN * call->wire_error,
+                            .typical = call->wire_error > 0 ? test_data_typical_result(call) : 0,
+                            .is_float16 = call->type == COMM_FLOAT16};
         wrong += device_count_wrong(device, span);
     }
     return wrong;

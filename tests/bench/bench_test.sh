@@ -78,6 +78,8 @@ variants_get_their_own_settings() {
     export CUDA_VISIBLE_DEVICES=-1 # with a GPU, host buffers cannot be registered
     expect 0 '^# size +libcomm +ring,latency +hosts=2 +reg$' "$perf" --ranks 2 "${quick[@]}" \
         --sizes 4K --with COMM_ALGO=ring,COMM_PROTO=latency --with hosts=2 --with registered
+    expect 0 '^# size +libcomm +nccl,LL +x +nccl +x$' "$perf" --ranks 2 "${quick[@]}" --sizes 8 \
+        --compare nccl,NCCL_PROTO=LL --compare nccl --nccl "$BUILD/lib/compat/libnccl.so.2"
     expect 3 'libcomm,COMM_ALGO=star' "$perf" "${quick[@]}" --sizes 8 --with COMM_ALGO=star
     expect 3 'opening libcomm,hosts=2' "$perf" --ranks 2 "${quick[@]}" --sizes 8 \
         --with COMM_TRANSPORT=shm,p2p --with hosts=2,COMM_TRANSPORT=shm
@@ -143,6 +145,17 @@ a_wrong_result_fails_the_run() {
     expect 1 FAILED env FAULT=same-block "$faulty" "${flags[@]}" --collectives allgather -d int8
     expect 1 FAILED env FAULT=operator "$faulty" "${flags[@]}" -d all -o all -J "$json"
     holds 'len(rows) == 60 and min(column("wrong")) > 0'
+}
+
+a_wire_type_is_checked_within_its_error() {
+    local flags=(--ranks 2 --hosts 2 "${quick[@]}" --sizes 1M -d "float,half" --placement out
+        --with COMM_WIRE_TYPE=bfloat16 --with COMM_WIRE_TYPE=int8 -J "$json")
+    expect 0 "$right" "$faulty" "${flags[@]}"
+    holds 'sum("wire type" in name for name in column("algorithm")) == 3'
+    for fault in last-element operator; do
+        expect 1 FAILED env FAULT=$fault "$faulty" "${flags[@]}"
+        holds 'min(column("wrong")) > 0'
+    done
 }
 
 a_wrong_result_on_a_gpu_fails_the_run() {
@@ -224,6 +237,6 @@ run_cases each_program_times_its_own_collective table_and_json_follow_the_flags 
     variants_get_their_own_settings emulated_hosts_run_at_their_nics_speed \
     mpirun_starts_ranks_and_mpi_is_a_peer a_copy_runs_without_mpi \
     simulated_gpus_run_graphs_peers_and_limits more_than_eight_simulated_ranks_fold_directly \
-    a_wrong_result_fails_the_run \
+    a_wrong_result_fails_the_run a_wire_type_is_checked_within_its_error \
     a_wrong_result_on_a_gpu_fails_the_run a_hang_or_a_crash_ends_the_run bad_usage_is_explained \
     the_norm_is_timed_and_checked targets_are_judged_and_rendered one_command_measures_and_one_renders
