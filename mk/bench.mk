@@ -83,10 +83,9 @@ ifeq ($(CUDA),1)
 $(BUILD)/obj/bench/driver/device.o: $(BENCH_FATBIN)
 $(BUILD)/obj/bench/driver/device.o: private PROJECT_CPPFLAGS += -DBENCH_FATBIN='"$(BENCH_FATBIN)"'
 
-$(BENCH_FATBIN): $(addprefix bench/driver/,kernels.cu kernels.h span.h) kernels/hardware.cuh \
-		$(BUILD)/obj/kernels/choice
+$(BENCH_FATBIN): bench/driver/kernels.cu $(BUILD)/obj/kernels/choice
 	$(call say,NVCC)
-	$(Q)$(NVCC) -fatbin $(KERNEL_FLAGS) $(GENCODE) $< -o $@
+	$(Q)$(NVCC) $(KERNEL_FLAGS) $(GENCODE) -MMD -MP -MF $@.d -fatbin $< -o $@
 
 # nvcc builds the C files as well, since it knows where cuda.h is.
 WIRE_NVCC = $(NVCC) -O2 $(PROJECT_CPPFLAGS) $(GENCODE) $(if $(WERROR),-Werror all-warnings) \
