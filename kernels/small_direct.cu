@@ -1,4 +1,5 @@
 // A single one-shot or two-shot of any size, in the latency protocol. See direct_single.cuh.
+#include "all_types.cuh"
 #include "small_direct.cuh"
 
 #define SMALL_DIRECT_KERNEL(type, Element)                                                         \
@@ -7,4 +8,4 @@
             return move_piece<Element>(arguments, slots, piece);                                   \
         });                                                                                        \
     }
-FOR_EACH_TYPE(SMALL_DIRECT_KERNEL)
+FOR_ALL_TYPES(SMALL_DIRECT_KERNEL)

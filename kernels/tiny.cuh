@@ -6,14 +6,6 @@
 
 using RankLines = Words[FAST_DIRECT_RANKS];
 
-// A generic kernel branches on the type once, so that each type's code runs straight through too.
-template <class Element, class Move>
-DEVICE bool for_own_type(const work &work, Move move) {
-    bool going;
-    with_type<Element>(work.type, [&](auto element) { going = move(element); });
-    return going;
-}
-
 template <class PayloadFor>
 DEVICE void send_lines(const Slots &slots, uint32_t ranks, uint32_t at, PayloadFor payload_for) {
     Slot targets[FAST_DIRECT_RANKS];

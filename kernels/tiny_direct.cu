@@ -1,5 +1,6 @@
 // A single one-shot among few ranks, in which each thread has at most one line to send and one to
 // receive. Its code runs straight through, with no loop but the wait. See direct_single.cuh.
+#include "all_types.cuh"
 #include "tiny.cuh"
 
 template <class Element>
@@ -56,9 +57,7 @@ DEVICE bool move_line(const gpu_direct_single &arguments, const Slots *slots, ui
 #define TINY_DIRECT_KERNEL(type, Element)                                                          \
     COMM_KERNEL(tiny_direct_latency_##type, BLOCK_THREADS + WARP_THREADS, gpu_direct_single) {     \
         run_direct_single<true>(arguments, [&](const Slots *slots, uint32_t piece) {               \
-            return for_own_type<Element>(arguments.work, [&](auto element) {                       \
-                return move_line<decltype(element)>(arguments, slots, piece);                      \
-            });                                                                                    \
+            return move_line<Element>(arguments, slots, piece);                                    \
         });                                                                                        \
     }
-FOR_EACH_TYPE(TINY_DIRECT_KERNEL)
+FOR_ALL_TYPES(TINY_DIRECT_KERNEL)

@@ -1,6 +1,7 @@
 // A single two-shot all-reduce among few ranks, with one piece on each channel and buffers of
 // whole, aligned payloads. Each thread takes the same line of every chunk, so its code runs
 // straight through. See direct_single.cuh.
+#include "all_types.cuh"
 #include "tiny.cuh"
 
 template <class Element>
@@ -42,12 +43,7 @@ DEVICE bool move_lines(const gpu_direct_single &arguments, const Slots *slots) {
 #define TINY_TWO_SHOT_KERNEL(type, Element)                                                        \
     COMM_KERNEL(tiny_two_shot_latency_##type, BLOCK_THREADS + WARP_THREADS, gpu_direct_single) {   \
         run_direct_single<false>(                                                                  \
-            arguments,                                                                             \
-            [&](const Slots *slots) {                                                              \
-                return for_own_type<Element>(arguments.work, [&](auto element) {                   \
-                    return move_lines<decltype(element)>(arguments, slots);                        \
-                });                                                                                \
-            },                                                                                     \
+            arguments, [&](const Slots *slots) { return move_lines<Element>(arguments, slots); },  \
             [&] { poison_output(arguments.me, arguments.work); });                                 \
     }
-FOR_EACH_TYPE(TINY_TWO_SHOT_KERNEL)
+FOR_ALL_TYPES(TINY_TWO_SHOT_KERNEL)

@@ -12,11 +12,18 @@
 static bool is_any_type(comm_type_t type) { return (int)type < TYPE_COUNT; }
 static bool is_uint8(comm_type_t type) { return type == COMM_UINT8; }
 
+enum {
+    BANDWIDTH = 1,
+    LATENCY = 2,
+    BOTH_PROTOCOLS = BANDWIDTH | LATENCY,
+    NO_GENERIC_KERNELS = 4, /* See all_types.cuh. */
+};
+
 /* A file defines ncclKernel_libcomm_FILE_PROTOCOL_TYPE for both protocols and every type, unless it
  * is listed here. */
 static const struct contents {
     const char *name;
-    enum { BANDWIDTH = 1, LATENCY = 2, BOTH_PROTOCOLS = BANDWIDTH | LATENCY } protocols;
+    unsigned flags;
     bool (*has_type)(comm_type_t type);
 } partial_files[] = {
     {"chain", BANDWIDTH, is_any_type},
@@ -31,28 +38,25 @@ static const struct contents {
     {"one_sided", BOTH_PROTOCOLS, is_uint8},
     {"probe", BANDWIDTH, is_uint8},
     {"send_recv", BOTH_PROTOCOLS, is_uint8},
-    {"small_direct", LATENCY, is_any_type},
+    {"small_direct", LATENCY | NO_GENERIC_KERNELS, is_any_type},
     {"small_stages", LATENCY, is_any_type},
-    {"tiny_direct", LATENCY, is_any_type},
-    {"tiny_two_shot", LATENCY, is_any_type},
+    {"tiny_direct", LATENCY | NO_GENERIC_KERNELS, is_any_type},
+    {"tiny_two_shot", LATENCY | NO_GENERIC_KERNELS, is_any_type},
     {"trace_marker", BANDWIDTH, is_uint8},
     {"uneven_chain", BANDWIDTH, is_any_type},
     {"uneven_wire", BANDWIDTH, type_takes_wire},
     {"wire", BANDWIDTH, type_takes_wire},
 };
 
-static bool has_kernel(const char *file, bool latency, int type) {
-    for (size_t i = 0; i < sizeof partial_files / sizeof *partial_files; i++) {
-        const struct contents *contents = &partial_files[i];
-        if (strcmp(contents->name, file) == 0)
-            return contents->protocols & (latency ? LATENCY : BANDWIDTH) &&
-                   contents->has_type(type);
-    }
-    return true;
+static const struct contents *contents_of(const char *file) {
+    static const struct contents usual = {"", BOTH_PROTOCOLS, is_any_type};
+    for (size_t i = 0; i < sizeof partial_files / sizeof *partial_files; i++)
+        if (strcmp(partial_files[i].name, file) == 0) return &partial_files[i];
+    return &usual;
 }
 
-static const char *kernel_type_name(int type) {
-    if (type_has_own_kernels(type)) return type_name(type);
+static const char *kernel_type_name(const struct contents *contents, int type) {
+    if (contents->flags & NO_GENERIC_KERNELS || type_has_own_kernels(type)) return type_name(type);
     return type_bytes(type) == 1 ? "generic_byte" : "generic_wide";
 }
 
@@ -96,14 +100,16 @@ static comm_result_t load_module(cuda_module_t *module, const char *image) {
 
 static comm_result_t load_file(struct kernels *kernels, int index) {
     const struct kernel_image *image = &kernel_images[index];
+    const struct contents *contents = contents_of(image->name);
     struct kernel_file *file = &kernels->files[index];
     COMM_TRY(load_module(&file->module, image->bytes));
     for (int latency = 0; latency < 2; latency++)
         for (int type = 0; type < TYPE_COUNT; type++) {
-            if (!has_kernel(image->name, latency, type)) continue;
+            if (!(contents->flags & (latency ? LATENCY : BANDWIDTH)) || !contents->has_type(type))
+                continue;
             char name[96];
             snprintf(name, sizeof name, "ncclKernel_libcomm_%s_%s_%s", image->name,
-                     latency ? "latency" : "bandwidth", kernel_type_name(type));
+                     latency ? "latency" : "bandwidth", kernel_type_name(contents, type));
             cuda_function_t *function = &file->functions[latency][type];
             CUDA_TRY(module_function, function, file->module, name);
             int ptx_version; /* Asking for it also forces the kernel to load. */
