@@ -22,6 +22,9 @@ enum {
     MOST_HALVINGS = 3,
 };
 
+/* A candidate this much slower than the best is not timed a second time. */
+static const float WORTH_SECOND_TRY = 1.3F;
+
 /* A candidate this much slower than the best is not tried with fewer blocks. */
 static const float WORTH_FEWER_BLOCKS = 1.15F;
 
@@ -177,6 +180,17 @@ static bool has_lost(const struct field *field, const struct series *series, int
            us > BANDWIDTH_BOUND_GROWTH * before->timings[index].us;
 }
 
+/* A candidate that was unlucky once would lose its size, or have it run on too few blocks. */
+static void time_leaders_again(struct field *field, struct contender **contenders,
+                               const struct call *call, struct point *point) {
+    struct contender *leaders[MAX_CANDIDATES] = {0};
+    int best = point_quickest(field->layout, point, field->multicast);
+    for (int i = 0; i < field->layout->candidate_count; i++)
+        if (contenders[i] && point->timings[i].us <= WORTH_SECOND_TRY * point->timings[best].us)
+            leaders[i] = contenders[i];
+    time_with(field, leaders, (int[MAX_CANDIDATES]){0}, call, point);
+}
+
 static void time_point(struct field *field, const struct call *call, struct series *series,
                        int at) {
     const struct layout *layout = field->layout;
@@ -191,6 +205,7 @@ static void time_point(struct field *field, const struct call *call, struct seri
             contenders[i] = contender;
     }
     time_with(field, contenders, blocks, call, point);
+    time_leaders_again(field, contenders, call, point);
 
     /* Two channels share a block only if there are more of them than blocks. */
     int best = point_quickest(layout, point, field->multicast);
