@@ -33,7 +33,7 @@ PARTS: dict[str, tuple[Writer, tuple[str, ...]]] = {
     "several hosts": (tables.several_hosts, ("wire",)),
     "other conditions": (tables.other_conditions, ("torch", "capped", "transfers", "tcp", "host")),
     "reproducible": (tables.reproducible, ("reproducible",)),
-    "startup": (tables.startup, ("sweep", "wire", "startup")),
+    "startup": (tables.startup, ("sweep", "startup")),
 }
 
 

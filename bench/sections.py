@@ -13,8 +13,6 @@ SOCKET_TUNINGS = {
     "2x2": ",NCCL_SOCKET_NTHREADS=2,NCCL_NSOCKS_PERTHREAD=2",
     "4x2": ",NCCL_SOCKET_NTHREADS=4,NCCL_NSOCKS_PERTHREAD=2",
 }
-PROTOCOLS = {"default": "", "simple": ",NCCL_PROTO=Simple", "ll128": ",NCCL_PROTO=LL128"}
-MIDDLE_PROTOCOLS = {"ll": ",NCCL_PROTO=LL", "ll128": ",NCCL_PROTO=LL128"}
 NCCL_PEER_CHANNELS = 2  # NCCL's channels to each peer, where ranks share a GPU
 WIRE_HOSTS = {8: [2, 4, 8]}  # by rank count; others are on two hosts
 WIRE_SIZES = [KIB, 32 * KIB, MIB, 16 * MIB, 256 * MIB]
@@ -53,6 +51,11 @@ class Launch:
 def steps(first: int, last: int, factor: int) -> list[int]:
     """List the sizes from `first` to `last`."""
     return [first, *steps(first * factor, last, factor)] if first <= last else []
+
+
+def nccl_with(*protocols: str) -> str:
+    """Give the flags that add a column of NCCL for each protocol."""
+    return " ".join(f"--compare nccl,NCCL_PROTO={protocol}" for protocol in protocols)
 
 
 def odd_size(base: int, ranks: int) -> int:
@@ -103,7 +106,7 @@ def norm(ranks: int) -> Iterator[Launch]:
 
 def sweep(ranks: int) -> Iterator[Launch]:
     """The five collectives beside NCCL, with each of its protocols where they cross."""
-    flags = f"{MAIN_COLLECTIVES_FLAG} {BOTH_TYPES} {BOTH_LAUNCHES} --compare nccl"
+    flags = f"{MAIN_COLLECTIVES_FLAG} {BOTH_TYPES} {BOTH_LAUNCHES}"
     middle = sorted([*steps(MIB, 16 * MIB, 2), MIB + KIB])
     sizes = [
         8,
@@ -114,9 +117,8 @@ def sweep(ranks: int) -> Iterator[Launch]:
         *middle,
         *steps(64 * MIB, GIB, 4),
     ]
-    yield Launch(f"sweep-{ranks}", ranks, sizes, flags)
-    for name, tuning in MIDDLE_PROTOCOLS.items():
-        yield Launch(f"tuned-{ranks}-{name}", ranks, middle[:-1], flags + tuning)
+    yield Launch(f"sweep-{ranks}", ranks, sizes, f"{flags} --compare nccl")
+    yield Launch(f"tuned-{ranks}", ranks, middle[:-1], f"{flags} {nccl_with('LL', 'LL128')}")
 
 
 def types(ranks: int) -> Iterator[Launch]:
@@ -183,13 +185,12 @@ def tcp(ranks: int) -> Iterator[Launch]:
 
 def wire(ranks: int) -> Iterator[Launch]:
     """Emulated hosts and NICs, beside each of NCCL's protocols."""
-    work = f"{MAIN_COLLECTIVES_FLAG},alltoall {BOTH_LAUNCHES}"
+    work = f"{MAIN_COLLECTIVES_FLAG},alltoall {BOTH_LAUNCHES} {nccl_with('Simple', 'LL128')}"
     for hosts in WIRE_HOSTS.get(ranks, [2]):
         shape, flags = f"{hosts}x{ranks // hosts}", f"--model-wire {hosts} --compare nccl"
-        for name, tuning in PROTOCOLS.items():
-            yield Launch(f"wire-{shape}-{name}", ranks, WIRE_SIZES, f"{flags}{tuning} {work}")
+        yield Launch(f"wire-{shape}", ranks, WIRE_SIZES, f"{flags} {work}")
         if hosts < ranks:
-            yield Launch(f"behind-{shape}-default", ranks, [KIB], f"{flags} --behind 100")
+            yield Launch(f"behind-{shape}", ranks, [KIB], f"{flags} --behind 100")
 
 
 def reproducible(ranks: int) -> Iterator[Launch]:
@@ -197,7 +198,7 @@ def reproducible(ranks: int) -> Iterator[Launch]:
     flags = f"--collectives {','.join(REDUCTIONS)} --with {REPRODUCIBLE}"
     sizes = [MIB, *steps(16 * MIB, 256 * MIB, 4)]
     yield Launch(f"reproducible-{ranks}", ranks, sizes, flags)
-    for hosts in WIRE_HOSTS.get(ranks, [2]):
+    for hosts in sorted({2, ranks}):
         shape = f"{hosts}x{ranks // hosts}"
         yield Launch(f"reproducible-{shape}", ranks, sizes, f"{flags} --model-wire {hosts}")
 

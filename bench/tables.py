@@ -337,11 +337,10 @@ def start_ms(contender: dict[str, float]) -> float:
 
 
 def startup(results: Results, _: Path) -> Iterator[str]:
-    """Tabulate init time and memory."""
+    """Tabulate init time and memory on one host. Between hosts, both would include the NIC's."""
     runs = targets.with_ranks(results.family("sweep"), 8) + results.family("startup")
-    runs += [run for run in results.family("wire") if run.name == "wire-2x4-default"]
     rows = [
-        [run.shape.replace("x", " x "), "GPU" if facts["gpu_mib"] else "host", library_name(name)]
+        [run.shape, "GPU" if facts["gpu_mib"] else "host", library_name(name)]
         + [f"{start_ms(facts):.0f}", f"{facts['gpu_mib']:.0f}"]
         for run in runs
         for name, facts in run.contenders.items()

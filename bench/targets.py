@@ -298,9 +298,6 @@ def wire_targets(results: Results) -> Iterator[Target]:
             if case in ours
         ]
         yield Target(f"{work}, behind 100 ms", "delay", 300, delays, at_most=True, unit=" us")
-        if shape == "2x4":
-            memory = [Sample(runs[0].contenders[OURS]["gpu_mib"], shape)]
-            yield Target(work, "GPU memory a rank", 128, memory, at_most=True, unit=" MiB")
 
 
 def footprint_targets(results: Results) -> Iterator[Target]:
