@@ -70,7 +70,7 @@ struct StageLinks {
             if (is_full()) to.credit = load_credit<true>(to);
             return is_full() ? to.peer : -1;
         });
-        if (going) prepare_slot(to, sends_out, operation.line_class);
+        if (going && operation.line_class) prepare_slot(to, sends_out, operation.line_class);
         return going;
     }
 

@@ -12,14 +12,14 @@
 
 #include <stdlib.h>
 
-static void check_that_the_kernel_runs(comm_t comm) {
+/* Checks that the kernel takes such a call, and gives its partition. */
+static struct work short_work(comm_t comm, enum kind kind, uint64_t bytes) {
     comm_t found;
     CHECK_OK(handle_table_find(comm, &found));
-    for (int kind = 0; kind < COLLECTIVE_KINDS; kind++) {
-        struct work work = {.kind = kind, .type = COMM_FLOAT32, .total_bytes = 1440};
-        choices_partition(&found->resources.link_plan->choices, &work);
-        CHECK(gpu_fits_small_stages(&work, found->resources.plan));
-    }
+    struct work work = {.kind = kind, .type = COMM_FLOAT32, .total_bytes = bytes};
+    choices_partition(&found->resources.link_plan->choices, &work);
+    CHECK(gpu_fits_small_stages(&work, found->resources.plan));
+    return work;
 }
 
 /* The counts leave parts empty, short and ragged, and give a thread several lines. The general
@@ -29,7 +29,7 @@ static void run_every_collective(struct rank *rank) {
     static const comm_type_t types[] = {COMM_FLOAT32, COMM_BFLOAT16, COMM_UINT8};
     static const comm_op_t ops[] = {COMM_SUM, COMM_AVG, COMM_MAX, COMM_SUM};
     comm_t comm = rank_connect(rank, rank->count, NULL);
-    check_that_the_kernel_runs(comm);
+    for (int kind = 0; kind < COLLECTIVE_KINDS; kind++) short_work(comm, kind, 1440);
     struct batch *batch = batch_create(rank, 4 * MIB);
     uint64_t seed = 0;
     for (size_t round = 0; round < option_scaled(COUNT_OF(counts)); round++) {
@@ -49,27 +49,46 @@ static void run_every_collective(struct rank *rank) {
     batch_destroy(batch);
 }
 
+static void send_a_piece_that_is_too_long_to_poll(struct rank *rank) {
+    enum { COUNT = 12000 };
+    comm_t comm = rank_connect(rank, rank->count, NULL);
+    CHECK(short_work(comm, KIND_ALL_REDUCE, COUNT * sizeof(float)).line_class == 0);
+    struct batch *batch = batch_create(rank, MIB);
+    for (int i = 0; i < 7; i++)
+        batch_draw(batch, comm, CALL_ALL_REDUCE, COMM_FLOAT32, COMM_SUM, i == 5 ? COUNT : 50, i);
+    batch_run(batch);
+    rank_leave(rank, comm);
+    batch_destroy(batch);
+}
+
 /* The plug-in reaches only simulated GPUs, where kernels then poll its messages. */
-static void run(int hosts, int each, const char *environment) {
+static void run(void (*scenario)(struct rank *), int hosts, int each, const char *environment) {
     if (!option_on_gpu()) skip_because("it needs a GPU");
     if (option_on_simulator()) {
         wire_skip_unless_allowed();
         wire_use_strict(10);
         setenv("TEST_QUIRKS", "gpu,coherent", 1);
     }
-    job_run(&(struct job){run_every_collective, NULL, hosts * each, JOB_PROCESSES, hosts,
+    job_run(&(struct job){scenario, NULL, hosts * each, JOB_PROCESSES, hosts,
                           .environment = environment});
 }
 
-static void two_hosts_of_two(void **state) { run(2, 2, "WIRE_NICS=2"); }
-static void three_hosts_of_three(void **state) { run(3, 3, "WIRE_NICS=3"); }
-static void three_hosts_of_one(void **state) { run(3, 1, NULL); }
+static void two_hosts_of_two(void **state) { run(run_every_collective, 2, 2, "WIRE_NICS=2"); }
+static void three_hosts_of_three(void **state) { run(run_every_collective, 3, 3, "WIRE_NICS=3"); }
+static void three_hosts_of_one(void **state) { run(run_every_collective, 3, 1, NULL); }
+
+/* Only ranks that share a GPU have such long slots for lines. */
+static void long_pieces_wait_for_their_headers(void **state) {
+    run(send_a_piece_that_is_too_long_to_poll, 2, 2,
+        "WIRE_NICS=2 SIM_DEVICES=1 COMM_MAX_BLOCKS=1 COMM_PROTO=latency");
+}
 
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(two_hosts_of_two),
         cmocka_unit_test(three_hosts_of_three),
         cmocka_unit_test(three_hosts_of_one),
+        cmocka_unit_test(long_pieces_wait_for_their_headers),
     };
     return RUN_TESTS(tests);
 }
