@@ -96,7 +96,7 @@ struct PeerLinks {
         if (sends_first) publish(to, stamp, 0);
         bool going = await_header(receives_first, from, stamp);
         if (going && is_two_shot()) {
-            if (is_last && arguments.work.kind == KIND_ALL_REDUCE) admit_next_kernel();
+            if (is_last && has_implied_credits()) admit_next_kernel();
             if (sends_second) publish(to, stamp, 0);
             going = await_header(receives_second, link_after(from, receives_first), stamp);
         }

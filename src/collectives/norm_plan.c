@@ -8,12 +8,8 @@ static const float LINES_BLOCK_GIGABYTES_S = 14.5F;
 /* The separate kernel starts, and then reads two arrays and writes two. */
 static const float SEPARATE_START_US = 3, SEPARATE_GIGABYTES_S = 500;
 
-enum {
-    PIECE_ALIGNMENT = 16,
-    /* With more rows than this in the two-shots of all blocks, their slots outgrow a GPU's cache.
-     */
-    SHARED_GPU_ROWS_BYTES = 4 << 20,
-};
+/* With more rows than this in the two-shots of all blocks, their slots outgrow a GPU's cache. */
+enum { SHARED_GPU_ROWS_BYTES = 4 << 20 };
 
 /* One-shot and two-shot use the same links, for all kinds. */
 static int direct_channels(const struct choices *choices, bool latency) {

@@ -7,7 +7,6 @@
 
 enum {
     KIB = 1024,
-    VECTOR_BYTES = 16, /* Chunks and pieces start on multiples of this, as elements do. */
     CACHE_LINE_BYTES = 128,
     TILE_BYTES = 8 * KIB,
     /* Pieces shorter than these are not worth another channel. */
@@ -47,7 +46,7 @@ static uint64_t divide_up(uint64_t a, uint64_t b) { return a <= b || b == 0 ? 1 
 static uint64_t round_part(uint64_t bytes, const struct piece_limits *limits) {
     uint64_t unit = bytes > limits->least_tiled_bytes         ? TILE_BYTES
                     : bytes >= 4 * (uint64_t)CACHE_LINE_BYTES ? CACHE_LINE_BYTES
-                                                              : VECTOR_BYTES;
+                                                              : PIECE_ALIGNMENT;
     return (bytes + unit - 1) & ~(unit - 1);
 }
 

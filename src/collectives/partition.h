@@ -6,6 +6,8 @@
 #include "collectives/algorithms.h"
 #include "collectives/transfer.h"
 
+enum { PIECE_ALIGNMENT = 16 }; /* Chunks and pieces start on multiples of this, as elements do. */
+
 /* The longest piece that a variant can move, or zero if it cannot run on this plan. */
 uint32_t partition_piece_limit(const struct plan *plan, struct variant variant);
 

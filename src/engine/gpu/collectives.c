@@ -120,18 +120,10 @@ static comm_result_t launch_merged_direct(struct gpu_engine *engine, const struc
 static comm_result_t launch_works(struct gpu_engine *engine, const struct task *tasks, int count) {
     const struct work *first = &tasks->work;
     const struct rank_view *view = &engine->base.view;
-    struct offer offer = {0};
-    bool only_if_symmetric = count == 1 && !tasks->place.tag && !tasks->norm.hidden &&
-                             !work_may_offer(first) && gpu_prefers_symmetric(view->mappings, first);
-    if (work_may_offer(first) || only_if_symmetric)
-        offer = buffer_mappings_offer(view->mappings, first, !engine->rank.eager);
-    struct gpu_symmetric symmetric = gpu_symmetric_part(&engine->rank, first, &offer);
-    offer.is_symmetric = symmetric.from != 0;
-    offer.yes &= offer.is_symmetric || !only_if_symmetric;
-    if (offer.yes && algorithm_of(first)->uses_multicast)
-        offer.yes = windows_use_multicast(view->windows, first->input, &offer.input) &&
-                    windows_use_multicast(view->windows, first->output, &offer.output);
-    if (count == 1 && !offer.yes && !tasks->place.tag && fits_direct_single(first, view->plan))
+    bool is_alone = count == 1 && !tasks->place.tag;
+    struct gpu_symmetric symmetric;
+    struct offer offer = gpu_make_offer(engine, first, is_alone && !tasks->norm.hidden, &symmetric);
+    if (is_alone && !offer.yes && fits_direct_single(first, view->plan))
         return launch_direct_single(engine, first);
     if (count == 1 && !tasks->place.tag && gpu_fits_small_stages(first, view->plan))
         return gpu_launch_small_stages(engine, first, kernel_for(engine->small_stages, first));

@@ -1,15 +1,13 @@
-/* Decides whether a collective takes the short path of kernels/symmetric.cuh. */
+/* Decides whether a collective offers its buffers for zero-copy, and whether it then takes the
+ * short path of kernels/symmetric.cuh. */
 #ifndef COMM_ENGINE_GPU_SYMMETRIC_H
 #define COMM_ENGINE_GPU_SYMMETRIC_H
 
-#include "engine/gpu/arguments.h"
-#include "transport/buffer_mappings.h"
+#include "engine/gpu/state.h"
 
-/* Whether the short path is worth an offer for a work that is too small for the usual handshake. */
-bool gpu_prefers_symmetric(const struct buffer_mappings *mappings, const struct work *work);
-
-/* Gives zeros unless the work and this rank's buffers allow the short path. */
-struct gpu_symmetric gpu_symmetric_part(const struct gpu_rank *me, const struct work *work,
-                                        const struct offer *offer);
+/* A work `is_alone` if it is not merged, and shares its launch with nothing, not even a norm. The
+ * part is all zeros unless the offer is for the short path. */
+struct offer gpu_make_offer(const struct gpu_engine *engine, const struct work *work, bool is_alone,
+                            struct gpu_symmetric *part);
 
 #endif
