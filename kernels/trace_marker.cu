@@ -22,7 +22,7 @@ COMM_KERNEL(trace_marker_bandwidth_uint8, WARP_THREADS, gpu_trace_marker) {
     record.launched_ns = arguments.launched_ns;
     record.waited_us = local_add(&me.status->waited_us, 0);
     record.is_transfer = arguments.is_transfer;
-    record.sequence = arguments.is_transfer ? 0 : load_relaxed(me.sequences);
+    record.sequence = arguments.is_transfer ? 0 : load_relaxed(me.sequences) + arguments.earlier;
     FOR_ROLLED (int i = 0; i < arguments.count; i++) {
         record.sequence++;
         record.subject = arguments.subjects[i];

@@ -27,6 +27,8 @@ enum {
     TYPE_COUNT = 12,
     OP_PREMUL_SUM = 5, /* follows comm_op_t's built-in operators */
     COUNT_BITS = 48,
+    PACKED_COUNT_BITS = 19, /* see signature_add_hash */
+    PACKED_BIT = 59,
     RANK_BITS = 18,
     MAX_RANKS = 1 << RANK_BITS,
 };
@@ -53,9 +55,17 @@ PORTABLE uint64_t signature_pack(uint64_t count, int kind, int type, int op) {
     return count | (uint64_t)(kind | type << 4 | op << 8) << COUNT_BITS;
 }
 
+/* The collective that carries a pack of small calls has the signature of the first, with a hash of
+ * them all in the bits that a small count leaves free. Only the headers of slots compare it. */
+PORTABLE uint64_t signature_add_hash(uint64_t signature, uint64_t hash) {
+    return signature | 1ULL << PACKED_BIT |
+           hash >> (64 - COUNT_BITS + PACKED_COUNT_BITS) << PACKED_COUNT_BITS;
+}
+
 PORTABLE struct operation signature_unpack(uint64_t signature, int root, uint64_t sequence) {
     int fields = (int)(signature >> COUNT_BITS);
-    struct operation operation = {sequence,        signature & ((1ULL << COUNT_BITS) - 1),
+    int count_bits = signature >> PACKED_BIT & 1 ? PACKED_COUNT_BITS : COUNT_BITS;
+    struct operation operation = {sequence,        signature & ((1ULL << count_bits) - 1),
                                   fields & 15,     fields >> 4 & 15,
                                   fields >> 8 & 7, root};
     return operation;

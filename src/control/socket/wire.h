@@ -40,7 +40,7 @@ enum {
     WIRE_TEXT_BYTES = 1024,
     WIRE_MAX_BYTES = 1 << 16,
     WIRE_MAX_DATA_BYTES = 1 << 30,
-    PROGRESS_HISTORY = 32
+    PROGRESS_HISTORY = 72 /* more than the calls of a pack, which start together */
 };
 
 struct frame_header {

@@ -112,6 +112,7 @@ struct gpu_trace_marker {
     struct trace_record *ring;
     uint64_t launched_ns;
     int32_t is_transfer, count;
+    int32_t earlier; /* This many collectives of the coming launch are in earlier markers. */
     struct trace_subject subjects[MAX_BATCH];
 };
 

@@ -1,4 +1,5 @@
 #include "engine/gpu/launch.h"
+#include <sys/param.h>
 
 comm_result_t gpu_launch_local(struct gpu_engine *engine, enum queue queue,
                                cuda_function_t function, int blocks, int threads, void *arguments) {
@@ -28,9 +29,12 @@ comm_result_t gpu_launch_trace_marker(struct gpu_engine *engine, enum queue queu
     struct gpu_trace_marker marker = {.me = engine->rank,
                                       .ring = engine->base.view.trace,
                                       .launched_ns = engine->rank.eager ? trace_clock_ns() : 0,
-                                      .is_transfer = queue == QUEUE_TRANSFERS,
-                                      .count = count};
-    for (int i = 0; i < count; i++) marker.subjects[i] = subjects[i];
-    return gpu_launch_local(engine, queue, engine->trace_marker->functions[0][COMM_UINT8], 1,
-                            WARP_THREADS, &marker);
+                                      .is_transfer = queue == QUEUE_TRANSFERS};
+    do {
+        marker.count = MIN(count - marker.earlier, MAX_BATCH);
+        for (int i = 0; i < marker.count; i++) marker.subjects[i] = subjects[marker.earlier + i];
+        COMM_TRY(gpu_launch_local(engine, queue, engine->trace_marker->functions[0][COMM_UINT8], 1,
+                                  WARP_THREADS, &marker));
+    } while ((marker.earlier += MAX_BATCH) < count);
+    return COMM_SUCCESS;
 }
