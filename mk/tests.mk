@@ -32,15 +32,19 @@ $(BUILD)/tests/%_test: $(TEST_SUPPORT) $(INTERNAL_LIBRARY)
 $(BUILD)/obj/tests/%_test.o: WARNINGS += -Wno-unused-parameter
 $(BUILD)/obj/tests/%.o: private PROJECT_CPPFLAGS += -Itests
 
-# The kernels of the test of comm_device.h. The simulator has them built in.
+# The tests' own kernels. The simulator has them built in.
 DEVICE_HEADER_FATBIN := $(BUILD)/obj/tests/engine/device_header_kernels.fatbin
-$(BUILD)/obj/tests/engine/device_header_test.o: $(BUILD)/obj/kernels/choice
+COMPARE_FATBIN := $(BUILD)/obj/tests/engine/compare_kernel.fatbin
+$(BUILD)/obj/tests/engine/device_header_test.o $(BUILD)/obj/tests/api/norm_test.o: \
+	$(BUILD)/obj/kernels/choice
 ifeq ($(CUDA),1)
 $(BUILD)/obj/tests/engine/device_header_test.o: $(DEVICE_HEADER_FATBIN)
 $(BUILD)/obj/tests/engine/device_header_test.o: private PROJECT_CPPFLAGS += \
 	-DFATBIN='"$(DEVICE_HEADER_FATBIN)"'
+$(BUILD)/obj/tests/api/norm_test.o: $(COMPARE_FATBIN)
+$(BUILD)/obj/tests/api/norm_test.o: private PROJECT_CPPFLAGS += -DFATBIN='"$(COMPARE_FATBIN)"'
 
-$(DEVICE_HEADER_FATBIN): tests/engine/device_header_kernels.cu $(BUILD)/obj/kernels/choice
+$(DEVICE_HEADER_FATBIN) $(COMPARE_FATBIN): $(BUILD)/obj/%.fatbin: %.cu $(BUILD)/obj/kernels/choice
 	$(call say,NVCC)
 	$(Q)$(NVCC) $(KERNEL_FLAGS) $(GENCODE) --keep --keep-dir $(@D) -MMD -MP -MF $@.d -fatbin $< -o $@
 endif

@@ -5,6 +5,7 @@
 #include "base/system.h"
 #include "collectives/norm_plan.h"
 #include "communicator/communicator.h"
+#include "engine/compare_kernel.h"
 #include "support/blocked.h"
 #include "support/device.h"
 #include "support/norm_trial.h"
@@ -16,6 +17,13 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
+
+#ifdef FATBIN
+__asm__(".pushsection .rodata\n.balign 64\nimage:\n.incbin \"" FATBIN "\"\n.popsection");
+extern const char image[] __attribute__((visibility("hidden")));
+#else
+static const char image[] = "simulated";
+#endif
 
 /* The latency protocol is fused wherever it can be, and has its longest slots within one GPU. */
 #define FUSED "COMM_PROTO=latency SIM_DEVICES=1 "
@@ -103,8 +111,52 @@ static void every_shape_gives_the_right_bits(struct rank *rank) {
     rank_leave(rank, setup.comm);
 }
 
-/* The tokens are there twice. A short batch comes first, so that they take other places in the
- * batches of each size. */
+/* On a GPU, a kernel checks the outputs after each batch size, and clears them again. */
+struct output_check {
+    cuda_function_t kernel;
+    struct comparison arguments;
+};
+
+/* The kernel is loaded before any rank's runs, since loading waits for the device. */
+static struct output_check open_check(const struct norm_trial *trial) {
+    if (!option_on_gpu()) return (struct output_check){0};
+    size_t start = trial->arrays[NEW_RESIDUAL] - trial->memory, bytes = trial->bytes - start;
+    uint64_t *copies = device_allocate(2 * bytes + sizeof *copies), words = bytes / sizeof *copies;
+    struct output_check check = {.arguments = {(uint64_t *)trial->arrays[NEW_RESIDUAL], copies,
+                                               copies + words, words, 0, copies + 2 * words}};
+    device_write(trial->rank, copies, trial->expected + start, bytes);
+    device_write(trial->rank, copies + words, trial->loaded + start, bytes);
+    device_write(trial->rank, check.arguments.first_wrong, &(uint64_t){0}, sizeof *copies);
+    cuda_module_t module;
+    CHECK_CUDA(module_load, &module, image);
+    CHECK_CUDA(module_function, &check.kernel, module, "test_compare");
+    CHECK_CUDA(function_attribute, &(int){0}, CUDA_FUNCTION_REGISTERS, check.kernel);
+    rank_barrier();
+    return check;
+}
+
+static void check_and_clear(struct output_check *check, const struct norm_trial *trial,
+                            size_t size) {
+    if (!check->kernel) {
+        norm_trial_check(trial);
+        norm_trial_reload(trial);
+        return;
+    }
+    check->arguments.label = size;
+    CHECK_CUDA(launch, check->kernel, option_on_simulator() ? 1 : 1024, 1, 1, COMPARE_THREADS, 1, 1,
+               0, trial->rank->stream, (void *[]){&check->arguments}, NULL);
+}
+
+/* A short batch comes first, so that the tokens take other places in the batches of each size. They
+ * are there twice, so each is in a batch of the full size at least once. */
+static void call_in_batches(const struct norm_trial *trial, size_t size, comm_t comm) {
+    for (size_t first = 0, count = trial->tokens % size; first < trial->tokens; count = size) {
+        CHECK_OK(norm_trial_call(trial, first, count, comm));
+        first += count;
+    }
+}
+
+/* The last size is checked on the host, which also sees whether an input has changed. */
 static void tokens_keep_their_bits_in_any_batch(struct rank *rank) {
     static const size_t few_sizes[] = {1, 3, 11, 40};
     bool is_full = option_scaled(100) >= 1000;
@@ -114,17 +166,18 @@ static void tokens_keep_their_bits_in_any_batch(struct rank *rank) {
     if (is_full) rank_set_environment(rank, "COMM_PROTO= COMM_MAX_BLOCKS=");
     struct setup setup = set_up(rank, 9 * trial.tokens * trial.hidden + MIB);
     norm_trial_load(&trial, rank, setup.memory);
+    struct output_check check = open_check(&trial);
     int paths = 0;
-    for (size_t i = 0; i < (is_full ? trial.tokens : COUNT_OF(few_sizes)); i++) {
-        size_t size = is_full ? i + 1 : few_sizes[i];
-        for (size_t first = 0, count = trial.tokens % size; first < trial.tokens; count = size) {
-            CHECK_OK(norm_trial_call(&trial, first, count, setup.comm));
-            first += count;
-        }
-        norm_trial_check(&trial);
-        norm_trial_reload(&trial);
+    for (size_t i = 0, size = 0; size < trial.tokens; i++) {
+        size = is_full ? i + 1 : few_sizes[i];
+        call_in_batches(&trial, size, setup.comm);
+        if (size < trial.tokens) check_and_clear(&check, &trial, size);
         paths |= path_of(setup.comm, size, &trial);
     }
+    norm_trial_check(&trial);
+    uint64_t size = 0;
+    if (check.kernel) device_read(rank, &size, check.arguments.first_wrong, sizeof size);
+    CHECK_THAT(size == 0, "wrong bits in batches of %zu tokens", (size_t)size);
     if (!is_full) check_paths(rank, paths);
     norm_trial_free(&trial);
     rank_leave(rank, setup.comm);
