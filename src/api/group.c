@@ -2,6 +2,7 @@
 #include "api/overlap.h"
 #include "base/system.h"
 #include "device/ranges.h"
+#include "engine/packing.h"
 #include <stdio.h>
 #include <sys/param.h>
 
@@ -112,18 +113,25 @@ static bool decide_on_handshake(struct task *task) {
     return !may_try_handshake && !task->work.must_answer;
 }
 
+static void merge(struct task *tasks, int count) {
+    struct merged_batch batch = {.size = count};
+    for (int i = 0; i < count; i++)
+        if (decide_on_handshake(&tasks[i]) && !tasks[i].norm.hidden)
+            tasks[i].place =
+                merging_place(&batch, tasks->engine->view.link_plan, &tasks[i].work, i);
+}
+
 static void plan_collectives(struct task *tasks, int count) {
-    if (count < 2 || !tasks->engine->on_gpu || !tasks->comm->settings.merges_groups) {
+    if (count < 2 || !tasks->engine->on_gpu || !tasks->engine->view.merges_groups) {
         for (int i = 0; i < count; i++) decide_on_handshake(&tasks[i]);
         return;
     }
-    for (int first = 0; first < count; first += MERGED_CALLS) {
-        struct merged_batch batch = {.size = MIN(count - first, MERGED_CALLS)};
-        for (int i = 0; i < batch.size; i++) {
-            struct task *task = &tasks[first + i];
-            if (decide_on_handshake(task) && !task->norm.hidden)
-                task->place = merging_place(&batch, task->engine->view.link_plan, &task->work, i);
-        }
+    packing_choose(tasks, count);
+    for (int first = 0, end = 0; first < count; first = end) {
+        end += tasks[first].place.packed;
+        if (end > first) continue;
+        while (end < MIN(count, first + MERGED_CALLS) && !tasks[end].place.packed) end++;
+        merge(tasks + first, end - first);
     }
 }
 

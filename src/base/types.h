@@ -16,6 +16,11 @@ static inline bool type_is_narrow_float(comm_type_t type) {
            type == COMM_FLOAT8_E5M2;
 }
 
+/* Those whose range may be too short for a sum over all ranks. */
+static inline bool type_has_short_range(comm_type_t type) {
+    return type == COMM_FLOAT16 || type == COMM_FLOAT8_E4M3 || type == COMM_FLOAT8_E5M2;
+}
+
 /* The others share the generic kernels. */
 static inline bool type_has_own_kernels(comm_type_t type) {
     return type == COMM_UINT8 || type == COMM_FLOAT16 || type == COMM_FLOAT32 ||

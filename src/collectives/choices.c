@@ -302,8 +302,7 @@ static bool partition_for_wire(const struct choices *choices, struct work *work)
     return true;
 }
 
-void choices_partition(const struct choices *choices, struct work *work) {
-    if (choices->wire_type != COMM_WIRE_EXACT && partition_for_wire(choices, work)) return;
+void choices_partition_exactly(const struct choices *choices, struct work *work) {
     int size_class = class_of(work->total_bytes);
     struct variant variant = choices->variants[work->kind][size_class];
     int blocks = choices->blocks[work->kind][size_class];
@@ -315,6 +314,11 @@ void choices_partition(const struct choices *choices, struct work *work) {
     partition_work(
         work, choices->plan, variant,
         channel_limit(choices->channels[work->kind][variant.algorithm][variant.latency], blocks));
+}
+
+void choices_partition(const struct choices *choices, struct work *work) {
+    if (choices->wire_type == COMM_WIRE_EXACT || !partition_for_wire(choices, work))
+        choices_partition_exactly(choices, work);
 }
 
 void choices_log(const struct choices *choices, int rank) {

@@ -49,6 +49,9 @@ float choices_time_us(const struct choices *choices, enum kind kind, struct vari
  * also depends on its type, operator and scaling. */
 void choices_partition(const struct choices *choices, struct work *work);
 
+/* The same, but never with a wire type. */
+void choices_partition_exactly(const struct choices *choices, struct work *work);
+
 /* Logs the choices for all-reduce at the info level. */
 void choices_log(const struct choices *choices, int rank);
 

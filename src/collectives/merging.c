@@ -106,6 +106,6 @@ struct merged_place merging_place(struct merged_batch *batch, const struct link_
     int channels = channels_for(link_plan, work, variant);
     narrow(work, link_plan, variant, channels, batch->size);
     int tag = (2 * variant.algorithm + variant.latency) * MERGED_CALLS + batch->size - 1;
-    return (struct merged_place){take_channels(batch, work, channels),
+    return (struct merged_place){take_channels(batch, work, channels), .tag =
                                  tag * MERGED_CALLS + position};
 }

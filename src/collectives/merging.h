@@ -15,6 +15,8 @@ enum { MERGED_CALLS = 12, MERGED_CHANNELS = 256 };
 /* A call that runs as it would alone has zeros here. */
 struct merged_place {
     uint8_t first_channel;
+    uint8_t
+        packed;   /* In the first call of a pack, the number of its calls; see engine/packing.h. */
     uint16_t tag; /* It stands for the variant, the size of the batch and the call's position. */
 };
 

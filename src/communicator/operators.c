@@ -47,9 +47,7 @@ comm_result_t operators_apply(const struct operators *operators, comm_op_t op, s
 /* Partial sums travel in the element's type, whose range may be too short for a whole sum. Only the
  * direct algorithm and the chain keep it in float32, and the wire types have its range. */
 void operators_average(struct work *work, int nranks) {
-    bool short_range = work->type == COMM_FLOAT16 || work->type == COMM_FLOAT8_E4M3 ||
-                       work->type == COMM_FLOAT8_E5M2;
-    if (!short_range || algorithm_of(work)->folds_in_rank_order ||
+    if (!type_has_short_range(work->type) || algorithm_of(work)->folds_in_rank_order ||
         algorithm_of(work)->has_wire_type) {
         work->divisor = nranks;
         return;

@@ -36,6 +36,7 @@ static const struct contents {
     {"norm_sliced", LATENCY, type_has_norm},
     {"norm_two_shot", LATENCY, type_has_norm},
     {"one_sided", BOTH_PROTOCOLS, is_uint8},
+    {"pack", BANDWIDTH, is_uint8},
     {"probe", BANDWIDTH, is_uint8},
     {"send_recv", BOTH_PROTOCOLS, is_uint8},
     {"small_direct", LATENCY | NO_GENERIC_KERNELS, is_any_type},

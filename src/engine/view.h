@@ -24,6 +24,7 @@ struct rank_view {
     const struct kernels *kernels;
     comm_stream_t stream; /* for set-up; it never waits for a peer */
     bool mixes_graphs;    /* launches of graphs are kept in order with all else */
+    bool merges_groups;   /* as the ranks have agreed */
 };
 
 /* The first member of either engine's state. */

@@ -44,8 +44,20 @@ static void a_broadcast_follows_a_reduce_on_one_rank(struct batch *batch, comm_t
     for (int i = 0; i < COUNT; i++) CHECK(values[i] == (i + 1) * rank->count * rank->count);
 }
 
+/* Such calls run side by side if they take a ring. */
+static void rooted_calls_of_about_one_size(struct batch *batch, comm_t comm) {
+    for (int i = 0; i < MERGED_CALLS + 4; i++) {
+        bool is_broadcast = i < MERGED_CALLS;
+        batch_draw(batch, comm, is_broadcast ? CALL_BROADCAST : CALL_REDUCE, COMM_FLOAT32, COMM_SUM,
+                   is_broadcast && i % 3 == 0 ? 5 : 9000 + 7 * i, i);
+    }
+    batch_run_grouped(batch);
+}
+
+/* A job with an argument is in reproducible mode. */
 static void merged_groups_give_the_right_results(struct rank *rank) {
     struct batch *batch = batch_create(rank, BATCH_BYTES);
+    batch->in_rank_order = rank->argument != NULL;
     comm_t comm = rank_connect(rank, rank->count, NULL);
     size_t calls = 3, finished = 0;
     for (size_t round = 0; round < 2 * option_scaled(1); round++) {
@@ -61,6 +73,7 @@ static void merged_groups_give_the_right_results(struct rank *rank) {
     SCENARIO(a_broadcast_follows_a_reduce_on_one_rank, batch, comm);
     while (finished < calls) CHECK_OK(comm_finished_count(comm, &finished));
     CHECK(finished == calls);
+    SCENARIO(rooted_calls_of_about_one_size, batch, comm);
     batch_exercise(batch, comm, 100, 1);
     rank_leave(rank, comm);
     batch_destroy(batch);
@@ -183,7 +196,11 @@ static void merged_groups_cost_less(struct rank *rank) {
         struct cost apart = cost_of(batch, workload, false),
                     merged = cost_of(batch, workload, true);
         if (rank->index > 0) continue;
-        CHECK(merged.launches <= apart.launches && merged.in_series < apart.in_series);
+        /* A pack takes two more launches for its copies. */
+        bool shares_messages = 4 * merged.messages <= apart.messages;
+        CHECK(merged.launches <= apart.launches + 2 * shares_messages);
+        CHECK(merged.in_series < apart.in_series);
+        CHECK(workload > SMALL_GATHERS || !has_rails || shares_messages);
         CHECK(workload > SMALL_GATHERS || merged.messages <= apart.messages);
         CHECK(!has_rails || merged.least_on_a_rail > 0);
     }
@@ -247,7 +264,9 @@ int main(void) {
         RESULTS("_on_one_host", "SIM_STRESS=all", .nranks = 3),
         RESULTS("_by_ring", "COMM_ALGO=ring COMM_PROTO=bandwidth", .nranks = 3),
         RESULTS("_by_tree", "COMM_ALGO=tree", .nranks = 3),
-        RESULTS("_in_rank_order", "COMM_REPRODUCIBLE=1", .nranks = 4, .hosts = 2),
+        RESULTS("_in_rank_order", "COMM_REPRODUCIBLE=1", .nranks = 4, .argument = ""),
+        RESULTS("_in_rank_order_on_two_hosts", "COMM_REPRODUCIBLE=1", .nranks = 4, .hosts = 2,
+                .argument = ""),
         RESULTS("_on_two_hosts", "", .nranks = 4, .hosts = 2),
         RESULTS("_on_unequal_hosts", "", .nranks = 3, .hosts = 2),
         JOB_TEST(ranks_may_group_differently_unless_all_merge, .nranks = 4, .mode = JOB_PROCESSES,

@@ -4,6 +4,7 @@
 #include "engine/gpu/merged_arguments.h"
 #include "engine/gpu/nan_check.h"
 #include "engine/gpu/norm.h"
+#include "engine/gpu/pack.h"
 #include "engine/gpu/small_stages.h"
 #include "engine/gpu/symmetric.h"
 #include "engine/task_buffers.h"
@@ -125,7 +126,7 @@ static comm_result_t launch_works(struct gpu_engine *engine, const struct task *
     struct offer offer = gpu_make_offer(engine, first, is_alone && !tasks->norm.hidden, &symmetric);
     if (is_alone && !offer.yes && fits_direct_single(first, view->plan))
         return launch_direct_single(engine, first);
-    if (count == 1 && !tasks->place.tag && gpu_fits_small_stages(first, view->plan))
+    if (is_alone && gpu_fits_small_stages(first, view->plan))
         return gpu_launch_small_stages(engine, first, kernel_for(engine->small_stages, first));
     if (fits_merged_direct(tasks, count, view->plan))
         return launch_merged_direct(engine, tasks, count);
@@ -152,17 +153,39 @@ static comm_result_t launch_works(struct gpu_engine *engine, const struct task *
         blocks, sharing_block_threads(&engine->sharing, blocks), &arguments);
 }
 
-static comm_result_t launch_batch(struct gpu_engine *engine, const struct task *tasks, int count) {
+/* The call after the pack enters the journal early. If it has ended the pack on only some ranks
+ * because it does not match, the error can then name it. */
+static comm_result_t launch_packed(struct gpu_engine *engine, const struct task *tasks,
+                                   const struct task *end) {
+    struct pack pack;
+    packing_lay_out(&pack, tasks, tasks->place.packed);
+    struct task carrier = {.work = pack.carrier};
+    size_t own_chunk = engine->rank.rank * carrier.work.chunk_bytes;
+    carrier.work.input =
+        engine->pack_buffer + (carrier.work.kind == KIND_ALL_GATHER ? own_chunk : 0);
+    carrier.work.output =
+        engine->pack_buffer + (carrier.work.kind == KIND_REDUCE_SCATTER ? own_chunk : 0);
+    int started = (int)MIN(tasks->place.packed + 1, end - tasks);
+    journal_note_launch(engine->rank.journal, started);
+    COMM_TRY(gpu_launch_pack(engine, &pack, tasks, started));
+    COMM_TRY(launch_works(engine, &carrier, 1));
+    return gpu_launch_unpack(engine, &pack, tasks);
+}
+
+static comm_result_t launch_batch(struct gpu_engine *engine, const struct task *tasks, int count,
+                                  const struct task *end) {
+    if (tasks->place.packed) return launch_packed(engine, tasks, end);
     if (!tasks->norm.hidden) return launch_works(engine, tasks, count);
     if (tasks->norm.form == NORM_SEPARATE) COMM_TRY(launch_works(engine, tasks, 1));
     return gpu_launch_norm(engine, tasks);
 }
 
-static comm_result_t launch_traced(struct gpu_engine *engine, const struct task *tasks, int count) {
-    struct trace_subject subjects[MAX_BATCH];
+static comm_result_t launch_traced(struct gpu_engine *engine, const struct task *tasks, int count,
+                                   const struct task *end) {
+    struct trace_subject subjects[PACKED_CALLS];
     for (int i = 0; i < count; i++) subjects[i] = task_trace_collective(&tasks[i].work);
     COMM_TRY(gpu_launch_trace_marker(engine, QUEUE_COLLECTIVES, subjects, count));
-    COMM_TRY(launch_batch(engine, tasks, count));
+    COMM_TRY(launch_batch(engine, tasks, count, end));
     return gpu_launch_trace_marker(engine, QUEUE_COLLECTIVES, NULL, 0);
 }
 
@@ -173,7 +196,8 @@ static bool writes_buffers_of(const struct work *writer, const struct work *othe
 }
 
 static bool shares_launches(const struct task *task) {
-    return !work_may_offer(&task->work) && !task->work.gated && !task->norm.hidden;
+    return !work_may_offer(&task->work) && !task->work.gated && !task->norm.hidden &&
+           !task->place.packed;
 }
 
 /* A kernel loads its links once, for its first work. */
@@ -202,11 +226,12 @@ static bool joins_batch(const struct gpu_engine *engine, const struct task *batc
 comm_result_t gpu_launch_collectives(struct gpu_engine *engine, const struct task_list *list) {
     const struct task *batch = list->collectives, *end = batch + list->collective_count;
     while (batch < end) {
-        int count = 1;
+        int count = MAX(batch->place.packed, 1);
         while (batch + count < end && joins_batch(engine, batch, count)) count++;
         journal_note_launch(engine->rank.journal, count);
         if (engine->rank.journal->checks_nan) COMM_TRY(gpu_launch_nan_checks(engine, batch, count));
-        COMM_TRY((engine->base.view.trace ? launch_traced : launch_batch)(engine, batch, count));
+        COMM_TRY(
+            (engine->base.view.trace ? launch_traced : launch_batch)(engine, batch, count, end));
         batch += count;
     }
     return COMM_SUCCESS;

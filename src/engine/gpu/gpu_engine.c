@@ -15,6 +15,7 @@ static void find_kernels(struct gpu_engine *engine, const struct kernels *kernel
     engine->norm_two_shot = kernels_find(kernels, "norm_two_shot");
     engine->merged_direct = kernels_find(kernels, "merged_direct");
     engine->small_stages = kernels_find(kernels, "small_stages");
+    engine->pack = kernels_find(kernels, "pack");
     engine->trace_marker = kernels_find(kernels, "trace_marker");
     engine->one_sided = kernels_find(kernels, "one_sided");
     engine->dynamic = kernels_find(kernels, "dynamic");

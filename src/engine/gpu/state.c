@@ -1,6 +1,7 @@
 #include "engine/gpu/state.h"
 #include "base/system.h"
 #include "engine/gpu/norm_arguments.h"
+#include "engine/packing.h"
 #include <string.h>
 #include <sys/param.h>
 
@@ -120,9 +121,12 @@ comm_result_t gpu_state_create(struct gpu_engine *engine) {
     struct draft draft = {.engine = engine};
     lay_out(&draft, plan);
     size_t stash_bytes = (size_t)view->link_plan->stash_channels * view->link_plan->stash_bytes;
-    COMM_TRY(region_create(&engine->memory, draft.stashes + stash_bytes, view->gpu->device));
+    COMM_TRY(region_create(&engine->memory,
+                           draft.stashes + stash_bytes + packing_buffer_bytes(view),
+                           view->gpu->device));
     char *base = engine->memory->base;
     engine->state_bytes = draft.stashes;
+    engine->pack_buffer = base + draft.stashes + stash_bytes;
     engine->passed = (uint64_t *)(base + draft.passed);
     engine->parked = (struct gpu_parked_share *)(base + draft.parked);
     engine->slice_totals = (struct gpu_slice_totals *)(base + draft.slice_totals);

@@ -10,13 +10,14 @@
 
 struct gpu_engine {
     struct engine base;
-    struct region *memory; /* the kernels' state, followed by the stashes */
+    struct region *memory; /* the kernels' state, followed by the stashes and `pack_buffer` */
     size_t state_bytes;    /* the size of that state, which lasts from one kernel to the next */
     char *saved;           /* a copy of it while the communicator is suspended, or NULL */
     struct gpu_rank rank;
     uint64_t *passed; /* These two are passed in gpu_transfers. */
     struct gpu_parked_share *parked;
     struct gpu_slice_totals *slice_totals; /* This is passed in gpu_norm. */
+    char *pack_buffer;
     uint16_t *opened_channels; /* Counts the network links for transfers, at 2 * peer + sending. */
     int opened_deferred;       /* Counts those of link_plan.deferred. */
     bool reaches_pageable;
@@ -24,7 +25,7 @@ struct gpu_engine {
 
     const struct kernel_file *kernels[MAX_ALGORITHMS], *small_direct, *tiny_direct, *tiny_two_shot,
         *merged_direct, *small_stages, *send_recv, *norm, *norm_sliced, *norm_two_shot, *one_sided,
-        *dynamic, *dispatch, *combine, *trace_marker;
+        *dynamic, *dispatch, *combine, *trace_marker, *pack;
 
     struct order order;
     cuda_event_t join_event;            /* This makes one stream wait for another. */
