@@ -114,11 +114,14 @@ static bool decide_on_handshake(struct task *task) {
 }
 
 static void merge(struct task *tasks, int count) {
-    struct merged_batch batch = {.size = count};
+    const struct link_plan *link_plan = tasks->engine->view.link_plan;
+    const struct work *works[MERGED_CALLS] = {0};
+    for (int i = 0; i < count; i++) works[i] = &tasks[i].work;
+    struct merged_batch batch;
+    merging_begin(&batch, link_plan, works, count);
     for (int i = 0; i < count; i++)
         if (decide_on_handshake(&tasks[i]) && !tasks[i].norm.hidden)
-            tasks[i].place =
-                merging_place(&batch, tasks->engine->view.link_plan, &tasks[i].work, i);
+            tasks[i].place = merging_place(&batch, link_plan, &tasks[i].work, i);
 }
 
 static void plan_collectives(struct task *tasks, int count) {
@@ -155,9 +158,16 @@ static comm_result_t run_as_lists(struct task_list *lists, int list_count, struc
     return result;
 }
 
+/* The collectives of one communicator are in order as they come, and a task is long to move. */
+static void sort_tasks(struct task *tasks, int count) {
+    int sorted = 1;
+    while (sorted < count && compare_tasks(&tasks[sorted - 1], &tasks[sorted]) < 0) sorted++;
+    if (sorted < count) qsort(tasks, count, sizeof *tasks, compare_tasks);
+}
+
 static comm_result_t run_tasks(struct task *tasks, int count) {
     if (count == 0) return COMM_SUCCESS;
-    qsort(tasks, count, sizeof *tasks, compare_tasks);
+    sort_tasks(tasks, count);
     int list_count = 1;
     for (int i = 1; i < count; i++) list_count += tasks[i].comm != tasks[i - 1].comm;
     struct task_list *lists;
@@ -262,7 +272,7 @@ comm_result_t group_end(void) {
 
 /* Communicators run side by side, and so do the sends and the receives of one. */
 static float estimate_us(struct task *tasks, int count) {
-    if (count > 0) qsort(tasks, count, sizeof *tasks, compare_tasks);
+    sort_tasks(tasks, count);
     float longest_us = 0, collectives_us = 0, transfers_us[2] = {0};
     for (const struct task *task = tasks; task < tasks + count; task++) {
         if (task > tasks && task->comm != task[-1].comm)

@@ -1,5 +1,6 @@
 #include "collectives/merging.h"
 #include "collectives/cost.h"
+#include "collectives/zero_copy.h"
 #include <math.h>
 #include <sys/param.h>
 
@@ -7,7 +8,13 @@ enum {
     STEP_BYTES = 8 << 10,    /* A channel moves about this much in the time that a step waits. */
     RIDING_BYTES = 16 << 10, /* Up to this size, a copy takes less time than a launch of its own. */
 };
-_Static_assert(2 * MAX_ALGORITHMS * MERGED_CALLS * MERGED_CALLS <= 1 << FIFO_TAG_BITS, "too few");
+
+/* Calls run abreast only if that keeps this share of the channels busy. */
+static const float LEAST_BUSY = 0.85F;
+
+/* In a tag, this takes the place of the variant for a call that runs abreast of others. */
+enum { ABREAST = 2 * MAX_ALGORITHMS };
+_Static_assert((ABREAST + 1) * MERGED_CALLS * MERGED_CALLS <= 1 << FIFO_TAG_BITS, "too few");
 
 static int channels_for(const struct link_plan *link_plan, const struct work *work,
                         struct variant variant) {
@@ -18,11 +25,50 @@ static int channels_for(const struct link_plan *link_plan, const struct work *wo
                MIN(teams, MERGED_CHANNELS));
 }
 
+static bool goes_round_a_ring(const struct work *work) {
+    return work->route == ROUTE_WORLD_RINGS && !work->latency && work->total_bytes > RIDING_BYTES;
+}
+
+/* A broadcast or a reduce on all channels has few pieces on each, so its ring is mostly filling or
+ * draining. Calls of about one size do better side by side. They must all share one launch, or some
+ * channels would stay idle. */
+static int count_abreast(const struct link_plan *link_plan, const struct work *const *works,
+                         int count) {
+    const struct work *largest = *works;
+    uint64_t bytes = 0;
+    int large = 0;
+    if (link_plan->plan->networked || !work_has_root(*works)) return 1;
+    for (int i = 0; i < count; i++) {
+        const struct work *work = works[i];
+        if (work->kind != largest->kind) return 1;
+        if (kind_reduces(work->kind) && work->type != largest->type) return 1;
+        if (!kind_reduces(work->kind) && work->total_bytes <= RIDING_BYTES) continue;
+        if (!goes_round_a_ring(work) || work->gated) return 1;
+        if (work->total_bytes > largest->total_bytes) largest = work;
+        bytes += work->total_bytes;
+        large++;
+    }
+    int channels =
+        large ? channels_for(link_plan, largest, (struct variant){largest->algorithm, false}) : 0;
+    for (int abreast = MIN(large, channels); abreast > 1; abreast--) {
+        int turns = howmany(large, abreast), each = channels / abreast;
+        float busy =
+            (float)bytes * (float)each / ((float)largest->total_bytes * (float)(turns * channels));
+        if (busy >= LEAST_BUSY) return abreast;
+    }
+    return 1;
+}
+
+void merging_begin(struct merged_batch *batch, const struct link_plan *link_plan,
+                   const struct work *const *works, int count) {
+    *batch = (struct merged_batch){count, .abreast = count_abreast(link_plan, works, count)};
+}
+
 /* A call gets its share of the channels, or more if it would otherwise need several rounds. */
 static void narrow(struct work *work, const struct link_plan *link_plan, struct variant variant,
                    int channels, int calls) {
     partition_work(work, link_plan->plan, variant, MAX(channels / calls, 1));
-    if (work->pieces > work->channels)
+    if (calls > 1 && work->pieces > work->channels)
         partition_work(work, link_plan->plan, variant, (int)MIN(work->pieces, (uint64_t)channels));
     work->must_answer = work->tries_handshake = false;
     routes_point_to_root(link_plan->routes, link_plan->plan, work);
@@ -104,8 +150,13 @@ struct merged_place merging_place(struct merged_batch *batch, const struct link_
         return (struct merged_place){0};
     struct variant variant = choose_variant(batch, link_plan, work);
     int channels = channels_for(link_plan, work, variant);
-    narrow(work, link_plan, variant, channels, batch->size);
     int tag = (2 * variant.algorithm + variant.latency) * MERGED_CALLS + batch->size - 1;
-    return (struct merged_place){take_channels(batch, work, channels), .tag =
-                                 tag * MERGED_CALLS + position};
+    if (batch->abreast > 1 && goes_round_a_ring(work)) {
+        narrow(work, link_plan, variant, channels / batch->abreast, 1);
+        tag = ABREAST * MERGED_CALLS + batch->abreast - 1;
+    } else {
+        narrow(work, link_plan, variant, channels, batch->size);
+    }
+    return (struct merged_place){take_channels(batch, work, channels),
+                                 .tag = tag * MERGED_CALLS + position};
 }

@@ -2,9 +2,9 @@
  * must then group their collectives alike.
  *
  * The calls are taken a dozen at a time, which is what a launch holds. A call's partition and
- * channels follow from the size of its batch and from the calls before it, and never from its
- * buffers. So ranks agree up to the first call in which they differ, whose headers then clash. A
- * rank still starts a new launch wherever its own buffers make a call depend on an earlier one. */
+ * channels follow from its tag and from the calls before it, and never from its buffers. So ranks
+ * agree up to the first call or tag in which they differ, whose headers then clash. A rank still
+ * starts a new launch wherever its own buffers make a call depend on an earlier one. */
 #ifndef COMM_COLLECTIVES_MERGING_H
 #define COMM_COLLECTIVES_MERGING_H
 
@@ -16,17 +16,22 @@ enum { MERGED_CALLS = 12, MERGED_CHANNELS = 256 };
 struct merged_place {
     uint8_t first_channel;
     uint8_t
-        packed;   /* In the first call of a pack, the number of its calls; see engine/packing.h. */
-    uint16_t tag; /* It stands for the variant, the size of the batch and the call's position. */
+        packed; /* In the first call of a pack, the number of its calls; see engine/packing.h. */
+    uint16_t
+        tag; /* It stands for the variant, the call's share of the channels, and its position. */
 };
 
-/* It starts zeroed, but for `size`. */
 struct merged_batch {
     int size;
+    int abreast; /* This many large calls run at once, each on that fraction of the channels. */
     uint64_t load[MERGED_CHANNELS]; /* of each channel so far, as bytes */
     bool has_carrier;
     struct variant carrier; /* of the latest call that was too large to ride along with another */
 };
+
+/* The works have been prepared as single calls. */
+void merging_begin(struct merged_batch *batch, const struct link_plan *link_plan,
+                   const struct work *const *works, int count);
 
 /* Partitions call number `position` of the batch again, and may change its variant. It has been
  * prepared as a single call, and cannot use zero-copy. */
