@@ -24,7 +24,8 @@ DEVICE void copy_units(const gpu_pack_copy &copy, uint32_t first, uint32_t threa
     }
 }
 
-// The calls of a pack all start together, and the carrier's kernel has counted only one of them.
+// The calls of a pack all start together, and the combined call's kernel has counted only one of
+// them.
 DEVICE void count_calls(const gpu_pack &arguments) {
     const gpu_rank &me = arguments.me;
     uint64_t sequence = load_relaxed(me.sequences);

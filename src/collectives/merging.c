@@ -9,12 +9,12 @@ enum {
     RIDING_BYTES = 16 << 10, /* Up to this size, a copy takes less time than a launch of its own. */
 };
 
-/* Calls run abreast only if that keeps this share of the channels busy. */
+/* Large calls run side by side only if that keeps this share of the channels busy. */
 static const float LEAST_BUSY = 0.85F;
 
-/* In a tag, this takes the place of the variant for a call that runs abreast of others. */
-enum { ABREAST = 2 * MAX_ALGORITHMS };
-_Static_assert((ABREAST + 1) * MERGED_CALLS * MERGED_CALLS <= 1 << FIFO_TAG_BITS, "too few");
+/* In a tag, this takes the place of the variant for such a call. */
+enum { SIDE_BY_SIDE = 2 * MAX_ALGORITHMS };
+_Static_assert((SIDE_BY_SIDE + 1) * MERGED_CALLS * MERGED_CALLS <= 1 << FIFO_TAG_BITS, "too few");
 
 static int channels_for(const struct link_plan *link_plan, const struct work *work,
                         struct variant variant) {
@@ -32,15 +32,14 @@ static bool goes_round_a_ring(const struct work *work) {
 /* A broadcast or a reduce on all channels has few pieces on each, so its ring is mostly filling or
  * draining. Calls of about one size do better side by side. They must all share one launch, or some
  * channels would stay idle. */
-static int count_abreast(const struct link_plan *link_plan, const struct work *const *works,
-                         int count) {
+static int count_side_by_side(const struct link_plan *link_plan, const struct work *const *works,
+                              int count) {
     const struct work *largest = *works;
     uint64_t bytes = 0;
     int large = 0;
     if (link_plan->plan->networked || !work_has_root(*works)) return 1;
     for (int i = 0; i < count; i++) {
         const struct work *work = works[i];
-        if (work->kind != largest->kind) return 1;
         if (kind_reduces(work->kind) && work->type != largest->type) return 1;
         if (!kind_reduces(work->kind) && work->total_bytes <= RIDING_BYTES) continue;
         if (!goes_round_a_ring(work) || work->gated) return 1;
@@ -50,18 +49,21 @@ static int count_abreast(const struct link_plan *link_plan, const struct work *c
     }
     int channels =
         large ? channels_for(link_plan, largest, (struct variant){largest->algorithm, false}) : 0;
-    for (int abreast = MIN(large, channels); abreast > 1; abreast--) {
-        int turns = howmany(large, abreast), each = channels / abreast;
+    for (int side_by_side = MIN(large, channels); side_by_side > 1; side_by_side--) {
+        int turns = howmany(large, side_by_side), each = channels / side_by_side;
         float busy =
             (float)bytes * (float)each / ((float)largest->total_bytes * (float)(turns * channels));
-        if (busy >= LEAST_BUSY) return abreast;
+        if (busy >= LEAST_BUSY) return side_by_side;
     }
     return 1;
 }
 
 void merging_begin(struct merged_batch *batch, const struct link_plan *link_plan,
                    const struct work *const *works, int count) {
-    *batch = (struct merged_batch){count, .abreast = count_abreast(link_plan, works, count)};
+    *batch = (struct merged_batch){count, .side_by_side = 1};
+    for (int i = 0; i < count; i++) batch->kinds |= 1U << works[i]->kind;
+    if (batch->kinds == 1U << works[0]->kind)
+        batch->side_by_side = count_side_by_side(link_plan, works, count);
 }
 
 /* A call gets its share of the channels, or more if it would otherwise need several rounds. */
@@ -87,25 +89,35 @@ static float batch_us(const struct merged_batch *batch, const struct link_plan *
     return cost_time_us(link_plan->plan, &work) * (float)turns;
 }
 
+static bool serves_all_kinds(const struct merged_batch *batch, const struct choices *choices,
+                             int algorithm) {
+    for (int kind = 0; kind < COLLECTIVE_KINDS; kind++)
+        if (batch->kinds >> kind & 1 && !(choices->allowed[kind][algorithm][false] &&
+                                          choices->channels[kind][algorithm][false]))
+            return false;
+    return algorithms[algorithm].stages != STAGES_IN_RANK_ORDER;
+}
+
 /* Between hosts, a variant that only small calls take has links on few channels, and a slower one
- * with more may finish the batch sooner. */
-static struct variant quickest_for_batch(const struct merged_batch *batch,
+ * with more may finish the batch sooner. Calls of several kinds all change to the same one, so that
+ * they still share launches. */
+static struct variant quickest_for_batch(struct merged_batch *batch,
                                          const struct link_plan *link_plan,
                                          const struct work *work) {
     struct variant best = {work->algorithm, work->latency};
     if (!link_plan->plan->networked || work->pieces > work->channels ||
         batch->size * work->channels <= channels_for(link_plan, work, best))
         return best;
+    if (batch->has_changed && batch->kinds != 1U << work->kind) return batch->changed;
     float best_us = batch_us(batch, link_plan, *work, best);
     for (int index = 0; index < algorithm_count; index++) {
         struct variant fenced = {index, false};
-        if (!link_plan->choices.allowed[work->kind][index][false] ||
-            algorithms[index].stages == STAGES_IN_RANK_ORDER)
-            continue;
+        if (!serves_all_kinds(batch, &link_plan->choices, index)) continue;
         float time_us = batch_us(batch, link_plan, *work, fenced);
         if (time_us >= best_us) continue;
         best_us = time_us;
-        best = fenced;
+        best = batch->changed = fenced;
+        batch->has_changed = true;
     }
     return best;
 }
@@ -151,9 +163,9 @@ struct merged_place merging_place(struct merged_batch *batch, const struct link_
     struct variant variant = choose_variant(batch, link_plan, work);
     int channels = channels_for(link_plan, work, variant);
     int tag = (2 * variant.algorithm + variant.latency) * MERGED_CALLS + batch->size - 1;
-    if (batch->abreast > 1 && goes_round_a_ring(work)) {
-        narrow(work, link_plan, variant, channels / batch->abreast, 1);
-        tag = ABREAST * MERGED_CALLS + batch->abreast - 1;
+    if (batch->side_by_side > 1 && goes_round_a_ring(work)) {
+        narrow(work, link_plan, variant, channels / batch->side_by_side, 1);
+        tag = SIDE_BY_SIDE * MERGED_CALLS + batch->side_by_side - 1;
     } else {
         narrow(work, link_plan, variant, channels, batch->size);
     }

@@ -15,16 +15,17 @@ enum { MERGED_CALLS = 12, MERGED_CHANNELS = 256 };
 /* A call that runs as it would alone has zeros here. */
 struct merged_place {
     uint8_t first_channel;
-    uint8_t
-        packed; /* In the first call of a pack, the number of its calls; see engine/packing.h. */
-    uint16_t
-        tag; /* It stands for the variant, the call's share of the channels, and its position. */
+    uint8_t packed; /* In a pack's first call, the number of its calls; see engine/packing.h. */
+    uint16_t tag;   /* It stands for the variant, the share of the channels, and the position. */
 };
 
 struct merged_batch {
     int size;
-    int abreast; /* This many large calls run at once, each on that fraction of the channels. */
+    unsigned kinds;                 /* with a bit for each */
+    int side_by_side;               /* This many large calls divide the channels between them. */
     uint64_t load[MERGED_CHANNELS]; /* of each channel so far, as bytes */
+    bool has_changed;
+    struct variant changed; /* that the first call to leave its own has taken */
     bool has_carrier;
     struct variant carrier; /* of the latest call that was too large to ride along with another */
 };

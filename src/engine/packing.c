@@ -8,7 +8,7 @@
 enum { BUFFER_BYTES = 4 << 20, MOST_CALL_BYTES = 256 << 10 };
 _Static_assert(MOST_CALL_BYTES < 1 << PACKED_COUNT_BITS, "a count leaves room for the hash");
 
-static const float COPIES_US = 6; /* for the two kernels around the carrier */
+static const float COPIES_US = 6; /* for the two kernels around the combined call */
 
 size_t packing_buffer_bytes(const struct rank_view *view) {
     return view->merges_groups && view->plan->networked ? BUFFER_BYTES : 0;
@@ -22,8 +22,8 @@ uint64_t packing_written_bytes(const struct work *work, int rank) {
 
 /* ---- The layout ---- */
 
-/* Each call has a place in both kinds of carrier, since a later call may change the kind. In a
- * carrier with chunks, a call with a root lies only in the root's chunk. */
+/* Each call has a place in both kinds of combined call, since a later call may change the kind. In
+ * a combined call with chunks, a call with a root lies only in the root's chunk. */
 struct layout {
     int count;
     enum kind kind;
@@ -63,30 +63,30 @@ static uint64_t add_to_hash(uint64_t hash, uint64_t value) {
     return (hash ^ hash >> 32 ^ value) * 0x9e3779b97f4a7c15;
 }
 
-/* A carrier with a root has that of all its calls. Any other only shows the first call's. */
-static struct work carrier_of(const struct layout *layout, const struct task *tasks) {
+/* A combined call with a root has that of all its calls. Any other only shows the first call's. */
+static struct work combine(const struct layout *layout, const struct task *tasks) {
     const struct rank_view *view = &tasks->engine->view;
     const struct work *first = &tasks->work;
     uint64_t hash = 0;
     for (const struct task *task = tasks; task < tasks + layout->count; task++)
         hash = add_to_hash(add_to_hash(hash, task->work.signature), task->work.root);
-    struct work carrier = {.signature = signature_add_hash(first->signature, hash),
-                           .total_bytes = total_bytes_of(layout, view->nranks),
-                           .root = first->root,
-                           .divisor = first->divisor,
-                           .kind = layout->kind,
-                           .type = kind_reduces(layout->kind) ? first->type : COMM_UINT8,
-                           .op = first->op};
-    choices_partition_exactly(&view->link_plan->choices, &carrier);
-    routes_point_to_root(view->link_plan->routes, view->plan, &carrier);
-    carrier.must_answer = carrier.tries_handshake = false;
-    return carrier;
+    struct work combined = {.signature = signature_add_hash(first->signature, hash),
+                            .total_bytes = total_bytes_of(layout, view->nranks),
+                            .root = first->root,
+                            .divisor = first->divisor,
+                            .kind = layout->kind,
+                            .type = kind_reduces(layout->kind) ? first->type : COMM_UINT8,
+                            .op = first->op};
+    choices_partition_exactly(&view->link_plan->choices, &combined);
+    routes_point_to_root(view->link_plan->routes, view->plan, &combined);
+    combined.must_answer = combined.tries_handshake = false;
+    return combined;
 }
 
 void packing_lay_out(struct pack *pack, const struct task *tasks, int count) {
     struct layout layout = {0};
     while (layout.count < count) add_next(&layout, tasks);
-    pack->carrier = carrier_of(&layout, tasks);
+    pack->combined = combine(&layout, tasks);
     for (int i = 0; i < count; i++) {
         const struct work *work = &tasks[i].work;
         uint32_t chunk = work_has_root(work) ? work->root : 0;
@@ -151,16 +151,16 @@ static float unpacked_us(const struct plan *plan, const struct task *tasks, int 
            (float)count * speeds_of(plan, PATH_NETWORK, 1).peer_us;
 }
 
-/* The calls take the carrier's variant, which is what a trace then shows. */
+/* The calls take the combined call's variant, which is what a trace then shows. */
 static void pack_if_quicker(struct task *tasks, int count) {
     const struct plan *plan = tasks->engine->view.plan;
     struct pack pack;
     packing_lay_out(&pack, tasks, count);
-    if (cost_time_us(plan, &pack.carrier) + COPIES_US >= unpacked_us(plan, tasks, count)) return;
+    if (cost_time_us(plan, &pack.combined) + COPIES_US >= unpacked_us(plan, tasks, count)) return;
     tasks->place.packed = count;
     for (struct task *task = tasks; task < tasks + count; task++) {
-        task->work.algorithm = pack.carrier.algorithm;
-        task->work.latency = pack.carrier.latency;
+        task->work.algorithm = pack.combined.algorithm;
+        task->work.latency = pack.combined.latency;
     }
 }
 

@@ -1,6 +1,6 @@
 /* Lets a run of small collectives in a merged group share their messages between hosts. Their
  * inputs are copied into one buffer, a single collective works on that in place, and the results
- * are copied out. That collective is the pack's carrier.
+ * are copied out. That collective is the pack's combined call.
  *
  * A pack holds either broadcasts and all-gathers, or reductions of one type and operator. Its
  * layout follows from the calls' signatures and roots. So does its length, except that it ends
@@ -18,7 +18,7 @@ struct packed_place {
 };
 
 struct pack {
-    struct work carrier; /* It has no buffers yet. */
+    struct work combined; /* It has no buffers yet. */
     struct packed_place places[PACKED_CALLS];
 };
 

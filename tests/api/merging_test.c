@@ -144,7 +144,7 @@ static struct cost read_links(const struct rank *rank, comm_t handle) {
 
 enum workload { SMALL_SUMS, SMALL_GATHERS, UNEVEN_GATHER, UNEVEN_SCATTER, WEIGHTS, MIXED };
 
-static void add_workload(struct batch *batch, comm_t comm, enum workload workload) {
+static void add_workload(struct batch *batch, comm_t comm, enum workload workload, int seed) {
     bool is_uneven = workload == UNEVEN_GATHER || workload == UNEVEN_SCATTER;
     int calls = is_uneven             ? batch->rank->count
                 : workload == WEIGHTS ? 12
@@ -164,7 +164,7 @@ static void add_workload(struct batch *batch, comm_t comm, enum workload workloa
         bool has_root = call[workload].call == CALL_BROADCAST || call[workload].call == CALL_REDUCE;
         batch_add(batch, comm,
                   (struct trial){call[workload].call, COMM_BFLOAT16, COMM_SUM, call[workload].count,
-                                 has_root ? call[workload].root : 0, .seed = i});
+                                 has_root ? call[workload].root : 0, .seed = seed + i});
     }
 }
 
@@ -175,7 +175,7 @@ static struct cost cost_of(struct batch *batch, enum workload workload, bool mer
     if (!real_launch) real_launch = cuda.launch_with;
     cuda.launch_with = count_launch;
     launches = 0;
-    add_workload(batch, comm, workload);
+    add_workload(batch, comm, workload, 1000 * merges); /* The same sums might round differently. */
     int calls = batch->count;
     batch_run_grouped(batch);
     struct cost cost = read_links(rank, comm);

@@ -12,7 +12,7 @@
 
 enum { BATCH_BYTES = 8 << 20 };
 
-/* A pack's first call has the carrier's hash in the journal. */
+/* A pack's first call has the combined call's hash in the journal. */
 static bool begins_a_pack(comm_t handle, uint64_t number) {
     comm_t comm;
     CHECK_OK(handle_table_find(handle, &comm));

@@ -159,16 +159,16 @@ static comm_result_t launch_packed(struct gpu_engine *engine, const struct task 
                                    const struct task *end) {
     struct pack pack;
     packing_lay_out(&pack, tasks, tasks->place.packed);
-    struct task carrier = {.work = pack.carrier};
-    size_t own_chunk = engine->rank.rank * carrier.work.chunk_bytes;
-    carrier.work.input =
-        engine->pack_buffer + (carrier.work.kind == KIND_ALL_GATHER ? own_chunk : 0);
-    carrier.work.output =
-        engine->pack_buffer + (carrier.work.kind == KIND_REDUCE_SCATTER ? own_chunk : 0);
+    struct task combined = {.work = pack.combined};
+    size_t own_chunk = engine->rank.rank * combined.work.chunk_bytes;
+    combined.work.input =
+        engine->pack_buffer + (combined.work.kind == KIND_ALL_GATHER ? own_chunk : 0);
+    combined.work.output =
+        engine->pack_buffer + (combined.work.kind == KIND_REDUCE_SCATTER ? own_chunk : 0);
     int started = (int)MIN(tasks->place.packed + 1, end - tasks);
     journal_note_launch(engine->rank.journal, started);
     COMM_TRY(gpu_launch_pack(engine, &pack, tasks, started));
-    COMM_TRY(launch_works(engine, &carrier, 1));
+    COMM_TRY(launch_works(engine, &combined, 1));
     return gpu_launch_unpack(engine, &pack, tasks);
 }
 

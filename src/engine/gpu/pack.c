@@ -10,7 +10,8 @@ static comm_result_t launch_copies(struct gpu_engine *engine, struct gpu_pack *a
     uint32_t most_units = 1;
     for (struct gpu_pack_copy *copy = arguments->copies; copy < arguments->copies + count; copy++) {
         uint64_t bits = (uintptr_t)copy->from | (uintptr_t)copy->to | copy->chunk_bytes;
-        copy->unit_bytes = bits % PIECE_ALIGNMENT ? 1U << __builtin_ctzll(bits | 4) : PIECE_ALIGNMENT;
+        copy->unit_bytes =
+            bits % PIECE_ALIGNMENT ? 1U << __builtin_ctzll(bits | 4) : PIECE_ALIGNMENT;
         most_units = MAX(most_units, copy->chunks * copy->chunk_bytes / copy->unit_bytes);
     }
     uint32_t warps = howmany(most_units, PACK_LOADS_A_THREAD * WARP_THREADS);
@@ -60,8 +61,8 @@ static bool writes_over_earlier(const struct task *first, const struct task *tas
     return false;
 }
 
-/* The carrier has counted as the first call. Outputs that overlap are written by separate launches,
- * so that the later one stays. */
+/* The combined call has counted as the first. Outputs that overlap are written by separate
+ * launches, so that the later one stays. */
 comm_result_t gpu_launch_unpack(struct gpu_engine *engine, const struct pack *pack,
                                 const struct task *tasks) {
     struct gpu_pack arguments = {.me = engine->rank, .unpacks = true};

@@ -1,4 +1,4 @@
-/* Launches the copies before and after the carrier of a pack; see engine/packing.h. */
+/* Launches the copies before and after the combined call of a pack; see engine/packing.h. */
 #ifndef COMM_ENGINE_GPU_PACK_H
 #define COMM_ENGINE_GPU_PACK_H
 
