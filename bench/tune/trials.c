@@ -191,6 +191,17 @@ static void time_leaders_again(struct field *field, struct contender **contender
     time_with(field, leaders, (int[MAX_CANDIDATES]){0}, call, point);
 }
 
+/* A limit on blocks counts only if it wins twice, since it has many chances to be lucky. */
+static void time_with_limits(struct field *field, struct contender **contenders, const int *blocks,
+                             const struct call *call, struct point *point) {
+    struct contender *winners[MAX_CANDIDATES] = {0};
+    struct point first_try = *point;
+    time_with(field, contenders, blocks, call, &first_try);
+    for (int i = 0; i < field->layout->candidate_count; i++)
+        if (first_try.timings[i].blocks != point->timings[i].blocks) winners[i] = contenders[i];
+    time_with(field, winners, blocks, call, point);
+}
+
 static void time_point(struct field *field, const struct call *call, struct series *series,
                        int at) {
     const struct layout *layout = field->layout;
@@ -218,7 +229,7 @@ static void time_point(struct field *field, const struct call *call, struct seri
             if (!blocks[i] || point->timings[i].us > WORTH_FEWER_BLOCKS * point->timings[best].us)
                 contenders[i] = NULL;
         }
-        time_with(field, contenders, blocks, call, point);
+        time_with_limits(field, contenders, blocks, call, point);
     }
 }
 
