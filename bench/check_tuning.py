@@ -25,10 +25,12 @@ def measure(options: argparse.Namespace, gigabits: int, folder: Path) -> list[di
     families = ["ring", "tree", "direct", "chain"]
     if gigabits:
         environment["WIRE_GBITS"] = str(gigabits)
-        common += ["--model-wire", "2"]
+        # Ranks that spin would compete with the proxies and the emulated NICs for cores.
+        common += ["--model-wire", "2", "--sleep"]
         families.append("hierarchical")
     tune = [options.build / "bin/comm-tune", "--steps", "tune", "--layouts", "1"]
     perf = [options.build / "bench/allreduce_perf", "-b", "1K", "-f", "2", "--with", UNTUNED]
+    perf += ["--placement", "out", "--budget", "20"]
     for family in families:
         for protocol in ["latency", "bandwidth"]:
             if protocol == "bandwidth" or (options.memory == "gpu" and family != "chain"):

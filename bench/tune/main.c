@@ -42,6 +42,7 @@ static const char help[] =
     "      --layouts N         time at most N layouts of ranks; the first has all of them (8)\n"
     "      --launch KIND       eager or graph (graph on GPUs)\n"
     "      --budget MS         time for each figure (5)\n"
+    "      --sleep             sleep while waiting for a stream, where CUDA would spin\n"
     "  -T, --timeout SECONDS   give up after this long without progress; 0 for never (60)\n"
     "      --compare nccl      also time NCCL\n"
     "      --nccl FILE         the NCCL to load (libnccl.so.2)\n"
@@ -234,8 +235,7 @@ int main(int argc, char **argv) {
         COMM_FLOAT32,
         {{"steps", take_steps}, {"layouts", take_layouts}, {"tuning-file", take_tuning_file}},
         " ranks nthreads hosts model-wire memory collectives maxbytes datatype launch budget "
-        "timeout"
-        " compare nccl json version ",
+        "sleep timeout compare nccl json version ",
         .last_bytes = 256 << 20,
         .budget_ms = 5};
     static struct options options;
