@@ -10,6 +10,8 @@ struct sharing {
     int max_full_blocks; /* A launch of more blocks has half as many threads in each. */
     int multiprocessors;
     float load; /* the largest share of the GPU that one launch of all its ranks takes */
+    /* Two ranks of an all-to-all may take this many, in place of the rank that all wait for. */
+    int hot_rank_blocks;
 };
 
 struct sharing sharing_of(const struct plan *plan, int rank);

@@ -21,7 +21,7 @@ static void lay_out(struct draft *draft, const struct plan *plan) {
     draft->sequences = draft->links + channels * plan->nranks * 2 * sizeof(struct gpu_link);
     draft->passed = draft->sequences + (plan->channels + plan->blocks) * sizeof(uint64_t);
     draft->parked = draft->passed + gpu_passed_bytes(plan->transfer_channels);
-    draft->routes = draft->parked + plan->waiting_blocks * sizeof(struct gpu_parked_share);
+    draft->routes = draft->parked + plan->blocks * sizeof(struct gpu_parked_share);
     draft->rings = draft->routes + routes_count(plan) * sizeof(struct route);
     draft->rails = draft->rings + plan->ring_count * table_bytes;
     draft->stashes = roundup(draft->rails + routes_rail_table_bytes(plan), FIFO_LINE_BYTES);

@@ -88,11 +88,31 @@ static struct gpu_pulls plan_pulls(const struct gpu_engine *engine, const struct
     return pulls;
 }
 
+/* Whether this is an all-to-all in which the rank sends every peer twice what it gets from it, or
+ * gets twice what it sends. That holds for two ranks at most. */
+static bool is_hot_rank(const struct rank_view *view, const struct batch *batch) {
+    if (batch->arguments.counts[false] < view->nranks - 1) return false;
+    uint64_t bytes[MAX_TRANSFERS + 1][2] = {{0}};
+    for (int sending = 0; sending < 2; sending++)
+        for (int i = 0; i < batch->arguments.counts[sending]; i++) {
+            const struct transfer *transfer = &batch->lists[sending][i].transfer;
+            bytes[transfer->peer][sending] += transfer->bytes;
+        }
+    bool is_hot[2] = {true, true};
+    for (int peer = 0; peer < view->nranks; peer++)
+        for (int sending = 0; sending < 2 && peer != view->rank; sending++)
+            is_hot[sending] &=
+                bytes[peer][!sending] && bytes[peer][sending] >= 2 * bytes[peer][!sending];
+    return is_hot[false] || is_hot[true];
+}
+
 static comm_result_t launch_batch(struct gpu_engine *engine, struct batch *batch) {
     const struct rank_view *view = &engine->base.view;
     struct gpu_transfers *arguments = &batch->arguments;
     COMM_TRY(link_dependencies(engine, batch));
-    int blocks = assign_blocks(batch, view->plan->waiting_blocks), *counts = arguments->counts;
+    int usual = view->plan->waiting_blocks, most = engine->sharing.hot_rank_blocks;
+    int blocks = assign_blocks(batch, most > usual && is_hot_rank(view, batch) ? most : usual);
+    int *counts = arguments->counts;
     struct {
         struct gpu_transfers head;
         struct gpu_transfer entries[2 * MAX_TRANSFERS];
@@ -105,7 +125,8 @@ static comm_result_t launch_batch(struct gpu_engine *engine, struct batch *batch
     bool are_few = counts[0] + counts[1] <= FEW_TRANSFERS && !packed.pulls.transfers[0] &&
                    !packed.pulls.transfers[1];
     COMM_TRY(gpu_launch(engine, QUEUE_TRANSFERS, engine->send_recv->functions[are_few][COMM_UINT8],
-                        blocks, sharing_block_threads(&engine->sharing, blocks), &packed));
+                        blocks, sharing_block_threads(&engine->sharing, MIN(blocks, usual)),
+                        &packed));
     arguments->counts[0] = arguments->counts[1] = 0;
     return COMM_SUCCESS;
 }
@@ -124,7 +145,7 @@ static int next_round(const struct task_list *list, int *index, bool sending) {
 static comm_result_t launch_rounds(struct gpu_engine *engine, const struct task_list *list) {
     struct batch batch = {.arguments = {.me = engine->rank,
                                         .parked = engine->parked,
-                                        .block_limit = engine->base.view.plan->waiting_blocks}};
+                                        .block_limit = engine->sharing.hot_rank_blocks}};
     int32_t *counts = batch.arguments.counts;
     for (int next[2] = {0, 0};;) {
         int rounds[2] = {next_round(list, &next[0], false), next_round(list, &next[1], true)};
