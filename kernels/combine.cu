@@ -59,7 +59,7 @@ DEVICE void run_combine(const gpu_dynamic &arguments) {
     RowPart<vectors_each> part = current.part(run);
     if (block_any(has_failed)) return fail(arguments);
     admit_next_kernel();
-    if (keeps_flags() && lane_index() == 0) arrive(run);
+    if (keeps_flags() && lane_index() == 0 && arrive(run)) dynamic_publish_position(run);
     while (numbers.has_current()) {
         numbers.draw();
         next.load_route(run);

@@ -17,7 +17,7 @@ struct alignas(8) TokenGroup {
 
 struct BlockState {
     TokenGroup groups[MOE_TOKEN_GROUPS]; // by group, then by rank
-    uint64_t step, earlier_calls;
+    uint64_t position, step, earlier_calls;
     uint32_t signature;
     bool needs_barrier, is_last;
 };
@@ -190,9 +190,15 @@ struct TokenPart {
         }
     }
 
-    DEVICE void send(const dynamic_run *run, const TokenGroup *groups) {
+    DEVICE void send(const dynamic_run *run, const TokenGroup *groups, bool keeps_tokens) {
         int32_t slot = lane_index() < int(NRANKS) ? slot_at(run, groups, token, lane_index()) : -1;
         uint64_t row = window_row(run, LAYOUT->own_place, slot);
+        if (LAYOUT->may_pull && slot >= 0 && part.offset < Part::bytes)
+            IN_WINDOW_AT(lane_index(), int32_t, origins)[row] = keeps_tokens ? int32_t(token) : -1;
+        if (keeps_tokens) {
+            slot = lane_index() == LAYOUT->own_place ? 0 : -1;
+            row = window_row(run, NRANKS, token);
+        }
         if (slot >= 0) part.link = delivered_row(run, lane_index(), row);
         if (!quantises(run)) copy_part(part, vectors);
         if (!CALL->float8) return;
@@ -219,6 +225,7 @@ DEVICE uint32_t send_tokens(dynamic_run *run, const gpu_dynamic &arguments, Bloc
     if (keeps_flags()) {
         has_failed = !begin(run, arguments.me) ||
                      (block_index() < arguments.waiting_blocks && !pass_barrier(run, arguments.me));
+        state.position = run->position;
         state.step = run->step;
         state.earlier_calls = run->earlier_calls;
         state.signature = run->signature;
@@ -242,7 +249,7 @@ DEVICE uint32_t send_tokens(dynamic_run *run, const gpu_dynamic &arguments, Bloc
     recorder.record_all(run, state.groups);
     while (numbers.has_current()) {
         numbers.draw();
-        own.send(run, state.groups);
+        own.send(run, state.groups, arguments.keeps_tokens);
         numbers.advance();
         if (!numbers.has_current()) break;
         own.turn_to(run, numbers.current);
@@ -347,19 +354,21 @@ DEVICE bool run_dispatch(dynamic_run *run, const gpu_dynamic &arguments) {
     block_any(false);
     if (keeps_flags()) raise_words(run, senders);
     if (!state.is_last) return true;
+    run->position = state.position;
     run->step = state.step;
     run->earlier_calls = state.earlier_calls;
     run->signature = state.signature;
     if (CALL->routes && thread_index() == 0) stamp_handle(run);
+    if (keeps_flags() && lane_index() == 0) dynamic_publish_position(run);
     if (!arguments.awaits_flags) return true;
     Describer describer(run);
     if (block_any(!await_words(run, arguments.me))) return false;
     admit_next_kernel();
-    if (CALL->receives) describer.describe(run);
+    if (CALL->receives && !CALL->is_permuted_apart) describer.describe(run);
     return true;
 }
 
-// It receives only rows that stay in the window.
+// It receives only rows that stay in the window, or that permute.cu takes from there.
 COMM_KERNEL(dispatch_bandwidth_uint8, BLOCK_THREADS, gpu_dynamic) {
     dynamic_run run = run_of(arguments, nullptr);
     if (!run_dispatch(&run, arguments)) return fail(arguments);

@@ -42,33 +42,11 @@ DEVICE bool run_put(dynamic_run &run, const dynamic_job &job) {
     return true;
 }
 
-template <uint32_t vectors_each, class Move>
-DEVICE void for_each_part(const row_table &table, uint32_t rows, uint32_t width, uint32_t row_bytes,
-                          Move move) {
-    using Part = RowPart<vectors_each>;
-    uint32_t parts = Part::count(row_bytes), lane = lane_index();
-    FOR_ROLLED (uint32_t part = warp_index(); part < rows * parts; part += warp_count()) {
-        uint32_t row = part / parts, link = row * width + smaller(lane, width - 1);
-        if (table.rows[row])
-            move(Part{table.rows[row], Part::offset_of(part % parts), row_bytes,
-                      lane < width ? table.links[link] : nullptr, table.link_scales[link],
-                      table.factors[link]});
-    }
-}
-
 // A call gives these loops all the registers, and saves the stages' only once.
 DEVICE_CALLED void move_rows(const row_table *table, row_move move, uint32_t rows, uint32_t width,
                              uint32_t row_bytes, int type, int float8) {
-    constexpr uint32_t COPIED_VECTORS = 8;
-    if (move == MOVE_SUM)
-        for_each_part<4>(*table, rows, width, row_bytes,
-                         [&](const auto &part) { sum_part<3, true>(part, type); });
-    if (move == MOVE_COPY)
-        for_each_part<COPIED_VECTORS>(*table, rows, width, row_bytes, [&](const auto &part) {
-            Vector vectors[COPIED_VECTORS];
-            part.load(part.row + part.offset, vectors);
-            copy_part(part, vectors);
-        });
+    if (move == MOVE_SUM) sum_rows(*table, rows, width, row_bytes, type);
+    if (move == MOVE_COPY) copy_rows(*table, rows, width, row_bytes);
     if (move == MOVE_QUANTISE)
         for_each_part<SPREAD_VECTORS>(*table, rows, width, row_bytes, [&](const auto &part) {
             Vector vectors[SPREAD_VECTORS];
@@ -118,7 +96,7 @@ DEVICE bool run_stage(dynamic_run &run, int index) {
     if (stage.items == 0) return true;
     bool is_alone = run.blocks == 1;
     // The first blocks to come do this work, so some that are resident always do.
-    if (stage.uses_network && !is_alone &&
+    if (stage.fills_fifos && !is_alone &&
         take_number(run, &progress->entered[index]) >= (run.blocks + 1) / 2)
         return true;
     uint32_t done = 0;

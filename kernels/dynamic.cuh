@@ -62,7 +62,7 @@ DEVICE uint64_t poll(const comm_one_sided &state, uint32_t nranks, uint64_t *loc
 }
 
 // The block waits for one thread's need at a time, and delivers what arrives meanwhile.
-DEVICE_CALLED bool await_delivering(comm_one_sided state, uint32_t nranks, uint64_t *lock,
+DEVICE_CALLED bool await_delivering(const comm_one_sided &state, uint32_t nranks, uint64_t *lock,
                                     Need own) {
     BLOCK_SHARED uint32_t chosen;
     BLOCK_SHARED Need need;
@@ -84,7 +84,7 @@ DEVICE_CALLED bool await_delivering(comm_one_sided state, uint32_t nranks, uint6
     return true;
 }
 
-DEVICE_CALLED bool await_alone(comm_wait_state wait, Need need) {
+DEVICE_CALLED bool await_alone(const comm_wait_state &wait, Need need) {
     comm_waiter waiter = {0, 0};
     while (need.is_unmet())
         if (!need.may_wait(wait, waiter)) return false;
@@ -148,11 +148,24 @@ COMM_INLINE void dynamic_fault(const dynamic_run *run, enum dynamic_fault what, 
     record_dynamic_fault(me.status, me.journal, peer, {uint64_t(what), first}, {second, third});
 }
 
+COMM_INLINE void dynamic_publish_position(const dynamic_run *run) {
+    const gpu_rank &me = static_cast<const gpu_dynamic *>(run->engine)->me;
+    store_relaxed(&me.journal->dynamic_position, run->position);
+}
+
 // ---- The start and the end of a block ----
 
 DEVICE dynamic_run run_of(const gpu_dynamic &arguments, row_table *table) {
-    return {
-        comm_threads_of(true), block_count(), &arguments.launch, table, &arguments, 0, 0, 0, false};
+    return {comm_threads_of(true),
+            block_count(),
+            &arguments.launch,
+            table,
+            &arguments,
+            0,
+            0,
+            0,
+            0,
+            false};
 }
 
 // After a fault the kernel waits for the abort, so that the error is there before the stream ends.

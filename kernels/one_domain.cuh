@@ -68,14 +68,22 @@ DEVICE bool arrive(const dynamic_run *run) {
 }
 
 // A whole warp calls this. Each lane waits for a word that its peer writes, unless that is NULL. A
-// block that starts late may find the peer two steps past a barrier.
+// block that starts late may find the peer two steps past a barrier. A fence would wait for the
+// journal, so a kernel publishes its position only in a long wait, and when nothing depends on it
+// any more.
 DEVICE bool poll_flags(const dynamic_run *run, const gpu_rank &me, const uint64_t *word, int peer,
                        uint64_t step, uint32_t signature) {
     uint64_t mine = tag_of(step, signature), theirs = mine;
-    bool arrived = warp_wait(me, WAIT_SIGNAL, [&] {
-        if (word) theirs = load_acquire(word);
-        return theirs < tag_of(step, 0) ? peer : -1;
-    });
+    bool arrived = warp_wait(
+        me, WAIT_SIGNAL,
+        [&] {
+            if (word) theirs = load_acquire(word);
+            return theirs < tag_of(step, 0) ? peer : -1;
+        },
+        [&](uint64_t) {
+            if (lane_index() == 0) dynamic_publish_position(run);
+            return false;
+        });
     return !warp_ballot(!arrived ||
                         (theirs < tag_of(step + 1, 0) && is_mismatch(run, peer, mine, theirs)));
 }

@@ -5,7 +5,7 @@
 #include "launch.cuh"
 
 #include "comm_device.h"
-#include "engine/dynamic/job.h"
+#include "engine/dynamic/run.h"
 
 constexpr uint32_t ROW_STRIDE_BYTES = WARP_THREADS * sizeof(Vector);
 
@@ -161,4 +161,35 @@ DEVICE void quantise_part(const RowPart<SPREAD_VECTORS> &part,
         quantise_part<BFloat16>(part, vectors, float8);
     else
         quantise_part<Float16>(part, vectors, float8);
+}
+
+// ---- The rows of a table, by a whole block ----
+
+template <uint32_t vectors_each, class Move>
+DEVICE void for_each_part(const row_table &table, uint32_t rows, uint32_t width, uint32_t row_bytes,
+                          Move move) {
+    using Part = RowPart<vectors_each>;
+    uint32_t parts = Part::count(row_bytes), lane = lane_index();
+    FOR_ROLLED (uint32_t part = warp_index(); part < rows * parts; part += warp_count()) {
+        uint32_t row = part / parts, link = row * width + smaller(lane, width - 1);
+        if (table.rows[row])
+            move(Part{table.rows[row], Part::offset_of(part % parts), row_bytes,
+                      lane < width ? table.links[link] : nullptr, table.link_scales[link],
+                      table.factors[link]});
+    }
+}
+
+DEVICE void sum_rows(const row_table &table, uint32_t rows, uint32_t width, uint32_t row_bytes,
+                     int type) {
+    for_each_part<4>(table, rows, width, row_bytes,
+                     [&](const auto &part) { sum_part<3, true>(part, type); });
+}
+
+DEVICE void copy_rows(const row_table &table, uint32_t rows, uint32_t width, uint32_t row_bytes) {
+    constexpr uint32_t COPIED_VECTORS = 8;
+    for_each_part<COPIED_VECTORS>(table, rows, width, row_bytes, [&](const auto &part) {
+        Vector vectors[COPIED_VECTORS];
+        part.load(part.row + part.offset, vectors);
+        copy_part(part, vectors);
+    });
 }

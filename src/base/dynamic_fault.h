@@ -7,6 +7,15 @@
 
 enum dynamic_kind { DYNAMIC_NONE, DYNAMIC_DISPATCH, DYNAMIC_COMBINE, DYNAMIC_ALL_TO_ALL_V };
 
+/* A rank's position counts the phases of its calls so far, a send and a receive in each, and tells
+ * the kind of the latest. */
+enum { DYNAMIC_KINDS = DYNAMIC_ALL_TO_ALL_V + 1 };
+
+PORTABLE uint64_t dynamic_phases(uint64_t position) { return position / DYNAMIC_KINDS; }
+PORTABLE uint64_t dynamic_position_after(uint64_t position, int kind, uint32_t phases) {
+    return (dynamic_phases(position) + phases) * DYNAMIC_KINDS + kind;
+}
+
 /* The comments name a fault's three values. */
 enum dynamic_fault {
     DYNAMIC_BAD_EXPERT,        /* the token, its expert, and the number of experts */

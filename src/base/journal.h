@@ -58,6 +58,9 @@ struct journal {
      * of under about 0.1 ms on a GPU, or of a few passes on the host, is not noticed. */
     uint64_t waited_us;
 
+    /* The dynamic_position of the dispatch, combine or all-to-all-v that has started last. */
+    uint64_t dynamic_position;
+
     /* Where the communicator spans hosts, its kernels of collectives and of transfers count
      * themselves here for the proxy. A kernel that fails is not counted as ended. */
     struct {

@@ -37,6 +37,7 @@ static const struct contents {
     {"norm_two_shot", LATENCY, type_has_norm},
     {"one_sided", BOTH_PROTOCOLS, is_uint8},
     {"pack", BANDWIDTH, is_uint8},
+    {"permute", BANDWIDTH, is_uint8},
     {"probe", BANDWIDTH, is_uint8},
     {"send_recv", BOTH_PROTOCOLS, is_uint8},
     {"small_direct", LATENCY | NO_GENERIC_KERNELS, is_any_type},
@@ -46,6 +47,7 @@ static const struct contents {
     {"trace_marker", BANDWIDTH, is_uint8},
     {"uneven_chain", BANDWIDTH, is_any_type},
     {"uneven_wire", BANDWIDTH, type_takes_wire},
+    {"unpermute", BANDWIDTH, is_uint8},
     {"wire", BANDWIDTH, type_takes_wire},
 };
 

@@ -53,6 +53,7 @@ struct plan {
 
     /* A thread block drives two channels, or both directions of one in a tree. */
     int blocks;            /* the most that an operation may use; one in host memory */
+    bool is_capped;        /* COMM_MAX_BLOCKS or the config has set a limit. */
     int channels;          /* twice `blocks` */
     int transfer_channels; /* the channels for sends and receives to one peer */
     int link_gigabytes_s;  /* A rank's links have this speed together. */

@@ -262,7 +262,8 @@ comm_result_t sizing_choose(struct plan *plan, const struct settings *settings) 
         COMM_TRY(limit_to_resident_blocks(plan));
     else
         limit_blocks(plan, 1, "the calling thread does the work");
-    int fewer = settings->max_blocks > 0 ? keep_to_limit(plan, settings->max_blocks) : 1;
+    plan->is_capped = settings->max_blocks > 0;
+    int fewer = plan->is_capped ? keep_to_limit(plan, settings->max_blocks) : 1;
     if (plan->on_gpu) fit_to_memory(plan);
     plan->channels = 2 * plan->blocks;
     plan->waiting_blocks = MIN(plan->waiting_blocks, plan->blocks);

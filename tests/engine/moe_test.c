@@ -75,6 +75,23 @@ static void a_large_batch_arrives(struct rank *rank) {
     rank_leave(rank, comm);
 }
 
+/* Rank 0 has so many tokens that the others pull them, unless it sends apart. */
+static void a_long_batch_is_pulled_by_its_experts(struct rank *rank) {
+    comm_moe_config_t config = {
+        0, 7, 3, 7168, 74, COMM_BFLOAT16, COMM_MOE_BY_EXPERT, .alignment = 4};
+    struct moe_trial trial = moe_trial_open(rank, rank_connect(rank, rank->count, NULL), config);
+    fill_counts(&trial, 3);
+    trial.routing.counts[0] = config.max_tokens;
+    run_and_check(&trial);
+    for (int salt = 1; salt < 3; salt++) {
+        trial.dispatch.float8 = salt == 1 ? COMM_FLOAT8_E4M3 : 0;
+        moe_trial_load_dispatch(&trial, salt);
+        moe_trial_dispatch(&trial, salt == 2);
+        CHECK(moe_trial_wrong_rows(&trial, salt) == 0);
+    }
+    rank_leave(rank, trial.comm);
+}
+
 /* A block that waits must go on looking at every peer's FIFO, however many slots it has delivered.
  */
 static void a_waiting_block_delivers_many_messages(struct rank *rank) {
@@ -327,6 +344,8 @@ int main(void) {
                     .nranks = 3, .hosts = 2, .environment = ONE_RESIDENT_BLOCK),
         GPU_JOB_TEST_AS(a_large_batch_arrives, " on one host with one resident block", .nranks = 2,
                         .environment = ONE_RESIDENT_BLOCK),
+        GPU_JOB_TEST(a_long_batch_is_pulled_by_its_experts, .nranks = 2,
+                     .environment = "SIM_DEVICES=1 SIM_MULTIPROCESSORS=8"),
         GPU_JOB_TEST(a_waiting_block_delivers_many_messages, .nranks = 2, .hosts = 2),
         JOB_TEST(rows_may_stay_in_the_window, .argument = window_shapes, .nranks = 5,
                  .environment = "SIM_DEVICES=5 SIM_STRESS=all"),

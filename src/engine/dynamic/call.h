@@ -19,6 +19,9 @@ enum {
     MOE_TOKEN_GROUPS = 2048, /* one for each rank and 32 tokens */
 };
 
+/* The kernels of permute.cuh serve this many ranks, and as many experts on each. */
+enum { MOE_PERMUTED_KEYS = 512 };
+
 /* The library's signals, and its other uses of the words that count them. */
 enum {
     SIGNAL_COUNT = COMM_SIGNALS, /* These three are the rounds of an all-to-all-v. */
@@ -27,6 +30,7 @@ enum {
     WORD_SEND_OFFSET, /* For each peer, an all-to-all-v keeps these three in `awaited`. */
     WORD_SEND_BYTES,
     WORD_RECV_OFFSET,
+    WORD_POSITION,    /* The rank keeps its dynamic_position there too. */
     SIGNAL_FIRST_MOE, /* Each comm_moe_t has two from here on, one for each direction. */
     WORD_PROGRESS = SIGNAL_FIRST_MOE + 2 * MOE_MAX_OBJECTS, /* struct dynamic_progress */
 };
@@ -44,14 +48,19 @@ struct moe_layout {
     /* It is MOE_FLAG_WORDS where the kernels of one_domain.cuh apply, and else one. */
     uint32_t flag_words;
     uint32_t header_bytes;
+    bool has_permute_kernels; /* The kernels of permute.cuh apply. */
+    bool may_pull;            /* Both kinds of kernels apply; see `origins`. */
     uint64_t box_bytes;
     uint64_t expert_reciprocal; /* 2^MOE_RECIPROCAL_BITS / local_experts, rounded up */
 
     /* Offsets in the window, which starts with a struct moe_state. All ranks have the same. The
-     * arrays from `experts` to `parts` have a row for each token that each rank may send. */
+     * arrays from `experts` to `parts` have a row for each token that each rank may send.
+     *
+     * With may_pull, a source may keep its tokens, in further rows of its own `rows` and `scales`.
+     * A row's entry in `origins` is then the token's number, and otherwise -1. */
     struct {
         uint32_t flags, counts, peers, members, links;
-        uint64_t experts, weights, scales, rows, parts, boxes, end;
+        uint64_t experts, weights, origins, scales, rows, parts, boxes, end;
     } window;
 
     /* Offsets in a handle, which starts with a struct moe_handle. */
@@ -109,6 +118,7 @@ struct moe_call {
     int32_t count, float8;
     bool sends, receives, routes; /* A dispatch routes unless it reuses the handle. */
     bool has_gradients, rows_are_in_window;
+    bool is_permuted_apart; /* A kernel of permute.cuh moves the caller's rows. */
 };
 
 struct all_to_all_v_call {
@@ -150,6 +160,11 @@ PORTABLE uint32_t moe_scale_count(const struct moe_layout *layout, const struct 
 /* The number of weights that go with a row of the caller's. */
 PORTABLE uint32_t moe_row_width(const struct moe_layout *layout) {
     return layout->by_expert ? 1 : (uint32_t)layout->top_k;
+}
+
+/* Whether the stages of a combine must fill the window before it can send. */
+PORTABLE bool moe_has_parts_to_write(const struct moe_call *call) {
+    return !call->is_permuted_apart && (!call->rows_are_in_window || call->has_gradients);
 }
 
 struct dynamic_output {

@@ -28,29 +28,32 @@ COMM_INLINE char *part_at(const struct dynamic_run *run, int place, uint64_t row
     return IN_WINDOW_AT(place, char, parts) + row * LAYOUT->row_bytes;
 }
 
-/* The gradients take the place of the weights in the window. */
+/* Thread `i` enters its choice of a row of the window, which is -1 for none, in the table. The
+ * gradients take the place of the weights in the window. */
+COMM_INLINE void link_to_rows(const struct dynamic_run *run, uint32_t i, int64_t row) {
+    struct row_table *table = run->table;
+    uint32_t k = i % TOP_K;
+    int64_t target = row < 0 ? -1 : row * TOP_K + k;
+    if (row >= 0 && LAYOUT->by_expert) target = IN_HANDLE(int32_t, targets)[target];
+    if (target >= 0 && CALL->has_gradients)
+        IN_WINDOW(float, weights)[row * TOP_K + k] = CALL->row_weights[target];
+    char *part = row < 0 ? NULL : part_at(run, LAYOUT->own_place, row);
+    if (LAYOUT->by_expert) {
+        table->links[i] = target < 0 ? NULL : CALL->rows + target * LAYOUT->row_bytes;
+        table->factors[i] = target >= 0 && CALL->factors ? CALL->factors[target] : 1;
+        if (k == 0) table->rows[i / TOP_K] = part;
+    } else if (k == 0) {
+        table->rows[i / TOP_K] = row < 0 ? NULL : CALL->rows + row * LAYOUT->row_bytes;
+        table->links[i / TOP_K] = part;
+    }
+}
+
 COMM_INLINE void parts_item(const struct dynamic_run *run, const struct dynamic_stage *stage,
                             uint32_t item, struct dynamic_job *job) {
     struct span span = span_at(item, stage->rows_per_item, NRANKS * stage->extent);
-    struct row_table *table = run->table;
-    FOR_EACH_THREAD (run, i, span.count * TOP_K) {
-        uint32_t k = i % TOP_K;
-        int64_t row =
-            received_row(run, stage, IN_HANDLE(int32_t, received_counts), span.first + i / TOP_K);
-        int64_t target = row < 0 ? -1 : row * TOP_K + k;
-        if (row >= 0 && LAYOUT->by_expert) target = IN_HANDLE(int32_t, targets)[target];
-        if (target >= 0 && CALL->has_gradients)
-            IN_WINDOW(float, weights)[row * TOP_K + k] = CALL->row_weights[target];
-        char *part = row < 0 ? NULL : part_at(run, LAYOUT->own_place, row);
-        if (LAYOUT->by_expert) {
-            table->links[i] = target < 0 ? NULL : CALL->rows + target * LAYOUT->row_bytes;
-            table->factors[i] = target >= 0 && CALL->factors ? CALL->factors[target] : 1;
-            if (k == 0) table->rows[i / TOP_K] = part;
-        } else if (k == 0) {
-            table->rows[i / TOP_K] = row < 0 ? NULL : CALL->rows + row * LAYOUT->row_bytes;
-            table->links[i / TOP_K] = part;
-        }
-    }
+    const int32_t *counts = IN_HANDLE(int32_t, received_counts);
+    FOR_EACH_THREAD (run, i, span.count * TOP_K)
+        link_to_rows(run, i, received_row(run, stage, counts, span.first + i / TOP_K));
     if (LAYOUT->by_expert)
         set_move(job, MOVE_SUM, span.count, TOP_K, LAYOUT->row_bytes);
     else if (!CALL->rows_are_in_window)
@@ -161,7 +164,7 @@ COMM_INLINE bool combine_open(struct dynamic_run *run, int index, struct dynamic
     if (index == COMBINE_PARTS && CALL->sends) {
         if (!await_barrier(run)) return false;
         stage->items = 1;
-        if (!CALL->rows_are_in_window || CALL->has_gradients)
+        if (moe_has_parts_to_write(CALL))
             divide_received_rows(run, stage, IN_HANDLE(int32_t, received_counts));
         stage->closes = true;
     } else if (index == COMBINE_RETURN && returns) {

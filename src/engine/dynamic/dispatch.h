@@ -103,6 +103,7 @@ COMM_INLINE void link_to_members(const struct dynamic_run *run, uint32_t source,
         uint64_t row = window_row(run, source, route.slot);
         run->table->links[i] = delivered_row(run, place, row);
         run->table->link_scales[i] = delivered_scales(run, place, row);
+        if (LAYOUT->may_pull) IN_WINDOW_AT(place, int32_t, origins)[row] = -1;
     }
     FOR_EACH_THREAD (run, i, CALL->routes ? rows * TOP_K * TOP_K : 0) {
         uint32_t k = i % TOP_K;
@@ -179,15 +180,33 @@ COMM_INLINE bool forward_item(struct dynamic_run *run, const struct dynamic_stag
 
 /* ---- To the caller's rows ---- */
 
+COMM_INLINE void describe_choice(const struct dynamic_run *run, uint32_t index, int expert,
+                                 float weight) {
+    if (CALL->row_experts) CALL->row_experts[index] = expert;
+    if (CALL->row_weights) CALL->row_weights[index] = weight;
+}
+
 /* A choice's target is its row among the caller's, or -1 if the expert is another rank's. */
 COMM_INLINE int32_t settle_expert_target(const struct dynamic_run *run, uint64_t choice) {
     int32_t *target = IN_HANDLE(int32_t, targets) + choice;
     if (!CALL->routes) return *target;
     int expert = IN_WINDOW(int32_t, experts)[choice];
     int32_t row = expert < 0 ? -1 : *target + IN_HANDLE(int32_t, expert_starts)[expert];
-    if (row >= 0 && CALL->row_experts) CALL->row_experts[row] = expert;
-    if (row >= 0 && CALL->row_weights) CALL->row_weights[row] = IN_WINDOW(float, weights)[choice];
+    if (row >= 0) describe_choice(run, row, expert, IN_WINDOW(float, weights)[choice]);
     return *target = row;
+}
+
+COMM_INLINE void link_to_target(const struct dynamic_run *run, uint32_t index, int64_t target) {
+    run->table->links[index] =
+        target < 0 ? NULL : CALL->rows + target * moe_sent_row_bytes(LAYOUT, CALL);
+    if (target >= 0 && CALL->float8)
+        run->table->link_scales[index] = CALL->row_scales + target * moe_scale_count(LAYOUT, CALL);
+}
+
+COMM_INLINE void take_delivered(const struct dynamic_run *run, uint32_t index, int place,
+                                int64_t row) {
+    run->table->rows[index] = row < 0 ? NULL : delivered_row(run, place, row);
+    if (row >= 0) run->table->row_scales[index] = delivered_scales(run, place, row);
 }
 
 COMM_INLINE void collect_item(const struct dynamic_run *run, const struct dynamic_stage *stage,
@@ -196,33 +215,24 @@ COMM_INLINE void collect_item(const struct dynamic_run *run, const struct dynami
     uint32_t width = LAYOUT->by_expert ? TOP_K : 1;
     FOR_EACH_THREAD (run, i, span.count * width) {
         int64_t row = received_row(run, stage, IN_WINDOW(int32_t, counts), span.first + i / width);
-        int64_t target = row >= 0 && LAYOUT->by_expert
-                             ? settle_expert_target(run, row * TOP_K + i % width)
-                             : row;
-        run->table->links[i] =
-            target < 0 ? NULL : CALL->rows + target * moe_sent_row_bytes(LAYOUT, CALL);
-        if (target >= 0 && CALL->float8)
-            run->table->link_scales[i] = CALL->row_scales + target * moe_scale_count(LAYOUT, CALL);
-        if (i % width > 0) continue;
-        run->table->rows[i / width] = row < 0 ? NULL : delivered_row(run, LAYOUT->own_place, row);
-        if (row >= 0)
-            run->table->row_scales[i / width] = delivered_scales(run, LAYOUT->own_place, row);
+        link_to_target(run, i,
+                       row >= 0 && LAYOUT->by_expert
+                           ? settle_expert_target(run, row * TOP_K + i % width)
+                           : row);
+        if (i % width == 0) take_delivered(run, i / width, LAYOUT->own_place, row);
     }
     set_copy(run, job, span.count, width);
     if (CALL->rows_are_in_window) job->row_bytes = 0;
 }
 
-COMM_INLINE void describe_choice(const struct dynamic_run *run, uint32_t index, int expert,
-                                 float weight) {
-    if (CALL->row_experts) CALL->row_experts[index] = expert;
-    if (CALL->row_weights) CALL->row_weights[index] = weight;
+COMM_INLINE uint32_t end_of_expert(const struct dynamic_run *run, uint32_t expert) {
+    return IN_HANDLE(int32_t, expert_starts)[expert] + IN_HANDLE(int32_t, expert_counts)[expert];
 }
 
-/* Zeroes the rows between an expert's last and the next expert's first. */
-COMM_INLINE void pad_expert(const struct dynamic_run *run, uint32_t expert) {
-    const int32_t *starts = IN_HANDLE(int32_t, expert_starts);
-    uint64_t first = starts[expert] + IN_HANDLE(int32_t, expert_counts)[expert];
-    uint32_t rows = (uint32_t)(starts[expert + 1] - first), scales = moe_scale_count(LAYOUT, CALL);
+/* Zeroes the rows from `first`, which follows an expert's last, to the next expert's first. */
+COMM_INLINE void pad_expert(const struct dynamic_run *run, uint64_t first) {
+    uint32_t alignment = LAYOUT->alignment, scales = moe_scale_count(LAYOUT, CALL);
+    uint32_t rows = (alignment - (uint32_t)first % alignment) % alignment;
     uint32_t words = moe_sent_row_bytes(LAYOUT, CALL) / sizeof(uint64_t);
     FOR_EACH_THREAD (run, i, rows * words) ((uint64_t *)CALL->rows)[first * words + i] = 0;
     FOR_EACH_THREAD (run, i, rows * scales) CALL->row_scales[first * scales + i] = 0;
@@ -279,7 +289,7 @@ COMM_INLINE uint32_t described_in_all(const struct dynamic_run *run) {
 
 COMM_INLINE void describe_item(const struct dynamic_run *run, uint32_t item) {
     if (item < padding_items(run)) {
-        pad_expert(run, item);
+        pad_expert(run, end_of_expert(run, item));
         return;
     }
     struct span span =
@@ -314,7 +324,7 @@ COMM_INLINE bool dispatch_open_sending(struct dynamic_run *run, int index,
 
 COMM_INLINE bool dispatch_open_receiving(struct dynamic_run *run, int index,
                                          struct dynamic_stage *stage) {
-    bool sorts = LAYOUT->by_expert && CALL->routes;
+    bool sorts = LAYOUT->by_expert && CALL->routes && !CALL->is_permuted_apart;
     if (index == DISPATCH_FORWARD)
         return LAYOUT->links == LAYOUT->domains || forward_open(run, stage);
     if (index == DISPATCH_SORT) {
@@ -323,6 +333,8 @@ COMM_INLINE bool dispatch_open_receiving(struct dynamic_run *run, int index,
         stage->extent = largest_of(IN_WINDOW(int32_t, counts), NRANKS);
         stage->items = items_for_keys(run, LAYOUT->local_experts, NRANKS * stage->extent);
         stage->closes = true;
+    } else if (CALL->is_permuted_apart) {
+        return true;
     } else if (index == DISPATCH_COLLECT) {
         if (sorts && !await_stage(run, DISPATCH_SORT)) return false;
         if (!CALL->rows_are_in_window || CALL->float8)

@@ -45,7 +45,7 @@ struct dynamic_stage {
     uint32_t items;                 /* With none, the stage is left out. */
     uint32_t extent, rows_per_item; /* The stage keeps these for its items. */
     bool closes; /* The block that ends the last item closes it, and others may wait for that. */
-    bool uses_network; /* Some blocks skip it, so that later stages run beside it. */
+    bool fills_fifos; /* Some blocks skip it, so that later stages run beside it. */
 };
 
 struct dynamic_run {
@@ -54,6 +54,7 @@ struct dynamic_run {
     const struct dynamic_launch *launch;
     struct row_table *table;
     const void *engine;
+    uint64_t position; /* the rank's, with this call */
 
     /* The rest is for a dispatch or a combine. */
     uint64_t step, earlier_calls;

@@ -176,6 +176,8 @@ static void lay_out_window(struct moe_layout *layout, uint64_t nranks) {
     layout->window.links = take(&end, 2 * nranks * sizeof(struct moe_link));
     layout->window.experts = take(&end, rows * layout->top_k * sizeof(int32_t));
     layout->window.weights = take(&end, rows * layout->top_k * sizeof(float));
+    layout->window.origins = take(&end, layout->may_pull ? rows * sizeof(int32_t) : 0);
+    if (layout->may_pull) rows += layout->max_tokens;
     layout->window.scales = take(&end, rows * (layout->hidden / MOE_SCALE_GROUP) * sizeof(float));
     layout->window.rows = take(&end, rows * layout->row_bytes);
     layout->window.parts =
@@ -211,6 +213,9 @@ static comm_result_t lay_out(struct moe_layout *layout, char **start, struct dom
     layout->largest_domain = plan->domains.largest;
     layout->flag_words =
         plan->on_gpu && domains->count == 1 && plan->nranks <= MOE_LANES ? MOE_FLAG_WORDS : 1;
+    layout->has_permute_kernels = plan->on_gpu && layout->by_expert &&
+                                  MAX(plan->nranks, layout->local_experts) <= MOE_PERMUTED_KEYS;
+    layout->may_pull = layout->has_permute_kernels && layout->flag_words == MOE_FLAG_WORDS;
     lay_out_window(layout, plan->nranks);
     lay_out_handle(layout, plan->nranks);
     if (!start) return COMM_SUCCESS;

@@ -237,7 +237,7 @@ COMM_INLINE void divide_messages(const struct dynamic_run *run, struct dynamic_s
         most = larger(most, message_count(run, rows, record_bytes));
     }
     stage->items = links * most;
-    stage->uses_network = true;
+    stage->fills_fifos = most > COMM_FIFO_SLOTS;
 }
 
 COMM_INLINE void set_put(const struct dynamic_run *run, struct dynamic_job *job, uint64_t step,
@@ -339,6 +339,7 @@ COMM_INLINE bool moe_begin(struct dynamic_run *run) {
     const struct moe_state state = *state_of(run);
     struct moe_handle handle = {LAYOUT->owner, 0, CALL->count};
     if (!fills_handle) handle = *(const struct moe_handle *)CALL->handle;
+    find_position(run, CALL->sends + CALL->receives);
     run->needs_barrier = state.steps % 2 == is_dispatch;
     run->step = state.steps + 1 + run->needs_barrier;
     run->earlier_calls = state.calls;
@@ -361,6 +362,7 @@ COMM_INLINE void advance_state(const struct dynamic_run *run) {
     state->calls = run->earlier_calls + CALL->receives;
     state->sent = CALL->receives ? 0 : run->signature;
     state->barrier.tag = tag_of(run->step + 1, 0);
+    *position_word(run) = run->position;
 }
 
 /* The last block calls this. */

@@ -39,6 +39,9 @@ COMM_INLINE struct comm_threads dynamic_team(const struct dynamic_run *run, bool
 COMM_INLINE void dynamic_fault(const struct dynamic_run *run, enum dynamic_fault what, int peer,
                                uint64_t first, uint64_t second, uint64_t third);
 
+/* Any one thread may call this. It shows the run's position to the watchdog. */
+COMM_INLINE void dynamic_publish_position(const struct dynamic_run *run);
+
 /* ---- For the stages ---- */
 
 COMM_INLINE uint32_t divide_up(uint32_t value, uint32_t by) { return (value + by - 1) / by; }
@@ -55,6 +58,14 @@ COMM_INLINE const uint64_t *arrived_word(const struct dynamic_run *run, int peer
 
 COMM_INLINE struct dynamic_progress *progress_of(const struct dynamic_run *run) {
     return (struct dynamic_progress *)awaited_word(run, run->launch->window.rank, WORD_PROGRESS);
+}
+
+COMM_INLINE uint64_t *position_word(const struct dynamic_run *run) {
+    return awaited_word(run, run->launch->window.rank, WORD_POSITION);
+}
+
+COMM_INLINE void find_position(struct dynamic_run *run, uint32_t phases) {
+    run->position = dynamic_position_after(*position_word(run), run->launch->call.kind, phases);
 }
 
 /* Waits until an earlier stage of this launch has been closed. */

@@ -13,7 +13,12 @@ COMM_INLINE int stage_count(int kind) {
 
 /* Every block calls this first. */
 COMM_INLINE bool stages_begin(struct dynamic_run *run, int kind) {
-    return kind == DYNAMIC_ALL_TO_ALL_V || moe_begin(run);
+    if (kind == DYNAMIC_ALL_TO_ALL_V)
+        find_position(run, 2);
+    else if (!moe_begin(run))
+        return false;
+    if (run->threads.index == 0) dynamic_publish_position(run);
+    return true;
 }
 
 /* Every block opens every stage, in order, and gets the same description. That starts zeroed. */

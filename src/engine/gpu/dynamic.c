@@ -16,6 +16,12 @@ enum {
     MOST_DESCRIBED_CHOICES = 32 << 10, /* One block does this many sooner than the stages start. */
 };
 
+enum {
+    PERMUTED_BYTES_PER_BLOCK = 32 << 10,
+    LONG_BYTES_PER_BLOCK = 1 << 20,
+    LEAST_PULLED_BYTES = 1 << 20, /* Fewer tokens are not worth a round trip. */
+};
+
 static uint64_t copied_bytes(const struct dynamic_launch *launch, uint64_t tokens) {
     return tokens * MIN(launch->layout.top_k, launch->window.nranks) * launch->layout.row_bytes;
 }
@@ -30,8 +36,8 @@ static uint64_t expected_bytes(const struct dynamic_launch *launch) {
     }
     const struct moe_layout *layout = &launch->layout;
     const struct moe_call *call = &launch->call.moe;
-    uint64_t tokens =
-        call->rows_are_in_window && layout->domains == 1 ? call->count : layout->max_tokens;
+    bool moves_rows = !call->rows_are_in_window && !call->is_permuted_apart;
+    uint64_t tokens = moves_rows || layout->domains > 1 ? layout->max_tokens : call->count;
     return copied_bytes(launch, tokens) +
            (call->routes ? (uint64_t)layout->max_rows * moe_row_width(layout) * 8 : 0);
 }
@@ -68,11 +74,18 @@ static comm_result_t launch_dispatch(struct gpu_engine *engine, int limit,
                                      struct gpu_dynamic *arguments) {
     const struct dynamic_launch *launch = &arguments->launch;
     const struct moe_call call = launch->call.moe;
-    if (!call.sends || howmany(call.count, WARP_THREADS) * launch->window.nranks > MOE_TOKEN_GROUPS)
+    if (!call.sends)
+        return launch_stages(engine, call.is_permuted_apart ? 1 : limit, true, arguments);
+    if (howmany(call.count, WARP_THREADS) * launch->window.nranks > MOE_TOKEN_GROUPS)
         return launch_stages(engine, limit, true, arguments);
-    bool needs_stages =
-        call.receives && (!call.rows_are_in_window ||
-                          launch->layout.max_rows * launch->layout.top_k > MOST_DESCRIBED_CHOICES);
+    bool needs_stages = call.receives && !call.is_permuted_apart &&
+                        (!call.rows_are_in_window ||
+                         launch->layout.max_rows * launch->layout.top_k > MOST_DESCRIBED_CHOICES);
+    /* A pull saves a pass over the rows. But a send that is issued apart should do the work, and
+     * over PCIe loads from a peer are slow. */
+    arguments->keeps_tokens = launch->layout.may_pull && call.receives &&
+                              engine->base.view.plan->host_path <= PATH_NVLINK &&
+                              (uint64_t)call.count * launch->layout.row_bytes >= LEAST_PULLED_BYTES;
     int blocks = blocks_for(copied_bytes(launch, call.count), SENT_BYTES_PER_BLOCK,
                             MIN(limit, MOE_FLAG_WORDS));
     arguments->awaits_flags = call.receives;
@@ -88,7 +101,7 @@ static comm_result_t launch_combine(struct gpu_engine *engine, int limit,
     const struct dynamic_launch *launch = &arguments->launch;
     const struct moe_call call = launch->call.moe;
     const struct kernel_file *kernels = engine->combine;
-    bool needs_stages = call.sends && (!call.rows_are_in_window || call.has_gradients);
+    bool needs_stages = call.sends && moe_has_parts_to_write(&call);
     if (needs_stages)
         COMM_TRY(launch_stages(engine, limit, false, in_phases(arguments, true, false)));
     if (needs_stages && !call.receives) return COMM_SUCCESS;
@@ -111,14 +124,44 @@ static comm_result_t launch_combine(struct gpu_engine *engine, int limit,
 
 /* ---- Any call ---- */
 
-static comm_result_t launch_kernels(struct gpu_engine *engine, struct gpu_dynamic *arguments) {
-    const struct dynamic_launch *launch = &arguments->launch;
-    int limit = engine->base.view.plan->blocks;
-    if (launch->layout.max_blocks) limit = MIN(limit, launch->layout.max_blocks);
+static int within_cap(const struct dynamic_launch *launch, int blocks) {
+    return launch->layout.max_blocks ? MIN(blocks, launch->layout.max_blocks) : blocks;
+}
+
+static comm_result_t launch_exchange(struct gpu_engine *engine, struct gpu_dynamic arguments) {
+    const struct dynamic_launch *launch = &arguments.launch;
+    int limit = within_cap(launch, engine->base.view.plan->blocks);
     if (launch->layout.flag_words != MOE_FLAG_WORDS)
-        return launch_stages(engine, limit, true, arguments);
-    return launch->call.kind == DYNAMIC_DISPATCH ? launch_dispatch(engine, limit, arguments)
-                                                 : launch_combine(engine, limit, arguments);
+        return launch_stages(engine, limit, true, &arguments);
+    return launch->call.kind == DYNAMIC_DISPATCH ? launch_dispatch(engine, limit, &arguments)
+                                                 : launch_combine(engine, limit, &arguments);
+}
+
+/* These kernels are as quick as the GPU's memory, so they are not held to what the links need. A
+ * block is slow to begin, so on a shared GPU only a long call takes more than the rank's share. */
+static comm_result_t launch_permute(struct gpu_engine *engine, const struct kernel_file *kernels,
+                                    int blocks_per_multiprocessor, struct gpu_dynamic *arguments) {
+    const struct dynamic_launch *launch = &arguments->launch;
+    const struct plan *plan = engine->base.view.plan;
+    uint64_t bytes = copied_bytes(launch, launch->layout.max_tokens);
+    int share = 2 * engine->sharing.max_full_blocks, all = engine->sharing.multiprocessors;
+    int blocks = MAX(blocks_for(bytes, PERMUTED_BYTES_PER_BLOCK, share * blocks_per_multiprocessor),
+                     blocks_for(bytes, LONG_BYTES_PER_BLOCK, all * blocks_per_multiprocessor));
+    if (plan->is_capped) blocks = MIN(blocks, plan->blocks);
+    return launch_kernel(engine, kernels->functions[false][COMM_UINT8], within_cap(launch, blocks),
+                         false, arguments);
+}
+
+static comm_result_t launch_kernels(struct gpu_engine *engine, struct gpu_dynamic *arguments) {
+    if (!arguments->launch.layout.has_permute_kernels) return launch_exchange(engine, *arguments);
+    struct moe_call *call = &arguments->launch.call.moe;
+    bool is_dispatch = arguments->launch.call.kind == DYNAMIC_DISPATCH;
+    call->is_permuted_apart = true;
+    if (!is_dispatch && call->sends)
+        COMM_TRY(launch_permute(engine, engine->unpermute, 1, arguments));
+    COMM_TRY(launch_exchange(engine, *arguments));
+    return is_dispatch && call->receives ? launch_permute(engine, engine->permute, 2, arguments)
+                                         : COMM_SUCCESS;
 }
 
 static comm_result_t launch_call(struct gpu_engine *engine, const struct one_sided_call *call,

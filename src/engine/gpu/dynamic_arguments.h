@@ -8,8 +8,9 @@
 struct gpu_dynamic {
     struct gpu_rank me;
     uint32_t waiting_blocks; /* Only this many blocks take part in a call that needs a barrier. */
-    bool
-        awaits_flags; /* dispatch.cu and combine.cu may do so for a later kernel, which receives. */
+    /* dispatch.cu and combine.cu may wait for the flags on behalf of a later kernel. */
+    bool awaits_flags;
+    bool keeps_tokens; /* dispatch.cu leaves them in its own window, for the peers to pull. */
     struct dynamic_launch launch;
 };
 

@@ -21,6 +21,8 @@ static void find_kernels(struct gpu_engine *engine, const struct kernels *kernel
     engine->dynamic = kernels_find(kernels, "dynamic");
     engine->dispatch = kernels_find(kernels, "dispatch");
     engine->combine = kernels_find(kernels, "combine");
+    engine->permute = kernels_find(kernels, "permute");
+    engine->unpermute = kernels_find(kernels, "unpermute");
     engine->send_recv = kernels_find(kernels, "send_recv");
 }
 

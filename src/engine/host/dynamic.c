@@ -56,6 +56,10 @@ COMM_INLINE void dynamic_fault(const struct dynamic_run *run, enum dynamic_fault
     comm_store_relaxed(&journal->fault, FAULT_DYNAMIC);
 }
 
+COMM_INLINE void dynamic_publish_position(const struct dynamic_run *run) {
+    comm_store_relaxed(&engine_of(run)->base.view.journal->dynamic_position, run->position);
+}
+
 /* ---- Steps, each of which returns whether anything moved ---- */
 
 static bool put(struct host_engine *engine, struct host_dynamic *state) {
