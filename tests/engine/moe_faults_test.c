@@ -103,6 +103,25 @@ static void misuse_is_explained(struct rank *rank) {
     }
 }
 
+/* The calls before it must not hide the difference. Rank 0 runs them in phases. */
+static void a_collective_in_place_of_a_call_is_a_mismatch(struct rank *rank) {
+    bool combines = rank->argument;
+    struct moe_trial trial = open_loaded(rank, usual);
+    moe_trial_load_combine(&trial);
+    float *sum = device_allocate(sizeof *sum);
+    moe_trial_dispatch(&trial, rank->index == 0);
+    CHECK_OK(comm_all_reduce(sum, sum, 1, COMM_FLOAT32, COMM_SUM, trial.comm, rank->stream));
+    device_wait(rank->stream);
+    rank_barrier();
+    if (rank->index == rank->count - 1)
+        comm_all_reduce(sum, sum, 1, COMM_FLOAT32, COMM_SUM, trial.comm, rank->stream);
+    else
+        (combines ? combine : dispatch)(&trial);
+    await_and_leave(&trial, COMM_ERROR_USAGE,
+                    combines ? "called combine, rank 2 called all-reduce #2 of 1 float32"
+                             : "rank 0 called dispatch, rank 1 called all-reduce #2 of 1 float32");
+}
+
 /* The victim has sent its tokens, but has forwarded none. Afterwards the survivors go on. */
 static void survivors_name_a_rank_killed_in_mid_dispatch(struct rank *rank) {
     struct moe_trial trial = open_loaded(rank, usual);
@@ -179,6 +198,9 @@ int main(void) {
         JOB_TEST(too_many_rows_are_counted_and_none_is_written_past_the_end, .nranks = 2),
         JOB_TEST(misuse_is_explained, .nranks = 2),
         JOB_TEST_AS(misuse_is_explained, " between hosts", .nranks = 2, .hosts = 2),
+        JOB_TEST(a_collective_in_place_of_a_call_is_a_mismatch, .nranks = 2),
+        JOB_TEST_AS(a_collective_in_place_of_a_call_is_a_mismatch, " between hosts", .argument = "",
+                    .nranks = 3, .hosts = 2),
         JOB_TEST(survivors_name_a_rank_killed_in_mid_dispatch, .nranks = 4, .mode = JOB_PROCESSES,
                  .hosts = 2, .doomed = 1 << 2),
         GPU_JOB_TEST_AS(survivors_name_a_rank_killed_in_mid_dispatch, " on one host", .nranks = 4,

@@ -1,21 +1,26 @@
 #include "control/status/dynamic_fault.h"
 #include "base/dynamic_fault.h"
 #include "base/types.h"
+#include "control/describe.h"
 #include <stdio.h>
 
 enum { PHRASE_BYTES = 120 };
+
+static const char *const kind_names[DYNAMIC_KINDS] = {"nothing", "dispatch", "combine",
+                                                      "all-to-all-v"};
 
 /* A rank is in a barrier if it has repeated its previous call, which the other has not. */
 static void describe_call(int rank, uint64_t signature, uint64_t other, char text[PHRASE_BYTES]) {
     int kind = moe_signature_kind(signature), float8 = moe_signature_float8(signature);
     if (kind == DYNAMIC_NONE) kind = DYNAMIC_DISPATCH + DYNAMIC_COMBINE - moe_signature_kind(other);
     const char *option = kind == DYNAMIC_DISPATCH ? " with an earlier handle" : " with gradients";
-    snprintf(text, PHRASE_BYTES, "rank %d called %s%s%s%s", rank,
-             kind == DYNAMIC_DISPATCH ? "dispatch" : "combine", float8 ? " of " : "",
-             float8 ? type_name(float8) : "", moe_signature_option(signature) ? option : "");
+    snprintf(text, PHRASE_BYTES, "rank %d called %s%s%s%s", rank, kind_names[kind],
+             float8 ? " of " : "", float8 ? type_name(float8) : "",
+             moe_signature_option(signature) ? option : "");
 }
 
-static void describe_mismatch(int rank, int peer, uint64_t mine, uint64_t theirs, long long call) {
+static void describe_other_call(int rank, int peer, uint64_t mine, uint64_t theirs,
+                                long long call) {
     char sides[2][PHRASE_BYTES]; /* The lower rank is first, so both ranks say the same. */
     describe_call(rank, mine, theirs, sides[rank > peer]);
     describe_call(peer, theirs, mine, sides[rank <= peer]);
@@ -40,7 +45,7 @@ comm_result_t dynamic_fault_describe(const struct journal *journal, int rank) {
     case DYNAMIC_TOO_MANY_ROWS:
         error_format("rank %d's experts need %lld rows, but max_rows is %lld", rank, first, second);
         break;
-    case DYNAMIC_MISMATCH: describe_mismatch(rank, peer, first, second, third); break;
+    case DYNAMIC_MISMATCH: describe_other_call(rank, peer, first, second, third); break;
     case DYNAMIC_BAD_HANDLE:
         error_format("rank %d passed a handle that no dispatch of this comm_moe_t has filled",
                      rank);
@@ -71,4 +76,13 @@ comm_result_t dynamic_fault_describe(const struct journal *journal, int rank) {
         break;
     }
     return COMM_ERROR_USAGE;
+}
+
+comm_result_t dynamic_fault_describe_order(int rank, uint64_t position, int peer,
+                                           const struct operation *theirs) {
+    char collective[PHRASE_BYTES] = "";
+    describe_operation(theirs, collective, sizeof collective);
+    return error_set(COMM_ERROR_USAGE,
+                     "the order of the calls does not match: rank %d called %s, rank %d called %s",
+                     rank, kind_names[position % DYNAMIC_KINDS], peer, collective);
 }

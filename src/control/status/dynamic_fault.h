@@ -8,4 +8,8 @@
 /* Makes the journal's FAULT_DYNAMIC the thread's pending error. */
 comm_result_t dynamic_fault_describe(const struct journal *journal, int rank);
 
+/* The same for a rank at `position` whose peer has started a collective in place of that call. */
+comm_result_t dynamic_fault_describe_order(int rank, uint64_t position, int peer,
+                                           const struct operation *theirs);
+
 #endif

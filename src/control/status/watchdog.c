@@ -1,4 +1,5 @@
 #include "control/status/watchdog.h"
+#include "base/dynamic_fault.h"
 #include "base/system.h"
 #include "control/describe.h"
 #include "control/status/dynamic_fault.h"
@@ -116,6 +117,22 @@ static void fail_for_leaver(const struct watchdog_inputs *uses, const struct wai
                   leaver, has_left ? progress : "or died", uses->context->rank, waiting));
 }
 
+/* Dynamic operations have no numbers among the collectives. Two ranks disagree on their order if
+ * one is ahead in those, and the other in the collectives. A report that shows this may be old. */
+static void compare_order(const struct watchdog_inputs *uses, int peer, int64_t now_ms) {
+    uint64_t position = journal_load(&uses->context->journal->dynamic_position);
+    struct peer_connection *link =
+        position ? mesh_reach(uses->mesh, peer, now_ms + PROBE_MS) : NULL;
+    if (!link || dynamic_phases(link->report.dynamic_position) >= dynamic_phases(position)) return;
+    struct operation theirs;
+    if (journal_unpack_entry(link->report.recent[0], &theirs) &&
+        theirs.sequence > progress_refresh(uses->progress)->sequence)
+        failures_raise(uses->failures,
+                       dynamic_fault_describe_order(uses->context->rank, position, peer, &theirs));
+    else
+        progress_query(uses->progress, link);
+}
+
 /* `is_live` says that the engine has updated the wait since the last tick. An old record proves
  * nothing, because the engine may not have been running. */
 static void check_wait(struct watchdog *watchdog, const struct wait *wait, bool is_live,
@@ -132,6 +149,7 @@ static void check_wait(struct watchdog *watchdog, const struct wait *wait, bool 
         *ticks = 0;
     } else if (is_present) {
         progress_update_peer(uses->progress, wait->peer, now_ms + PROBE_MS);
+        if (wait->kind == WAIT_SIGNAL) compare_order(uses, wait->peer, now_ms);
     } else if (is_live && ++*ticks >= HOPELESS_TICKS) {
         if (!watchdog->expects_trailing_data || wait->ms >= IN_FLIGHT_MS)
             fail_for_leaver(uses, wait, wait->peer);
