@@ -20,13 +20,12 @@ static comm_result_t check_buffers(comm_t comm, const struct window *window,
     const struct segment *segment = window->segment;
     const char *alias = segment->pointer + (window->base - segment->base) + call->recv_offset;
     const struct dynamic_buffer buffers[] = {
-        {"place in the window", call->recv, recv_bytes, 1, WRITTEN},
-        {"place in the window", alias, alias == call->recv ? 0 : recv_bytes, 1, WRITTEN},
-        {"send buffer", call->send, call->send_elements * call->element_bytes, 1, READ},
-        {"array of send counts", call->send_counts, table_bytes, sizeof(uint64_t), READ},
-        {"array of send offsets", call->send_offsets, table_bytes, sizeof(uint64_t),
-         READ | OPTIONAL},
-        {"array of received counts", call->recv_counts, table_bytes, sizeof(uint64_t), WRITTEN},
+        {"place in the window", call->recv, recv_bytes, COMM_UINT8, WRITTEN},
+        {"place in the window", alias, alias == call->recv ? 0 : recv_bytes, COMM_UINT8, WRITTEN},
+        {"send buffer", call->send, call->send_elements * call->element_bytes, COMM_UINT8, READ},
+        {"array of send counts", call->send_counts, table_bytes, COMM_UINT64, READ},
+        {"array of send offsets", call->send_offsets, table_bytes, COMM_UINT64, READ | OPTIONAL},
+        {"array of received counts", call->recv_counts, table_bytes, COMM_UINT64, WRITTEN},
     };
     return dynamic_check_buffers(comm, stream, buffers, sizeof buffers / sizeof *buffers);
 }

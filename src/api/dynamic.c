@@ -1,16 +1,19 @@
 #include "api/dynamic.h"
+#include "api/arguments.h"
 #include "api/entry.h"
 #include "engine/task_buffers.h"
+
+enum { VECTOR_ALIGNMENT = 16 };
 
 comm_result_t dynamic_check_buffers(comm_t comm, comm_stream_t stream,
                                     const struct dynamic_buffer *buffers, int count) {
     for (const struct dynamic_buffer *buffer = buffers; buffer < buffers + count; buffer++) {
         if (buffer->bytes == 0 || (!buffer->at && buffer->use & OPTIONAL)) continue;
-        if (!buffer->at) return error_null(buffer->name);
-        if ((uintptr_t)buffer->at % buffer->alignment)
-            return error_set(COMM_ERROR_ARGUMENT, "the %s, %p, is not aligned to %u bytes",
-                             buffer->name, buffer->at, buffer->alignment);
-        COMM_TRY(engine_check_pointer(comm->resources.engine, buffer->at, buffer->name, &stream));
+        if (buffer->use & IN_VECTORS && (uintptr_t)buffer->at % VECTOR_ALIGNMENT)
+            return error_set(COMM_ERROR_ARGUMENT, "the %s, %p, is not aligned to %d bytes",
+                             buffer->name, buffer->at, VECTOR_ALIGNMENT);
+        COMM_TRY(arguments_check_buffer(comm->resources.engine, buffer->at, buffer->type,
+                                        buffer->name, stream));
         for (const struct dynamic_buffer *other = buffers; other < buffer; other++)
             if ((buffer->use | other->use) & WRITTEN && other->at &&
                 ranges_overlap(buffer->at, buffer->bytes, other->at, other->bytes))

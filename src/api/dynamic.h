@@ -9,8 +9,8 @@ struct dynamic_buffer {
     const char *name;
     const void *at;
     uint64_t bytes; /* A buffer of none is not checked. */
-    uint32_t alignment;
-    enum { READ = 0, WRITTEN = 1, OPTIONAL = 2 } use; /* The last is added to either. */
+    comm_type_t type;
+    enum { READ = 0, WRITTEN = 1, OPTIONAL = 2, IN_VECTORS = 4 } use; /* These may be combined. */
 };
 
 /* Refuses buffers that are missing, misaligned or out of reach, or that overlap a written one. */

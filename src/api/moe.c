@@ -6,8 +6,6 @@
 #include <string.h>
 #include <sys/param.h>
 
-enum { ROW_ALIGNMENT = 16 };
-
 /* The caller's struct starts with its size, and may be from an earlier or a later release. */
 static comm_result_t read_sized(void *own, size_t own_bytes, const void *given, const char *name) {
     memset(own, 0, own_bytes);
@@ -138,19 +136,23 @@ static comm_result_t check_dispatch(comm_t comm, const struct window *window,
     uint64_t counts = layout->by_expert ? layout->local_experts : comm->nranks;
     uint64_t token_bytes = call->token_scales ? (uint32_t)layout->hidden : layout->row_bytes;
     const struct dynamic_buffer buffers[] = {
-        {"comm_moe_t's own memory", own_part(comm, window), layout->window.end, 1, WRITTEN},
-        {"array of tokens", call->tokens, tokens * token_bytes, ROW_ALIGNMENT, READ},
-        {"array of scales", call->token_scales, tokens * scale_bytes, 4, READ | OPTIONAL},
-        {"array of experts", call->token_experts, choice_bytes, 4, READ},
-        {"array of weights", call->token_weights, choice_bytes, 4, READ | OPTIONAL},
-        {"handle", call->handle, layout->handle.end, ROW_ALIGNMENT, WRITTEN},
-        {"array of rows", call->rows,
-         call->rows_are_in_window ? 0 : rows * moe_sent_row_bytes(layout, call), ROW_ALIGNMENT,
+        {"comm_moe_t's own memory", own_part(comm, window), layout->window.end, COMM_UINT8,
          WRITTEN},
-        {"array of the rows' scales", call->row_scales, rows * scale_bytes, 4, WRITTEN},
-        {"array of the rows' experts", call->row_experts, row_choice_bytes, 4, WRITTEN | OPTIONAL},
-        {"array of the rows' weights", call->row_weights, row_choice_bytes, 4, WRITTEN | OPTIONAL},
-        {"array of counts", call->row_counts, counts * 4, 4, WRITTEN | OPTIONAL},
+        {"array of tokens", call->tokens, tokens * token_bytes, COMM_UINT8, READ | IN_VECTORS},
+        {"array of scales", call->token_scales, tokens * scale_bytes, COMM_FLOAT32,
+         READ | OPTIONAL},
+        {"array of experts", call->token_experts, choice_bytes, COMM_INT32, READ},
+        {"array of weights", call->token_weights, choice_bytes, COMM_FLOAT32, READ | OPTIONAL},
+        {"handle", call->handle, layout->handle.end, COMM_UINT8, WRITTEN | IN_VECTORS},
+        {"array of rows", call->rows,
+         call->rows_are_in_window ? 0 : rows * moe_sent_row_bytes(layout, call), COMM_UINT8,
+         WRITTEN | IN_VECTORS},
+        {"array of the rows' scales", call->row_scales, rows * scale_bytes, COMM_FLOAT32, WRITTEN},
+        {"array of the rows' experts", call->row_experts, row_choice_bytes, COMM_INT32,
+         WRITTEN | OPTIONAL},
+        {"array of the rows' weights", call->row_weights, row_choice_bytes, COMM_FLOAT32,
+         WRITTEN | OPTIONAL},
+        {"array of counts", call->row_counts, counts * 4, COMM_INT32, WRITTEN | OPTIONAL},
     };
     return dynamic_check_buffers(comm, stream, buffers, sizeof buffers / sizeof *buffers);
 }
@@ -197,15 +199,18 @@ static comm_result_t check_combine(comm_t comm, const struct window *window,
         call->rows_are_in_window ||
         (!layout->by_expert && call->rows == own_part(comm, window) + layout->window.rows);
     const struct dynamic_buffer buffers[] = {
-        {"comm_moe_t's own memory", own_part(comm, window), layout->window.end, 1, WRITTEN},
+        {"comm_moe_t's own memory", own_part(comm, window), layout->window.end, COMM_UINT8,
+         WRITTEN},
         {"array of rows", call->rows, is_in_window || !call->sends ? 0 : rows * layout->row_bytes,
-         ROW_ALIGNMENT, READ},
-        {"array of the rows' weights", call->factors, rows * 4, 4, READ | OPTIONAL},
+         COMM_UINT8, READ | IN_VECTORS},
+        {"array of the rows' weights", call->factors, rows * 4, COMM_FLOAT32, READ | OPTIONAL},
         {"array of the rows' gradients", call->row_weights,
-         rows * moe_row_width(layout) * gradients, 4, READ},
-        {"handle", call->handle, layout->handle.end, ROW_ALIGNMENT, READ},
-        {"array of tokens", call->tokens, tokens * layout->row_bytes, ROW_ALIGNMENT, WRITTEN},
-        {"array of gradients", call->token_weights, tokens * layout->top_k * gradients, 4, WRITTEN},
+         rows * moe_row_width(layout) * gradients, COMM_FLOAT32, READ},
+        {"handle", call->handle, layout->handle.end, COMM_UINT8, READ | IN_VECTORS},
+        {"array of tokens", call->tokens, tokens * layout->row_bytes, COMM_UINT8,
+         WRITTEN | IN_VECTORS},
+        {"array of gradients", call->token_weights, tokens * layout->top_k * gradients,
+         COMM_FLOAT32, WRITTEN},
     };
     return dynamic_check_buffers(comm, stream, buffers, sizeof buffers / sizeof *buffers);
 }
