@@ -2,7 +2,7 @@
 // are already in the window, and that have no gradients.
 #include "one_domain.cuh"
 
-#include "engine/dynamic/combine.h"
+#include "engine/moe/combine.h"
 
 // Lane k holds the token's choice k. Reading it needs no valid handle.
 template <uint32_t vectors_each>
@@ -11,18 +11,18 @@ struct TokenPart {
     uint32_t token, number;
     moe_route route = {-1, 0, 0, 0};
 
-    DEVICE TokenPart(const dynamic_run *run, uint32_t index)
+    DEVICE TokenPart(const moe_run *run, uint32_t index)
         : token(index / Part::count(LAYOUT->row_bytes)),
           number(index % Part::count(LAYOUT->row_bytes)) {}
 
-    DEVICE uint32_t choice(const dynamic_run *run) const { return token * TOP_K + lane_index(); }
+    DEVICE uint32_t choice(const moe_run *run) const { return token * TOP_K + lane_index(); }
 
-    DEVICE void load_route(const dynamic_run *run) {
+    DEVICE void load_route(const moe_run *run) {
         if (token < uint32_t(CALL->count) && lane_index() < int(TOP_K))
             route = IN_HANDLE(moe_route, routes)[choice(run)];
     }
 
-    DEVICE Part part(const dynamic_run *run) const {
+    DEVICE Part part(const moe_run *run) const {
         uint32_t rank = moe_rank_of(LAYOUT, route.expert);
         char *link = (route.expert | route.slot) < 0
                          ? nullptr
@@ -35,7 +35,7 @@ struct TokenPart {
                 1};
     }
 
-    DEVICE void return_gradient(const dynamic_run *run) const {
+    DEVICE void return_gradient(const moe_run *run) const {
         if (number == 0 && lane_index() < int(TOP_K))
             CALL->token_weights[choice(run)] =
                 part_gradient(run, lane_index(), LAYOUT->own_place, route);
@@ -43,8 +43,8 @@ struct TokenPart {
 };
 
 template <uint32_t vectors_each, int links_in_flight>
-DEVICE void run_combine(const gpu_dynamic &arguments) {
-    dynamic_run own = run_of(arguments, nullptr), *run = &own;
+DEVICE void run_combine(const gpu_moe &arguments) {
+    moe_run own = run_of(arguments, nullptr), *run = &own;
     uint32_t tokens = CALL->receives ? CALL->count : 0;
     PartNumbers numbers(run, tokens * RowPart<vectors_each>::count(LAYOUT->row_bytes), run->blocks);
     TokenPart<vectors_each> current(run, numbers.current), next(run, numbers.next);
@@ -59,7 +59,7 @@ DEVICE void run_combine(const gpu_dynamic &arguments) {
     RowPart<vectors_each> part = current.part(run);
     if (block_any(has_failed)) return fail(arguments);
     admit_next_kernel();
-    if (keeps_flags() && lane_index() == 0 && arrive(run)) dynamic_publish_position(run);
+    if (keeps_flags() && lane_index() == 0 && arrive(run)) moe_publish_position(run);
     while (numbers.has_current()) {
         numbers.draw();
         next.load_route(run);
@@ -75,7 +75,7 @@ DEVICE void run_combine(const gpu_dynamic &arguments) {
     succeed(arguments);
 }
 
-COMM_KERNEL(combine_bandwidth_uint8, BLOCK_THREADS, gpu_dynamic) { run_combine<4, 4>(arguments); }
+COMM_KERNEL(combine_bandwidth_uint8, BLOCK_THREADS, gpu_moe) { run_combine<4, 4>(arguments); }
 
 // For few tokens, which its shorter parts spread over more warps.
-COMM_KERNEL(combine_latency_uint8, BLOCK_THREADS, gpu_dynamic) { run_combine<1, 8>(arguments); }
+COMM_KERNEL(combine_latency_uint8, BLOCK_THREADS, gpu_moe) { run_combine<1, 8>(arguments); }

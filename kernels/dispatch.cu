@@ -3,7 +3,7 @@
 // for the other ranks.
 #include "one_domain.cuh"
 
-#include "engine/dynamic/dispatch.h"
+#include "engine/moe/dispatch.h"
 
 constexpr uint32_t WARPS = BLOCK_THREADS / WARP_THREADS;
 
@@ -26,7 +26,7 @@ struct BlockState {
 
 // Gives a bit for each rank that has one of the token's experts, and the highest of them plus one.
 template <class Choice, class ExpertOf>
-DEVICE uint32_t ranks_of(const dynamic_run *run, const Choice *choices, uint32_t &highest,
+DEVICE uint32_t ranks_of(const moe_run *run, const Choice *choices, uint32_t &highest,
                          ExpertOf expert_of) {
     constexpr uint32_t IN_FLIGHT = 8;
     uint32_t ranks = 0;
@@ -43,7 +43,7 @@ DEVICE uint32_t ranks_of(const dynamic_run *run, const Choice *choices, uint32_t
 }
 
 // A reused handle has the experts of the dispatch that filled it, which give the same slots.
-DEVICE uint32_t ranks_of_token(const dynamic_run *run, uint32_t token, bool &is_bad) {
+DEVICE uint32_t ranks_of_token(const moe_run *run, uint32_t token, bool &is_bad) {
     uint32_t highest = 0;
     if (!CALL->routes)
         return ranks_of(run, IN_HANDLE(moe_route, routes) + token * TOP_K, highest,
@@ -56,7 +56,7 @@ DEVICE uint32_t ranks_of_token(const dynamic_run *run, uint32_t token, bool &is_
 }
 
 // Returns false after a bad choice. The middle warps begin, since few tokens leave them idle.
-DEVICE bool mark_tokens(const dynamic_run *run, TokenGroup *groups) {
+DEVICE bool mark_tokens(const moe_run *run, TokenGroup *groups) {
     bool is_bad = false;
     FOR_ROLLED (uint32_t group = (warp_index() + WARPS / 2) % WARPS;
                 group * WARP_THREADS < uint32_t(CALL->count); group += WARPS) {
@@ -71,9 +71,9 @@ DEVICE bool mark_tokens(const dynamic_run *run, TokenGroup *groups) {
     return !is_bad;
 }
 
-DEVICE uint32_t group_count(const dynamic_run *run) { return divide_up(CALL->count, WARP_THREADS); }
+DEVICE uint32_t group_count(const moe_run *run) { return divide_up(CALL->count, WARP_THREADS); }
 
-DEVICE void number_groups(const dynamic_run *run, TokenGroup *groups) {
+DEVICE void number_groups(const moe_run *run, TokenGroup *groups) {
     uint32_t slot = 0;
     for (uint32_t i = thread_index(); thread_index() < NRANKS && i < group_count(run) * NRANKS;
          i += NRANKS) {
@@ -83,7 +83,7 @@ DEVICE void number_groups(const dynamic_run *run, TokenGroup *groups) {
 }
 
 // Gives the token's slot at the rank, or -1 if it does not go there.
-DEVICE int32_t slot_at(const dynamic_run *run, const TokenGroup *groups, uint32_t token,
+DEVICE int32_t slot_at(const moe_run *run, const TokenGroup *groups, uint32_t token,
                        uint32_t rank) {
     TokenGroup group = groups[token / WARP_THREADS * NRANKS + rank];
     uint32_t bit = 1U << token % WARP_THREADS;
@@ -100,31 +100,31 @@ struct Recorder {
     int expert = -1;
     float weight = 1;
 
-    DEVICE Recorder(const dynamic_run *run, uint32_t senders) : stride(senders * BLOCK_THREADS) {
+    DEVICE Recorder(const moe_run *run, uint32_t senders) : stride(senders * BLOCK_THREADS) {
         while (1U << shift < TOP_K) shift++;
         k = lane_index() & ((1U << shift) - 1);
         uint32_t warp = (2 * WARPS - 2 - warp_index()) % WARPS * senders + block_index();
         turn_to(run, warp * WARP_THREADS + lane_index());
     }
 
-    DEVICE void turn_to(const dynamic_run *run, uint32_t number) {
+    DEVICE void turn_to(const moe_run *run, uint32_t number) {
         thread = number;
         token = (thread >> shift) / NRANKS;
         rank = (thread >> shift) % NRANKS;
     }
 
-    DEVICE bool is_used(const dynamic_run *run) const {
+    DEVICE bool is_used(const moe_run *run) const {
         return CALL->routes && token < uint32_t(CALL->count) && k < TOP_K;
     }
 
-    DEVICE void load(const dynamic_run *run) {
+    DEVICE void load(const moe_run *run) {
         expert = -1;
         if (!is_used(run)) return;
         expert = CALL->token_experts[token * TOP_K + k];
         if (CALL->token_weights) weight = CALL->token_weights[token * TOP_K + k];
     }
 
-    DEVICE void record(const dynamic_run *run, const TokenGroup *groups) const {
+    DEVICE void record(const moe_run *run, const TokenGroup *groups) const {
         uint32_t local = uint32_t(expert) - rank * LAYOUT->local_experts;
         bool is_there = is_used(run) && local < uint32_t(LAYOUT->local_experts);
         bool is_repeated = warp_ballot(is_there) & ((1U << k) - 1) << (lane_index() - k);
@@ -140,7 +140,7 @@ struct Recorder {
     }
 
     // The first choices have been loaded.
-    DEVICE void record_all(const dynamic_run *run, const TokenGroup *groups) {
+    DEVICE void record_all(const moe_run *run, const TokenGroup *groups) {
         FOR_ROLLED (; warp_ballot(is_used(run)); load(run)) {
             record(run, groups);
             if ((thread - lane_index() + stride) >> shift >= CALL->count * NRANKS) return;
@@ -150,13 +150,13 @@ struct Recorder {
 };
 
 // One thread for each rank calls this.
-DEVICE void send_count(const dynamic_run *run, const TokenGroup *groups, uint32_t rank) {
+DEVICE void send_count(const moe_run *run, const TokenGroup *groups, uint32_t rank) {
     TokenGroup last = CALL->count ? groups[(group_count(run) - 1) * NRANKS + rank] : TokenGroup{};
     int32_t *counts = IN_WINDOW_AT(rank, int32_t, counts);
     counts[LAYOUT->own_place] = int32_t(last.first_slot + count_bits(last.tokens));
 }
 
-DEVICE uint32_t token_bytes(const dynamic_run *run) {
+DEVICE uint32_t token_bytes(const moe_run *run) {
     return CALL->token_scales ? uint32_t(LAYOUT->hidden) : LAYOUT->row_bytes;
 }
 
@@ -166,7 +166,7 @@ struct TokenPart {
     Part part;
     Vector vectors[SPREAD_VECTORS] = {};
 
-    DEVICE void turn_to(const dynamic_run *run, uint32_t index) {
+    DEVICE void turn_to(const moe_run *run, uint32_t index) {
         uint32_t bytes = token_bytes(run);
         token = index / Part::count(bytes);
         part = {CALL->tokens + uint64_t(token) * bytes,
@@ -181,7 +181,7 @@ struct TokenPart {
         part.load(part.row + part.offset, vectors, numbers.has_current());
     }
 
-    DEVICE void send_scales(const dynamic_run *run) const {
+    DEVICE void send_scales(const moe_run *run) const {
         uint32_t count = moe_scale_count(LAYOUT, CALL);
         FOR_ROLLED (uint32_t links = warp_ballot(part.link); links;) {
             float *to = warp_read_pointer(part.link_scales, take_port(links), 0);
@@ -190,7 +190,7 @@ struct TokenPart {
         }
     }
 
-    DEVICE void send(const dynamic_run *run, const TokenGroup *groups, bool keeps_tokens) {
+    DEVICE void send(const moe_run *run, const TokenGroup *groups, bool keeps_tokens) {
         int32_t slot = lane_index() < int(NRANKS) ? slot_at(run, groups, token, lane_index()) : -1;
         uint64_t row = window_row(run, LAYOUT->own_place, slot);
         if (LAYOUT->may_pull && slot >= 0 && part.offset < Part::bytes)
@@ -211,7 +211,7 @@ struct TokenPart {
 };
 
 // Gives the number of blocks that send, or zero after a failure.
-DEVICE uint32_t send_tokens(dynamic_run *run, const gpu_dynamic &arguments, BlockState &state) {
+DEVICE uint32_t send_tokens(moe_run *run, const gpu_moe &arguments, BlockState &state) {
     uint32_t senders = run->blocks, parts = CALL->count * Part::count(token_bytes(run));
     PartNumbers numbers(run, parts, senders);
     TokenPart own;
@@ -261,7 +261,7 @@ DEVICE uint32_t send_tokens(dynamic_run *run, const gpu_dynamic &arguments, Bloc
 }
 
 // A whole warp calls this. Of n blocks that send, each raises every nth word.
-DEVICE void raise_words(const dynamic_run *run, uint32_t senders) {
+DEVICE void raise_words(const moe_run *run, uint32_t senders) {
     uint64_t *word = flag_at(run, 0, LAYOUT->own_place, run->step) + lane_index();
     bool is_own = lane_index() % senders == block_index();
     uint64_t tag = tag_of(run->step, run->signature),
@@ -273,7 +273,7 @@ DEVICE void raise_words(const dynamic_run *run, uint32_t senders) {
 
 // ---- Receiving ----
 
-DEVICE bool await_words(const dynamic_run *run, const gpu_rank &me) {
+DEVICE bool await_words(const moe_run *run, const gpu_rank &me) {
     FOR_ROLLED (uint32_t peer = warp_index(); peer < NRANKS; peer += WARPS)
         if (!poll_flags(run, me, flag_at(run, LAYOUT->own_place, peer, run->step) + lane_index(),
                         peer, run->step, run->signature))
@@ -286,11 +286,11 @@ struct Describer {
     static constexpr uint32_t CHOICES = sizeof(Vector) / sizeof(float);
     uint32_t each, stride, source, own; // A source has `each` choices, and `stride` threads.
 
-    DEVICE explicit Describer(const dynamic_run *run)
+    DEVICE explicit Describer(const moe_run *run)
         : each(LAYOUT->max_tokens * TOP_K), stride(BLOCK_THREADS / NRANKS),
           source(thread_index() / stride), own(thread_index() % stride) {}
 
-    DEVICE bool is_aligned(const dynamic_run *run) const {
+    DEVICE bool is_aligned(const moe_run *run) const {
         uintptr_t addresses = reinterpret_cast<uintptr_t>(CALL->row_experts) |
                               reinterpret_cast<uintptr_t>(CALL->row_weights);
         return each % CHOICES == 0 && addresses % sizeof(Vector) == 0;
@@ -303,7 +303,7 @@ struct Describer {
 
     // Does what describe_by_rank does, but with vectors.
     template <uint32_t in_flight>
-    DEVICE void describe_aligned(const dynamic_run *run, int32_t count) const {
+    DEVICE void describe_aligned(const moe_run *run, int32_t count) const {
         FOR_ROLLED (uint32_t first = own * CHOICES; first < each;
                     first += in_flight * stride * CHOICES) {
             Vector experts[in_flight], weights[in_flight];
@@ -324,14 +324,14 @@ struct Describer {
         }
     }
 
-    DEVICE void copy_scales(const dynamic_run *run, int32_t count) const {
+    DEVICE void copy_scales(const moe_run *run, int32_t count) const {
         uint64_t row = window_row(run, source, 0), scales = moe_scale_count(LAYOUT, CALL);
         comm_copy({own, stride, false}, reinterpret_cast<char *>(CALL->row_scales + row * scales),
                   reinterpret_cast<char *>(delivered_scales(run, LAYOUT->own_place, row)),
                   count * scales * sizeof(float));
     }
 
-    DEVICE void describe(const dynamic_run *run) const {
+    DEVICE void describe(const moe_run *run) const {
         if (source >= NRANKS) return;
         int32_t count = IN_WINDOW(int32_t, counts)[source];
         if (CALL->routes) {
@@ -347,7 +347,7 @@ struct Describer {
     }
 };
 
-DEVICE bool run_dispatch(dynamic_run *run, const gpu_dynamic &arguments) {
+DEVICE bool run_dispatch(moe_run *run, const gpu_moe &arguments) {
     BLOCK_SHARED BlockState state;
     uint32_t senders = send_tokens(run, arguments, state);
     if (!senders) return false;
@@ -359,7 +359,7 @@ DEVICE bool run_dispatch(dynamic_run *run, const gpu_dynamic &arguments) {
     run->earlier_calls = state.earlier_calls;
     run->signature = state.signature;
     if (CALL->routes && thread_index() == 0) stamp_handle(run);
-    if (keeps_flags() && lane_index() == 0) dynamic_publish_position(run);
+    if (keeps_flags() && lane_index() == 0) moe_publish_position(run);
     if (!arguments.awaits_flags) return true;
     Describer describer(run);
     if (block_any(!await_words(run, arguments.me))) return false;
@@ -369,8 +369,8 @@ DEVICE bool run_dispatch(dynamic_run *run, const gpu_dynamic &arguments) {
 }
 
 // It receives only rows that stay in the window, or that permute.cu takes from there.
-COMM_KERNEL(dispatch_bandwidth_uint8, BLOCK_THREADS, gpu_dynamic) {
-    dynamic_run run = run_of(arguments, nullptr);
+COMM_KERNEL(dispatch_bandwidth_uint8, BLOCK_THREADS, gpu_moe) {
+    moe_run run = run_of(arguments, nullptr);
     if (!run_dispatch(&run, arguments)) return fail(arguments);
     block_any(false);
     succeed(arguments);

@@ -1,12 +1,12 @@
 // What dispatch.cu and combine.cu share. They serve up to 32 ranks that all map each other's
-// memory, with a lane for each. They write the same memory and flags as the stages of dynamic.cu,
+// memory, with a lane for each. They write the same memory and flags as the stages of moe.cu,
 // but have no stages: a warp takes one part of a token after another, and no block waits for one
 // that may not have started.
 #pragma once
 
-#include "dynamic.cuh"
+#include "moe.cuh"
 
-#include "engine/dynamic/moe_steps.h"
+#include "engine/moe/steps.h"
 
 // The numbers of the parts that a warp takes, which go round the blocks. Multiprocessors differ in
 // speed, so in a long call all but the first two come from a counter, two parts ahead.
@@ -15,7 +15,7 @@ struct PartNumbers {
     uint32_t *counter;
     uint32_t total, warps, current, next, drawn = 0;
 
-    DEVICE PartNumbers(const dynamic_run *run, uint32_t parts, uint32_t blocks)
+    DEVICE PartNumbers(const moe_run *run, uint32_t parts, uint32_t blocks)
         : counter(progress_of(run)->taken), total(parts), warps(blocks * warp_count()),
           current(warp_index() * blocks + block_index()), next(current + warps) {}
 
@@ -49,7 +49,7 @@ DEVICE void work_out_now(Values... values) {
 DEVICE bool keeps_flags() { return warp_index() == warp_count() - 1; }
 
 // That warp calls this.
-DEVICE bool begin(dynamic_run *run, const gpu_rank &me) {
+DEVICE bool begin(moe_run *run, const gpu_rank &me) {
     uint64_t aborted = load_relaxed(&me.status->aborted);
     run->threads.index = lane_index();
     bool has_begun = moe_begin(run);
@@ -59,7 +59,7 @@ DEVICE bool begin(dynamic_run *run, const gpu_rank &me) {
 
 // One thread of each block calls this after `begin`. That of the last block to do so advances the
 // state, and gets true.
-DEVICE bool arrive(const dynamic_run *run) {
+DEVICE bool arrive(const moe_run *run) {
     uint32_t *arrivals = &progress_of(run)->exits;
     if (run->blocks > 1 && local_add(arrivals, 1) + 1 < run->blocks) return false;
     *arrivals = 0;
@@ -71,7 +71,7 @@ DEVICE bool arrive(const dynamic_run *run) {
 // block that starts late may find the peer two steps past a barrier. A fence would wait for the
 // journal, so a kernel publishes its position only in a long wait, and when nothing depends on it
 // any more.
-DEVICE bool poll_flags(const dynamic_run *run, const gpu_rank &me, const uint64_t *word, int peer,
+DEVICE bool poll_flags(const moe_run *run, const gpu_rank &me, const uint64_t *word, int peer,
                        uint64_t step, uint32_t signature) {
     uint64_t mine = tag_of(step, signature), theirs = mine;
     bool arrived = warp_wait(
@@ -81,7 +81,7 @@ DEVICE bool poll_flags(const dynamic_run *run, const gpu_rank &me, const uint64_
             return theirs < tag_of(step, 0) ? peer : -1;
         },
         [&](uint64_t) {
-            if (lane_index() == 0) dynamic_publish_position(run);
+            if (lane_index() == 0) moe_publish_position(run);
             return false;
         });
     return !warp_ballot(!arrived ||
@@ -95,20 +95,20 @@ struct Flags {
     uint64_t *raised = nullptr;
     const uint64_t *awaited = nullptr;
 
-    DEVICE Flags(const dynamic_run *run, uint64_t parity) {
+    DEVICE Flags(const moe_run *run, uint64_t parity) {
         if (lane_index() >= int(NRANKS)) return;
         raised = flag_at(run, lane_index(), LAYOUT->own_place, parity);
         awaited = flag_at(run, LAYOUT->own_place, lane_index(), parity);
     }
 
-    DEVICE bool exchange(const dynamic_run *run, const gpu_rank &me, uint64_t step,
-                         uint32_t signature, bool raises, bool awaits) const {
+    DEVICE bool exchange(const moe_run *run, const gpu_rank &me, uint64_t step, uint32_t signature,
+                         bool raises, bool awaits) const {
         if (raises && raised) store_relaxed(raised, tag_of(step, signature));
         return !awaits || poll_flags(run, me, awaited, lane_index(), step, signature);
     }
 };
 
-DEVICE bool pass_barrier(const dynamic_run *run, const gpu_rank &me) {
+DEVICE bool pass_barrier(const moe_run *run, const gpu_rank &me) {
     return __builtin_expect(!run->needs_barrier, true) ||
            Flags(run, run->step - 1).exchange(run, me, run->step - 1, 0, true, true);
 }

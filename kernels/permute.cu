@@ -2,7 +2,7 @@
 // counts all choices for itself, which tells it where those of its own share go; see permute.cuh.
 #include "permute.cuh"
 
-#include "engine/dynamic/dispatch.h"
+#include "engine/moe/dispatch.h"
 
 struct BlockState {
     row_table table;
@@ -13,7 +13,7 @@ struct BlockState {
 };
 
 // Counts the choices before the share in `next`, and all others in `later`.
-DEVICE void count_choices(const dynamic_run *run, BlockState &state, span share) {
+DEVICE void count_choices(const moe_run *run, BlockState &state, span share) {
     constexpr uint32_t IN_FLIGHT = 16;
     uint32_t stride = BLOCK_THREADS / NRANKS, source = thread_index() / stride;
     if (source >= NRANKS) return;
@@ -33,12 +33,11 @@ DEVICE void count_choices(const dynamic_run *run, BlockState &state, span share)
 
 // Gives each expert its rows, and describes all that hold no token. Returns false if they do not
 // fit.
-DEVICE bool place_experts(const dynamic_run *run, BlockState &state) {
+DEVICE bool place_experts(const moe_run *run, BlockState &state) {
     uint32_t expert = thread_index(), count = state.next[expert] + state.later[expert], used;
     uint32_t start =
-        dynamic_scan(run->threads, divide_up(count, LAYOUT->alignment) * LAYOUT->alignment, &used);
-    if (used > LAYOUT->max_rows)
-        return moe_refuse(run, DYNAMIC_TOO_MANY_ROWS, used, LAYOUT->max_rows);
+        moe_scan(run->threads, divide_up(count, LAYOUT->alignment) * LAYOUT->alignment, &used);
+    if (used > LAYOUT->max_rows) return moe_refuse(run, MOE_TOO_MANY_ROWS, used, LAYOUT->max_rows);
     state.next[expert] += start;
     state.ends[expert] = start + count;
     if (block_index() == 0 && expert < uint32_t(LAYOUT->local_experts)) {
@@ -53,8 +52,7 @@ DEVICE bool place_experts(const dynamic_run *run, BlockState &state) {
 }
 
 // The whole block calls this, each thread for its link of the table. Gives the link's target.
-DEVICE int32_t take_target(const dynamic_run *run, BlockState &state, bool is_used,
-                           uint64_t choice) {
+DEVICE int32_t take_target(const moe_run *run, BlockState &state, bool is_used, uint64_t choice) {
     int32_t expert = is_used ? IN_WINDOW(int32_t, experts)[choice] : -1, target = -1;
     float weight = is_used ? IN_WINDOW(float, weights)[choice] : 0;
     state.experts[thread_index()] = expert;
@@ -70,7 +68,7 @@ DEVICE int32_t take_target(const dynamic_run *run, BlockState &state, bool is_us
     return target;
 }
 
-DEVICE void copy_table(const dynamic_run *run, BlockState &state, span rows) {
+DEVICE void copy_table(const moe_run *run, BlockState &state, span rows) {
     uint32_t index = thread_index() / TOP_K, k = thread_index() % TOP_K;
     uint32_t number = rows.first + smaller(index, rows.count - 1);
     uint32_t source = state.received.source_of(run, number);
@@ -83,13 +81,13 @@ DEVICE void copy_table(const dynamic_run *run, BlockState &state, span rows) {
         take_delivered(run, index, origin < 0 ? LAYOUT->own_place : int(source),
                        int64_t(origin < 0 ? row : window_row(run, NRANKS, origin)));
     block_any(false);
-    dynamic_job job;
+    moe_job job;
     set_copy(run, &job, rows.count, TOP_K);
     copy_rows(state.table, job.rows, job.width, job.row_bytes);
     copy_scales(run, &job);
 }
 
-DEVICE bool run_permute(const dynamic_run *run, const gpu_rank &me, BlockState &state) {
+DEVICE bool run_permute(const moe_run *run, const gpu_rank &me, BlockState &state) {
     uint32_t count = count_of_own_source(run, IN_WINDOW(int32_t, counts));
     if (block_any(thread_index() == 0 && load_relaxed(&me.status->aborted))) return false;
     span share = state.received.divide(run, count, run->blocks);
@@ -112,9 +110,9 @@ DEVICE bool run_permute(const dynamic_run *run, const gpu_rank &me, BlockState &
 }
 
 // With two blocks on a multiprocessor, one copies while the other counts.
-KERNEL(ncclKernel_libcomm_permute_bandwidth_uint8, BLOCK_THREADS, 2, gpu_dynamic) {
+KERNEL(ncclKernel_libcomm_permute_bandwidth_uint8, BLOCK_THREADS, 2, gpu_moe) {
     BLOCK_SHARED BlockState state;
-    dynamic_run run = run_of(arguments, &state.table);
+    moe_run run = run_of(arguments, &state.table);
     state.next[thread_index()] = state.later[thread_index()] = 0;
     begin_kernel(arguments.me, TRANSFER_EXITS);
     if (!run_permute(&run, arguments.me, state)) return fail(arguments);

@@ -5,7 +5,7 @@
 #include "launch.cuh"
 
 #include "comm_device.h"
-#include "engine/dynamic/run.h"
+#include "engine/moe/run.h"
 
 constexpr uint32_t ROW_STRIDE_BYTES = WARP_THREADS * sizeof(Vector);
 

@@ -2,7 +2,7 @@
 // It leaves the state as it is, and the next kernel sends the parts.
 #include "permute.cuh"
 
-#include "engine/dynamic/combine.h"
+#include "engine/moe/combine.h"
 
 struct BlockState {
     row_table table;
@@ -10,7 +10,7 @@ struct BlockState {
 };
 
 // Only the domain's ranks read the parts of an earlier combine, so their flags are barrier enough.
-DEVICE bool run_unpermute(dynamic_run *run, uint32_t waiting_blocks, BlockState &state) {
+DEVICE bool run_unpermute(moe_run *run, uint32_t waiting_blocks, BlockState &state) {
     uint32_t count = count_of_own_source(run, IN_HANDLE(int32_t, received_counts));
     if (!moe_begin(run) || comm_has_failed(run->threads, run->launch->window.state.wait))
         return false;
@@ -18,7 +18,7 @@ DEVICE bool run_unpermute(dynamic_run *run, uint32_t waiting_blocks, BlockState 
     if (run->needs_barrier) {
         blocks = smaller(blocks, waiting_blocks);
         if (block_index() >= blocks) return true;
-        if (thread_index() == 0) dynamic_publish_position(run);
+        if (thread_index() == 0) moe_publish_position(run);
         set_flags(run, run->step - 1, 0);
         if (!await_flags(run, run->step - 1, 0)) return false;
     }
@@ -33,9 +33,9 @@ DEVICE bool run_unpermute(dynamic_run *run, uint32_t waiting_blocks, BlockState 
     return true;
 }
 
-COMM_KERNEL(unpermute_bandwidth_uint8, BLOCK_THREADS, gpu_dynamic) {
+COMM_KERNEL(unpermute_bandwidth_uint8, BLOCK_THREADS, gpu_moe) {
     BLOCK_SHARED BlockState state;
-    dynamic_run run = run_of(arguments, &state.table);
+    moe_run run = run_of(arguments, &state.table);
     begin_kernel(arguments.me, TRANSFER_EXITS);
     if (!run_unpermute(&run, arguments.waiting_blocks, state)) return fail(arguments);
     succeed(arguments);

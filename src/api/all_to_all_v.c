@@ -1,5 +1,5 @@
 /* The API's all-to-all-v. */
-#include "api/dynamic.h"
+#include "api/moe_calls.h"
 #include "api/windows.h"
 #include "base/types.h"
 
@@ -19,7 +19,7 @@ static comm_result_t check_buffers(comm_t comm, const struct window *window,
     /* The caller knows the window at its own address, at the mapped one, or at both. */
     const struct segment *segment = window->segment;
     const char *alias = segment->pointer + (window->base - segment->base) + call->recv_offset;
-    const struct dynamic_buffer buffers[] = {
+    const struct moe_buffer buffers[] = {
         {"place in the window", call->recv, recv_bytes, COMM_UINT8, WRITTEN},
         {"place in the window", alias, alias == call->recv ? 0 : recv_bytes, COMM_UINT8, WRITTEN},
         {"send buffer", call->send, call->send_elements * call->element_bytes, COMM_UINT8, READ},
@@ -27,11 +27,11 @@ static comm_result_t check_buffers(comm_t comm, const struct window *window,
         {"array of send offsets", call->send_offsets, table_bytes, COMM_UINT64, READ | OPTIONAL},
         {"array of received counts", call->recv_counts, table_bytes, COMM_UINT64, WRITTEN},
     };
-    return dynamic_check_buffers(comm, stream, buffers, sizeof buffers / sizeof *buffers);
+    return moe_check_buffers(comm, stream, buffers, sizeof buffers / sizeof *buffers);
 }
 
 static comm_result_t prepare(comm_t comm, struct window *window, const void *arguments,
-                             comm_stream_t stream, struct dynamic_call *prepared) {
+                             comm_stream_t stream, struct moe_operation *prepared) {
     struct all_to_all_v_call call = *(const struct all_to_all_v_call *)arguments;
     COMM_TRY(type_check(call.type));
     COMM_TRY(check_capacity("send capacity", call.send_elements, call.type));
@@ -44,7 +44,7 @@ static comm_result_t prepare(comm_t comm, struct window *window, const void *arg
     COMM_TRY(check_buffers(comm, window, &call, stream));
     for (int end = 0; end < 2 * comm->nranks; end++)
         COMM_TRY(engine_connect(comm->resources.engine, end / 2, end % 2));
-    *prepared = (struct dynamic_call){DYNAMIC_ALL_TO_ALL_V, .all_to_all_v = call};
+    *prepared = (struct moe_operation){MOE_ALL_TO_ALL_V, .all_to_all_v = call};
     return COMM_SUCCESS;
 }
 
@@ -60,5 +60,5 @@ comm_result_t comm_all_to_all_v(const void *send, size_t send_capacity, const si
                                      .recv_offset = offset,
                                      .type = type};
     call.recv_counts = recv_counts;
-    return dynamic_issue("libcomm all-to-all-v", prepare, &call, window, comm, stream);
+    return moe_issue("libcomm all-to-all-v", prepare, &call, window, comm, stream);
 }

@@ -1,8 +1,8 @@
 /* The API's calls for mixtures of experts. A comm_moe_t is the handle of its window. */
-#include "api/dynamic.h"
+#include "api/moe_calls.h"
 #include "api/windows.h"
 #include "base/types.h"
-#include "engine/dynamic/moe_layout.h"
+#include "engine/moe/layout.h"
 #include <string.h>
 #include <sys/param.h>
 
@@ -126,7 +126,7 @@ static comm_result_t check_float8(const struct moe_layout *layout,
 }
 
 static comm_result_t check_dispatch(comm_t comm, const struct window *window,
-                                    const struct dynamic_call *prepared, comm_stream_t stream) {
+                                    const struct moe_operation *prepared, comm_stream_t stream) {
     const struct moe_layout *layout = window->moe;
     const struct moe_call *call = &prepared->moe;
     uint64_t tokens = call->sends ? call->count : 0, rows = layout->max_rows;
@@ -135,7 +135,7 @@ static comm_result_t check_dispatch(comm_t comm, const struct window *window,
     uint64_t row_choice_bytes = rows * moe_row_width(layout) * 4;
     uint64_t counts = layout->by_expert ? layout->local_experts : comm->nranks;
     uint64_t token_bytes = call->token_scales ? (uint32_t)layout->hidden : layout->row_bytes;
-    const struct dynamic_buffer buffers[] = {
+    const struct moe_buffer buffers[] = {
         {"comm_moe_t's own memory", own_part(comm, window), layout->window.end, COMM_UINT8,
          WRITTEN},
         {"array of tokens", call->tokens, tokens * token_bytes, COMM_UINT8, READ | IN_VECTORS},
@@ -154,11 +154,11 @@ static comm_result_t check_dispatch(comm_t comm, const struct window *window,
          WRITTEN | OPTIONAL},
         {"array of counts", call->row_counts, counts * 4, COMM_INT32, WRITTEN | OPTIONAL},
     };
-    return dynamic_check_buffers(comm, stream, buffers, sizeof buffers / sizeof *buffers);
+    return moe_check_buffers(comm, stream, buffers, sizeof buffers / sizeof *buffers);
 }
 
 static comm_result_t prepare_dispatch(comm_t comm, struct window *window, const void *arguments,
-                                      comm_stream_t stream, struct dynamic_call *prepared) {
+                                      comm_stream_t stream, struct moe_operation *prepared) {
     comm_moe_dispatch_t given;
     COMM_TRY(check_moe(window));
     COMM_TRY(read_sized(&given, sizeof given, arguments, "dispatch"));
@@ -168,7 +168,7 @@ static comm_result_t prepare_dispatch(comm_t comm, struct window *window, const 
                                 given.row_weights || given.row_counts))
         return error_set(COMM_ERROR_ARGUMENT,
                          "a dispatch that reuses a handle has no experts, weights or counts");
-    prepared->kind = DYNAMIC_DISPATCH;
+    prepared->kind = MOE_DISPATCH;
     prepared->moe = (struct moe_call){.tokens = (char *)given.tokens,
                                       .rows = given.rows,
                                       .handle = given.handle,
@@ -198,7 +198,7 @@ static comm_result_t check_combine(comm_t comm, const struct window *window,
     bool is_in_window =
         call->rows_are_in_window ||
         (!layout->by_expert && call->rows == own_part(comm, window) + layout->window.rows);
-    const struct dynamic_buffer buffers[] = {
+    const struct moe_buffer buffers[] = {
         {"comm_moe_t's own memory", own_part(comm, window), layout->window.end, COMM_UINT8,
          WRITTEN},
         {"array of rows", call->rows, is_in_window || !call->sends ? 0 : rows * layout->row_bytes,
@@ -212,11 +212,11 @@ static comm_result_t check_combine(comm_t comm, const struct window *window,
         {"array of gradients", call->token_weights, tokens * layout->top_k * gradients,
          COMM_FLOAT32, WRITTEN},
     };
-    return dynamic_check_buffers(comm, stream, buffers, sizeof buffers / sizeof *buffers);
+    return moe_check_buffers(comm, stream, buffers, sizeof buffers / sizeof *buffers);
 }
 
 static comm_result_t prepare_combine(comm_t comm, struct window *window, const void *arguments,
-                                     comm_stream_t stream, struct dynamic_call *prepared) {
+                                     comm_stream_t stream, struct moe_operation *prepared) {
     comm_moe_combine_t given;
     COMM_TRY(check_moe(window));
     COMM_TRY(read_sized(&given, sizeof given, arguments, "combine"));
@@ -225,7 +225,7 @@ static comm_result_t prepare_combine(comm_t comm, struct window *window, const v
         return error_set(COMM_ERROR_ARGUMENT,
                          "by rank, a row stands for several experts, and the caller applies their "
                          "weights before the combine");
-    prepared->kind = DYNAMIC_COMBINE;
+    prepared->kind = MOE_COMBINE;
     prepared->moe = (struct moe_call){.tokens = given.tokens,
                                       .rows = (char *)given.rows,
                                       .handle = (char *)given.handle,
@@ -244,12 +244,11 @@ static comm_result_t prepare_combine(comm_t comm, struct window *window, const v
 
 comm_result_t comm_moe_dispatch(const comm_moe_dispatch_t *dispatch, comm_moe_t moe, comm_t comm,
                                 comm_stream_t stream) {
-    return dynamic_issue("libcomm dispatch", prepare_dispatch, dispatch, (comm_window_t)moe, comm,
-                         stream);
+    return moe_issue("libcomm dispatch", prepare_dispatch, dispatch, (comm_window_t)moe, comm,
+                     stream);
 }
 
 comm_result_t comm_moe_combine(const comm_moe_combine_t *combine, comm_moe_t moe, comm_t comm,
                                comm_stream_t stream) {
-    return dynamic_issue("libcomm combine", prepare_combine, combine, (comm_window_t)moe, comm,
-                         stream);
+    return moe_issue("libcomm combine", prepare_combine, combine, (comm_window_t)moe, comm, stream);
 }

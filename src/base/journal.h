@@ -21,7 +21,7 @@ enum fault {
     FAULT_NONE,
     FAULT_MISMATCH, /* a slot arrived from a different operation */
     FAULT_OVERLAP,  /* two kernels of the communicator ran at the same time */
-    FAULT_DYNAMIC,  /* the two entries hold an enum dynamic_fault and its three values */
+    FAULT_MOE,      /* the two entries hold an enum moe_fault and its three values */
 };
 
 /* Both words carry bits of the sequence number, so a half-written entry is recognised. */
@@ -58,8 +58,8 @@ struct journal {
      * of under about 0.1 ms on a GPU, or of a few passes on the host, is not noticed. */
     uint64_t waited_us;
 
-    /* The dynamic_position of the dispatch, combine or all-to-all-v that has started last. */
-    uint64_t dynamic_position;
+    /* The moe_position of the dispatch, combine or all-to-all-v that has started last. */
+    uint64_t moe_position;
 
     /* Where the communicator spans hosts, its kernels of collectives and of transfers count
      * themselves here for the proxy. A kernel that fails is not counted as ended. */

@@ -1,6 +1,6 @@
 #include "communicator/moe_request.h"
 #include "base/system.h"
-#include "engine/dynamic/moe_layout.h"
+#include "engine/moe/layout.h"
 
 /* The ranks may differ in all other fields of the config. */
 static const char *const shared_names[] = {"experts",    "top_k", "hidden",

@@ -1,5 +1,5 @@
 #include "communicator/moe_suspension.h"
-#include "engine/dynamic/moe_layout.h"
+#include "engine/moe/layout.h"
 #include <stdlib.h>
 
 /* Holds the one at `index` if it exists and has a bit in `among`, and else gives NULL. */

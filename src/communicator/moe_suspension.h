@@ -4,7 +4,7 @@
 #define COMM_COMMUNICATOR_MOE_SUSPENSION_H
 
 #include "control/vote.h"
-#include "engine/dynamic/call.h"
+#include "engine/moe/call.h"
 #include "transport/window/windows.h"
 
 /* Starts zeroed. Each comm_moe_t has the index of its pair of signals, which all ranks agree on. */

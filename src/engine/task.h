@@ -6,7 +6,7 @@
 #include "collectives/norm.h"
 #include "collectives/transfer.h"
 #include "collectives/work.h"
-#include "engine/dynamic/call.h"
+#include "engine/moe/call.h"
 #include "engine/view.h"
 
 /* A put, a signal, which is a put of no bytes, or a wait. */
@@ -15,8 +15,8 @@ struct one_sided_call {
     const char *source;
     uint64_t offset, bytes;
     int peer, signal;
-    int wait_count;              /* It is above zero in a wait. */
-    struct dynamic_call dynamic; /* If it has a kind, the fields from `source` on do nothing. */
+    int wait_count;           /* It is above zero in a wait. */
+    struct moe_operation moe; /* If it has a kind, the fields from `source` on do nothing. */
 };
 
 struct task {
@@ -37,7 +37,7 @@ struct task {
 
 /* A communicator's share of a group. Collectives run as if one after another, and beside them all
  * the transfers, which are sorted by task_round and then by call. Puts and signals come before
- * both, and dynamic operations and then waits after them. */
+ * both, and MoE operations and then waits after them. */
 struct task_list {
     struct engine *engine;
     const struct task *collectives, *transfers;
@@ -96,7 +96,7 @@ static inline struct trace_subject task_trace_one_sided(const struct task_list *
     for (int i = 0; i < list->one_sided_count; i++) {
         const struct one_sided_call *call = &list->one_sided[i].one_sided;
         if (call->wait_count ? !waits : !puts) continue;
-        if (call->dynamic.kind != DYNAMIC_NONE && !(puts && waits)) continue;
+        if (call->moe.kind != MOE_NONE && !(puts && waits)) continue;
         task_trace_add(&subject, !call->wait_count, call->peer);
         bytes += call->bytes;
     }

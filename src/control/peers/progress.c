@@ -67,7 +67,7 @@ static void send_report(struct progress *progress, struct peer_connection *link,
             report.recent[age] = journal_pack_operation(&own);
     for (int kind = 0; kind < WAIT_KINDS; kind++)
         report.waits[kind] = journal_load(&progress->context->journal->waits[kind]);
-    report.dynamic_position = journal_load(&progress->context->journal->dynamic_position);
+    report.moe_position = journal_load(&progress->context->journal->moe_position);
     link->sent_sequence = sequence;
     connection_send(&link->connection, type, &report);
 }

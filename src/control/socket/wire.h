@@ -83,7 +83,7 @@ struct progress_report {
     struct journal_entry recent[PROGRESS_HISTORY]; /* The latest collective is first. */
     struct relayed_progress previous;              /* This is of the rank before the sender. */
     uint64_t waits[WAIT_KINDS];
-    uint64_t dynamic_position; /* It is read after the collectives. */
+    uint64_t moe_position; /* It is read after the collectives. */
 };
 
 /* A rank's announcement that it will report a stall. Within a round, the lowest rank's holds. */

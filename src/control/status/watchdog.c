@@ -1,8 +1,8 @@
 #include "control/status/watchdog.h"
-#include "base/dynamic_fault.h"
+#include "base/moe_fault.h"
 #include "base/system.h"
 #include "control/describe.h"
-#include "control/status/dynamic_fault.h"
+#include "control/status/moe_fault.h"
 #include <sys/param.h>
 
 enum {
@@ -71,8 +71,8 @@ static void find_in_journal(const struct journal *journal, uint64_t latest,
 static void explain_fault(struct watchdog *watchdog, uint64_t fault, int64_t now_ms) {
     const struct watchdog_inputs *uses = &watchdog->uses;
     const struct journal *journal = uses->context->journal;
-    if (fault == FAULT_DYNAMIC) {
-        failures_raise(uses->failures, dynamic_fault_describe(journal, uses->context->rank));
+    if (fault == FAULT_MOE) {
+        failures_raise(uses->failures, moe_fault_describe(journal, uses->context->rank));
         return;
     }
     if (fault == FAULT_OVERLAP) {
@@ -117,18 +117,18 @@ static void fail_for_leaver(const struct watchdog_inputs *uses, const struct wai
                   leaver, has_left ? progress : "or died", uses->context->rank, waiting));
 }
 
-/* Dynamic operations have no numbers among the collectives. Two ranks disagree on their order if
+/* MoE operations have no numbers among the collectives. Two ranks disagree on their order if
  * one is ahead in those, and the other in the collectives. A report that shows this may be old. */
 static void compare_order(const struct watchdog_inputs *uses, int peer, int64_t now_ms) {
-    uint64_t position = journal_load(&uses->context->journal->dynamic_position);
+    uint64_t position = journal_load(&uses->context->journal->moe_position);
     struct peer_connection *link =
         position ? mesh_reach(uses->mesh, peer, now_ms + PROBE_MS) : NULL;
-    if (!link || dynamic_phases(link->report.dynamic_position) >= dynamic_phases(position)) return;
+    if (!link || moe_phases(link->report.moe_position) >= moe_phases(position)) return;
     struct operation theirs;
     if (journal_unpack_entry(link->report.recent[0], &theirs) &&
         theirs.sequence > progress_refresh(uses->progress)->sequence)
         failures_raise(uses->failures,
-                       dynamic_fault_describe_order(uses->context->rank, position, peer, &theirs));
+                       moe_fault_describe_order(uses->context->rank, position, peer, &theirs));
     else
         progress_query(uses->progress, link);
 }

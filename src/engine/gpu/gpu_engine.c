@@ -18,7 +18,7 @@ static void find_kernels(struct gpu_engine *engine, const struct kernels *kernel
     engine->pack = kernels_find(kernels, "pack");
     engine->trace_marker = kernels_find(kernels, "trace_marker");
     engine->one_sided = kernels_find(kernels, "one_sided");
-    engine->dynamic = kernels_find(kernels, "dynamic");
+    engine->moe = kernels_find(kernels, "moe");
     engine->dispatch = kernels_find(kernels, "dispatch");
     engine->combine = kernels_find(kernels, "combine");
     engine->permute = kernels_find(kernels, "permute");

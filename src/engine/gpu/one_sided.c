@@ -1,7 +1,7 @@
 #include "engine/gpu/one_sided.h"
-#include "engine/gpu/dynamic.h"
 #include "engine/gpu/gpu_engine.h"
 #include "engine/gpu/launch.h"
+#include "engine/gpu/moe.h"
 #include "engine/gpu/one_sided_arguments.h"
 #include <sys/param.h>
 
@@ -186,7 +186,7 @@ static comm_result_t launch_calls(struct gpu_engine *engine, const struct task_l
 
 static bool has_other_calls(const struct task_list *list) {
     for (int i = 0; i < list->one_sided_count; i++)
-        if (list->one_sided[i].one_sided.dynamic.kind != DYNAMIC_NONE) return true;
+        if (list->one_sided[i].one_sided.moe.kind != MOE_NONE) return true;
     return list->call_count > list->one_sided_count;
 }
 
@@ -198,6 +198,6 @@ comm_result_t gpu_launch_puts(struct gpu_engine *engine, const struct task_list 
 comm_result_t gpu_launch_waits(struct gpu_engine *engine, const struct task_list *list) {
     if (list->one_sided_count == 0 || !has_other_calls(list)) return COMM_SUCCESS;
     comm_device_window_t all = gpu_engine_device_window(&engine->base, NULL);
-    COMM_TRY(gpu_launch_dynamic(engine, list, &all));
+    COMM_TRY(gpu_launch_moe(engine, list, &all));
     return launch_calls(engine, list, false, true);
 }

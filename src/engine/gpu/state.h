@@ -25,7 +25,7 @@ struct gpu_engine {
 
     const struct kernel_file *kernels[MAX_ALGORITHMS], *small_direct, *tiny_direct, *tiny_two_shot,
         *merged_direct, *small_stages, *send_recv, *norm, *norm_sliced, *norm_two_shot, *one_sided,
-        *dynamic, *dispatch, *combine, *permute, *unpermute, *trace_marker, *pack;
+        *moe, *dispatch, *combine, *permute, *unpermute, *trace_marker, *pack;
 
     struct order order;
     cuda_event_t join_event;            /* This makes one stream wait for another. */

@@ -1,7 +1,7 @@
 #include "engine/host/host_engine.h"
 #include "base/system.h"
 #include "engine/host/collectives.h"
-#include "engine/host/dynamic.h"
+#include "engine/host/moe.h"
 #include "engine/host/norm.h"
 #include "engine/host/one_sided.h"
 #include "engine/host/transfers.h"
@@ -44,7 +44,7 @@ void host_engine_destroy(struct engine *base) {
     free(engine->links);
     free(engine->proxied_senders);
     free(engine->scratch);
-    free(engine->dynamic);
+    free(engine->moe);
     for (int channel = 0; channel < HOST_CHANNELS; channel++)
         free(engine->stashes[channel].end.payload);
     free(engine->transfers.progress);
@@ -95,7 +95,7 @@ static void poison_outputs(const struct host_engine *engine) {
         const struct transfer *transfer = &list->transfers[i].transfer;
         if (transfer_is_poisoned(transfer)) memset(transfer->output, 0xFF, transfer->bytes);
     }
-    host_dynamic_poison(list);
+    host_moe_poison(list);
 }
 
 static void record_wait(struct host_engine *engine, int64_t waited_ms) {
@@ -120,13 +120,13 @@ static bool progress(struct host_engine *engine, int64_t waited_ms, comm_result_
         moved |= host_transfers_progress(engine);
         if (engine->collectives.done == list->collective_count &&
             engine->transfers.done == list->transfer_count)
-            moved |= host_dynamic_progress(engine);
+            moved |= host_moe_progress(engine);
         moved |= host_waits_progress(engine);
     }
     if (view->links->network) moved |= network_progress(view->links->network);
     engine->finished = engine->collectives.done == list->collective_count &&
                        engine->transfers.done == list->transfer_count &&
-                       engine->one_sided.dynamic_done == list->one_sided_count &&
+                       engine->one_sided.moe_done == list->one_sided_count &&
                        engine->one_sided.waits_done == list->one_sided_count &&
                        network_has_drained(engine, waited_ms);
     /* Unlike a kernel, this thread can read the failure itself, and need not wait for the abort

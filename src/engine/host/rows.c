@@ -13,7 +13,7 @@ static void convert(void *out, const void *in, size_t count, comm_type_t type, b
         host_reduce_carried(out, &in, 1, count, type, COMM_SUM, 1, !widens, widens);
 }
 
-static void sum_row(const struct row_table *table, const struct dynamic_job *job, uint32_t row,
+static void sum_row(const struct row_table *table, const struct moe_job *job, uint32_t row,
                     comm_type_t type) {
     size_t element_bytes = type_bytes(type), elements = job->row_bytes / element_bytes;
     for (size_t first = 0; first < elements; first += SUM_ELEMENTS) {
@@ -32,7 +32,7 @@ static void sum_row(const struct row_table *table, const struct dynamic_job *job
     }
 }
 
-static void quantise_row(const struct row_table *table, const struct dynamic_job *job, uint32_t row,
+static void quantise_row(const struct row_table *table, const struct moe_job *job, uint32_t row,
                          comm_type_t type, comm_type_t float8) {
     size_t group_bytes = MOE_SCALE_GROUP * type_bytes(type);
     for (size_t group = 0; group < job->row_bytes / group_bytes; group++) {
@@ -53,12 +53,12 @@ static void quantise_row(const struct row_table *table, const struct dynamic_job
     }
 }
 
-static void copy_row(const struct row_table *table, const struct dynamic_job *job, uint32_t row) {
+static void copy_row(const struct row_table *table, const struct moe_job *job, uint32_t row) {
     for (uint32_t link = row * job->width; link < (row + 1) * job->width; link++)
         if (table->links[link]) memcpy(table->links[link], table->rows[row], job->row_bytes);
 }
 
-void host_move_rows(const struct row_table *table, const struct dynamic_job *job, comm_type_t type,
+void host_move_rows(const struct row_table *table, const struct moe_job *job, comm_type_t type,
                     comm_type_t float8) {
     for (uint32_t row = 0; row < job->rows; row++) {
         if (!table->rows[row]) continue;

@@ -5,9 +5,9 @@
 
 #include "engine/host/device_hardware.h"
 
-#include "engine/dynamic/job.h"
+#include "engine/moe/job.h"
 
-void host_move_rows(const struct row_table *table, const struct dynamic_job *job, comm_type_t type,
+void host_move_rows(const struct row_table *table, const struct moe_job *job, comm_type_t type,
                     comm_type_t float8);
 
 #endif

@@ -44,8 +44,8 @@ struct host_one_sided {
     int puts_done, waits_done; /* Each goes through the whole list, and skips the other's calls. */
     uint64_t sent_bytes;       /* of the current put */
     int polled_peer;
-    int dynamic_done; /* This too goes through the whole list. */
-    bool dynamic_has_begun;
+    int moe_done; /* This too goes through the whole list. */
+    bool moe_has_begun;
 };
 
 struct host_engine {
@@ -61,7 +61,7 @@ struct host_engine {
     uint32_t traced;                   /* the number of trace records so far */
     uint64_t sequences[HOST_CHANNELS]; /* the number of collectives that each channel has started */
     char *scratch;                     /* room for one piece of scaled input */
-    struct host_dynamic *dynamic;      /* It is NULL before the first dynamic operation. */
+    struct host_moe *moe;              /* It is NULL before the first MoE operation. */
     pthread_mutex_t delivery_lock;     /* One thread at a time delivers puts. */
 
     /* The rest describes the list that is running. */

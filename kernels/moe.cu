@@ -1,12 +1,12 @@
-// Runs a dispatch, a combine or an all-to-all-v, by the stages of src/engine/dynamic/.
-#include "dynamic.cuh"
+// Runs a dispatch, a combine or an all-to-all-v, by the stages of src/engine/moe/.
+#include "moe.cuh"
 
-#include "engine/dynamic/stages.h"
+#include "engine/moe/stages.h"
 
 // ---- Jobs ----
 
 // A put takes all its slots at once, and so keeps its place among the link's messages.
-DEVICE bool run_put(dynamic_run &run, const dynamic_job &job) {
+DEVICE bool run_put(moe_run &run, const moe_job &job) {
     const comm_device_window_t &window = run.launch->window;
     comm_peer *peer = &window.state.peers[job.peer];
     bool is_mapped = peer->place >= 0, leads = run.threads.index == 0;
@@ -14,7 +14,7 @@ DEVICE bool run_put(dynamic_run &run, const dynamic_job &job) {
         comm_copy(run.threads, window.base + peer->place * window.stride + job.message.offset,
                   job.source, job.message.bytes);
     if (is_mapped && !job.message.signal) return true;
-    if (!dynamic_await(&run, leads ? job.turn : nullptr, job.number, NO_PEER)) return false;
+    if (!moe_await(&run, leads ? job.turn : nullptr, job.number, NO_PEER)) return false;
     uint64_t slot = 0, slots = 0, done = 0;
     if (leads && is_mapped) {
         comm_fence();
@@ -32,8 +32,8 @@ DEVICE bool run_put(dynamic_run &run, const dynamic_job &job) {
     if (is_mapped) return true;
     slot = comm_share(run.threads, slot);
     do {
-        if (!dynamic_await(&run, leads ? peer->outgoing.credit : nullptr,
-                           comm_fifo_needed_credit(slot), job.peer))
+        if (!moe_await(&run, leads ? peer->outgoing.credit : nullptr, comm_fifo_needed_credit(slot),
+                       job.peer))
             return false;
         comm_message part = comm_message_part(&peer->outgoing, job.message, done);
         comm_fifo_send(run.threads, &peer->outgoing, slot++, part, job.source + done);
@@ -55,9 +55,9 @@ DEVICE_CALLED void move_rows(const row_table *table, row_move move, uint32_t row
         });
 }
 
-DEVICE bool run_item(dynamic_run &run, int index, const dynamic_stage &stage, uint32_t item) {
-    const dynamic_launch &launch = *run.launch;
-    dynamic_job job = {};
+DEVICE bool run_item(moe_run &run, int index, const moe_stage &stage, uint32_t item) {
+    const moe_launch &launch = *run.launch;
+    moe_job job = {};
     job.peer = NO_PEER;
     if (!stage_item(&run, launch.call.kind, index, &stage, item, &job)) return false;
     block_any(false);
@@ -73,7 +73,7 @@ DEVICE bool run_item(dynamic_run &run, int index, const dynamic_stage &stage, ui
 // ---- Stages ----
 
 // Gives all threads the counter's old value.
-DEVICE uint32_t take_number(const dynamic_run &run, uint32_t *counter) {
+DEVICE uint32_t take_number(const moe_run &run, uint32_t *counter) {
     return uint32_t(comm_share(run.threads, run.threads.index ? 0 : local_add(counter, 1)));
 }
 
@@ -88,10 +88,10 @@ DEVICE bool completes(uint32_t *counter, uint32_t share, uint32_t total) {
     return block_any(is_last);
 }
 
-DEVICE bool run_stage(dynamic_run &run, int index) {
+DEVICE bool run_stage(moe_run &run, int index) {
     int kind = run.launch->call.kind;
-    dynamic_progress *progress = progress_of(&run);
-    dynamic_stage stage = {};
+    moe_progress *progress = progress_of(&run);
+    moe_stage stage = {};
     if (!stage_open(&run, kind, index, &stage)) return false;
     if (stage.items == 0) return true;
     bool is_alone = run.blocks == 1;
@@ -115,14 +115,14 @@ DEVICE bool run_stage(dynamic_run &run, int index) {
     return true;
 }
 
-DEVICE bool run_stages(dynamic_run &run, uint32_t waiting_blocks) {
+DEVICE bool run_stages(moe_run &run, uint32_t waiting_blocks) {
     int kind = run.launch->call.kind;
     if (comm_has_failed(run.threads, run.launch->window.state.wait) || !stages_begin(&run, kind))
         return false;
     bool takes_part = !run.needs_barrier || block_index() < waiting_blocks;
     FOR_ROLLED (int index = 0; takes_part && index < stage_count(kind); index++)
         if (!run_stage(run, index)) return false;
-    dynamic_progress *progress = progress_of(&run);
+    moe_progress *progress = progress_of(&run);
     if (!completes(&progress->exits, 1, run.blocks)) return true;
     stages_end(&run, kind);
     FOR_EACH_THREAD (&run, i, run.blocks > 1 ? sizeof *progress / sizeof(uint32_t) : 0)
@@ -131,9 +131,9 @@ DEVICE bool run_stages(dynamic_run &run, uint32_t waiting_blocks) {
     return true;
 }
 
-COMM_KERNEL(dynamic_bandwidth_uint8, BLOCK_THREADS, gpu_dynamic) {
+COMM_KERNEL(moe_bandwidth_uint8, BLOCK_THREADS, gpu_moe) {
     BLOCK_SHARED row_table table;
-    dynamic_run run = run_of(arguments, &table);
+    moe_run run = run_of(arguments, &table);
     begin_kernel(arguments.me, TRANSFER_EXITS);
     if (!run_stages(run, arguments.waiting_blocks)) return fail(arguments);
     succeed(arguments);

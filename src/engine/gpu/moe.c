@@ -1,7 +1,7 @@
-#include "engine/gpu/dynamic.h"
-#include "engine/dynamic/launch.h"
-#include "engine/gpu/dynamic_arguments.h"
+#include "engine/gpu/moe.h"
 #include "engine/gpu/launch.h"
+#include "engine/gpu/moe_arguments.h"
+#include "engine/moe/launch.h"
 #include <sys/param.h>
 
 /* A single block needs no atomic operations to share its work, so small calls keep to one. */
@@ -22,14 +22,14 @@ enum {
     LEAST_PULLED_BYTES = 1 << 20, /* Fewer tokens are not worth a round trip. */
 };
 
-static uint64_t copied_bytes(const struct dynamic_launch *launch, uint64_t tokens) {
+static uint64_t copied_bytes(const struct moe_launch *launch, uint64_t tokens) {
     return tokens * MIN(launch->layout.top_k, launch->window.nranks) * launch->layout.row_bytes;
 }
 
 /* The host knows only its own number of tokens. Where a rank works on those of others, it expects
  * as many as the capacity allows. */
-static uint64_t expected_bytes(const struct dynamic_launch *launch) {
-    if (launch->call.kind == DYNAMIC_ALL_TO_ALL_V) {
+static uint64_t expected_bytes(const struct moe_launch *launch) {
+    if (launch->call.kind == MOE_ALL_TO_ALL_V) {
         const struct all_to_all_v_call *call = &launch->call.all_to_all_v;
         return MAX(MAX(call->send_elements, call->recv_elements) * call->element_bytes,
                    (uint64_t)launch->window.nranks * BYTES_PER_BLOCK);
@@ -48,7 +48,7 @@ static int blocks_for(uint64_t bytes, uint64_t bytes_each, int limit) {
 
 /* A kernel whose blocks may all wait for a late rank keeps to what a shared GPU allows. */
 static comm_result_t launch_kernel(struct gpu_engine *engine, cuda_function_t function, int blocks,
-                                   bool waits, struct gpu_dynamic *arguments) {
+                                   bool waits, struct gpu_moe *arguments) {
     if (waits) blocks = MIN(blocks, (int)arguments->waiting_blocks);
     return gpu_launch(engine, QUEUE_TRANSFERS, function, blocks,
                       waits ? sharing_block_threads(&engine->sharing, blocks) : BLOCK_THREADS,
@@ -56,23 +56,23 @@ static comm_result_t launch_kernel(struct gpu_engine *engine, cuda_function_t fu
 }
 
 static comm_result_t launch_stages(struct gpu_engine *engine, int limit, bool waits,
-                                   struct gpu_dynamic *arguments) {
-    return launch_kernel(engine, engine->dynamic->functions[false][COMM_UINT8],
+                                   struct gpu_moe *arguments) {
+    return launch_kernel(engine, engine->moe->functions[false][COMM_UINT8],
                          blocks_for(expected_bytes(&arguments->launch), BYTES_PER_BLOCK, limit),
                          waits, arguments);
 }
 
 /* ---- Within one domain, a call takes the kernels of one_domain.cuh as far as they go ---- */
 
-static struct gpu_dynamic *in_phases(struct gpu_dynamic *arguments, bool sends, bool receives) {
+static struct gpu_moe *in_phases(struct gpu_moe *arguments, bool sends, bool receives) {
     arguments->launch.call.moe.sends = sends;
     arguments->launch.call.moe.receives = receives;
     return arguments;
 }
 
 static comm_result_t launch_dispatch(struct gpu_engine *engine, int limit,
-                                     struct gpu_dynamic *arguments) {
-    const struct dynamic_launch *launch = &arguments->launch;
+                                     struct gpu_moe *arguments) {
+    const struct moe_launch *launch = &arguments->launch;
     const struct moe_call call = launch->call.moe;
     if (!call.sends)
         return launch_stages(engine, call.is_permuted_apart ? 1 : limit, true, arguments);
@@ -97,8 +97,8 @@ static comm_result_t launch_dispatch(struct gpu_engine *engine, int limit,
 
 /* On a shared GPU, a long combine takes all blocks after a gate of one, which does the waiting. */
 static comm_result_t launch_combine(struct gpu_engine *engine, int limit,
-                                    struct gpu_dynamic *arguments) {
-    const struct dynamic_launch *launch = &arguments->launch;
+                                    struct gpu_moe *arguments) {
+    const struct moe_launch *launch = &arguments->launch;
     const struct moe_call call = launch->call.moe;
     const struct kernel_file *kernels = engine->combine;
     bool needs_stages = call.sends && moe_has_parts_to_write(&call);
@@ -124,24 +124,24 @@ static comm_result_t launch_combine(struct gpu_engine *engine, int limit,
 
 /* ---- Any call ---- */
 
-static int within_cap(const struct dynamic_launch *launch, int blocks) {
+static int within_cap(const struct moe_launch *launch, int blocks) {
     return launch->layout.max_blocks ? MIN(blocks, launch->layout.max_blocks) : blocks;
 }
 
-static comm_result_t launch_exchange(struct gpu_engine *engine, struct gpu_dynamic arguments) {
-    const struct dynamic_launch *launch = &arguments.launch;
+static comm_result_t launch_exchange(struct gpu_engine *engine, struct gpu_moe arguments) {
+    const struct moe_launch *launch = &arguments.launch;
     int limit = within_cap(launch, engine->base.view.plan->blocks);
     if (launch->layout.flag_words != MOE_FLAG_WORDS)
         return launch_stages(engine, limit, true, &arguments);
-    return launch->call.kind == DYNAMIC_DISPATCH ? launch_dispatch(engine, limit, &arguments)
-                                                 : launch_combine(engine, limit, &arguments);
+    return launch->call.kind == MOE_DISPATCH ? launch_dispatch(engine, limit, &arguments)
+                                             : launch_combine(engine, limit, &arguments);
 }
 
 /* These kernels are as quick as the GPU's memory, so they are not held to what the links need. A
  * block is slow to begin, so on a shared GPU only a long call takes more than the rank's share. */
 static comm_result_t launch_permute(struct gpu_engine *engine, const struct kernel_file *kernels,
-                                    int blocks_per_multiprocessor, struct gpu_dynamic *arguments) {
-    const struct dynamic_launch *launch = &arguments->launch;
+                                    int blocks_per_multiprocessor, struct gpu_moe *arguments) {
+    const struct moe_launch *launch = &arguments->launch;
     const struct plan *plan = engine->base.view.plan;
     uint64_t bytes = copied_bytes(launch, launch->layout.max_tokens);
     int share = 2 * engine->sharing.max_full_blocks, all = engine->sharing.multiprocessors;
@@ -152,10 +152,10 @@ static comm_result_t launch_permute(struct gpu_engine *engine, const struct kern
                          false, arguments);
 }
 
-static comm_result_t launch_kernels(struct gpu_engine *engine, struct gpu_dynamic *arguments) {
+static comm_result_t launch_kernels(struct gpu_engine *engine, struct gpu_moe *arguments) {
     if (!arguments->launch.layout.has_permute_kernels) return launch_exchange(engine, *arguments);
     struct moe_call *call = &arguments->launch.call.moe;
-    bool is_dispatch = arguments->launch.call.kind == DYNAMIC_DISPATCH;
+    bool is_dispatch = arguments->launch.call.kind == MOE_DISPATCH;
     call->is_permuted_apart = true;
     if (!is_dispatch && call->sends)
         COMM_TRY(launch_permute(engine, engine->unpermute, 1, arguments));
@@ -167,19 +167,19 @@ static comm_result_t launch_kernels(struct gpu_engine *engine, struct gpu_dynami
 static comm_result_t launch_call(struct gpu_engine *engine, const struct one_sided_call *call,
                                  const comm_device_window_t *all) {
     const struct rank_view *view = &engine->base.view;
-    struct gpu_dynamic arguments = {engine->rank, view->plan->waiting_blocks,
-                                    .launch = dynamic_launch_of(call, *all)};
+    struct gpu_moe arguments = {engine->rank, view->plan->waiting_blocks,
+                                .launch = moe_launch_of(call, *all)};
     if (!engine->rank.eager) windows_note_capture(call->window);
-    struct trace_subject subject = dynamic_trace_subject(&arguments.launch);
+    struct trace_subject subject = moe_trace_subject(&arguments.launch);
     if (view->trace) COMM_TRY(gpu_launch_trace_marker(engine, QUEUE_TRANSFERS, &subject, 1));
     COMM_TRY(launch_kernels(engine, &arguments));
     return view->trace ? gpu_launch_trace_marker(engine, QUEUE_TRANSFERS, NULL, 0) : COMM_SUCCESS;
 }
 
-comm_result_t gpu_launch_dynamic(struct gpu_engine *engine, const struct task_list *list,
-                                 const comm_device_window_t *all) {
+comm_result_t gpu_launch_moe(struct gpu_engine *engine, const struct task_list *list,
+                             const comm_device_window_t *all) {
     for (int i = 0; i < list->one_sided_count; i++)
-        if (list->one_sided[i].one_sided.dynamic.kind != DYNAMIC_NONE)
+        if (list->one_sided[i].one_sided.moe.kind != MOE_NONE)
             COMM_TRY(launch_call(engine, &list->one_sided[i].one_sided, all));
     return COMM_SUCCESS;
 }

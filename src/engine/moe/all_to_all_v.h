@@ -1,10 +1,10 @@
 /* The stages of an all-to-all-v. Each rank tells each other its count, is granted an offset in that
  * one's window, puts its data there, and says that it is done. The signals carry the count and the
  * offset themselves. Shared with kernels. */
-#ifndef COMM_ENGINE_DYNAMIC_ALL_TO_ALL_V_H
-#define COMM_ENGINE_DYNAMIC_ALL_TO_ALL_V_H
+#ifndef COMM_ENGINE_MOE_ALL_TO_ALL_V_H
+#define COMM_ENGINE_MOE_ALL_TO_ALL_V_H
 
-#include "engine/dynamic/run.h"
+#include "engine/moe/run.h"
 
 /* A stage that signals the peers that are not mapped follows each that signals the others. */
 enum {
@@ -21,28 +21,28 @@ enum {
     ARGUMENT_BITS = 12, /* Below its bytes, a count has the type and the low bits of the window. */
 };
 
-COMM_INLINE uint64_t own_arguments(const struct dynamic_run *run) {
+COMM_INLINE uint64_t own_arguments(const struct moe_run *run) {
     return (run->launch->window.id << 4 | (uint64_t)run->launch->call.all_to_all_v.type) %
            (1 << ARGUMENT_BITS);
 }
 
 /* The value that a signal to `peer` carries. */
-COMM_INLINE uint64_t sent_value(const struct dynamic_run *run, int peer, int signal) {
+COMM_INLINE uint64_t sent_value(const struct moe_run *run, int peer, int signal) {
     if (signal == SIGNAL_COUNT)
         return *awaited_word(run, peer, WORD_SEND_BYTES) << ARGUMENT_BITS | own_arguments(run);
     return signal == SIGNAL_GRANT ? *awaited_word(run, peer, WORD_RECV_OFFSET) : 0;
 }
 
-COMM_INLINE uint64_t arrived_value(const struct dynamic_run *run, int peer, int signal) {
+COMM_INLINE uint64_t arrived_value(const struct moe_run *run, int peer, int signal) {
     return comm_load_relaxed(arrived_word(run, peer, signal)) - *awaited_word(run, peer, signal) -
            1;
 }
 
-COMM_INLINE void consume_signal(const struct dynamic_run *run, int peer, int signal) {
+COMM_INLINE void consume_signal(const struct moe_run *run, int peer, int signal) {
     *awaited_word(run, peer, signal) = comm_load_relaxed(arrived_word(run, peer, signal));
 }
 
-COMM_INLINE void signal_mapped_peers(const struct dynamic_run *run, int signal) {
+COMM_INLINE void signal_mapped_peers(const struct moe_run *run, int signal) {
     const comm_device_window_t *window = &run->launch->window;
     FOR_EACH_THREAD (run, i, window->nranks) {
         int peer = (int)i;
@@ -54,12 +54,12 @@ COMM_INLINE void signal_mapped_peers(const struct dynamic_run *run, int signal) 
     }
 }
 
-COMM_INLINE int peer_of_item(const struct dynamic_run *run, uint32_t item) {
+COMM_INLINE int peer_of_item(const struct moe_run *run, uint32_t item) {
     return (int)((run->launch->window.rank + item) % run->launch->window.nranks);
 }
 
-COMM_INLINE void signal_item(const struct dynamic_run *run, int signal, uint32_t item,
-                             struct dynamic_job *job) {
+COMM_INLINE void signal_item(const struct moe_run *run, int signal, uint32_t item,
+                             struct moe_job *job) {
     int peer = peer_of_item(run, item);
     if (run->launch->window.state.peers[peer].place >= 0) return;
     job->peer = peer;
@@ -67,14 +67,14 @@ COMM_INLINE void signal_item(const struct dynamic_run *run, int signal, uint32_t
         sent_value(run, peer, signal) << COMM_SIGNAL_BITS | (uint64_t)(signal + 1);
 }
 
-COMM_INLINE bool await_all_peers(struct dynamic_run *run, int signal) {
+COMM_INLINE bool await_all_peers(struct moe_run *run, int signal) {
     uint32_t nranks = run->launch->window.nranks;
     FOR_EACH_PASS (run->threads, peer, nranks)
         if (!await_signals(run, peer < nranks ? (int)peer : NO_PEER, signal, 1)) return false;
     return true;
 }
 
-COMM_INLINE bool count_item(const struct dynamic_run *run) {
+COMM_INLINE bool count_item(const struct moe_run *run) {
     const struct all_to_all_v_call *call = &run->launch->call.all_to_all_v;
     bool is_bad = false;
     FOR_EACH_THREAD (run, peer, run->launch->window.nranks) {
@@ -86,7 +86,7 @@ COMM_INLINE bool count_item(const struct dynamic_run *run) {
         *awaited_word(run, (int)peer, WORD_SEND_BYTES) = count * call->element_bytes;
         if (count == 0 || (offset <= call->send_elements && count <= call->send_elements - offset))
             continue;
-        dynamic_fault(run, DYNAMIC_BAD_RANGE, (int)peer, offset, count, call->send_elements);
+        moe_fault(run, MOE_BAD_RANGE, (int)peer, offset, count, call->send_elements);
         is_bad = true;
     }
     if (comm_sync(run->threads, is_bad)) return false;
@@ -94,7 +94,7 @@ COMM_INLINE bool count_item(const struct dynamic_run *run) {
     return true;
 }
 
-COMM_INLINE bool grant_item(struct dynamic_run *run) {
+COMM_INLINE bool grant_item(struct moe_run *run) {
     const struct all_to_all_v_call *call = &run->launch->call.all_to_all_v;
     int nranks = run->launch->window.nranks;
     if (!await_all_peers(run, SIGNAL_COUNT)) return false;
@@ -104,7 +104,7 @@ COMM_INLINE bool grant_item(struct dynamic_run *run) {
         consume_signal(run, (int)peer, SIGNAL_COUNT);
         call->recv_counts[peer] = (value >> ARGUMENT_BITS) / call->element_bytes;
         if (value % (1 << ARGUMENT_BITS) == own_arguments(run)) continue;
-        dynamic_fault(run, DYNAMIC_OTHER_ARGUMENTS, (int)peer, call->type, value % 16, 0);
+        moe_fault(run, MOE_OTHER_ARGUMENTS, (int)peer, call->type, value % 16, 0);
         is_bad = true;
     }
     if (comm_sync(run->threads, is_bad)) return false;
@@ -115,7 +115,7 @@ COMM_INLINE bool grant_item(struct dynamic_run *run) {
             call->recv_offset + before * call->element_bytes;
         uint64_t total = before + call->recv_counts[peer];
         if ((int)peer < nranks - 1 || total <= call->recv_elements) continue;
-        dynamic_fault(run, DYNAMIC_TOO_MANY_ELEMENTS, 0, total, call->recv_elements, 0);
+        moe_fault(run, MOE_TOO_MANY_ELEMENTS, 0, total, call->recv_elements, 0);
         is_bad = true;
     }
     if (comm_sync(run->threads, is_bad)) return false;
@@ -123,7 +123,7 @@ COMM_INLINE bool grant_item(struct dynamic_run *run) {
     return true;
 }
 
-COMM_INLINE void data_open(const struct dynamic_run *run, struct dynamic_stage *stage) {
+COMM_INLINE void data_open(const struct moe_run *run, struct moe_stage *stage) {
     int nranks = run->launch->window.nranks;
     uint64_t most = 1;
     for (int peer = 0; peer < nranks; peer++)
@@ -134,7 +134,7 @@ COMM_INLINE void data_open(const struct dynamic_run *run, struct dynamic_stage *
 }
 
 /* The peers take turns, piece by piece, so that all blocks work for one that gets much. */
-COMM_INLINE bool data_item(struct dynamic_run *run, uint32_t item, struct dynamic_job *job) {
+COMM_INLINE bool data_item(struct moe_run *run, uint32_t item, struct moe_job *job) {
     int peer = peer_of_item(run, item);
     uint64_t start = (uint64_t)(item / run->launch->window.nranks) * PIECE_BYTES;
     uint64_t bytes = *awaited_word(run, peer, WORD_SEND_BYTES);
@@ -153,8 +153,7 @@ COMM_INLINE bool data_item(struct dynamic_run *run, uint32_t item, struct dynami
 /* ---- The stages ---- */
 
 /* The last stage has no items, so that every block helps to deliver. */
-COMM_INLINE bool all_to_all_v_open(struct dynamic_run *run, int index,
-                                   struct dynamic_stage *stage) {
+COMM_INLINE bool all_to_all_v_open(struct moe_run *run, int index, struct moe_stage *stage) {
     const comm_device_window_t *window = &run->launch->window;
     if (index == VARIED_COUNT || index == VARIED_GRANT) {
         stage->items = 1;
@@ -170,8 +169,8 @@ COMM_INLINE bool all_to_all_v_open(struct dynamic_run *run, int index,
     return true;
 }
 
-COMM_INLINE bool all_to_all_v_item(struct dynamic_run *run, int index, uint32_t item,
-                                   struct dynamic_job *job) {
+COMM_INLINE bool all_to_all_v_item(struct moe_run *run, int index, uint32_t item,
+                                   struct moe_job *job) {
     if (index == VARIED_COUNT) return count_item(run);
     if (index == VARIED_GRANT) return grant_item(run);
     if (index == VARIED_DATA) return data_item(run, item, job);
@@ -179,11 +178,11 @@ COMM_INLINE bool all_to_all_v_item(struct dynamic_run *run, int index, uint32_t 
     return true;
 }
 
-COMM_INLINE void all_to_all_v_close(const struct dynamic_run *run, int index) {
+COMM_INLINE void all_to_all_v_close(const struct moe_run *run, int index) {
     if (index == VARIED_DATA) signal_mapped_peers(run, SIGNAL_DONE);
 }
 
-COMM_INLINE void all_to_all_v_end(const struct dynamic_run *run) {
+COMM_INLINE void all_to_all_v_end(const struct moe_run *run) {
     if (run->threads.index == 0) *position_word(run) = run->position;
     FOR_EACH_THREAD (run, peer, run->launch->window.nranks) {
         consume_signal(run, (int)peer, SIGNAL_GRANT);

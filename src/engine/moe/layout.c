@@ -1,4 +1,4 @@
-#include "engine/dynamic/moe_layout.h"
+#include "engine/moe/layout.h"
 #include "base/system.h"
 #include "base/types.h"
 #include "topology/plan_paths.h"

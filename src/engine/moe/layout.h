@@ -1,8 +1,8 @@
 /* Plans the memory of a comm_moe_t and the ways of its tokens, as pure functions of the plan. */
-#ifndef COMM_ENGINE_DYNAMIC_MOE_LAYOUT_H
-#define COMM_ENGINE_DYNAMIC_MOE_LAYOUT_H
+#ifndef COMM_ENGINE_MOE_LAYOUT_H
+#define COMM_ENGINE_MOE_LAYOUT_H
 
-#include "engine/dynamic/call.h"
+#include "engine/moe/call.h"
 #include "topology/plan.h"
 
 /* Checks `config`, and fills all of the layout but `owner` and `first_signal`. Unless `start` is

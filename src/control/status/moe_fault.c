@@ -1,19 +1,18 @@
-#include "control/status/dynamic_fault.h"
-#include "base/dynamic_fault.h"
+#include "control/status/moe_fault.h"
+#include "base/moe_fault.h"
 #include "base/types.h"
 #include "control/describe.h"
 #include <stdio.h>
 
 enum { PHRASE_BYTES = 120 };
 
-static const char *const kind_names[DYNAMIC_KINDS] = {"nothing", "dispatch", "combine",
-                                                      "all-to-all-v"};
+static const char *const kind_names[MOE_KINDS] = {"nothing", "dispatch", "combine", "all-to-all-v"};
 
 /* A rank is in a barrier if it has repeated its previous call, which the other has not. */
 static void describe_call(int rank, uint64_t signature, uint64_t other, char text[PHRASE_BYTES]) {
     int kind = moe_signature_kind(signature), float8 = moe_signature_float8(signature);
-    if (kind == DYNAMIC_NONE) kind = DYNAMIC_DISPATCH + DYNAMIC_COMBINE - moe_signature_kind(other);
-    const char *option = kind == DYNAMIC_DISPATCH ? " with an earlier handle" : " with gradients";
+    if (kind == MOE_NONE) kind = MOE_DISPATCH + MOE_COMBINE - moe_signature_kind(other);
+    const char *option = kind == MOE_DISPATCH ? " with an earlier handle" : " with gradients";
     snprintf(text, PHRASE_BYTES, "rank %d called %s%s%s%s", rank, kind_names[kind],
              float8 ? " of " : "", float8 ? type_name(float8) : "",
              moe_signature_option(signature) ? option : "");
@@ -29,47 +28,47 @@ static void describe_other_call(int rank, int peer, uint64_t mine, uint64_t thei
                  differs_in_handle ? ", but their handles come from different dispatches" : "");
 }
 
-comm_result_t dynamic_fault_describe(const struct journal *journal, int rank) {
+comm_result_t moe_fault_describe(const struct journal *journal, int rank) {
     struct journal_entry mine = journal_load_entry(&journal->fault_mine),
                          theirs = journal_load_entry(&journal->fault_theirs);
     long long first = (long long)mine.position, second = (long long)theirs.signature,
               third = (long long)theirs.position;
     int peer = (int)journal_load(&journal->fault_peer);
-    switch ((enum dynamic_fault)mine.signature) {
-    case DYNAMIC_BAD_EXPERT:
+    switch ((enum moe_fault)mine.signature) {
+    case MOE_BAD_EXPERT:
         error_format(
             "rank %d routed its token %lld to expert %lld, but there are %lld experts, and "
             "only -1 means none",
             rank, first, second, third);
         break;
-    case DYNAMIC_TOO_MANY_ROWS:
+    case MOE_TOO_MANY_ROWS:
         error_format("rank %d's experts need %lld rows, but max_rows is %lld", rank, first, second);
         break;
-    case DYNAMIC_MISMATCH: describe_other_call(rank, peer, first, second, third); break;
-    case DYNAMIC_BAD_HANDLE:
+    case MOE_MISMATCH: describe_other_call(rank, peer, first, second, third); break;
+    case MOE_BAD_HANDLE:
         error_format("rank %d passed a handle that no dispatch of this comm_moe_t has filled",
                      rank);
         break;
-    case DYNAMIC_OTHER_TOKENS:
+    case MOE_OTHER_TOKENS:
         error_format("rank %d passed %lld tokens with the handle of a dispatch of %lld", rank,
                      first, second);
         break;
-    case DYNAMIC_BAD_PHASE:
+    case MOE_BAD_PHASE:
         error_format(first ? "rank %d did not follow a COMM_MOE_SEND with its COMM_MOE_RECEIVE"
                            : "rank %d passed COMM_MOE_RECEIVE with no COMM_MOE_SEND before it",
                      rank);
         break;
-    case DYNAMIC_BAD_RANGE:
+    case MOE_BAD_RANGE:
         error_format(
             "rank %d's all-to-all-v sends %lld elements from offset %lld to rank %d, but its "
             "send buffer has %lld",
             rank, second, first, peer, third);
         break;
-    case DYNAMIC_TOO_MANY_ELEMENTS:
+    case MOE_TOO_MANY_ELEMENTS:
         error_format("an all-to-all-v sends %lld elements to rank %d, whose capacity is %lld",
                      first, rank, second);
         break;
-    case DYNAMIC_OTHER_ARGUMENTS:
+    case MOE_OTHER_ARGUMENTS:
         error_format("an all-to-all-v does not match: rank %d passed %s, rank %d passed %s%s", rank,
                      type_name((int)first), peer, type_name((int)second),
                      first == second ? " and another window" : "");
@@ -78,11 +77,11 @@ comm_result_t dynamic_fault_describe(const struct journal *journal, int rank) {
     return COMM_ERROR_USAGE;
 }
 
-comm_result_t dynamic_fault_describe_order(int rank, uint64_t position, int peer,
-                                           const struct operation *theirs) {
+comm_result_t moe_fault_describe_order(int rank, uint64_t position, int peer,
+                                       const struct operation *theirs) {
     char collective[PHRASE_BYTES] = "";
     describe_operation(theirs, collective, sizeof collective);
     return error_set(COMM_ERROR_USAGE,
                      "the order of the calls does not match: rank %d called %s, rank %d called %s",
-                     rank, kind_names[position % DYNAMIC_KINDS], peer, collective);
+                     rank, kind_names[position % MOE_KINDS], peer, collective);
 }

@@ -1,13 +1,13 @@
-/* The state of a running dynamic operation, which run.h explains. Shared with kernels. */
-#ifndef COMM_ENGINE_DYNAMIC_JOB_H
-#define COMM_ENGINE_DYNAMIC_JOB_H
+/* The state of a running MoE operation, which run.h explains. Shared with kernels. */
+#ifndef COMM_ENGINE_MOE_JOB_H
+#define COMM_ENGINE_MOE_JOB_H
 
-#include "engine/dynamic/call.h"
+#include "engine/moe/call.h"
 
 enum { MAX_STAGES = 12, TABLE_ROWS = 64, TABLE_LINKS = 512, NO_PEER = -1 };
 
 /* How the blocks of a kernel share its work. It is zero between kernels. */
-struct dynamic_progress {
+struct moe_progress {
     uint64_t closed[MAX_STAGES];
     uint64_t polling; /* It is one while a block polls the FIFOs. */
     uint32_t taken[MAX_STAGES], done[MAX_STAGES], entered[MAX_STAGES];
@@ -29,7 +29,7 @@ enum row_move {
     MOVE_SUM,      /* each row becomes the sum of its links times their factors, in their order */
 };
 
-struct dynamic_job {
+struct moe_job {
     enum row_move move;
     uint32_t rows, width, row_bytes, scale_count;
 
@@ -41,17 +41,17 @@ struct dynamic_job {
     uint64_t *turn, number;
 };
 
-struct dynamic_stage {
+struct moe_stage {
     uint32_t items;                 /* With none, the stage is left out. */
     uint32_t extent, rows_per_item; /* The stage keeps these for its items. */
     bool closes; /* The block that ends the last item closes it, and others may wait for that. */
     bool fills_fifos; /* Some blocks skip it, so that later stages run beside it. */
 };
 
-struct dynamic_run {
+struct moe_run {
     struct comm_threads threads;
     uint32_t blocks;
-    const struct dynamic_launch *launch;
+    const struct moe_launch *launch;
     struct row_table *table;
     const void *engine;
     uint64_t position; /* the rank's, with this call */

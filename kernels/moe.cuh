@@ -1,10 +1,10 @@
-// What the kernels of dynamic operations share: the functions that run.h asks for, and their ends.
+// What the kernels of MoE operations share: the functions that run.h asks for, and their ends.
 #pragma once
 
 #include "rows.cuh"
 
-#include "engine/dynamic/run.h"
-#include "engine/gpu/dynamic_arguments.h"
+#include "engine/gpu/moe_arguments.h"
+#include "engine/moe/run.h"
 
 // ---- What run.h asks for ----
 
@@ -92,7 +92,7 @@ DEVICE_CALLED bool await_alone(const comm_wait_state &wait, Need need) {
     return true;
 }
 
-COMM_INLINE bool dynamic_await(dynamic_run *run, const uint64_t *word, uint64_t target, int peer) {
+COMM_INLINE bool moe_await(moe_run *run, const uint64_t *word, uint64_t target, int peer) {
     Need need = {word, target, peer};
     const comm_device_window_t &window = run->launch->window;
     if (window.state.windows)
@@ -113,7 +113,7 @@ DEVICE uint32_t warp_scan(uint32_t value, uint32_t *total) {
     return before;
 }
 
-COMM_INLINE uint32_t dynamic_scan(comm_threads team, uint32_t value, uint32_t *total) {
+COMM_INLINE uint32_t moe_scan(comm_threads team, uint32_t value, uint32_t *total) {
     BLOCK_SHARED uint32_t totals[BLOCK_THREADS / WARP_THREADS];
     uint32_t before = warp_scan(value, total);
     if (!team.is_block) return before;
@@ -128,34 +128,34 @@ COMM_INLINE uint32_t dynamic_scan(comm_threads team, uint32_t value, uint32_t *t
     return before;
 }
 
-COMM_INLINE comm_threads dynamic_team(const dynamic_run *, bool is_short) {
+COMM_INLINE comm_threads moe_team(const moe_run *, bool is_short) {
     return comm_threads_of(!is_short);
 }
 
-DEVICE_CALLED void record_dynamic_fault(gpu_status *status, journal *journal, int peer,
-                                        journal_entry mine, journal_entry theirs) {
+DEVICE_CALLED void record_moe_fault(gpu_status *status, journal *journal, int peer,
+                                    journal_entry mine, journal_entry theirs) {
     if (local_exchange(&status->fault_claimed, 1)) return;
     store_entry(&journal->fault_mine, mine);
     store_entry(&journal->fault_theirs, theirs);
     store_relaxed(&journal->fault_peer, peer);
     fence_release();
-    store_relaxed(&journal->fault, FAULT_DYNAMIC);
+    store_relaxed(&journal->fault, FAULT_MOE);
 }
 
-COMM_INLINE void dynamic_fault(const dynamic_run *run, enum dynamic_fault what, int peer,
-                               uint64_t first, uint64_t second, uint64_t third) {
-    const gpu_rank &me = static_cast<const gpu_dynamic *>(run->engine)->me;
-    record_dynamic_fault(me.status, me.journal, peer, {uint64_t(what), first}, {second, third});
+COMM_INLINE void moe_fault(const moe_run *run, enum moe_fault what, int peer, uint64_t first,
+                           uint64_t second, uint64_t third) {
+    const gpu_rank &me = static_cast<const gpu_moe *>(run->engine)->me;
+    record_moe_fault(me.status, me.journal, peer, {uint64_t(what), first}, {second, third});
 }
 
-COMM_INLINE void dynamic_publish_position(const dynamic_run *run) {
-    const gpu_rank &me = static_cast<const gpu_dynamic *>(run->engine)->me;
-    store_relaxed(&me.journal->dynamic_position, run->position);
+COMM_INLINE void moe_publish_position(const moe_run *run) {
+    const gpu_rank &me = static_cast<const gpu_moe *>(run->engine)->me;
+    store_relaxed(&me.journal->moe_position, run->position);
 }
 
 // ---- The start and the end of a block ----
 
-DEVICE dynamic_run run_of(const gpu_dynamic &arguments, row_table *table) {
+DEVICE moe_run run_of(const gpu_moe &arguments, row_table *table) {
     return {comm_threads_of(true),
             block_count(),
             &arguments.launch,
@@ -169,20 +169,20 @@ DEVICE dynamic_run run_of(const gpu_dynamic &arguments, row_table *table) {
 }
 
 // After a fault the kernel waits for the abort, so that the error is there before the stream ends.
-DEVICE void fail(const gpu_dynamic &arguments) {
-    const dynamic_launch &launch = arguments.launch;
+DEVICE void fail(const gpu_moe &arguments) {
+    const moe_launch &launch = arguments.launch;
     while (thread_index() == 0 && !is_aborted(arguments.me)) spin_again();
     block_any(false);
     leave_failed(arguments.me, TRANSFER_EXITS, [&] {
-        FOR_ROLLED (int index = 0; index < DYNAMIC_OUTPUTS; index++) {
-            dynamic_output output =
-                dynamic_output_at(&launch.call, &launch.layout, launch.window.nranks, index);
+        FOR_ROLLED (int index = 0; index < MOE_OUTPUTS; index++) {
+            moe_output output =
+                moe_output_at(&launch.call, &launch.layout, launch.window.nranks, index);
             poison(output.at, output.bytes);
         }
     });
 }
 
-DEVICE void succeed(const gpu_dynamic &arguments) {
+DEVICE void succeed(const gpu_moe &arguments) {
     admit_next_kernel();
     if (thread_index() != 0) return;
     tell_proxy(arguments.me, TRANSFER_EXITS);

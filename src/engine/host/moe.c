@@ -1,70 +1,68 @@
-#include "engine/host/dynamic.h"
-#include "engine/dynamic/launch.h"
+#include "engine/host/moe.h"
 #include "engine/host/one_sided.h"
 #include "engine/host/rows.h"
+#include "engine/moe/launch.h"
 
 #include "comm/device_fifo.h"
-#include "engine/dynamic/stages.h"
+#include "engine/moe/stages.h"
 
-_Static_assert(WORD_PROGRESS + sizeof(struct dynamic_progress) / sizeof(uint64_t) <=
-                       COMM_ALL_SIGNALS &&
+_Static_assert(WORD_PROGRESS + sizeof(struct moe_progress) / sizeof(uint64_t) <= COMM_ALL_SIGNALS &&
                    (int)DISPATCH_STAGES <= MAX_STAGES && (int)VARIED_STAGES <= MAX_STAGES,
                "the progress of a kernel has room");
 
-struct host_dynamic {
-    struct dynamic_launch launch;
-    struct dynamic_run run;
+struct host_moe {
+    struct moe_launch launch;
+    struct moe_run run;
     struct row_table table;
     enum { OPENING, WORKING, PUTTING } phase;
     int index;
-    struct dynamic_stage stage;
+    struct moe_stage stage;
     uint32_t item;
-    struct dynamic_job job;
+    struct moe_job job;
 };
 
 /* ---- What run.h asks for ---- */
 
-static struct host_engine *engine_of(const struct dynamic_run *run) {
+static struct host_engine *engine_of(const struct moe_run *run) {
     return (struct host_engine *)run->engine;
 }
 
-COMM_INLINE bool dynamic_await(struct dynamic_run *run, const uint64_t *word, uint64_t target,
-                               int peer) {
+COMM_INLINE bool moe_await(struct moe_run *run, const uint64_t *word, uint64_t target, int peer) {
     while (word && comm_load_acquire(word) < target)
         if (!host_wait_for(engine_of(run), peer)) return false;
     return true;
 }
 
-COMM_INLINE uint32_t dynamic_scan(struct comm_threads team, uint32_t value, uint32_t *total) {
+COMM_INLINE uint32_t moe_scan(struct comm_threads team, uint32_t value, uint32_t *total) {
     (void)team;
     *total = value;
     return 0;
 }
 
-COMM_INLINE struct comm_threads dynamic_team(const struct dynamic_run *run, bool is_short) {
+COMM_INLINE struct comm_threads moe_team(const struct moe_run *run, bool is_short) {
     (void)is_short;
     return run->threads;
 }
 
-COMM_INLINE void dynamic_fault(const struct dynamic_run *run, enum dynamic_fault what, int peer,
-                               uint64_t first, uint64_t second, uint64_t third) {
+COMM_INLINE void moe_fault(const struct moe_run *run, enum moe_fault what, int peer, uint64_t first,
+                           uint64_t second, uint64_t third) {
     struct journal *journal = engine_of(run)->base.view.journal;
     if (journal_load(&journal->fault) != FAULT_NONE) return;
     host_store_entry(&journal->fault_mine, (struct journal_entry){what, first});
     host_store_entry(&journal->fault_theirs, (struct journal_entry){second, third});
     comm_store_relaxed(&journal->fault_peer, peer);
-    comm_store_relaxed(&journal->fault, FAULT_DYNAMIC);
+    comm_store_relaxed(&journal->fault, FAULT_MOE);
 }
 
-COMM_INLINE void dynamic_publish_position(const struct dynamic_run *run) {
-    comm_store_relaxed(&engine_of(run)->base.view.journal->dynamic_position, run->position);
+COMM_INLINE void moe_publish_position(const struct moe_run *run) {
+    comm_store_relaxed(&engine_of(run)->base.view.journal->moe_position, run->position);
 }
 
 /* ---- Steps, each of which returns whether anything moved ---- */
 
-static bool put(struct host_engine *engine, struct host_dynamic *state) {
+static bool put(struct host_engine *engine, struct host_moe *state) {
     const comm_device_window_t *window = &state->launch.window;
-    const struct dynamic_job *job = &state->job;
+    const struct moe_job *job = &state->job;
     int64_t place = window->state.peers[job->peer].place;
     bool is_done = place >= 0, moved = true;
     if (place < 0) {
@@ -80,10 +78,10 @@ static bool put(struct host_engine *engine, struct host_dynamic *state) {
     return moved;
 }
 
-static bool run_item(struct host_dynamic *state) {
-    const struct dynamic_launch *launch = &state->launch;
-    struct dynamic_job *job = &state->job;
-    *job = (struct dynamic_job){.peer = NO_PEER};
+static bool run_item(struct host_moe *state) {
+    const struct moe_launch *launch = &state->launch;
+    struct moe_job *job = &state->job;
+    *job = (struct moe_job){.peer = NO_PEER};
     if (!stage_item(&state->run, launch->call.kind, state->index, &state->stage, state->item, job))
         return false;
     host_move_rows(&state->table, job, launch->layout.type, launch->call.moe.float8);
@@ -93,11 +91,11 @@ static bool run_item(struct host_dynamic *state) {
     return true;
 }
 
-static bool take_step(struct host_engine *engine, struct host_dynamic *state) {
+static bool take_step(struct host_engine *engine, struct host_moe *state) {
     int kind = state->launch.call.kind;
     if (state->phase == PUTTING) return put(engine, state);
     if (state->phase == OPENING) {
-        state->stage = (struct dynamic_stage){0};
+        state->stage = (struct moe_stage){0};
         if (!stage_open(&state->run, kind, state->index, &state->stage)) return false;
         state->item = 0;
         state->phase = WORKING;
@@ -115,46 +113,44 @@ static bool take_step(struct host_engine *engine, struct host_dynamic *state) {
 
 static bool begin(struct host_engine *engine, const struct one_sided_call *call) {
     const struct rank_view *view = &engine->base.view;
-    if (!engine->dynamic && SYSTEM_ALLOCATE(engine->dynamic, 1) != COMM_SUCCESS) {
+    if (!engine->moe && SYSTEM_ALLOCATE(engine->moe, 1) != COMM_SUCCESS) {
         failure_raise(view->failure, COMM_ERROR_SYSTEM);
         return false;
     }
-    struct host_dynamic *state = engine->dynamic;
+    struct host_moe *state = engine->moe;
     state->launch =
-        dynamic_launch_of(call, (comm_device_window_t){view->rank, view->nranks,
-                                                       .state = view->windows->one_sided.state});
-    state->run =
-        (struct dynamic_run){ONE_THREAD, 1, &state->launch, &state->table, .engine = engine};
+        moe_launch_of(call, (comm_device_window_t){view->rank, view->nranks,
+                                                   .state = view->windows->one_sided.state});
+    state->run = (struct moe_run){ONE_THREAD, 1, &state->launch, &state->table, .engine = engine};
     state->phase = OPENING;
     state->index = 0;
-    return stages_begin(&state->run, call->dynamic.kind);
+    return stages_begin(&state->run, call->moe.kind);
 }
 
 /* After a fault nothing moves, until the watchdog has failed the communicator. */
-bool host_dynamic_progress(struct host_engine *engine) {
+bool host_moe_progress(struct host_engine *engine) {
     struct host_one_sided *at = &engine->one_sided;
     bool moved = false;
-    for (; at->dynamic_done < engine->list->one_sided_count; at->dynamic_done++) {
-        const struct one_sided_call *call = &engine->list->one_sided[at->dynamic_done].one_sided;
-        if (call->dynamic.kind == DYNAMIC_NONE) continue;
+    for (; at->moe_done < engine->list->one_sided_count; at->moe_done++) {
+        const struct one_sided_call *call = &engine->list->one_sided[at->moe_done].one_sided;
+        if (call->moe.kind == MOE_NONE) continue;
         if (journal_load(&engine->base.view.journal->fault) != FAULT_NONE) return false;
-        if (!at->dynamic_has_begun && !begin(engine, call)) return moved;
-        at->dynamic_has_begun = true;
-        for (; engine->dynamic->index < stage_count(call->dynamic.kind); moved = true)
-            if (!take_step(engine, engine->dynamic)) return moved;
-        stages_end(&engine->dynamic->run, call->dynamic.kind);
-        at->dynamic_has_begun = false;
+        if (!at->moe_has_begun && !begin(engine, call)) return moved;
+        at->moe_has_begun = true;
+        for (; engine->moe->index < stage_count(call->moe.kind); moved = true)
+            if (!take_step(engine, engine->moe)) return moved;
+        stages_end(&engine->moe->run, call->moe.kind);
+        at->moe_has_begun = false;
     }
     return moved;
 }
 
-void host_dynamic_poison(const struct task_list *list) {
+void host_moe_poison(const struct task_list *list) {
     for (int i = 0; i < list->one_sided_count; i++) {
         const struct one_sided_call *call = &list->one_sided[i].one_sided;
-        for (int index = 0; call->dynamic.kind != DYNAMIC_NONE && index < DYNAMIC_OUTPUTS;
-             index++) {
-            struct dynamic_output output = dynamic_output_at(&call->dynamic, call->window->moe,
-                                                             list->engine->view.nranks, index);
+        for (int index = 0; call->moe.kind != MOE_NONE && index < MOE_OUTPUTS; index++) {
+            struct moe_output output =
+                moe_output_at(&call->moe, call->window->moe, list->engine->view.nranks, index);
             if (output.bytes) memset(output.at, 0xFF, output.bytes);
         }
     }

@@ -1,9 +1,9 @@
-/* A dynamic operation is one whose sizes are read from the buffers' memory while it runs: a
- * dispatch, a combine or an all-to-all-v. These are their arguments. Shared with kernels. */
-#ifndef COMM_ENGINE_DYNAMIC_CALL_H
-#define COMM_ENGINE_DYNAMIC_CALL_H
+/* An MoE operation is a dispatch, a combine or an all-to-all-v. Each reads its sizes from the
+ * buffers' memory while it runs. These are their arguments. Shared with kernels. */
+#ifndef COMM_ENGINE_MOE_CALL_H
+#define COMM_ENGINE_MOE_CALL_H
 
-#include "base/dynamic_fault.h"
+#include "base/moe_fault.h"
 #include "comm.h"
 #include "comm/device_layout.h"
 
@@ -30,9 +30,9 @@ enum {
     WORD_SEND_OFFSET, /* For each peer, an all-to-all-v keeps these three in `awaited`. */
     WORD_SEND_BYTES,
     WORD_RECV_OFFSET,
-    WORD_POSITION,    /* The rank keeps its dynamic_position there too. */
+    WORD_POSITION,    /* The rank keeps its moe_position there too. */
     SIGNAL_FIRST_MOE, /* Each comm_moe_t has two from here on, one for each direction. */
-    WORD_PROGRESS = SIGNAL_FIRST_MOE + 2 * MOE_MAX_OBJECTS, /* struct dynamic_progress */
+    WORD_PROGRESS = SIGNAL_FIRST_MOE + 2 * MOE_MAX_OBJECTS, /* struct moe_progress */
 };
 
 /* A comm_moe_t, as one rank sees it. A domain is one of the plan's if its ranks all map each
@@ -130,7 +130,7 @@ struct all_to_all_v_call {
     int32_t type, element_bytes;
 };
 
-struct dynamic_call {
+struct moe_operation {
     int32_t kind;
     union {
         struct moe_call moe;
@@ -138,9 +138,9 @@ struct dynamic_call {
     };
 };
 
-struct dynamic_launch {
+struct moe_launch {
     comm_device_window_t window;
-    struct dynamic_call call;
+    struct moe_operation call;
     struct moe_layout layout;
 };
 
@@ -167,45 +167,43 @@ PORTABLE bool moe_has_parts_to_write(const struct moe_call *call) {
     return !call->is_permuted_apart && (!call->rows_are_in_window || call->has_gradients);
 }
 
-struct dynamic_output {
+struct moe_output {
     char *at; /* It may be NULL. */
     uint64_t bytes;
 };
 
-enum { DYNAMIC_OUTPUTS = 5 };
+enum { MOE_OUTPUTS = 5 };
 
-PORTABLE struct dynamic_output dynamic_output_of(void *at, uint64_t bytes) {
-    struct dynamic_output output = {(char *)at, at ? bytes : 0};
+PORTABLE struct moe_output moe_output_of(void *at, uint64_t bytes) {
+    struct moe_output output = {(char *)at, at ? bytes : 0};
     return output;
 }
 
 /* The buffers that a call writes, and that a failed one fills with 0xFF. */
-PORTABLE struct dynamic_output dynamic_output_at(const struct dynamic_call *any,
-                                                 const struct moe_layout *layout, int nranks,
-                                                 int index) {
-    if (any->kind == DYNAMIC_ALL_TO_ALL_V) {
+PORTABLE struct moe_output moe_output_at(const struct moe_operation *any,
+                                         const struct moe_layout *layout, int nranks, int index) {
+    if (any->kind == MOE_ALL_TO_ALL_V) {
         const struct all_to_all_v_call *call = &any->all_to_all_v;
-        if (index == 0)
-            return dynamic_output_of(call->recv, call->recv_elements * call->element_bytes);
-        return dynamic_output_of(call->recv_counts, index == 1 ? nranks * sizeof(uint64_t) : 0);
+        if (index == 0) return moe_output_of(call->recv, call->recv_elements * call->element_bytes);
+        return moe_output_of(call->recv_counts, index == 1 ? nranks * sizeof(uint64_t) : 0);
     }
     const struct moe_call *call = &any->moe;
     uint64_t tokens = call->count, rows = layout->max_rows;
-    if (any->kind == DYNAMIC_COMBINE) {
-        if (index == 0) return dynamic_output_of(call->tokens, tokens * layout->row_bytes);
-        return dynamic_output_of(call->token_weights,
-                                 index == 1 ? tokens * layout->top_k * sizeof(float) : 0);
+    if (any->kind == MOE_COMBINE) {
+        if (index == 0) return moe_output_of(call->tokens, tokens * layout->row_bytes);
+        return moe_output_of(call->token_weights,
+                             index == 1 ? tokens * layout->top_k * sizeof(float) : 0);
     }
     uint64_t choice_bytes = rows * moe_row_width(layout) * sizeof(float);
     uint64_t counts = layout->by_expert ? layout->local_experts : nranks;
     switch (index) {
-    case 0: return dynamic_output_of(call->rows, rows * moe_sent_row_bytes(layout, call));
+    case 0: return moe_output_of(call->rows, rows * moe_sent_row_bytes(layout, call));
     case 1:
-        return dynamic_output_of(call->row_scales,
-                                 rows * moe_scale_count(layout, call) * sizeof(float));
-    case 2: return dynamic_output_of(call->row_experts, choice_bytes);
-    case 3: return dynamic_output_of(call->row_weights, choice_bytes);
-    default: return dynamic_output_of(call->row_counts, counts * sizeof(int32_t));
+        return moe_output_of(call->row_scales,
+                             rows * moe_scale_count(layout, call) * sizeof(float));
+    case 2: return moe_output_of(call->row_experts, choice_bytes);
+    case 3: return moe_output_of(call->row_weights, choice_bytes);
+    default: return moe_output_of(call->row_counts, counts * sizeof(int32_t));
     }
 }
 

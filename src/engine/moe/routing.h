@@ -1,39 +1,38 @@
 /* Numbers the tokens that go to each rank and domain, and the rows that each expert gets. Both keep
  * the order of the tokens, whatever the threads that do the work. Shared with kernels. */
-#ifndef COMM_ENGINE_DYNAMIC_ROUTING_H
-#define COMM_ENGINE_DYNAMIC_ROUTING_H
+#ifndef COMM_ENGINE_MOE_ROUTING_H
+#define COMM_ENGINE_MOE_ROUTING_H
 
-#include "engine/dynamic/moe_steps.h"
+#include "engine/moe/steps.h"
 
 /* Each key is one pass over a list. A short list takes a warp for each key, and a long one a block.
  */
-COMM_INLINE struct comm_threads team_for(const struct dynamic_run *run, uint32_t length) {
+COMM_INLINE struct comm_threads team_for(const struct moe_run *run, uint32_t length) {
     const uint32_t longest_for_a_warp = 128;
-    return dynamic_team(run, length <= longest_for_a_warp);
+    return moe_team(run, length <= longest_for_a_warp);
 }
 
-COMM_INLINE uint32_t items_for_keys(const struct dynamic_run *run, uint32_t keys, uint32_t length) {
+COMM_INLINE uint32_t items_for_keys(const struct moe_run *run, uint32_t keys, uint32_t length) {
     return divide_up(keys, run->threads.count / team_for(run, length).count);
 }
 
-COMM_INLINE uint32_t key_of(const struct dynamic_run *run, struct comm_threads team,
-                            uint32_t item) {
+COMM_INLINE uint32_t key_of(const struct moe_run *run, struct comm_threads team, uint32_t item) {
     return (item * run->threads.count + run->threads.index) / team.count;
 }
 
 /* ---- At the source ---- */
 
 /* The keys are the ranks, and then the domains. */
-COMM_INLINE uint32_t destination_count(const struct dynamic_run *run) {
+COMM_INLINE uint32_t destination_count(const struct moe_run *run) {
     return NRANKS + (LAYOUT->domains > 1 ? LAYOUT->domains : 0);
 }
 
-COMM_INLINE bool is_expert(const struct dynamic_run *run, int expert) {
+COMM_INLINE bool is_expert(const struct moe_run *run, int expert) {
     return (uint32_t)expert < (uint32_t)LAYOUT->experts;
 }
 
 /* Gives a bit for each of the token's choices that lies at the destination. */
-COMM_INLINE uint32_t choices_at(const struct dynamic_run *run, uint32_t token, uint32_t key) {
+COMM_INLINE uint32_t choices_at(const struct moe_run *run, uint32_t token, uint32_t key) {
     uint32_t choices = 0, local_experts = LAYOUT->local_experts;
     for (uint32_t k = 0; k < TOP_K; k++) {
         int expert = CALL->token_experts[token * TOP_K + k];
@@ -46,12 +45,11 @@ COMM_INLINE uint32_t choices_at(const struct dynamic_run *run, uint32_t token, u
     return choices;
 }
 
-COMM_INLINE void number_tokens(const struct dynamic_run *run, struct comm_threads team,
-                               uint32_t key) {
+COMM_INLINE void number_tokens(const struct moe_run *run, struct comm_threads team, uint32_t key) {
     uint32_t before = 0, total;
     FOR_EACH_PASS (team, token, CALL->count) {
         uint32_t choices = token < (uint32_t)CALL->count ? choices_at(run, token, key) : 0;
-        int32_t slot = (int32_t)(before + dynamic_scan(team, choices != 0, &total));
+        int32_t slot = (int32_t)(before + moe_scan(team, choices != 0, &total));
         before += total;
         if (choices && key >= NRANKS)
             IN_HANDLE(int32_t, link_tokens)[window_row(run, key - NRANKS, slot)] = (int32_t)token;
@@ -68,19 +66,19 @@ COMM_INLINE void number_tokens(const struct dynamic_run *run, struct comm_thread
     if (key >= NRANKS) IN_HANDLE(int32_t, link_counts)[key - NRANKS] = (int32_t)before;
 }
 
-COMM_INLINE bool is_bad_choice(const struct dynamic_run *run, uint32_t token, int expert) {
+COMM_INLINE bool is_bad_choice(const struct moe_run *run, uint32_t token, int expert) {
     if (expert == -1 || is_expert(run, expert)) return false;
-    dynamic_fault(run, DYNAMIC_BAD_EXPERT, 0, token, (uint64_t)(int64_t)expert, LAYOUT->experts);
+    moe_fault(run, MOE_BAD_EXPERT, 0, token, (uint64_t)(int64_t)expert, LAYOUT->experts);
     return true;
 }
 
-COMM_INLINE void stamp_handle(const struct dynamic_run *run) {
+COMM_INLINE void stamp_handle(const struct moe_run *run) {
     struct moe_handle handle = {LAYOUT->owner, run->step, CALL->count};
     *(struct moe_handle *)CALL->handle = handle;
 }
 
 /* Each item also checks a share of the choices, and copies it to the handle. */
-COMM_INLINE bool route_item(const struct dynamic_run *run, const struct dynamic_stage *stage,
+COMM_INLINE bool route_item(const struct moe_run *run, const struct moe_stage *stage,
                             uint32_t item) {
     uint32_t choices = CALL->count * TOP_K;
     struct span share = span_at(item, divide_up(choices, stage->items), choices);
@@ -103,7 +101,7 @@ COMM_INLINE bool route_item(const struct dynamic_run *run, const struct dynamic_
 /* ---- At the experts' rank ---- */
 
 /* Sets the target of each choice of one expert to its number among that expert's rows. */
-COMM_INLINE void sort_item(const struct dynamic_run *run, const struct dynamic_stage *stage,
+COMM_INLINE void sort_item(const struct moe_run *run, const struct moe_stage *stage,
                            uint32_t item) {
     uint32_t length = NRANKS * stage->extent, before = 0, total;
     struct comm_threads team = team_for(run, length);
@@ -117,7 +115,7 @@ COMM_INLINE void sort_item(const struct dynamic_run *run, const struct dynamic_s
             choices |= is_match << k;
             matches += is_match;
         }
-        uint32_t number = before + dynamic_scan(team, matches, &total);
+        uint32_t number = before + moe_scan(team, matches, &total);
         before += total;
         for (uint32_t k = 0; choices; choices >>= 1, k++)
             if (choices & 1) IN_HANDLE(int32_t, targets)[row * TOP_K + k] = (int32_t)number++;
@@ -128,20 +126,19 @@ COMM_INLINE void sort_item(const struct dynamic_run *run, const struct dynamic_s
 }
 
 /* Gives each expert its first row. The entry after the last expert's is the end of all rows. */
-COMM_INLINE bool sort_close(const struct dynamic_run *run) {
+COMM_INLINE bool sort_close(const struct moe_run *run) {
     uint32_t rows = 0, alignment = LAYOUT->alignment, total;
     FOR_EACH_PASS (run->threads, expert, LAYOUT->local_experts + 1) {
         uint32_t count = expert < (uint32_t)LAYOUT->local_experts
                              ? IN_HANDLE(int32_t, expert_counts)[expert]
                              : 0;
         uint32_t start =
-            rows + dynamic_scan(run->threads, divide_up(count, alignment) * alignment, &total);
+            rows + moe_scan(run->threads, divide_up(count, alignment) * alignment, &total);
         rows += total;
         if (expert <= (uint32_t)LAYOUT->local_experts)
             IN_HANDLE(int32_t, expert_starts)[expert] = (int32_t)start;
     }
-    return rows <= LAYOUT->max_rows ||
-           moe_refuse(run, DYNAMIC_TOO_MANY_ROWS, rows, LAYOUT->max_rows);
+    return rows <= LAYOUT->max_rows || moe_refuse(run, MOE_TOO_MANY_ROWS, rows, LAYOUT->max_rows);
 }
 
 #endif

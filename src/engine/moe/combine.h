@@ -2,10 +2,10 @@
  * its window. Whoever stored the token there loads the domain's parts and adds them, and the source
  * adds the domains' sums. Each sum takes its terms in the order of the token's choices, so its bits
  * depend on nothing else. Shared with kernels. */
-#ifndef COMM_ENGINE_DYNAMIC_COMBINE_H
-#define COMM_ENGINE_DYNAMIC_COMBINE_H
+#ifndef COMM_ENGINE_MOE_COMBINE_H
+#define COMM_ENGINE_MOE_COMBINE_H
 
-#include "engine/dynamic/moe_steps.h"
+#include "engine/moe/steps.h"
 
 enum {
     COMBINE_PARTS = FIRST_MOE_STAGE, /* from the caller's rows to the window */
@@ -16,21 +16,21 @@ enum {
 };
 
 /* A record in a box is a sum, and then the gradients of the token's weights. */
-COMM_INLINE uint32_t combine_record_bytes(const struct dynamic_run *run) {
+COMM_INLINE uint32_t combine_record_bytes(const struct moe_run *run) {
     return LAYOUT->row_bytes + (CALL->has_gradients ? divide_up(TOP_K, 4) * 16 : 0);
 }
 
-COMM_INLINE float *record_gradients(const struct dynamic_run *run, char *record) {
+COMM_INLINE float *record_gradients(const struct moe_run *run, char *record) {
     return (float *)(record + LAYOUT->row_bytes);
 }
 
-COMM_INLINE char *part_at(const struct dynamic_run *run, int place, uint64_t row) {
+COMM_INLINE char *part_at(const struct moe_run *run, int place, uint64_t row) {
     return IN_WINDOW_AT(place, char, parts) + row * LAYOUT->row_bytes;
 }
 
 /* Thread `i` enters its choice of a row of the window, which is -1 for none, in the table. The
  * gradients take the place of the weights in the window. */
-COMM_INLINE void link_to_rows(const struct dynamic_run *run, uint32_t i, int64_t row) {
+COMM_INLINE void link_to_rows(const struct moe_run *run, uint32_t i, int64_t row) {
     struct row_table *table = run->table;
     uint32_t k = i % TOP_K;
     int64_t target = row < 0 ? -1 : row * TOP_K + k;
@@ -48,8 +48,8 @@ COMM_INLINE void link_to_rows(const struct dynamic_run *run, uint32_t i, int64_t
     }
 }
 
-COMM_INLINE void parts_item(const struct dynamic_run *run, const struct dynamic_stage *stage,
-                            uint32_t item, struct dynamic_job *job) {
+COMM_INLINE void parts_item(const struct moe_run *run, const struct moe_stage *stage, uint32_t item,
+                            struct moe_job *job) {
     struct span span = span_at(item, stage->rows_per_item, NRANKS * stage->extent);
     const int32_t *counts = IN_HANDLE(int32_t, received_counts);
     FOR_EACH_THREAD (run, i, span.count * TOP_K)
@@ -61,7 +61,7 @@ COMM_INLINE void parts_item(const struct dynamic_run *run, const struct dynamic_
 }
 
 /* Makes a member's part link `index` of the table. */
-COMM_INLINE void link_to_part(const struct dynamic_run *run, uint32_t index, uint32_t source,
+COMM_INLINE void link_to_part(const struct moe_run *run, uint32_t index, uint32_t source,
                               struct moe_route route) {
     int place = route.slot < 0 ? -1 : place_of_expert(run, route.expert);
     run->table->links[index] =
@@ -70,7 +70,7 @@ COMM_INLINE void link_to_part(const struct dynamic_run *run, uint32_t index, uin
 }
 
 /* Gives the gradient of a choice's weight, or zero unless a member has the expert. */
-COMM_INLINE float part_gradient(const struct dynamic_run *run, uint32_t choice, uint32_t source,
+COMM_INLINE float part_gradient(const struct moe_run *run, uint32_t choice, uint32_t source,
                                 struct moe_route route) {
     int place = CALL->has_gradients ? place_of_expert(run, route.expert) : -1;
     if (place < 0) return 0;
@@ -80,9 +80,9 @@ COMM_INLINE float part_gradient(const struct dynamic_run *run, uint32_t choice, 
 
 /* Sums tokens of `source` into the box of a link. `tokens` is NULL if the routes are in its order.
  */
-COMM_INLINE void sum_into_box(const struct dynamic_run *run, uint32_t link, struct span span,
+COMM_INLINE void sum_into_box(const struct moe_run *run, uint32_t link, struct span span,
                               uint32_t source, const struct moe_route *routes,
-                              const int32_t *tokens, struct dynamic_job *job) {
+                              const int32_t *tokens, struct moe_job *job) {
     FOR_EACH_THREAD (run, i, span.count * TOP_K) {
         uint32_t row = span.first + i / TOP_K, token = tokens ? (uint32_t)tokens[row] : row;
         char *record = record_at(run, link, combine_record_bytes(run), row);
@@ -95,8 +95,7 @@ COMM_INLINE void sum_into_box(const struct dynamic_run *run, uint32_t link, stru
     set_move(job, MOVE_SUM, span.count, TOP_K, LAYOUT->row_bytes);
 }
 
-COMM_INLINE void return_item(const struct dynamic_run *run, uint32_t item,
-                             struct dynamic_job *job) {
+COMM_INLINE void return_item(const struct moe_run *run, uint32_t item, struct moe_job *job) {
     uint32_t link;
     struct span span;
     if (plan_message(run, item, combine_record_bytes(run), &link, &span, job))
@@ -104,12 +103,12 @@ COMM_INLINE void return_item(const struct dynamic_run *run, uint32_t item,
                      job);
 }
 
-COMM_INLINE uint32_t own_domain_rows(const struct dynamic_run *run) {
+COMM_INLINE uint32_t own_domain_rows(const struct moe_run *run) {
     return IN_HANDLE(int32_t, link_counts)[LAYOUT->own_domain];
 }
 
-COMM_INLINE void own_domain_item(const struct dynamic_run *run, const struct dynamic_stage *stage,
-                                 uint32_t item, struct dynamic_job *job) {
+COMM_INLINE void own_domain_item(const struct moe_run *run, const struct moe_stage *stage,
+                                 uint32_t item, struct moe_job *job) {
     uint32_t link = LAYOUT->own_domain;
     sum_into_box(run, link, span_at(item, stage->rows_per_item, own_domain_rows(run)),
                  run->launch->window.rank, IN_HANDLE(struct moe_route, routes),
@@ -117,7 +116,7 @@ COMM_INLINE void own_domain_item(const struct dynamic_run *run, const struct dyn
 }
 
 /* The same as link_to_part, for a domain's sum. Threads past the item's end pass no expert. */
-COMM_INLINE bool link_to_sum(struct dynamic_run *run, uint32_t index, struct moe_route route,
+COMM_INLINE bool link_to_sum(struct moe_run *run, uint32_t index, struct moe_route route,
                              float *gradient) {
     bool is_chosen = route.expert >= 0;
     uint32_t link =
@@ -133,8 +132,8 @@ COMM_INLINE bool link_to_sum(struct dynamic_run *run, uint32_t index, struct moe
 }
 
 /* With a single domain, the members' parts go straight into the result. */
-COMM_INLINE bool result_item(struct dynamic_run *run, const struct dynamic_stage *stage,
-                             uint32_t item, struct dynamic_job *job) {
+COMM_INLINE bool result_item(struct moe_run *run, const struct moe_stage *stage, uint32_t item,
+                             struct moe_job *job) {
     struct span span = span_at(item, stage->rows_per_item, CALL->count);
     FOR_EACH_PASS (run->threads, i, span.count * TOP_K) {
         uint32_t choice = span.first * TOP_K + i;
@@ -159,7 +158,7 @@ COMM_INLINE bool result_item(struct dynamic_run *run, const struct dynamic_stage
 
 /* ---- The stages ---- */
 
-COMM_INLINE bool combine_open(struct dynamic_run *run, int index, struct dynamic_stage *stage) {
+COMM_INLINE bool combine_open(struct moe_run *run, int index, struct moe_stage *stage) {
     bool returns = CALL->sends && LAYOUT->links > LAYOUT->domains;
     if (index == COMBINE_PARTS && CALL->sends) {
         if (!await_barrier(run)) return false;
@@ -183,8 +182,8 @@ COMM_INLINE bool combine_open(struct dynamic_run *run, int index, struct dynamic
     return true;
 }
 
-COMM_INLINE bool combine_item(struct dynamic_run *run, int index, const struct dynamic_stage *stage,
-                              uint32_t item, struct dynamic_job *job) {
+COMM_INLINE bool combine_item(struct moe_run *run, int index, const struct moe_stage *stage,
+                              uint32_t item, struct moe_job *job) {
     switch (index) {
     case COMBINE_PARTS: parts_item(run, stage, item, job); break;
     case COMBINE_RETURN: return_item(run, item, job); break;
@@ -194,7 +193,7 @@ COMM_INLINE bool combine_item(struct dynamic_run *run, int index, const struct d
     return true;
 }
 
-COMM_INLINE void combine_close(const struct dynamic_run *run, int index) {
+COMM_INLINE void combine_close(const struct moe_run *run, int index) {
     if (index == COMBINE_PARTS) set_flags(run, run->step, run->signature);
 }
 

@@ -1,9 +1,9 @@
 /* The stages of a dispatch. A token is stored straight into the windows of its source's domain. It
  * crosses to each other domain once, and the forwarder there does the same. Shared with kernels. */
-#ifndef COMM_ENGINE_DYNAMIC_DISPATCH_H
-#define COMM_ENGINE_DYNAMIC_DISPATCH_H
+#ifndef COMM_ENGINE_MOE_DISPATCH_H
+#define COMM_ENGINE_MOE_DISPATCH_H
 
-#include "engine/dynamic/routing.h"
+#include "engine/moe/routing.h"
 
 enum {
     DISPATCH_ROUTE = FIRST_MOE_STAGE,
@@ -19,26 +19,26 @@ enum {
 };
 
 /* A record in a box is a row, its scales, and its routes unless the handle has those. */
-COMM_INLINE uint32_t record_routes_offset(const struct dynamic_run *run) {
+COMM_INLINE uint32_t record_routes_offset(const struct moe_run *run) {
     return moe_sent_row_bytes(LAYOUT, CALL) + divide_up(moe_scale_count(LAYOUT, CALL), 4) * 16;
 }
 
-COMM_INLINE uint32_t dispatch_record_bytes(const struct dynamic_run *run) {
+COMM_INLINE uint32_t dispatch_record_bytes(const struct moe_run *run) {
     return record_routes_offset(run) +
            (CALL->routes ? TOP_K * (uint32_t)sizeof(struct moe_route) : 0);
 }
 
 /* By expert, a combine's parts take the place of the rows, each where its own row was. */
-COMM_INLINE char *delivered_row(const struct dynamic_run *run, int place, uint64_t row) {
+COMM_INLINE char *delivered_row(const struct moe_run *run, int place, uint64_t row) {
     return IN_WINDOW_AT(place, char, rows) +
            row * (LAYOUT->by_expert ? LAYOUT->row_bytes : moe_sent_row_bytes(LAYOUT, CALL));
 }
 
-COMM_INLINE float *delivered_scales(const struct dynamic_run *run, int place, uint64_t row) {
+COMM_INLINE float *delivered_scales(const struct moe_run *run, int place, uint64_t row) {
     return IN_WINDOW_AT(place, float, scales) + row * moe_scale_count(LAYOUT, CALL);
 }
 
-COMM_INLINE void set_copy(const struct dynamic_run *run, struct dynamic_job *job, uint32_t rows,
+COMM_INLINE void set_copy(const struct moe_run *run, struct moe_job *job, uint32_t rows,
                           uint32_t width) {
     set_move(job, MOVE_COPY, rows, width, moe_sent_row_bytes(LAYOUT, CALL));
     job->scale_count = moe_scale_count(LAYOUT, CALL);
@@ -46,11 +46,11 @@ COMM_INLINE void set_copy(const struct dynamic_run *run, struct dynamic_job *job
 
 /* ---- From the caller's tokens ---- */
 
-COMM_INLINE bool quantises(const struct dynamic_run *run) {
+COMM_INLINE bool quantises(const struct moe_run *run) {
     return CALL->float8 && !CALL->token_scales;
 }
 
-COMM_INLINE void take_token(const struct dynamic_run *run, uint32_t row, uint64_t token) {
+COMM_INLINE void take_token(const struct moe_run *run, uint32_t row, uint64_t token) {
     bool has_scales = CALL->token_scales;
     run->table->rows[row] =
         CALL->tokens + token * (has_scales ? (uint32_t)LAYOUT->hidden : LAYOUT->row_bytes);
@@ -58,15 +58,15 @@ COMM_INLINE void take_token(const struct dynamic_run *run, uint32_t row, uint64_
         run->table->row_scales[row] = CALL->token_scales + token * moe_scale_count(LAYOUT, CALL);
 }
 
-COMM_INLINE void set_token_move(const struct dynamic_run *run, struct dynamic_job *job,
-                                uint32_t rows, uint32_t width) {
+COMM_INLINE void set_token_move(const struct moe_run *run, struct moe_job *job, uint32_t rows,
+                                uint32_t width) {
     if (quantises(run))
         set_move(job, MOVE_QUANTISE, rows, width, LAYOUT->row_bytes);
     else
         set_copy(run, job, rows, width);
 }
 
-COMM_INLINE void send_item(const struct dynamic_run *run, uint32_t item, struct dynamic_job *job) {
+COMM_INLINE void send_item(const struct moe_run *run, uint32_t item, struct moe_job *job) {
     uint32_t record_bytes = dispatch_record_bytes(run), link;
     struct span span;
     if (!plan_message(run, item, record_bytes, &link, &span, job)) return;
@@ -93,7 +93,7 @@ COMM_INLINE void send_item(const struct dynamic_run *run, uint32_t item, struct 
 /* ---- Over the domain ---- */
 
 /* Links each of `rows` tokens to the members that have its experts, and tells those its choices. */
-COMM_INLINE void link_to_members(const struct dynamic_run *run, uint32_t source,
+COMM_INLINE void link_to_members(const struct moe_run *run, uint32_t source,
                                  const struct moe_route *routes, uint32_t rows) {
     FOR_EACH_THREAD (run, i, rows * TOP_K) {
         struct moe_route route = routes[i];
@@ -118,8 +118,8 @@ COMM_INLINE void link_to_members(const struct dynamic_run *run, uint32_t source,
     }
 }
 
-COMM_INLINE void spread_item(const struct dynamic_run *run, const struct dynamic_stage *stage,
-                             uint32_t item, struct dynamic_job *job) {
+COMM_INLINE void spread_item(const struct moe_run *run, const struct moe_stage *stage,
+                             uint32_t item, struct moe_job *job) {
     int source = run->launch->window.rank;
     FOR_EACH_THREAD (run, member, item == 0 ? LAYOUT->members : 0) {
         int rank = member_at(run, member);
@@ -133,12 +133,12 @@ COMM_INLINE void spread_item(const struct dynamic_run *run, const struct dynamic
     set_token_move(run, job, span.count, TOP_K);
 }
 
-COMM_INLINE uint32_t rows_in_box(const struct dynamic_run *run, uint32_t link) {
+COMM_INLINE uint32_t rows_in_box(const struct moe_run *run, uint32_t link) {
     return (uint32_t)((const struct moe_header *)box_at(run, link))->count;
 }
 
 /* Its items are short, since the rows arrive in order. */
-COMM_INLINE bool forward_open(struct dynamic_run *run, struct dynamic_stage *stage) {
+COMM_INLINE bool forward_open(struct moe_run *run, struct moe_stage *stage) {
     const uint32_t longest = 8;
     if (!await_headers(run, run->step, run->signature)) return false;
     uint32_t links = receiving_links(run, run->step), most = 0;
@@ -148,8 +148,8 @@ COMM_INLINE bool forward_open(struct dynamic_run *run, struct dynamic_stage *sta
     return true;
 }
 
-COMM_INLINE bool forward_item(struct dynamic_run *run, const struct dynamic_stage *stage,
-                              uint32_t item, struct dynamic_job *job) {
+COMM_INLINE bool forward_item(struct moe_run *run, const struct moe_stage *stage, uint32_t item,
+                              struct moe_job *job) {
     uint32_t links = receiving_links(run, run->step), link = LAYOUT->domains + item % links;
     uint32_t rows = rows_in_box(run, link), record_bytes = dispatch_record_bytes(run);
     int source = link_at(run, link)->peer;
@@ -180,14 +180,14 @@ COMM_INLINE bool forward_item(struct dynamic_run *run, const struct dynamic_stag
 
 /* ---- To the caller's rows ---- */
 
-COMM_INLINE void describe_choice(const struct dynamic_run *run, uint32_t index, int expert,
+COMM_INLINE void describe_choice(const struct moe_run *run, uint32_t index, int expert,
                                  float weight) {
     if (CALL->row_experts) CALL->row_experts[index] = expert;
     if (CALL->row_weights) CALL->row_weights[index] = weight;
 }
 
 /* A choice's target is its row among the caller's, or -1 if the expert is another rank's. */
-COMM_INLINE int32_t settle_expert_target(const struct dynamic_run *run, uint64_t choice) {
+COMM_INLINE int32_t settle_expert_target(const struct moe_run *run, uint64_t choice) {
     int32_t *target = IN_HANDLE(int32_t, targets) + choice;
     if (!CALL->routes) return *target;
     int expert = IN_WINDOW(int32_t, experts)[choice];
@@ -196,21 +196,20 @@ COMM_INLINE int32_t settle_expert_target(const struct dynamic_run *run, uint64_t
     return *target = row;
 }
 
-COMM_INLINE void link_to_target(const struct dynamic_run *run, uint32_t index, int64_t target) {
+COMM_INLINE void link_to_target(const struct moe_run *run, uint32_t index, int64_t target) {
     run->table->links[index] =
         target < 0 ? NULL : CALL->rows + target * moe_sent_row_bytes(LAYOUT, CALL);
     if (target >= 0 && CALL->float8)
         run->table->link_scales[index] = CALL->row_scales + target * moe_scale_count(LAYOUT, CALL);
 }
 
-COMM_INLINE void take_delivered(const struct dynamic_run *run, uint32_t index, int place,
-                                int64_t row) {
+COMM_INLINE void take_delivered(const struct moe_run *run, uint32_t index, int place, int64_t row) {
     run->table->rows[index] = row < 0 ? NULL : delivered_row(run, place, row);
     if (row >= 0) run->table->row_scales[index] = delivered_scales(run, place, row);
 }
 
-COMM_INLINE void collect_item(const struct dynamic_run *run, const struct dynamic_stage *stage,
-                              uint32_t item, struct dynamic_job *job) {
+COMM_INLINE void collect_item(const struct moe_run *run, const struct moe_stage *stage,
+                              uint32_t item, struct moe_job *job) {
     struct span span = span_at(item, stage->rows_per_item, NRANKS * stage->extent);
     uint32_t width = LAYOUT->by_expert ? TOP_K : 1;
     FOR_EACH_THREAD (run, i, span.count * width) {
@@ -225,12 +224,12 @@ COMM_INLINE void collect_item(const struct dynamic_run *run, const struct dynami
     if (CALL->rows_are_in_window) job->row_bytes = 0;
 }
 
-COMM_INLINE uint32_t end_of_expert(const struct dynamic_run *run, uint32_t expert) {
+COMM_INLINE uint32_t end_of_expert(const struct moe_run *run, uint32_t expert) {
     return IN_HANDLE(int32_t, expert_starts)[expert] + IN_HANDLE(int32_t, expert_counts)[expert];
 }
 
 /* Zeroes the rows from `first`, which follows an expert's last, to the next expert's first. */
-COMM_INLINE void pad_expert(const struct dynamic_run *run, uint64_t first) {
+COMM_INLINE void pad_expert(const struct moe_run *run, uint64_t first) {
     uint32_t alignment = LAYOUT->alignment, scales = moe_scale_count(LAYOUT, CALL);
     uint32_t rows = (alignment - (uint32_t)first % alignment) % alignment;
     uint32_t words = moe_sent_row_bytes(LAYOUT, CALL) / sizeof(uint64_t);
@@ -239,22 +238,22 @@ COMM_INLINE void pad_expert(const struct dynamic_run *run, uint64_t first) {
     FOR_EACH_THREAD (run, i, rows) describe_choice(run, (uint32_t)first + i, -1, 0);
 }
 
-COMM_INLINE uint32_t padding_items(const struct dynamic_run *run) {
+COMM_INLINE uint32_t padding_items(const struct moe_run *run) {
     return LAYOUT->alignment > 1 ? LAYOUT->local_experts : 0;
 }
 
-COMM_INLINE void describe_count(const struct dynamic_run *run, uint32_t source, int32_t count) {
+COMM_INLINE void describe_count(const struct moe_run *run, uint32_t source, int32_t count) {
     IN_HANDLE(int32_t, received_counts)[source] = count;
     if (CALL->row_counts && !LAYOUT->by_expert) CALL->row_counts[source] = count;
 }
 
-COMM_INLINE void describe_counts(const struct dynamic_run *run) {
+COMM_INLINE void describe_counts(const struct moe_run *run) {
     FOR_EACH_THREAD (run, source, NRANKS)
         describe_count(run, source, IN_WINDOW(int32_t, counts)[source]);
 }
 
 /* Describes the same span of each source's choices. No load depends on another. */
-COMM_INLINE void describe_by_rank(const struct dynamic_run *run, struct span span) {
+COMM_INLINE void describe_by_rank(const struct moe_run *run, struct span span) {
     enum { IN_FLIGHT = 8 };
     uint32_t teams = smaller(NRANKS, run->threads.count), stride = run->threads.count / teams;
     uint32_t team = run->threads.index / stride, end = span.first + span.count;
@@ -279,15 +278,15 @@ COMM_INLINE void describe_by_rank(const struct dynamic_run *run, struct span spa
 }
 
 /* By rank, an item takes this many choices from each source. */
-COMM_INLINE uint32_t described_per_item(const struct dynamic_run *run) {
+COMM_INLINE uint32_t described_per_item(const struct moe_run *run) {
     return divide_up(CHOICES_PER_ITEM, LAYOUT->by_expert ? 1 : NRANKS);
 }
 
-COMM_INLINE uint32_t described_in_all(const struct dynamic_run *run) {
+COMM_INLINE uint32_t described_in_all(const struct moe_run *run) {
     return LAYOUT->by_expert ? LAYOUT->max_rows : LAYOUT->max_tokens * TOP_K;
 }
 
-COMM_INLINE void describe_item(const struct dynamic_run *run, uint32_t item) {
+COMM_INLINE void describe_item(const struct moe_run *run, uint32_t item) {
     if (item < padding_items(run)) {
         pad_expert(run, end_of_expert(run, item));
         return;
@@ -306,8 +305,7 @@ COMM_INLINE void describe_item(const struct dynamic_run *run, uint32_t item) {
 
 /* ---- The stages ---- */
 
-COMM_INLINE bool dispatch_open_sending(struct dynamic_run *run, int index,
-                                       struct dynamic_stage *stage) {
+COMM_INLINE bool dispatch_open_sending(struct moe_run *run, int index, struct moe_stage *stage) {
     if (index == DISPATCH_ROUTE) {
         stage->items = CALL->routes ? items_for_keys(run, destination_count(run), CALL->count) : 0;
         stage->closes = true;
@@ -322,8 +320,7 @@ COMM_INLINE bool dispatch_open_sending(struct dynamic_run *run, int index,
     return true;
 }
 
-COMM_INLINE bool dispatch_open_receiving(struct dynamic_run *run, int index,
-                                         struct dynamic_stage *stage) {
+COMM_INLINE bool dispatch_open_receiving(struct moe_run *run, int index, struct moe_stage *stage) {
     bool sorts = LAYOUT->by_expert && CALL->routes && !CALL->is_permuted_apart;
     if (index == DISPATCH_FORWARD)
         return LAYOUT->links == LAYOUT->domains || forward_open(run, stage);
@@ -346,14 +343,13 @@ COMM_INLINE bool dispatch_open_receiving(struct dynamic_run *run, int index,
     return true;
 }
 
-COMM_INLINE bool dispatch_open(struct dynamic_run *run, int index, struct dynamic_stage *stage) {
+COMM_INLINE bool dispatch_open(struct moe_run *run, int index, struct moe_stage *stage) {
     if (index <= DISPATCH_SPREAD) return !CALL->sends || dispatch_open_sending(run, index, stage);
     return !CALL->receives || dispatch_open_receiving(run, index, stage);
 }
 
-COMM_INLINE bool dispatch_item(struct dynamic_run *run, int index,
-                               const struct dynamic_stage *stage, uint32_t item,
-                               struct dynamic_job *job) {
+COMM_INLINE bool dispatch_item(struct moe_run *run, int index, const struct moe_stage *stage,
+                               uint32_t item, struct moe_job *job) {
     switch (index) {
     case DISPATCH_ROUTE: return route_item(run, stage, item);
     case DISPATCH_SEND: send_item(run, item, job); break;
@@ -367,7 +363,7 @@ COMM_INLINE bool dispatch_item(struct dynamic_run *run, int index,
 }
 
 /* A rank sets its flags once it has stored all that it has to, for itself and for its sources. */
-COMM_INLINE bool dispatch_close(struct dynamic_run *run, int index) {
+COMM_INLINE bool dispatch_close(struct moe_run *run, int index) {
     if (index == DISPATCH_SORT) return sort_close(run);
     if (index == DISPATCH_FORWARD && CALL->sends && !await_stage(run, DISPATCH_SPREAD))
         return false;
