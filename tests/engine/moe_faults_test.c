@@ -1,5 +1,6 @@
 /* Dispatch and combine with bad input and lost ranks. Runs on both engines.
  * Runs beside background tests. */
+#include "base/system.h"
 #include "support/moe_trial.h"
 #include "support/outcome.h"
 #include <signal.h>
@@ -103,14 +104,15 @@ static void misuse_is_explained(struct rank *rank) {
     }
 }
 
-/* The calls before it must not hide the difference. Rank 0 runs them in phases. */
+/* The calls before it agree, although rank 0 makes its dispatch in phases and rank 1 is late. */
 static void a_collective_in_place_of_a_call_is_a_mismatch(struct rank *rank) {
     bool combines = rank->argument;
     struct moe_trial trial = open_loaded(rank, usual);
     moe_trial_load_combine(&trial);
     float *sum = device_allocate(sizeof *sum);
-    moe_trial_dispatch(&trial, rank->index == 0);
     CHECK_OK(comm_all_reduce(sum, sum, 1, COMM_FLOAT32, COMM_SUM, trial.comm, rank->stream));
+    if (rank->index == 1 && !combines) system_sleep_us(700000);
+    moe_trial_dispatch(&trial, rank->index == 0);
     device_wait(rank->stream);
     rank_barrier();
     if (rank->index == rank->count - 1)

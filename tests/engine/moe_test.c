@@ -92,6 +92,21 @@ static void a_long_batch_is_pulled_by_its_experts(struct rank *rank) {
     rank_leave(rank, trial.comm);
 }
 
+/* Past the limit of the permute kernels, the stages sort the rows. */
+static void a_rank_may_have_many_experts(struct rank *rank) {
+    comm_t comm = rank_connect(rank, rank->count, NULL);
+    for (int local_experts = MOE_PERMUTED_KEYS; local_experts < MOE_PERMUTED_KEYS + 2;
+         local_experts++) {
+        comm_moe_config_t config = {
+            0, local_experts * rank->count, 5, 8, 9, COMM_BFLOAT16, .layout = COMM_MOE_BY_EXPERT};
+        struct moe_trial trial = moe_trial_open(rank, comm, config);
+        fill_counts(&trial, config.max_tokens);
+        run_and_check(&trial);
+        moe_trial_close(&trial);
+    }
+    rank_leave(rank, comm);
+}
+
 /* A block that waits must go on looking at every peer's FIFO, however many slots it has delivered.
  */
 static void a_waiting_block_delivers_many_messages(struct rank *rank) {
@@ -346,6 +361,7 @@ int main(void) {
                         .environment = ONE_RESIDENT_BLOCK),
         GPU_JOB_TEST(a_long_batch_is_pulled_by_its_experts, .nranks = 2,
                      .environment = "SIM_DEVICES=1 SIM_MULTIPROCESSORS=8"),
+        GPU_JOB_TEST(a_rank_may_have_many_experts, .nranks = 2),
         GPU_JOB_TEST(a_waiting_block_delivers_many_messages, .nranks = 2, .hosts = 2),
         JOB_TEST(rows_may_stay_in_the_window, .argument = window_shapes, .nranks = 5,
                  .environment = "SIM_DEVICES=5 SIM_STRESS=all"),
