@@ -8,7 +8,10 @@
 enum {
     LEAST_SLOT_BYTES = 128,     /* This keeps the memory after a slot aligned. */
     LEAST_PROXIED_BYTES = 4096, /* A NIC registers whole pages. */
-    SPARE_CHAIN_CHANNELS = 2,   /* where the links within a host are made for it */
+    /* Small calls all take channel 0, where a series of reduces or broadcasts would wait for
+       credits. */
+    FIRST_PROXIED_DEPTH = 4,
+    SPARE_CHAIN_CHANNELS = 2, /* where the links within a host are made for it */
 };
 
 comm_result_t link_plan_visit_channel(const struct plan *plan, const struct route *routes,
@@ -57,6 +60,7 @@ static comm_result_t widen(struct link_plan *link_plan, int peer, int channel, b
     uint32_t *room = latency && !proxied ? &size->line_bytes : &size->slot_bytes;
     *room = MAX(*room, power_of_two_from(bytes));
     size->depth = proxied ? plan->network.depth : plan->local.depth;
+    if (proxied && channel == 0) size->depth = FIRST_PROXIED_DEPTH;
     return COMM_SUCCESS;
 }
 
