@@ -211,9 +211,6 @@ enum { MIN_DIRECT_SLOT_BYTES = 64 << 10, DIRECT_RDMA_LINKS = 96 };
  * an H200. */
 static const float DIRECT_SINGLE_SAVES_US = 1.75F;
 
-/* The same for the kernel of small_stages.cu. */
-static const float SHORT_ONE_SHOT_SAVES_US = 3.5F;
-
 /* In a one-shot all-reduce every rank folds the whole array. Beyond this size that costs a
  * processor more than a second hop does, even between two ranks, where the traffic is the same. */
 static const uint64_t HOST_ONE_SHOT_BYTES = 128 << 10;
@@ -225,10 +222,10 @@ bool algorithm_is_short_one_shot(const struct work *work, const struct plan *pla
         work->pieces > work->channels || hosts->count == 1 || hosts->count != plan->nodes.count ||
         hosts->count > SHORT_ONE_SHOT_WIDTH)
         return false;
-    return work->stages ? !plan->host_rows && hosts->largest <= SHORT_ONE_SHOT_WIDTH &&
-                              (hosts->largest == 1 || plan->host_path != PATH_NETWORK) &&
-                              (!work->has_chunks || work->batch >= hosts->count - 1)
-                        : hosts->largest == 1;
+    if (hosts->largest == 1) return true;
+    return work->stages && !plan->host_rows && hosts->largest <= SHORT_ONE_SHOT_WIDTH &&
+           plan->host_path != PATH_NETWORK &&
+           (!work->has_chunks || work->batch >= hosts->count - 1);
 }
 
 static struct demand direct_demand(const struct plan *plan, const struct cost_group *group,
@@ -242,9 +239,7 @@ static struct demand direct_demand(const struct plan *plan, const struct cost_gr
         .volume = volume * group->crowding,
         .path = group->any_path,
         .spread = 1,
-        .saved_start_us = work->latency && !plan->networked         ? DIRECT_SINGLE_SAVES_US
-                          : algorithm_is_short_one_shot(work, plan) ? SHORT_ONE_SHOT_SAVES_US
-                                                                    : 0,
+        .saved_start_us = work->latency && !plan->networked ? DIRECT_SINGLE_SAVES_US : 0,
         .starts_twice = is_one_shot && !plan->on_gpu && work->kind == KIND_ALL_REDUCE &&
                         work->total_bytes > HOST_ONE_SHOT_BYTES,
         .restarts = work->latency};
@@ -338,6 +333,15 @@ static bool takes_wire_type(const struct plan *plan) {
 
 static bool ring_takes_wire_type(const struct plan *plan) {
     return takes_wire_type(plan) && plan->nodes.count <= MOST_WIRE_RING_HOSTS;
+}
+
+/* A host of one rank has only the network's slots, in which float32 takes at most half the room.
+ * Longer pieces then spare steps, as long as each channel still gets a pair. */
+static void wire_ring_adjust_partition(struct work *work, const struct plan *plan,
+                                       struct piece_limits *limits) {
+    uint64_t pairs_bytes = 4 * (uint64_t)limits->max_bytes * limits->channels * plan->nranks;
+    if (work->type == COMM_FLOAT32 && plan->nodes.largest == 1 && work->total_bytes >= pairs_bytes)
+        limits->max_bytes *= 2;
 }
 
 #define WIRE                                                                                       \
@@ -450,7 +454,7 @@ const struct algorithm algorithms[] = {
      .demand = chain_demand, .allows_zero_copy = chain_allows_zero_copy},
 
     {"hierarchical ring with a wire type", RING, WIRE, .family = "ring", .route = ROUTE_RAIL,
-     .can_run = ring_takes_wire_type},
+     .can_run = ring_takes_wire_type, .adjust_partition = wire_ring_adjust_partition},
     {"hierarchical tree with a wire type", TREE, WIRE, .family = "tree",
      .route = ROUTE_RAIL_TREES, .can_run = takes_wire_type},
     {"hierarchical tree with a wire type", EXCHANGE, WIRE, .family = "tree", .route = ROUTE_RAIL,

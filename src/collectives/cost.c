@@ -18,6 +18,17 @@ static const float CROWDING_A_HOST = 0.1F;
 /* A hop over RDMA takes this share of its time if the receiver polls the message's flags. */
 static const float POLLED_HOP_SHARE = 0.8F;
 
+/* Any other hop between GPUs takes this much longer, to pass the receiver's proxy and PCIe. */
+static const float HEADER_US = 5;
+
+/* A GPU's proxy and its NIC spend this long on each further message. */
+static const float MESSAGE_US = 1;
+
+/* Between hosts, the general kernels take this much longer than small_stages.cu. A channel passes
+ * lines on at this speed, however many slots it reads and writes for each. Both were measured on an
+ * H200. */
+static const float GENERAL_KERNEL_US = 6, LINES_GIGABYTES_S = 6;
+
 /* ---- The groups ---- */
 
 static bool runs_along_rails(const struct plan *plan, const struct work *work) {
@@ -154,13 +165,40 @@ static float idle_us(const struct plan *plan, const struct work *work,
     return (rounds_of(work) - 1) * demand->far_hops * plan->rdma_hop_us / 2;
 }
 
+/* Between hosts, a piece in the latency protocol goes on only when all of its lines have been
+ * moved. That happens for each hop and each stage, and once more. Unless the steps go by chunk, all
+ * but one of those moves take a piece for every member. */
+static float lines_us(const struct plan *plan, const struct work *work,
+                      const struct cost_group *group, const struct demand *demand) {
+    float moves = demand->local_hops + demand->far_hops;
+    if (work->stages && plan->nodes.largest > 1) moves += kind_has_chunks(work->kind) ? 1 : 2;
+    float pieces = work->has_chunks && !demand->steps_by_chunk ? group->size : 1;
+    return (moves * pieces + 1) * (float)work->piece_bytes / (1000 * LINES_GIGABYTES_S);
+}
+
+/* What a GPU pays between hosts besides hops and bytes. */
+static void add_network_overheads(const struct plan *plan, const struct work *work,
+                                  const struct cost_group *group, const struct demand *demand,
+                                  struct price *price) {
+    if (!algorithm_is_short_one_shot(work, plan)) price->start_us += GENERAL_KERNEL_US;
+    if (work->latency) price->round_us += lines_us(plan, work, group, demand);
+    float messages =
+        demand->is_pipelined ? demand->volume : demand->far_hops + demand->further_peers;
+    if (plan->rdma_gigabytes_s && (work->stages || plan->domains.largest == 1))
+        price->bytes_us = fmaxf(price->bytes_us, (float)(work->pieces - 1) * messages * MESSAGE_US);
+}
+
 float cost_time_us(const struct plan *plan, const struct work *work) {
     struct cost_group group = group_of(plan, runs_along_rails(plan, work));
+    /* A switch has room for short messages, however many collide. */
+    if (work->line_class && runs_along_rails(plan, work)) group.crowding = 1;
     struct demand demand = algorithm_of(work)->demand(plan, &group, work);
     struct price price = price_pattern(plan, work, demand);
     price.bytes_us *= 1 + demand.fill_share;
     if (runs_along_rails(plan, work) && plan->nodes.largest > 1)
         add_host_stages(plan, work, &demand, &price);
+    if (plan->on_gpu && demand.path == PATH_NETWORK)
+        add_network_overheads(plan, work, &group, &demand, &price);
     float first_us = (price.start_us + price.round_us) * (demand.starts_twice ? 2.0F : 1.0F);
 
     /* A channel takes its pieces one after another. In the bandwidth protocol, other channels move
@@ -168,6 +206,8 @@ float cost_time_us(const struct plan *plan, const struct work *work) {
     float hops = fmaxf(demand.local_hops + demand.far_hops, 1);
     float again_us = demand.restarts ? first_us : price.round_us / (demand.is_pipelined ? hops : 1);
     float later_us = (rounds_of(work) - 1) * again_us;
+    if (plan->on_gpu && plan->rdma_gigabytes_s && demand.path == PATH_NETWORK && !work->line_class)
+        later_us += HEADER_US * demand.far_hops * (demand.is_pipelined ? 1 : rounds_of(work));
     bool waits_add_up = work->latency && !demand.is_pipelined;
     return first_us + idle_us(plan, work, &demand) +
            (waits_add_up ? later_us + price.bytes_us : fmaxf(later_us, price.bytes_us));

@@ -234,7 +234,7 @@ static void fit_to_stages(struct work *work, const struct plan *plan) {
     } else if (work->stages == STAGES_BY_RAIL) {
         /* One move of a broadcast writes slots both within the host and along the rail, at the same
          * offset, so it cannot be batched. */
-        uint32_t room = host_slot_bytes(plan, work->latency) / work->piece_bytes;
+        uint32_t room = MAX(host_slot_bytes(plan, work->latency) / work->piece_bytes, 1);
         work->batch = work->kind == KIND_BROADCAST ? 1 : MIN(room, UINT16_MAX);
         work->root_index = plan->nodes.of[work->root];
         work->root_local = plan->rail_of[work->root];

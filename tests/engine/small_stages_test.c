@@ -50,12 +50,14 @@ static void run_every_collective(struct rank *rank) {
 }
 
 static void send_a_piece_that_is_too_long_to_poll(struct rank *rank) {
-    enum { COUNT = 12000 };
+    enum { COUNT = 40000 };
     comm_t comm = rank_connect(rank, rank->count, NULL);
-    CHECK(short_work(comm, KIND_ALL_REDUCE, COUNT * sizeof(float)).line_class == 0);
+    CHECK(short_work(comm, KIND_BROADCAST, COUNT * sizeof(float)).line_class == 0);
     struct batch *batch = batch_create(rank, MIB);
     for (int i = 0; i < 7; i++)
-        batch_draw(batch, comm, CALL_ALL_REDUCE, COMM_FLOAT32, COMM_SUM, i == 5 ? COUNT : 50, i);
+        batch_add(
+            batch, comm,
+            (struct trial){CALL_BROADCAST, COMM_FLOAT32, .count = i == 5 ? COUNT : 50, .seed = i});
     batch_run(batch);
     rank_leave(rank, comm);
     batch_destroy(batch);
@@ -80,7 +82,7 @@ static void three_hosts_of_one(void **state) { run(run_every_collective, 3, 1, N
 /* Only ranks that share a GPU have such long slots for lines. */
 static void long_pieces_wait_for_their_headers(void **state) {
     run(send_a_piece_that_is_too_long_to_poll, 2, 2,
-        "WIRE_NICS=2 SIM_DEVICES=1 COMM_MAX_BLOCKS=1 COMM_PROTO=latency");
+        "WIRE_NICS=2 SIM_DEVICES=1 SIM_MULTIPROCESSORS=32 COMM_PROTO=latency");
 }
 
 int main(void) {
