@@ -100,17 +100,29 @@ struct StageLinks {
         count_clean_slot(to, operation.line_class);
     }
 
+    // Lets the block go on to the second half of its work, and sends what the first has written. A
+    // host that only sends need not keep the block, or its other ranks, waiting for the fence.
+    DEVICE bool cross_network(bool polls) {
+        if (!arguments.network_from) {
+            if (sends_second) publish(to, stamp, 0);
+            block_any(false);
+        }
+        if (arguments.network_to) send_out();
+        return !arguments.network_from ||
+               !block_any(!await_header<false>(receives_in && !polls, from));
+    }
+
     // The next kernel may start once all blocks that this one depends on are known to run.
     DEVICE bool exchange_last_headers(bool polls) {
-        gpu_link second = link_after(from, receives_first);
         if (operation.has_chunks && !await_header(only_gathers ? receives_first : receives_second,
                                                   link_after(from, only_scatters)))
             return false;
         if (!await_label(me, from, polls, stamp)) return false;
-        if (sends_second && !only_scatters) publish(to, stamp, 0);
+        if (sends_second && !only_scatters && arguments.network_from) publish(to, stamp, 0);
         if (only_scatters || operation.kind == KIND_ALL_REDUCE) admit_next_kernel();
         if (lane_index() == 0) tell_proxy(me, COLLECTIVE_EXITS);
-        if (!await_header(receives_second && !only_scatters, second)) return false;
+        if (!await_header(receives_second && !only_scatters, link_after(from, receives_first)))
+            return false;
         admit_next_kernel();
         return true;
     }
@@ -132,12 +144,11 @@ struct StageLinks {
         if (sends()) to = stored[1];
         if (block_any(!prepare(slots)) || block_any(!exchange_first_headers())) return false;
 
-        if (arguments.network_to) send_out();
         bool polls = receives_in && is_polled(from, operation.line_class);
-        if (block_any(!await_header<false>(receives_in && !polls, from))) return false;
+        if (!cross_network(polls)) return false;
 
         // This credit is in host memory. Reading it now spares the next kernel a wait.
-        if (sends_out) to.credit = load_credit<true>(to);
+        if (sends_out && !knows_of_room(to)) to.credit = load_credit<true>(to);
         bool going = exchange_last_headers(polls);
         if (sends()) store_link(stored[1], to);
         if (block_any(!going)) return false;

@@ -22,8 +22,8 @@ static struct work short_work(comm_t comm, enum kind kind, uint64_t bytes) {
     return work;
 }
 
-/* The counts leave parts empty, short and ragged, and give a thread several lines. The general
- * kernels come in between, for a sum that scales and for a large array. */
+/* The counts leave parts empty, short and ragged, and give a thread several lines. Now and then a
+ * large array passes the same links in the general kernels. */
 static void run_every_collective(struct rank *rank) {
     static const size_t counts[] = {1, 37, 256, 3, 1030, 2500, 9, 64};
     static const comm_type_t types[] = {COMM_FLOAT32, COMM_BFLOAT16, COMM_UINT8};
@@ -63,33 +63,41 @@ static void send_a_piece_that_is_too_long_to_poll(struct rank *rank) {
     batch_destroy(batch);
 }
 
-/* The plug-in reaches only simulated GPUs, where kernels then poll its messages. */
 static void run(void (*scenario)(struct rank *), int hosts, int each, const char *environment) {
     if (!option_on_gpu()) skip_because("it needs a GPU");
-    if (option_on_simulator()) {
-        wire_skip_unless_allowed();
-        wire_use_strict(10);
-        setenv("TEST_QUIRKS", "gpu,coherent", 1);
-    }
     job_run(&(struct job){scenario, NULL, hosts * each, JOB_PROCESSES, hosts,
                           .environment = environment});
 }
 
-static void two_hosts_of_two(void **state) { run(run_every_collective, 2, 2, "WIRE_NICS=2"); }
-static void three_hosts_of_three(void **state) { run(run_every_collective, 3, 3, "WIRE_NICS=3"); }
-static void three_hosts_of_one(void **state) { run(run_every_collective, 3, 1, NULL); }
+/* Kernels poll this plug-in's short messages. */
+static void use_gpu_direct(void) {
+    if (!option_on_simulator()) skip_because("the plug-in reaches only simulated GPUs");
+    wire_skip_unless_allowed();
+    wire_use_strict(10);
+    setenv("TEST_QUIRKS", "gpu,coherent", 1);
+}
+
+static void results_are_right_over_tcp(void **state) {
+    run(run_every_collective, 3, 2, "NCCL_NET_PLUGIN=");
+}
+
+static void results_are_right_in_polled_messages(void **state) {
+    use_gpu_direct();
+    run(run_every_collective, 2, 3, "WIRE_NICS=3");
+    run(run_every_collective, 3, 1, NULL);
+}
 
 /* Only ranks that share a GPU have such long slots for lines. */
 static void long_pieces_wait_for_their_headers(void **state) {
+    use_gpu_direct();
     run(send_a_piece_that_is_too_long_to_poll, 2, 2,
         "WIRE_NICS=2 SIM_DEVICES=1 SIM_MULTIPROCESSORS=32 COMM_PROTO=latency");
 }
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(two_hosts_of_two),
-        cmocka_unit_test(three_hosts_of_three),
-        cmocka_unit_test(three_hosts_of_one),
+        cmocka_unit_test(results_are_right_over_tcp),
+        cmocka_unit_test(results_are_right_in_polled_messages),
         cmocka_unit_test(long_pieces_wait_for_their_headers),
     };
     return RUN_TESTS(tests);
