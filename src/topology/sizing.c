@@ -231,6 +231,13 @@ static int count_ring_blocks(const struct plan *plan, int shortening) {
                                           : blocks;
 }
 
+/* If a limit leaves too few blocks to fill the NICs, the hierarchical algorithms get longer slots
+ * as the ring does. */
+static void lengthen_for_rails(struct plan *plan, int fewer) {
+    if (plan->networked && plan->rdma_gigabytes_s && plan->blocks < count_ring_blocks(plan, 1))
+        plan->local.slot_bytes = lengthen(plan->local.slot_bytes, fewer, LONGEST_SLOT_BYTES);
+}
+
 static void size_network(struct plan *plan, const struct settings *settings) {
     plan->rail_ring_blocks = count_ring_blocks(plan, 1);
     plan->wire_ring_blocks = count_ring_blocks(plan, settings->wire_type == COMM_WIRE_INT8 ? 4 : 2);
@@ -264,6 +271,7 @@ comm_result_t sizing_choose(struct plan *plan, const struct settings *settings) 
         limit_blocks(plan, 1, "the calling thread does the work");
     plan->is_capped = settings->max_blocks > 0;
     int fewer = plan->is_capped ? keep_to_limit(plan, settings->max_blocks) : 1;
+    if (plan->on_gpu) lengthen_for_rails(plan, fewer);
     if (plan->on_gpu) fit_to_memory(plan);
     plan->channels = 2 * plan->blocks;
     plan->waiting_blocks = MIN(plan->waiting_blocks, plan->blocks);
