@@ -340,7 +340,8 @@ static bool ring_takes_wire_type(const struct plan *plan) {
 static void wire_ring_adjust_partition(struct work *work, const struct plan *plan,
                                        struct piece_limits *limits) {
     uint64_t pairs_bytes = 4 * (uint64_t)limits->max_bytes * limits->channels * plan->nranks;
-    if (work->type == COMM_FLOAT32 && plan->nodes.largest == 1 && work->total_bytes >= pairs_bytes)
+    if (work->type == COMM_FLOAT32 && work->kind != KIND_REDUCE && plan->nodes.largest == 1 &&
+        work->total_bytes >= pairs_bytes)
         limits->max_bytes *= 2;
 }
 

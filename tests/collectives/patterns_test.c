@@ -232,7 +232,7 @@ static void stages_are_sound_on_hosts_that_differ_in_size(void **state) {
 }
 
 static struct plan *plan_pairs_of_gpus(struct rank_facts facts[4], int nic_gigabytes_s,
-                                       enum path nic_path) {
+                                       enum path nic_path, int max_blocks) {
     for (int rank = 0; rank < 4; rank++)
         facts[rank] =
             (struct rank_facts){.host = rank / 2,
@@ -241,9 +241,19 @@ static struct plan *plan_pairs_of_gpus(struct rank_facts facts[4], int nic_gigab
                                 .multiprocessors = 128,
                                 .nics = {1, nic_path, nic_gigabytes_s, {{(char)('a' + rank % 2)}}}};
     struct plan *plan;
-    assert_int_equal(plan_create(&plan, facts, 4, &(struct settings){.transports = ~0}),
+    assert_int_equal(plan_create(&plan, facts, 4,
+                                 &(struct settings){.transports = ~0, .max_blocks = max_blocks}),
                      COMM_SUCCESS);
     return plan;
+}
+
+static void too_few_blocks_for_the_nics_get_longer_slots(void **state) {
+    for (int blocks = 4; blocks <= 8; blocks += 4) {
+        struct rank_facts facts[4];
+        struct plan *plan = plan_pairs_of_gpus(facts, 50, PATH_PCIE_SWITCH, blocks);
+        assert_int_equal(plan->local.slot_bytes, (blocks == 4 ? 512 : 256) << 10);
+        plan_destroy(plan);
+    }
 }
 
 static void a_large_ring_takes_only_the_blocks_that_fill_its_nics(void **state) {
@@ -257,7 +267,8 @@ static void a_large_ring_takes_only_the_blocks_that_fill_its_nics(void **state) 
     while (strcmp(algorithms[ring.algorithm].name, "hierarchical ring") != 0) ring.algorithm++;
     for (int i = 0; i < COUNT_OF(cases); i++) {
         struct rank_facts facts[4];
-        struct plan *plan = plan_pairs_of_gpus(facts, cases[i].nic_gigabytes_s, cases[i].nic_path);
+        struct plan *plan =
+            plan_pairs_of_gpus(facts, cases[i].nic_gigabytes_s, cases[i].nic_path, 0);
         struct work large = {.kind = KIND_ALL_REDUCE, .total_bytes = 256 << 20},
                     small = {.kind = KIND_ALL_REDUCE, .total_bytes = 4 << 20};
         partition_work(&large, plan, ring, INT_MAX);
@@ -462,6 +473,7 @@ int main(void) {
         cmocka_unit_test(every_rank_count_to_64_is_sound),
         cmocka_unit_test(stages_are_sound_on_hosts_of_every_size),
         cmocka_unit_test(stages_are_sound_on_hosts_that_differ_in_size),
+        cmocka_unit_test(too_few_blocks_for_the_nics_get_longer_slots),
         cmocka_unit_test(a_large_ring_takes_only_the_blocks_that_fill_its_nics),
         cmocka_unit_test(nvlink_domains_are_sound),
         cmocka_unit_test(every_root_is_sound),

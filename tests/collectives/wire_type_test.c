@@ -118,7 +118,7 @@ static void run(struct batch *batch, comm_t comm, const struct sum *sum, char *i
  * which run in place and off their alignment, take the slow paths. */
 static void check_sum(struct batch *batch, comm_t comm, struct sum sum, double bound) {
     struct rank *rank = batch->rank;
-    sum.chunk = MIB / bytes_of(&sum, rank->count) + 77;
+    if (!sum.chunk) sum.chunk = MIB / bytes_of(&sum, rank->count) + 77;
     bool is_chunk = sum.call == CALL_REDUCE_SCATTER;
     size_t total = sum.chunk * rank->count, count = is_chunk ? sum.chunk : total;
     size_t start = is_chunk ? sum.chunk * rank->index : 0;
@@ -173,6 +173,18 @@ static void sums_keep_to_their_bounds(struct rank *rank) {
         }
         rank_leave(rank, comm);
     }
+    batch_destroy(batch);
+}
+
+/* With one block, this size gives pieces twice as long as a slot. In bfloat16 they just fit. */
+static void long_pieces_fit_their_slots(struct rank *rank) {
+    struct batch *batch = batch_create(rank, MIB);
+    comm_t comm = connect_with(rank, COMM_WIRE_BFLOAT16);
+    check_sum(batch, comm,
+              (struct sum){CALL_REDUCE_SCATTER, COMM_FLOAT32, COMM_SUM,
+                           .chunk = (size_t)MIB / (option_on_gpu() ? 1 : 2)},
+              bound_of(rank, COMM_WIRE_BFLOAT16));
+    rank_leave(rank, comm);
     batch_destroy(batch);
 }
 
@@ -273,6 +285,8 @@ int main(void) {
                     .limit_s = LIMIT_S),
         JOB_TEST_AS(sums_keep_to_their_bounds, "_in_trees", .nranks = 5, .hosts = 4,
                     .environment = "COMM_ALGO=tree", .limit_s = LIMIT_S),
+        JOB_TEST(long_pieces_fit_their_slots, .nranks = 2, .hosts = 2,
+                 .environment = "COMM_MAX_BLOCKS=1", .limit_s = LIMIT_S),
         cmocka_unit_test(sixty_four_hosts_keep_to_twice_the_bounds),
         JOB_TEST(all_else_stays_exact, .nranks = 2, .hosts = 2,
                  .environment = "COMM_WIRE_TYPE=int8", .limit_s = LIMIT_S),
