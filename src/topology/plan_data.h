@@ -26,6 +26,7 @@ struct plan {
     const struct rank_facts *facts; /* borrowed, by rank */
     bool on_gpu;
     bool networked;      /* Some pair of ranks needs the network. */
+    bool is_capped;      /* COMM_MAX_BLOCKS or the config limits the blocks. */
     bool forces_ring;    /* COMM_ALGO demands the ring, so zero-copy must not replace it. */
     bool shares_buffers; /* All ranks may reach each other's memory, and have proved that they can.
                           */
@@ -53,7 +54,6 @@ struct plan {
 
     /* A thread block drives two channels, or both directions of one in a tree. */
     int blocks;            /* the most that an operation may use; one in host memory */
-    bool is_capped;        /* COMM_MAX_BLOCKS or the config has set a limit. */
     int channels;          /* twice `blocks` */
     int transfer_channels; /* the channels for sends and receives to one peer */
     int link_gigabytes_s;  /* A rank's links have this speed together. */
