@@ -5,38 +5,31 @@
 
 // ---- Jobs ----
 
-// A put takes all its slots at once, and so keeps its place among the link's messages.
-DEVICE bool run_put(moe_run &run, const moe_job &job) {
+DEVICE bool put_mapped(moe_run &run, const moe_job &job, int64_t place) {
     const comm_device_window_t &window = run.launch->window;
-    comm_peer *peer = &window.state.peers[job.peer];
-    bool is_mapped = peer->place >= 0, leads = run.threads.index == 0;
-    if (is_mapped)
-        comm_copy(run.threads, window.base + peer->place * window.stride + job.message.offset,
-                  job.source, job.message.bytes);
-    if (is_mapped && !job.message.signal) return true;
-    if (!moe_await(&run, leads ? job.turn : nullptr, job.number, NO_PEER)) return false;
-    uint64_t slot = 0, slots = 0, done = 0;
-    if (leads && is_mapped) {
+    comm_copy(run.threads, window.base + place * window.stride + job.message.offset, job.source,
+              job.message.bytes);
+    return !job.message.signal || take_turn(&run, job, [&] {
         comm_fence();
-        comm_signal_mapped(&window.state, window.rank, job.peer, peer->place,
+        comm_signal_mapped(&window.state, window.rank, job.peer, place,
                            int(job.message.signal) - 1);
-    } else if (leads) {
-        for (uint64_t counted = 0; slots == 0 || counted < job.message.bytes; slots++)
-            counted += comm_message_part(&peer->outgoing, job.message, counted).bytes;
-        slot = comm_atomic_add(&peer->outgoing.next, slots);
+        if (job.turn) comm_fence(); // The next signal must not overtake this one.
+    });
+}
+
+DEVICE bool run_put(moe_run &run, moe_job &job) {
+    const comm_peer *peer = peer_of(&run, job);
+    if (job.is_in_slot) {
+        comm_fifo_publish(run.threads, &peer->outgoing, job.slot, job.message);
+        return true;
     }
-    if (leads && job.turn) {
-        fence_release();
-        comm_store_relaxed(job.turn, job.number + 1);
-    }
-    if (is_mapped) return true;
-    slot = comm_share(run.threads, slot);
+    if (peer->place >= 0) return put_mapped(run, job, peer->place);
+    if (!take_slots(&run, job)) return false;
+    uint64_t done = 0;
     do {
-        if (!moe_await(&run, leads ? peer->outgoing.credit : nullptr, comm_fifo_needed_credit(slot),
-                       job.peer))
-            return false;
+        if (!await_credit(&run, job)) return false;
         comm_message part = comm_message_part(&peer->outgoing, job.message, done);
-        comm_fifo_send(run.threads, &peer->outgoing, slot++, part, job.source + done);
+        comm_fifo_send(run.threads, &peer->outgoing, job.slot++, part, job.source + done);
         done += part.bytes;
     } while (done < job.message.bytes);
     return true;

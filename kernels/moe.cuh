@@ -100,6 +100,53 @@ COMM_INLINE bool moe_await(moe_run *run, const uint64_t *word, uint64_t target, 
     return !block_any(need.is_unmet() && !await_alone(window.state.wait, need));
 }
 
+DEVICE comm_peer *peer_of(const moe_run *run, const moe_job &job) {
+    return &run->launch->window.state.peers[job.peer];
+}
+
+// The first thread calls `take` in the job's turn on its link.
+template <class Take>
+DEVICE bool take_turn(moe_run *run, const moe_job &job, Take take) {
+    bool leads = run->threads.index == 0;
+    if (!moe_await(run, leads ? job.turn : nullptr, job.number, NO_PEER)) return false;
+    if (leads) take();
+    if (leads && job.turn) {
+        local_fence();
+        comm_store_relaxed(job.turn, job.number + 1);
+    }
+    return true;
+}
+
+// A put takes all its slots at once, and so keeps its place among the link's messages.
+DEVICE bool take_slots(moe_run *run, moe_job &job) {
+    comm_fifo *fifo = &peer_of(run, job)->outgoing;
+    uint64_t first = 0;
+    if (!take_turn(run, job, [&] {
+            uint64_t slots = 0;
+            for (uint64_t counted = 0; slots == 0 || counted < job.message.bytes; slots++)
+                counted += comm_message_part(fifo, job.message, counted).bytes;
+            first = comm_atomic_add(&fifo->next, slots);
+        }))
+        return false;
+    job.slot = comm_share(run->threads, first);
+    return true;
+}
+
+DEVICE bool await_credit(moe_run *run, const moe_job &job) {
+    return moe_await(run, run->threads.index == 0 ? peer_of(run, job)->outgoing.credit : nullptr,
+                     comm_fifo_needed_credit(job.slot), job.peer);
+}
+
+COMM_INLINE char *moe_open_put(moe_run *run, moe_job *job, char *source) {
+    const comm_peer *peer = peer_of(run, *job);
+    job->is_in_slot =
+        peer->place < 0 &&
+        comm_message_part(&peer->outgoing, job->message, 0).bytes == job->message.bytes;
+    if (!job->is_in_slot) return source;
+    if (!take_slots(run, *job) || !await_credit(run, *job)) return nullptr;
+    return comm_fifo_slot(&peer->outgoing, job->slot) + comm_message_data_offset(job->message);
+}
+
 // Nearly all values are zero or one, and for those a vote is enough.
 DEVICE uint32_t warp_scan(uint32_t value, uint32_t *total) {
     uint32_t before = 0, lower_lanes = (1U << lane_index()) - 1, bit = 0;

@@ -43,20 +43,25 @@ COMM_INLINE struct comm_message comm_message_part(const struct comm_fifo *fifo,
     return part;
 }
 
+/* Publishes a slot that these threads have filled with the message's data. */
+COMM_INLINE void comm_fifo_publish(struct comm_threads threads, const struct comm_fifo *fifo,
+                                   uint64_t slot, struct comm_message message) {
+    comm_sync(threads, false);
+    if (threads.index != 0) return;
+    *(struct comm_message *)comm_fifo_slot(fifo, slot) = message;
+    comm_fence();
+    uint64_t *header = comm_fifo_header(fifo->headers, slot);
+    uint64_t sent_bytes = comm_message_data_offset(message) + message.bytes - fifo->label_bytes;
+    comm_store_relaxed(&header[0], comm_fifo_lap(slot));
+    comm_store_relaxed(&header[1], comm_fifo_lap(slot) | sent_bytes << 38);
+}
+
 /* Fills and publishes a slot that these threads have taken, and for which there is credit. */
 COMM_INLINE void comm_fifo_send(struct comm_threads threads, const struct comm_fifo *fifo,
                                 uint64_t slot, struct comm_message message, const char *data) {
-    char *start = comm_fifo_slot(fifo, slot);
-    uint64_t data_offset = comm_message_data_offset(message);
-    if (message.bytes) comm_copy(threads, start + data_offset, data, message.bytes);
-    comm_sync(threads, false);
-    if (threads.index != 0) return;
-    *(struct comm_message *)start = message;
-    comm_fence();
-    uint64_t *header = comm_fifo_header(fifo->headers, slot);
-    uint64_t sent_bytes = data_offset + message.bytes - fifo->label_bytes;
-    comm_store_relaxed(&header[0], comm_fifo_lap(slot));
-    comm_store_relaxed(&header[1], comm_fifo_lap(slot) | sent_bytes << 38);
+    char *start = comm_fifo_slot(fifo, slot) + comm_message_data_offset(message);
+    if (message.bytes) comm_copy(threads, start, data, message.bytes);
+    comm_fifo_publish(threads, fifo, slot, message);
 }
 
 /* Whether a slot has arrived that nobody has taken yet. */

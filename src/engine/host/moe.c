@@ -33,6 +33,11 @@ COMM_INLINE bool moe_await(struct moe_run *run, const uint64_t *word, uint64_t t
     return true;
 }
 
+COMM_INLINE char *moe_open_put(struct moe_run *run, struct moe_job *job, char *source) {
+    (void)run, (void)job;
+    return source;
+}
+
 COMM_INLINE uint32_t moe_scan(struct comm_threads team, uint32_t value, uint32_t *total) {
     (void)team;
     *total = value;

@@ -78,14 +78,13 @@ COMM_INLINE float part_gradient(const struct moe_run *run, uint32_t choice, uint
     return IN_WINDOW_AT(place, float, weights)[row * TOP_K + choice % TOP_K];
 }
 
-/* Sums tokens of `source` into the box of a link. `tokens` is NULL if the routes are in its order.
- */
-COMM_INLINE void sum_into_box(const struct moe_run *run, uint32_t link, struct span span,
-                              uint32_t source, const struct moe_route *routes,
-                              const int32_t *tokens, struct moe_job *job) {
+/* Sums tokens of `source` into records. `tokens` is NULL if the routes are in the link's order. */
+COMM_INLINE void sum_into_records(const struct moe_run *run, char *records, struct span span,
+                                  uint32_t source, const struct moe_route *routes,
+                                  const int32_t *tokens, struct moe_job *job) {
     FOR_EACH_THREAD (run, i, span.count * TOP_K) {
         uint32_t row = span.first + i / TOP_K, token = tokens ? (uint32_t)tokens[row] : row;
-        char *record = record_at(run, link, combine_record_bytes(run), row);
+        char *record = records + (uint64_t)(i / TOP_K) * combine_record_bytes(run);
         struct moe_route route = routes[token * TOP_K + i % TOP_K];
         link_to_part(run, i, source, route);
         if (CALL->has_gradients)
@@ -95,12 +94,13 @@ COMM_INLINE void sum_into_box(const struct moe_run *run, uint32_t link, struct s
     set_move(job, MOVE_SUM, span.count, TOP_K, LAYOUT->row_bytes);
 }
 
-COMM_INLINE void return_item(const struct moe_run *run, uint32_t item, struct moe_job *job) {
-    uint32_t link;
-    struct span span;
-    if (plan_message(run, item, combine_record_bytes(run), &link, &span, job))
-        sum_into_box(run, link, span, link_at(run, link)->peer, forwarded_routes(run, link), NULL,
-                     job);
+COMM_INLINE bool return_item(struct moe_run *run, uint32_t item, struct moe_job *job) {
+    struct message_rows message;
+    if (!open_message(run, item, combine_record_bytes(run), &message, job)) return false;
+    if (message.records)
+        sum_into_records(run, message.records, message.span, link_at(run, message.link)->peer,
+                         forwarded_routes(run, message.link), NULL, job);
+    return true;
 }
 
 COMM_INLINE uint32_t own_domain_rows(const struct moe_run *run) {
@@ -110,9 +110,10 @@ COMM_INLINE uint32_t own_domain_rows(const struct moe_run *run) {
 COMM_INLINE void own_domain_item(const struct moe_run *run, const struct moe_stage *stage,
                                  uint32_t item, struct moe_job *job) {
     uint32_t link = LAYOUT->own_domain;
-    sum_into_box(run, link, span_at(item, stage->rows_per_item, own_domain_rows(run)),
-                 run->launch->window.rank, IN_HANDLE(struct moe_route, routes),
-                 IN_HANDLE(int32_t, link_tokens) + window_row(run, link, 0), job);
+    struct span span = span_at(item, stage->rows_per_item, own_domain_rows(run));
+    sum_into_records(run, record_at(run, link, combine_record_bytes(run), span.first), span,
+                     run->launch->window.rank, IN_HANDLE(struct moe_route, routes),
+                     IN_HANDLE(int32_t, link_tokens) + window_row(run, link, 0), job);
 }
 
 /* The same as link_to_part, for a domain's sum. Threads past the item's end pass no expert. */
@@ -186,7 +187,7 @@ COMM_INLINE bool combine_item(struct moe_run *run, int index, const struct moe_s
                               uint32_t item, struct moe_job *job) {
     switch (index) {
     case COMBINE_PARTS: parts_item(run, stage, item, job); break;
-    case COMBINE_RETURN: return_item(run, item, job); break;
+    case COMBINE_RETURN: return return_item(run, item, job);
     case COMBINE_OWN_DOMAIN: own_domain_item(run, stage, item, job); break;
     default: return result_item(run, stage, item, job);
     }

@@ -66,19 +66,26 @@ COMM_INLINE void set_token_move(const struct moe_run *run, struct moe_job *job, 
         set_copy(run, job, rows, width);
 }
 
-COMM_INLINE void send_item(const struct moe_run *run, uint32_t item, struct moe_job *job) {
-    uint32_t record_bytes = dispatch_record_bytes(run), link;
-    struct span span;
-    if (!plan_message(run, item, record_bytes, &link, &span, job)) return;
-    int32_t *counts = (int32_t *)(box_at(run, link) + sizeof(struct moe_header));
+COMM_INLINE int32_t *counts_after(char *header) {
+    return (int32_t *)(header + sizeof(struct moe_header));
+}
+
+COMM_INLINE bool send_item(struct moe_run *run, uint32_t item, struct moe_job *job) {
+    uint32_t record_bytes = dispatch_record_bytes(run);
+    struct message_rows message;
+    if (!open_message(run, item, record_bytes, &message, job)) return false;
+    if (!message.records) return true;
+    uint32_t link = message.link;
+    struct span span = message.span;
     FOR_EACH_THREAD (run, rank, job->number == 0 ? NRANKS : 0) {
+        int32_t *counts = counts_after(message.records - LAYOUT->header_bytes);
         struct moe_peer peer = peer_at(run, (int)rank);
         if (peer.domain == (int)link) counts[peer.place] = IN_HANDLE(int32_t, sent_counts)[rank];
     }
     FOR_EACH_THREAD (run, i, span.count * TOP_K) {
         uint32_t row = i / TOP_K, k = i % TOP_K;
         uint32_t token = IN_HANDLE(int32_t, link_tokens)[window_row(run, link, span.first + row)];
-        char *record = record_at(run, link, record_bytes, span.first + row);
+        char *record = message.records + (uint64_t)row * record_bytes;
         if (CALL->routes)
             ((struct moe_route *)(record + record_routes_offset(run)))[k] =
                 IN_HANDLE(struct moe_route, routes)[token * TOP_K + k];
@@ -88,6 +95,7 @@ COMM_INLINE void send_item(const struct moe_run *run, uint32_t item, struct moe_
         run->table->link_scales[row] = (float *)(record + LAYOUT->hidden);
     }
     set_token_move(run, job, span.count, 1);
+    return true;
 }
 
 /* ---- Over the domain ---- */
@@ -137,13 +145,12 @@ COMM_INLINE uint32_t rows_in_box(const struct moe_run *run, uint32_t link) {
     return (uint32_t)((const struct moe_header *)box_at(run, link))->count;
 }
 
-/* Its items are short, since the rows arrive in order. */
+/* Its items are no longer than a message, since the rows arrive in order. */
 COMM_INLINE bool forward_open(struct moe_run *run, struct moe_stage *stage) {
-    const uint32_t longest = 8;
     if (!await_headers(run, run->step, run->signature)) return false;
     uint32_t links = receiving_links(run, run->step), most = 0;
     for (uint32_t i = 0; i < links; i++) most = larger(most, rows_in_box(run, LAYOUT->domains + i));
-    divide_rows(run, stage, links, most, longest);
+    divide_rows(run, stage, links, most, rows_per_message(run, most, dispatch_record_bytes(run)));
     stage->closes = true;
     return true;
 }
@@ -157,7 +164,7 @@ COMM_INLINE bool forward_item(struct moe_run *run, const struct moe_stage *stage
     if (span.count && !await_row(run, link, run->threads.index == 0 ? rows : 0, record_bytes,
                                  span.first + span.count - 1))
         return false;
-    const int32_t *counts = (const int32_t *)(box_at(run, link) + sizeof(struct moe_header));
+    const int32_t *counts = counts_after(box_at(run, link));
     FOR_EACH_THREAD (run, member, item < links ? LAYOUT->members : 0) {
         int place = peer_at(run, member_at(run, member)).place;
         IN_WINDOW_AT(place, int32_t, counts)[source] = counts[place];
@@ -352,7 +359,7 @@ COMM_INLINE bool dispatch_item(struct moe_run *run, int index, const struct moe_
                                uint32_t item, struct moe_job *job) {
     switch (index) {
     case DISPATCH_ROUTE: return route_item(run, stage, item);
-    case DISPATCH_SEND: send_item(run, item, job); break;
+    case DISPATCH_SEND: return send_item(run, item, job);
     case DISPATCH_SPREAD: spread_item(run, stage, item, job); break;
     case DISPATCH_FORWARD: return forward_item(run, stage, item, job);
     case DISPATCH_SORT: sort_item(run, stage, item); break;

@@ -39,6 +39,8 @@ struct moe_job {
     struct comm_message message;
     const char *source;
     uint64_t *turn, number;
+    uint64_t slot;   /* The put has taken the FIFO's slots from this one on. */
+    bool is_in_slot; /* The job writes its data straight into that slot. */
 };
 
 struct moe_stage {

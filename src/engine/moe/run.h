@@ -28,6 +28,10 @@
  * about, or is NO_PEER if this rank does. Meanwhile puts are delivered. */
 COMM_INLINE bool moe_await(struct moe_run *run, const uint64_t *word, uint64_t target, int peer);
 
+/* Gives the place where a job is to write the data of its put: `source`, or a slot of the FIFO. It
+ * may wait for that, and gives NULL after an abort. */
+COMM_INLINE char *moe_open_put(struct moe_run *run, struct moe_job *job, char *source);
+
 /* Gives the sum of the values of the team's lower threads, and that of all in `*total`. */
 COMM_INLINE uint32_t moe_scan(struct comm_threads team, uint32_t value, uint32_t *total);
 

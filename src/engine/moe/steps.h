@@ -214,7 +214,8 @@ COMM_INLINE uint32_t receiving_link(const struct moe_run *run, uint64_t step, ui
     return sending_link(run, step + 1, index);
 }
 
-COMM_INLINE uint32_t message_rows(const struct moe_run *run, uint32_t rows, uint32_t record_bytes) {
+COMM_INLINE uint32_t rows_per_message(const struct moe_run *run, uint32_t rows,
+                                      uint32_t record_bytes) {
     uint32_t wanted = larger(divide_up(rows, PIPELINED_MESSAGES),
                              divide_up(SHORTEST_MESSAGE_BYTES, record_bytes));
     uint32_t most = smaller(LONGEST_MESSAGE_BYTES / record_bytes, table_rows(run));
@@ -223,7 +224,7 @@ COMM_INLINE uint32_t message_rows(const struct moe_run *run, uint32_t rows, uint
 
 COMM_INLINE uint32_t message_count(const struct moe_run *run, uint32_t rows,
                                    uint32_t record_bytes) {
-    return larger(divide_up(rows, message_rows(run, rows, record_bytes)), 1);
+    return larger(divide_up(rows, rows_per_message(run, rows, record_bytes)), 1);
 }
 
 /* A stage that sends has an item for each message. The links take turns. */
@@ -249,24 +250,36 @@ COMM_INLINE void set_put(const struct moe_run *run, struct moe_job *job, uint64_
     job->message.signal = (uint64_t)signal_of(run, step) + 1;
 }
 
-/* Gives the item's link and rows, and sets its put. Returns false if the link has fewer messages.
- */
-COMM_INLINE bool plan_message(const struct moe_run *run, uint32_t item, uint32_t record_bytes,
-                              uint32_t *link, struct span *span, struct moe_job *job) {
+/* Rows of a link, whose records are written from `records` on. In the first message of a step, the
+ * header lies before them. */
+struct message_rows {
+    uint32_t link;
+    struct span span;
+    char *records; /* It is NULL if the link has fewer messages than the item's number. */
+};
+
+/* Finds the item's rows, and sets its put. */
+COMM_INLINE bool open_message(struct moe_run *run, uint32_t item, uint32_t record_bytes,
+                              struct message_rows *message, struct moe_job *job) {
     uint32_t links = sending_links(run, run->step), number = item / links;
-    *link = sending_link(run, run->step, item % links);
-    uint32_t rows = IN_HANDLE(int32_t, link_counts)[*link];
-    *span = span_at(number, message_rows(run, rows, record_bytes), rows);
-    if (number > 0 && span->count == 0) return false;
-    char *box = box_at(run, *link);
-    const char *start = number ? record_at(run, *link, record_bytes, span->first) : box;
-    set_put(run, job, run->step, *link, start, start - box,
-            record_at(run, *link, record_bytes, span->first + span->count) - start);
-    job->turn = &link_at(run, *link)->turn;
+    uint32_t link = message->link = sending_link(run, run->step, item % links);
+    uint32_t rows = IN_HANDLE(int32_t, link_counts)[link];
+    struct span span = message->span =
+        span_at(number, rows_per_message(run, rows, record_bytes), rows);
+    message->records = NULL;
+    if (number > 0 && span.count == 0) return true;
+    uint32_t header_bytes = number ? 0 : LAYOUT->header_bytes;
+    char *start = record_at(run, link, record_bytes, span.first) - header_bytes;
+    set_put(run, job, run->step, link, start, start - box_at(run, link),
+            header_bytes + (uint64_t)span.count * record_bytes);
+    job->turn = &link_at(run, link)->turn;
     job->number = number;
+    start = moe_open_put(run, job, start);
+    if (!start) return false;
+    message->records = start + header_bytes;
     if (number == 0 && run->threads.index == 0) {
-        ((struct moe_header *)box)->tag = tag_of(run->step, run->signature);
-        ((struct moe_header *)box)->count = (int32_t)rows;
+        ((struct moe_header *)start)->tag = tag_of(run->step, run->signature);
+        ((struct moe_header *)start)->count = (int32_t)rows;
     }
     return true;
 }
@@ -290,7 +303,7 @@ COMM_INLINE bool await_headers(struct moe_run *run, uint64_t step, uint32_t sign
 COMM_INLINE bool await_row(struct moe_run *run, uint32_t link, uint32_t rows, uint32_t record_bytes,
                            uint32_t row) {
     return await_signals(run, rows ? link_at(run, link)->peer : NO_PEER, signal_of(run, run->step),
-                         row / message_rows(run, rows, record_bytes) + 1);
+                         row / rows_per_message(run, rows, record_bytes) + 1);
 }
 
 /* ---- The barrier ---- */
