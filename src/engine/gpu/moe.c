@@ -50,8 +50,9 @@ static int blocks_for(uint64_t bytes, uint64_t bytes_each, int limit) {
 static comm_result_t launch_kernel(struct gpu_engine *engine, cuda_function_t function, int blocks,
                                    bool waits, struct gpu_moe *arguments) {
     if (waits) blocks = MIN(blocks, (int)arguments->waiting_blocks);
+    int usual = MIN(blocks, engine->base.view.plan->waiting_blocks);
     return gpu_launch(engine, QUEUE_TRANSFERS, function, blocks,
-                      waits ? sharing_block_threads(&engine->sharing, blocks) : BLOCK_THREADS,
+                      waits ? sharing_block_threads(&engine->sharing, usual) : BLOCK_THREADS,
                       arguments);
 }
 
@@ -167,7 +168,7 @@ static comm_result_t launch_kernels(struct gpu_engine *engine, struct gpu_moe *a
 static comm_result_t launch_call(struct gpu_engine *engine, const struct one_sided_call *call,
                                  const comm_device_window_t *all) {
     const struct rank_view *view = &engine->base.view;
-    struct gpu_moe arguments = {engine->rank, view->plan->waiting_blocks,
+    struct gpu_moe arguments = {engine->rank, engine->sharing.moe_blocks,
                                 .launch = moe_launch_of(call, *all)};
     if (!engine->rank.eager) windows_note_capture(call->window);
     struct trace_subject subject = moe_trace_subject(&arguments.launch);

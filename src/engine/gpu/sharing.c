@@ -12,7 +12,8 @@ struct sharing sharing_of(const struct plan *plan, int rank) {
     int spare = MAX(own->multiprocessors / 2 - (ranks - 1) * plan->waiting_blocks, 0);
     return (struct sharing){own->multiprocessors / (2 * ranks), own->multiprocessors,
                             MIN((float)(plan->blocks * ranks) / (float)own->multiprocessors, 0.5F),
-                            MIN(plan->waiting_blocks + spare / 2, plan->blocks)};
+                            MIN(plan->waiting_blocks + spare / 2, plan->blocks),
+                            MIN(plan->waiting_blocks + spare / MAX(ranks - 1, 1), plan->blocks)};
 }
 
 /* A full block takes a whole multiprocessor. Two communicators could so fill the GPU that neither

@@ -12,6 +12,7 @@ struct sharing {
     float load; /* the largest share of the GPU that one launch of all its ranks takes */
     /* Two ranks of an all-to-all may take this many, in place of the rank that all wait for. */
     int hot_rank_blocks;
+    int moe_blocks; /* In an MoE operation, all ranks share what that rank leaves. */
 };
 
 struct sharing sharing_of(const struct plan *plan, int rank);
