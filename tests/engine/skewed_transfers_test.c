@@ -1,5 +1,8 @@
 /* An all-to-all in which one rank sends or receives far more than the rest, and so takes more
  * blocks of a shared GPU. Runs on both engines. Runs beside other tests. */
+#include "communicator/handle_table.h"
+#include "communicator/state.h"
+#include "engine/gpu/state.h"
 #include "support/job.h"
 #include "support/window.h"
 
@@ -7,6 +10,17 @@ enum { LONG_BYTES = (1 << 20) + 4099, SHORT_BYTES = 100 };
 
 static size_t bytes_between(int sender, int receiver, bool hot_rank_sends) {
     return (hot_rank_sends ? sender : receiver) == 0 ? LONG_BYTES : SHORT_BYTES;
+}
+
+/* Where each rank has a GPU of its own, there are no more blocks to take. */
+static void check_blocks(comm_t handle, bool is_hot) {
+    comm_t comm;
+    CHECK_OK(handle_table_find(handle, &comm));
+    const struct gpu_engine *engine = (const struct gpu_engine *)comm->resources.engine;
+    const struct plan *plan = engine->base.view.plan;
+    uint64_t usual = sharing_permille(&engine->sharing, plan->waiting_blocks, BLOCK_THREADS);
+    uint64_t taken = journal_load(&engine->rank.journal->gpu_permille[QUEUE_TRANSFERS]);
+    CHECK((taken > usual) == (is_hot && plan->waiting_blocks < plan->blocks));
 }
 
 static void a_hot_rank_receives_and_then_sends(struct rank *rank) {
@@ -28,6 +42,7 @@ static void a_hot_rank_receives_and_then_sends(struct rank *rank) {
                                COMM_INT8, peer, comm, rank->stream));
         }
         CHECK_OK(comm_group_end());
+        check_blocks(comm, rank->index == 0);
         for (int peer = 0; peer < rank->count; peer++)
             if (peer != rank->index)
                 pattern_check(rank, recv + peer * stride, bytes_between(peer, rank->index, round),
@@ -39,10 +54,10 @@ static void a_hot_rank_receives_and_then_sends(struct rank *rank) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         GPU_JOB_TEST(a_hot_rank_receives_and_then_sends, .nranks = 4,
-                     .environment = "SIM_DEVICES=1 SIM_MULTIPROCESSORS=16 SIM_STRESS=all"),
+                     .environment = "SIM_DEVICES=1 SIM_MULTIPROCESSORS=32 SIM_STRESS=all"),
         GPU_JOB_TEST_AS(a_hot_rank_receives_and_then_sends, " with one resident block", .nranks = 4,
                         .mode = JOB_PROCESSES,
-                        .environment = "SIM_DEVICES=1 SIM_MULTIPROCESSORS=16 SIM_SHARE=left:1"),
+                        .environment = "SIM_DEVICES=1 SIM_MULTIPROCESSORS=32 SIM_SHARE=left:1"),
     };
     return RUN_TESTS(tests);
 }

@@ -14,13 +14,11 @@ enum {
     FEW_BYTES_PER_THREAD = 32,
     GATED_BYTES_PER_BLOCK = 2 << 20,   /* From here on, more blocks make up for a gate. */
     MOST_DESCRIBED_CHOICES = 32 << 10, /* One block does this many sooner than the stages start. */
+    LEAST_PULLED_BYTES = 1 << 20,      /* Fewer tokens are not worth a round trip. */
 };
 
-enum {
-    PERMUTED_BYTES_PER_BLOCK = 32 << 10,
-    LONG_BYTES_PER_BLOCK = 1 << 20,
-    LEAST_PULLED_BYTES = 1 << 20, /* Fewer tokens are not worth a round trip. */
-};
+/* These are for the kernels of permute.cuh. */
+enum { PERMUTED_BYTES_PER_BLOCK = 32 << 10, LONG_BYTES_PER_BLOCK = 1 << 20 };
 
 static uint64_t copied_bytes(const struct moe_launch *launch, uint64_t tokens) {
     return tokens * MIN(launch->layout.top_k, launch->window.nranks) * launch->layout.row_bytes;

@@ -9,7 +9,9 @@ struct sharing sharing_of(const struct plan *plan, int rank) {
     for (int other = 0; other < plan->nranks && !own->emulated_gpus; other++)
         ranks += other != rank && memcmp(plan->facts[other].uuid, own->uuid, sizeof own->uuid) == 0;
     if (!own->emulated_gpus) ranks = MAX(ranks, own->gpu_sharers);
-    int spare = MAX(own->multiprocessors / 2 - (ranks - 1) * plan->waiting_blocks, 0);
+    /* Those that wait for a rank keep to under half, so two communicators leave it room to start.
+     */
+    int spare = MAX((own->multiprocessors - 1) / 2 - (ranks - 1) * plan->waiting_blocks, 0);
     return (struct sharing){own->multiprocessors / (2 * ranks), own->multiprocessors,
                             MIN((float)(plan->blocks * ranks) / (float)own->multiprocessors, 0.5F),
                             MIN(plan->waiting_blocks + spare / 2, plan->blocks),
