@@ -67,16 +67,16 @@ static float add_squares(const float *row, size_t hidden, size_t line_elements) 
 
 static const float FIXED_SCALE = 0.037F;
 
-static void expect_row(const struct norm_trial *trial, size_t token, size_t source) {
+static void expect_row(const struct norm_trial *trial, size_t token) {
     static _Thread_local float row[MOST_HIDDEN], weighted[MOST_HIDDEN];
     float largest = 0;
     for (size_t i = 0; i < trial->hidden; i++) {
-        float sum = (float)norm_trial_input(trial, SEND, 0, source, i);
+        float sum = (float)norm_trial_input(trial, SEND, 0, token, i);
         for (int rank = 1; rank < trial->rank->count; rank++)
-            sum += (float)norm_trial_input(trial, SEND, rank, source, i);
+            sum += (float)norm_trial_input(trial, SEND, rank, token, i);
         row[i] = rounded(sum, trial->type);
         if (!trial->lacks_residual)
-            row[i] = rounded(row[i] + (float)norm_trial_input(trial, RESIDUAL, 0, source, i),
+            row[i] = rounded(row[i] + (float)norm_trial_input(trial, RESIDUAL, 0, token, i),
                              trial->type);
         put(row_in(trial, trial->expected, NEW_RESIDUAL, token), i, trial->type, row[i]);
         weighted[i] = row[i] * (float)norm_trial_input(trial, WEIGHT, 0, 0, i);
@@ -111,6 +111,14 @@ static void lay_out(struct norm_trial *trial) {
         trial->arrays[NORMED] = trial->arrays[SEND];
 }
 
+static void repeat_rows(const struct norm_trial *trial, char *copy, size_t period) {
+    for (enum norm_array array = 0; array < NORM_ARRAYS; array++)
+        for (size_t token = period; token < trial->tokens && has_row_for_each_token(trial, array);
+             token++)
+            memcpy(row_in(trial, copy, array, token), row_in(trial, copy, array, token - period),
+                   row_bytes(trial, array));
+}
+
 size_t norm_trial_load(struct norm_trial *trial, struct rank *rank, char *memory) {
     trial->rank = rank;
     trial->memory = memory;
@@ -121,14 +129,16 @@ size_t norm_trial_load(struct norm_trial *trial, struct rank *rank, char *memory
     memset(trial->loaded, UNWRITTEN, trial->bytes);
     size_t period = trial->period ? trial->period : trial->tokens;
     for (enum norm_array array = SEND; array <= WEIGHT; array++)
-        for (size_t token = 0; token < (array == WEIGHT ? MIN(period, 1) : trial->tokens); token++)
+        for (size_t token = 0; token < (array == WEIGHT ? MIN(period, 1) : period); token++)
             for (size_t i = 0; i < trial->hidden; i++)
                 put(row_in(trial, trial->loaded, array, token), i, trial->type,
-                    norm_trial_input(trial, array, rank->index, token % period, i));
+                    norm_trial_input(trial, array, rank->index, token, i));
     if (!trial->per_token)
         put(row_in(trial, trial->loaded, SCALES, 0), 0, COMM_FLOAT32, FIXED_SCALE);
+    repeat_rows(trial, trial->loaded, period);
     memcpy(trial->expected, trial->loaded, trial->bytes);
-    for (size_t token = 0; token < trial->tokens; token++) expect_row(trial, token, token % period);
+    for (size_t token = 0; token < period; token++) expect_row(trial, token);
+    repeat_rows(trial, trial->expected, period);
     norm_trial_reload(trial);
     return trial->bytes;
 }
