@@ -6,6 +6,7 @@
 // rows of a piece in turn.
 #include "direct_single.cuh"
 #include "norm.cuh"
+#include <prefetch.cuh>
 
 constexpr int TILES = NORM_TWO_SHOT_TILES;
 
@@ -116,8 +117,17 @@ struct TwoShotRows {
         return true;
     }
 
+    // The registers have no room for a row's residual until its sums are due, so it waits in L2.
+    DEVICE void prefetch_residual(uint64_t row) const {
+        const norm_call &call = share.call;
+        uint32_t at = (warp * WARP_THREADS + lane_index()) * sizeof(Lines);
+        if (call.residual && at < call.row_bytes)
+            prefetch(call.residual + row * call.row_bytes + at);
+    }
+
     // Adds the lines that this rank owns in rank order, and sends their sums to all others.
     DEVICE bool fold(uint32_t first_row, uint32_t index, OwnLines &own) const {
+        prefetch_residual(first_row + index);
         if (!share.has(0)) return true;
         PeerLines others;
         OwnShare(arguments, warp * TILES + me.rank * owned)
