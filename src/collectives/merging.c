@@ -1,4 +1,5 @@
 #include "collectives/merging.h"
+#include "base/types.h"
 #include "collectives/cost.h"
 #include "collectives/zero_copy.h"
 #include <math.h>
@@ -89,6 +90,10 @@ static float batch_us(const struct merged_batch *batch, const struct link_plan *
     return cost_time_us(link_plan->plan, &work) * (float)turns;
 }
 
+bool merging_must_keep_algorithm(const struct work *work) {
+    return work->divisor > 1 && type_has_short_range(work->type);
+}
+
 static bool serves_all_kinds(const struct merged_batch *batch, const struct choices *choices,
                              int algorithm) {
     for (int kind = 0; kind < COLLECTIVE_KINDS; kind++)
@@ -106,6 +111,7 @@ static struct variant quickest_for_batch(struct merged_batch *batch,
                                          const struct work *work) {
     struct variant best = {work->algorithm, work->latency};
     if (!link_plan->plan->networked || work->pieces > work->channels ||
+        merging_must_keep_algorithm(work) ||
         batch->size * work->channels <= channels_for(link_plan, work, best))
         return best;
     if (batch->has_changed && batch->kinds != 1U << work->kind) return batch->changed;

@@ -30,6 +30,9 @@ struct merged_batch {
     struct variant carrier; /* of the latest call that was too large to ride along with another */
 };
 
+/* Such an average relies on its algorithm's sums in float32; see operators_average. */
+bool merging_must_keep_algorithm(const struct work *work);
+
 /* The works have been prepared as single calls. */
 void merging_begin(struct merged_batch *batch, const struct link_plan *link_plan,
                    const struct work *const *works, int count);

@@ -1,5 +1,4 @@
 #include "engine/packing.h"
-#include "base/types.h"
 #include "collectives/cost.h"
 #include "engine/task_buffers.h"
 #include "topology/speeds.h"
@@ -100,11 +99,10 @@ void packing_lay_out(struct pack *pack, const struct task *tasks, int count) {
 
 /* ---- The choice ---- */
 
-/* Whether an average of a type with a short range scales its inputs depends on its algorithm. */
 static bool can_be_packed(const struct task *task) {
     const struct work *work = &task->work;
     return work->total_bytes <= MOST_CALL_BYTES && !task->norm.hidden && !work_may_offer(work) &&
-           work->scaling == SCALE_NONE && !(work->divisor > 1 && type_has_short_range(work->type));
+           work->scaling == SCALE_NONE && !merging_must_keep_algorithm(work);
 }
 
 static bool has_same_arithmetic(const struct work *a, const struct work *b) {

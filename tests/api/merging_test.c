@@ -7,6 +7,7 @@
 #include "support/device.h"
 #include "support/outcome.h"
 #include "support/reference.h"
+#include <math.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -77,6 +78,24 @@ static void merged_groups_give_the_right_results(struct rank *rank) {
     batch_exercise(batch, comm, 100, 1);
     rank_leave(rank, comm);
     batch_destroy(batch);
+}
+
+/* Alone, each call takes the direct algorithm, which keeps its sums in float32. */
+static void merged_averages_do_not_overflow(struct rank *rank) {
+    enum { COUNT = 8, ALL = MERGED_CALLS * COUNT };
+    uint16_t values[ALL], large = reference_encode(60000, COMM_FLOAT16);
+    uint16_t *memory = device_allocate(sizeof values);
+    comm_t comm = rank_connect(rank, rank->count, NULL);
+    for (int i = 0; i < ALL; i++) values[i] = large;
+    device_write(rank, memory, values, sizeof values);
+    CHECK_OK(comm_group_start());
+    for (uint16_t *at = memory; at < memory + ALL; at += COUNT)
+        CHECK_OK(comm_all_reduce(at, at, COUNT, COMM_FLOAT16, COMM_AVG, comm, rank->stream));
+    CHECK_OK(comm_group_end());
+    device_read(rank, values, memory, sizeof values);
+    for (int i = 0; i < ALL; i++)
+        CHECK(fabs(reference_decode(values[i], COMM_FLOAT16) - 60000) < 100);
+    rank_leave(rank, comm);
 }
 
 static void ask_for_merging_on_rank_zero(int rank, const void *argument) {
@@ -269,6 +288,8 @@ int main(void) {
                 .argument = ""),
         RESULTS("_on_two_hosts", "", .nranks = 4, .hosts = 2),
         RESULTS("_on_unequal_hosts", "", .nranks = 3, .hosts = 2),
+        GPU_JOB_TEST(merged_averages_do_not_overflow, .nranks = 3, .hosts = 3,
+                     .environment = MERGED),
         JOB_TEST(ranks_may_group_differently_unless_all_merge, .nranks = 4, .mode = JOB_PROCESSES,
                  .prepare = ask_for_merging_on_rank_zero),
         GPU_JOB_TEST(merged_groups_cost_less, .nranks = 4, .mode = JOB_PROCESSES, .limit_s = 300,
