@@ -114,6 +114,7 @@ $(BUILD)/tests/faulty_tune: $(BUILD)/obj/tests/bench/faults.o $(TUNE_OBJECTS) $(
 	$(call say,LINK)
 	$(Q)$(BENCH_LINK) $(patsubst %,-Xlinker --wrap=comm_%,all_reduce all_gather)
 
+$(BUILD)/tests/rules_test: $(call objects_of,bench/tune/rules.c) $(filter-out %/main.o,$(BENCH_OBJECTS))
 $(BUILD)/tests/verdict_test: $(call objects_of,bench/tune/health.c bench/driver/fatal.c)
 
 test-programs: $(BUILD)/tests/faulty_norm_perf

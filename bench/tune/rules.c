@@ -8,6 +8,9 @@
 /* The library has this many classes of size to each doubling. */
 enum { CLASSES = 4 };
 
+/* A candidate that wins one size alone must be this much quicker than the winner around it. */
+static const float LONE_WIN = 1.5F;
+
 static struct tuning *create(const struct layout *layouts, int count, const char *device) {
     struct tuning *tuning = allocate_or_die(1, sizeof *tuning);
     snprintf(tuning->path, sizeof tuning->path, "of comm-tune");
@@ -54,6 +57,20 @@ static int choose(const struct layout *layout, const struct point *point, int be
     return is_as_quick(point, point->modelled, best) ? point->modelled : best;
 }
 
+/* The same for a point of a series. If the winner of the size before also wins the size after, it
+ * was probably just unlucky here. */
+static int choose_at(const struct layout *layout, const struct series *series, int at, int before,
+                     bool with_multicast) {
+    const struct point *point = &series->points[at];
+    int winner = choose(layout, point, before, with_multicast);
+    if (before == NO_CANDIDATE || winner == NO_CANDIDATE || at + 1 == series->count ||
+        layout->candidates[before].uses_multicast ||
+        choose(layout, point + 1, before, with_multicast) != before)
+        return winner;
+    float us = point->timings[before].us;
+    return us > 0 && us < LONE_WIN * point->timings[winner].us ? before : winner;
+}
+
 /* The size between two points at which the lines of their winners' times cross. */
 static uint64_t crossing(const struct point *low, int first, int second) {
     const struct point *high = low + 1;
@@ -75,7 +92,7 @@ static void add_series(struct tuning *tuning, struct tuning_rule rule, const str
     for (int i = 0; i < series->count; i++) {
         const struct point *point = &series->points[i];
         bool is_last = i + 1 == series->count;
-        int next = is_last ? NO_CANDIDATE : choose(layout, point + 1, winner, multicast);
+        int next = is_last ? NO_CANDIDATE : choose_at(layout, series, i + 1, winner, multicast);
         rule.to_bytes = !is_last               ? crossing(point, winner, next)
                         : series->holds_beyond ? UINT64_MAX
                                                : point->bytes;
