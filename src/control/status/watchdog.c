@@ -117,6 +117,13 @@ static void fail_for_leaver(const struct watchdog_inputs *uses, const struct wai
                   leaver, has_left ? progress : "or died", uses->context->rank, waiting));
 }
 
+/* In a group of several communicators, an MoE operation may follow the group's sends and receives
+ * while its collectives run. So only a rank that waits for nothing else has left one out. */
+static bool waits_only_in_collective(const struct progress_report *report) {
+    return journal_wait_ms(report->waits[WAIT_COLLECTIVE]) >= SUSPICION_MS &&
+           !(report->waits[WAIT_SEND] | report->waits[WAIT_RECEIVE] | report->waits[WAIT_SIGNAL]);
+}
+
 /* MoE operations have no numbers among the collectives. Two ranks disagree on their order if
  * one is ahead in those, and the other in the collectives. A report that shows this may be old. */
 static void compare_order(const struct watchdog_inputs *uses, int peer, int64_t now_ms) {
@@ -125,7 +132,8 @@ static void compare_order(const struct watchdog_inputs *uses, int peer, int64_t 
         position ? mesh_reach(uses->mesh, peer, now_ms + PROBE_MS) : NULL;
     if (!link || moe_phases(link->report.moe_position) >= moe_phases(position)) return;
     struct operation theirs;
-    if (journal_unpack_entry(link->report.recent[0], &theirs) &&
+    if (waits_only_in_collective(&link->report) &&
+        journal_unpack_entry(link->report.recent[0], &theirs) &&
         theirs.sequence > progress_refresh(uses->progress)->sequence)
         failures_raise(uses->failures,
                        moe_fault_describe_order(uses->context->rank, position, peer, &theirs));
