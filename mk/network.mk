@@ -23,7 +23,7 @@ $(STRICT_PLUGINS): $(BUILD)/tests/transport/net/libnccl-net-strict%.so: \
 		-ldl -o $@
 
 $(BUILD)/tests/transport_test: | $(HOST_WIRE)
-$(patsubst %,$(BUILD)/tests/%_test,nccl_link selection network_config gpu_network network_lines suspension many_links moe): \
+$(patsubst %,$(BUILD)/tests/%_test,nccl_link selection network_config gpu_network network_lines small_stages suspension many_links moe): \
 	| $(STRICT_PLUGINS)
 
 $(BUILD)/tests/nccl_link_test: $(BUILD)/obj/tests/transport/net/plugin_pair.o
