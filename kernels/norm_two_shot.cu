@@ -127,7 +127,7 @@ struct TwoShotRows {
 
     // Adds the lines that this rank owns in rank order, and sends their sums to all others.
     DEVICE bool fold(uint32_t first_row, uint32_t index, OwnLines &own) const {
-        prefetch_residual(first_row + index);
+        if constexpr (ranks == 4) prefetch_residual(first_row + index); // It slows 8 ranks.
         if (!share.has(0)) return true;
         PeerLines others;
         OwnShare(arguments, warp * TILES + me.rank * owned)
