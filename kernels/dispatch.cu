@@ -249,14 +249,11 @@ DEVICE uint32_t send_tokens(moe_run *run, const gpu_moe &arguments, BlockState &
     recorder.record_all(run, state.groups);
     while (numbers.has_current()) {
         numbers.draw();
-        TokenPart next = {};
-        if (numbers.next < numbers.total) {
-            next.turn_to(run, numbers.next);
-            next.load(numbers);
-        }
         own.send(run, state.groups, arguments.keeps_tokens);
         numbers.advance();
-        own = next;
+        if (!numbers.has_current()) break;
+        own.turn_to(run, numbers.current);
+        own.load(numbers);
     }
     if (block_index() == 0 && warp_index() == WARPS / 2 && lane_index() < int(NRANKS))
         send_count(run, state.groups, lane_index());
