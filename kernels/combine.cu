@@ -59,7 +59,10 @@ DEVICE void run_combine(const gpu_moe &arguments) {
     RowPart<vectors_each> part = current.part(run);
     if (block_any(has_failed)) return fail(arguments);
     admit_next_kernel();
-    if (keeps_flags() && lane_index() == 0 && arrive(run)) moe_publish_position(run);
+    if (keeps_flags() && lane_index() == 0) {
+        uint64_t position = next_position(run);
+        if (arrive(run)) advance_position(run, position);
+    }
     while (numbers.has_current()) {
         numbers.draw();
         next.load_route(run);

@@ -17,7 +17,7 @@ struct alignas(8) TokenGroup {
 
 struct BlockState {
     TokenGroup groups[MOE_TOKEN_GROUPS]; // by group, then by rank
-    uint64_t position, step, earlier_calls;
+    uint64_t step, earlier_calls;
     uint32_t signature;
     bool needs_barrier, is_last;
 };
@@ -225,7 +225,6 @@ DEVICE uint32_t send_tokens(moe_run *run, const gpu_moe &arguments, BlockState &
     if (keeps_flags()) {
         has_failed = !begin(run, arguments.me) ||
                      (block_index() < arguments.waiting_blocks && !pass_barrier(run, arguments.me));
-        state.position = run->position;
         state.step = run->step;
         state.earlier_calls = run->earlier_calls;
         state.signature = run->signature;
@@ -275,8 +274,9 @@ DEVICE void raise_words(const moe_run *run, uint32_t senders) {
 
 DEVICE bool await_words(const moe_run *run, const gpu_rank &me) {
     FOR_ROLLED (uint32_t peer = warp_index(); peer < NRANKS; peer += WARPS)
-        if (!poll_flags(run, me, flag_at(run, LAYOUT->own_place, peer, run->step) + lane_index(),
-                        peer, run->step, run->signature))
+        if (!poll_flags<true>(run, me,
+                              flag_at(run, LAYOUT->own_place, peer, run->step) + lane_index(), peer,
+                              run->step, run->signature))
             return false;
     return true;
 }
@@ -354,12 +354,11 @@ DEVICE bool run_dispatch(moe_run *run, const gpu_moe &arguments) {
     block_any(false);
     if (keeps_flags()) raise_words(run, senders);
     if (!state.is_last) return true;
-    run->position = state.position;
     run->step = state.step;
     run->earlier_calls = state.earlier_calls;
     run->signature = state.signature;
     if (CALL->routes && thread_index() == 0) stamp_handle(run);
-    if (keeps_flags() && lane_index() == 0) moe_publish_position(run);
+    if (keeps_flags() && lane_index() == 0) advance_position(run, next_position(run));
     if (!arguments.awaits_flags) return true;
     Describer describer(run);
     if (block_any(!await_words(run, arguments.me))) return false;

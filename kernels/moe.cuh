@@ -195,24 +195,16 @@ COMM_INLINE void moe_fault(const moe_run *run, enum moe_fault what, int peer, ui
     record_moe_fault(me.status, me.journal, peer, {uint64_t(what), first}, {second, third});
 }
 
-COMM_INLINE void moe_publish_position(const moe_run *run) {
+COMM_INLINE void moe_publish_position(const moe_run *run, uint64_t position) {
     const gpu_rank &me = static_cast<const gpu_moe *>(run->engine)->me;
-    store_relaxed(&me.journal->moe_position, run->position);
+    store_relaxed(&me.journal->moe_position, position);
 }
 
 // ---- The start and the end of a block ----
 
 DEVICE moe_run run_of(const gpu_moe &arguments, row_table *table) {
-    return {comm_threads_of(true),
-            block_count(),
-            &arguments.launch,
-            table,
-            &arguments,
-            0,
-            0,
-            0,
-            0,
-            false};
+    return {
+        comm_threads_of(true), block_count(), &arguments.launch, table, &arguments, 0, 0, 0, false};
 }
 
 // After a fault the kernel waits for the abort, so that the error is there before the stream ends.

@@ -67,10 +67,17 @@ DEVICE bool arrive(const moe_run *run) {
     return true;
 }
 
+// The block that has arrived last calls this in one thread, when no fence has to wait for the
+// journal.
+DEVICE void advance_position(const moe_run *run, uint64_t position) {
+    *position_word(run) = position;
+    moe_publish_position(run, position);
+}
+
 // A whole warp calls this. Each lane waits for a word that its peer writes, unless that is NULL. A
-// block that starts late may find the peer two steps past a barrier. A fence would wait for the
-// journal, so a kernel publishes its position only in a long wait, and when nothing depends on it
-// any more.
+// block that starts late may find the peer two steps past a barrier. A long wait before `arrive`
+// shows the position that is to come.
+template <bool has_arrived>
 DEVICE bool poll_flags(const moe_run *run, const gpu_rank &me, const uint64_t *word, int peer,
                        uint64_t step, uint32_t signature) {
     uint64_t mine = tag_of(step, signature), theirs = mine;
@@ -81,7 +88,7 @@ DEVICE bool poll_flags(const moe_run *run, const gpu_rank &me, const uint64_t *w
             return theirs < tag_of(step, 0) ? peer : -1;
         },
         [&](uint64_t) {
-            if (lane_index() == 0) moe_publish_position(run);
+            if (!has_arrived && lane_index() == 0) moe_publish_position(run, next_position(run));
             return false;
         });
     return !warp_ballot(!arrived ||
@@ -104,7 +111,7 @@ struct Flags {
     DEVICE bool exchange(const moe_run *run, const gpu_rank &me, uint64_t step, uint32_t signature,
                          bool raises, bool awaits) const {
         if (raises && raised) store_relaxed(raised, tag_of(step, signature));
-        return !awaits || poll_flags(run, me, awaited, lane_index(), step, signature);
+        return !awaits || poll_flags<false>(run, me, awaited, lane_index(), step, signature);
     }
 };
 

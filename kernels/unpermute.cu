@@ -18,7 +18,7 @@ DEVICE bool run_unpermute(moe_run *run, uint32_t waiting_blocks, BlockState &sta
     if (run->needs_barrier) {
         blocks = smaller(blocks, waiting_blocks);
         if (block_index() >= blocks) return true;
-        if (thread_index() == 0) moe_publish_position(run);
+        if (thread_index() == 0) moe_publish_position(run, next_position(run));
         set_flags(run, run->step - 1, 0);
         if (!await_flags(run, run->step - 1, 0)) return false;
     }

@@ -59,8 +59,8 @@ COMM_INLINE void moe_fault(const struct moe_run *run, enum moe_fault what, int p
     comm_store_relaxed(&journal->fault, FAULT_MOE);
 }
 
-COMM_INLINE void moe_publish_position(const struct moe_run *run) {
-    comm_store_relaxed(&engine_of(run)->base.view.journal->moe_position, run->position);
+COMM_INLINE void moe_publish_position(const struct moe_run *run, uint64_t position) {
+    comm_store_relaxed(&engine_of(run)->base.view.journal->moe_position, position);
 }
 
 /* ---- Steps, each of which returns whether anything moved ---- */

@@ -183,7 +183,6 @@ COMM_INLINE void all_to_all_v_close(const struct moe_run *run, int index) {
 }
 
 COMM_INLINE void all_to_all_v_end(const struct moe_run *run) {
-    if (run->threads.index == 0) *position_word(run) = run->position;
     FOR_EACH_THREAD (run, peer, run->launch->window.nranks) {
         consume_signal(run, (int)peer, SIGNAL_GRANT);
         consume_signal(run, (int)peer, SIGNAL_DONE);

@@ -56,7 +56,6 @@ struct moe_run {
     const struct moe_launch *launch;
     struct row_table *table;
     const void *engine;
-    uint64_t position; /* the rank's, with this call */
 
     /* The rest is for a dispatch or a combine. */
     uint64_t step, earlier_calls;

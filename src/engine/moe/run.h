@@ -42,8 +42,8 @@ COMM_INLINE struct comm_threads moe_team(const struct moe_run *run, bool is_shor
 COMM_INLINE void moe_fault(const struct moe_run *run, enum moe_fault what, int peer, uint64_t first,
                            uint64_t second, uint64_t third);
 
-/* Any one thread may call this. It shows the run's position to the watchdog. */
-COMM_INLINE void moe_publish_position(const struct moe_run *run);
+/* Any one thread may call this. It shows a position to the watchdog. */
+COMM_INLINE void moe_publish_position(const struct moe_run *run, uint64_t position);
 
 /* ---- For the stages ---- */
 
@@ -67,8 +67,11 @@ COMM_INLINE uint64_t *position_word(const struct moe_run *run) {
     return awaited_word(run, run->launch->window.rank, WORD_POSITION);
 }
 
-COMM_INLINE void find_position(struct moe_run *run, uint32_t phases) {
-    run->position = moe_position_after(*position_word(run), run->launch->call.kind, phases);
+/* Gives the rank's position with this call, until the call has stored that. */
+COMM_INLINE uint64_t next_position(const struct moe_run *run) {
+    const struct moe_operation *call = &run->launch->call;
+    uint32_t phases = call->kind == MOE_ALL_TO_ALL_V ? 2 : call->moe.sends + call->moe.receives;
+    return moe_position_after(*position_word(run), call->kind, phases);
 }
 
 /* Waits until an earlier stage of this launch has been closed. */

@@ -13,12 +13,8 @@ COMM_INLINE int stage_count(int kind) {
 
 /* Every block calls this first. */
 COMM_INLINE bool stages_begin(struct moe_run *run, int kind) {
-    if (kind == MOE_ALL_TO_ALL_V)
-        find_position(run, 2);
-    else if (!moe_begin(run))
-        return false;
-    if (run->threads.index == 0) moe_publish_position(run);
-    return true;
+    if (run->threads.index == 0) moe_publish_position(run, next_position(run));
+    return kind == MOE_ALL_TO_ALL_V || moe_begin(run);
 }
 
 /* Every block opens every stage, in order, and gets the same description. That starts zeroed. */
@@ -49,6 +45,7 @@ COMM_INLINE bool stage_close(struct moe_run *run, int kind, int index) {
 
 /* The last block calls this. */
 COMM_INLINE void stages_end(const struct moe_run *run, int kind) {
+    if (run->threads.index == 0) *position_word(run) = next_position(run);
     if (kind == MOE_ALL_TO_ALL_V)
         all_to_all_v_end(run);
     else

@@ -348,7 +348,6 @@ COMM_INLINE bool moe_begin(struct moe_run *run) {
     const struct moe_state state = *state_of(run);
     struct moe_handle handle = {LAYOUT->owner, 0, CALL->count};
     if (!fills_handle) handle = *(const struct moe_handle *)CALL->handle;
-    find_position(run, CALL->sends + CALL->receives);
     run->needs_barrier = state.steps % 2 == is_dispatch;
     run->step = state.steps + 1 + run->needs_barrier;
     run->earlier_calls = state.calls;
@@ -371,7 +370,6 @@ COMM_INLINE void advance_state(const struct moe_run *run) {
     state->calls = run->earlier_calls + CALL->receives;
     state->sent = CALL->receives ? 0 : run->signature;
     state->barrier.tag = tag_of(run->step + 1, 0);
-    *position_word(run) = run->position;
 }
 
 /* The last block calls this. */
