@@ -28,6 +28,7 @@ STALL_SECONDS, TORCH_SECONDS = 15, 90
 COMMON_ENVIRONMENT = {
     "COMM_SOCKET_IFNAME": "lo",
     "COMM_TUNING_FILE": "none",
+    "OMP_NUM_THREADS": "1",  # as under torchrun
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
     "OMPI_MCA_rmaps_base_oversubscribe": "1",
