@@ -312,15 +312,6 @@ COMM_API comm_result_t comm_window_destroy(comm_t comm, comm_window_t window);
 COMM_API comm_result_t comm_window_peer_pointer(comm_t comm, comm_window_t window, int peer,
                                                 size_t offset, void **pointer);
 
-/* Gives the largest count such that ranks 0 to count-1 have pointers to each other, as have the
- * next `count` ranks, and so on to the last. It is zero if this rank's GPU cannot hold windows. */
-COMM_API comm_result_t comm_mapped_count(comm_t comm, int *count);
-
-/* Copies host memory to `offset` in this rank's part at once, in no stream's order, and so also
- * during a graph capture. */
-COMM_API comm_result_t comm_window_write(comm_t comm, comm_window_t window, size_t offset,
-                                         const void *data, size_t bytes);
-
 /* Gives a word in host memory that turns non-zero when this rank's operations are ended. Kernels
  * that spin on peer pointers should read it now and then. It lasts as long as those pointers. */
 COMM_API comm_result_t comm_get_abort_flag(comm_t comm, const unsigned **flag);

@@ -1,4 +1,5 @@
-/* The API's calls for programs that build their own protocols on peer pointers. */
+/* Calls for the drop-in, and for programs that build their own protocols on peer pointers. */
+#include "api/for_drop_in.h"
 #include "api/windows.h"
 #include "communicator/communicator.h"
 #include "topology/plan_paths.h"

@@ -1,4 +1,5 @@
 #include "compat/windows.h"
+#include "api/for_drop_in.h"
 #include "base/system.h"
 #include "compat/deferred.h"
 #include "compat/errors.h"

@@ -83,9 +83,10 @@ def describe(needs: Needs, user: Path, used: Path) -> str:
 def may_need(user: Path, used: Path, taken: list[str]) -> bool:
     if used.parts[0] != "src" or not {user.parts[1], used.parts[1]} <= set(LAYERS):
         return False
-    # Above base/, the drop-in has only the functions of comm.h.
+    # Above base/, the drop-in has only the functions of comm.h and of its own header in api/.
     if user.parts[1] == "compat" and used.parts[1] not in ("compat", "base"):
-        return all(name.startswith("comm_") and "." not in name for name in taken)
+        is_api = all(name.startswith("comm_") and "." not in name for name in taken)
+        return is_api or used == Path("src/api/for_drop_in")
     return LAYERS.index(used.parts[1]) <= LAYERS.index(user.parts[1])
 
 

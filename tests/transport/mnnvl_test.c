@@ -1,5 +1,6 @@
 /* NVLink between hosts, on simulated racks: what is shared, what happens when that fails, and when
  * a host is lost. Runs on both engines. Runs beside other tests. */
+#include "api/for_drop_in.h"
 #include "base/system.h"
 #include "communicator/handle_table.h"
 #include "communicator/state.h"
