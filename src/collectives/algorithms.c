@@ -97,12 +97,26 @@ static bool has_uniform_links(const struct plan *plan) {
  * shows. It was measured on an H200. */
 static const float SHARED_GPU_ROOTED_HOPS = 0.37F;
 
+/* Between three or more hosts of one GPU each, the flat ring takes this much longer than the
+ * hierarchical one, whose teams work on pairs of pieces. It was measured on an H200. */
+static const float UNPAIRED_RING = 1.1F;
+
+static bool has_ring_of_lone_gpus(const struct plan *plan) {
+    return has_rails(plan) && plan->on_gpu && plan->rdma_gigabytes_s && plan->nranks > 2 &&
+           plan->domains.largest == 1;
+}
+
+static bool rail_ring_is_candidate(const struct plan *plan) {
+    return has_host_stages(plan) || has_ring_of_lone_gpus(plan);
+}
+
 static struct demand ring_demand(const struct plan *plan, const struct cost_group *group,
                                  const struct work *work) {
     float n = group->size, passes = work->kind == KIND_ALL_REDUCE ? 2 : 1,
           far = fminf(group->hosts, n - 1);
     bool is_rooted = work->kind == KIND_REDUCE || work->kind == KIND_BROADCAST;
     float volume = is_rooted ? 1 : passes * (n - 1) / n;
+    if (!is_rooted && !work->stages && has_ring_of_lone_gpus(plan)) volume *= UNPAIRED_RING;
     if (is_rooted && group->any_path == PATH_SAME_GPU) passes = SHARED_GPU_ROOTED_HOPS;
     /* A ring that starts inside a host comes back to it, so the last piece crosses the network once
      * more than along a rail. Nor can the next call start on another ring meanwhile. */
@@ -437,7 +451,7 @@ const struct algorithm algorithms[] = {
     {"two-shot", TWO_SHOT, FLAT_DIRECT, .can_run = has_direct_peers},
 
     {"hierarchical ring", RING, HIERARCHICAL, .route = ROUTE_RAIL,
-     .can_run = has_rails, .is_candidate = has_host_stages},
+     .can_run = has_rails, .is_candidate = rail_ring_is_candidate},
     {"hierarchical tree", TREE, HIERARCHICAL, .route = ROUTE_RAIL_TREES,
      .can_run = has_rails, .is_candidate = has_host_stages},
     {"hierarchical tree", EXCHANGE, HIERARCHICAL, .route = ROUTE_RAIL,
