@@ -13,7 +13,6 @@ DEVICE bool put_mapped(moe_run &run, const moe_job &job, int64_t place) {
         comm_fence();
         comm_signal_mapped(&window.state, window.rank, job.peer, place,
                            int(job.message.signal) - 1);
-        if (job.turn) comm_fence(); // The next signal must not overtake this one.
     });
 }
 

@@ -62,7 +62,7 @@ DEVICE uint64_t poll(const comm_one_sided &state, uint32_t nranks, uint64_t *loc
 }
 
 // The block waits for one thread's need at a time, and delivers what arrives meanwhile.
-DEVICE_CALLED bool await_delivering(const comm_one_sided &state, uint32_t nranks, uint64_t *lock,
+DEVICE_CALLED bool await_delivering(comm_one_sided state, uint32_t nranks, uint64_t *lock,
                                     Need own) {
     BLOCK_SHARED uint32_t chosen;
     BLOCK_SHARED Need need;
@@ -84,7 +84,7 @@ DEVICE_CALLED bool await_delivering(const comm_one_sided &state, uint32_t nranks
     return true;
 }
 
-DEVICE_CALLED bool await_alone(const comm_wait_state &wait, Need need) {
+DEVICE_CALLED bool await_alone(comm_wait_state wait, Need need) {
     comm_waiter waiter = {0, 0};
     while (need.is_unmet())
         if (!need.may_wait(wait, waiter)) return false;
@@ -111,7 +111,7 @@ DEVICE bool take_turn(moe_run *run, const moe_job &job, Take take) {
     if (!moe_await(run, leads ? job.turn : nullptr, job.number, NO_PEER)) return false;
     if (leads) take();
     if (leads && job.turn) {
-        local_fence();
+        fence_release();
         comm_store_relaxed(job.turn, job.number + 1);
     }
     return true;
