@@ -112,11 +112,9 @@ static void step_parts(struct bootstrap *plane) {
 
 static void step(void *argument) {
     struct bootstrap *plane = argument;
-    pthread_mutex_lock(&plane->context.lock);
     log_use_rank_table(plane->context.failure->rank_table);
     if (!plane->context.has_ended) step_parts(plane);
     log_use_rank_table(NULL);
-    pthread_mutex_unlock(&plane->context.lock);
 }
 
 /* ---- Start and end ---- */
@@ -126,15 +124,16 @@ comm_result_t control_plane_create(struct bootstrap **created, const struct sett
                                    int nranks) {
     COMM_TRY(SYSTEM_ALLOCATE(*created, 1));
     (*created)->process = system_process_token();
-    (*created)->context = (struct context){settings,
-                                           failure,
-                                           journal,
-                                           rank,
-                                           nranks,
-                                           .lock = PTHREAD_MUTEX_INITIALIZER,
-                                           .changed = PTHREAD_COND_INITIALIZER,
-                                           .member = {.step = step, .context = *created},
-                                           .leave_by_ms = NEVER};
+    (*created)->context = (struct context){
+        settings,
+        failure,
+        journal,
+        rank,
+        nranks,
+        .lock = PTHREAD_MUTEX_INITIALIZER,
+        .changed = PTHREAD_COND_INITIALIZER,
+        .member = {.step = step, .context = *created, .lock = &(*created)->context.lock},
+        .leave_by_ms = NEVER};
     return COMM_SUCCESS;
 }
 

@@ -90,6 +90,7 @@ static void step_if_due(struct event_loop *loop, struct event_loop_member *membe
     if (!has_event && !(poller->has_alarm && now_ms >= poller->alarm_ms)) return;
     poller_end_round(poller);
     uint64_t made = socket_count_made(); /* A new socket may have an old one's number. */
+    if (member->lock) pthread_mutex_lock(member->lock);
     member->step(member->context);
     has_event |= socket_count_made() != made;
     if (has_event) member->event_ms = now_ms;
@@ -99,6 +100,7 @@ static void step_if_due(struct event_loop *loop, struct event_loop_member *membe
         member->parked_as = 0;
     else if (!member->parked_as && park(loop, member))
         member->parked_as = hash;
+    if (member->lock) pthread_mutex_unlock(member->lock);
 }
 
 static void watch_all(struct event_loop *loop) {

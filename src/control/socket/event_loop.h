@@ -8,6 +8,7 @@
 
 #include "comm.h"
 #include "control/socket/socket.h"
+#include <pthread.h>
 #include <stdatomic.h>
 
 /* Work that may block has a loop of its own, so that it does not hold up the control plane. */
@@ -22,11 +23,14 @@ enum event_loop_name {
 /* A member is parked when it is stepped after this long without an event. */
 enum { EVENT_LOOP_QUIET_MS = 10 };
 
-/* Starts zeroed, but for the first two fields. */
+/* Starts zeroed, but for the first three fields. */
 struct event_loop_member {
     /* Acts on what `poller` says is ready, and then tells it what to wait for next. */
     void (*step)(void *context);
     void *context;
+    /* If other threads close the member's sockets, they hold this. The loop then holds it during a
+     * step, and while it parks the sockets. */
+    pthread_mutex_t *lock;
     struct poller poller;
 
     /* The rest is private. */
