@@ -97,8 +97,9 @@ static bool has_uniform_links(const struct plan *plan) {
  * shows. It was measured on an H200. */
 static const float SHARED_GPU_ROOTED_HOPS = 0.37F;
 
-/* Between three or more hosts of one GPU each, the flat ring takes this much longer than the
- * hierarchical one, whose teams work on pairs of pieces. It was measured on an H200. */
+/* Between three or more hosts of one GPU each, this factor makes the hierarchical ring win. Its
+ * teams work on pairs of pieces, so it needs fewer blocks. With emulated NICs on H200s, the flat
+ * ring took 0.9 to 1.5 times as long at 16 MiB. */
 static const float UNPAIRED_RING = 1.1F;
 
 static bool has_ring_of_lone_gpus(const struct plan *plan) {
