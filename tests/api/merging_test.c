@@ -124,16 +124,28 @@ static void ranks_may_group_differently_unless_all_merge(struct rank *rank) {
  * after another, stand for the round trips. */
 struct cost {
     int launches, messages, in_series;
+    int pack_copies; /* launches of pack.cu, which waits for no rank and is not among `launches` */
     int least_on_a_rail; /* the fewest messages that a rank of its host has sent to other hosts */
 };
 
 static __typeof__(cuda.launch_with) real_launch;
-static int launches;
+static cuda_function_t pack_kernel;
+static int launches, pack_copies;
 
 static int count_launch(const struct cuda_launch *launch, cuda_function_t function,
                         void **arguments, void **extra) {
-    launches++;
+    ++*(function == pack_kernel ? &pack_copies : &launches);
     return real_launch(launch, function, arguments, extra);
+}
+
+static void start_counting(comm_t handle) {
+    comm_t comm;
+    CHECK_OK(communicator_hold_usable(handle, &comm));
+    pack_kernel = kernels_find(comm->kernels, "pack")->functions[false][COMM_UINT8];
+    communicator_drop(comm);
+    if (!real_launch) real_launch = cuda.launch_with;
+    cuda.launch_with = count_launch;
+    launches = pack_copies = 0;
 }
 
 static struct cost read_links(const struct rank *rank, comm_t handle) {
@@ -144,7 +156,7 @@ static struct cost read_links(const struct rank *rank, comm_t handle) {
     struct gpu_link *links = aligned_alloc(sizeof(struct fifo_header), count * sizeof *links);
     CHECK(links != NULL);
     device_read(rank, links, engine->rank.links, count * sizeof *links);
-    struct cost cost = {.launches = launches};
+    struct cost cost = {.launches = launches, .pack_copies = pack_copies};
     int *on_rails = rank->shared, *host_of = comm->resources.plan->hosts.of;
     on_rails[rank->index] = 0;
     for (const struct gpu_link *link = links + 1; link < links + count; link += 2) {
@@ -191,9 +203,7 @@ static struct cost cost_of(struct batch *batch, enum workload workload, bool mer
     struct rank *rank = batch->rank;
     rank_set_environment(rank, merges ? MERGED : "COMM_MERGE_GROUPS=0");
     comm_t comm = rank_connect(rank, rank->count, NULL);
-    if (!real_launch) real_launch = cuda.launch_with;
-    cuda.launch_with = count_launch;
-    launches = 0;
+    start_counting(comm);
     add_workload(batch, comm, workload, 1000 * merges); /* The same sums might round differently. */
     int calls = batch->count;
     batch_run_grouped(batch);
@@ -215,10 +225,9 @@ static void merged_groups_cost_less(struct rank *rank) {
         struct cost apart = cost_of(batch, workload, false),
                     merged = cost_of(batch, workload, true);
         if (rank->index > 0) continue;
-        /* A pack takes two more launches for its copies. */
+        CHECK(merged.launches <= apart.launches && merged.in_series < apart.in_series);
         bool shares_messages = 4 * merged.messages <= apart.messages;
-        CHECK(merged.launches <= apart.launches + 2 * shares_messages);
-        CHECK(merged.in_series < apart.in_series);
+        CHECK(merged.pack_copies <= 2 * shares_messages);
         CHECK(workload > SMALL_GATHERS || !has_rails || shares_messages);
         CHECK(workload > SMALL_GATHERS || merged.messages <= apart.messages);
         CHECK(!has_rails || merged.least_on_a_rail > 0);
