@@ -73,9 +73,7 @@ static void graphs_and_registrations_outlast_a_suspend(struct rank *rank) {
 }
 
 static void graphs_outlast_it_with_gpu_direct(void **state) {
-    if (!option_on_gpu()) skip_because("it needs a GPU");
-    const char *libraries = getenv("LD_LIBRARY_PATH");
-    if (!libraries || !strstr(libraries, "sim")) skip_because("the plug-in needs simulated GPUs");
+    job_skip_without_simulator();
     wire_skip_unless_allowed();
     wire_use_strict(10);
     job_run(&(struct job){graphs_and_registrations_outlast_a_suspend, NULL, 4, JOB_PROCESSES, 2,

@@ -26,7 +26,6 @@ static comm_result_t create(comm_t comm, unsigned version, struct compat_require
 }
 
 static struct user prepare(struct rank *rank) {
-    if (!device_simulator_function("sim_live_resources")) rank_skip("it needs simulated GPUs");
     struct user user = {.rank = rank};
     user.arguments.results = device_allocate(BLOCKS * sizeof *user.arguments.results);
     cuda_module_t module;
@@ -232,14 +231,14 @@ static void the_properties_follow_the_callers_release(struct rank *rank) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        GPU_JOB_TEST(kernels_of_every_release_meet_and_read_their_peers, .nranks = 2,
+        SIM_JOB_TEST(kernels_of_every_release_meet_and_read_their_peers, .nranks = 2,
                      .mode = JOB_PROCESSES),
-        GPU_JOB_TEST_AS(kernels_of_every_release_meet_and_read_their_peers, " on two hosts",
+        SIM_JOB_TEST_AS(kernels_of_every_release_meet_and_read_their_peers, " on two hosts",
                         .nranks = 4, .hosts = 2),
-        GPU_JOB_TEST(the_memory_after_the_last_resource_is_zero_as_in_nccl, .nranks = 1,
+        SIM_JOB_TEST(the_memory_after_the_last_resource_is_zero_as_in_nccl, .nranks = 1,
                      .environment = "SIM_STRESS=poison"),
-        GPU_JOB_TEST(a_destroy_waits_for_the_programs_kernels, .nranks = 2, .mode = JOB_PROCESSES),
-        GPU_JOB_TEST(an_abort_ends_the_wait_for_a_dead_peer_and_then_frees_all, .nranks = 2,
+        SIM_JOB_TEST(a_destroy_waits_for_the_programs_kernels, .nranks = 2, .mode = JOB_PROCESSES),
+        SIM_JOB_TEST(an_abort_ends_the_wait_for_a_dead_peer_and_then_frees_all, .nranks = 2,
                      .mode = JOB_PROCESSES, .doomed = 2),
         JOB_TEST(unknown_releases_and_absent_features_are_refused_by_name, .nranks = 2, .hosts = 2),
         JOB_TEST(the_properties_follow_the_callers_release, .nranks = 1),

@@ -16,11 +16,8 @@ enum { BATCH_BYTES = 12 * MIB, LARGE = 600000 /* floats that go without copies *
 
 static long live_resources(void) {
     __typeof__(sim_live_resources) *count = device_simulator_function("sim_live_resources");
-    if (!count) rank_skip("it needs the simulator");
     return count();
 }
-
-static void need_simulator(void) { live_resources(); }
 
 static enum transport transport_to_next(const struct rank *rank, comm_t comm) {
     CHECK_OK(handle_table_find(comm, &comm));
@@ -53,11 +50,10 @@ static void everything_works(struct rank *rank) {
 static const enum transport p2p = TRANSPORT_P2P, shm = TRANSPORT_SHM;
 
 #define WORKS(suffix, traits, ...)                                                                 \
-    GPU_JOB_TEST_AS(everything_works, suffix, .mode = JOB_PROCESSES,                               \
+    SIM_JOB_TEST_AS(everything_works, suffix, .mode = JOB_PROCESSES,                               \
                     .environment = "SIM_TRAITS=" traits, __VA_ARGS__)
 
 static void init_is_refused(struct rank *rank) {
-    need_simulator();
     comm_t comm;
     CHECK_RESULT(comm_init_rank(&comm, 1, rank_share_id(rank), 0), COMM_ERROR_CUDA, rank->argument);
 }
@@ -80,7 +76,7 @@ static int count_with_hidden_gpus(const char *environment, const enum transport 
                       .mode = JOB_PROCESSES,
                       .environment = environment,
                       .prepare = show_own_gpu};
-    job_test_on_gpu(&(void *){&job});
+    job_test_on_simulator(&(void *){&job});
     int count = 0;
     for (int rank = 0; rank < job.nranks; rank++) {
         count += count_occurrences(job_stderr(rank), text);
@@ -137,7 +133,6 @@ static void contexts_end_in_turn(struct rank *rank) {
 }
 
 static void contexts_end_before_their_communicators(struct rank *rank) {
-    need_simulator();
     struct contexts contexts = open_contexts(rank);
     for (int i = 0; i < CONTEXTS; i++) {
         CHECK_CUDA(primary_release, i + 1);
@@ -152,7 +147,6 @@ static void contexts_end_before_their_communicators(struct rank *rank) {
 /* Rank 0 registers first, so it learns of the others' buffers only in the group. Mapping them there
  * waits for every device, and so for ever if a rank of the group has been launched. */
 static void peers_buffers_are_mapped_before_any_launch(struct rank *rank) {
-    need_simulator();
     struct batch *batch = batch_create(rank, BATCH_BYTES);
     comm_t comm = rank_connect(rank, rank->count, NULL);
     CHECK_OK(comm_mem_alloc((void **)&batch->buffer, BATCH_BYTES));
@@ -171,7 +165,6 @@ static void peers_buffers_are_mapped_before_any_launch(struct rank *rank) {
 
 /* GPUs 0 and 1 are peers, as are 2 and 3. A kernel copies the neighbour's memory. */
 static void capable_peers_reach_allocated_memory(struct rank *rank) {
-    need_simulator();
     int **allocations = rank->shared, *copy = device_allocate(sizeof *copy), value;
     CHECK_OK(comm_mem_alloc((void **)&allocations[rank->index], sizeof value));
     device_write(rank, allocations[rank->index], &rank->index, sizeof value);
@@ -192,10 +185,10 @@ static void capable_peers_reach_allocated_memory(struct rank *rank) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        GPU_JOB_TEST_AS(init_is_refused, "_by_an_older_driver", .nranks = 1,
+        SIM_JOB_TEST_AS(init_is_refused, "_by_an_older_driver", .nranks = 1,
                         .environment = "SIM_DRIVER=11080",
                         .argument = "driver is for CUDA 11.8. Update the driver"),
-        GPU_JOB_TEST_AS(init_is_refused, "_on_another_architecture", .nranks = 1,
+        SIM_JOB_TEST_AS(init_is_refused, "_on_another_architecture", .nranks = 1,
                         .environment = "SIM_TRAITS=other-architecture", .argument = "ARCHS=90"),
         WORKS("_alone_with_neither", "two-addresses,no-virtual-memory", .nranks = 1),
         WORKS("_with_two_addresses", "two-addresses", .nranks = 2, .argument = &p2p),
@@ -203,13 +196,13 @@ int main(void) {
         WORKS("_with_neither", "two-addresses,no-virtual-memory", .nranks = 4, .hosts = 2),
         cmocka_unit_test(refused_imports_give_one_warning_with_a_remedy),
         cmocka_unit_test(imports_from_hidden_gpus_give_peer_access_in_silence),
-        GPU_JOB_TEST(contexts_end_in_turn, .nranks = 1),
-        GPU_JOB_TEST_AS(contexts_end_in_turn, "_with_pinned_links", .nranks = 1,
+        SIM_JOB_TEST(contexts_end_in_turn, .nranks = 1),
+        SIM_JOB_TEST_AS(contexts_end_in_turn, "_with_pinned_links", .nranks = 1,
                         .environment = "COMM_TRANSPORT=shm"),
-        GPU_JOB_TEST(contexts_end_before_their_communicators, .nranks = 1),
-        GPU_JOB_TEST(peers_buffers_are_mapped_before_any_launch, .nranks = 4, .hosts = 1,
+        SIM_JOB_TEST(contexts_end_before_their_communicators, .nranks = 1),
+        SIM_JOB_TEST(peers_buffers_are_mapped_before_any_launch, .nranks = 4, .hosts = 1,
                      .mode = JOB_ONE_THREAD, .environment = "SIM_TRAITS=synchronous-mapping"),
-        GPU_JOB_TEST(capable_peers_reach_allocated_memory, .nranks = 4,
+        SIM_JOB_TEST(capable_peers_reach_allocated_memory, .nranks = 4,
                      .environment = "SIM_PEER_ACCESS=partial"),
     };
     return RUN_TESTS(tests);

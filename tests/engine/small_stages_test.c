@@ -71,7 +71,7 @@ static void run(void (*scenario)(struct rank *), int hosts, int each, const char
 
 /* Kernels poll this plug-in's short messages. */
 static void use_gpu_direct(void) {
-    if (!option_on_simulator()) skip_because("the plug-in reaches only simulated GPUs");
+    job_skip_without_simulator();
     wire_skip_unless_allowed();
     wire_use_strict(10);
     setenv("TEST_QUIRKS", "gpu,coherent", 1);

@@ -168,3 +168,12 @@ void job_test_on_gpu(void **job) {
     if (!option_on_gpu()) skip_because("it needs a GPU or the simulator");
     job_run(*job);
 }
+
+void job_skip_without_simulator(void) {
+    if (!option_on_simulator()) skip_because("it needs simulated GPUs");
+}
+
+void job_test_on_simulator(void **job) {
+    job_skip_without_simulator();
+    job_run(*job);
+}

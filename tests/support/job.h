@@ -45,6 +45,13 @@ void job_test(void **job);
     JOB_ENTRY(job_test_on_gpu, function, suffix, __VA_ARGS__)
 void job_test_on_gpu(void **job);
 
+/* These are for a job that needs the simulator. It is skipped before any rank starts CUDA. */
+#define SIM_JOB_TEST(function, ...) SIM_JOB_TEST_AS(function, "", __VA_ARGS__)
+#define SIM_JOB_TEST_AS(function, suffix, ...)                                                     \
+    JOB_ENTRY(job_test_on_simulator, function, suffix, __VA_ARGS__)
+void job_test_on_simulator(void **job);
+void job_skip_without_simulator(void);
+
 #define JOB_ENTRY(runner, function, suffix, ...)                                                   \
     {                                                                                              \
         .name = #function suffix, .test_func = (runner), .initial_state = &(struct job) {          \

@@ -21,8 +21,6 @@
 /* ---- GPUDirect ---- */
 
 static void exercise_hosts(struct rank *rank) {
-    if (!device_simulator_function("sim_act_as_device"))
-        rank_skip("the plug-in reaches only simulated GPUs");
     struct batch *batch = batch_create(rank, 8 * MIB);
     struct test_window window = test_window_open(rank, MIB);
     comm_t comm = window.comm, found;
@@ -41,7 +39,7 @@ static void exercise_hosts(struct rank *rank) {
 }
 
 static void expect(bool uses_gpu_direct, const char *settings, const char *warning) {
-    if (!option_on_gpu()) skip_because("it needs a GPU");
+    job_skip_without_simulator();
     wire_skip_unless_allowed();
     wire_use_strict(10);
     char environment[128];
@@ -96,8 +94,6 @@ static void a_nic_beyond_the_gpus_switch_gets_staging(void **state) {
 
 /* The plug-in's one device hangs on the processor, and only the plug-in knows of the file. */
 static void join_grace_hosts_twice(struct rank *rank) {
-    if (!device_simulator_function("sim_act_as_device"))
-        rank_skip("the plug-in reaches only simulated GPUs");
     struct batch *batch = batch_create(rank, 8 * MIB);
     for (int i = 0; i < 2; i++) {
         comm_t comm = rank_connect(rank, rank->count, NULL), found;
@@ -113,7 +109,7 @@ static void join_grace_hosts_twice(struct rank *rank) {
 }
 
 static void expect_on_grace(bool uses_gpu_direct, const char *settings) {
-    if (!option_on_gpu()) skip_because("it needs a GPU");
+    job_skip_without_simulator();
     wire_skip_unless_allowed();
     wire_use_strict(10);
     char environment[160];
@@ -185,9 +181,7 @@ static void lose_a_nic(struct rank *rank) {
 }
 
 static void lay_out_fabric(void) {
-    const char *libraries = getenv("LD_LIBRARY_PATH");
-    if (!option_on_gpu() || !libraries || !strstr(libraries, "sim"))
-        skip_because("it needs simulated GPUs");
+    job_skip_without_simulator();
     for (int number = 0; number < 2; number++)
         fabric_add((struct fabric_device){.number = number, .gigabits_s = 400});
     fabric_write(FABRIC_ALL_HOSTS, -1, "module/nvidia_peermem/version", "1");

@@ -147,8 +147,6 @@ static bool has_open_dma_buf(void) {
 /* ---- The tests ---- */
 
 static void recover_eight_communicators(struct rank *rank) {
-    if (!device_simulator_function("sim_act_as_device"))
-        rank_skip("the plug-in reaches only simulated GPUs");
     int count = *(const int *)rank->argument;
     set_soft_limit(5L * COMMUNICATORS * count + SOFT_LIMIT);
     driver = cuda;
@@ -183,7 +181,7 @@ static void recover_eight_communicators(struct rank *rank) {
 }
 
 static void eight_communicators_start_under_the_usual_limit_and_recover(void **state) {
-    if (!option_on_gpu()) skip_because("it needs simulated GPUs");
+    job_skip_without_simulator();
     wire_skip_unless_allowed();
     wire_use_strict(11);
     int count = count_links_of_large_job();

@@ -17,8 +17,6 @@
 enum { LAP = 5 };
 
 static comm_t join(struct rank *rank, struct network **network) {
-    if (!device_simulator_function("sim_act_as_device"))
-        rank_skip("the plug-in reaches only simulated GPUs");
     comm_t comm = rank_connect(rank, rank->count, NULL), found;
     CHECK_OK(handle_table_find(comm, &found));
     CHECK(found->resources.links.staging.gpu_direct);
@@ -27,7 +25,7 @@ static comm_t join(struct rank *rank, struct network **network) {
 }
 
 static void run(void (*scenario)(struct rank *), int nranks, int hosts, const char *environment) {
-    if (!option_on_gpu()) skip_because("it needs a GPU");
+    job_skip_without_simulator();
     wire_skip_unless_allowed();
     wire_use_strict(10);
     setenv("TEST_QUIRKS", "gpu,coherent", 1);

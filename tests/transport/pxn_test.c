@@ -23,9 +23,7 @@ enum { SENDER = 0, FORWARDER = 1, RECEIVER = 4, SEND_COUNT = 100000 };
 /* ---- The machines ---- */
 
 static void lay_out(bool are_isolated) {
-    const char *libraries = getenv("LD_LIBRARY_PATH");
-    if (!option_on_gpu() || !libraries || !strstr(libraries, "sim"))
-        skip_because("it needs simulated GPUs");
+    job_skip_without_simulator();
     for (int number = 0; number < NICS; number++) {
         char pci[32];
         snprintf(pci, sizeof pci, "0000:d%d:00.0", number);
