@@ -12,7 +12,6 @@ tokens, and "wrong" is 1 if the result is not that of the same layer on one rank
 from __future__ import annotations
 
 import argparse
-import os
 import sys
 from collections.abc import Callable, Iterator
 from ctypes import c_size_t, c_void_p
@@ -32,9 +31,9 @@ from torch_driver import (
     join,
     make_row,
     over_ranks,
+    report,
     slowest_us,
     watched,
-    write_json,
 )
 
 HIDDEN, EXPERTS, TOP, WIDTH = 7168, 256, 8, 256
@@ -200,20 +199,12 @@ def measure(options: argparse.Namespace) -> Iterator[Row]:
 
 
 def run_rank(rank: int, options: argparse.Namespace, store: str) -> None:
-    """Measure, and report if this is the first rank."""
+    """Measure and report."""
     if EXPERTS % options.ranks:
         sys.exit(f"--ranks must divide the {EXPERTS} experts")
     join(rank, options, store, SHARED_GPU_BLOCKS)
-    rows = []
-    for row in measure(options):
-        rows.append(row)
-        if rank == 0:
-            line = "{collective}, {tokens} tokens, {launch}, {contender}: {time_us:.0f} us"
-            print(line.format(**row), "WRONG" if row["wrong"] else "", flush=True)
-    if rank == 0:
-        write_json(rows, {}, options)
-    dist.barrier()
-    os._exit(any(row["wrong"] for row in rows))
+    line = "{collective}, {tokens} tokens, {launch}, {contender}: {time_us:.0f} us"
+    report(measure(options), line, {}, options)
 
 
 def main() -> None:

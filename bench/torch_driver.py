@@ -250,19 +250,26 @@ def write_json(rows: list[Row], versions: dict[str, str], options: argparse.Name
     options.json.write_text(json.dumps(document))
 
 
-def run_rank(rank: int, options: argparse.Namespace, store: str) -> None:
-    """Measure, and report if this is the first rank."""
-    join(rank, options, store, SHARED_GPU_BLOCKS)
+def report(
+    measured: Iterator[Row], line: str, versions: dict[str, str], options: argparse.Namespace
+) -> None:
+    """Print each row as it comes and write the JSON, on the first rank. Then end the process."""
     rows = []
-    for row in measure(options):
+    for row in measured:
         rows.append(row)
-        if rank == 0:
-            line = "{collective} {type} {size} {contender}: {time_us:.2f} us, {wrong} wrong"
-            print(line.format(**row), flush=True)
-    if rank == 0:
-        write_json(rows, {"torch,two-shot": str(torch.__version__)}, options)
+        if dist.get_rank() == 0:
+            print(line.format(**row), "WRONG" if row["wrong"] else "", flush=True)
+    if dist.get_rank() == 0:
+        write_json(rows, versions, options)
     dist.barrier()
     os._exit(any(row["wrong"] for row in rows))
+
+
+def run_rank(rank: int, options: argparse.Namespace, store: str) -> None:
+    """Measure and report."""
+    join(rank, options, store, SHARED_GPU_BLOCKS)
+    line = "{collective} {type} {size} {contender}: {time_us:.2f} us"
+    report(measure(options), line, {"torch,two-shot": str(torch.__version__)}, options)
 
 
 def fork_ranks(
