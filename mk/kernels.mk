@@ -26,7 +26,11 @@ TEST_ARCHS = COMMON_ARCHS="$(or $(built_archs),90)"
 # Machine code for each architecture, and PTX of the last one for later GPUs.
 GENCODE := $(foreach arch,$(ARCHS),-gencode arch=compute_$(arch),code=sm_$(arch)) \
 	-gencode arch=compute_$(lastword $(ARCHS)),code=compute_$(lastword $(ARCHS))
-KERNEL_FLAGS := -std=c++17 -Ikernels -Isrc -Iinclude -fmad=false -Xfatbin -compress-all $(if $(WERROR),-Werror all-warnings)
+KERNEL_TOOLKIT := $(shell $(NVCC) --version | sed -n 's/.*release \([0-9]*\)\..*/\1/p')
+# The mode "size" saves a third. It needs driver 550, and a build with CUDA 12 must run on 525.
+COMPRESSION := -Xfatbin -compress-all $(if $(filter-out 11 12,$(KERNEL_TOOLKIT)),--compress-mode size)
+KERNEL_FLAGS := -std=c++17 -Ikernels -Isrc -Iinclude -fmad=false $(COMPRESSION) \
+	$(if $(WERROR),-Werror all-warnings)
 KERNEL_IMAGES := $(patsubst kernels/%.cu,$(BUILD)/obj/kernels/%.fatbin,$(KERNEL_SOURCES))
 
 $(BUILD)/obj/kernels/%.fatbin: kernels/%.cu $(BUILD)/obj/kernels/choice
@@ -34,7 +38,6 @@ $(BUILD)/obj/kernels/%.fatbin: kernels/%.cu $(BUILD)/obj/kernels/choice
 	$(Q)$(NVCC) $(KERNEL_FLAGS) $(GENCODE) $(NVCCFLAGS) -MMD -MP -MF $@.d -fatbin $< -o $@
 
 $(KERNEL_EMBEDDER): $(KERNEL_IMAGES)
-KERNEL_TOOLKIT := $(shell $(NVCC) --version | sed -n 's/.*release \([0-9]*\)\..*/\1/p')
 $(KERNEL_EMBEDDER): private PROJECT_CPPFLAGS += -DKERNEL_IMAGES='"$(BUILD)/obj/kernels"' \
 	-DKERNEL_TOOLKIT=$(KERNEL_TOOLKIT)
 $(NVTX_USER): private PROJECT_CPPFLAGS += -DKERNEL_IMAGES -idirafter $(dir $(realpath $(NVCC)))../include
