@@ -19,7 +19,11 @@ column = lambda name: [row[name] for row in rows]
 sys.exit(not eval(f"({sys.argv[2]})"))' "$json" "$1" || fail "the JSON does not satisfy: $1"
 }
 
+# With a GPU in sight, host buffers can neither be registered nor be given to the drop-in.
+hide_gpus() { export CUDA_VISIBLE_DEVICES=-1; }
+
 each_program_times_its_own_collective() {
+    hide_gpus
     for name in allreduce allgather reduce broadcast reducescatter alltoall sendrecv put; do
         expect 0 "^# $name +eager" "$BUILD/bench/${name}_perf" --ranks 2 "${quick[@]}" --sizes 1K
     done
@@ -75,7 +79,7 @@ ranks_may_be_processes_threads_and_groups() {
 }
 
 variants_get_their_own_settings() {
-    export CUDA_VISIBLE_DEVICES=-1 # with a GPU, host buffers cannot be registered
+    hide_gpus
     expect 0 '^# size +libcomm +ring,latency +hosts=2 +reg$' "$perf" --ranks 2 "${quick[@]}" \
         --sizes 4K --with COMM_ALGO=ring,COMM_PROTO=latency --with hosts=2 --with registered
     expect 0 '^# size +libcomm +nccl,LL +x +nccl +x$' "$perf" --ranks 2 "${quick[@]}" --sizes 8 \
@@ -88,6 +92,7 @@ variants_get_their_own_settings() {
 # At 1 Gbit/s a megabyte takes 8.4 ms, and four ranks' all-to-all sends two to the other host.
 emulated_hosts_run_at_their_nics_speed() {
     need_emulated_nic
+    hide_gpus
     export TMPDIR=$scratch/temporary WIRE_GBITS=1 COMM_DEBUG=info
     mkdir "$TMPDIR"
     expect 0 '^# On emulated NICs, as 2 emulated hosts' "$BUILD/bench/alltoall_perf" --ranks 4 \
@@ -221,6 +226,7 @@ the_norm_is_timed_and_checked() {
 }
 
 targets_are_judged_and_rendered() {
+    hide_gpus
     expect 0 '^OK' env PYTHONPATH=bench PYTHONDONTWRITEBYTECODE=1 python3 tests/bench/report_test.py
 }
 
