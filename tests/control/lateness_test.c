@@ -6,9 +6,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MOST_RANKS = 32, ASKED_MS = 4500, TIMELINE_MS = 6000 };
+enum { MOST_RANKS = 32, ASKED_MS = 4500, TIMELINE_MS = 6000, LOADING_MS = 250 };
 
-enum program { EXPERTS, BUBBLES, EVEN_STEPS };
+/* SLOW_START has even steps, but the first two are long, as when a framework loads its kernels. */
+enum program { EXPERTS, BUBBLES, EVEN_STEPS, SLOW_START };
 
 struct sort {
     enum program program;
@@ -28,12 +29,14 @@ static int work(const struct sort *sort, int rank, int start_ms, double ms) {
 }
 
 static int run_step(const struct sort *sort, int start_ms) {
-    int end_ms = start_ms, nranks = sort->nranks;
+    int end_ms = start_ms, nranks = sort->nranks, loading_ms = 0;
+    if (sort->program == SLOW_START && start_ms < 2 * LOADING_MS)
+        loading_ms = LOADING_MS * (start_ms ? 1 + (int)(lrand48() % 6) : 1);
     for (int i = 0; sort->program == BUBBLES && i < 2 * nranks; i++)
         end_ms = work(sort, i < nranks ? i : 2 * nranks - 1 - i, end_ms, 10 + 1.3 * drand48());
     for (int rank = 0; sort->program != BUBBLES && rank < nranks; rank++) {
-        int own_ms =
-            work(sort, rank, start_ms, sort->program == EXPERTS ? 10 + 20 * drand48() : 60);
+        double ms = sort->program == EXPERTS ? 10 + 20 * drand48() : 60;
+        int own_ms = work(sort, rank, start_ms, loading_ms ? loading_ms : ms);
         end_ms = own_ms > end_ms ? own_ms : end_ms;
     }
     return end_ms + 1;
@@ -63,7 +66,7 @@ static int find_latest_rank(const struct sort *sort) {
     struct rank_row rows[MOST_RANKS];
     struct status_group group = {.nranks = sort->nranks, .ranks = places}, *groups = &group;
     for (int rank = 0; rank < sort->nranks; rank++) {
-        reports[rank] = observe(timelines[rank], sort->program == EVEN_STEPS);
+        reports[rank] = observe(timelines[rank], sort->program >= EVEN_STEPS);
         places[rank] = (struct status_rank){NULL, &group, &members[rank], .report = &reports[rank]};
         members[rank] = (struct status_member){.ranks = &places[rank], .row = rank};
         rows[rank] = (struct rank_row){.member = &members[rank]};
@@ -105,10 +108,16 @@ static void a_rank_that_is_late_all_along_is_found(void **state) {
     count_mistakes(sorts, COUNT_OF(sorts), 10);
 }
 
+static void a_slow_start_hides_no_late_rank(void **state) {
+    static const struct sort sorts[] = {{SLOW_START, 3, 1, 1.1}, {SLOW_START, 8, 7, 1.1}};
+    count_mistakes(sorts, COUNT_OF(sorts), 10);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(chance_and_bubbles_blame_no_rank),
         cmocka_unit_test(a_rank_that_is_late_all_along_is_found),
+        cmocka_unit_test(a_slow_start_hides_no_late_rank),
     };
     return RUN_TESTS(tests);
 }

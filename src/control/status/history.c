@@ -27,6 +27,19 @@ static int64_t usual_ms(const struct recurrence *recurrence, int64_t now_ms) {
     return 0;
 }
 
+/* As usual_ms, less the gaps that have stopped coming, such as those of a job's first steps. They
+ * ended before the window, and the rank has since run for twice as long as it did between them. */
+static int64_t usual_gap_ms(const struct history *history, int64_t window_start_ms) {
+    struct recurrence gaps = history->gaps;
+    for (int i = 0; i < LENGTH_CLASSES; i++) {
+        int64_t ended_ms = gaps.latest[i][1].ended_ms;
+        int64_t between_ms = ended_ms - gaps.latest[i][1].ms - gaps.latest[i][0].ended_ms;
+        if (ended_ms < window_start_ms && history->now.ms > ended_ms + 2 * between_ms)
+            gaps.latest[i][1].ms = 0;
+    }
+    return usual_ms(&gaps, history->now.ms);
+}
+
 /* All ranks see the same pause, whether they wait in it or cause it. What came before it says
  * nothing of who is slow now. */
 static void note_progress(struct history *history, int64_t now_ms) {
@@ -85,7 +98,7 @@ void history_report(const struct history *history, struct rank_report *report) {
     report->transfers = now->transfers - first->transfers;
     report->usual_wait_s = (float)usual_ms(&history->waits, now->ms) / 1000;
     /* The pause may yet turn out to be the first of a pipeline's bubbles. */
-    int64_t gap_ms = MAX(usual_ms(&history->gaps, now->ms), now->ms - history->progress_ms);
+    int64_t gap_ms = MAX(usual_gap_ms(history, first->ms), now->ms - history->progress_ms);
     if (!report->period && age_ms < 2 * history->pause_ms) gap_ms = MAX(gap_ms, history->pause_ms);
     report->gap_s = (float)gap_ms / 1000;
 }
