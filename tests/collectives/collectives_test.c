@@ -344,21 +344,22 @@ static void repeat_sums(struct rank *rank) {
     for (int i = 0; i < COUNT; i++)
         values[i] = 1.0F / (float)(1 + random_at(4 * i + rank->index) % 999);
     device_write(rank, in, values, COUNT * sizeof *in);
+    free(values);
+    uint32_t *bits = malloc(COUNT * sizeof *bits);
     for (int run = 0; run < rank->count; run++) {
         comm_t comm = rank_connect(rank, rank->count, NULL);
         for (size_t count = 1; count <= COUNT; count *= 16) {
             if (rank->index == run) usleep(2000);
             CHECK_OK(comm_all_reduce(in, out, count, COMM_FLOAT32, COMM_SUM, comm, rank->stream));
-            device_read(rank, values, out, count * sizeof *out);
+            device_read(rank, bits, out, count * sizeof *out);
             uint64_t hash = 0;
-            for (size_t i = 0; i < count * sizeof *out; i++)
-                hash = 31 * hash + ((uint8_t *)values)[i];
+            for (size_t i = 0; i < count; i++) hash = 31 * hash + bits[i];
             CHECK_THAT(rank_agrees(random_at(count), random_at(hash)),
                        "run %d differs at a count of %zu", run, count);
         }
         rank_leave(rank, comm);
     }
-    free(values);
+    free(bits);
 }
 
 static void the_default_repeats_its_bits_whatever_the_timing(void **state) {
