@@ -1,6 +1,6 @@
 #!/bin/bash
 # Runs each test of net/outage_test.c, net/failover_test.c and net/membership_test.c among hosts of
-# its own. They mostly wait, so all at once.
+# its own. They mostly wait, so nearly all run at once.
 # Runs beside other tests.
 # Runs under TSan.
 set -euo pipefail
@@ -19,7 +19,7 @@ start() {
 
 start_all() {
     while read -r name; do
-        start "$1" "$2" "$name"
+        [[ $name == links_leave_* ]] || start "$1" "$2" "$name"
     done < <(sed -n 's/.*cmocka_unit_test[a-z_]*(\([a-z_]*\).*/\1/p' "tests/transport/net/$2_test.c")
 }
 
@@ -32,8 +32,16 @@ if [[ -e $BUILD/tests/sim/libcuda.so.1 ]]; then
 fi
 
 # The logs of failures come last, where the runner quotes them.
-failed=()
-for index in "${!started[@]}"; do
-    if wait "${started[index]}"; then cat "$logs/$index"; else failed+=("$logs/$index"); fi
-done
+failed=() ended=0
+wait_for_all() {
+    for (( ; ended < ${#started[@]}; ended++)); do
+        if wait "${started[ended]}"; then cat "$logs/$ended"; else failed+=("$logs/$ended"); fi
+    done
+}
+wait_for_all
+
+# These time a round of collectives, which the others' work would slow down.
+start two failover 'links_leave_a_nic_*'
+start two failover 'links_leave_a_silent_*'
+wait_for_all
 [ ${#failed[@]} = 0 ] || { cat "${failed[@]}" && exit 1; }
