@@ -8,7 +8,7 @@ tests/with-hosts ipv4 true
 
 logs=$(mktemp -d)
 trap 'rm -rf "$logs"' EXIT
-started=()
+started=() timed=()
 
 # Usage: start NETWORK PROGRAM FILTER
 start() {
@@ -19,7 +19,7 @@ start() {
 
 start_all() {
     while read -r name; do
-        [[ $name == links_leave_* ]] || start "$1" "$2" "$name"
+        if [[ $name == links_leave_* ]]; then timed+=("$1 $2 $name"); else start "$1" "$2" "$name"; fi
     done < <(sed -n 's/.*cmocka_unit_test[a-z_]*(\([a-z_]*\).*/\1/p' "tests/transport/net/$2_test.c")
 }
 
@@ -41,7 +41,9 @@ wait_for_all() {
 wait_for_all
 
 # These time a round of collectives, which the others' work would slow down.
-start two failover 'links_leave_a_nic_*'
-start two failover 'links_leave_a_silent_*'
+for test in "${timed[@]}"; do
+    read -r network program name <<<"$test"
+    start "$network" "$program" "$name"
+done
 wait_for_all
 [ ${#failed[@]} = 0 ] || { cat "${failed[@]}" && exit 1; }
