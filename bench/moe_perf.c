@@ -77,15 +77,26 @@ static void issue_moe(const struct subject *subject) {
     if (ranks > 1) device_require(comm_group_end());
 }
 
+static void issue_all_to_all(const struct subject *subject) {
+    subject->contender->variant->library->issue(subject->contender, column_of(subject)->calls);
+}
+
 static void issue_all_to_alls(const struct subject *subject) {
-    for (int i = 0; i < 2; i++)
-        subject->contender->variant->library->issue(subject->contender, column_of(subject)->calls);
+    for (int i = 0; i < 2; i++) issue_all_to_all(subject);
+}
+
+/* The first all-to-all of a size may connect the ranks, so it runs alone. Where ranks share a GPU
+ * under MPS, NCCL can hang if another call is queued behind that one. */
+static void prepare_all_to_alls(const struct subject *subject, int local, uint64_t input_set) {
+    (void)input_set;
+    if (local > 0) return;
+    issue_all_to_all(subject);
+    contender_wait(subject->contender);
 }
 
 /* Other ranks may still be reading the window, which the barrier waits for. */
-static void prepare(const struct subject *subject, int local, uint64_t input_set) {
+static void prepare_moe(const struct subject *subject, int local, uint64_t input_set) {
     struct worker *worker = subject->contender->worker;
-    if (!column_of(subject)->is_moe) return;
     if (local == 0) worker_wait(worker);
     if (local == 0) team_barrier(worker->member);
     worker_select(worker, local);
@@ -207,11 +218,13 @@ static uint64_t measure(struct contender *contenders, void **state) {
     struct output *output = *state = allocate_or_die(1, sizeof *output);
     for (int i = 0; i < options->variant_count && options->variants[i].library == &library_comm;
          i++)
-        output->columns[output->count++] = (struct column){
-            {&contenders[i], issue_moe, prepare, .count_wrong = count_wrong}, i, .is_moe = true};
+        output->columns[output->count++] =
+            (struct column){{&contenders[i], issue_moe, prepare_moe, .count_wrong = count_wrong},
+                            i,
+                            .is_moe = true};
     for (int i = 0; i < options->variant_count; i++)
         output->columns[output->count++] = (struct column){
-            {&contenders[i], issue_all_to_alls, .prepare = prepare}, .contender = i};
+            {&contenders[i], issue_all_to_alls, .prepare = prepare_all_to_alls}, .contender = i};
     output->is_mine = contenders->worker->member->index == 0;
     if (output->is_mine) json_report_open(&output->json, contenders);
     if (output->is_mine) table_open(&output->table, contenders);

@@ -127,4 +127,5 @@ test-programs: $(BUILD)/tests/faulty_moe_perf
 $(BUILD)/tests/faulty_moe_perf: $(call objects_of,tests/bench/moe_faults.c bench/moe_perf.c) \
 		$(filter-out %/main.o,$(BENCH_OBJECTS)) $(INTERNAL_LIBRARY)
 	$(call say,LINK)
-	$(Q)$(BENCH_LINK) -Xlinker --wrap=comm_moe_combine -Xlinker --wrap=comm_moe_dispatch
+	$(Q)$(BENCH_LINK) $(patsubst %,-Xlinker --wrap=%,comm_moe_combine comm_moe_dispatch \
+		comm_all_to_all contender_wait)

@@ -142,7 +142,8 @@ static void check(struct measurement *measurement, uint64_t last) {
 
 static void size_batches(struct measurement *measurement) {
     const struct options *options = measurement->worker->options;
-    run_steps(measurement, options->warmups, NULL);
+    /* Each warm-up runs alone, since the first may connect the ranks. */
+    for (int i = 0; i < options->warmups; i++) run_steps(measurement, 1, NULL);
     measurement->steps = options->calls ? options->calls : fit_steps(measurement);
     if (measurement->launch == LAUNCH_EAGER) return;
     int calls = measurement->steps;

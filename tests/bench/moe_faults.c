@@ -1,7 +1,9 @@
 /* Plants the fault that FAULT names between moe_perf and the library, on host memory. */
+#include "../../bench/driver/contender.h"
 #include "comm.h"
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 static int has_fault(const char *name) {
     const char *fault = getenv("FAULT");
@@ -26,5 +28,24 @@ comm_result_t __wrap_comm_moe_combine(const comm_moe_combine_t *combine, comm_mo
     comm_result_t result = __real_comm_moe_combine(combine, moe, comm, stream);
     ((unsigned char *)combine->tokens)[300] += has_fault("token");
     return result;
+}
+
+/* A library may hang if an all-to-all is queued behind the one that connects it. */
+__typeof__(comm_all_to_all) __real_comm_all_to_all, __wrap_comm_all_to_all;
+__typeof__(contender_wait) __real_contender_wait, __wrap_contender_wait;
+static bool is_connecting;
+
+comm_result_t __wrap_comm_all_to_all(const void *send, void *recv, size_t count, comm_type_t type,
+                                     comm_t comm, comm_stream_t stream) {
+    static size_t connected_count;
+    while (has_fault("connecting") && is_connecting) pause();
+    is_connecting = count != connected_count;
+    connected_count = count;
+    return __real_comm_all_to_all(send, recv, count, type, comm, stream);
+}
+
+void __wrap_contender_wait(struct contender *contender) {
+    __real_contender_wait(contender);
+    is_connecting = false;
 }
 // NOLINTEND(bugprone-reserved-identifier)

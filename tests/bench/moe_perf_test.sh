@@ -32,5 +32,10 @@ a_wrong_result_fails_the_run() {
     done
 }
 
+the_first_all_to_all_of_a_size_runs_alone() {
+    expect 0 "$right" env FAULT=connecting "$BUILD/tests/faulty_moe_perf" --memory host \
+        "${small[@]}" --ranks 2 --tokens 1,20 -T 5
+}
+
 run_cases every_layout_is_timed_and_checked simulated_gpus_run_it_in_a_graph \
-    a_wrong_result_fails_the_run
+    a_wrong_result_fails_the_run the_first_all_to_all_of_a_size_runs_alone
