@@ -68,6 +68,7 @@ static void merged_groups_give_the_right_results(struct rank *rank) {
         batch_load(batch);
         CHECK_OK(outcome_run(batch, /*replayed=*/(rank->index + round) % 2).result);
         if (round > 0) continue;
+        rank_note("suspend and resume");
         CHECK_OK(comm_suspend(comm));
         CHECK_OK(comm_resume(comm));
     }

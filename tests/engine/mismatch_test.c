@@ -199,11 +199,12 @@ static void come_late(struct rank *rank) {
 }
 
 static void assert_names_the_missing(const char *report) {
-    assert_non_null(strstr(report, "Missing: rank 1 (last started all-gather #1 of 10 float32), "
-                                   "rank 3 (does not respond, perhaps stopped; as last heard, "
-                                   "last started all-gather #1 of 10 float32)"));
-    assert_non_null(strstr(report, "Cause: job rank 3 ("));
-    assert_non_null(strstr(report, ") does not respond and may be stopped, which holds up"));
+    if (!strstr(report, "Missing: rank 1 (last started all-gather #1 of 10 float32), "
+                        "rank 3 (does not respond, perhaps stopped; as last heard, "
+                        "last started all-gather #1 of 10 float32)") ||
+        !strstr(report, "Cause: job rank 3 (") ||
+        !strstr(report, ") does not respond and may be stopped, which holds up"))
+        fail_msg("the report does not name ranks 1 and 3: %s", report);
 }
 
 static void one_warning_names_late_and_stopped_ranks_and_the_job_goes_on(void **state) {
